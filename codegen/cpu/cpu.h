@@ -1,0 +1,32 @@
+/* The CPU back end: each kernel becomes an `MlrtKernel` function of the kernel's name. */
+#pragma once
+
+#include <llvm-c/TargetMachine.h>
+
+#include "ir/schedule.h"
+
+typedef struct {
+    const char *triple, *name, *features; /* as LLVM spells them */
+    int vector_bytes, vector_registers;
+    bool has_fma;
+    int64_t l1_bytes, l2_bytes;
+} CpuTarget;
+
+/* This machine if `name` is NULL. Abandons on a name that LLVM does not know. */
+CpuTarget cpu_target(Context *ctx, const char *name);
+/* Makes position-independent code. The caller disposes of it. */
+LLVMTargetMachineRef cpu_target_machine(const CpuTarget *target, LLVMCodeGenOptLevel level);
+
+typedef struct {
+    int64_t task_count;    /* fixed by the shape, never by the number of threads */
+    int64_t scratch_bytes; /* that a task needs for itself */
+} CpuKernel;
+
+typedef enum { CPU_OBJECT, CPU_ASSEMBLY, CPU_LLVM_IR } CpuFormat;
+
+typedef struct {
+    CpuKernel *kernels; /* by `Kernel.index`; zero for a GPU's */
+    VEC(Text) files;    /* in the format asked for; the same bytes on any number of cores */
+} CpuCode;
+
+CpuCode cpu_compile(const Program *program, const CpuTarget *target, CpuFormat format);

@@ -1,0 +1,32 @@
+/* The CUDA back end: kernels become CUDA C, which NVRTC compiles, and products cuBLAS calls. */
+#pragma once
+
+#include "ir/schedule.h"
+#include "runtime/abi.h"
+
+typedef enum { PRECISION_FP32, PRECISION_TF32, PRECISION_BF16 } Precision;
+
+typedef struct {
+    Strings architectures; /* "sm_80"; the default set if empty */
+    Precision precision;
+} CudaOptions;
+
+typedef struct {
+    int architecture; /* 80 for sm_80 */
+    bool is_ptx;      /* then NUL-terminated, and counted so */
+    Text bytes;
+} CudaImage;
+
+typedef struct {
+    MlrtGpuKernel *kernels; /* by `Kernel.index`; zero for the CPU's */
+    VEC(CudaImage) images;
+} CudaCode;
+
+/* Needs no CUDA. */
+void cuda_print_source(const Program *program, const CudaOptions *options, Text *out);
+/* These load NVRTC, and abandon with the remedy if it is missing. */
+void cuda_print_ptx(const Program *program, const CudaOptions *options, Text *out);
+CudaCode cuda_compile(const Program *program, const CudaOptions *options);
+
+/* Lines for `mlower doctor`: NVRTC, the driver, cuBLAS and the GPUs. */
+void cuda_describe_machine(Text *out);

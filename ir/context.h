@@ -1,0 +1,89 @@
+/* What one compilation owns: its memory, its source text and its diagnostics. */
+#pragma once
+
+#include <setjmp.h>
+
+#include "ir/arena.h"
+#include "ir/table.h"
+#include "ir/text.h"
+
+/* A place in the source file. Lines and columns count characters from 1; line 0 is nowhere. */
+typedef struct {
+    int line, column, length;
+} Span;
+
+/* Where a value comes from: an expression, and the chain of module calls that reached it. */
+typedef struct Origin {
+    Span span;
+    const char *scope; /* the module whose statement this is, as `blocks.0`; "" for the root */
+    const struct Origin *caller;
+} Origin;
+
+typedef enum {
+#define CODE(name, spelling, liftable) CODE_##name,
+#include "ir/diagnostics.def"
+#undef CODE
+    CODE_COUNT
+} Code;
+
+typedef struct {
+    Span span;
+    const char *message;
+} Note;
+
+typedef struct {
+    bool is_error;
+    Code code;
+    Span span;
+    const char *message;
+    VEC(Note) notes;
+    const char *help; /* or NULL */
+} Diagnostic;
+
+typedef struct {
+    Arena *arena;
+    const char *path;   /* as the user typed it */
+    const char *source; /* UTF-8, NUL-terminated; NULL until it is read */
+    const char *stage;  /* named by internal errors */
+    bool allowed[CODE_COUNT];
+    bool warnings_are_errors;
+    VEC(Diagnostic *) diagnostics;
+    Table reported;
+    int error_count;
+    jmp_buf *recovery;
+} Context;
+
+Context *context_create(const char *path);
+void context_destroy(Context *ctx);
+
+/* Runs `body`, and returns false if it was cut short by `context_abandon`. Calls may nest. */
+bool context_protect(Context *ctx, void (*body)(void *), void *argument);
+/* Unwinds to the nearest `context_protect`. An error has been reported before. */
+_Noreturn void context_abandon(Context *ctx);
+
+/*
+ * Record a diagnostic, to which notes and help can be added. One that is allowed, or whose code and
+ * span were reported before (by a loop, or another entry point), is returned but not recorded.
+ */
+Diagnostic *report_error(Context *ctx, Code code, Span span, const char *format, ...)
+    PRINTF_LIKE(4, 5);
+Diagnostic *report_warning(Context *ctx, Code code, Span span, const char *format, ...)
+    PRINTF_LIKE(4, 5);
+void add_note(Context *ctx, Diagnostic *diagnostic, Span span, const char *format, ...)
+    PRINTF_LIKE(4, 5);
+void add_help(Context *ctx, Diagnostic *diagnostic, const char *format, ...) PRINTF_LIKE(3, 4);
+
+/* Reports an error that needs no notes, and abandons. */
+_Noreturn void fail_at(Context *ctx, Code code, Span span, const char *format, ...)
+    PRINTF_LIKE(4, 5);
+/* A broken invariant: reports `error[internal]` with the stage's name, and abandons. */
+_Noreturn void internal_error(Context *ctx, const char *format, ...) PRINTF_LIKE(2, 3);
+
+const char *code_name(Code code);
+bool code_from_name(const char *name, Code *code);
+
+/* The source's line, without its ending; "" when there is none. */
+const char *source_line(Context *ctx, int line);
+
+void render_diagnostics(Context *ctx, Text *out, bool colour);
+void render_diagnostics_as_json(Context *ctx, Text *out);

@@ -1,0 +1,191 @@
+/* The graph IR: a program is a few entry points, in pure SSA, over one set of globals. */
+#pragma once
+
+#include "ir/context.h"
+#include "ir/op.h"
+#include "ir/optimizer.h"
+
+typedef struct Value Value;
+typedef struct Function Function;
+typedef struct Program Program;
+typedef VEC(Value *) Values;
+
+typedef enum {
+    GLOBAL_PARAMETER,
+    GLOBAL_BUFFER,
+    GLOBAL_STATE,
+    GLOBAL_OPTIMIZER, /* `fc.weight.exp_avg`, `fc.weight.step` */
+    GLOBAL_GRADIENT,  /* `fc.weight.grad`: the sum between ENTRY_ACCUMULATE and ENTRY_UPDATE */
+    GLOBAL_DERIVED,   /* computed from the weights by ENTRY_PREPARE */
+} GlobalKind;
+
+/* A tensor that outlives a call. It is stored in row-major order. */
+typedef struct {
+    const char *name; /* the `state_dict` name */
+    Strings aliases;  /* the other names of a tied parameter */
+    GlobalKind kind;
+    Type type;
+    bool is_complex; /* complex64 to users; the last axis is the pair */
+    Device device;
+    Span span;         /* its declaration */
+    Span device_span;  /* the `device` key that placed it; nowhere if it follows the home device */
+    int group;         /* the optimizer group of a trainable parameter, else -1 */
+    bool needs_file;   /* its first value is `torch.empty` */
+    int size;          /* for state: the one of `Program.sizes` that it belongs to */
+    int index;         /* in `Program.globals` */
+    int64_t offset;    /* in its region; set by the memory pass */
+} Global;
+
+/* An input or an output of an entry point. */
+typedef struct {
+    const char *name;
+    Type type;
+    bool is_complex;
+    bool is_target;
+    Device pin; /* an input's `device`, else DEVICE_NONE */
+    Span span, pin_span;
+    bool has_range;
+    double low, high;
+} Port;
+
+/* Scalars that the runtime sets before a call. Every device has them, so they are free values. */
+typedef enum {
+    CONTROL_SEED,           /* i64 */
+    CONTROL_BATCH,          /* i64: the batch's number in the run, for random numbers */
+    CONTROL_STEP,           /* i64, from 0 */
+    CONTROL_EPOCH,          /* i64, from 0 */
+    CONTROL_TOTAL_STEPS,    /* i64 */
+    CONTROL_LR_SCALE,       /* f64 */
+    CONTROL_GRADIENT_SCALE, /* f64: one over the number of accumulated batches */
+    CONTROL_COUNT
+} Control;
+
+enum { MAX_WINDOW_RANK = 3 };
+
+typedef struct {
+    int64_t stride[MAX_WINDOW_RANK], dilation[MAX_WINDOW_RANK];
+    int64_t pad_before[MAX_WINDOW_RANK], pad_after[MAX_WINDOW_RANK];
+    int64_t groups;
+} Window;
+
+typedef union {
+    int port; /* in the function's `inputs` or `outputs` */
+    Global *global;
+    Control control;
+    Scalar scalar;
+    const void *data; /* dense, row-major */
+    uint64_t site;    /* equal sites draw equal numbers */
+    struct {
+        Device device;        /* DEVICE_NONE when a second operand gives it */
+        const char *spelling; /* for messages: ".cpu()", "device=", "torch.DoubleTensor" */
+    } pin;
+    bool is_scalar_copy; /* one that placement may add in silence */
+    struct {
+        int64_t offset, strides[MAX_RANK];
+    } view;
+    struct {
+        int64_t low, high;
+    } range;
+    struct {
+        int batch_rank, inner_rank;
+    } matmul;
+    Window window;
+    struct {
+        int axis;
+        AxisSet axes;
+        Fold fold;
+        bool descending;
+        double epsilon;
+    };
+} Attributes;
+
+struct Value {
+    Op op;
+    int id; /* its place in `Function.values`, except while a rewrite is under way */
+    int arg_count;
+    Device device;
+    Value **args;
+    Type type;
+    Attributes attr;
+    const Origin *origin; /* never NULL */
+};
+
+/* A name that users know a value by: `blocks.0.forward.q`, `fc.weight.grad`. */
+typedef struct {
+    const char *name;
+    Value *value;
+    Span span;
+    bool is_complex;
+    const char *reason; /* why it is on its device; set by the passes */
+} Binding;
+
+typedef enum {
+    /* Made by the frontend. */
+    ENTRY_INIT,     /* stores the first values of parameters and buffers */
+    ENTRY_RESET,    /* stores the first values of all state */
+    ENTRY_INFER,    /* for each size: inputs to outputs */
+    ENTRY_EVAL,     /* for each size: outputs are the loss, if there is one, then the metrics */
+    ENTRY_TRAIN,    /* output 0 is the loss; the passes add the gradients and the update */
+    ENTRY_SCHEDULE, /* output i is group i's learning rate, an f64 scalar; the passes inline it */
+    /* Made by the passes. */
+    ENTRY_INIT_OPTIMIZER,
+    ENTRY_ACCUMULATE, /* as ENTRY_TRAIN, but adds to the gradient globals in place of updating */
+    ENTRY_UPDATE,     /* applies the gradient globals, and zeroes them */
+    ENTRY_PREPARE,    /* stores the derived globals, after the weights have changed */
+    ENTRY_COUNT
+} EntryKind;
+
+struct Function {
+    Program *program;
+    EntryKind kind;
+    int size; /* in `Program.sizes`; 0 for all but ENTRY_INFER and ENTRY_EVAL */
+    /* Forward's inputs in its order, then the targets by name. Unused ones are listed too. */
+    VEC(Port) inputs;
+    VEC(Port) outputs;
+    Values values; /* each after its operands */
+    int id_limit;  /* above every id in use */
+    VEC(Binding) bindings;
+    struct Schedule *schedule; /* from STAGE_SCHEDULED on */
+};
+
+/* The values of `Program.size_names` for which an entry point is compiled. */
+typedef VEC(int64_t) SizeValues;
+
+struct Program {
+    Context *ctx;
+    const char *name; /* a C identifier */
+    Stage stage;
+    Device home;
+    Span home_span; /* the `device` key; nowhere if the default or a flag gave it */
+    VEC(Global *) globals;
+    VEC(Function *) functions;
+    Strings size_names;
+    VEC(SizeValues) sizes; /* the first is the declared one, and is always there */
+    VEC(OptimizerGroup) groups;
+    bool is_foreach; /* set by the check of the groups */
+    bool clips;
+    double clip_norm;
+    Span clip_span;
+    struct Plan *plan; /* from STAGE_SCHEDULED on */
+};
+
+Program *program_create(Context *ctx, const char *name, Device home);
+Global *program_add_global(Program *program, const char *name, GlobalKind kind, Type type,
+                           Device device);
+Function *program_add_function(Program *program, EntryKind kind, int size);
+/* NULL when the program has none. */
+Function *program_function(const Program *program, EntryKind kind, int size);
+void program_remove_function(Program *program, Function *function);
+
+const char *entry_name(EntryKind kind);
+const char *control_name(Control control);
+DType control_dtype(Control control);
+
+/* The view of an OP_VIEW, or the part that an OP_INSERT replaces. */
+View value_view(const Value *value);
+/* Whether it is an OP_CONSTANT that equals `number`. */
+bool value_is_constant(const Value *value, double number);
+
+static inline bool value_is_sink(const Value *value) {
+    return value->op == OP_OUTPUT || value->op == OP_STORE;
+}

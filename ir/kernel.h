@@ -1,0 +1,127 @@
+/*
+ * The kernel form that both back ends compile: a loop domain, affine indices, a graph of scalar
+ * expressions, and stores. It has no masks, and every access is in bounds.
+ *
+ * Points that differ on an outer axis are independent. A parameter that is written is read, if at
+ * all, only at the element that the same point writes or at elements that no point writes, and
+ * reads see the old contents. Different parameters never overlap where one is written.
+ */
+#pragma once
+
+#include "ir/graph.h"
+
+enum { MAX_AXES = MAX_RANK };
+
+typedef enum {
+    /*
+     * Elementwise work and reductions. Each point of the outer axes makes `pass_count` passes over
+     * the inner axes, in any order that the shape alone decides. A kernel with no inner axis has
+     * no pass. Stores that do not vary along an inner axis come after the last pass.
+     */
+    KERNEL_LOOP,
+    /* As KERNEL_LOOP, with one pass that visits the inner axes in order: scans and scatters. */
+    KERNEL_SEQUENCE,
+    /*
+     * One EXPR_PRODUCT of two loads, summed over the inner axes; all other expressions, and all
+     * stores, are its epilogue and do not vary along those. Any role may have no axis, or several.
+     * On a GPU the kernel is one cuBLAS call: at most one axis of each role, no epilogue, and
+     * matrices with one unit stride and a valid leading dimension.
+     */
+    KERNEL_PRODUCT,
+    /* Rows (outer) of dense keys (inner) in parameter 0, to their i64 order in parameter 1. */
+    KERNEL_SORT,
+} KernelKind;
+
+typedef enum {
+    AXIS_OUTER,  /* in a product: a batch axis */
+    AXIS_ROW,    /* an outer axis of a product along which its second operand stays the same */
+    AXIS_COLUMN, /* likewise for its first operand */
+    AXIS_INNER,
+} AxisRole;
+
+/* No extent is 1, so a scalar kernel has no axes. They are ordered by role, then slowest first. */
+typedef struct {
+    int64_t extent;
+    AxisRole role;
+} Axis;
+
+/* offset + sum of strides[i] * the position on axis i, in elements. */
+typedef struct {
+    int64_t offset;
+    int64_t strides[MAX_AXES];
+} Affine;
+
+/* An element of a parameter: `index`, plus `step` times an i64 expression unless that is -1. */
+typedef struct {
+    int param;
+    Affine index;
+    int dynamic;
+    int64_t step;
+} Access;
+
+typedef enum {
+    EXPR_CONSTANT,    /* scalar */
+    EXPR_INDEX,       /* the number access.index, as an i32 or i64 */
+    EXPR_LOAD,        /* access */
+    EXPR_ELEMENTWISE, /* op, args */
+    /* args[0] if in [low, high). Otherwise 0, and it is written atomically to the i64 at access. */
+    EXPR_CHECK,
+    EXPR_REDUCE,  /* fold of args[0] over all inner axes */
+    EXPR_SCAN,    /* fold of args[0] over the inner points so far, this one included */
+    EXPR_PRODUCT, /* sum of args[0] * args[1] over all inner axes */
+} ExprKind;
+
+typedef struct {
+    ExprKind kind;
+    DType dtype;
+    Op op;
+    Fold fold;
+    int arg_count;
+    int args[3]; /* earlier expressions */
+    Scalar scalar;
+    Access access;
+    int64_t low, high;
+    AxisSet axes; /* those along which it varies */
+    /* The passes that end before it is known. A reduction with `passes` n is folded in pass n - 1. */
+    int passes;
+} Expr;
+
+/* Unless it is dynamic, it writes no element twice, and varies along every outer axis. */
+typedef struct {
+    Access access;
+    int value;
+    Fold fold; /* with the element's old contents; FOLD_REPLACE but for scatters */
+    int pass;  /* in which it is written; `pass_count` if it does not vary along an inner axis */
+} Store;
+
+typedef struct {
+    DType dtype;
+    bool is_read, is_written;
+    int alignment; /* bytes that its address is a multiple of; on the CPU, the element's size */
+} Param;
+
+typedef struct {
+    KernelKind kind;
+    bool on_gpu;
+    int axis_count;
+    Axis axes[MAX_AXES];
+    int pass_count;
+    bool descending; /* for KERNEL_SORT */
+    VEC(Param) params;
+    VEC(Expr) exprs;
+    VEC(Store) stores;
+    int index;            /* in `Plan.kernels` */
+    const char *name;     /* a unique C identifier that tells what it does and for which line */
+    const Origin *origin; /* of its first launch */
+} Kernel;
+
+AxisSet kernel_axes_of(const Kernel *kernel, AxisRole role);
+/* The number of points on these axes. */
+int64_t kernel_points(const Kernel *kernel, AxisSet axes);
+AxisSet affine_axes(const Affine *index);
+/* The one EXPR_PRODUCT of a KERNEL_PRODUCT. */
+const Expr *kernel_product(const Kernel *kernel);
+
+/* What one launch costs at the least. */
+double kernel_flops(const Kernel *kernel);
+double kernel_bytes(const Kernel *kernel);

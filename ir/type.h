@@ -1,0 +1,94 @@
+/* Element types, shapes, strided views and devices. */
+#pragma once
+
+#include "ir/arena.h"
+
+/* Lowering adds axes, so the IR has room for more than a description may use. */
+enum { MAX_RANK = 14 };
+
+/* Complex numbers are pairs of reals by the time they reach the IR. A bool is one byte, 0 or 1. */
+typedef enum { DT_BOOL, DT_U8, DT_I32, DT_I64, DT_F32, DT_F64, DT_COUNT } DType;
+
+int dtype_bytes(DType dtype);
+const char *dtype_name(DType dtype);       /* "f32" */
+const char *dtype_torch_name(DType dtype); /* "float32" */
+
+static inline bool dtype_is_float(DType dtype) {
+    return dtype == DT_F32 || dtype == DT_F64;
+}
+
+/* `real` for the float types, already rounded to the type; `integer` for the others. */
+typedef union {
+    double real;
+    int64_t integer;
+} Scalar;
+
+Scalar scalar_from_double(DType dtype, double number);
+Scalar scalar_from_int(DType dtype, int64_t number);
+Scalar scalar_read(DType dtype, const void *data, int64_t index);
+void scalar_write(DType dtype, void *data, int64_t index, Scalar scalar);
+
+/* Dims past the rank are zero. A dim may be 0: such values never reach a kernel. */
+typedef struct {
+    int rank;
+    int64_t dims[MAX_RANK];
+} Shape;
+
+#define SHAPE(...) ((Shape){(int)(sizeof((int64_t[]){__VA_ARGS__}) / 8), {__VA_ARGS__}})
+#define SCALAR_SHAPE ((Shape){0})
+
+/* A set of axes, bit i for axis i. */
+typedef uint32_t AxisSet;
+#define AXIS(i) ((AxisSet)1 << (i))
+#define ALL_AXES(rank) (AXIS(rank) - 1)
+
+int64_t shape_count(Shape shape);
+bool shape_equal(Shape a, Shape b);
+Shape shape_insert(Shape shape, int axis, int64_t size);
+Shape shape_remove(Shape shape, AxisSet axes);
+Shape shape_reduced(Shape shape, AxisSet axes);    /* those axes become 1 */
+const char *shape_text(Arena *arena, Shape shape); /* "[8, 5]" */
+
+typedef struct {
+    DType dtype;
+    Shape shape;
+} Type;
+
+int64_t type_bytes(Type type);
+
+/*
+ * Element (i, j, ...) of a view is element `offset + i * strides[0] + j * strides[1] + ...` of its
+ * base, counted in row-major order. Strides may be zero, negative or overlapping.
+ */
+typedef struct {
+    Shape shape;
+    int64_t offset;
+    int64_t strides[MAX_RANK];
+} View;
+
+View view_whole(Shape shape);
+View view_permute(View view, const int *order); /* new axis i is old axis order[i] */
+View view_slice(View view, int axis, int64_t start, int64_t count, int64_t step);
+View view_broadcast(View view, Shape shape); /* NumPy's rule: axes align at the end */
+/* False when the elements cannot be walked in the new shape by strides alone. */
+bool view_reshape(View view, Shape shape, View *result);
+/* `outer` views the elements of `inner`; false when no single view of inner's base does that. */
+bool view_compose(View inner, View outer, View *result);
+bool view_equal(View a, View b);
+bool view_is_contiguous(View view);
+/* True only when no two elements share a place. */
+bool view_is_injective(View view);
+/* The least and the greatest element of the base that a non-empty view touches. */
+void view_bounds(View view, int64_t *first, int64_t *last);
+
+/* `cuda:N` is DEVICE_CUDA + N. */
+typedef int Device;
+enum { DEVICE_NONE, DEVICE_CPU, DEVICE_CUDA, MAX_GPUS = 16, DEVICE_END = DEVICE_CUDA + MAX_GPUS };
+
+static inline bool device_is_gpu(Device device) {
+    return device >= DEVICE_CUDA;
+}
+
+const char *device_name(Device device);
+/* Reads "cpu", "cuda" and "cuda:N". Bare "cuda" is `home` if that is a GPU, else cuda:0. */
+bool device_from_name(const char *name, Device home, Device *device);

@@ -1,0 +1,212 @@
+/*
+ * What generated code and the runtime agree on. They always come from the same build, so this may
+ * change freely. Every member takes 8 bytes, which lets the compiler lay the structs out as words.
+ */
+#pragma once
+
+#include <stdint.h>
+
+typedef enum {
+    MLRT_BOOL,
+    MLRT_U8,
+    MLRT_I32,
+    MLRT_I64,
+    MLRT_F32,
+    MLRT_F64,
+    MLRT_C64,
+} MlrtDType;
+
+/* Device 0 is the CPU, and device 1 + N is cuda:N. */
+enum { MLRT_CPU = 0, MLRT_MAX_DEVICES = 17, MLRT_ALIGNMENT = 256 };
+
+typedef enum {
+    MLRT_REGION_WEIGHTS,   /* parameters and buffers; clones share it */
+    MLRT_REGION_DERIVED,   /* written by `prepare`; clones share it */
+    MLRT_REGION_STATE,     /* of all sizes */
+    MLRT_REGION_OPTIMIZER, /* needed only to train */
+    MLRT_REGION_GRADIENTS, /* needed only to accumulate; starts as zeros */
+    MLRT_REGION_CONSTANTS, /* starts as `MlrtDevice.constants` */
+    MLRT_REGION_CONTROL,   /* an MlrtControl */
+    MLRT_REGION_FAULTS,    /* an int64 for each fault site: 0, or the index that was out of range */
+    MLRT_REGION_INPUTS,    /* GPUs alone */
+    MLRT_REGION_SCRATCH,
+    MLRT_REGION_COUNT
+} MlrtRegion;
+
+/* Set on every device before a call. `batch` is 0 for the entry points that make first values. */
+typedef struct {
+    int64_t seed, batch, step, epoch, total_steps;
+    double lr_scale, gradient_scale;
+} MlrtControl;
+
+/* As users see it: a complex tensor is MLRT_C64, with no axis for the pair. */
+typedef struct {
+    const char *name;
+    int64_t dtype, rank;
+    const int64_t *shape;
+} MlrtTensor;
+
+typedef enum { MLRT_PARAMETER, MLRT_BUFFER, MLRT_STATE, MLRT_OPTIMIZER_STATE } MlrtGlobalKind;
+
+typedef struct {
+    MlrtTensor tensor;
+    int64_t kind, device, region, offset;
+    int64_t is_trainable;
+    int64_t needs_file; /* it has no first value, and must come from a weights file */
+    int64_t size;       /* for state: which of `MlrtModel.sizes` it belongs to */
+    int64_t alias_count;
+    const char *const *aliases;
+} MlrtGlobal;
+
+typedef struct {
+    MlrtTensor tensor;
+    int64_t is_target, has_range;
+    double low, high;
+} MlrtInput;
+
+/* Input `input` must be at `offset` in that GPU's MLRT_REGION_INPUTS before the call. */
+typedef struct {
+    int64_t input, device, offset;
+} MlrtUpload;
+
+/* Dense, at `offset` in that device's MLRT_REGION_SCRATCH, until the next call. */
+typedef struct {
+    MlrtTensor tensor;
+    int64_t device, offset;
+} MlrtOutput;
+
+/* For the profile, in the driver's order. */
+typedef struct {
+    const char *kernel; /* its name, or "copy" */
+    int64_t device, line;
+    double flops, bytes;
+} MlrtLaunch;
+
+/* What a driver works on. */
+typedef struct {
+    char *regions[MLRT_MAX_DEVICES][MLRT_REGION_COUNT];
+    const void *const *inputs; /* on the host: dense, and aligned to their elements */
+    struct MlrtEngine *engine;
+} MlrtFrame;
+
+typedef void (*MlrtDriver)(MlrtFrame *frame);
+
+typedef struct {
+    MlrtDriver driver; /* NULL when the model has no such entry point */
+    int64_t input_count;
+    const MlrtInput *inputs; /* forward's arguments in order, then the targets by name */
+    int64_t upload_count;
+    const MlrtUpload *uploads;
+    int64_t output_count;
+    const MlrtOutput *outputs;
+    int64_t launch_count;
+    const MlrtLaunch *launches;
+    int64_t scratch_bytes[MLRT_MAX_DEVICES];
+    int64_t writes_weights; /* it stores to a parameter or a buffer */
+} MlrtEntry;
+
+typedef struct {
+    const int64_t *values; /* of `MlrtModel.size_names` */
+    MlrtEntry infer;
+    MlrtEntry eval; /* outputs: "loss", if the model has one, then the metrics; all f64 scalars */
+} MlrtSize;
+
+typedef struct {
+    const char *text; /* the source line, trimmed */
+    int64_t line, column;
+} MlrtSourceLine;
+
+typedef struct {
+    MlrtSourceLine where;
+    int64_t low, high;
+} MlrtFaultSite;
+
+typedef struct {
+    int64_t is_used;
+    int64_t region_bytes[MLRT_REGION_COUNT]; /* for scratch, the most that any entry point needs */
+    const void *constants;
+} MlrtDevice;
+
+/* A row-major product, as one cuBLAS call on the launch's three arguments. */
+typedef struct {
+    int64_t dtype, precision;
+    int64_t first, second, result; /* which argument is which, in cuBLAS's order */
+    int64_t transpose_first, transpose_second;
+    int64_t m, n, k, batch;
+    int64_t first_leading, second_leading, result_leading;
+    int64_t first_batch_stride, second_batch_stride, result_batch_stride;
+} MlrtGemm;
+
+typedef struct {
+    const char *name; /* in the images; NULL for a product */
+    int64_t blocks, threads;
+    MlrtGemm gemm;
+} MlrtGpuKernel;
+
+typedef struct {
+    int64_t architecture, is_ptx, bytes;
+    const void *data;
+} MlrtGpuImage;
+
+typedef struct {
+    const char *name, *source_file;
+    const char *cpu_name, *cpu_features; /* LLVM's: "+avx2,+fma,-avx512f" */
+    MlrtDevice devices[MLRT_MAX_DEVICES];
+    int64_t task_scratch_bytes; /* for each thread */
+    int64_t global_count;
+    const MlrtGlobal *globals;
+    int64_t fault_site_count;
+    const MlrtFaultSite *fault_sites;
+    MlrtSourceLine loss_line;
+
+    MlrtEntry init;           /* parameters and buffers */
+    MlrtEntry init_optimizer; /* after the weights are there */
+    MlrtEntry reset;          /* state */
+    MlrtEntry prepare;        /* before infer or eval, whenever the weights have changed */
+    MlrtEntry train;          /* output 0 is the loss, an f64 scalar */
+    MlrtEntry accumulate;     /* likewise */
+    MlrtEntry update;
+    int64_t size_name_count;
+    const char *const *size_names;
+    int64_t size_count; /* the first is the declared one */
+    const MlrtSize *sizes;
+
+    int64_t embedded_weights_bytes;
+    const void *embedded_weights; /* a safetensors file, or NULL */
+
+    const struct MlrtGpuBackend *gpu; /* &mlrt_cuda_backend, or NULL: then none of it is linked */
+    int64_t gpu_kernel_count;
+    const MlrtGpuKernel *gpu_kernels;
+    int64_t gpu_image_count;
+    const MlrtGpuImage *gpu_images;
+} MlrtModel;
+
+/* A generated `main` calls this. */
+int mlrt_main(const MlrtModel *model, int argc, char **argv);
+
+/*
+ * What drivers call. `launch` is a place in `MlrtEntry.launches`. None returns a status: the first
+ * failure is kept in the engine, and later calls do nothing.
+ */
+
+/* One task of a CPU kernel. `scratch` is the thread's own, aligned to MLRT_ALIGNMENT. */
+typedef void (*MlrtKernel)(void *const *args, int64_t task, void *scratch);
+
+typedef struct {
+    MlrtKernel kernel;
+    void *const *args;
+    int64_t task_count, launch;
+} MlrtJob;
+
+/* Runs all tasks of these jobs, which are independent, and returns when they are done. */
+void mlrt_run_jobs(MlrtFrame *frame, const MlrtJob *jobs, int64_t job_count);
+
+extern const struct MlrtGpuBackend mlrt_cuda_backend;
+
+/* Queues `body`, a run of `mlrt_gpu_launch` calls on one GPU. It is captured once as a graph. */
+void mlrt_gpu_stretch(MlrtFrame *frame, int64_t device, MlrtDriver body);
+void mlrt_gpu_launch(MlrtFrame *frame, int64_t launch, int64_t kernel, void *const *args,
+                     int64_t arg_count);
+/* Ordered with the work on both devices. It waits only when `to` is on the host. */
+void mlrt_gpu_copy(MlrtFrame *frame, int64_t launch, int64_t to_device, void *to,
+                   int64_t from_device, const void *from, int64_t bytes);
