@@ -1,0 +1,30 @@
+# Finds LLVM through llvm-config, and defines the target mlower_llvm. LLVM's own CMake package would
+# need a C++ compiler and the development files of every library that LLVM was built with.
+
+find_program(MLOWER_LLVM_CONFIG
+  NAMES llvm-config-19 llvm-config-22 llvm-config-21 llvm-config-20 llvm-config-18 llvm-config-17
+        llvm-config-16 llvm-config
+  DOC "The llvm-config of the LLVM to build against")
+if(NOT MLOWER_LLVM_CONFIG)
+  message(FATAL_ERROR "LLVM 16 to 22 is needed. Install llvm-19-dev, or set MLOWER_LLVM_CONFIG.")
+endif()
+
+function(llvm_config result)
+  execute_process(COMMAND ${MLOWER_LLVM_CONFIG} ${ARGN} OUTPUT_VARIABLE output
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${result} "${output}" PARENT_SCOPE)
+endfunction()
+
+llvm_config(MLOWER_LLVM_VERSION --version)
+if(MLOWER_LLVM_VERSION VERSION_LESS 16 OR MLOWER_LLVM_VERSION VERSION_GREATER_EQUAL 23)
+  message(FATAL_ERROR "${MLOWER_LLVM_CONFIG} is LLVM ${MLOWER_LLVM_VERSION}, and 16 to 22 is "
+                      "needed. Install llvm-19-dev, or set MLOWER_LLVM_CONFIG.")
+endif()
+message(STATUS "LLVM ${MLOWER_LLVM_VERSION}: ${MLOWER_LLVM_CONFIG}")
+
+llvm_config(llvm_headers --includedir)
+llvm_config(llvm_libraries --link-shared --libfiles)
+
+add_library(mlower_llvm INTERFACE)
+target_include_directories(mlower_llvm SYSTEM INTERFACE ${llvm_headers})
+target_link_libraries(mlower_llvm INTERFACE ${llvm_libraries})
