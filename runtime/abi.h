@@ -87,6 +87,7 @@ typedef struct {
     char *regions[MLRT_MAX_DEVICES][MLRT_REGION_COUNT];
     const void *const *inputs; /* on the host: dense, and aligned to their elements */
     struct MlrtEngine *engine;
+    struct MlrtGpu *gpu; /* see runtime/gpu.h */
 } MlrtFrame;
 
 typedef void (*MlrtDriver)(MlrtFrame *frame);
