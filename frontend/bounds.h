@@ -1,0 +1,20 @@
+/* How large a description may be. Past any of these it gets `error[limit]`. */
+#pragma once
+
+#include <stdint.h>
+
+enum {
+    MAX_FILE_BYTES = 64 << 20,
+    MAX_JSON_VALUES = 2000000,
+    MAX_NESTING = 100,    /* of JSON, brackets, blocks, lists, modules and calls, each */
+    MAX_LAYERS = 100000,  /* after `repeat` */
+    MAX_SIZES = 64,       /* combinations of `sizes` */
+    MAX_ITEMS = 4000000,  /* of a list, a tuple or a string */
+    MAX_STEPS = 50000000, /* expressions evaluated */
+    MAX_VALUES = 1000000, /* operations after unrolling, over all entry points */
+    MAX_TENSOR_RANK = 10,
+    MAX_MEMORY = 1 << 30, /* bytes that reading a description may take */
+    MAX_REPORTED_ERRORS = 20,
+};
+
+#define MAX_TENSOR_BYTES ((int64_t)1 << 40)

@@ -1,0 +1,75 @@
+/*
+ * Tensors as PyTorch has them: strided views of a storage that writes can change. A storage holds
+ * its current SSA value; a read makes an OP_VIEW of that, and a write an OP_INSERT.
+ *
+ * The value of a complex tensor has one more axis than its shape, last and of size 2. Its view
+ * leaves that axis out and counts in reals, so code that only rearranges a view need not care.
+ */
+#pragma once
+
+#include "frontend/tracer.h"
+
+struct Tensor {
+    union {
+        View view;
+        Shape shape; /* the view's */
+    };
+    ScalarType dtype;
+    struct Storage *storage;
+    const Origin *cut; /* where it was detached, or NULL */
+};
+
+/* Contiguous, in a storage of its own. */
+Tensor *tensor_new(Tracer *t, Value *value);
+Tensor *tensor_from_pairs(Tracer *t, Value *pairs);
+Tensor *tensor_from_parts(Tracer *t, Value *real, Value *imag);
+/* Whichever of the first two suits `dtype`: for operations that only move elements. */
+Tensor *tensor_of_type(Tracer *t, Value *value, ScalarType dtype);
+/* From a number or nested lists, as `torch.tensor`. DT_UNSET infers the type. */
+Tensor *tensor_from_data(Tracer *t, Object data, ScalarType dtype);
+
+/* Another view of the same storage; make it from `x->view`. */
+Tensor *tensor_alias(Tracer *t, const Tensor *x, View view);
+/* Aliases too: part 0 of a complex tensor is `.real`, and part 1 `.imag`. */
+Tensor *tensor_part(Tracer *t, const Tensor *x, int part);
+Tensor *tensor_as_real(Tracer *t, const Tensor *x);
+Tensor *tensor_as_complex(Tracer *t, const Tensor *x);
+/* An alias where strides allow one, else a copy. The shape has x's number of elements. */
+Tensor *tensor_reshape(Tracer *t, const Tensor *x, Shape shape);
+/* These two give `x` itself when there is nothing to do. */
+Tensor *tensor_contiguous(Tracer *t, Tensor *x);
+Tensor *tensor_cast(Tracer *t, Tensor *x, ScalarType dtype);
+bool tensor_is_contiguous(const Tensor *x);
+
+/* The contents as they are now. Under `no_grad` they come detached. */
+Value *tensor_read(Tracer *t, const Tensor *x);
+/* Replaces the contents, for every alias. `value` has the type that a read gives. */
+void tensor_write(Tracer *t, Tensor *x, Value *value);
+/* Whether a gradient could flow from it to a trainable parameter. */
+bool tensor_requires_grad(Tracer *t, const Tensor *x);
+
+/* `x[index]`, with any index that a description may write: a tuple of ints, slices, tensors... */
+Tensor *tensor_index(Tracer *t, Tensor *x, Object index);
+/* `x[index] = value`; with `accumulate`, as `index_put_` has it. */
+void tensor_index_put(Tracer *t, Tensor *x, Object index, Object value, bool accumulate);
+
+/* Promotion and broadcasting. An operand is a tensor or a Python number. */
+
+ScalarType promote_types(ScalarType a, ScalarType b);
+/* `torch.result_type`: `result_type(OBJECTS(x, y))`. Any None is skipped, here and below. */
+ScalarType result_type(int count, const Object *operands);
+/* float32 for bools and integers, and any other type itself. */
+ScalarType floating_type(ScalarType type);
+/* `torch.can_cast`. */
+bool can_cast(ScalarType from, ScalarType to);
+
+/* These fail with `shape-mismatch`. */
+Shape broadcast_shapes(Tracer *t, Shape a, Shape b);
+Shape result_shape(Tracer *t, int count, const Object *operands);
+/* The operand, converted and broadcast; pairs for a complex `dtype`. */
+Value *read_operand(Tracer *t, Object operand, ScalarType dtype, Shape shape);
+
+/* Fails if a tensor may not be this large. Call it before building on a shape that you work out. */
+void check_shape(Tracer *t, Shape shape);
+/* `dim` counted from the front; fails if out of range. Rank 0 takes 0 and -1, and gives 0. */
+int wrap_axis(Tracer *t, int64_t dim, int rank);
