@@ -44,6 +44,7 @@ typedef struct {
     Arena *arena;
     const char *path;   /* as the user typed it */
     const char *source; /* UTF-8, NUL-terminated; NULL until it is read */
+    Strings lines;      /* where each starts, once `source_line` has been called */
     const char *stage;  /* named by internal errors */
     bool allowed[CODE_COUNT];
     bool warnings_are_errors;

@@ -27,13 +27,13 @@ typedef struct {
     Type type;
     bool is_complex; /* complex64 to users; the last axis is the pair */
     Device device;
-    Span span;         /* its declaration */
-    Span device_span;  /* the `device` key that placed it; nowhere if it follows the home device */
-    int group;         /* the optimizer group of a trainable parameter, else -1 */
-    bool needs_file;   /* its first value is `torch.empty` */
-    int size;          /* for state: the one of `Program.sizes` that it belongs to */
-    int index;         /* in `Program.globals` */
-    int64_t offset;    /* in its region; set by the memory pass */
+    Span span;        /* its declaration */
+    Span device_span; /* the `device` key that placed it; nowhere if it follows the home device */
+    int group;        /* the optimizer group of a trainable parameter, else -1 */
+    bool needs_file;  /* its first value is `torch.empty` */
+    int size;         /* for state: the one of `Program.sizes` that it belongs to */
+    int index;        /* in `Program.globals` */
+    int64_t offset;   /* in its region; set by the memory pass */
 } Global;
 
 /* An input or an output of an entry point. */
@@ -178,6 +178,8 @@ Function *program_function(const Program *program, EntryKind kind, int size);
 void program_remove_function(Program *program, Function *function);
 
 const char *entry_name(EntryKind kind);
+const char *stage_name(Stage stage);
+const char *global_kind_name(GlobalKind kind);
 const char *control_name(Control control);
 DType control_dtype(Control control);
 

@@ -82,7 +82,8 @@ typedef struct {
     Access access;
     int64_t low, high;
     AxisSet axes; /* those along which it varies */
-    /* The passes that end before it is known. A reduction with `passes` n is folded in pass n - 1. */
+    /* The passes that end before it is known. A reduction with `passes` n is folded in pass n - 1.
+     */
     int passes;
 } Expr;
 
@@ -119,6 +120,8 @@ AxisSet kernel_axes_of(const Kernel *kernel, AxisRole role);
 /* The number of points on these axes. */
 int64_t kernel_points(const Kernel *kernel, AxisSet axes);
 AxisSet affine_axes(const Affine *index);
+/* The elements that an index visits, as a view with the kernel's axes. */
+View affine_view(const Kernel *kernel, const Affine *index);
 /* The one EXPR_PRODUCT of a KERNEL_PRODUCT. */
 const Expr *kernel_product(const Kernel *kernel);
 

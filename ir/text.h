@@ -17,6 +17,7 @@ void text_printf(Text *text, const char *format, ...) PRINTF_LIKE(2, 3);
 void text_quote(Text *text, const char *string);
 /* The shortest decimal that reads back as `number`, always with a `.`, an `e`, `inf` or `nan`. */
 void text_append_double(Text *text, double number);
+void text_append_float(Text *text, float number);
 /* NUL-terminated, and never NULL. */
 const char *text_string(const Text *text);
 

@@ -55,6 +55,7 @@ typedef struct {
 } Type;
 
 int64_t type_bytes(Type type);
+bool type_equal(Type a, Type b);
 
 /*
  * Element (i, j, ...) of a view is element `offset + i * strides[0] + j * strides[1] + ...` of its
@@ -74,6 +75,16 @@ View view_broadcast(View view, Shape shape); /* NumPy's rule: axes align at the 
 bool view_reshape(View view, Shape shape, View *result);
 /* `outer` views the elements of `inner`; false when no single view of inner's base does that. */
 bool view_compose(View inner, View outer, View *result);
+/* An axis to be cut in two, of which the faster has `inner` elements. */
+typedef struct {
+    int axis; /* -1 for none */
+    int64_t inner;
+} AxisSplit;
+/* As `view_compose`. A failure also names a split of `outer` that gets further, if one does. */
+bool view_compose_or_split(View inner, View outer, View *result, AxisSplit *split);
+View view_split(View view, AxisSplit split);
+/* The same elements in the same order, on the fewest axes. */
+View view_coalesce(View view);
 bool view_equal(View a, View b);
 bool view_is_contiguous(View view);
 /* True only when no two elements share a place. */

@@ -1,3 +1,4 @@
+/* The rules that a program keeps at each stage. */
 #pragma once
 
 #include "ir/graph.h"
@@ -5,5 +6,11 @@
 /* NULL, or what is wrong with this value's operands, attributes or type. */
 const char *value_fault(const Function *function, const Value *value);
 
+/* The first value that breaks a rule of the program's stage, and why; or NULL. */
+const Value *find_faulty_value(const Program *program, const char **fault);
+
 /* Checks all that the program's stage promises. A failure is an internal error. */
 void verify_program(const Program *program);
+
+/* Its part for kernels and launches: every access lies within its buffer. */
+void verify_schedules(const Program *program);

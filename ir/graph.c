@@ -1,0 +1,90 @@
+#include "ir/graph.h"
+
+#include <string.h>
+
+Program *program_create(Context *ctx, const char *name, Device home) {
+    Program *program = NEW(ctx->arena, Program);
+    *program = (Program){.ctx = ctx, .name = name, .home = home};
+    VEC_PUSH(ctx->arena, program->sizes, (SizeValues){0});
+    return program;
+}
+
+Global *program_add_global(Program *program, const char *name, GlobalKind kind, Type type,
+                           Device device) {
+    Global *global = NEW(program->ctx->arena, Global);
+    *global = (Global){.name = name,
+                       .kind = kind,
+                       .type = type,
+                       .device = device,
+                       .group = -1,
+                       .index = program->globals.count};
+    VEC_PUSH(program->ctx->arena, program->globals, global);
+    return global;
+}
+
+Function *program_add_function(Program *program, EntryKind kind, int size) {
+    Function *function = NEW(program->ctx->arena, Function);
+    *function = (Function){.program = program, .kind = kind, .size = size};
+    VEC_PUSH(program->ctx->arena, program->functions, function);
+    return function;
+}
+
+Function *program_function(const Program *program, EntryKind kind, int size) {
+    VEC_EACH (function, program->functions)
+        if ((*function)->kind == kind && (*function)->size == size)
+            return *function;
+    return NULL;
+}
+
+void program_remove_function(Program *program, Function *function) {
+    int kept = 0;
+    for (int i = 0; i < program->functions.count; i++)
+        if (program->functions.items[i] != function)
+            program->functions.items[kept++] = program->functions.items[i];
+    program->functions.count = kept;
+}
+
+const char *entry_name(EntryKind kind) {
+    static const char *const names[ENTRY_COUNT] = {
+        "init",     "reset",          "infer",      "eval",   "train",
+        "schedule", "init_optimizer", "accumulate", "update", "prepare",
+    };
+    return names[kind];
+}
+
+const char *stage_name(Stage stage) {
+    static const char *const names[] = {"traced", "placed", "differentiated", "lowered",
+                                        "scheduled"};
+    return names[stage];
+}
+
+const char *global_kind_name(GlobalKind kind) {
+    static const char *const names[] = {"parameter", "buffer",   "state",
+                                        "optimizer", "gradient", "derived"};
+    return names[kind];
+}
+
+const char *control_name(Control control) {
+    static const char *const names[CONTROL_COUNT] = {
+        "seed", "batch", "step", "epoch", "total_steps", "lr_scale", "gradient_scale",
+    };
+    return names[control];
+}
+
+DType control_dtype(Control control) {
+    return control == CONTROL_LR_SCALE || control == CONTROL_GRADIENT_SCALE ? DT_F64 : DT_I64;
+}
+
+View value_view(const Value *value) {
+    const Value *viewed = value->op == OP_INSERT ? value->args[1] : value;
+    View view = {.shape = viewed->type.shape, .offset = value->attr.view.offset};
+    memcpy(view.strides, value->attr.view.strides, sizeof view.strides);
+    return view;
+}
+
+bool value_is_constant(const Value *value, double number) {
+    if (value->op != OP_CONSTANT)
+        return false;
+    Scalar scalar = value->attr.scalar;
+    return (dtype_is_float(value->type.dtype) ? scalar.real : (double)scalar.integer) == number;
+}

@@ -1,0 +1,79 @@
+#include "ir/kernel.h"
+
+AxisSet kernel_axes_of(const Kernel *kernel, AxisRole role) {
+    AxisSet axes = 0;
+    for (int i = 0; i < kernel->axis_count; i++)
+        axes |= kernel->axes[i].role == role ? AXIS(i) : 0;
+    return axes;
+}
+
+int64_t kernel_points(const Kernel *kernel, AxisSet axes) {
+    int64_t points = 1;
+    for (int i = 0; i < kernel->axis_count; i++)
+        points *= axes & AXIS(i) ? kernel->axes[i].extent : 1;
+    return points;
+}
+
+AxisSet affine_axes(const Affine *index) {
+    AxisSet axes = 0;
+    for (int i = 0; i < MAX_AXES; i++)
+        axes |= index->strides[i] ? AXIS(i) : 0;
+    return axes;
+}
+
+View affine_view(const Kernel *kernel, const Affine *index) {
+    View view = {.shape.rank = kernel->axis_count, .offset = index->offset};
+    for (int i = 0; i < kernel->axis_count; i++) {
+        view.shape.dims[i] = kernel->axes[i].extent;
+        view.strides[i] = index->strides[i];
+    }
+    return view;
+}
+
+const Expr *kernel_product(const Kernel *kernel) {
+    VEC_EACH (expr, kernel->exprs)
+        if (expr->kind == EXPR_PRODUCT)
+            return expr;
+    return NULL;
+}
+
+double kernel_flops(const Kernel *kernel) {
+    double flops = 0;
+    VEC_EACH (expr, kernel->exprs) {
+        if (!dtype_is_float(expr->dtype))
+            continue;
+        if (expr->kind == EXPR_PRODUCT)
+            flops += 2 * (double)kernel_points(kernel, ALL_AXES(kernel->axis_count));
+        else if (expr->kind == EXPR_REDUCE)
+            flops += (double)kernel_points(kernel, kernel->exprs.items[expr->args[0]].axes);
+        else if (expr->kind == EXPR_ELEMENTWISE || expr->kind == EXPR_SCAN)
+            flops += (double)kernel_points(kernel, expr->axes);
+    }
+    return flops;
+}
+
+/* Overlapping windows count once. */
+static double access_bytes(const Kernel *kernel, const Access *access, AxisSet axes) {
+    int64_t elements = kernel_points(kernel, axes), first, last;
+    view_bounds(affine_view(kernel, &access->index), &first, &last);
+    if (access->dynamic < 0)
+        elements = MIN(elements, last - first + 1);
+    return (double)elements * dtype_bytes(kernel->params.items[access->param].dtype);
+}
+
+double kernel_bytes(const Kernel *kernel) {
+    double bytes = 0;
+    if (kernel->kind == KERNEL_SORT)
+        VEC_EACH (param, kernel->params)
+            bytes += (double)kernel_points(kernel, ALL_AXES(kernel->axis_count)) *
+                     dtype_bytes(param->dtype);
+    VEC_EACH (expr, kernel->exprs)
+        if (expr->kind == EXPR_LOAD)
+            bytes += access_bytes(kernel, &expr->access, expr->axes);
+    VEC_EACH (store, kernel->stores) {
+        const Access *access = &store->access;
+        AxisSet dynamic = access->dynamic < 0 ? 0 : kernel->exprs.items[access->dynamic].axes;
+        bytes += access_bytes(kernel, access, affine_axes(&access->index) | dynamic);
+    }
+    return bytes;
+}

@@ -1,0 +1,58 @@
+#include "ir/optimizer.h"
+
+static const char *const hyper_names[HYPER_COUNT] = {
+    [HYPER_LR] = "lr",
+    [HYPER_WEIGHT_DECAY] = "weight_decay",
+    [HYPER_MAXIMIZE] = "maximize",
+    [HYPER_MOMENTUM] = "momentum",
+    [HYPER_DAMPENING] = "dampening",
+    [HYPER_NESTEROV] = "nesterov",
+    [HYPER_BETA1] = "beta1",
+    [HYPER_BETA2] = "beta2",
+    [HYPER_EPS] = "eps",
+    [HYPER_AMSGRAD] = "amsgrad",
+    [HYPER_DECOUPLED_WEIGHT_DECAY] = "decoupled_weight_decay",
+    [HYPER_ALPHA] = "alpha",
+    [HYPER_CENTERED] = "centered",
+    [HYPER_LR_DECAY] = "lr_decay",
+    [HYPER_INITIAL_ACCUMULATOR_VALUE] = "initial_accumulator_value",
+    [HYPER_RHO] = "rho",
+};
+
+#define DEFAULT(hyper, number) [HYPER_##hyper] = {true, number}
+#define COMMON(lr, decay) DEFAULT(LR, lr), DEFAULT(WEIGHT_DECAY, decay), DEFAULT(MAXIMIZE, 0)
+#define MOMENTS DEFAULT(BETA1, 0.9), DEFAULT(BETA2, 0.999), DEFAULT(EPS, 1e-8), DEFAULT(AMSGRAD, 0)
+
+static const struct {
+    const char *name;
+    struct {
+        bool exists;
+        double value;
+    } defaults[HYPER_COUNT];
+} optimizers[OPTIMIZER_COUNT] = {
+    [OPTIMIZER_SGD] = {"SGD",
+                       {COMMON(1e-3, 0), DEFAULT(MOMENTUM, 0), DEFAULT(DAMPENING, 0),
+                        DEFAULT(NESTEROV, 0)}},
+    [OPTIMIZER_ADAM] = {"Adam", {COMMON(1e-3, 0), MOMENTS, DEFAULT(DECOUPLED_WEIGHT_DECAY, 0)}},
+    [OPTIMIZER_ADAMW] = {"AdamW", {COMMON(1e-3, 1e-2), MOMENTS}},
+    [OPTIMIZER_RMSPROP] = {"RMSprop",
+                           {COMMON(1e-2, 0), DEFAULT(ALPHA, 0.99), DEFAULT(EPS, 1e-8),
+                            DEFAULT(MOMENTUM, 0), DEFAULT(CENTERED, 0)}},
+    [OPTIMIZER_ADAGRAD] = {"Adagrad",
+                           {COMMON(1e-2, 0), DEFAULT(LR_DECAY, 0),
+                            DEFAULT(INITIAL_ACCUMULATOR_VALUE, 0), DEFAULT(EPS, 1e-10)}},
+    [OPTIMIZER_ADADELTA] = {"Adadelta", {COMMON(1, 0), DEFAULT(RHO, 0.9), DEFAULT(EPS, 1e-6)}},
+};
+
+const char *optimizer_name(OptimizerKind kind) {
+    return optimizers[kind].name;
+}
+
+const char *hyper_name(Hyper hyper) {
+    return hyper_names[hyper];
+}
+
+bool optimizer_default(OptimizerKind kind, Hyper hyper, double *value) {
+    *value = optimizers[kind].defaults[hyper].value;
+    return optimizers[kind].defaults[hyper].exists;
+}

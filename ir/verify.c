@@ -1,0 +1,248 @@
+#include "ir/verify.h"
+
+#include "ir/build.h"
+
+#define REQUIRE(condition, fault)                                                                  \
+    do {                                                                                           \
+        if (!(condition))                                                                          \
+            return fault;                                                                          \
+    } while (0)
+
+static bool equal_but_along(Shape a, Shape b, int axis) {
+    return shape_equal(shape_reduced(a, AXIS(axis)), shape_reduced(b, AXIS(axis)));
+}
+
+static bool view_fits(View view, Shape base) {
+    int64_t count = shape_count(base), first, last;
+    if (shape_count(view.shape) == 0)
+        return true;
+    for (int i = 0; i < view.shape.rank; i++) {
+        int64_t most = view.shape.dims[i] > 1 ? count / (view.shape.dims[i] - 1) : 0;
+        if (most && (view.strides[i] > most || view.strides[i] < -most))
+            return false;
+        if (!most && view.shape.dims[i] > 1 && view.strides[i])
+            return false;
+    }
+    if (view.offset < 0 || view.offset >= count)
+        return false;
+    view_bounds(view, &first, &last);
+    return first >= 0 && last < count;
+}
+
+static const char *elementwise_fault(const Value *value) {
+    const OpInfo *info = op_info(value->op);
+    DType operand = value->args[value->arg_count - 1]->type.dtype;
+    for (int i = 0; i < value->arg_count; i++) {
+        Type type = value->args[i]->type;
+        REQUIRE(shape_equal(type.shape, value->type.shape), "an operand has another shape");
+        REQUIRE(type.dtype == (value->op == OP_SELECT && i == 0 ? DT_BOOL : operand),
+                "the operands' types differ");
+    }
+    REQUIRE(info->takes & 1 << operand, "it does not take this type");
+    REQUIRE(info->gives == GIVES_GIVEN ||
+                value->type.dtype == (info->gives == GIVES_BOOL ? DT_BOOL : operand),
+            "the result has the wrong type");
+    return NULL;
+}
+
+static const char *concat_fault(const Value *value) {
+    int axis = value->attr.axis;
+    int64_t total = 0;
+    for (int i = 0; i < value->arg_count; i++) {
+        Type part = value->args[i]->type;
+        REQUIRE(part.dtype == value->type.dtype &&
+                    equal_but_along(part.shape, value->type.shape, axis),
+                "a part does not fit");
+        total += part.shape.dims[axis];
+    }
+    REQUIRE(total == value->type.shape.dims[axis], "the parts do not add up");
+    return NULL;
+}
+
+static const char *matmul_fault(const Value *value) {
+    Shape x = value->args[0]->type.shape, y = value->args[1]->type.shape;
+    int batch = value->attr.matmul.batch_rank, inner = value->attr.matmul.inner_rank;
+    REQUIRE(batch >= 0 && inner >= 0 && batch + inner <= MIN(x.rank, y.rank), "too few axes");
+    REQUIRE(x.rank + y.rank - batch - inner <= MAX_RANK, "too many axes");
+    for (int i = 0; i < batch; i++)
+        REQUIRE(x.dims[i] == y.dims[i], "the batch axes differ");
+    for (int i = 0; i < inner; i++)
+        REQUIRE(x.dims[x.rank - inner + i] == y.dims[batch + i], "the inner axes differ");
+    REQUIRE(shape_equal(value->type.shape, matmul_result_shape(x, y, batch, inner)),
+            "the result has the wrong shape");
+    return NULL;
+}
+
+static const char *conv_fault(Shape image, Shape weight, Shape result, Window window) {
+    REQUIRE(image.rank > 2 && image.rank <= 2 + MAX_WINDOW_RANK && weight.rank == image.rank,
+            "the ranks are wrong");
+    REQUIRE(window.groups > 0 && image.dims[1] == weight.dims[1] * window.groups &&
+                weight.dims[0] % window.groups == 0,
+            "the channels do not match");
+    for (int i = 0; i + 2 < image.rank; i++)
+        REQUIRE(window.stride[i] > 0 && window.dilation[i] > 0, "a stride or dilation is below 1");
+    REQUIRE(shape_equal(result, conv_result_shape(image, weight, window)),
+            "the shapes do not match");
+    return NULL;
+}
+
+static const char *attribute_fault(const Function *function, const Value *value) {
+    const Attributes *attr = &value->attr;
+    AttributeForm form = op_info(value->op)->form;
+    int rank = value->type.shape.rank;
+    if (form == FORM_AXIS || form == FORM_FOLD_AXIS || form == FORM_ORDER)
+        REQUIRE(attr->axis >= 0 && attr->axis < rank, "it has no such axis");
+    if (form == FORM_FOLD_AXES || form == FORM_NORM)
+        REQUIRE(!(attr->axes & ~ALL_AXES(rank)), "it has no such axis");
+    if (form == FORM_FOLD_AXIS || form == FORM_FOLD_AXES) {
+        REQUIRE(attr->fold != FOLD_REPLACE || value->op == OP_SCATTER, "only a scatter replaces");
+        REQUIRE(op_info(fold_op(attr->fold))->takes & 1 << value->type.dtype,
+                "the fold does not take this type");
+    }
+    if (form == FORM_GLOBAL)
+        REQUIRE(type_equal(attr->global->type, value->type), "the global has another type");
+    if (form == FORM_PORT) {
+        bool is_input = value->op == OP_INPUT;
+        const Port *ports = is_input ? function->inputs.items : function->outputs.items;
+        int count = is_input ? function->inputs.count : function->outputs.count;
+        REQUIRE(attr->port >= 0 && attr->port < count &&
+                    type_equal(ports[attr->port].type, value->type),
+                "it has no port of its type");
+    }
+    return NULL;
+}
+
+/* For operations that are not elementwise, and whose attributes are in range. */
+static const char *operand_fault(const Value *value) {
+    Type type = value->type;
+    Type x = value->arg_count > 0 ? value->args[0]->type : type;
+    Type y = value->arg_count > 1 ? value->args[1]->type : type;
+    const Attributes *attr = &value->attr;
+    bool is_real = dtype_is_float(type.dtype) && y.dtype == type.dtype;
+    REQUIRE(x.dtype == type.dtype || value->op == OP_ARGSORT, "the result has the wrong type");
+    switch (value->op) {
+    case OP_CONTROL:
+        REQUIRE(type_equal(type, (Type){.dtype = control_dtype(attr->control)}), "wrong type");
+        return NULL;
+    case OP_IOTA: REQUIRE(type.dtype == DT_I32 || type.dtype == DT_I64, "wrong type"); return NULL;
+    case OP_RANDOM: REQUIRE(is_real || type.dtype == DT_I64, "wrong type"); return NULL;
+    case OP_PLACE:
+        REQUIRE(value->arg_count == (attr->pin.device ? 1 : 2), "it needs one device");
+        break;
+    case OP_SURROGATE: REQUIRE(type_equal(x, y), "the operands differ"); break;
+    case OP_VIEW: REQUIRE(view_fits(value_view(value), x.shape), "it leaves its base"); return NULL;
+    case OP_INSERT:
+        REQUIRE(y.dtype == type.dtype && view_fits(value_view(value), x.shape),
+                "the part does not fit");
+        break;
+    case OP_CONCAT: return concat_fault(value);
+    case OP_GATHER:
+        REQUIRE(type_equal(y, (Type){DT_I64, type.shape}) &&
+                    equal_but_along(x.shape, y.shape, attr->axis),
+                "the index does not fit");
+        return NULL;
+    case OP_SCATTER:
+        REQUIRE(y.dtype == DT_I64 && equal_but_along(x.shape, y.shape, attr->axis) &&
+                    type_equal(value->args[2]->type, (Type){type.dtype, y.shape}),
+                "the index or the update does not fit");
+        break;
+    case OP_CHECK:
+        REQUIRE(type.dtype == DT_I64 && attr->range.low <= 0 &&
+                    (attr->range.high > 0 || shape_count(type.shape) == 0),
+                "it needs an i64, and a range that holds 0");
+        break;
+    case OP_REDUCE:
+        REQUIRE(shape_equal(type.shape, shape_reduced(x.shape, attr->axes)),
+                "the result has the wrong shape");
+        return NULL;
+    case OP_ARGSORT: REQUIRE(type.dtype == DT_I64, "the result has the wrong type"); break;
+    case OP_MATMUL: return is_real ? matmul_fault(value) : "it takes floats of one type";
+    case OP_CONV:
+    case OP_CONV_IMAGE_GRAD:
+    case OP_CONV_WEIGHT_GRAD:
+        REQUIRE(is_real, "it takes floats of one type");
+        if (value->op == OP_CONV)
+            return conv_fault(x.shape, y.shape, type.shape, attr->window);
+        if (value->op == OP_CONV_IMAGE_GRAD)
+            return conv_fault(type.shape, y.shape, x.shape, attr->window);
+        return conv_fault(y.shape, type.shape, x.shape, attr->window);
+    case OP_SIGMOID:
+    case OP_SOFTMAX:
+    case OP_LOG_SOFTMAX:
+    case OP_NORMALIZE: REQUIRE(is_real, "it takes floats"); break;
+    default: break;
+    }
+    REQUIRE(shape_equal(x.shape, type.shape), "the result has the wrong shape");
+    return NULL;
+}
+
+const char *value_fault(const Function *function, const Value *value) {
+    const OpInfo *info = op_info(value->op);
+    REQUIRE(info->operands < 0 ? value->arg_count > 0 : value->arg_count == info->operands,
+            "the number of operands is wrong");
+    for (int i = 0; i < value->arg_count; i++)
+        REQUIRE(value->args[i] && !value_is_sink(value->args[i]), "an operand is not a value");
+    if (info->is_elementwise)
+        return elementwise_fault(value);
+    const char *fault = attribute_fault(function, value);
+    return fault ? fault : operand_fault(value);
+}
+
+static const char *device_fault(const Value *value) {
+    REQUIRE(value->device != DEVICE_NONE, "it has no device");
+    if (op_info(value->op)->form == FORM_GLOBAL)
+        REQUIRE(value->device == value->attr.global->device, "its global is on another device");
+    for (int i = 0; i < value->arg_count; i++)
+        REQUIRE((value->args[i]->device == value->device) != (value->op == OP_COPY),
+                "an operand is on the wrong device");
+    return NULL;
+}
+
+/* `last_store` is by global: the latest function seen to store it. */
+static const char *listed_value_fault(const Function *function, int place,
+                                      const Function **last_store) {
+    const Value *value = function->values.items[place];
+    Stage stage = function->program->stage;
+    REQUIRE(value->id == place, "its id is not its place");
+    REQUIRE(stage <= op_info(value->op)->last_stage, "it does not belong to this stage");
+    for (int i = 0; i < value->arg_count; i++) {
+        const Value *arg = value->args[i];
+        REQUIRE(arg && arg->id < place && function->values.items[arg->id] == arg,
+                "an operand does not come before it");
+    }
+    if (value->op == OP_STORE) {
+        REQUIRE(last_store[value->attr.global->index] != function, "the global is stored twice");
+        last_store[value->attr.global->index] = function;
+    }
+    const char *fault = value_fault(function, value);
+    /* The schedule gets its devices where it is inlined. */
+    bool is_placed = stage >= STAGE_PLACED && function->kind != ENTRY_SCHEDULE;
+    return !fault && is_placed ? device_fault(value) : fault;
+}
+
+const Value *find_faulty_value(const Program *program, const char **fault) {
+    const Function **last_store =
+        NEW_ARRAY(program->ctx->arena, const Function *, program->globals.count);
+    VEC_EACH (function, program->functions) {
+        for (int i = 0; i < (*function)->values.count; i++) {
+            const Value *value = (*function)->values.items[i];
+            const char *found = listed_value_fault(*function, i, last_store);
+            if (found) {
+                *fault =
+                    arena_printf(program->ctx->arena, "`%s` (%%%d of %s): %s",
+                                 op_info(value->op)->name, i, entry_name((*function)->kind), found);
+                return value;
+            }
+        }
+    }
+    return NULL;
+}
+
+void verify_program(const Program *program) {
+    const char *fault;
+    const Value *value = find_faulty_value(program, &fault);
+    if (value)
+        internal_error(program->ctx, "line %d, %s", value->origin->span.line, fault);
+    if (program->stage == STAGE_SCHEDULED)
+        verify_schedules(program);
+}
