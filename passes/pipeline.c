@@ -1,0 +1,41 @@
+/* The order of the passes, and the one place that runs them. */
+#include "passes/pipeline.h"
+
+#include <string.h>
+
+#include "ir/verify.h"
+#include "passes/passes.h"
+
+static const Pass pipeline[] = {
+    {"groups", check_groups, STAGE_TRACED, "decide between fused and foreach optimizers"},
+    {"devices", place_values, STAGE_TRACED, "give every value a device, and make copies explicit"},
+    {"autodiff", differentiate, STAGE_PLACED, "add the gradient of each trainable parameter"},
+    {"optimizers", add_optimizers, STAGE_DIFFERENTIATED, "add clipping and the optimizers' steps"},
+};
+
+int pass_count(void) {
+    return COUNT_OF(pipeline);
+}
+
+const Pass *pass_at(int index) {
+    return &pipeline[index];
+}
+
+const Pass *pass_named(const char *name) {
+    for (int i = 0; i < pass_count(); i++)
+        if (strcmp(pipeline[i].name, name) == 0)
+            return &pipeline[i];
+    return NULL;
+}
+
+void run_pass(const Pass *pass, Program *program, const PassOptions *options) {
+    Context *ctx = program->ctx;
+    ctx->stage = pass->name;
+    if (program->stage != pass->needs)
+        fail_at(ctx, CODE_BAD_VALUE, (Span){0}, "the pass `%s` cannot run %s", pass->name,
+                program->stage < pass->needs ? "before those that it follows" : "this late");
+    pass->run(program, options);
+    if (ctx->error_count > 0)
+        context_abandon(ctx);
+    verify_program(program);
+}
