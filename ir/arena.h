@@ -48,7 +48,7 @@ void *vec_grown(Arena *arena, void *items, int count, int *capacity, size_t item
 
 /* Declares `item` as a pointer to each element in turn. The body must not push to `vec`. */
 #define VEC_EACH(item, vec)                                                                        \
-    for (__typeof__((vec).items)(item) = (vec).items;                                              \
+    for (__typeof__(*(vec).items) *(item) = (vec).items;                                           \
          (item) && (item) < (vec).items + (vec).count; (item)++)
 
 typedef VEC(int) Ints;
