@@ -58,7 +58,7 @@ static void append_shortest(Text *text, double number, bool is_single) {
         text_append(text, "nan");
         return;
     }
-    char digits[32];
+    char digits[40];
     for (int precision = is_single ? 6 : 15; precision <= 17; precision++) {
         snprintf(digits, sizeof digits, "%.*g", precision, number);
         double read = strtod(digits, NULL);

@@ -1,0 +1,423 @@
+/* Reads the text IR. Each line is one declaration, and `;` starts a comment. */
+#include "ir/parse.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ir/build.h"
+#include "ir/fields.h"
+#include "ir/verify.h"
+
+/* Keeps every product of dims, and every offset, far from overflow. */
+#define MOST_ELEMENTS ((int64_t)1 << 48)
+
+typedef struct {
+    Context *ctx;
+    const char *next, *line_start;
+    int line;
+    Program *program;
+    Function *function;
+    Table globals, values;
+} Parser;
+
+static _Noreturn void expected(Parser *p, const char *what) {
+    Span span = {p->line, (int)(p->next - p->line_start) + 1, 1};
+    fail_at(p->ctx, CODE_SYNTAX, span, "expected %s", what);
+}
+
+static char peek(Parser *p) {
+    p->next += strspn(p->next, " \t\r");
+    if (*p->next == ';')
+        p->next += strcspn(p->next, "\n");
+    return *p->next;
+}
+
+static bool accept(Parser *p, char mark) {
+    bool found = peek(p) == mark;
+    p->next += found;
+    return found;
+}
+
+static void expect(Parser *p, char mark) {
+    if (!accept(p, mark))
+        expected(p, arena_printf(p->ctx->arena, "`%c`", mark));
+}
+
+/* Whether any declaration is left. */
+static bool skip_empty_lines(Parser *p) {
+    while (accept(p, '\n')) {
+        p->line++;
+        p->line_start = p->next;
+    }
+    return peek(p) != '\0';
+}
+
+static size_t word_length(const char *text) {
+    size_t length = 0;
+    while (isalnum((unsigned char)text[length]) || (text[length] && strchr("_.+-", text[length])))
+        length++;
+    return length;
+}
+
+/* A name or a number. `cuda:0` is one word. */
+static const char *parse_word(Parser *p) {
+    peek(p);
+    size_t length = word_length(p->next);
+    if (strncmp(p->next, "cuda:", 5) == 0)
+        length += 1 + word_length(p->next + 5);
+    if (!length)
+        expected(p, "a word or a number");
+    p->next += length;
+    return arena_string(p->ctx->arena, p->next - length, length);
+}
+
+static bool accept_word(Parser *p, const char *word) {
+    peek(p);
+    size_t length = strlen(word);
+    bool found = word_length(p->next) == length && strncmp(p->next, word, length) == 0;
+    p->next += found ? length : 0;
+    return found;
+}
+
+static Scalar scalar_from_word(Parser *p, DType dtype, const char *word) {
+    char *end;
+    Scalar scalar = dtype == DT_F32   ? (Scalar){.real = strtof(word, &end)}
+                    : dtype == DT_F64 ? (Scalar){.real = strtod(word, &end)}
+                                      : scalar_from_int(dtype, strtoll(word, &end, 10));
+    if (*end)
+        expected(p, dtype_is_float(dtype) ? "a number" : "an integer");
+    return scalar;
+}
+
+static int64_t parse_integer(Parser *p, int64_t low, int64_t high) {
+    int64_t number = scalar_from_word(p, DT_I64, parse_word(p)).integer;
+    if (number < low || number > high)
+        expected(p, arena_printf(p->ctx->arena, "a number from %lld to %lld", (long long)low,
+                                 (long long)high));
+    return number;
+}
+
+static const char *parse_string(Parser *p) {
+    Text text = {.arena = p->ctx->arena};
+    for (expect(p, '"'); *p->next != '"'; p->next++) {
+        char c = *p->next;
+        if (strncmp(p->next, "\\u00", 4) == 0 && strspn(p->next + 4, "0123456789abcdef") >= 2) {
+            c = (char)strtol((char[]){p->next[4], p->next[5], '\0'}, NULL, 16);
+            p->next += 5;
+        } else if (c == '\\') {
+            c = *++p->next;
+        }
+        if (!*p->next || *p->next == '\n')
+            expected(p, "a closing quote");
+        text_append_bytes(&text, &c, 1);
+    }
+    p->next++;
+    return text_string(&text);
+}
+
+/* list := "[" (item ("," item)*)? "]" */
+static Strings parse_list(Parser *p, const char *(*parse_item)(Parser *)) {
+    Strings items = {0};
+    for (expect(p, '['); !accept(p, ']');) {
+        if (items.count)
+            expect(p, ',');
+        VEC_PUSH(p->ctx->arena, items, parse_item(p));
+    }
+    return items;
+}
+
+static int parse_integers(Parser *p, int64_t *numbers, int most, int64_t low, int64_t high) {
+    Strings words = parse_list(p, parse_word);
+    for (int i = 0; i < words.count; i++) {
+        int64_t number = scalar_from_word(p, DT_I64, words.items[i]).integer;
+        if (i == most || number < low || number > high)
+            expected(p, "a shorter list, or numbers in range");
+        numbers[i] = number;
+    }
+    return words.count;
+}
+
+/* type := ":" DTYPE list */
+static Type parse_type(Parser *p) {
+    Type type = {0};
+    expect(p, ':');
+    while (!accept_word(p, dtype_name(type.dtype)))
+        if (++type.dtype == DT_COUNT)
+            expected(p, "an element type, such as f32");
+    type.shape.rank = parse_integers(p, type.shape.dims, MAX_RANK, 0, MOST_ELEMENTS);
+    double elements = 1;
+    for (int i = 0; i < type.shape.rank; i++)
+        elements *= (double)MAX(type.shape.dims[i], 1);
+    if (elements > (double)MOST_ELEMENTS)
+        expected(p, "a smaller shape");
+    return type;
+}
+
+/* span := LINE ":" COLUMN */
+static Span parse_span(Parser *p) {
+    Span span = {.line = (int)parse_integer(p, 1, INT32_MAX), .length = 1};
+    expect(p, ':');
+    span.column = (int)parse_integer(p, 0, INT32_MAX);
+    return span;
+}
+
+static int parse_enumerator(Parser *p, FieldKind kind) {
+    const char *word = parse_word(p);
+    for (int value = 0; field_word(kind, value); value++)
+        if (strcmp(word, field_word(kind, value)) == 0)
+            return value;
+    expected(p, arena_printf(p->ctx->arena, "a word such as `%s`", field_word(kind, 1)));
+}
+
+static void parse_field(Parser *p, FieldKind kind, void *member) {
+    int64_t axes[MAX_RANK];
+    switch (kind) {
+    case FIELD_BOOL: *(bool *)member = parse_enumerator(p, FIELD_SAYS) == SAYS_TRUE; break;
+    case FIELD_INT: *(int *)member = (int)parse_integer(p, -1, 1 << 24); break;
+    case FIELD_I64: *(int64_t *)member = parse_integer(p, -MOST_ELEMENTS, MOST_ELEMENTS); break;
+    case FIELD_HEX: *(uint64_t *)member = strtoull(parse_word(p), NULL, 16); break;
+    case FIELD_DOUBLE: *(double *)member = scalar_from_word(p, DT_F64, parse_word(p)).real; break;
+    case FIELD_STRING: *(const char **)member = parse_string(p); break;
+    case FIELD_STRINGS: *(Strings *)member = parse_list(p, parse_string); break;
+    case FIELD_SPAN: *(Span *)member = parse_span(p); break;
+    case FIELD_PER_AXIS: parse_integers(p, member, MAX_RANK, -MOST_ELEMENTS, MOST_ELEMENTS); break;
+    case FIELD_PER_WINDOW_AXIS:
+        parse_integers(p, member, MAX_WINDOW_RANK, INT16_MIN, INT16_MAX);
+        break;
+    case FIELD_AXES:
+        for (int i = parse_integers(p, axes, MAX_RANK, 0, MAX_RANK - 1); i-- > 0;)
+            *(AxisSet *)member |= AXIS(axes[i]);
+        break;
+    default: *(int *)member = parse_enumerator(p, kind);
+    }
+}
+
+/* fields := (KEY "=" value)* */
+static void parse_fields(Parser *p, const Field *fields, void *record) {
+    for (const Field *field = fields; field->key;) {
+        if (accept_word(p, field->key)) {
+            expect(p, '=');
+            parse_field(p, field->kind, (char *)record + field->offset);
+            field = fields;
+        } else {
+            field++;
+        }
+    }
+}
+
+/* size := ("#" NUMBER)? */
+static int parse_size(Parser *p) {
+    return accept(p, '#') ? (int)parse_integer(p, 0, p->program->sizes.count - 1) : 0;
+}
+
+static const char *global_key(Parser *p, const char *name, int size) {
+    return arena_printf(p->ctx->arena, "%d %s", size, name);
+}
+
+/* global := "global" STRING type fields */
+static void parse_global(Parser *p) {
+    const char *name = parse_string(p);
+    Global *global =
+        program_add_global(p->program, name, GLOBAL_PARAMETER, parse_type(p), p->program->home);
+    parse_fields(p, global_fields, global);
+    if (global->group >= p->program->groups.count || global->device == DEVICE_NONE)
+        expected(p, "a device, and a group that is declared above");
+    table_set(&p->globals, global_key(p, name, global->size), global);
+}
+
+/* group := "group" STRING fields (HYPERPARAMETER "=" NUMBER)* */
+static void parse_group(Parser *p) {
+    OptimizerGroup group = {.name = parse_string(p)};
+    parse_fields(p, group_fields, &group);
+    for (Hyper hyper = 0; hyper < HYPER_COUNT; hyper++) {
+        if (optimizer_default(group.kind, hyper, &group.hyper[hyper]) &&
+            accept_word(p, hyper_name(hyper))) {
+            expect(p, '=');
+            parse_field(p, FIELD_DOUBLE, &group.hyper[hyper]);
+        }
+    }
+    VEC_PUSH(p->ctx->arena, p->program->groups, group);
+}
+
+/* size_values := "size" list */
+static void parse_size_values(Parser *p) {
+    Program *program = p->program;
+    int count = program->size_names.count;
+    SizeValues values = {NEW_ARRAY(p->ctx->arena, int64_t, count), count, count};
+    if (!count || parse_integers(p, values.items, count, INT64_MIN, INT64_MAX) != count)
+        expected(p, "a number for each of the program's sizes");
+    if (!program->sizes.items[0].count)
+        program->sizes.count = 0;
+    VEC_PUSH(p->ctx->arena, program->sizes, values);
+}
+
+/* port := ("in" | "out") STRING type fields */
+static Port parse_port(Parser *p) {
+    Port port = {.name = parse_string(p)};
+    port.type = parse_type(p);
+    parse_fields(p, port_fields, &port);
+    return port;
+}
+
+/* A port that has no line of its own is declared by its first use. */
+static int port_named(Parser *p, const char *name, const Value *value) {
+    Function *function = p->function;
+    bool is_input = value->op == OP_INPUT;
+    const Port *ports = is_input ? function->inputs.items : function->outputs.items;
+    int count = is_input ? function->inputs.count : function->outputs.count;
+    for (int i = 0; i < count; i++)
+        if (strcmp(ports[i].name, name) == 0)
+            return i;
+    if (is_input)
+        VEC_PUSH(p->ctx->arena, function->inputs, (Port){.name = name, .type = value->type});
+    else
+        VEC_PUSH(p->ctx->arena, function->outputs, (Port){.name = name, .type = value->type});
+    return count;
+}
+
+static Value *parse_operand(Parser *p) {
+    expect(p, '%');
+    Value *value = table_get(&p->values, parse_word(p));
+    if (!value)
+        expected(p, "a value that is defined above");
+    return value;
+}
+
+/* subject := STRING size | NUMBER | list. It is read before the type, and understood after it. */
+static Strings parse_subject(Parser *p, Value *value) {
+    AttributeForm form = op_info(value->op)->form;
+    Strings words = {0};
+    if (form == FORM_GLOBAL) {
+        const char *name = parse_string(p);
+        value->attr.global = table_get(&p->globals, global_key(p, name, parse_size(p)));
+        if (!value->attr.global)
+            expected(p, "a global that is declared above");
+    } else if (form == FORM_PORT || form == FORM_SCALAR) {
+        VEC_PUSH(p->ctx->arena, words, form == FORM_PORT ? parse_string(p) : parse_word(p));
+    } else if (form == FORM_DATA) {
+        words = parse_list(p, parse_word);
+    }
+    return words;
+}
+
+static void apply_subject(Parser *p, Value *value, Strings words) {
+    AttributeForm form = op_info(value->op)->form;
+    DType dtype = value->type.dtype;
+    if (form == FORM_PORT) {
+        value->attr.port = port_named(p, words.items[0], value);
+    } else if (form == FORM_SCALAR) {
+        value->attr.scalar = scalar_from_word(p, dtype, words.items[0]);
+    } else if (form == FORM_DATA) {
+        if (words.count != shape_count(value->type.shape))
+            expected(p, "a number for each element");
+        void *data = arena_alloc(p->ctx->arena, (size_t)type_bytes(value->type));
+        for (int i = 0; i < words.count; i++)
+            scalar_write(dtype, data, i, scalar_from_word(p, dtype, words.items[i]));
+        value->attr.data = data;
+    }
+}
+
+/*
+ * value := ("%" NAME "=")? OP subject operands fields type? DEVICE? ("@" span)? STRING?
+ * Without a type it has its last operand's, and without a device, once placed, the home device.
+ */
+static void parse_value(Parser *p) {
+    Arena *arena = p->ctx->arena;
+    const char *name = accept(p, '%') ? parse_word(p) : NULL;
+    if (name)
+        expect(p, '=');
+    Value value = {0};
+    if (!op_from_name(parse_word(p), &value.op))
+        expected(p, "an operation");
+    Strings subject = parse_subject(p, &value);
+    Values args = {0};
+    while (args.count ? accept(p, ',') : peek(p) == '%')
+        VEC_PUSH(arena, args, parse_operand(p));
+    value.args = args.items;
+    value.arg_count = args.count;
+    parse_fields(p, attribute_fields(op_info(value.op)->form), &value.attr);
+    value.type = args.count && peek(p) != ':' ? VEC_LAST(args)->type : parse_type(p);
+    apply_subject(p, &value, subject);
+
+    Origin *origin = NEW(arena, Origin);
+    Builder b = {p->function, origin, DEVICE_NONE};
+    if (peek(p) == 'c')
+        b.device = parse_enumerator(p, FIELD_DEVICE);
+    else if (p->program->stage >= STAGE_PLACED && p->function->kind != ENTRY_SCHEDULE)
+        b.device = p->program->home;
+    origin->span = accept(p, '@') ? parse_span(p) : (Span){0};
+    origin->scope = peek(p) == '"' ? parse_string(p) : "";
+    const char *fault = value_fault(p->function, &value);
+    if (fault)
+        fail_at(p->ctx, CODE_SYNTAX, (Span){p->line, 1, 1}, "`%s`: %s", op_info(value.op)->name,
+                fault);
+    Value *made = ir_clone(&b, &value, value.args);
+    if (name)
+        table_set(&p->values, name, made);
+}
+
+/* binding := "name" STRING operand fields */
+static void parse_binding(Parser *p) {
+    Binding binding = {.name = parse_string(p)};
+    binding.value = parse_operand(p);
+    parse_fields(p, binding_fields, &binding);
+    VEC_PUSH(p->ctx->arena, p->function->bindings, binding);
+}
+
+static void end_line(Parser *p) {
+    if (peek(p) != '\n' && peek(p) != '\0')
+        expected(p, "the end of the line");
+}
+
+/* entry := "entry" KIND size "{" (port | value | binding)* "}" */
+static void parse_entry(Parser *p) {
+    EntryKind kind = 0;
+    while (!accept_word(p, entry_name(kind)))
+        if (++kind == ENTRY_COUNT)
+            expected(p, "the kind of an entry point, such as `infer`");
+    p->function = program_add_function(p->program, kind, parse_size(p));
+    p->values = (Table){.arena = p->ctx->arena};
+    for (expect(p, '{'); skip_empty_lines(p) && peek(p) != '}'; end_line(p)) {
+        if (accept_word(p, "in"))
+            VEC_PUSH(p->ctx->arena, p->function->inputs, parse_port(p));
+        else if (accept_word(p, "out"))
+            VEC_PUSH(p->ctx->arena, p->function->outputs, parse_port(p));
+        else if (accept_word(p, "name"))
+            parse_binding(p);
+        else
+            parse_value(p);
+    }
+    expect(p, '}');
+}
+
+/* program := ("program" STRING fields)? (size_values | group | global | entry)* */
+Program *parse_program(Context *ctx) {
+    Parser *p = &(Parser){ctx, ctx->source, ctx->source, 1, .globals = {.arena = ctx->arena}};
+    Program *program = p->program = program_create(ctx, "program", DEVICE_CPU);
+    if (skip_empty_lines(p) && accept_word(p, "program")) {
+        program->name = parse_string(p);
+        parse_fields(p, program_fields, program);
+        if (program->stage == STAGE_SCHEDULED || program->home == DEVICE_NONE)
+            expected(p, "a home device, and a stage before `scheduled`: kernels are not read back");
+        end_line(p);
+    }
+    for (; skip_empty_lines(p); end_line(p)) {
+        if (accept_word(p, "size"))
+            parse_size_values(p);
+        else if (accept_word(p, "group"))
+            parse_group(p);
+        else if (accept_word(p, "global"))
+            parse_global(p);
+        else if (accept_word(p, "entry"))
+            parse_entry(p);
+        else
+            expected(p, "`size`, `group`, `global` or `entry`");
+    }
+    if (program->sizes.items[0].count != program->size_names.count)
+        expected(p, "a `size` line");
+    const char *fault;
+    if (find_faulty_value(program, &fault))
+        fail_at(ctx, CODE_SYNTAX, (Span){0}, "%s", fault);
+    return program;
+}
