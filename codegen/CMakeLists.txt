@@ -4,3 +4,15 @@ find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.c cpu/*.c cuda/*.c)
 add_library(mlower_codegen STATIC ${sources})
 target_link_libraries(mlower_codegen PUBLIC mlower_ir mlower_llvm Threads::Threads ${CMAKE_DL_LIBS})
+
+# link.c holds the runtime's archive. OBJECT_DEPENDS takes no generator expression, hence the copy.
+set(archive ${CMAKE_CURRENT_BINARY_DIR}/runtime.a)
+add_custom_command(OUTPUT ${archive} DEPENDS mlower_runtime VERBATIM
+  COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:mlower_runtime> ${archive})
+target_sources(mlower_codegen PRIVATE ${archive})
+set_source_files_properties(link.c PROPERTIES
+  OBJECT_DEPENDS ${archive} COMPILE_DEFINITIONS MLOWER_RUNTIME_ARCHIVE="${archive}")
+if(MLOWER_SANITIZE)
+  set_property(SOURCE link.c APPEND PROPERTY COMPILE_DEFINITIONS
+    MLOWER_SANITIZE="${MLOWER_SANITIZE}" MLOWER_SANITIZING_COMPILER="${CMAKE_C_COMPILER}")
+endif()

@@ -1,0 +1,331 @@
+/*
+ * The MlrtModel that tells the runtime all about a model. The structs of runtime/abi.h are filled
+ * in as C structs, and turned into LLVM constants a word at a time.
+ */
+#include <string.h>
+
+#include "codegen/module.h"
+
+enum { MAX_QUOTED_BYTES = 200 };
+
+/* An array of ABI structs. A pointer member stays NULL there, and has its target in `pointers`. */
+typedef struct {
+    Module *m;
+    void *items;
+    LLVMValueRef *pointers; /* for each word */
+    size_t word_count;
+} Record;
+
+static Record record_create(Module *m, size_t bytes) {
+    return (Record){m, arena_alloc(m->arena, bytes), NEW_ARRAY(m->arena, LLVMValueRef, bytes / 8),
+                    bytes / 8};
+}
+
+#define RECORD(m, T, count) record_create(m, sizeof(T) * (size_t)(count))
+
+static void point(Record *record, const void *member, LLVMValueRef target) {
+    record->pointers[((const char *)member - (char *)record->items) / 8] = target;
+}
+
+static void point_to_string(Record *record, const char *const *member, const char *string) {
+    point(record, member, string ? module_string(record->m, string) : NULL);
+}
+
+/* NULL if it is empty. */
+static LLVMValueRef record_finish(Record *record, const char *name) {
+    Module *m = record->m;
+    if (!record->word_count)
+        return NULL;
+    LLVMValueRef *words = record->pointers;
+    for (size_t i = 0; i < record->word_count; i++) {
+        int64_t word;
+        memcpy(&word, (char *)record->items + 8 * i, 8);
+        if (!words[i])
+            words[i] = module_word(m, word);
+    }
+    return module_constant(m, name,
+                           LLVMConstStructInContext(m->llvm, words, record->word_count, false));
+}
+
+static LLVMValueRef number_array(Module *m, const char *name, const int64_t *numbers, int count) {
+    Record record = RECORD(m, int64_t, count);
+    for (int i = 0; i < count; i++)
+        ((int64_t *)record.items)[i] = numbers[i];
+    return record_finish(&record, name);
+}
+
+static LLVMValueRef string_array(Module *m, const char *name, Strings strings) {
+    Record record = RECORD(m, char *, strings.count);
+    for (int i = 0; i < strings.count; i++)
+        point_to_string(&record, (const char **)record.items + i, strings.items[i]);
+    return record_finish(&record, name);
+}
+
+static void fill_tensor(Record *record, MlrtTensor *tensor, const char *name, Type type,
+                        bool is_complex) {
+    tensor->dtype = is_complex ? MLRT_C64 : (int64_t)type.dtype;
+    tensor->rank = type.shape.rank - is_complex;
+    point_to_string(record, &tensor->name, name);
+    point(record, &tensor->shape,
+          number_array(record->m, "shape", type.shape.dims, (int)tensor->rank));
+}
+
+static bool starts_character(char byte) {
+    return (byte & 0xC0) != 0x80;
+}
+
+/* The span's line without its indentation. Of a long one, the part that starts at the span. */
+static const char *quoted_line(Context *ctx, Span span) {
+    const char *line = source_line(ctx, span.line);
+    if (strnlen(line, MAX_QUOTED_BYTES) < MAX_QUOTED_BYTES)
+        return line + strspn(line, " \t");
+    for (int column = 1; column < span.column && *line;)
+        column += starts_character(*++line);
+    size_t length = strnlen(line, MAX_QUOTED_BYTES);
+    while (length && !starts_character(line[length]))
+        length--;
+    return arena_string(ctx->arena, line, length);
+}
+
+static void fill_source_line(Record *record, MlrtSourceLine *where, Span span) {
+    Module *m = record->m;
+    const char **text = (const char **)table_slot(&m->quoted_lines, &span, sizeof span);
+    if (!*text)
+        *text = quoted_line(m->program->ctx, span);
+    where->line = span.line;
+    where->column = span.column;
+    point_to_string(record, &where->text, *text);
+}
+
+static LLVMValueRef describe_inputs(Module *m, const Function *function) {
+    Record record = RECORD(m, MlrtInput, function->inputs.count);
+    MlrtInput *input = record.items;
+    VEC_EACH(port, function->inputs) {
+        *input = (MlrtInput){.is_target = port->is_target,
+                             .has_range = port->has_range,
+                             .low = port->low,
+                             .high = port->high};
+        fill_tensor(&record, &input++->tensor, port->name, port->type, port->is_complex);
+    }
+    return record_finish(&record, "inputs");
+}
+
+static LLVMValueRef describe_uploads(Module *m, const Schedule *schedule, int64_t *count) {
+    VEC(MlrtUpload) uploads = {0};
+    VEC_EACH(item, schedule->buffers) {
+        const Buffer *buffer = *item;
+        if (buffer->region == REGION_INPUTS && device_is_gpu(buffer->device))
+            VEC_PUSH(m->arena, uploads,
+                     (MlrtUpload){buffer->port, runtime_device(buffer->device), buffer->offset});
+    }
+    Record record = RECORD(m, MlrtUpload, uploads.count);
+    record.items = uploads.items;
+    *count = uploads.count;
+    return record_finish(&record, "uploads");
+}
+
+static LLVMValueRef describe_outputs(Module *m, const Function *function) {
+    Record record = RECORD(m, MlrtOutput, function->outputs.count);
+    for (int i = 0; i < function->outputs.count; i++) {
+        const Port *port = &function->outputs.items[i];
+        const Buffer *buffer = function->schedule->outputs.items[i];
+        MlrtOutput *output = (MlrtOutput *)record.items + i;
+        *output = (MlrtOutput){.device = runtime_device(buffer->device), .offset = buffer->offset};
+        fill_tensor(&record, &output->tensor, port->name, port->type, port->is_complex);
+    }
+    return record_finish(&record, "outputs");
+}
+
+static LLVMValueRef describe_launches(Module *m, const Schedule *schedule) {
+    Record record = RECORD(m, MlrtLaunch, schedule->launches.count);
+    MlrtLaunch *entry = record.items;
+    VEC_EACH(launch, schedule->launches) {
+        const Kernel *kernel = launch->kernel;
+        *entry = (MlrtLaunch){.device = runtime_device(launch->device),
+                              .line = launch->origin->span.line,
+                              .flops = kernel ? kernel_flops(kernel) : 0,
+                              .bytes = kernel ? kernel_bytes(kernel) : (double)launch->copy_bytes};
+        point_to_string(&record, &entry++->kernel, kernel ? kernel->name : "copy");
+    }
+    return record_finish(&record, "launches");
+}
+
+static bool writes_weights(const Schedule *schedule) {
+    VEC_EACH(launch, schedule->launches) {
+        for (int i = 0; i < launch->args.count; i++) {
+            bool is_written = launch->kernel ? launch->kernel->params.items[i].is_written : i == 0;
+            if (is_written && launch->args.items[i].buffer->region == REGION_WEIGHTS)
+                return true;
+        }
+    }
+    return false;
+}
+
+static void fill_entry(Record *record, MlrtEntry *entry, EntryKind kind, int size) {
+    Module *m = record->m;
+    const Function *function = program_function(m->program, kind, size);
+    if (!function)
+        return;
+    const Schedule *schedule = function->schedule;
+    entry->input_count = function->inputs.count;
+    entry->output_count = function->outputs.count;
+    entry->launch_count = schedule->launches.count;
+    entry->writes_weights = writes_weights(schedule);
+    for (Device device = DEVICE_CPU; device < DEVICE_END; device++)
+        entry->scratch_bytes[runtime_device(device)] = schedule->scratch_bytes[device];
+    point(record, &entry->driver, define_driver(m, function));
+    point(record, &entry->inputs, describe_inputs(m, function));
+    point(record, &entry->uploads, describe_uploads(m, schedule, &entry->upload_count));
+    point(record, &entry->outputs, describe_outputs(m, function));
+    point(record, &entry->launches, describe_launches(m, schedule));
+}
+
+static LLVMValueRef describe_sizes(Module *m) {
+    Record record = RECORD(m, MlrtSize, m->program->sizes.count);
+    for (int i = 0; i < m->program->sizes.count; i++) {
+        SizeValues values = m->program->sizes.items[i];
+        MlrtSize *size = (MlrtSize *)record.items + i;
+        point(&record, &size->values, number_array(m, "size", values.items, values.count));
+        fill_entry(&record, &size->infer, ENTRY_INFER, i);
+        fill_entry(&record, &size->eval, ENTRY_EVAL, i);
+    }
+    return record_finish(&record, "sizes");
+}
+
+/* The others are the generated code's own affair. */
+static bool is_listed(const Global *global) {
+    return global->kind != GLOBAL_GRADIENT && global->kind != GLOBAL_DERIVED;
+}
+
+static LLVMValueRef describe_globals(Module *m, int64_t *count) {
+    VEC_EACH(item, m->program->globals)
+        *count += is_listed(*item);
+    Record record = RECORD(m, MlrtGlobal, *count);
+    MlrtGlobal *entry = record.items;
+    VEC_EACH(item, m->program->globals) {
+        const Global *global = *item;
+        if (!is_listed(global))
+            continue;
+        *entry = (MlrtGlobal){.kind = global->kind,
+                              .device = runtime_device(global->device),
+                              .region = global_region(global),
+                              .offset = global->offset,
+                              .is_trainable = global->kind == GLOBAL_PARAMETER && global->group >= 0,
+                              .needs_file = global->needs_file,
+                              .size = global->size,
+                              .alias_count = global->aliases.count};
+        point(&record, &entry->aliases, string_array(m, "aliases", global->aliases));
+        fill_tensor(&record, &entry++->tensor, global->name, global->type, global->is_complex);
+    }
+    return record_finish(&record, "globals");
+}
+
+static LLVMValueRef describe_fault_sites(Module *m) {
+    const Plan *plan = m->program->plan;
+    Record record = RECORD(m, MlrtFaultSite, plan->fault_sites.count);
+    MlrtFaultSite *entry = record.items;
+    VEC_EACH(site, plan->fault_sites) {
+        *entry = (MlrtFaultSite){.low = site->low, .high = site->high};
+        fill_source_line(&record, &entry++->where, site->origin->span);
+    }
+    return record_finish(&record, "fault_sites");
+}
+
+static LLVMValueRef text_blob(Module *m, const char *kind, int number, const Text *text) {
+    const char *symbol = arena_printf(m->arena, "mlower.%s.%d", kind, number);
+    return module_blob(m, (Blob){symbol, (int64_t)text->length, .data = text->data});
+}
+
+static void fill_devices(Record *record, MlrtModel *model) {
+    Module *m = record->m;
+    const Plan *plan = m->program->plan;
+    for (Device device = DEVICE_CPU; device < DEVICE_END; device++) {
+        MlrtDevice *entry = &model->devices[runtime_device(device)];
+        entry->is_used = plan->uses_device[device];
+        memcpy(entry->region_bytes, plan->region_bytes[device], sizeof entry->region_bytes);
+        point(record, &entry->constants,
+              text_blob(m, "constants", runtime_device(device), &plan->constants[device]));
+    }
+    for (int i = 0; i < plan->kernels.count; i++)
+        model->task_scratch_bytes =
+            MAX(model->task_scratch_bytes, m->input->cpu->kernels[i].scratch_bytes);
+}
+
+static LLVMValueRef describe_gpu_kernels(Module *m, const CudaCode *cuda) {
+    int count = m->program->plan->kernels.count;
+    Record record = RECORD(m, MlrtGpuKernel, count);
+    for (int i = 0; i < count; i++) {
+        MlrtGpuKernel *kernel = (MlrtGpuKernel *)record.items + i;
+        *kernel = cuda->kernels[i];
+        point_to_string(&record, &kernel->name, kernel->name);
+    }
+    return record_finish(&record, "gpu_kernels");
+}
+
+static LLVMValueRef describe_gpu_images(Module *m, const CudaCode *cuda) {
+    Record record = RECORD(m, MlrtGpuImage, cuda->images.count);
+    for (int i = 0; i < cuda->images.count; i++) {
+        const CudaImage *image = &cuda->images.items[i];
+        MlrtGpuImage *entry = (MlrtGpuImage *)record.items + i;
+        *entry = (MlrtGpuImage){.architecture = image->architecture,
+                                .is_ptx = image->is_ptx,
+                                .bytes = (int64_t)image->bytes.length};
+        point(&record, &entry->data, text_blob(m, "gpu_image", i, &image->bytes));
+    }
+    return record_finish(&record, "gpu_images");
+}
+
+static void fill_gpu(Record *record, MlrtModel *model, const CudaCode *cuda) {
+    Module *m = record->m;
+    model->gpu_kernel_count = m->program->plan->kernels.count;
+    model->gpu_image_count = cuda->images.count;
+    point(record, &model->gpu, LLVMAddGlobal(m->module, m->word, "mlrt_cuda_backend"));
+    point(record, &model->gpu_kernels, describe_gpu_kernels(m, cuda));
+    point(record, &model->gpu_images, describe_gpu_images(m, cuda));
+}
+
+static void fill_entries(Record *record, MlrtModel *model) {
+    const Program *program = record->m->program;
+    fill_entry(record, &model->init, ENTRY_INIT, 0);
+    fill_entry(record, &model->init_optimizer, ENTRY_INIT_OPTIMIZER, 0);
+    fill_entry(record, &model->reset, ENTRY_RESET, 0);
+    fill_entry(record, &model->prepare, ENTRY_PREPARE, 0);
+    fill_entry(record, &model->train, ENTRY_TRAIN, 0);
+    fill_entry(record, &model->accumulate, ENTRY_ACCUMULATE, 0);
+    fill_entry(record, &model->update, ENTRY_UPDATE, 0);
+    model->size_name_count = program->size_names.count;
+    model->size_count = program->sizes.count;
+    point(record, &model->size_names, string_array(record->m, "size_names", program->size_names));
+    point(record, &model->sizes, describe_sizes(record->m));
+}
+
+static Span loss_span(const Program *program) {
+    const Function *train = program_function(program, ENTRY_TRAIN, 0);
+    return train ? train->outputs.items[0].span : (Span){0};
+}
+
+LLVMValueRef define_descriptor(Module *m) {
+    const Program *program = m->program;
+    const HostInput *input = m->input;
+    Record record = RECORD(m, MlrtModel, 1);
+    MlrtModel *model = record.items;
+
+    point_to_string(&record, &model->name, program->name);
+    /* Without its folder, so that the bytes do not depend on where the build ran. */
+    point_to_string(&record, &model->source_file, basename(program->ctx->path));
+    point_to_string(&record, &model->cpu_name, input->target->name);
+    point_to_string(&record, &model->cpu_features, input->target->features);
+    fill_devices(&record, model);
+    point(&record, &model->globals, describe_globals(m, &model->global_count));
+    model->fault_site_count = program->plan->fault_sites.count;
+    point(&record, &model->fault_sites, describe_fault_sites(m));
+    fill_source_line(&record, &model->loss_line, loss_span(program));
+    fill_entries(&record, model);
+    if (input->weights) {
+        model->embedded_weights_bytes = input->weights->bytes;
+        point(&record, &model->embedded_weights, module_blob(m, *input->weights));
+    }
+    if (input->cuda)
+        fill_gpu(&record, model, input->cuda);
+    return record_finish(&record, "model");
+}

@@ -1,0 +1,111 @@
+/* What a model exports: `main`, or the NAME_ functions. Each hands over to the runtime. */
+#include <string.h>
+
+#include "codegen/module.h"
+
+/* NAME_x passes its arguments on to mlrt_x of runtime/library.h. */
+static const struct {
+    const char *name, *signature;
+} forwarded[] = {
+    {"clone", "ipp"},           {"load_weights", "ipp"},
+    {"save_weights", "ipp"},    {"load_checkpoint", "ipp"},
+    {"save_checkpoint", "ipp"}, {"get", "ipppw"},
+    {"set", "ipppw"},           {"set_size", "ippw"},
+    {"set_lr_scale", "ipd"},    {"reset", "ip"},
+    {"error", "pp"},            {"destroy", "vp"},
+};
+
+/* Begins an exported function, and returns its parameters. */
+static LLVMValueRef *begin_export(Module *m, const char *name, const char *signature) {
+    LLVMValueRef function = module_define(m, name, signature);
+    LLVMSetLinkage(function, LLVMExternalLinkage);
+    VEC_PUSH(m->arena, m->code.exports, name);
+    LLVMValueRef *params = NEW_ARRAY(m->arena, LLVMValueRef, LLVMCountParams(function));
+    LLVMGetParams(function, params);
+    return params;
+}
+
+static LLVMValueRef *begin_library_function(Module *m, const char *name, const char *signature) {
+    return begin_export(m, arena_printf(m->arena, "%s_%s", m->program->name, name), signature);
+}
+
+/* Ends a function by returning what the runtime's `name` does. */
+static void hand_over(Module *m, const char *name, const char *signature, LLVMValueRef *args) {
+    const char *symbol = arena_printf(m->arena, "mlrt_%s", name);
+    LLVMValueRef result = module_call(m, module_import(m, symbol, signature), args);
+    LLVMBuildRet(m->builder, signature[0] == 'v' ? NULL : result);
+}
+
+void define_main(Module *m, LLVMValueRef model) {
+    LLVMValueRef *params = begin_export(m, "main", "iip");
+    hand_over(m, "main", "ipip", (LLVMValueRef[]){model, params[0], params[1]});
+}
+
+/* The signature of a function that returns a status. */
+static const char *taking_pointers(Module *m, int count) {
+    char *signature = arena_alloc(m->arena, count + 2);
+    signature[0] = 'i';
+    memset(signature + 1, 'p', count);
+    return signature;
+}
+
+static LLVMValueRef stack_array(Module *m, LLVMValueRef *values, int count) {
+    LLVMValueRef array = module_stack_words(m, count);
+    for (int i = 0; i < count; i++)
+        module_store(m, array, 8 * i, values[i]);
+    return array;
+}
+
+static void define_infer(Module *m, const Function *infer) {
+    int inputs = infer->inputs.count, outputs = infer->outputs.count;
+    LLVMValueRef *params =
+        begin_library_function(m, "infer", taking_pointers(m, 1 + inputs + outputs));
+    LLVMValueRef tensors = stack_array(m, params + 1, inputs + outputs);
+    hand_over(m, "infer", "ippp",
+              (LLVMValueRef[]){params[0], tensors, module_offset(m, tensors, 8 * inputs)});
+}
+
+static void define_train_step(Module *m, const Function *train) {
+    int inputs = train->inputs.count;
+    LLVMValueRef *params = begin_library_function(m, "train_step", taking_pointers(m, inputs + 2));
+    hand_over(m, "train_step", "ippp",
+              (LLVMValueRef[]){params[0], stack_array(m, params + 1, inputs), params[1 + inputs]});
+}
+
+void define_library(Module *m, LLVMValueRef model) {
+    LLVMValueRef *params = begin_library_function(m, "create", "ipp");
+    hand_over(m, "create", "ippp", (LLVMValueRef[]){params[0], params[1], model});
+
+    define_infer(m, program_function(m->program, ENTRY_INFER, 0));
+    const Function *train = program_function(m->program, ENTRY_TRAIN, 0);
+    if (train)
+        define_train_step(m, train);
+
+    for (int i = 0; i < COUNT_OF(forwarded); i++) {
+        const char *name = forwarded[i].name, *signature = forwarded[i].signature;
+        hand_over(m, name, signature, begin_library_function(m, name, signature));
+    }
+}
+
+static void check_operand(Context *ctx, const Value *operand) {
+    if (operand->op != OP_CONTROL ||
+        (operand->attr.control != CONTROL_EPOCH && operand->attr.control != CONTROL_TOTAL_STEPS))
+        return;
+    Diagnostic *error = report_error(ctx, CODE_UNSUPPORTED, operand->origin->span,
+                                     "a library does not know `%s`: its caller runs the loop",
+                                     control_name(operand->attr.control));
+    add_help(ctx, error, "write the schedule with `step` and consts, or call `NAME_set_lr_scale`");
+}
+
+void check_library(const Program *program) {
+    Context *ctx = program->ctx;
+    if (strcmp(program->name, "mlrt") == 0)
+        fail_at(ctx, CODE_UNSUPPORTED, (Span){0},
+                "a library cannot have the name `mlrt`, which is the prefix of its runtime");
+    const Function *schedule = program_function(program, ENTRY_SCHEDULE, 0);
+    if (!schedule)
+        return;
+    VEC_EACH(value, schedule->values)
+        for (int i = 0; i < (*value)->arg_count; i++)
+            check_operand(ctx, (*value)->args[i]);
+}

@@ -1,0 +1,191 @@
+/* The header of a library, for C99 and C++: the shapes as macros, and every function's manual. */
+#include <ctype.h>
+#include <inttypes.h>
+#include <string.h>
+
+#include "codegen/host.h"
+
+typedef struct {
+    const Program *program;
+    Text *out;
+    Table taken; /* the stems of macros given out so far */
+} Header;
+
+/* An input, a target or an output, as a parameter of the functions. */
+typedef struct {
+    const Port *port;
+    const char *declaration;
+} Parameter;
+
+typedef VEC(Parameter) Parameters;
+
+/* In this text, `@` stands for the model's name. */
+static const char opening[] =
+    "/*\n"
+    " * The model `@`, compiled by mlower. This file is generated.\n"
+    " *\n"
+    " * A function that returns an int gives 0 on success; after a failure, @_error says why.\n"
+    " * Tensors are dense and row-major, in host memory: a bool is a uint8_t, and a complex number\n"
+    " * two floats. One thread uses a handle at a time. Nothing here prints or exits.\n"
+    " */\n"
+    "#ifndef MLOWER_MODEL_@_H\n"
+    "#define MLOWER_MODEL_@_H\n"
+    "\n"
+    "#include <stddef.h>\n"
+    "#include <stdint.h>\n"
+    "\n"
+    "#ifdef __cplusplus\n"
+    "extern \"C\" {\n"
+    "#endif\n"
+    "\n"
+    "#ifndef MLOWER_OPTIONS_DEFINED\n"
+    "#define MLOWER_OPTIONS_DEFINED\n"
+    "typedef struct {\n"
+    "    size_t size;   /* sizeof(mlower_options), as the struct may grow */\n"
+    "    int threads;   /* 0: the CPUs that the process may use */\n"
+    "    uint64_t seed; /* of first values and random operations */\n"
+    "} mlower_options;\n"
+    "#endif\n"
+    "\n"
+    "typedef struct @_model @_model;\n";
+
+static const char lifetime[] =
+    " * `options` may be NULL. Even a failure gives a handle, for @_error and @_destroy.\n"
+    " */\n"
+    "int @_create(@_model **model, const mlower_options *options);\n"
+    "\n"
+    "/* Makes a handle that shares the weights, to infer on another thread. */\n"
+    "int @_clone(@_model **copy, const @_model *model);\n"
+    "\n"
+    "/* Frees a handle, which may be NULL. */\n"
+    "void @_destroy(@_model *model);\n"
+    "\n"
+    "/* The message of the last failure. The handle owns it. */\n"
+    "const char *@_error(const @_model *model);\n";
+
+static const char closing[] =
+    "\n"
+    "/* Multiplies every learning rate, from the next step on. */\n"
+    "int @_set_lr_scale(@_model *model, double scale);\n"
+    "\n"
+    "/* Chooses one of the description's `sizes` for @_infer, such as \"batch\" and 1. */\n"
+    "int @_set_size(@_model *model, const char *name, int64_t value);\n"
+    "\n"
+    "/* Takes `state` back to its first values. */\n"
+    "int @_reset(@_model *model);\n"
+    "\n"
+    "/* Parameters and buffers, as a safetensors file with `state_dict` names. */\n"
+    "int @_load_weights(@_model *model, const char *path);\n"
+    "int @_save_weights(@_model *model, const char *path);\n"
+    "\n"
+    "/* All that training needs to go on exactly: weights, state, optimizer state and step. */\n"
+    "int @_load_checkpoint(@_model *model, const char *path);\n"
+    "int @_save_checkpoint(@_model *model, const char *path);\n"
+    "\n"
+    "/* Copies one parameter or buffer, by its `state_dict` name. `bytes` is its whole size. */\n"
+    "int @_get(@_model *model, const char *name, void *data, size_t bytes);\n"
+    "int @_set(@_model *model, const char *name, const void *data, size_t bytes);\n"
+    "\n"
+    "#ifdef __cplusplus\n"
+    "}\n"
+    "#endif\n"
+    "\n"
+    "#endif\n";
+
+static void print_template(Header *h, const char *text) {
+    for (; *text; text++) {
+        if (*text == '@')
+            text_append(h->out, h->program->name);
+        else
+            text_append_bytes(h->out, text, 1);
+    }
+}
+
+/* `name` in one letter case, with `_` for whatever an identifier cannot hold. */
+static char *identifier(Arena *arena, const char *name, int (*change_case)(int)) {
+    char *result = arena_printf(arena, "%s", name);
+    for (char *c = result; *c; c++)
+        *c = (char)(isalnum((unsigned char)*c) ? change_case((unsigned char)*c) : '_');
+    return result;
+}
+
+/* The port's name as part of an identifier, numbered if another port has taken it. */
+static const char *unique_stem(Header *h, const Port *port) {
+    Arena *arena = h->out->arena;
+    const char *plain = identifier(arena, port->name, tolower), *stem = plain;
+    for (int number = 2; table_get(&h->taken, stem); number++)
+        stem = arena_printf(arena, "%s_%d", plain, number);
+    table_set(&h->taken, stem, h);
+    return stem;
+}
+
+static const char *element_type(DType dtype) {
+    static const char *const names[DT_COUNT] = {
+        [DT_BOOL] = "uint8_t", [DT_U8] = "uint8_t", [DT_I32] = "int32_t",
+        [DT_I64] = "int64_t",  [DT_F32] = "float",  [DT_F64] = "double",
+    };
+    return names[dtype];
+}
+
+static void print_shape(Header *h, const Port *port, const char *role, const char *stem) {
+    Arena *arena = h->out->arena;
+    const char *macro =
+        identifier(arena, arena_printf(arena, "%s_%s", h->program->name, stem), toupper);
+    Shape shape = port->type.shape;
+    if (port->is_complex)
+        shape = shape_remove(shape, AXIS(shape.rank - 1));
+
+    text_printf(h->out, "\n/* The %s `%s`: %s %s. */\n", role, stem,
+                port->is_complex ? "complex64" : dtype_torch_name(port->type.dtype),
+                shape_text(arena, shape));
+    text_printf(h->out, "#define %s_RANK %d\n", macro, shape.rank);
+    for (int i = 0; i < shape.rank; i++)
+        text_printf(h->out, "#define %s_DIM%d %" PRId64 "\n", macro, i, shape.dims[i]);
+    text_printf(h->out, "#define %s_LENGTH %" PRId64 " /* of its array of %s */\n", macro,
+                shape_count(port->type.shape), element_type(port->type.dtype));
+}
+
+/* Prints the port's macros. The parameter's prefix keeps a name such as `class` from a keyword. */
+static Parameter declare_port(Header *h, const Port *port, bool is_output) {
+    const char *role = is_output ? "output" : port->is_target ? "target" : "input";
+    const char *stem = unique_stem(h, port);
+    print_shape(h, port, role, stem);
+    return (Parameter){port, arena_printf(h->out->arena, "%s%s *%s_%s", is_output ? "" : "const ",
+                                          element_type(port->type.dtype), role, stem)};
+}
+
+static void print_parameters(Header *h, Parameters parameters, bool with_targets) {
+    VEC_EACH(parameter, parameters)
+        if (with_targets || !parameter->port->is_target)
+            text_printf(h->out, ",\n    %s", parameter->declaration);
+}
+
+void print_header(const Program *program, bool has_weights, Text *out) {
+    Header header = {program, out, {.arena = out->arena}}, *h = &header;
+    const Function *infer = program_function(program, ENTRY_INFER, 0);
+    const Function *train = program_function(program, ENTRY_TRAIN, 0);
+    print_template(h, opening);
+
+    Parameters inputs = {0}, outputs = {0};
+    VEC_EACH(port, (train ? train : infer)->inputs)
+        VEC_PUSH(out->arena, inputs, declare_port(h, port, false));
+    VEC_EACH(port, infer->outputs)
+        VEC_PUSH(out->arena, outputs, declare_port(h, port, true));
+
+    text_printf(out, "\n/*\n * Makes a handle, with %s.\n",
+                has_weights ? "the embedded weights" : "first values from the seed");
+    print_template(h, lifetime);
+
+    print_template(h, "\n/* Runs forward in evaluation mode. An output may be NULL, to skip it. */\n"
+                      "int @_infer(@_model *model");
+    print_parameters(h, inputs, false);
+    print_parameters(h, outputs, false);
+    text_append(out, ");\n");
+    if (train) {
+        print_template(h, "\n/* Forward, backward and the update, on one batch. `loss` may be NULL. */\n"
+                          "int @_train_step(@_model *model");
+        print_parameters(h, inputs, true);
+        text_append(out, ",\n    float *loss);\n");
+    }
+    print_template(h, closing);
+}

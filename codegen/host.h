@@ -1,0 +1,36 @@
+/* The host side of a model: its descriptor, its drivers, and `main` or the library's functions. */
+#pragma once
+
+#include "codegen/cpu/cpu.h"
+#include "codegen/cuda/cuda.h"
+
+/* Bulk data. It goes around LLVM, which would copy it several times, straight to the link. */
+typedef struct {
+    const char *symbol;
+    int64_t bytes;
+    const void *data; /* NULL if it is the contents of `path` */
+    const char *path;
+} Blob;
+
+typedef struct {
+    const Program *program; /* scheduled */
+    const CpuTarget *target;
+    const CpuCode *cpu;
+    const CudaCode *cuda; /* NULL if the program uses no GPU */
+    const Blob *weights;  /* to embed, or NULL */
+    bool is_library;
+} HostInput;
+
+typedef struct {
+    Text file;       /* in the format asked for */
+    VEC(Blob) blobs; /* that `file` refers to */
+    Strings exports; /* the only symbols that others may see */
+} HostCode;
+
+HostCode host_compile(const HostInput *input, CpuFormat format);
+
+/* The C and C++ header of a library. */
+void print_header(const Program *program, bool has_weights, Text *out);
+
+/* Reports what a traced program asks for that a library cannot give. */
+void check_library(const Program *program);
