@@ -75,8 +75,11 @@ static bool starts_character(char byte) {
 }
 
 /* The span's line without its indentation. Of a long one, the part that starts at the span. */
-static const char *quoted_line(Context *ctx, Span span) {
-    const char *line = source_line(ctx, span.line);
+static const char *quoted_line(Module *m, Span span) {
+    const char **whole = (const char **)table_slot(&m->lines, &span.line, sizeof span.line);
+    if (!*whole)
+        *whole = source_line(m->program->ctx, span.line);
+    const char *line = *whole;
     if (strnlen(line, MAX_QUOTED_BYTES) < MAX_QUOTED_BYTES)
         return line + strspn(line, " \t");
     for (int column = 1; column < span.column && *line;)
@@ -84,14 +87,14 @@ static const char *quoted_line(Context *ctx, Span span) {
     size_t length = strnlen(line, MAX_QUOTED_BYTES);
     while (length && !starts_character(line[length]))
         length--;
-    return arena_string(ctx->arena, line, length);
+    return arena_string(m->arena, line, length);
 }
 
 static void fill_source_line(Record *record, MlrtSourceLine *where, Span span) {
     Module *m = record->m;
-    const char **text = (const char **)table_slot(&m->quoted_lines, &span, sizeof span);
+    const char **text = (const char **)table_slot(&m->quotes, &span, sizeof span);
     if (!*text)
-        *text = quoted_line(m->program->ctx, span);
+        *text = quoted_line(m, span);
     where->line = span.line;
     where->column = span.column;
     point_to_string(record, &where->text, *text);
@@ -100,7 +103,7 @@ static void fill_source_line(Record *record, MlrtSourceLine *where, Span span) {
 static LLVMValueRef describe_inputs(Module *m, const Function *function) {
     Record record = RECORD(m, MlrtInput, function->inputs.count);
     MlrtInput *input = record.items;
-    VEC_EACH(port, function->inputs) {
+    VEC_EACH (port, function->inputs) {
         *input = (MlrtInput){.is_target = port->is_target,
                              .has_range = port->has_range,
                              .low = port->low,
@@ -112,7 +115,7 @@ static LLVMValueRef describe_inputs(Module *m, const Function *function) {
 
 static LLVMValueRef describe_uploads(Module *m, const Schedule *schedule, int64_t *count) {
     VEC(MlrtUpload) uploads = {0};
-    VEC_EACH(item, schedule->buffers) {
+    VEC_EACH (item, schedule->buffers) {
         const Buffer *buffer = *item;
         if (buffer->region == REGION_INPUTS && device_is_gpu(buffer->device))
             VEC_PUSH(m->arena, uploads,
@@ -139,7 +142,7 @@ static LLVMValueRef describe_outputs(Module *m, const Function *function) {
 static LLVMValueRef describe_launches(Module *m, const Schedule *schedule) {
     Record record = RECORD(m, MlrtLaunch, schedule->launches.count);
     MlrtLaunch *entry = record.items;
-    VEC_EACH(launch, schedule->launches) {
+    VEC_EACH (launch, schedule->launches) {
         const Kernel *kernel = launch->kernel;
         *entry = (MlrtLaunch){.device = runtime_device(launch->device),
                               .line = launch->origin->span.line,
@@ -151,7 +154,7 @@ static LLVMValueRef describe_launches(Module *m, const Schedule *schedule) {
 }
 
 static bool writes_weights(const Schedule *schedule) {
-    VEC_EACH(launch, schedule->launches) {
+    VEC_EACH (launch, schedule->launches) {
         for (int i = 0; i < launch->args.count; i++) {
             bool is_written = launch->kernel ? launch->kernel->params.items[i].is_written : i == 0;
             if (is_written && launch->args.items[i].buffer->region == REGION_WEIGHTS)
@@ -198,22 +201,23 @@ static bool is_listed(const Global *global) {
 }
 
 static LLVMValueRef describe_globals(Module *m, int64_t *count) {
-    VEC_EACH(item, m->program->globals)
+    VEC_EACH (item, m->program->globals)
         *count += is_listed(*item);
     Record record = RECORD(m, MlrtGlobal, *count);
     MlrtGlobal *entry = record.items;
-    VEC_EACH(item, m->program->globals) {
+    VEC_EACH (item, m->program->globals) {
         const Global *global = *item;
         if (!is_listed(global))
             continue;
-        *entry = (MlrtGlobal){.kind = global->kind,
-                              .device = runtime_device(global->device),
-                              .region = global_region(global),
-                              .offset = global->offset,
-                              .is_trainable = global->kind == GLOBAL_PARAMETER && global->group >= 0,
-                              .needs_file = global->needs_file,
-                              .size = global->size,
-                              .alias_count = global->aliases.count};
+        *entry =
+            (MlrtGlobal){.kind = global->kind,
+                         .device = runtime_device(global->device),
+                         .region = global_region(global),
+                         .offset = global->offset,
+                         .is_trainable = global->kind == GLOBAL_PARAMETER && global->group >= 0,
+                         .needs_file = global->needs_file,
+                         .size = global->size,
+                         .alias_count = global->aliases.count};
         point(&record, &entry->aliases, string_array(m, "aliases", global->aliases));
         fill_tensor(&record, &entry++->tensor, global->name, global->type, global->is_complex);
     }
@@ -224,7 +228,7 @@ static LLVMValueRef describe_fault_sites(Module *m) {
     const Plan *plan = m->program->plan;
     Record record = RECORD(m, MlrtFaultSite, plan->fault_sites.count);
     MlrtFaultSite *entry = record.items;
-    VEC_EACH(site, plan->fault_sites) {
+    VEC_EACH (site, plan->fault_sites) {
         *entry = (MlrtFaultSite){.low = site->low, .high = site->high};
         fill_source_line(&record, &entry++->where, site->origin->span);
     }

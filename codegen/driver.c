@@ -141,7 +141,7 @@ static LLVMValueRef define_steps(Module *m, const char *name, const Launch *laun
     }
     LLVMValueRef function = module_define(m, name, "vp");
     LLVMValueRef frame = LLVMGetParam(function, 0);
-    VEC_EACH(part, parts)
+    VEC_EACH (part, parts)
         module_call(m, *part, &frame);
     LLVMBuildRetVoid(m->builder);
     return function;

@@ -7,12 +7,18 @@
 static const struct {
     const char *name, *signature;
 } forwarded[] = {
-    {"clone", "ipp"},           {"load_weights", "ipp"},
-    {"save_weights", "ipp"},    {"load_checkpoint", "ipp"},
-    {"save_checkpoint", "ipp"}, {"get", "ipppw"},
-    {"set", "ipppw"},           {"set_size", "ippw"},
-    {"set_lr_scale", "ipd"},    {"reset", "ip"},
-    {"error", "pp"},            {"destroy", "vp"},
+    {"clone", "ipp"},
+    {"load_weights", "ipp"},
+    {"save_weights", "ipp"},
+    {"load_checkpoint", "ipp"},
+    {"save_checkpoint", "ipp"},
+    {"get", "ipppw"},
+    {"set", "ipppw"},
+    {"set_size", "ippw"},
+    {"set_lr_scale", "ipd"},
+    {"reset", "ip"},
+    {"error", "pp"},
+    {"destroy", "vp"},
 };
 
 /* Begins an exported function, and returns its parameters. */
@@ -105,7 +111,7 @@ void check_library(const Program *program) {
     const Function *schedule = program_function(program, ENTRY_SCHEDULE, 0);
     if (!schedule)
         return;
-    VEC_EACH(value, schedule->values)
+    VEC_EACH (value, schedule->values)
         for (int i = 0; i < (*value)->arg_count; i++)
             check_operand(ctx, (*value)->args[i]);
 }

@@ -25,7 +25,8 @@ static const char opening[] =
     " * The model `@`, compiled by mlower. This file is generated.\n"
     " *\n"
     " * A function that returns an int gives 0 on success; after a failure, @_error says why.\n"
-    " * Tensors are dense and row-major, in host memory: a bool is a uint8_t, and a complex number\n"
+    " * Tensors are dense and row-major, in host memory: a bool is a uint8_t, and a complex "
+    "number\n"
     " * two floats. One thread uses a handle at a time. Nothing here prints or exits.\n"
     " */\n"
     "#ifndef MLOWER_MODEL_@_H\n"
@@ -155,7 +156,7 @@ static Parameter declare_port(Header *h, const Port *port, bool is_output) {
 }
 
 static void print_parameters(Header *h, Parameters parameters, bool with_targets) {
-    VEC_EACH(parameter, parameters)
+    VEC_EACH (parameter, parameters)
         if (with_targets || !parameter->port->is_target)
             text_printf(h->out, ",\n    %s", parameter->declaration);
 }
@@ -167,23 +168,25 @@ void print_header(const Program *program, bool has_weights, Text *out) {
     print_template(h, opening);
 
     Parameters inputs = {0}, outputs = {0};
-    VEC_EACH(port, (train ? train : infer)->inputs)
+    VEC_EACH (port, (train ? train : infer)->inputs)
         VEC_PUSH(out->arena, inputs, declare_port(h, port, false));
-    VEC_EACH(port, infer->outputs)
+    VEC_EACH (port, infer->outputs)
         VEC_PUSH(out->arena, outputs, declare_port(h, port, true));
 
     text_printf(out, "\n/*\n * Makes a handle, with %s.\n",
                 has_weights ? "the embedded weights" : "first values from the seed");
     print_template(h, lifetime);
 
-    print_template(h, "\n/* Runs forward in evaluation mode. An output may be NULL, to skip it. */\n"
-                      "int @_infer(@_model *model");
+    print_template(h,
+                   "\n/* Runs forward in evaluation mode. An output may be NULL, to skip it. */\n"
+                   "int @_infer(@_model *model");
     print_parameters(h, inputs, false);
     print_parameters(h, outputs, false);
     text_append(out, ");\n");
     if (train) {
-        print_template(h, "\n/* Forward, backward and the update, on one batch. `loss` may be NULL. */\n"
-                          "int @_train_step(@_model *model");
+        print_template(
+            h, "\n/* Forward, backward and the update, on one batch. `loss` may be NULL. */\n"
+               "int @_train_step(@_model *model");
         print_parameters(h, inputs, true);
         text_append(out, ",\n    float *loss);\n");
     }

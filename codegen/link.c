@@ -38,7 +38,7 @@ static const char *write_blobs(Workspace *workspace, const HostCode *host) {
     text_append(&source, ".file \"blobs\"\n"
                          ".section .note.GNU-stack,\"\",%progbits\n"
                          ".section .lrodata,\"a\",%progbits\n");
-    VEC_EACH(blob, host->blobs) {
+    VEC_EACH (blob, host->blobs) {
         const char *path = blob->path;
         if (blob->data)
             path = workspace_write(workspace, blob->symbol, blob->data, blob->bytes);
@@ -77,7 +77,7 @@ static const char *finish_link(Tool *linker) {
 static const char *link_shared(Tool *linker, Strings exports) {
     Text script = {.arena = linker->workspace->ctx->arena};
     text_append(&script, "{ global:");
-    VEC_EACH(symbol, exports)
+    VEC_EACH (symbol, exports)
         text_printf(&script, " %s;", *symbol);
     text_append(&script, " local: *; };\n");
     /* -Wl would split a path at its commas. */
@@ -92,7 +92,7 @@ static const char *link_object(Tool *linker, Strings exports) {
     Tool hider = {.workspace = linker->workspace};
     TOOL_ADD(linker, "-r", "-nostdlib", "-o", output);
     TOOL_ADD(&hider, "objcopy", output);
-    VEC_EACH(symbol, exports) {
+    VEC_EACH (symbol, exports) {
         TOOL_ADD(linker, "-u", *symbol);
         TOOL_ADD(&hider, "--keep-global-symbol", *symbol);
     }

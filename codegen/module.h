@@ -13,7 +13,7 @@ typedef struct {
     LLVMModuleRef module;
     LLVMBuilderRef builder;
     LLVMTypeRef word, pointer;
-    Table strings, quoted_lines;
+    Table strings, lines, quotes; /* caches: by contents, by line number and by span */
     HostCode code;
 } Module;
 

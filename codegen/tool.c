@@ -35,7 +35,8 @@ const char *tool_find(Arena *arena, const char *name) {
 static int spawn(Tool *tool, const char *log, pid_t *child) {
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
-    posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, log, O_WRONLY | O_CREAT | O_TRUNC, 0600);
+    posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, log, O_WRONLY | O_CREAT | O_TRUNC,
+                                     0600);
     posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
@@ -67,8 +68,8 @@ void tool_run(Tool *tool) {
     int status, error = spawn(tool, log, &child);
     if (error) {
         add_help(ctx,
-                 report_error(ctx, CODE_TOOLCHAIN, (Span){0}, "cannot run `%s` to link the model: %s",
-                              name, strerror(error)),
+                 report_error(ctx, CODE_TOOLCHAIN, (Span){0},
+                              "cannot run `%s` to link the model: %s", name, strerror(error)),
                  "install a C toolchain: `apt install gcc libc6-dev` on Debian and Ubuntu");
         context_abandon(ctx);
     }

@@ -87,7 +87,7 @@ static void do_work(void *argument) {
     work->body(workspace, work->argument);
     if (is_interrupted())
         fail_at(workspace->ctx, CODE_FILE, (Span){0}, "interrupted");
-    VEC_EACH(delivery, workspace->deliveries)
+    VEC_EACH (delivery, workspace->deliveries)
         if (rename(delivery->file, delivery->target) != 0)
             cannot_write(workspace->ctx, delivery->target, strerror(errno));
 }

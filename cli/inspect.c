@@ -1,0 +1,110 @@
+/* The commands that look inside a compilation: check, explain, dump and opt. */
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "cli/cli.h"
+#include "ir/dot.h"
+#include "ir/parse.h"
+#include "ir/print.h"
+#include "passes/explain.h"
+
+enum { MAX_IR_BYTES = 1 << 30 };
+
+void command_check(Request *request) {
+    run_checking_passes(request, trace_description(request));
+    if (request->cpu)
+        cpu_target(request->ctx, request->cpu);
+}
+
+void command_explain(Request *request) {
+    Program *program = trace_description(request);
+    run_checking_passes(request, program);
+    const char *name = request->operands.count > 1 ? request->operands.items[1] : NULL;
+    begin_stage(request, "explain");
+    explain_program(program, name, request->as_json, &request->out);
+}
+
+/* Prints the program if this is a stage that was asked for. True when it is the only one. */
+static bool dump_after(Request *request, const Program *program, const char *stage) {
+    const char *wanted = request->after ? request->after : pass_at(pass_count() - 1)->name;
+    bool wants_all = strcmp(wanted, "all") == 0, is_dot = request->format == FORMAT_DOT;
+    if (!wants_all && strcmp(wanted, stage) != 0)
+        return false;
+    if (wants_all)
+        text_printf(&request->out, "%s after %s\n", is_dot ? "//" : ";", stage);
+    (is_dot ? print_dot : print_program)(program, &request->out);
+    flush_output(request);
+    return !wants_all;
+}
+
+static void dump_graph(Request *request) {
+    Program *program = trace_description(request);
+    bool is_done = dump_after(request, program, FRONTEND_STAGE);
+    for (int i = 0; i < pass_count() && !is_done; i++) {
+        run_stage(request, pass_at(i), program);
+        is_done = dump_after(request, program, pass_at(i)->name);
+    }
+}
+
+static Program *scheduled_program(Request *request) {
+    Program *program = trace_description(request);
+    run_checking_passes(request, program);
+    run_lowering_passes(request, program);
+    return program;
+}
+
+static void dump_cpu_code(Request *request, CpuFormat format) {
+    MachineCode code = generate_code(request, scheduled_program(request), NULL, format);
+    VEC_EACH (file, code.cpu.files)
+        text_printf(&request->out, "%s\n", text_string(file));
+    text_append(&request->out, text_string(&code.host.file));
+}
+
+/* Whoever asks for the GPU code of a description that names no GPU means `--device cuda`. */
+static Program *gpu_program(Request *request) {
+    Program *program = scheduled_program(request);
+    if (uses_gpu(program) || request->frontend.device)
+        return program;
+    request->frontend.device = "cuda";
+    return scheduled_program(request);
+}
+
+void command_dump(Request *request) {
+    switch (request->format) {
+    case FORMAT_IR:
+    case FORMAT_DOT: dump_graph(request); break;
+    case FORMAT_LLVM: dump_cpu_code(request, CPU_LLVM_IR); break;
+    case FORMAT_ASM: dump_cpu_code(request, CPU_ASSEMBLY); break;
+    case FORMAT_CUDA: cuda_print_source(gpu_program(request), &request->cuda, &request->out); break;
+    case FORMAT_PTX: cuda_print_ptx(gpu_program(request), &request->cuda, &request->out); break;
+    }
+}
+
+static const char *read_ir(Context *ctx) {
+    Text text = {.arena = ctx->arena};
+    FILE *file = fopen(ctx->path, "r");
+    int error = file ? 0 : errno;
+    if (file) {
+        char chunk[1 << 16];
+        while (!feof(file) && !ferror(file) && text.length <= MAX_IR_BYTES)
+            text_append_bytes(&text, chunk, fread(chunk, 1, sizeof chunk, file));
+        error = ferror(file) ? errno : 0;
+        fclose(file);
+    }
+    if (error)
+        fail_at(ctx, CODE_FILE, (Span){0}, "cannot read the file: %s", strerror(error));
+    if (text.length > MAX_IR_BYTES)
+        fail_at(ctx, CODE_LIMIT, (Span){0}, "the file has more than %d bytes", MAX_IR_BYTES);
+    return text_string(&text);
+}
+
+void command_opt(Request *request) {
+    Context *ctx = request->ctx;
+    begin_stage(request, "parse");
+    ctx->source = read_ir(ctx);
+    Program *program = parse_program(ctx);
+    VEC_EACH (pass, request->chosen_passes)
+        run_stage(request, *pass, program);
+    print_program(program, &request->out);
+}

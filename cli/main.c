@@ -1,0 +1,160 @@
+/* The `mlower` command: picks the subcommand, runs it, and prints its diagnostics. */
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+
+static const Command commands[] = {
+    {"build", command_build, GROUP_COMPILE | GROUP_BUILD, 1, 1, "MODEL.json [OPTIONS]",
+     "compile a description to a program or a library"},
+    {"run", command_run, GROUP_COMPILE, 2, PASSES_ON, "MODEL.json [OPTIONS] COMMAND ...",
+     "build (cached), then train, infer, eval, bench or info"},
+    {"check", command_check, GROUP_COMPILE, 1, 1, "MODEL.json [OPTIONS]",
+     "report mistakes, and build nothing"},
+    {"explain", command_explain, GROUP_COMPILE | GROUP_EXPLAIN, 1, 2, "MODEL.json [NAME] [OPTIONS]",
+     "show each value's device, and why"},
+    {"dump", command_dump, GROUP_COMPILE | GROUP_DUMP, 1, 1, "MODEL.json [OPTIONS]",
+     "print the IR, a Graphviz picture or generated code"},
+    {"opt", command_opt, GROUP_OPT, 1, 1, "FILE.ir --passes A,B",
+     "parse dumped IR, run passes on it, and print it"},
+    {"ops", command_ops, 0, 0, 0, "", "list the operations and built-in layers"},
+    {"passes", command_passes, 0, 0, 0, "", "list the passes, in their order"},
+    {"doctor", command_doctor, 0, 0, 0, "", "show the linker, CUDA libraries and GPUs found here"},
+};
+
+static void print_overview(Text *out) {
+    text_append(out, "mlower compiles a JSON model description to a program or a library that\n"
+                     "trains and infers, on CPUs and CUDA GPUs, with no Python.\n\n"
+                     "usage: mlower COMMAND ...\n\ncommands:\n");
+    for (int i = 0; i < COUNT_OF(commands); i++)
+        text_printf(out, "  %-9s %s\n", commands[i].name, commands[i].summary);
+    text_append(out, "\noptions of every command that takes a description:\n");
+    print_options(out, GROUP_COMPILE);
+    text_append(out,
+                "\n`mlower COMMAND --help` has the rest, and `mlower --version` the version.\n");
+}
+
+static void print_command_help(Text *out, const Command *command) {
+    text_printf(out, "usage: mlower %s %s\n\n%s\n", command->name, command->synopsis,
+                command->summary);
+    if (command->groups)
+        text_append(out, "\noptions:\n");
+    print_options(out, command->groups);
+}
+
+static const Command *find_command(Request *request, const char *name) {
+    NearMiss near = {.word = name};
+    near_miss_offer(&near, "--help");
+    near_miss_offer(&near, "--version");
+    for (int i = 0; i < COUNT_OF(commands); i++) {
+        if (strcmp(name, commands[i].name) == 0)
+            return &commands[i];
+        near_miss_offer(&near, commands[i].name);
+    }
+    usage_error(request, &near, "there is no command `%s`", name);
+    return NULL;
+}
+
+void flush_output(Request *request) {
+    fwrite(text_string(&request->out), 1, request->out.length, stdout);
+    request->out.length = 0;
+}
+
+static bool wants_colour(void) {
+    const char *no_colour = getenv("NO_COLOR"), *terminal = getenv("TERM");
+    return isatty(STDERR_FILENO) && !(no_colour && *no_colour) &&
+           !(terminal && strcmp(terminal, "dumb") == 0);
+}
+
+static void print_diagnostics(Request *request) {
+    Context *ctx = request->ctx;
+    Text text = {.arena = ctx->arena};
+    if (!request->json_diagnostics) {
+        render_diagnostics(ctx, &text, wants_colour());
+        fflush(stdout);
+        fputs(text_string(&text), stderr);
+        return;
+    }
+    /* An empty array would only spoil the output of the commands that have one. */
+    bool has_output =
+        request->command->run != command_check && request->command->run != command_build;
+    if (ctx->diagnostics.count || !has_output)
+        render_diagnostics_as_json(ctx, &request->out);
+}
+
+static void run_command(void *argument) {
+    Request *request = argument;
+    request->command->run(request);
+}
+
+static int answer(Request *request, int argc, char **argv) {
+    if (argc < 2) {
+        Text overview = {.arena = request->ctx->arena};
+        print_overview(&overview);
+        fputs(text_string(&overview), stderr);
+        return EXIT_USAGE;
+    }
+    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0) {
+        print_overview(&request->out);
+        return EXIT_SUCCESS;
+    }
+    if (strcmp(argv[1], "--version") == 0) {
+        text_append(&request->out, "mlower " MLOWER_VERSION "\n");
+        return EXIT_SUCCESS;
+    }
+    request->command = find_command(request, argv[1]);
+    if (!request->command)
+        return EXIT_USAGE;
+    switch (read_options(request, argc - 1, argv + 1)) {
+    case READ_FAILED: return EXIT_USAGE;
+    case READ_HELP: print_command_help(&request->out, request->command); return EXIT_SUCCESS;
+    case READ_DONE: break;
+    }
+    if (request->operands.count)
+        request->ctx->path = request->operands.items[0];
+    bool is_done = context_protect(request->ctx, run_command, request);
+    begin_stage(request, NULL);
+    flush_output(request);
+    print_diagnostics(request);
+    return is_done && !request->ctx->error_count ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+static void exit_on_signal(int number) {
+    _exit(128 + number);
+}
+
+static void set_signals(void) {
+    static const int ending[] = {SIGHUP, SIGINT, SIGTERM};
+    for (int i = 0; i < COUNT_OF(ending); i++)
+        if (signal(ending[i], exit_on_signal) == SIG_IGN)
+            signal(ending[i], SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN); /* a write past the limit then fails like any other */
+    signal(SIGCHLD, SIG_DFL); /* if a parent ignores it, the linker's status would be lost */
+}
+
+/* Returns only if it fails. The first word is the path, and the rest is `argv`. */
+static int launch(Strings words) {
+    execv(words.items[0], (char *const *)words.items + 1);
+    fprintf(stderr, "mlower: error: cannot run `%s`: %s\n", words.items[0], strerror(errno));
+    return EXIT_FAILURE;
+}
+
+int main(int argc, char **argv) {
+    set_signals();
+    Context *ctx = context_create("mlower");
+    Request request = {.ctx = ctx, .out = {.arena = ctx->arena}};
+    int status = answer(&request, argc, argv);
+    flush_output(&request);
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        fprintf(stderr, "mlower: error: cannot write to standard output: %s\n", strerror(errno));
+        status = EXIT_FAILURE;
+    }
+    if (status == EXIT_SUCCESS && request.launch.count)
+        status = launch(request.launch);
+    context_destroy(ctx);
+    return status;
+}

@@ -1,0 +1,113 @@
+/*
+ * `mlower run`: builds into a cache, and hands the process over to the binary. A binary is named
+ * by a hash of all that went into it, and arrives by a rename, so builds that race both succeed.
+ */
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+
+enum { KEPT_SECONDS = 30 * 24 * 60 * 60 };
+
+static _Noreturn void no_cache(Context *ctx, const char *reason) {
+    add_help(ctx,
+             report_error(ctx, CODE_FILE, (Span){0}, "there is no cache to build in: %s", reason),
+             "set XDG_CACHE_HOME to a folder that you can write, or use `mlower build`");
+    context_abandon(ctx);
+}
+
+static const char *cache_folder(Context *ctx) {
+    const char *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    char *path;
+    if (cache && *cache)
+        path = arena_printf(ctx->arena, "%s/mlower/run/", cache);
+    else if (home && *home)
+        path = arena_printf(ctx->arena, "%s/.cache/mlower/run/", home);
+    else
+        no_cache(ctx, "HOME is not set");
+
+    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        if (mkdir(path, 0700) != 0 && errno != EEXIST)
+            no_cache(ctx, arena_printf(ctx->arena, "`%s`: %s", path, strerror(errno)));
+        *slash = '/';
+    }
+    return path;
+}
+
+static void add_word(Text *key, const char *word) {
+    text_quote(key, word ? word : "");
+}
+
+static void add_words(Text *key, Strings words) {
+    text_printf(key, "%d", words.count);
+    VEC_EACH (word, words)
+        add_word(key, *word);
+}
+
+static uint64_t build_key(const Request *request) {
+    Context *ctx = request->ctx;
+    struct stat compiler;
+    if (stat(OWN_EXECUTABLE, &compiler) != 0)
+        no_cache(ctx, arena_printf(ctx->arena, "`%s`: %s", OWN_EXECUTABLE, strerror(errno)));
+    CpuTarget target = cpu_target(ctx, request->cpu);
+    const PassOptions *passes = &request->passes;
+
+    Text key = {.arena = ctx->arena};
+    text_printf(&key, "%jd %jd %jd.%ld", (intmax_t)compiler.st_ino, (intmax_t)compiler.st_size,
+                (intmax_t)compiler.st_mtim.tv_sec, compiler.st_mtim.tv_nsec);
+    text_printf(&key, " %d %d %d %" PRId64 " ", request->cuda.precision, passes->insert_transfers,
+                passes->no_fusion, passes->buffer_gap);
+    add_words(&key, request->frontend.settings);
+    add_words(&key, request->cuda.architectures);
+    add_word(&key, getenv("MLOWER_CUDA_ARCH"));
+    add_word(&key, request->frontend.device);
+    add_word(&key, target.name);
+    add_word(&key, target.features);
+    add_word(&key, basename(ctx->path));
+    text_append(&key, ctx->source);
+    return hash_bytes(key.data, key.length);
+}
+
+/* A binary's time is that of its last use. */
+static void remove_stale(const char *path) {
+    DIR *folder = opendir(path);
+    if (!folder)
+        return;
+    for (struct dirent *entry; (entry = readdir(folder));) {
+        struct stat status;
+        if (fstatat(dirfd(folder), entry->d_name, &status, 0) == 0 &&
+            status.st_mtime < time(NULL) - KEPT_SECONDS)
+            unlinkat(dirfd(folder), entry->d_name, 0);
+    }
+    closedir(folder);
+}
+
+void command_run(Request *request) {
+    Arena *arena = request->ctx->arena;
+    /* Even with a binary at hand, so that warnings show on every run. */
+    Program *program = trace_description(request);
+    run_checking_passes(request, program);
+
+    const char *folder = cache_folder(request->ctx);
+    request->output =
+        arena_printf(arena, "%s%.64s-%016" PRIx64, folder, program->name, build_key(request));
+    utimensat(AT_FDCWD, request->output, NULL, 0);
+    if (access(request->output, X_OK) != 0) {
+        remove_stale(folder);
+        build_output(request, program);
+    }
+
+    VEC_PUSH(arena, request->launch, request->output);
+    VEC_PUSH(arena, request->launch, program->name);
+    for (int i = 1; i < request->operands.count; i++)
+        VEC_PUSH(arena, request->launch, request->operands.items[i]);
+    VEC_PUSH(arena, request->launch, NULL);
+}
