@@ -85,6 +85,7 @@ bool code_from_name(const char *name, Code *code);
 
 /* The source's line, without its ending; "" when there is none. */
 const char *source_line(Context *ctx, int line);
+const char *source_text(Context *ctx, Span span);
 
 void render_diagnostics(Context *ctx, Text *out, bool colour);
 void render_diagnostics_as_json(Context *ctx, Text *out);

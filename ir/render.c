@@ -19,6 +19,11 @@ static const char *skip_characters(const char *text, int count) {
     return text;
 }
 
+const char *source_text(Context *ctx, Span span) {
+    const char *start = skip_characters(source_line(ctx, span.line), span.column - 1);
+    return arena_string(ctx->arena, start, (size_t)(skip_characters(start, span.length) - start));
+}
+
 /* East Asian scripts and emoji take two cells. This needs no locale, unlike wcwidth. */
 static int cell_count(const char *character) {
     unsigned char lead = (unsigned char)*character;

@@ -1,0 +1,31 @@
+/* The formulas of the optimizers, as PyTorch documents them. */
+#pragma once
+
+#include "ir/build.h"
+
+/* What a group works out once a step. */
+typedef enum {
+    FACTOR_RATE,       /* the learning rate, with Adam's first correction or Adagrad's decay */
+    FACTOR_SHRINK,     /* decoupled weight decay: 1 - lr * weight_decay */
+    FACTOR_CORRECTION, /* Adam: 1 / sqrt(1 - beta2^t) */
+    FACTOR_INTAKE,     /* SGD: 1 - dampening, but 1 at the first step */
+    FACTOR_COUNT
+} Factor;
+
+/* Scalars of one type, on one device. Those that a group has no use for are NULL. */
+typedef struct {
+    Value *of[FACTOR_COUNT];
+} Factors;
+
+/* From the learning rate and the number of this step, counted from 1. All are f64. */
+Factors work_out_factors(Builder *b, const OptimizerGroup *group, Value *rate, Value *step);
+
+enum { MOST_STATES = 3 };
+
+/* The tensors that a group keeps for each parameter. Returns how many there are. */
+int optimizer_states(const OptimizerGroup *group, const char *names[MOST_STATES]);
+double optimizer_first_state(const OptimizerGroup *group);
+
+/* Returns the new weight, and replaces each of `states` by its new value. */
+Value *update_weight(Builder *b, const OptimizerGroup *group, const Factors *factors, Value *weight,
+                     Value *gradient, Value **states);
