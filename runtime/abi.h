@@ -128,14 +128,19 @@ typedef struct {
     const void *constants;
 } MlrtDevice;
 
-/* A row-major product, as one cuBLAS call on the launch's three arguments. */
+typedef enum { MLRT_FP32, MLRT_TF32, MLRT_BF16 } MlrtPrecision;
+
+/* Column-major, `offset` bytes into one of the launch's arguments. Strides count elements. */
+typedef struct {
+    int64_t argument, offset;
+    int64_t is_transposed, leading, batch_stride;
+} MlrtMatrix;
+
+/* One cuBLAS call: c[m, n] = a[m, k] b[k, n]. */
 typedef struct {
     int64_t dtype, precision;
-    int64_t first, second, result; /* which argument is which, in cuBLAS's order */
-    int64_t transpose_first, transpose_second;
     int64_t m, n, k, batch;
-    int64_t first_leading, second_leading, result_leading;
-    int64_t first_batch_stride, second_batch_stride, result_batch_stride;
+    MlrtMatrix a, b, c;
 } MlrtGemm;
 
 typedef struct {
@@ -147,6 +152,7 @@ typedef struct {
 typedef struct {
     int64_t architecture, is_ptx, bytes;
     const void *data;
+    int64_t cuda_version; /* of the compiler that made it: 13000 for 13.0 */
 } MlrtGpuImage;
 
 typedef struct {

@@ -4,7 +4,7 @@
 #include "ir/schedule.h"
 #include "runtime/abi.h"
 
-typedef enum { PRECISION_FP32, PRECISION_TF32, PRECISION_BF16 } Precision;
+typedef enum { PRECISION_FP32 = MLRT_FP32, PRECISION_TF32 = MLRT_TF32, PRECISION_BF16 = MLRT_BF16 } Precision;
 
 typedef struct {
     Strings architectures; /* "sm_80"; the default set if empty */
@@ -14,6 +14,7 @@ typedef struct {
 typedef struct {
     int architecture; /* 80 for sm_80 */
     bool is_ptx;      /* then NUL-terminated, and counted so */
+    int cuda_version; /* NVRTC's: 13000 for 13.0 */
     Text bytes;
 } CudaImage;
 

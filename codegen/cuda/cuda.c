@@ -1,0 +1,99 @@
+/* Puts a model's GPU kernels into one CUDA program, and describes how each is launched. */
+#include "codegen/cuda/cuda.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+
+#include "codegen/cuda/gemm.h"
+#include "codegen/cuda/loop.h"
+#include "codegen/cuda/nvrtc.h"
+#include "codegen/cuda/sort.h"
+
+enum { LONGEST_QUOTE = 160 };
+
+/* Quotes the model's line, without what could end the comment early or carry it on. */
+static void write_origin(Source *s, const Kernel *kernel) {
+    int line = kernel->origin ? kernel->origin->span.line : 0;
+    if (line == 0)
+        return;
+    const char *text = source_line(s->ctx, line);
+    while (isspace((unsigned char)*text))
+        text++;
+    text_printf(&s->text, "// Line %d: ", line);
+    for (int i = 0; text[i] && i < LONGEST_QUOTE; i++) {
+        bool is_plain = text[i] >= ' ' && text[i] <= '~' && text[i] != '\\';
+        text_append_bytes(&s->text, is_plain ? &text[i] : ".", 1);
+    }
+    text_append(&s->text, "\n");
+}
+
+static const char *extents_text(Source *s, const Kernel *kernel, AxisRole role) {
+    Shape shape = {0};
+    for (int axis = 0; axis < kernel->axis_count; axis++)
+        if (kernel->axes[axis].role == role)
+            shape.dims[shape.rank++] = kernel->axes[axis].extent;
+    return shape_text(s->ctx->arena, shape);
+}
+
+static void write_domain(Source *s, const Kernel *kernel) {
+    const char *rows = extents_text(s, kernel, AXIS_OUTER);
+    if (kernel_axes_of(kernel, AXIS_INNER))
+        source_put(s, "// Rows %s of columns %s.", rows, extents_text(s, kernel, AXIS_INNER));
+    else
+        source_put(s, "// Each element of %s.", rows);
+}
+
+static MlrtGpuKernel write_kernel(Source *s, const Kernel *kernel, Precision precision) {
+    text_append(&s->text, "\n");
+    write_origin(s, kernel);
+    if (kernel->kind == KERNEL_PRODUCT) {
+        MlrtGemm gemm = gemm_for_kernel(s->ctx, kernel, precision);
+        print_gemm(kernel, &gemm, &s->text);
+        return (MlrtGpuKernel){.gemm = gemm};
+    }
+    write_domain(s, kernel);
+    Grid grid =
+        kernel->kind == KERNEL_SORT ? write_sort_kernel(s, kernel) : write_loop_kernel(s, kernel);
+    if (grid.blocks > INT32_MAX)
+        fail_at(s->ctx, CODE_LIMIT, kernel->origin->span,
+                "this needs %" PRId64 " blocks of threads, and the limit on a GPU is %d",
+                grid.blocks, INT32_MAX);
+    return (MlrtGpuKernel){.name = kernel->name, .blocks = grid.blocks, .threads = grid.threads};
+}
+
+/* Gives the launch of each kernel, by its index. */
+static MlrtGpuKernel *write_program(const Program *program, const CudaOptions *options, Text *out) {
+    Context *ctx = program->ctx;
+    ctx->stage = "cuda";
+    Source s = {.ctx = ctx, .text = {.arena = ctx->arena}};
+    MlrtGpuKernel *launches = NEW_ARRAY(ctx->arena, MlrtGpuKernel, program->plan->kernels.count);
+    VEC_EACH (kernel, program->plan->kernels)
+        if ((*kernel)->on_gpu)
+            launches[(*kernel)->index] = write_kernel(&s, *kernel, options->precision);
+
+    text_printf(out, "// The GPU kernels of %s. Compile them with --fmad=false.\n", program->name);
+    print_prelude(&s, out);
+    text_append(out, text_string(&s.text));
+    return launches;
+}
+
+void cuda_print_source(const Program *program, const CudaOptions *options, Text *out) {
+    write_program(program, options, out);
+}
+
+void cuda_print_ptx(const Program *program, const CudaOptions *options, Text *out) {
+    Text source = {.arena = program->ctx->arena};
+    write_program(program, options, &source);
+    text_append(out, nvrtc_compile_ptx(program->ctx, source.data, options->architectures));
+}
+
+CudaCode cuda_compile(const Program *program, const CudaOptions *options) {
+    Text source = {.arena = program->ctx->arena};
+    CudaCode code = {.kernels = write_program(program, options, &source)};
+    bool has_code = false;
+    for (int i = 0; i < program->plan->kernels.count; i++)
+        has_code |= code.kernels[i].name != NULL;
+    if (has_code)
+        nvrtc_compile_images(program->ctx, source.data, options->architectures, &code);
+    return code;
+}

@@ -1,0 +1,215 @@
+/*
+ * The frame of a loop or sequence kernel: which row a thread has, the loop of each pass, and the
+ * joining of the lanes' totals between passes.
+ */
+#include "codegen/cuda/loop.h"
+
+#include <inttypes.h>
+
+#include "codegen/cuda/point.h"
+#include "codegen/cuda/scalar.h"
+
+/* Whether a row's threads shuffle or meet at barriers. None of those may leave early. */
+static bool lanes_cooperate(const Mapping *m) {
+    return m->team != TEAM_ALONE && m->team != TEAM_SCATTERING;
+}
+
+static int rows_in_block(const Mapping *m) {
+    return m->grid.threads / m->lanes;
+}
+
+static const char *team_summary(const KernelWriter *w) {
+    const Mapping *m = &w->mapping;
+    Source *s = w->source;
+    switch (m->team) {
+    case TEAM_ALONE: break;
+    case TEAM_ADJACENT: return source_format(s, "%d neighbouring threads share a row", m->lanes);
+    case TEAM_SPACED:
+        return source_format(s, "A block takes %d neighbouring rows, with %d threads for each",
+                             rows_in_block(m), m->lanes);
+    case TEAM_SCANNING: return "A warp walks along each row";
+    case TEAM_SCATTERING:
+        return source_format(s, "%d threads walk along each row, and divide its targets", m->lanes);
+    }
+    return m->inner ? "A thread for each row" : "Threads share nothing";
+}
+
+static void write_summary(const KernelWriter *w) {
+    Source *s = w->source;
+    int width = w->mapping.width;
+    source_put(s, "// %s%s%s.", team_summary(w),
+               width > 1 ? source_format(s, ", %d elements at a time", width) : "",
+               w->plan.keeps_any ? ", kept in registers between passes" : "");
+}
+
+/* Declares `row`, and `lane` where a row has several. Threads past the end leave, or lack `live`. */
+static void write_thread_place(KernelWriter *w) {
+    Source *s = w->source;
+    const Mapping *m = &w->mapping;
+    const char *type = index_type(w), *block = m->is_narrow ? "blockIdx.x" : "i64(blockIdx.x)";
+    const char *thread = source_format(s, "%s * %d + threadIdx.x", block, m->grid.threads);
+    int rows = rows_in_block(m), row_width = m->inner ? 1 : m->width;
+    bool has_excess = m->grid.blocks * m->grid.threads > m->rows / row_width * m->lanes;
+
+    switch (m->team) {
+    case TEAM_ALONE:
+        if (row_width > 1)
+            thread = source_format(s, "(%s) * %d", thread, row_width);
+        source_put(s, "const %s row = %s;", type, thread);
+        break;
+    case TEAM_ADJACENT:
+    case TEAM_SCANNING:
+        source_put(s, "const %s row = (%s) / %d;", type, thread, m->lanes);
+        source_put(s, "const int lane = threadIdx.x %% %d;", m->lanes);
+        break;
+    case TEAM_SPACED:
+        source_put(s, "const %s row = %s * %d + threadIdx.x %% %d;", type, block, rows, rows);
+        source_put(s, "const int lane = threadIdx.x / %d;", rows);
+        break;
+    case TEAM_SCATTERING:
+        source_put(s, "const %s thread = %s;", type, thread);
+        source_put(s, "const %s row = thread %% %" PRId64 ", lane = thread / %" PRId64 ";", type,
+                   m->rows, m->rows);
+        break;
+    }
+
+    if (has_excess && lanes_cooperate(m)) {
+        source_put(s, "const bool live = row < %" PRId64 ";", m->rows);
+        w->guard = "live";
+    } else if (has_excess) {
+        bool by_lane = m->team == TEAM_SCATTERING;
+        source_put(s, "if (%s >= %" PRId64 ")", by_lane ? "lane" : "row",
+                   by_lane ? m->lanes : m->rows);
+        source_put(s, "    return;");
+    }
+}
+
+/* The expressions that are the same all along a row, and known after so many passes. */
+static const bool *row_values(const KernelWriter *w, int passes) {
+    const Kernel *kernel = w->kernel;
+    bool *marked = NEW_ARRAY(w->source->ctx->arena, bool, kernel->exprs.count);
+    for (int id = 0; id < kernel->exprs.count; id++) {
+        const Expr *expr = &kernel->exprs.items[id];
+        marked[id] = !(expr->axes & w->mapping.inner) && expr->passes == passes;
+    }
+    return marked;
+}
+
+/* The totals that a pass folds into, and the arrays that it fills for later ones. */
+static void declare_pass_results(const KernelWriter *w, int pass) {
+    Source *s = w->source;
+    const Mapping *m = &w->mapping;
+    for (int id = 0; id < w->kernel->exprs.count; id++) {
+        const Expr *expr = &w->kernel->exprs.items[id];
+        bool is_computed = w->plan.computes[pass][id];
+        bool is_scan = is_computed && expr->kind == EXPR_SCAN;
+        if (is_scan || is_folded_in(expr, pass)) {
+            DType dtype = total_dtype(expr);
+            source_put(s, "%s %s = %s;", source_type(dtype),
+                       is_scan ? source_format(s, "total_%d", id) : expr_variable(w, id),
+                       scalar_constant(s, dtype, fold_identity(expr->fold, dtype)));
+        }
+        if (is_computed && w->plan.is_kept[id])
+            source_put(s, "%s %s[%" PRId64 "]%s;", source_type(expr->dtype), expr_variable(w, id),
+                       m->steps,
+                       differs_among_neighbours(w, expr->axes)
+                           ? source_format(s, "[%d]", m->width)
+                           : "");
+    }
+}
+
+/* Opens the loop that gives a thread its columns. Gives the guard that holds inside it. */
+static const char *open_column_loop(const KernelWriter *w) {
+    Source *s = w->source;
+    const Mapping *m = &w->mapping;
+    const char *type = index_type(w);
+    const char *inside = source_format(s, "%scolumn < %" PRId64, w->guard ? "live && " : "",
+                                       m->columns);
+    int stride = lanes_cooperate(m) ? m->lanes * m->width : m->width;
+    const char *first = !lanes_cooperate(m) ? "0"
+                        : m->width > 1      ? source_format(s, "lane * %d", m->width)
+                                            : "lane";
+    if (m->team == TEAM_SCANNING) {
+        source_put(s, "for (%s start = 0; start < %" PRId64 "; start += %d) {", type, m->columns,
+                   stride);
+        source_put(s, "const %s column = start + lane;", type);
+        source_put(s, "const bool inside = %s;", inside);
+        return "inside";
+    }
+    if (!w->plan.keeps_any) {
+        source_put(s, "#pragma unroll %d", m->unroll);
+        source_put(s, "for (%s column = %s; %s; column += %d) {", type, first, inside, stride);
+        return NULL;
+    }
+    source_put(s, "#pragma unroll");
+    source_put(s, "for (int step = 0; step < %" PRId64 "; step++) {", m->steps);
+    source_put(s, "const %s column = %s + step * %d;", type, first, stride);
+    if (w->guard || m->columns % stride) {
+        source_put(s, "if (!(%s))", inside);
+        source_put(s, "    continue;");
+    }
+    return NULL;
+}
+
+static void write_joins(const KernelWriter *w, int pass) {
+    Source *s = w->source;
+    const Mapping *m = &w->mapping;
+    for (int id = 0; id < w->kernel->exprs.count; id++) {
+        const Expr *expr = &w->kernel->exprs.items[id];
+        if (!is_folded_in(expr, pass))
+            continue;
+        const char *total = expr_variable(w, id);
+        source_put(s, "%s = %s<%d, %d>(%s, %s);", total, source_helper(s, HELPER_JOIN_LANES),
+                   m->lanes, m->team == TEAM_SPACED ? rows_in_block(m) : 1, total,
+                   scalar_fold_function(s, expr->fold, expr->dtype));
+    }
+}
+
+static void write_pass(const KernelWriter *w, int pass) {
+    write_point(w, row_values(w, pass), -1);
+    declare_pass_results(w, pass);
+    KernelWriter in_loop = *w;
+    in_loop.guard = open_column_loop(w);
+    write_positions(w, w->mapping.inner);
+    write_point(&in_loop, w->plan.computes[pass], pass);
+    source_close(w->source);
+    if (lanes_cooperate(&w->mapping))
+        write_joins(w, pass);
+}
+
+/* What follows the last pass. Where lanes share a row, the first of them does it. */
+static void write_row_results(const KernelWriter *w) {
+    const Kernel *kernel = w->kernel;
+    bool stores = false, overwrites = false;
+    VEC_EACH (store, kernel->stores) {
+        if (store_pass(kernel, store) == kernel->pass_count) {
+            stores = true;
+            overwrites |= kernel->params.items[store->access.param].is_read;
+        }
+    }
+    if (!stores)
+        return;
+    if (lanes_cooperate(&w->mapping)) {
+        if (overwrites)
+            source_put(w->source, "__syncthreads(); // every lane has read the old contents");
+        source_put(w->source, "if (%slane != 0)", w->guard ? "!live || " : "");
+        source_put(w->source, "    return;");
+    }
+    KernelWriter alone = *w;
+    alone.guard = NULL;
+    write_point(&alone, row_values(w, kernel->pass_count), kernel->pass_count);
+}
+
+Grid write_loop_kernel(Source *s, const Kernel *kernel) {
+    KernelWriter w = {.source = s, .kernel = kernel, .mapping = map_kernel(kernel)};
+    w.plan = plan_passes(s->ctx->arena, kernel, &w.mapping);
+    write_summary(&w);
+    source_open_kernel(s, kernel, w.mapping.grid.threads);
+    write_thread_place(&w);
+    write_positions(&w, w.mapping.outer);
+    for (int pass = 0; pass < kernel->pass_count; pass++)
+        write_pass(&w, pass);
+    write_row_results(&w);
+    source_close(s);
+    return w.mapping.grid;
+}

@@ -1,0 +1,36 @@
+/*
+ * How the points of a loop or sequence kernel are dealt to threads. A *row* is a point of the outer
+ * axes, and a *column* a point of the inner ones. The shape alone decides, so results repeat.
+ */
+#pragma once
+
+#include "codegen/cuda/source.h"
+
+typedef enum {
+    TEAM_ALONE,    /* one thread takes a row, in order */
+    TEAM_ADJACENT, /* neighbouring threads share a row: for rows that are dense in memory */
+    TEAM_SPACED,   /* neighbouring threads take neighbouring rows: for columns that are */
+    TEAM_SCANNING, /* a warp walks along a row, 32 columns at a time */
+    /* Each lane walks the whole row in order, and makes the updates to its share of the places. */
+    TEAM_SCATTERING,
+} Team;
+
+typedef struct {
+    AxisSet outer, inner;
+    int64_t rows, columns;
+    Team team;
+    int lanes; /* threads for each row */
+    Grid grid;
+    /* A thread takes `width` neighbours at once along the kernel's last axis. */
+    int width;
+    int64_t steps;  /* how often a lane does that in a pass */
+    int unroll;     /* steps that are written out together, so that their loads overlap */
+    bool may_keep;  /* rows are short enough for later passes to find values in registers */
+    bool is_narrow; /* every index fits an int */
+} Mapping;
+
+Mapping map_kernel(const Kernel *kernel);
+
+/* Whether `width` neighbours along the last axis are one aligned piece of memory. */
+bool access_is_packed(const Kernel *kernel, const Access *access, int width);
+bool expr_has_access(const Expr *expr);

@@ -1,0 +1,202 @@
+/* Runs NVRTC over a model's one program, with a thread for each architecture. */
+#include "codegen/cuda/nvrtc.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/cuda/nvidia.h"
+
+/* An sm_80 cubin also serves 8.6 and 8.9. Newer GPUs compile the PTX when a model starts. */
+static const char default_architectures[] = "sm_75,sm_80,sm_90";
+
+enum { THREAD_STACK_BYTES = 64 << 20 };
+
+typedef struct {
+    const MlrtNvrtc *nvrtc;
+    const char *source;
+    int architecture;
+    bool wants_cubin;
+    pthread_t thread;
+    bool has_thread;
+    nvrtcProgram program;
+    nvrtcResult result;
+} Compilation;
+
+static MlrtNvrtc load_nvrtc(Context *ctx) {
+    MlrtNvrtc nvrtc;
+    MlrtError error = {0};
+    if (mlrt_load_nvrtc(&nvrtc, &error))
+        return nvrtc;
+    static const char marker[] = "\nhelp: ";
+    char *help = strstr(error.message, marker);
+    if (help)
+        *help = '\0';
+    Diagnostic *diagnostic = report_error(ctx, CODE_TOOLCHAIN, (Span){0}, "%s", error.message);
+    if (help)
+        add_help(ctx, diagnostic, "%s", help + strlen(marker));
+    context_abandon(ctx);
+}
+
+static Strings unnamed_architectures(Arena *arena) {
+    const char *list = getenv("MLOWER_CUDA_ARCH");
+    if (!list || !*list)
+        list = default_architectures;
+    Strings names = {0};
+    while (*list) {
+        size_t length = strcspn(list, ",");
+        VEC_PUSH(arena, names, arena_string(arena, list, length));
+        list += length + (list[length] == ',');
+    }
+    return names;
+}
+
+static Ints supported_architectures(Arena *arena, const MlrtNvrtc *nvrtc) {
+    Ints known = {0};
+    nvrtc->nvrtcGetNumSupportedArchs(&known.count);
+    known.items = NEW_ARRAY(arena, int, known.count);
+    nvrtc->nvrtcGetSupportedArchs(known.items);
+    return known;
+}
+
+static int architecture_named(Context *ctx, const MlrtNvrtc *nvrtc, Ints known, const char *name) {
+    Text all = {.arena = ctx->arena};
+    VEC_EACH (number, known) {
+        const char *spelling = arena_printf(ctx->arena, "sm_%d", *number);
+        if (strcmp(spelling, name) == 0)
+            return *number;
+        text_printf(&all, "%s%s", all.length ? ", " : "", spelling);
+    }
+    Diagnostic *diagnostic = report_error(
+        ctx, CODE_TOOLCHAIN, (Span){0}, "NVRTC %d.%d cannot compile for the architecture `%s`",
+        mlrt_cuda_major(nvrtc->version), mlrt_cuda_minor(nvrtc->version), name);
+    add_help(ctx, diagnostic, "give `--arch` some of %s", text_string(&all));
+    context_abandon(ctx);
+}
+
+/* Oldest first, as NVRTC lists them, and each once. */
+static Ints choose_architectures(Context *ctx, const MlrtNvrtc *nvrtc, Strings names) {
+    Ints known = supported_architectures(ctx->arena, nvrtc), named = {0}, chosen = {0};
+    if (names.count == 0)
+        names = unnamed_architectures(ctx->arena);
+    VEC_EACH (name, names)
+        VEC_PUSH(ctx->arena, named, architecture_named(ctx, nvrtc, known, *name));
+    VEC_EACH (number, known) {
+        bool is_named = false;
+        VEC_EACH (other, named)
+            is_named |= *other == *number;
+        if (is_named)
+            VEC_PUSH(ctx->arena, chosen, *number);
+    }
+    return chosen;
+}
+
+static void *compile(void *argument) {
+    Compilation *job = argument;
+    const MlrtNvrtc *nvrtc = job->nvrtc;
+    char target[32];
+    snprintf(target, sizeof target, "-arch=%s_%d", job->wants_cubin ? "sm" : "compute",
+             job->architecture);
+    /*
+     * A value that is computed twice must round alike both times, or `x * s - max(x * s)` is not
+     * zero at the maximum. Contraction into fused multiply-adds does not promise that.
+     */
+    const char *options[8] = {target, "--fmad=false", "--std=c++17", "--disable-warnings"};
+    int count = 4;
+    /* This lets NVIDIA's tools name a line, and keeps the PTX in the cubin. The code is the same. */
+    if (job->wants_cubin)
+        options[count++] = "-lineinfo";
+    if (nvrtc->version >= 12040)
+        options[count++] = "--minimal";
+    /* The cache would start the driver, and write to the user's home. */
+    if (nvrtc->version >= 12090)
+        options[count++] = "--no-cache";
+
+    job->result = nvrtc->nvrtcCreateProgram(&job->program, job->source, "model.cu", 0, NULL, NULL);
+    if (job->result == NVRTC_SUCCESS)
+        job->result = nvrtc->nvrtcCompileProgram(job->program, count, options);
+    return NULL;
+}
+
+static void compile_all(Compilation *jobs, int count) {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, THREAD_STACK_BYTES);
+    for (int i = 1; i < count; i++)
+        jobs[i].has_thread = pthread_create(&jobs[i].thread, &attributes, compile, &jobs[i]) == 0;
+    pthread_attr_destroy(&attributes);
+    for (int i = 0; i < count; i++) {
+        if (jobs[i].has_thread)
+            pthread_join(jobs[i].thread, NULL);
+        else
+            compile(&jobs[i]);
+    }
+}
+
+/* One of a program's products: its cubin, PTX or log. The last two count their NUL. */
+static Text fetch(Arena *arena, nvrtcProgram program, nvrtcResult (*size)(nvrtcProgram, size_t *),
+                  nvrtcResult (*get)(nvrtcProgram, char *)) {
+    Text text = {.arena = arena};
+    size(program, &text.length);
+    text.capacity = text.length + 1;
+    text.data = arena_alloc(arena, text.capacity);
+    get(program, text.data);
+    return text;
+}
+
+static CudaImage fetch_image(Arena *arena, const Compilation *job, bool is_ptx) {
+    const MlrtNvrtc *nvrtc = job->nvrtc;
+    Text bytes = is_ptx
+                     ? fetch(arena, job->program, nvrtc->nvrtcGetPTXSize, nvrtc->nvrtcGetPTX)
+                     : fetch(arena, job->program, nvrtc->nvrtcGetCUBINSize, nvrtc->nvrtcGetCUBIN);
+    return (CudaImage){.architecture = job->architecture,
+                       .is_ptx = is_ptx,
+                       .cuda_version = nvrtc->version,
+                       .bytes = bytes};
+}
+
+static const char *describe_failure(Arena *arena, const Compilation *job) {
+    const MlrtNvrtc *nvrtc = job->nvrtc;
+    Text log = fetch(arena, job->program, nvrtc->nvrtcGetProgramLogSize, nvrtc->nvrtcGetProgramLog);
+    return arena_printf(arena, "NVRTC failed for sm_%d: %s\n%.4000s", job->architecture,
+                        nvrtc->nvrtcGetErrorString(job->result), log.data);
+}
+
+static void run_nvrtc(Context *ctx, const char *source, Strings names, bool wants_cubins,
+                      CudaCode *code) {
+    MlrtNvrtc nvrtc = load_nvrtc(ctx);
+    Ints architectures = choose_architectures(ctx, &nvrtc, names);
+    int count = wants_cubins ? architectures.count : 1;
+    Compilation *jobs = NEW_ARRAY(ctx->arena, Compilation, count);
+    for (int i = 0; i < count; i++)
+        jobs[i] = (Compilation){.nvrtc = &nvrtc,
+                                .source = source,
+                                .architecture = architectures.items[i],
+                                .wants_cubin = wants_cubins};
+    compile_all(jobs, count);
+
+    const char *failure = NULL;
+    for (int i = 0; i < count && !failure; i++) {
+        if (jobs[i].result != NVRTC_SUCCESS)
+            failure = describe_failure(ctx->arena, &jobs[i]);
+        else if (wants_cubins)
+            VEC_PUSH(ctx->arena, code->images, fetch_image(ctx->arena, &jobs[i], false));
+    }
+    if (!failure)
+        VEC_PUSH(ctx->arena, code->images, fetch_image(ctx->arena, &jobs[0], true));
+    for (int i = 0; i < count; i++)
+        nvrtc.nvrtcDestroyProgram(&jobs[i].program);
+    if (failure)
+        fail_at(ctx, CODE_TOOLCHAIN, (Span){0}, "%s", failure);
+}
+
+void nvrtc_compile_images(Context *ctx, const char *source, Strings architectures, CudaCode *code) {
+    run_nvrtc(ctx, source, architectures, true, code);
+}
+
+const char *nvrtc_compile_ptx(Context *ctx, const char *source, Strings architectures) {
+    CudaCode code = {0};
+    run_nvrtc(ctx, source, architectures, false, &code);
+    return code.images.items[0].bytes.data;
+}

@@ -1,0 +1,327 @@
+/*
+ * Writes the body of a kernel. With a width above 1 it has four parts: what the neighbours share,
+ * packed loads, a loop over the neighbours that the compiler unrolls, and packed stores.
+ */
+#include "codegen/cuda/point.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "codegen/cuda/scalar.h"
+
+static const Expr *expr_at(const KernelWriter *w, int id) {
+    return &w->kernel->exprs.items[id];
+}
+
+const char *index_type(const KernelWriter *w) {
+    return w->mapping.is_narrow ? "int" : "i64";
+}
+
+bool differs_among_neighbours(const KernelWriter *w, AxisSet axes) {
+    return w->mapping.width > 1 && (axes & AXIS(w->kernel->axis_count - 1));
+}
+
+/* Indices. */
+
+/* Whether the index walks these axes as one: then `row` or `column` serves, with no division. */
+static bool is_flat(const Kernel *kernel, const Affine *index, AxisSet axes) {
+    for (int axis = 0; axis + 1 < kernel->axis_count; axis++)
+        if ((axes & AXIS(axis)) && (axes & AXIS(axis + 1)) &&
+            index->strides[axis] != index->strides[axis + 1] * kernel->axes[axis + 1].extent)
+            return false;
+    return true;
+}
+
+static const char *flat_position(const KernelWriter *w, AxisSet axes) {
+    return axes == w->mapping.inner ? "column" : "row";
+}
+
+static AxisSet positions_needed(const Kernel *kernel, const Affine *index, AxisSet axes) {
+    return is_flat(kernel, index, axes) ? 0 : affine_axes(index) & axes;
+}
+
+void write_positions(const KernelWriter *w, AxisSet axes) {
+    const Kernel *kernel = w->kernel;
+    AxisSet needed = 0;
+    VEC_EACH (expr, kernel->exprs)
+        if (expr_has_access(expr))
+            needed |= positions_needed(kernel, &expr->access.index, axes);
+    VEC_EACH (store, kernel->stores)
+        needed |= positions_needed(kernel, &store->access.index, axes);
+
+    for (int axis = 0; axis < kernel->axis_count; axis++) {
+        if (!(needed & AXIS(axis)))
+            continue;
+        Text position = {.arena = w->source->ctx->arena};
+        text_append(&position, flat_position(w, axes));
+        AxisSet faster = axes & ~ALL_AXES(axis + 1), slower = axes & ALL_AXES(axis);
+        if (faster)
+            text_printf(&position, " / %" PRId64, kernel_points(kernel, faster));
+        if (slower)
+            text_printf(&position, " %% %" PRId64, kernel->axes[axis].extent);
+        source_put(w->source, "const %s i%d = %s;", index_type(w), axis, position.data);
+    }
+}
+
+/* Adds `factor * variable` to a sum, or the factor alone if there is no variable. */
+static void add_term(const KernelWriter *w, Text *sum, const char *variable, int64_t factor) {
+    if (factor == 0)
+        return;
+    if (sum->length)
+        text_append(sum, factor < 0 ? " - " : " + ");
+    else if (factor < 0)
+        text_append(sum, "-");
+    long long size = llabs(factor);
+    const char *suffix = w->mapping.is_narrow ? "" : "ll";
+    if (!variable)
+        text_printf(sum, "%lld%s", size, suffix);
+    else if (size == 1)
+        text_append(sum, variable);
+    else
+        text_printf(sum, "%s * %lld%s", variable, size, suffix);
+}
+
+static void add_axes(const KernelWriter *w, Text *sum, const Affine *index, AxisSet axes) {
+    bool flat = is_flat(w->kernel, index, axes);
+    for (int axis = 0; axis < w->kernel->axis_count; axis++) {
+        if (!(axes & AXIS(axis)))
+            continue;
+        if (!flat)
+            add_term(w, sum, source_format(w->source, "i%d", axis), index->strides[axis]);
+        else if (!(axes & AXIS(axis + 1)))
+            add_term(w, sum, flat_position(w, axes), index->strides[axis]);
+    }
+}
+
+typedef enum { FIRST_NEIGHBOUR, NEIGHBOUR_V } Neighbour;
+
+static Text affine_text(const KernelWriter *w, const Affine *index, Neighbour neighbour) {
+    Text sum = {.arena = w->source->ctx->arena};
+    add_axes(w, &sum, index, w->mapping.outer);
+    add_axes(w, &sum, index, w->mapping.inner);
+    if (neighbour == NEIGHBOUR_V && w->mapping.width > 1)
+        add_term(w, &sum, "v", index->strides[w->kernel->axis_count - 1]);
+    add_term(w, &sum, NULL, index->offset);
+    return sum;
+}
+
+static const char *sum_text(const Text *sum) {
+    return sum->length ? sum->data : "0";
+}
+
+/* Values. */
+
+static const char *expr_stem(const Expr *expr) {
+    switch (expr->kind) {
+    case EXPR_CONSTANT: return "constant";
+    case EXPR_INDEX: return "index";
+    case EXPR_LOAD: return "load";
+    case EXPR_ELEMENTWISE: return op_info(expr->op)->name;
+    case EXPR_CHECK: return "checked";
+    case EXPR_REDUCE: return fold_name(expr->fold);
+    case EXPR_SCAN: return "scan";
+    case EXPR_PRODUCT: break;
+    }
+    return "product";
+}
+
+const char *expr_variable(const KernelWriter *w, int id) {
+    return source_format(w->source, "%s_%d", expr_stem(expr_at(w, id)), id);
+}
+
+static const char *value_text(const KernelWriter *w, int id) {
+    const Expr *expr = expr_at(w, id);
+    if (expr->kind == EXPR_CONSTANT)
+        return scalar_constant(w->source, expr->dtype, expr->scalar);
+    if (!w->plan.is_kept[id])
+        return expr_variable(w, id);
+    return source_format(w->source, "%s[step]%s", expr_variable(w, id),
+                         differs_among_neighbours(w, expr->axes) ? "[v]" : "");
+}
+
+static const char *element_text(const KernelWriter *w, const Access *access, Neighbour neighbour) {
+    Text sum = affine_text(w, &access->index, neighbour);
+    if (access->dynamic >= 0)
+        add_term(w, &sum, value_text(w, access->dynamic), access->step);
+    return source_format(w->source, "%s[%s]", source_param(w->source, w->kernel, access->param),
+                         sum_text(&sum));
+}
+
+static const char *pack_type(const KernelWriter *w, const Access *access) {
+    return source_format(w->source, "%s<%s, %d>", source_helper(w->source, HELPER_PACK),
+                         source_type(w->kernel->params.items[access->param].dtype),
+                         w->mapping.width);
+}
+
+static bool is_packed_load(const KernelWriter *w, const Expr *expr) {
+    return expr->kind == EXPR_LOAD && access_is_packed(w->kernel, &expr->access, w->mapping.width);
+}
+
+static const char *guarded(const KernelWriter *w, const char *value) {
+    return w->guard ? source_format(w->source, "%s ? %s : 0", w->guard, value) : value;
+}
+
+/* PyTorch sums prefixes in double on the CPU. It also keeps those of a warp from ever falling. */
+DType total_dtype(const Expr *expr) {
+    bool is_prefix_sum = expr->kind == EXPR_SCAN && expr->fold == FOLD_SUM;
+    return is_prefix_sum && expr->dtype == DT_F32 ? DT_F64 : expr->dtype;
+}
+
+static const char *scan_text(const KernelWriter *w, int id, const char *operand) {
+    Source *s = w->source;
+    const Expr *expr = expr_at(w, id);
+    DType dtype = total_dtype(expr);
+    const char *total = source_format(s, "total_%d", id);
+    if (w->mapping.team != TEAM_SCANNING)
+        return source_format(s, "%s = %s", total,
+                             scalar_fold(s, expr->fold, dtype, total, operand));
+    return source_format(s, "%s<%s>(%s, %s, %s)", source_helper(s, HELPER_SCAN_WARP),
+                         source_type(dtype), total, operand,
+                         scalar_fold_function(s, expr->fold, dtype));
+}
+
+static const char *check_text(const KernelWriter *w, const Expr *expr, const char *operand) {
+    return source_format(w->source, "%s(%s, %" PRId64 ", %" PRId64 ", &%s)",
+                         source_helper(w->source, HELPER_CHECKED), operand, expr->low, expr->high,
+                         element_text(w, &expr->access, NEIGHBOUR_V));
+}
+
+static const char *definition_text(const KernelWriter *w, int id) {
+    const Expr *expr = expr_at(w, id);
+    const char *args[3] = {0};
+    for (int i = 0; i < expr->arg_count; i++)
+        args[i] = value_text(w, expr->args[i]);
+    switch (expr->kind) {
+    case EXPR_INDEX: {
+        Text sum = affine_text(w, &expr->access.index, NEIGHBOUR_V);
+        return sum_text(&sum);
+    }
+    case EXPR_LOAD:
+        if (is_packed_load(w, expr))
+            return source_format(w->source, "pack_%d.at[v]", id);
+        return guarded(w, element_text(w, &expr->access, NEIGHBOUR_V));
+    case EXPR_ELEMENTWISE:
+        return scalar_operation(w->source, expr->op, expr->dtype,
+                                expr_at(w, expr->args[expr->arg_count - 1])->dtype, args);
+    case EXPR_CHECK: return guarded(w, check_text(w, expr, args[0]));
+    case EXPR_SCAN: return scan_text(w, id, args[0]);
+    case EXPR_CONSTANT:
+    case EXPR_REDUCE:
+    case EXPR_PRODUCT: break;
+    }
+    internal_error(w->source->ctx, "expression %d of %s is out of place", id, w->kernel->name);
+}
+
+static void write_definition(const KernelWriter *w, int id) {
+    const Expr *expr = expr_at(w, id);
+    if (expr->kind == EXPR_CONSTANT || expr->kind == EXPR_REDUCE)
+        return;
+    if (w->plan.is_kept[id])
+        source_put(w->source, "%s = %s;", value_text(w, id), definition_text(w, id));
+    else
+        source_put(w->source, "const %s %s = %s;", source_type(expr->dtype), value_text(w, id),
+                   definition_text(w, id));
+}
+
+/* Folds and stores. */
+
+static void write_folds(const KernelWriter *w, int pass) {
+    for (int id = 0; id < w->kernel->exprs.count; id++) {
+        const Expr *expr = expr_at(w, id);
+        if (!is_folded_in(expr, pass))
+            continue;
+        const char *total = expr_variable(w, id);
+        source_put(w->source, "%s = %s;", total,
+                   scalar_fold(w->source, expr->fold, expr->dtype, total,
+                               value_text(w, expr->args[0])));
+    }
+}
+
+static bool is_packed_store(const KernelWriter *w, const Store *store) {
+    return store->fold == FOLD_REPLACE &&
+           access_is_packed(w->kernel, &store->access, w->mapping.width);
+}
+
+static void write_stores(const KernelWriter *w, int pass) {
+    Source *s = w->source;
+    const Kernel *kernel = w->kernel;
+    for (int i = 0; i < kernel->stores.count; i++) {
+        const Store *store = &kernel->stores.items[i];
+        if (store_pass(kernel, store) != pass)
+            continue;
+        const char *place = is_packed_store(w, store)
+                                ? source_format(s, "result_%d.at[v]", i)
+                                : element_text(w, &store->access, NEIGHBOUR_V);
+        source_put(s, "%s%s = %s;", w->guard ? source_format(s, "if (%s) ", w->guard) : "", place,
+                   scalar_fold(s, store->fold, kernel->params.items[store->access.param].dtype,
+                               place, value_text(w, store->value)));
+    }
+}
+
+static void write_packed_loads(const KernelWriter *w, const bool *marked) {
+    for (int id = 0; id < w->kernel->exprs.count; id++) {
+        const Access *access = &expr_at(w, id)->access;
+        if (marked[id] && is_packed_load(w, expr_at(w, id)))
+            source_put(w->source, "const auto pack_%d = *(const %s *)&%s;", id,
+                       pack_type(w, access), element_text(w, access, FIRST_NEIGHBOUR));
+    }
+}
+
+static bool stores_pack_in(const KernelWriter *w, const Store *store, int pass) {
+    return store_pass(w->kernel, store) == pass && is_packed_store(w, store);
+}
+
+static void write_neighbours(const KernelWriter *w, const bool *marked, int pass) {
+    Source *s = w->source;
+    const Store *stores = w->kernel->stores.items;
+    write_packed_loads(w, marked);
+    for (int i = 0; i < w->kernel->stores.count; i++)
+        if (stores_pack_in(w, &stores[i], pass))
+            source_put(s, "%s result_%d;", pack_type(w, &stores[i].access), i);
+
+    source_put(s, "#pragma unroll");
+    source_put(s, "for (int v = 0; v < %d; v++) {", w->mapping.width);
+    for (int id = 0; id < w->kernel->exprs.count; id++)
+        if (marked[id] && differs_among_neighbours(w, expr_at(w, id)->axes))
+            write_definition(w, id);
+    write_folds(w, pass);
+    write_stores(w, pass);
+    source_close(s);
+
+    for (int i = 0; i < w->kernel->stores.count; i++)
+        if (stores_pack_in(w, &stores[i], pass))
+            source_put(s, "*(%s *)&%s = result_%d;", pack_type(w, &stores[i].access),
+                       element_text(w, &stores[i].access, FIRST_NEIGHBOUR), i);
+}
+
+/* Finds a scatter's index first, and skips an update that is another lane's. Gives what is left. */
+static const bool *write_scatter_test(const KernelWriter *w, const bool *marked) {
+    const Kernel *kernel = w->kernel;
+    int index = kernel->stores.items[0].access.dynamic;
+    bool *flags = NEW_ARRAY(w->source->ctx->arena, bool, kernel->exprs.count);
+    flags[index] = true;
+    mark_operands(kernel, NULL, flags);
+    for (int id = 0; id < kernel->exprs.count; id++) {
+        if (marked[id] && flags[id])
+            write_definition(w, id);
+        flags[id] = marked[id] && !flags[id];
+    }
+    source_put(w->source, "if ((%s & %d) != lane)", value_text(w, index), w->mapping.lanes - 1);
+    source_put(w->source, "    continue;");
+    return flags;
+}
+
+void write_point(const KernelWriter *w, const bool *marked, int pass) {
+    bool is_in_pass = pass >= 0 && pass < w->kernel->pass_count;
+    if (is_in_pass && w->mapping.team == TEAM_SCATTERING)
+        marked = write_scatter_test(w, marked);
+    for (int id = 0; id < w->kernel->exprs.count; id++)
+        if (marked[id] && !differs_among_neighbours(w, expr_at(w, id)->axes))
+            write_definition(w, id);
+    if (w->mapping.width > 1 && (is_in_pass || !w->mapping.inner)) {
+        write_neighbours(w, marked, pass);
+    } else if (pass >= 0) {
+        write_folds(w, pass);
+        write_stores(w, pass);
+    }
+}

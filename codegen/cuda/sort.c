@@ -1,0 +1,55 @@
+/* A stable sort of each row. Ties go by position, so the order is total and any method gives it. */
+#include "codegen/cuda/sort.h"
+
+#include <inttypes.h>
+
+enum {
+    LONGEST_RANKED_ROW = 64,
+    LONGEST_SHARED_ROW = 8192, /* of ints, in the 48 KiB that every GPU gives a block */
+    RANK_THREADS = 128,
+    MOST_NETWORK_THREADS = 1024,
+};
+
+/* Short rows: a thread counts what comes before its key. */
+static Grid write_rank_sort(Source *s, const Kernel *kernel, int64_t rows, int length) {
+    source_put(s, "// A thread for each key.");
+    source_open_kernel(s, kernel, RANK_THREADS);
+    source_put(s, "const i64 point = i64(blockIdx.x) * %d + threadIdx.x;", RANK_THREADS);
+    source_put(s, "const i64 start = point / %d * %d;", length, length);
+    source_put(s, "if (point < %" PRId64 ")", rows * length);
+    source_put(s, "    %s<%s>(%s + start, %s + start, %d, int(point - start));",
+               source_helper(s, HELPER_SORT_BY_RANK), kernel->descending ? "true" : "false",
+               source_param(s, kernel, 0), source_param(s, kernel, 1), length);
+    source_close(s);
+    return (Grid){ceil_div(rows * length, RANK_THREADS), RANK_THREADS};
+}
+
+/* Long rows: O(n log^2 n), in shared memory if the order fits there, else in the result itself. */
+static Grid write_network_sort(Source *s, const Kernel *kernel, int64_t rows, int64_t length) {
+    int threads = (int)MIN(round_up(length / 2, WARP_THREADS), MOST_NETWORK_THREADS);
+    const char *order = source_param(s, kernel, 1);
+    const char *sort =
+        source_format(s, "%s<%s>(%s + start", source_helper(s, HELPER_SORT_BY_NETWORK),
+                      kernel->descending ? "true" : "false", source_param(s, kernel, 0));
+    source_put(s, "// A block for each row.");
+    source_open_kernel(s, kernel, threads);
+    source_put(s, "const i64 start = i64(blockIdx.x) * %" PRId64 ";", length);
+    if (length <= LONGEST_SHARED_ROW) {
+        source_put(s, "__shared__ int order[%" PRId64 "];", length);
+        source_put(s, "%s, order, %" PRId64 ");", sort, length);
+        source_put(s, "for (int i = threadIdx.x; i < %" PRId64 "; i += %d)", length, threads);
+        source_put(s, "    %s[start + i] = order[i];", order);
+    } else {
+        source_put(s, "%s, %s + start, %" PRId64 "ll);", sort, order, length);
+    }
+    source_close(s);
+    return (Grid){rows, threads};
+}
+
+Grid write_sort_kernel(Source *s, const Kernel *kernel) {
+    int64_t rows = kernel_points(kernel, kernel_axes_of(kernel, AXIS_OUTER));
+    int64_t length = kernel_points(kernel, kernel_axes_of(kernel, AXIS_INNER));
+    source_helper(s, HELPER_PRECEDES);
+    return length <= LONGEST_RANKED_ROW ? write_rank_sort(s, kernel, rows, (int)length)
+                                        : write_network_sort(s, kernel, rows, length);
+}

@@ -1,0 +1,53 @@
+/* Lines, blocks and function headers of CUDA C. */
+#include "codegen/cuda/source.h"
+
+#include <string.h>
+
+enum { INDENT = 4 };
+
+const char *source_format(Source *s, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    const char *string = arena_vprintf(s->ctx->arena, format, arguments);
+    va_end(arguments);
+    return string;
+}
+
+void source_put(Source *s, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    const char *line = arena_vprintf(s->ctx->arena, format, arguments);
+    va_end(arguments);
+    text_printf(&s->text, "%*s%s\n", INDENT * s->depth, "", line);
+    if (*line && line[strlen(line) - 1] == '{')
+        s->depth++;
+}
+
+void source_close(Source *s) {
+    s->depth--;
+    source_put(s, "}");
+}
+
+const char *source_type(DType dtype) {
+    static const char *const names[DT_COUNT] = {
+        [DT_BOOL] = "bool", [DT_U8] = "u8",     [DT_I32] = "int",
+        [DT_I64] = "i64",   [DT_F32] = "float", [DT_F64] = "double",
+    };
+    return names[dtype];
+}
+
+const char *source_param(Source *s, const Kernel *kernel, int param) {
+    const Param *p = &kernel->params.items[param];
+    return source_format(s, "%s%d", !p->is_written ? "in" : p->is_read ? "inout" : "out", param);
+}
+
+void source_open_kernel(Source *s, const Kernel *kernel, int threads) {
+    source_put(s, "extern \"C\" __global__ __launch_bounds__(%d) void %s(", threads, kernel->name);
+    for (int i = 0; i < kernel->params.count; i++) {
+        const Param *param = &kernel->params.items[i];
+        source_put(s, "%*s%s%s *__restrict__ %s%s", INDENT, "", param->is_written ? "" : "const ",
+                   source_type(param->dtype), source_param(s, kernel, i),
+                   i + 1 < kernel->params.count ? "," : ")");
+    }
+    source_put(s, "{");
+}

@@ -1,0 +1,216 @@
+/* Finds NVIDIA's libraries and their symbols, and says what to do when one is missing. */
+#include "runtime/cuda/nvidia.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <link.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define FOLDERS_SETTING "MLOWER_CUDA_LIBRARIES"
+
+typedef struct {
+    const char *name;
+    size_t offset;
+} Symbol;
+
+#define TYPE(...)
+#define CONSTANT(...)
+#define CALL(result, name, suffix, parameters) {#name suffix, offsetof(TABLE, name)},
+
+#define TABLE MlrtCudaDriver
+static const Symbol driver_symbols[] = {
+#include "runtime/cuda/driver.def"
+    {0},
+};
+#undef TABLE
+
+#define TABLE MlrtCublas
+static const Symbol cublas_symbols[] = {
+#include "runtime/cuda/cublas.def"
+    {0},
+};
+#undef TABLE
+
+#define TABLE MlrtNvrtc
+static const Symbol nvrtc_symbols[] = {
+#include "runtime/cuda/nvrtc.def"
+    {0},
+};
+#undef TABLE
+
+static const char *path_of(void *library) {
+    struct link_map *map = NULL;
+    return dlinfo(library, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : "";
+}
+
+/* Gives the first name that the library lacks, or NULL. */
+static const char *bind_symbols(void *library, const Symbol *symbols, void *table) {
+    for (const Symbol *symbol = symbols; symbol->name; symbol++) {
+        void *address = dlsym(library, symbol->name);
+        if (!address)
+            return symbol->name;
+        memcpy((char *)table + symbol->offset, &address, sizeof address);
+    }
+    return NULL;
+}
+
+static void *open_in(const char *folder, size_t folder_length, const char *file) {
+    char path[PATH_MAX];
+    int length = snprintf(path, sizeof path, "%.*s/%s", (int)folder_length, folder, file);
+    return folder_length && length < (int)sizeof path ? dlopen(path, RTLD_NOW) : NULL;
+}
+
+static void *open_in_folders(const char *folders, const char *file) {
+    void *library = NULL;
+    while (!library && *folders) {
+        size_t length = strcspn(folders, ":");
+        library = open_in(folders, length, file);
+        folders += length + (folders[length] == ':');
+    }
+    return library;
+}
+
+static void *open_in_toolkit(const char *root, const char *file) {
+    static const char *const folders[] = {"lib64", "lib"};
+    void *library = NULL;
+    for (size_t i = 0; root && !library && i < sizeof folders / sizeof *folders; i++) {
+        char tail[128];
+        snprintf(tail, sizeof tail, "%s/%s", folders[i], file);
+        library = open_in(root, strlen(root), tail);
+    }
+    return library;
+}
+
+/* `stem` is as "libcublas". A bare `.so` is never opened: it could be any version, or a stub. */
+static void *open_toolkit_library(const char *title, const char *stem, int newest,
+                                  MlrtError *error) {
+    const char *folders = secure_getenv(FOLDERS_SETTING);
+    bool has_folders = folders && *folders;
+    char tried[128] = "";
+    for (int major = newest; major >= MLRT_OLDEST_CUDA; major--) {
+        char file[32];
+        snprintf(file, sizeof file, "%s.so.%d", stem, major);
+        void *library = has_folders ? open_in_folders(folders, file) : dlopen(file, RTLD_NOW);
+        if (!library && !has_folders)
+            library = open_in_toolkit(secure_getenv("CUDA_HOME"), file);
+        if (!library && !has_folders)
+            library = open_in_toolkit("/usr/local/cuda", file);
+        if (library)
+            return library;
+        size_t used = strlen(tried);
+        snprintf(tried + used, sizeof tried - used, "%s%s", used ? " or " : "", file);
+    }
+    mlrt_fail(error,
+              "%s is missing: no %s could be loaded from %s\n"
+              "help: install the CUDA toolkit, or set " FOLDERS_SETTING " to the library's folder",
+              title, tried,
+              has_folders ? folders : "the loader's path, $CUDA_HOME or /usr/local/cuda");
+    return NULL;
+}
+
+static bool bind_toolkit_library(void *library, const Symbol *symbols, void *table,
+                                 MlrtError *error) {
+    const char *missing = bind_symbols(library, symbols, table);
+    if (missing)
+        return mlrt_fail(error, "%s has no `%s`\nhelp: install the CUDA toolkit again",
+                         path_of(library), missing);
+    return true;
+}
+
+bool mlrt_load_cublas(MlrtCublas *cublas, int driver_version, MlrtError *error) {
+    int major = mlrt_cuda_major(driver_version);
+    void *library = open_toolkit_library(
+        "cuBLAS", "libcublas", major < MLRT_NEWEST_CUDA ? major : MLRT_NEWEST_CUDA, error);
+    if (!library)
+        return false;
+    cublas->path = path_of(library);
+    return bind_toolkit_library(library, cublas_symbols, cublas, error);
+}
+
+bool mlrt_load_nvrtc(MlrtNvrtc *nvrtc, MlrtError *error) {
+    void *library = open_toolkit_library("NVRTC", "libnvrtc", MLRT_NEWEST_CUDA, error);
+    if (!library || !bind_toolkit_library(library, nvrtc_symbols, nvrtc, error))
+        return false;
+    int major = 0, minor = 0;
+    nvrtc->nvrtcVersion(&major, &minor);
+    nvrtc->version = 1000 * major + 10 * minor;
+    nvrtc->path = path_of(library);
+
+    /* NVRTC asks the loader for its second half by name alone, and would not find it beside it. */
+    char builtins[64];
+    snprintf(builtins, sizeof builtins, "libnvrtc-builtins.so.%d.%d", major, minor);
+    const char *slash = strrchr(nvrtc->path, '/');
+    if (slash)
+        open_in(nvrtc->path, (size_t)(slash - nvrtc->path), builtins);
+    return true;
+}
+
+static bool start_driver(MlrtCudaDriver *driver, MlrtError *error) {
+    CUresult started = driver->cuInit(0);
+    if (started == CUDA_ERROR_STUB_LIBRARY)
+        return mlrt_fail(error, "the NVIDIA driver is missing: libcuda.so.1 is the toolkit's stub\n"
+                                "help: take the `stubs` folder out of LD_LIBRARY_PATH");
+    if (started != CUDA_ERROR_NO_DEVICE &&
+        !(mlrt_cuda_succeeded(driver, "cuInit", started, error) &&
+          MLRT_CUDA_CALL(driver, error, cuDeviceGetCount, &driver->gpu_count)))
+        return false;
+    if (driver->gpu_count == 0)
+        return mlrt_fail(error, "the CUDA driver finds no GPU\n"
+                                "help: check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or build with "
+                                "`--device cpu`");
+    return true;
+}
+
+bool mlrt_load_cuda_driver(MlrtCudaDriver *driver, MlrtError *error) {
+    *driver = (MlrtCudaDriver){0};
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!library)
+        return mlrt_fail(error,
+                         "the NVIDIA driver for CUDA is missing: %s\n"
+                         "help: install it (a container needs `--gpus all`), or build with "
+                         "`--device cpu`",
+                         dlerror());
+    const char *missing = bind_symbols(library, driver_symbols, driver);
+    if (!missing && !start_driver(driver, error))
+        return false;
+    if (!missing && !MLRT_CUDA_CALL(driver, error, cuDriverGetVersion, &driver->version))
+        return false;
+    if (mlrt_cuda_major(driver->version) < MLRT_OLDEST_CUDA)
+        return mlrt_fail(error,
+                         "the NVIDIA driver is too old: it does not run CUDA %d\n"
+                         "help: update the driver",
+                         MLRT_OLDEST_CUDA);
+    return true;
+}
+
+bool mlrt_cuda_succeeded(const MlrtCudaDriver *driver, const char *call, CUresult result,
+                         MlrtError *error) {
+    if (result == CUDA_SUCCESS)
+        return true;
+    const char *name = NULL, *words = NULL;
+    driver->cuGetErrorName(result, &name);
+    driver->cuGetErrorString(result, &words);
+    const char *help = result == CUDA_ERROR_OUT_OF_MEMORY
+                           ? "\nhelp: stop other programs that use the GPU (see `nvidia-smi`)"
+                           : "";
+    return mlrt_fail(error, "%s failed: %s (%s, %d)%s", call, words ? words : "unknown error",
+                     name ? name : "no name", result, help);
+}
+
+bool mlrt_query_gpu(const MlrtCudaDriver *driver, int number, MlrtGpuFacts *facts,
+                    MlrtError *error) {
+    int major = 0, minor = 0;
+    bool known =
+        MLRT_CUDA_CALL(driver, error, cuDeviceGet, &facts->handle, number) &&
+        MLRT_CUDA_CALL(driver, error, cuDeviceGetName, facts->name, sizeof facts->name,
+                       facts->handle) &&
+        MLRT_CUDA_CALL(driver, error, cuDeviceTotalMem, &facts->total_bytes, facts->handle) &&
+        MLRT_CUDA_CALL(driver, error, cuDeviceGetAttribute, &major,
+                       CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, facts->handle) &&
+        MLRT_CUDA_CALL(driver, error, cuDeviceGetAttribute, &minor,
+                       CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, facts->handle);
+    facts->architecture = 10 * major + minor;
+    return known;
+}
