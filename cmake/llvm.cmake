@@ -23,7 +23,17 @@ endif()
 message(STATUS "LLVM ${MLOWER_LLVM_VERSION}: ${MLOWER_LLVM_CONFIG}")
 
 llvm_config(llvm_headers --includedir)
-llvm_config(llvm_libraries --link-shared --libfiles)
+if(MLOWER_STATIC)
+  llvm_config(llvm_folder --libdir)
+  llvm_config(llvm_archives --link-static --libnames core analysis passes native)
+  separate_arguments(llvm_libraries UNIX_COMMAND "${llvm_archives}")
+  list(TRANSFORM llvm_libraries PREPEND ${llvm_folder}/)
+  # Of the libraries that LLVM was built with, these are the ones that its code generator uses.
+  list(APPEND llvm_libraries -l:libzstd.a -l:libz.a -l:libtinfo.a -l:libstdc++.a m
+                             -static-libgcc -Wl,--gc-sections)
+else()
+  llvm_config(llvm_libraries --link-shared --libfiles)
+endif()
 
 add_library(mlower_llvm INTERFACE)
 target_include_directories(mlower_llvm SYSTEM INTERFACE ${llvm_headers})

@@ -1,0 +1,15 @@
+# find_package(mlower): the compiler as mlower::mlower, and the functions of mlower-functions.cmake.
+
+if(CMAKE_VERSION VERSION_LESS 3.20)
+  set(mlower_FOUND FALSE)
+  set(mlower_NOT_FOUND_MESSAGE "mlower needs CMake 3.20 or later")
+  return()
+endif()
+
+if(NOT TARGET mlower::mlower)
+  get_filename_component(mlower_EXECUTABLE "${CMAKE_CURRENT_LIST_DIR}/../../../bin/mlower" ABSOLUTE)
+  add_executable(mlower::mlower IMPORTED)
+  set_target_properties(mlower::mlower PROPERTIES IMPORTED_LOCATION "${mlower_EXECUTABLE}")
+endif()
+
+include("${CMAKE_CURRENT_LIST_DIR}/mlower-functions.cmake")

@@ -1,0 +1,88 @@
+"""Whole models against PyTorch: outputs, gradients, and weights after training."""
+
+import json
+
+import pytest
+from reference import load
+from safetensors.torch import load_file
+from support import DATA, MODELS, WORKLOADS, Case, build, run
+
+pytestmark = pytest.mark.numeric
+
+
+def without_dropout(name, **consts):
+    doc = load(MODELS / f"{name}.json", **consts)
+    if "dropout" in doc["consts"]:
+        doc["consts"]["dropout"] = 0
+    return doc
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in MODELS.glob("*.json")))
+def test_model(name, tmp_path):
+    case = Case(without_dropout(name), tmp_path)
+    case.check_outputs()
+    case.check_gradients()
+    case.check_training()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_model_at_race_size(name, tmp_path):
+    model, sizes = WORKLOADS[name]
+    case = Case(without_dropout(model, **sizes["cpu"]), tmp_path)
+    case.check_outputs()
+    # Among millions of ReLU inputs, rounding carries a few across zero.
+    has_relu = model not in ("gpt", "word_lm", "step_heads")
+    case.check_gradients(tolerance=2e-2 if has_relu else 1e-4)
+
+
+OPTIMIZERS = {
+    "sgd": {"type": "SGD", "lr": 0.1},
+    "momentum": {"type": "SGD", "lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1},
+    "adam": {"type": "Adam", "lr": 0.01, "betas": [0.8, 0.9], "eps": 1e-3, "weight_decay": 0.1},
+    "amsgrad": {"type": "AdamW", "lr": 0.01, "betas": [0.5, 0.5], "amsgrad": True, "weight_decay": 0.5},
+    "rmsprop": {"type": "RMSprop", "lr": 0.001, "momentum": 0.5, "centered": True},
+    "adagrad": {"type": "Adagrad", "lr": 0.01, "lr_decay": 0.1, "initial_accumulator_value": 0.1},
+    "adadelta": {"type": "Adadelta", "lr": 1.0, "rho": 0.8},
+    "schedule": {"type": "SGD", "lr": "0.2 * 0.5 ** (step // 2) if step > 0 else 0.01"},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", ["default", "foreach"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizer(name, kind, tmp_path):
+    doc = load(MODELS / "step_heads.json", batch=5, steps=2, features=9, width=3)
+    doc["optimizers"] = [OPTIMIZERS[name] | ({"foreach": True} if kind == "foreach" else {})]
+    Case(doc, tmp_path).check_training(steps=6)
+
+
+def test_frozen_backbone_with_one_live_layer(tmp_path):
+    doc = load(MODELS / "resnet.json")
+    doc["modules"]["ResNet"]["layers"]["blocks"] |= {"requires_grad": False, "training": False}
+    doc["modules"]["Residual"]["layers"]["second"]["requires_grad"] = True
+    Case(doc, tmp_path).check_training()
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+@pytest.mark.parametrize("name", ["gpt", "resnet", "word_lm"])
+def test_low_precision(name, precision, tmp_path):
+    doc = without_dropout(name, **({"width": 64, "heads": 2} if name == "gpt" else {}))
+    # In bf16, so many ReLU inputs cross zero that PyTorch's own gradients are up to 43% off.
+    doc = json.loads(json.dumps(doc).replace("F.relu", "F.silu"))
+    case = Case(doc, tmp_path, flags=["--precision", precision])
+    # About twice the worst error of PyTorch's autocast, over parameters and seeds.
+    case.check_gradients(tolerance=0.12 if name == "resnet" else 0.02)
+
+
+@pytest.mark.quick
+def test_learns_handwritten_digits(tmp_path):
+    binary, weights = build(load(MODELS / "digits.json"), tmp_path), tmp_path / "w.safetensors"
+    train, test = DATA / "digits-train.safetensors", DATA / "digits-test.safetensors"
+    run(binary, "train", "--data", train, "--epochs", 30, "--shuffle", "--save", weights)
+    run(
+        binary, "infer", "--data", test, "--weights", weights, "--out", tmp_path / "out.safetensors"
+    )
+    right = load_file(tmp_path / "out.safetensors")["logits"].argmax(1) == load_file(test)["label"]
+    assert right.float().mean() > 0.88
+    report = json.loads(run(binary, "eval", "--data", test, "--weights", weights, "--json").stdout)
+    assert report["accuracy"] == pytest.approx(right[:250].float().mean().item(), abs=1e-5)
