@@ -2,7 +2,7 @@ find_package(Threads REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.c cpu/*.c cuda/*.c)
 add_library(mlower_codegen STATIC ${sources})
-target_link_libraries(mlower_codegen PUBLIC mlower_ir mlower_llvm Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(mlower_codegen PUBLIC mlower_ir mlower_runtime mlower_llvm Threads::Threads ${CMAKE_DL_LIBS})
 
 # link.c holds the runtime's archive. OBJECT_DEPENDS takes no generator expression, hence the copy.
 set(archive ${CMAKE_CURRENT_BINARY_DIR}/runtime.a)

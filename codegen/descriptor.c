@@ -273,6 +273,7 @@ static LLVMValueRef describe_gpu_images(Module *m, const CudaCode *cuda) {
         MlrtGpuImage *entry = (MlrtGpuImage *)record.items + i;
         *entry = (MlrtGpuImage){.architecture = image->architecture,
                                 .is_ptx = image->is_ptx,
+                                .cuda_version = image->cuda_version,
                                 .bytes = (int64_t)image->bytes.length};
         point(&record, &entry->data, text_blob(m, "gpu_image", i, &image->bytes));
     }

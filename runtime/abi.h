@@ -143,6 +143,9 @@ typedef struct {
     MlrtMatrix a, b, c;
 } MlrtGemm;
 
+/* Their addresses fill the 4 KiB that every driver takes. */
+enum { MLRT_MOST_GPU_ARGUMENTS = 512 };
+
 typedef struct {
     const char *name; /* in the images; NULL for a product */
     int64_t blocks, threads;

@@ -51,6 +51,8 @@ static MlrtGpuKernel write_kernel(Source *s, const Kernel *kernel, Precision pre
         print_gemm(kernel, &gemm, &s->text);
         return (MlrtGpuKernel){.gemm = gemm};
     }
+    if (kernel->params.count > MLRT_MOST_GPU_ARGUMENTS)
+        internal_error(s->ctx, "%s has %d parameters", kernel->name, kernel->params.count);
     write_domain(s, kernel);
     Grid grid =
         kernel->kind == KERNEL_SORT ? write_sort_kernel(s, kernel) : write_loop_kernel(s, kernel);

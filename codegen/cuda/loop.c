@@ -42,7 +42,8 @@ static void write_summary(const KernelWriter *w) {
                w->plan.keeps_any ? ", kept in registers between passes" : "");
 }
 
-/* Declares `row`, and `lane` where a row has several. Threads past the end leave, or lack `live`. */
+/* Declares `row`, and `lane` where a row has several. Threads past the end leave, or lack `live`.
+ */
 static void write_thread_place(KernelWriter *w) {
     Source *s = w->source;
     const Mapping *m = &w->mapping;
@@ -112,9 +113,8 @@ static void declare_pass_results(const KernelWriter *w, int pass) {
         if (is_computed && w->plan.is_kept[id])
             source_put(s, "%s %s[%" PRId64 "]%s;", source_type(expr->dtype), expr_variable(w, id),
                        m->steps,
-                       differs_among_neighbours(w, expr->axes)
-                           ? source_format(s, "[%d]", m->width)
-                           : "");
+                       differs_among_neighbours(w, expr->axes) ? source_format(s, "[%d]", m->width)
+                                                               : "");
     }
 }
 
@@ -123,8 +123,8 @@ static const char *open_column_loop(const KernelWriter *w) {
     Source *s = w->source;
     const Mapping *m = &w->mapping;
     const char *type = index_type(w);
-    const char *inside = source_format(s, "%scolumn < %" PRId64, w->guard ? "live && " : "",
-                                       m->columns);
+    const char *inside =
+        source_format(s, "%scolumn < %" PRId64, w->guard ? "live && " : "", m->columns);
     int stride = lanes_cooperate(m) ? m->lanes * m->width : m->width;
     const char *first = !lanes_cooperate(m) ? "0"
                         : m->width > 1      ? source_format(s, "lane * %d", m->width)

@@ -104,7 +104,8 @@ static void *compile(void *argument) {
      */
     const char *options[8] = {target, "--fmad=false", "--std=c++17", "--disable-warnings"};
     int count = 4;
-    /* This lets NVIDIA's tools name a line, and keeps the PTX in the cubin. The code is the same. */
+    /* This lets NVIDIA's tools name a line, and keeps the PTX in the cubin. The code is the same.
+     */
     if (job->wants_cubin)
         options[count++] = "-lineinfo";
     if (nvrtc->version >= 12040)

@@ -231,9 +231,9 @@ static void write_folds(const KernelWriter *w, int pass) {
         if (!is_folded_in(expr, pass))
             continue;
         const char *total = expr_variable(w, id);
-        source_put(w->source, "%s = %s;", total,
-                   scalar_fold(w->source, expr->fold, expr->dtype, total,
-                               value_text(w, expr->args[0])));
+        source_put(
+            w->source, "%s = %s;", total,
+            scalar_fold(w->source, expr->fold, expr->dtype, total, value_text(w, expr->args[0])));
     }
 }
 

@@ -3,18 +3,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
-/* The shortest decimal that reads back as this float. */
-static const char *float_digits(Source *s, float number) {
-    int precision = 6;
-    const char *digits;
-    do
-        digits = source_format(s, "%.*g", precision++, number);
-    while (strtof(digits, NULL) != number);
-    return source_format(s, "%s%sf", digits, strpbrk(digits, ".e") ? "" : ".0");
-}
 
 static const char *real_constant(Source *s, DType dtype, double number) {
     if (!isfinite(number)) {
@@ -22,10 +10,12 @@ static const char *real_constant(Source *s, DType dtype, double number) {
         return dtype == DT_F32 ? name : source_format(s, "double(%s)", name);
     }
     Text digits = {.arena = s->ctx->arena};
-    if (dtype == DT_F32)
-        text_append(&digits, float_digits(s, (float)number));
-    else
+    if (dtype == DT_F32) {
+        text_append_float(&digits, (float)number);
+        text_append(&digits, "f");
+    } else {
         text_append_double(&digits, number);
+    }
     return signbit(number) ? source_format(s, "(%s)", digits.data) : digits.data;
 }
 
@@ -48,7 +38,7 @@ const char *scalar_constant(Source *s, DType dtype, Scalar scalar) {
 
 typedef struct {
     Source *source;
-    DType dtype; /* of the operands */
+    DType dtype;       /* of the operands */
     const char *x, *y; /* y is NULL for one operand */
 } Operands;
 
@@ -93,7 +83,8 @@ static const char *cast(const Operands *o, DType result) {
 
 const char *scalar_operation(Source *s, Op op, DType result, DType operand,
                              const char *const *args) {
-    const Operands *o = &(Operands){s, operand, args[0], op_info(op)->operands > 1 ? args[1] : NULL};
+    const Operands *o =
+        &(Operands){s, operand, args[0], op_info(op)->operands > 1 ? args[1] : NULL};
     bool is_float = dtype_is_float(operand);
     switch (op) {
     case OP_SQRT:

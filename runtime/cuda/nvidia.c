@@ -192,9 +192,7 @@ bool mlrt_cuda_succeeded(const MlrtCudaDriver *driver, const char *call, CUresul
     const char *name = NULL, *words = NULL;
     driver->cuGetErrorName(result, &name);
     driver->cuGetErrorString(result, &words);
-    const char *help = result == CUDA_ERROR_OUT_OF_MEMORY
-                           ? "\nhelp: stop other programs that use the GPU (see `nvidia-smi`)"
-                           : "";
+    const char *help = result == CUDA_ERROR_OUT_OF_MEMORY ? MLRT_BUSY_GPU_HELP : "";
     return mlrt_fail(error, "%s failed: %s (%s, %d)%s", call, words ? words : "unknown error",
                      name ? name : "no name", result, help);
 }

@@ -62,6 +62,8 @@ bool mlrt_load_cuda_driver(MlrtCudaDriver *driver, MlrtError *error);
 bool mlrt_load_cublas(MlrtCublas *cublas, int driver_version, MlrtError *error);
 bool mlrt_load_nvrtc(MlrtNvrtc *nvrtc, MlrtError *error);
 
+#define MLRT_BUSY_GPU_HELP "\nhelp: stop other programs that use the GPU (see `nvidia-smi`)"
+
 /* Whether `result` is a success. If not, fails with the call's name and the driver's own words. */
 bool mlrt_cuda_succeeded(const MlrtCudaDriver *driver, const char *call, CUresult result,
                          MlrtError *error);

@@ -1,0 +1,252 @@
+/* The engine's table of GPU calls, over the CUDA driver: opening, memory, copies and waits. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/cuda/queue.h"
+
+/* The next device after `device` that the model uses, or 0. */
+static int64_t next_gpu(const MlrtGpu *gpu, int64_t device) {
+    while (++device < MLRT_MAX_DEVICES)
+        if (gpu->model->devices[device].is_used)
+            return device;
+    return 0;
+}
+
+#define EACH_GPU(device, gpu)                                                                      \
+    for (int64_t(device) = next_gpu(gpu, MLRT_CPU); (device); (device) = next_gpu(gpu, device))
+
+static bool has_products(const MlrtModel *model) {
+    for (int64_t i = 0; i < model->gpu_kernel_count; i++)
+        if (model->gpu_kernels[i].gemm.batch)
+            return true;
+    return false;
+}
+
+static bool load_libraries(MlrtGpu *gpu) {
+    if (!mlrt_load_cuda_driver(&gpu->driver, gpu->error))
+        return false;
+    int count = gpu->driver.gpu_count;
+    int64_t absent = next_gpu(gpu, count);
+    if (absent)
+        return mlrt_fail(gpu->error,
+                         "the model uses cuda:%d, but the driver finds only %d GPU%s\n"
+                         "help: check CUDA_VISIBLE_DEVICES, or change `--device` and the "
+                         "description's `device` keys",
+                         (int)absent - 1, count, count == 1 ? "" : "s");
+    return !has_products(gpu->model) ||
+           mlrt_load_cublas(&gpu->cublas, gpu->driver.version, gpu->error);
+}
+
+static void open_queue(MlrtGpu *gpu, int64_t device) {
+    MlrtQueue *queue = &gpu->queues[device];
+    queue->number = (int)device - 1;
+    if (gpu->error->failed ||
+        !mlrt_query_gpu(&gpu->driver, queue->number, &queue->facts, gpu->error) ||
+        !MLRT_CUDA(gpu, cuDevicePrimaryCtxRetain, &queue->context, queue->facts.handle))
+        return;
+    mlrt_enter(gpu, device);
+    MLRT_CUDA(gpu, cuStreamCreate, &queue->stream, CU_STREAM_NON_BLOCKING);
+    MLRT_CUDA(gpu, cuStreamCreate, &queue->ahead_stream, CU_STREAM_NON_BLOCKING);
+    MLRT_CUDA(gpu, cuEventCreate, &queue->handoff, CU_EVENT_DISABLE_TIMING);
+    for (int slot = 0; slot < MLRT_SLOTS; slot++)
+        MLRT_CUDA(gpu, cuEventCreate, &queue->marks[slot], CU_EVENT_DISABLE_TIMING);
+    mlrt_open_kernels(gpu);
+    mlrt_open_staging(gpu);
+    if (has_products(gpu->model))
+        mlrt_open_products(gpu);
+    mlrt_leave(gpu);
+}
+
+/* Memory must not be given back under running work, whatever has failed. */
+static void drain_queues(MlrtGpu *gpu) {
+    EACH_GPU (device, gpu) {
+        if (!gpu->queues[device].ahead_stream)
+            continue;
+        MlrtQueue *queue = mlrt_enter(gpu, device);
+        gpu->driver.cuStreamSynchronize(queue->ahead_stream);
+        gpu->driver.cuStreamSynchronize(queue->stream);
+        mlrt_leave(gpu);
+    }
+}
+
+static void close_queue(MlrtGpu *gpu, int64_t device) {
+    const MlrtCudaDriver *driver = &gpu->driver;
+    MlrtQueue *queue = mlrt_enter(gpu, device);
+    mlrt_close_kernels(gpu);
+    mlrt_close_products(gpu);
+    mlrt_close_staging(gpu);
+    for (int slot = 0; slot < MLRT_SLOTS; slot++)
+        if (queue->marks[slot])
+            driver->cuEventDestroy(queue->marks[slot]);
+    if (queue->handoff)
+        driver->cuEventDestroy(queue->handoff);
+    if (queue->ahead_stream)
+        driver->cuStreamDestroy(queue->ahead_stream);
+    if (queue->stream)
+        driver->cuStreamDestroy(queue->stream);
+    mlrt_leave(gpu);
+    driver->cuDevicePrimaryCtxRelease(queue->facts.handle);
+}
+
+static void close_gpus(MlrtGpu *gpu) {
+    if (!gpu)
+        return;
+    drain_queues(gpu);
+    EACH_GPU (device, gpu)
+        if (gpu->queues[device].context)
+            close_queue(gpu, device);
+    free(gpu);
+}
+
+static MlrtGpu *open_gpus(const MlrtModel *model, MlrtError *error) {
+    MlrtGpu *gpu = calloc(1, sizeof *gpu);
+    if (!gpu) {
+        mlrt_fail(error, "out of memory");
+        return NULL;
+    }
+    const char *graphs = secure_getenv("MLOWER_CUDA_GRAPHS");
+    gpu->model = model;
+    gpu->error = error;
+    gpu->uses_graphs = !graphs || strcmp(graphs, "0") != 0;
+    if (load_libraries(gpu))
+        EACH_GPU (device, gpu)
+            open_queue(gpu, device);
+    if (!error->failed)
+        return gpu;
+    close_gpus(gpu);
+    return NULL;
+}
+
+static char *allocate(MlrtGpu *gpu, int64_t device, int64_t bytes) {
+    mlrt_enter(gpu, device);
+    char *memory = mlrt_allocate_on_gpu(gpu, bytes);
+    mlrt_leave(gpu);
+    return memory;
+}
+
+static void release(MlrtGpu *gpu, int64_t device, char *memory) {
+    if (!memory)
+        return;
+    drain_queues(gpu);
+    mlrt_enter(gpu, device);
+    gpu->driver.cuMemFree(mlrt_device_pointer(memory));
+    mlrt_leave(gpu);
+}
+
+static int64_t free_bytes(MlrtGpu *gpu, int64_t device) {
+    size_t available = 0, total = 0;
+    mlrt_enter(gpu, device);
+    MLRT_CUDA(gpu, cuMemGetInfo, &available, &total);
+    mlrt_leave(gpu);
+    return (int64_t)available;
+}
+
+static char *allocate_pinned(MlrtGpu *gpu, int64_t bytes) {
+    void *memory = NULL;
+    mlrt_enter(gpu, next_gpu(gpu, MLRT_CPU));
+    MLRT_CUDA(gpu, cuMemHostAlloc, &memory, (size_t)bytes, CU_MEMHOSTALLOC_PORTABLE);
+    mlrt_leave(gpu);
+    return memory;
+}
+
+static void release_pinned(MlrtGpu *gpu, char *memory) {
+    if (!memory)
+        return;
+    drain_queues(gpu);
+    mlrt_enter(gpu, next_gpu(gpu, MLRT_CPU));
+    gpu->driver.cuMemFreeHost(memory);
+    mlrt_leave(gpu);
+}
+
+static void clear(MlrtGpu *gpu, int64_t device, char *to, int64_t bytes) {
+    MlrtQueue *queue = mlrt_enter(gpu, device);
+    MLRT_CUDA(gpu, cuMemsetD8Async, mlrt_device_pointer(to), 0, (size_t)bytes, queue->stream);
+    mlrt_leave(gpu);
+}
+
+static void move(MlrtGpu *gpu, int64_t device, char *to, const char *from, int64_t bytes) {
+    MlrtQueue *queue = mlrt_enter(gpu, device);
+    MLRT_CUDA(gpu, cuMemcpyDtoDAsync, mlrt_device_pointer(to), mlrt_device_pointer(from),
+              (size_t)bytes, queue->stream);
+    mlrt_leave(gpu);
+}
+
+static void upload(MlrtGpu *gpu, int64_t device, char *to, const char *pinned, int64_t bytes) {
+    MlrtQueue *queue = mlrt_enter(gpu, device);
+    MLRT_CUDA(gpu, cuMemcpyHtoDAsync, mlrt_device_pointer(to), pinned, (size_t)bytes,
+              queue->stream);
+    mlrt_leave(gpu);
+}
+
+static void download(MlrtGpu *gpu, int64_t device, char *pinned, const char *from, int64_t bytes) {
+    MlrtQueue *queue = mlrt_enter(gpu, device);
+    MLRT_CUDA(gpu, cuMemcpyDtoHAsync, pinned, mlrt_device_pointer(from), (size_t)bytes,
+              queue->stream);
+    mlrt_leave(gpu);
+}
+
+static void upload_ahead(MlrtGpu *gpu, int64_t device, char *to, const char *pinned,
+                         int64_t bytes) {
+    MlrtQueue *queue = mlrt_enter(gpu, device);
+    MLRT_CUDA(gpu, cuMemcpyHtoDAsync, mlrt_device_pointer(to), pinned, (size_t)bytes,
+              queue->ahead_stream);
+    MLRT_CUDA(gpu, cuEventRecord, queue->handoff, queue->ahead_stream);
+    MLRT_CUDA(gpu, cuStreamWaitEvent, queue->stream, queue->handoff, 0);
+    mlrt_leave(gpu);
+}
+
+static void finish(MlrtGpu *gpu, int64_t device) {
+    MlrtQueue *queue = mlrt_enter(gpu, device);
+    MLRT_CUDA(gpu, cuStreamSynchronize, queue->stream);
+    mlrt_leave(gpu);
+}
+
+static void write_memory(MlrtGpu *gpu, int64_t device, char *to, const void *host, int64_t bytes) {
+    upload(gpu, device, to, host, bytes);
+    finish(gpu, device);
+}
+
+static void read_memory(MlrtGpu *gpu, int64_t device, void *host, const char *from, int64_t bytes) {
+    download(gpu, device, host, from, bytes);
+    finish(gpu, device);
+}
+
+static void mark(MlrtGpu *gpu, int slot) {
+    EACH_GPU (device, gpu) {
+        MlrtQueue *queue = mlrt_enter(gpu, device);
+        MLRT_CUDA(gpu, cuEventRecord, queue->marks[slot], queue->stream);
+        mlrt_leave(gpu);
+    }
+}
+
+static void wait_for_mark(MlrtGpu *gpu, int slot) {
+    EACH_GPU (device, gpu) {
+        MlrtQueue *queue = mlrt_enter(gpu, device);
+        MLRT_CUDA(gpu, cuEventSynchronize, queue->marks[slot]);
+        mlrt_leave(gpu);
+    }
+}
+
+static void profile(MlrtGpu *gpu, double *seconds) {
+    gpu->seconds = seconds;
+}
+
+const MlrtGpuBackend mlrt_cuda_backend = {
+    .open = open_gpus,
+    .close = close_gpus,
+    .allocate = allocate,
+    .release = release,
+    .free_bytes = free_bytes,
+    .allocate_pinned = allocate_pinned,
+    .release_pinned = release_pinned,
+    .clear = clear,
+    .move = move,
+    .upload = upload,
+    .download = download,
+    .upload_ahead = upload_ahead,
+    .write = write_memory,
+    .read = read_memory,
+    .mark = mark,
+    .wait = wait_for_mark,
+    .profile = profile,
+};

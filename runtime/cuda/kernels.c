@@ -1,0 +1,157 @@
+/* Loads a model's kernels onto a GPU, launches them, and replays each stretch as a graph. */
+#include <stdlib.h>
+
+#include "runtime/cuda/queue.h"
+
+/* Another thread's wait for the whole GPU can spoil a capture, so it is tried more than once. */
+enum { CAPTURE_ATTEMPTS = 3 };
+
+/* A cubin for X.y runs on X.z from z = y on. PTX runs on any GPU that is not older. */
+static bool image_runs_on(const MlrtGpuImage *image, int architecture) {
+    return image->architecture <= architecture &&
+           (image->is_ptx || image->architecture / 10 == architecture / 10);
+}
+
+/* The newest cubin that runs, else the PTX, else NULL. */
+static const MlrtGpuImage *choose_image(const MlrtModel *model, int architecture) {
+    const MlrtGpuImage *cubin = NULL, *ptx = NULL;
+    for (int64_t i = 0; i < model->gpu_image_count; i++) {
+        const MlrtGpuImage *image = &model->gpu_images[i];
+        const MlrtGpuImage **best = image->is_ptx ? &ptx : &cubin;
+        if (image_runs_on(image, architecture) &&
+            (!*best || image->architecture > (*best)->architecture))
+            *best = image;
+    }
+    return cubin ? cubin : ptx;
+}
+
+/* A driver runs the cubins of its whole major version, but no PTX that is newer than itself. */
+static bool check_image(MlrtGpu *gpu, const MlrtGpuImage *image) {
+    const MlrtQueue *queue = gpu->current;
+    int architecture = queue->facts.architecture, driver = gpu->driver.version;
+    int64_t compiler = gpu->model->gpu_images[0].cuda_version;
+    if (mlrt_cuda_major(driver) < mlrt_cuda_major(compiler))
+        return mlrt_fail(gpu->error,
+                         "the NVIDIA driver is too old: it runs CUDA %d.%d, and the model was "
+                         "built with CUDA %d.%d\n"
+                         "help: update the driver, or build with the NVRTC of CUDA %d",
+                         mlrt_cuda_major(driver), mlrt_cuda_minor(driver),
+                         mlrt_cuda_major(compiler), mlrt_cuda_minor(compiler),
+                         mlrt_cuda_major(driver));
+    if (image && (!image->is_ptx || driver >= compiler))
+        return true;
+    return mlrt_fail(gpu->error,
+                     "the model was not built for cuda:%d (%s, sm_%d)%s\n"
+                     "help: build with `--arch sm_%d`",
+                     queue->number, queue->facts.name, architecture,
+                     image ? ", and the driver is too old to compile its PTX" : "", architecture);
+}
+
+void mlrt_open_kernels(MlrtGpu *gpu) {
+    const MlrtModel *model = gpu->model;
+    MlrtQueue *queue = gpu->current;
+    const MlrtGpuImage *image = choose_image(model, queue->facts.architecture);
+    if (model->gpu_image_count == 0 || !check_image(gpu, image) ||
+        !MLRT_CUDA(gpu, cuModuleLoadData, &queue->module, image->data))
+        return;
+    queue->functions = calloc((size_t)model->gpu_kernel_count, sizeof *queue->functions);
+    if (!queue->functions)
+        mlrt_fail(gpu->error, "out of memory");
+    for (int64_t i = 0; i < model->gpu_kernel_count; i++)
+        if (model->gpu_kernels[i].name)
+            MLRT_CUDA(gpu, cuModuleGetFunction, &queue->functions[i], queue->module,
+                      model->gpu_kernels[i].name);
+}
+
+void mlrt_close_kernels(MlrtGpu *gpu) {
+    MlrtQueue *queue = gpu->current;
+    for (int i = 0; i < queue->stretch_count; i++)
+        if (queue->stretches[i].graph)
+            gpu->driver.cuGraphExecDestroy(queue->stretches[i].graph);
+    if (queue->module)
+        gpu->driver.cuModuleUnload(queue->module);
+    free(queue->stretches);
+    free(queue->functions);
+}
+
+static void queue_kernel(MlrtGpu *gpu, int64_t index, void *const *args, int64_t arg_count) {
+    const MlrtGpuKernel *kernel = &gpu->model->gpu_kernels[index];
+    void *places[MLRT_MOST_GPU_ARGUMENTS];
+    for (int64_t i = 0; i < arg_count; i++)
+        places[i] = (void *)&args[i];
+    MLRT_CUDA(gpu, cuLaunchKernel, gpu->current->functions[index], (unsigned)kernel->blocks, 1, 1,
+              (unsigned)kernel->threads, 1, 1, 0, gpu->current->stream, places, NULL);
+}
+
+void mlrt_gpu_launch(MlrtFrame *frame, int64_t launch, int64_t kernel, void *const *args,
+                     int64_t arg_count) {
+    MlrtGpu *gpu = frame->gpu;
+    double start = mlrt_start_timing(gpu);
+    if (gpu->model->gpu_kernels[kernel].name)
+        queue_kernel(gpu, kernel, args, arg_count);
+    else
+        mlrt_queue_product(gpu, &gpu->model->gpu_kernels[kernel].gemm, args);
+    mlrt_stop_timing(gpu, launch, start);
+}
+
+/* NULL if there is no memory for a new one: the stretch then goes without a graph. */
+static MlrtStretch *find_stretch(MlrtQueue *queue, MlrtDriver body) {
+    for (int i = 0; i < queue->stretch_count; i++)
+        if (queue->stretches[i].body == body)
+            return &queue->stretches[i];
+    MlrtStretch *grown = realloc(queue->stretches, sizeof *grown * (queue->stretch_count + 1));
+    if (!grown)
+        return NULL;
+    queue->stretches = grown;
+    grown[queue->stretch_count] = (MlrtStretch){.body = body};
+    return &grown[queue->stretch_count++];
+}
+
+/* Captured work does not run. So a failure here is dropped, and the plain launches will tell. */
+static CUgraphExec capture(MlrtFrame *frame, MlrtDriver body) {
+    MlrtGpu *gpu = frame->gpu;
+    CUstream stream = gpu->current->stream;
+    MlrtError dropped = {0}, *error = gpu->error;
+    CUgraph graph = NULL;
+    CUgraphExec executable = NULL;
+    gpu->error = &dropped;
+    if (MLRT_CUDA(gpu, cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)) {
+        body(frame);
+        MLRT_CUDA_CALL(&gpu->driver, &dropped, cuStreamEndCapture, stream, &graph);
+    }
+    bool is_made = MLRT_CUDA(gpu, cuGraphInstantiate, &executable, graph, 0);
+    if (graph)
+        gpu->driver.cuGraphDestroy(graph);
+    gpu->error = error;
+    return is_made ? executable : NULL;
+}
+
+/*
+ * A stretch's first run is plain launches, and counts like any other. That lets cuBLAS load its
+ * code outside a capture, and spares a graph for what runs only once.
+ */
+static CUgraphExec graph_for(MlrtFrame *frame, MlrtDriver body) {
+    MlrtGpu *gpu = frame->gpu;
+    if (!gpu->uses_graphs || gpu->seconds || gpu->error->failed)
+        return NULL;
+    MlrtStretch *stretch = find_stretch(gpu->current, body);
+    if (!stretch)
+        return NULL;
+    if (!stretch->graph) {
+        int64_t earlier_runs = stretch->runs++;
+        if (earlier_runs >= 1 && earlier_runs <= CAPTURE_ATTEMPTS)
+            stretch->graph = capture(frame, body);
+    }
+    return stretch->graph;
+}
+
+void mlrt_gpu_stretch(MlrtFrame *frame, int64_t device, MlrtDriver body) {
+    MlrtGpu *gpu = frame->gpu;
+    MlrtQueue *queue = mlrt_enter(gpu, device);
+    CUgraphExec graph = graph_for(frame, body);
+    if (graph)
+        MLRT_CUDA(gpu, cuGraphLaunch, graph, queue->stream);
+    else
+        body(frame);
+    mlrt_leave(gpu);
+}

@@ -1,0 +1,57 @@
+/* What all parts of the CUDA back end share: the current context, memory, and the profile's clock.
+ */
+#include "runtime/cuda/queue.h"
+
+#include <time.h>
+
+MlrtQueue *mlrt_enter(MlrtGpu *gpu, int64_t device) {
+    MlrtQueue *queue = gpu->current = &gpu->queues[device];
+    MLRT_CUDA_CALL(&gpu->driver, gpu->error, cuCtxGetCurrent, &gpu->callers_context);
+    MLRT_CUDA_CALL(&gpu->driver, gpu->error, cuCtxSetCurrent, queue->context);
+    return queue;
+}
+
+void mlrt_leave(MlrtGpu *gpu) {
+    MLRT_CUDA_CALL(&gpu->driver, gpu->error, cuCtxSetCurrent, gpu->callers_context);
+    gpu->current = NULL;
+}
+
+static double mebibytes(double bytes) {
+    return bytes / (1 << 20);
+}
+
+static void report_full_gpu(MlrtGpu *gpu, int64_t bytes) {
+    size_t free_bytes = 0, total_bytes = 0;
+    gpu->driver.cuMemGetInfo(&free_bytes, &total_bytes);
+    mlrt_fail(gpu->error,
+              "cuda:%d (%s) is out of memory: %.1f MiB more are needed, and %.1f of %.1f MiB are "
+              "free\n"
+              "help: build with a smaller batch (`--set`), or stop other programs that use the "
+              "GPU; `info` shows the planned bytes",
+              gpu->current->number, gpu->current->facts.name, mebibytes((double)bytes),
+              mebibytes((double)free_bytes), mebibytes((double)total_bytes));
+}
+
+char *mlrt_allocate_on_gpu(MlrtGpu *gpu, int64_t bytes) {
+    if (gpu->error->failed)
+        return NULL;
+    CUdeviceptr memory = 0;
+    CUresult result = gpu->driver.cuMemAlloc(&memory, (size_t)bytes);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY)
+        report_full_gpu(gpu, bytes);
+    bool has_memory = mlrt_cuda_succeeded(&gpu->driver, "cuMemAlloc", result, gpu->error);
+    return has_memory ? (char *)(uintptr_t)memory : NULL;
+}
+
+double mlrt_start_timing(MlrtGpu *gpu) {
+    if (!gpu->seconds || !MLRT_CUDA(gpu, cuStreamSynchronize, gpu->current->stream))
+        return 0;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+void mlrt_stop_timing(MlrtGpu *gpu, int64_t launch, double start) {
+    if (gpu->seconds)
+        gpu->seconds[launch] += mlrt_start_timing(gpu) - start;
+}

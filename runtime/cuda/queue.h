@@ -1,0 +1,86 @@
+/* The state of the CUDA back end: a queue of work for each GPU that the model uses. */
+#pragma once
+
+#include "runtime/cuda/nvidia.h"
+#include "runtime/gpu.h"
+
+typedef struct {
+    MlrtDriver body;
+    int64_t runs; /* before it had a graph */
+    CUgraphExec graph;
+} MlrtStretch;
+
+enum { MLRT_STAGING_CHUNKS = 4 };
+
+/* A ring of pinned memory, through which the CPU's results go to the GPU. */
+typedef struct {
+    char *memory;
+    int64_t chunk_bytes;
+    int chunk; /* the one being filled */
+    int64_t used_bytes;
+    CUevent drained[MLRT_STAGING_CHUNKS];
+} MlrtStaging;
+
+typedef struct {
+    int number; /* the N of cuda:N */
+    MlrtGpuFacts facts;
+    CUcontext context; /* NULL for a GPU that is not used */
+    CUstream stream, ahead_stream;
+    CUevent handoff; /* orders this GPU's streams with others */
+    CUevent marks[MLRT_SLOTS];
+    MlrtStaging staging;
+
+    CUmodule module;
+    CUfunction *functions; /* by kernel */
+    cublasHandle_t cublas;
+    char *workspace;
+
+    MlrtStretch *stretches;
+    int stretch_count;
+} MlrtQueue;
+
+struct MlrtGpu {
+    const MlrtModel *model;
+    MlrtError *error;
+    MlrtCudaDriver driver;
+    MlrtCublas cublas;
+    MlrtQueue queues[MLRT_MAX_DEVICES]; /* by device, so the first is never used */
+    MlrtQueue *current;                 /* between `mlrt_enter` and `mlrt_leave` */
+    CUcontext callers_context;
+    bool uses_graphs;
+    double *seconds; /* the profile, while one is taken */
+};
+
+/* Calls the driver unless something has failed already, and gives whether all is still well. */
+#define MLRT_CUDA(gpu, call, ...)                                                                  \
+    ((gpu)->error->failed ? false : MLRT_CUDA_CALL(&(gpu)->driver, (gpu)->error, call, __VA_ARGS__))
+
+/*
+ * Makes a GPU's context this thread's, and afterwards gives the caller's back. They do not nest,
+ * and they work after a failure too.
+ */
+MlrtQueue *mlrt_enter(MlrtGpu *gpu, int64_t device);
+void mlrt_leave(MlrtGpu *gpu);
+
+static inline CUdeviceptr mlrt_device_pointer(const void *address) {
+    return (CUdeviceptr)(uintptr_t)address;
+}
+
+/* All that follow work on the current queue. */
+
+/* NULL on failure. */
+char *mlrt_allocate_on_gpu(MlrtGpu *gpu, int64_t bytes);
+
+void mlrt_open_kernels(MlrtGpu *gpu);
+void mlrt_close_kernels(MlrtGpu *gpu);
+
+void mlrt_open_products(MlrtGpu *gpu);
+void mlrt_close_products(MlrtGpu *gpu);
+void mlrt_queue_product(MlrtGpu *gpu, const MlrtGemm *gemm, void *const *args);
+
+void mlrt_open_staging(MlrtGpu *gpu);
+void mlrt_close_staging(MlrtGpu *gpu);
+
+/* While a profile is taken, these wait for the queue, and charge the time between them. */
+double mlrt_start_timing(MlrtGpu *gpu);
+void mlrt_stop_timing(MlrtGpu *gpu, int64_t launch, double start);
