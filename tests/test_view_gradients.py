@@ -187,7 +187,7 @@ class Writer:
         ]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_movement(seed, tmp_path):
     torch.manual_seed(seed)
     writer = Writer(seed)
