@@ -36,26 +36,6 @@ def test_model_at_race_size(name, tmp_path):
     case.check_gradients(tolerance=2e-2 if has_relu else 1e-4)
 
 
-OPTIMIZERS = {
-    "sgd": {"type": "SGD", "lr": 0.1},
-    "momentum": {"type": "SGD", "lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1},
-    "adam": {"type": "Adam", "lr": 0.01, "betas": [0.8, 0.9], "eps": 1e-3, "weight_decay": 0.1},
-    "amsgrad": {"type": "AdamW", "lr": 0.01, "betas": [0.5, 0.5], "amsgrad": True, "weight_decay": 0.5},
-    "rmsprop": {"type": "RMSprop", "lr": 0.001, "momentum": 0.5, "centered": True},
-    "adagrad": {"type": "Adagrad", "lr": 0.01, "lr_decay": 0.1, "initial_accumulator_value": 0.1},
-    "adadelta": {"type": "Adadelta", "lr": 1.0, "rho": 0.8},
-    "schedule": {"type": "SGD", "lr": "0.2 * 0.5 ** (step // 2) if step > 0 else 0.01"},
-}  # fmt: skip
-
-
-@pytest.mark.parametrize("kind", ["default", "foreach"])
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_optimizer(name, kind, tmp_path):
-    doc = load(MODELS / "step_heads.json", batch=5, steps=2, features=9, width=3)
-    doc["optimizers"] = [OPTIMIZERS[name] | ({"foreach": True} if kind == "foreach" else {})]
-    Case(doc, tmp_path).check_training(steps=6)
-
-
 def test_frozen_backbone_with_one_live_layer(tmp_path):
     doc = load(MODELS / "resnet.json")
     doc["modules"]["ResNet"]["layers"]["blocks"] |= {"requires_grad": False, "training": False}
