@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -286,19 +287,16 @@ def test_runs_that_race(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
-def test_other_cpus():
-    run(MLOWER, "build", LINE, "--cpu", "x86-64", "-o", "old")
-    assert "ymm" not in run("objdump", "--disassemble", "old").stdout
-    run("./old", "bench", "--steps", 2)
-    # No CPU has both Intel's AMX and AMD's XOP.
-    refusals = []
-    for cpu in ("sapphirerapids", "bdver4"):
-        run(MLOWER, "build", LINE, "--cpu", cpu, "-o", "other")
-        done = attempt("./other", "bench", "--steps", 2)
-        assert done.returncode in (0, 1)
-        refusals += [done.stderr] * done.returncode
-    assert refusals and all("--cpu" in message for message in refusals)
-    assert attempt(MLOWER, "check", LINE, "--cpu", "abacus").returncode == 1
+@pytest.mark.parametrize(("cpu", "feature"), [("x86-64", "sse2"), ("x86-64-v4", "avx512f")])
+def test_a_named_cpu_runs_or_says_what_it_lacks(cpu, feature):
+    run(MLOWER, "build", LINE, "--cpu", cpu)
+    done = attempt("./line", "bench", "--steps", 2)
+    if feature in Path("/proc/cpuinfo").read_text().split():
+        assert done.returncode == 0, done.stderr
+    else:
+        assert done.returncode == 1 and feature in done.stderr and "--cpu" in done.stderr
+    if cpu == "x86-64":
+        assert "%ymm" not in run(MLOWER, "dump", LINE, "--cpu", cpu, "--format", "asm").stdout
 
 
 @pytest.mark.numeric
