@@ -1,0 +1,166 @@
+/* Deals the kernels out to LLVM modules, and compiles those on all cores. */
+#include "codegen/cpu/kernels.h"
+
+#include <llvm-c/Analysis.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <string.h>
+
+/* The number of modules follows from the kernels alone, so that the output is the same anywhere. */
+enum { MAX_MODULES = 16, KERNELS_PER_MODULE = 8 };
+
+typedef struct {
+    VEC(const Kernel *) kernels;
+    LLVMMemoryBufferRef output;
+    char *error; /* LLVM's, or NULL */
+} Module;
+
+typedef struct {
+    const CpuTarget *target;
+    CpuFormat format;
+    CpuKernel *results;
+    Module modules[MAX_MODULES];
+    int module_count;
+    atomic_int next_module;
+} Compilation;
+
+static CpuKernel emit_body(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
+    switch (kernel->kind) {
+    case KERNEL_PRODUCT: return emit_product_kernel(e, kernel, frame);
+    case KERNEL_SORT: return emit_sort_kernel(e, kernel, frame);
+    case KERNEL_LOOP:
+    case KERNEL_SEQUENCE: break;
+    }
+    return emit_loop_kernel(e, kernel, frame);
+}
+
+static CpuKernel emit_kernel(Emitter *e, const Kernel *kernel) {
+    LLVMTypeRef pointer = LLVMPointerTypeInContext(e->context, 0);
+    LLVMTypeRef signature[] = {pointer, value_type(e, DT_I64, 1), pointer};
+    Ssa function = function_begin(e, kernel->name, signature, COUNT_OF(signature));
+    LLVMSetVisibility(function, LLVMHiddenVisibility);
+    Ssa *params = NEW_ARRAY(e->arena, Ssa, kernel->params.count);
+    for (int i = 0; i < kernel->params.count; i++) {
+        Ssa slot = element_after(e, DT_I64, LLVMGetParam(function, 0), i);
+        params[i] = LLVMBuildLoad2(e->builder, pointer, slot, "");
+    }
+    KernelFrame frame = {params, LLVMGetParam(function, 1), LLVMGetParam(function, 2)};
+    CpuKernel result = emit_body(e, kernel, &frame);
+    LLVMBuildRetVoid(e->builder);
+    return result;
+}
+
+/* The emitters leave nothing for LLVM's optimizer, so the module goes straight to the back end. */
+static void translate(Module *module, LLVMModuleRef code, LLVMTargetMachineRef machine,
+                      CpuFormat format) {
+    char *message = NULL;
+    if (LLVMVerifyModule(code, LLVMReturnStatusAction, &message)) {
+        module->error = message;
+        return;
+    }
+    LLVMDisposeMessage(message);
+    if (format == CPU_LLVM_IR) {
+        char *text = LLVMPrintModuleToString(code);
+        module->output = LLVMCreateMemoryBufferWithMemoryRangeCopy(text, strlen(text), "");
+        LLVMDisposeMessage(text);
+        return;
+    }
+    LLVMCodeGenFileType type = format == CPU_OBJECT ? LLVMObjectFile : LLVMAssemblyFile;
+    LLVMTargetMachineEmitToMemoryBuffer(machine, code, type, &module->error, &module->output);
+}
+
+static void compile_module(const Compilation *c, Module *module, LLVMTargetMachineRef machine) {
+    Arena arena = {0};
+    Emitter e = {.arena = &arena, .target = c->target, .helpers = {.arena = &arena}};
+    e.context = LLVMContextCreate();
+    e.module = LLVMModuleCreateWithNameInContext("kernels", e.context);
+    e.builder = LLVMCreateBuilderInContext(e.context);
+    LLVMSetTarget(e.module, c->target->triple);
+    LLVMTargetDataRef layout = LLVMCreateTargetDataLayout(machine);
+    LLVMSetModuleDataLayout(e.module, layout);
+    LLVMDisposeTargetData(layout);
+
+    VEC_EACH (kernel, module->kernels)
+        c->results[(*kernel)->index] = emit_kernel(&e, *kernel);
+    translate(module, e.module, machine, c->format);
+
+    LLVMDisposeBuilder(e.builder);
+    LLVMDisposeModule(e.module);
+    LLVMContextDispose(e.context);
+    arena_free(&arena);
+}
+
+static void *compile_modules(void *compilation) {
+    Compilation *c = compilation;
+    LLVMTargetMachineRef machine = cpu_target_machine(c->target, LLVMCodeGenLevelDefault);
+    for (int i; (i = atomic_fetch_add(&c->next_module, 1)) < c->module_count;)
+        compile_module(c, &c->modules[i], machine);
+    LLVMDisposeTargetMachine(machine);
+    return NULL;
+}
+
+static int usable_cores(void) {
+    cpu_set_t cores;
+    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+/* A thread that cannot be started only leaves more to the others. */
+static void compile_on_all_cores(Compilation *c) {
+    pthread_t threads[MAX_MODULES];
+    int started = 0, wanted = MIN(usable_cores(), c->module_count) - 1;
+    while (started < wanted && pthread_create(&threads[started], NULL, compile_modules, c) == 0)
+        started++;
+    compile_modules(c);
+    for (int i = 0; i < started; i++)
+        pthread_join(threads[i], NULL);
+}
+
+/* Products of one shape go to one module, where they share their register tiles. */
+static void deal_kernels(Arena *arena, const Plan *plan, Compilation *c) {
+    int count = 0, turn = 0;
+    VEC_EACH (kernel, plan->kernels)
+        count += !(*kernel)->on_gpu;
+    c->module_count = (int)MIN(MAX_MODULES, ceil_div(count, KERNELS_PER_MODULE));
+    Table homes = {.arena = arena};
+    for (int i = 0; i < plan->kernels.count && count > 0; i++) {
+        const Kernel *kernel = plan->kernels.items[i];
+        if (kernel->on_gpu)
+            continue;
+        int64_t shape[MAX_AXES] = {0};
+        for (int axis = 0; axis < kernel->axis_count; axis++)
+            shape[axis] = kernel->axes[axis].extent;
+        void *own = NULL;
+        void **home =
+            kernel->kind == KERNEL_PRODUCT ? table_slot(&homes, shape, sizeof shape) : &own;
+        if (!*home)
+            *home = &c->modules[turn++ % c->module_count];
+        Module *module = *home;
+        VEC_PUSH(arena, module->kernels, kernel);
+    }
+}
+
+CpuCode cpu_compile(const Program *program, const CpuTarget *target, CpuFormat format) {
+    Arena *arena = program->ctx->arena;
+    CpuCode code = {.kernels = NEW_ARRAY(arena, CpuKernel, program->plan->kernels.count)};
+    Compilation c = {.target = target, .format = format, .results = code.kernels};
+    deal_kernels(arena, program->plan, &c);
+    compile_on_all_cores(&c);
+
+    const char *error = NULL;
+    for (Module *module = c.modules; module < c.modules + c.module_count; module++) {
+        if (module->error) {
+            error = arena_string(arena, module->error, strlen(module->error));
+            LLVMDisposeMessage(module->error);
+            continue;
+        }
+        Text file = {.arena = arena};
+        text_append_bytes(&file, LLVMGetBufferStart(module->output),
+                          LLVMGetBufferSize(module->output));
+        LLVMDisposeMemoryBuffer(module->output);
+        VEC_PUSH(arena, code.files, file);
+    }
+    if (error)
+        internal_error(program->ctx, "LLVM refused a CPU kernel: %s", error);
+    return code;
+}

@@ -1,0 +1,252 @@
+#include "codegen/cpu/emit.h"
+
+#include <string.h>
+
+LLVMTypeRef widened_type(LLVMTypeRef element, int lanes) {
+    return lanes == 1 ? element : LLVMVectorType(element, (unsigned)lanes);
+}
+
+LLVMTypeRef value_type(Emitter *e, DType dtype, int lanes) {
+    if (dtype == DT_F32)
+        return widened_type(LLVMFloatTypeInContext(e->context), lanes);
+    if (dtype == DT_F64)
+        return widened_type(LLVMDoubleTypeInContext(e->context), lanes);
+    unsigned bits = dtype == DT_BOOL ? 1 : 8 * (unsigned)dtype_bytes(dtype);
+    return widened_type(LLVMIntTypeInContext(e->context, bits), lanes);
+}
+
+static bool is_vector(LLVMTypeRef type) {
+    return LLVMGetTypeKind(type) == LLVMVectorTypeKind;
+}
+
+int lanes_of(Ssa value) {
+    LLVMTypeRef type = LLVMTypeOf(value);
+    return is_vector(type) ? (int)LLVMGetVectorSize(type) : 1;
+}
+
+static Ssa repeated(Ssa element, LLVMTypeRef type) {
+    Ssa elements[MAX_LANES];
+    unsigned lanes = LLVMGetVectorSize(type);
+    for (unsigned i = 0; i < lanes; i++)
+        elements[i] = element;
+    return LLVMConstVector(elements, lanes);
+}
+
+Ssa real_constant(LLVMTypeRef type, double number) {
+    if (is_vector(type))
+        return repeated(LLVMConstReal(LLVMGetElementType(type), number), type);
+    return LLVMConstReal(type, number);
+}
+
+Ssa integer_constant(LLVMTypeRef type, int64_t number) {
+    if (is_vector(type))
+        return repeated(integer_constant(LLVMGetElementType(type), number), type);
+    uint64_t mask = UINT64_MAX >> (64 - LLVMGetIntTypeWidth(type));
+    return LLVMConstInt(type, (uint64_t)number & mask, false);
+}
+
+Ssa scalar_constant(Emitter *e, DType dtype, int lanes, Scalar scalar) {
+    LLVMTypeRef type = value_type(e, dtype, lanes);
+    return dtype_is_float(dtype) ? real_constant(type, scalar.real)
+                                 : integer_constant(type, scalar.integer);
+}
+
+Ssa always(Emitter *e) {
+    return integer_constant(value_type(e, DT_BOOL, 1), 1);
+}
+
+Ssa index_constant(Emitter *e, int64_t number) {
+    return integer_constant(LLVMInt64TypeInContext(e->context), number);
+}
+
+static bool is_number(Ssa value, uint64_t number) {
+    return LLVMIsAConstantInt(value) && LLVMConstIntGetZExtValue(value) == number;
+}
+
+Ssa index_add(Emitter *e, Ssa a, Ssa b) {
+    return is_number(a, 0) ? b : is_number(b, 0) ? a : LLVMBuildNSWAdd(e->builder, a, b, "");
+}
+
+Ssa index_subtract(Emitter *e, Ssa a, Ssa b) {
+    if (a == b)
+        return index_constant(e, 0);
+    return is_number(b, 0) ? a : LLVMBuildNSWSub(e->builder, a, b, "");
+}
+
+Ssa index_plus(Emitter *e, Ssa a, int64_t number) {
+    return index_add(e, a, index_constant(e, number));
+}
+
+Ssa index_times(Emitter *e, Ssa a, int64_t number) {
+    if (number == 0)
+        return index_constant(e, 0);
+    return number == 1 ? a : LLVMBuildNSWMul(e->builder, a, index_constant(e, number), "");
+}
+
+Ssa index_over(Emitter *e, Ssa a, int64_t number) {
+    return number == 1 ? a : LLVMBuildUDiv(e->builder, a, index_constant(e, number), "");
+}
+
+Ssa index_min(Emitter *e, Ssa a, Ssa b) {
+    return emit_select(e, LLVMBuildICmp(e->builder, LLVMIntSLT, a, b, ""), a, b);
+}
+
+Ssa index_compare(Emitter *e, LLVMIntPredicate predicate, Ssa a, int64_t number) {
+    return LLVMBuildICmp(e->builder, predicate, a, index_constant(e, number), "");
+}
+
+Ssa index_take_digit(Emitter *e, Ssa *number, int64_t radix) {
+    Ssa whole = *number;
+    *number = index_over(e, whole, radix);
+    return index_subtract(e, whole, index_times(e, *number, radix));
+}
+
+Ssa element_address(Emitter *e, DType dtype, Ssa base, Ssa index) {
+    if (is_number(index, 0))
+        return base;
+    LLVMTypeRef element = value_type(e, dtype == DT_BOOL ? DT_U8 : dtype, 1);
+    return LLVMBuildGEP2(e->builder, element, base, &index, 1, "");
+}
+
+Ssa element_after(Emitter *e, DType dtype, Ssa base, int64_t count) {
+    return element_address(e, dtype, base, index_constant(e, count));
+}
+
+Ssa emit_select(Emitter *e, Ssa condition, Ssa if_true, Ssa if_false) {
+    if (if_true == if_false || is_number(condition, 1))
+        return if_true;
+    if (is_number(condition, 0))
+        return if_false;
+    return LLVMBuildSelect(e->builder, condition, if_true, if_false, "");
+}
+
+Ssa call_overloaded(Emitter *e, const char *name, LLVMTypeRef *types, int type_count, Ssa *args) {
+    unsigned id = LLVMLookupIntrinsicID(name, strlen(name));
+    Ssa callee = LLVMGetIntrinsicDeclaration(e->module, id, types, (size_t)type_count);
+    return LLVMBuildCall2(e->builder, LLVMGlobalGetValueType(callee), callee, args,
+                          LLVMCountParams(callee), "");
+}
+
+Ssa call_intrinsic(Emitter *e, const char *name, Ssa *args) {
+    LLVMTypeRef type = LLVMTypeOf(args[0]);
+    return call_overloaded(e, name, &type, 1, args);
+}
+
+Ssa multiply_add(Emitter *e, Ssa a, Ssa b, Ssa addend) {
+    return INTRINSIC(e, "llvm.fmuladd", a, b, addend);
+}
+
+void emit_prefetch(Emitter *e, Ssa address) {
+    LLVMTypeRef i32 = value_type(e, DT_I32, 1);
+    Ssa to_read = integer_constant(i32, 0), into_l2 = integer_constant(i32, 2);
+    INTRINSIC(e, "llvm.prefetch", address, to_read, into_l2, integer_constant(i32, 1));
+}
+
+Range range_to(Emitter *e, int64_t end) {
+    return (Range){index_constant(e, 0), index_constant(e, end)};
+}
+
+static LLVMBasicBlockRef new_block(Emitter *e, const char *name) {
+    Ssa function = LLVMGetBasicBlockParent(LLVMGetInsertBlock(e->builder));
+    return LLVMAppendBasicBlockInContext(e->context, function, name);
+}
+
+static Ssa new_phi(Emitter *e, Ssa first, LLVMBasicBlockRef from) {
+    Ssa phi = LLVMBuildPhi(e->builder, LLVMTypeOf(first), "");
+    LLVMAddIncoming(phi, &first, &from, 1);
+    return phi;
+}
+
+Loop loop_begin(Emitter *e, Range range, int64_t step, Carried carried) {
+    Loop loop = {.index = range.begin, .end = range.end, .step = step, .carried = carried};
+    if (LLVMIsAConstantInt(range.begin) && LLVMIsAConstantInt(range.end) &&
+        LLVMConstIntGetSExtValue(range.end) - LLVMConstIntGetSExtValue(range.begin) <= step)
+        return loop;
+    LLVMBasicBlockRef entry = LLVMGetInsertBlock(e->builder);
+    loop.head = new_block(e, "loop");
+    LLVMBuildBr(e->builder, loop.head);
+    LLVMPositionBuilderAtEnd(e->builder, loop.head);
+    loop.index = new_phi(e, range.begin, entry);
+    loop.phis = NEW_ARRAY(e->arena, Ssa, carried.count);
+    for (int i = 0; i < carried.count; i++)
+        if (carried.values[i])
+            carried.values[i] = loop.phis[i] = new_phi(e, carried.values[i], entry);
+    return loop;
+}
+
+void loop_end(Emitter *e, const Loop *loop) {
+    if (!loop->head)
+        return;
+    LLVMBasicBlockRef latch = LLVMGetInsertBlock(e->builder), exit = new_block(e, "done");
+    Ssa next = index_plus(e, loop->index, loop->step);
+    LLVMAddIncoming(loop->index, &next, &latch, 1);
+    for (int i = 0; i < loop->carried.count; i++)
+        if (loop->phis[i])
+            LLVMAddIncoming(loop->phis[i], &loop->carried.values[i], &latch, 1);
+    Ssa goes_on = LLVMBuildICmp(e->builder, LLVMIntSLT, next, loop->end, "");
+    LLVMBuildCondBr(e->builder, goes_on, loop->head, exit);
+    LLVMPositionBuilderAtEnd(e->builder, exit);
+}
+
+Branch branch_begin(Emitter *e, Ssa condition, Carried carried) {
+    Branch branch = {.carried = carried};
+    if (is_number(condition, 1))
+        return branch;
+    branch.skipped = NEW_ARRAY(e->arena, Ssa, carried.count);
+    for (int i = 0; i < carried.count; i++)
+        branch.skipped[i] = carried.values[i];
+    branch.origin = LLVMGetInsertBlock(e->builder);
+    LLVMBasicBlockRef body = new_block(e, "then");
+    branch.join = new_block(e, "join");
+    LLVMBuildCondBr(e->builder, condition, body, branch.join);
+    LLVMPositionBuilderAtEnd(e->builder, body);
+    return branch;
+}
+
+Branch rare_branch_begin(Emitter *e, Ssa condition, Carried carried) {
+    Branch branch = branch_begin(e, condition, carried);
+    if (branch.origin) {
+        LLVMTypeRef i32 = value_type(e, DT_I32, 1);
+        LLVMMetadataRef weights[] = {
+            LLVMMDStringInContext2(e->context, "branch_weights", strlen("branch_weights")),
+            LLVMValueAsMetadata(integer_constant(i32, 1)),
+            LLVMValueAsMetadata(integer_constant(i32, 1 << 20)),
+        };
+        LLVMMetadataRef node = LLVMMDNodeInContext2(e->context, weights, COUNT_OF(weights));
+        LLVMSetMetadata(LLVMGetBasicBlockTerminator(branch.origin),
+                        LLVMGetMDKindIDInContext(e->context, "prof", strlen("prof")),
+                        LLVMMetadataAsValue(e->context, node));
+    }
+    return branch;
+}
+
+void branch_end(Emitter *e, const Branch *branch) {
+    if (!branch->origin)
+        return;
+    LLVMBasicBlockRef last = LLVMGetInsertBlock(e->builder);
+    LLVMBuildBr(e->builder, branch->join);
+    LLVMMoveBasicBlockAfter(branch->join, last);
+    LLVMPositionBuilderAtEnd(e->builder, branch->join);
+    for (int i = 0; i < branch->carried.count; i++) {
+        Ssa *value = &branch->carried.values[i];
+        if (*value == branch->skipped[i])
+            continue;
+        Ssa phi = new_phi(e, branch->skipped[i], branch->origin);
+        LLVMAddIncoming(phi, value, &last, 1);
+        *value = phi;
+    }
+}
+
+void add_attribute(Emitter *e, Ssa function, LLVMAttributeIndex index, const char *name) {
+    unsigned kind = LLVMGetEnumAttributeKindForName(name, strlen(name));
+    LLVMAddAttributeAtIndex(function, index, LLVMCreateEnumAttribute(e->context, kind, 0));
+}
+
+Ssa function_begin(Emitter *e, const char *name, LLVMTypeRef *params, int param_count) {
+    LLVMTypeRef result = LLVMVoidTypeInContext(e->context);
+    LLVMTypeRef type = LLVMFunctionType(result, params, (unsigned)param_count, false);
+    Ssa function = LLVMAddFunction(e->module, name, type);
+    add_attribute(e, function, LLVMAttributeFunctionIndex, "nounwind");
+    LLVMPositionBuilderAtEnd(e->builder, LLVMAppendBasicBlockInContext(e->context, function, ""));
+    return function;
+}

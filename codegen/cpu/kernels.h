@@ -1,0 +1,20 @@
+/* The emitter of each kind of kernel. Each fills the body of a function that has been begun. */
+#pragma once
+
+#include "codegen/cpu/emit.h"
+
+/* The arguments of an `MlrtKernel`, with the address of each parameter loaded. */
+typedef struct {
+    const Ssa *params;
+    Ssa task, scratch;
+} KernelFrame;
+
+/* Also takes sequences, and products that suit no register tile. */
+CpuKernel emit_loop_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
+CpuKernel emit_product_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
+CpuKernel emit_sort_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
+
+/* Into how many tasks to cut work that takes about this long. */
+int64_t tasks_worth(double cycles);
+/* Part `part` of `parts` nearly equal ones of [0, extent), cut at multiples of `unit`. */
+Range share_of(Emitter *e, Ssa part, int64_t parts, int64_t extent, int64_t unit);

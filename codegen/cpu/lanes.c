@@ -1,0 +1,203 @@
+/* Tries each pair of axes at each width, and counts the instructions that a launch would run. */
+#include "codegen/cpu/lanes.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* All in instructions, of which a core gets through about this many in a cycle. */
+#define INSTRUCTIONS_PER_CYCLE 2.5
+enum {
+    FOLD_LATENCY = 10,
+    LOOP_STEP = 2,
+    LOOP_ENTRY = 6,
+    CACHE_JUMP = 8,   /* going to a line that no prefetcher expects */
+    CODE_WEIGHT = 12, /* each instruction is also compiled, and fetched from a cold cache */
+    MAX_UNROLLED_BODY = 96,
+    MAX_UNROLL = 8,
+};
+
+typedef struct {
+    const CpuTarget *target;
+    const Kernel *kernel;
+    AxisSet inner;
+    Lanes lanes;
+    double runs[MAX_AXES + 1]; /* of the body of the first i loops */
+    double executed, innermost, code;
+} Tally;
+
+static double registers_for(const CpuTarget *target, DType dtype, Block block) {
+    return (double)ceil_div(block_lanes(block),
+                            native_lanes(target, dtype == DT_BOOL ? DT_I32 : dtype));
+}
+
+double expr_cost(const CpuTarget *target, const Expr *expr, Lanes lanes) {
+    Block block = lanes_block(lanes, expr->axes, &expr->access.index);
+    double registers = registers_for(target, expr->dtype, block);
+    switch (expr->kind) {
+    case EXPR_CONSTANT: return 0;
+    case EXPR_INDEX: return 2 * registers;
+    case EXPR_LOAD: return load_cost(target, expr->dtype, block);
+    case EXPR_ELEMENTWISE: return op_info(expr->op)->cost * registers;
+    case EXPR_CHECK: return 5 * registers;
+    case EXPR_REDUCE:
+    case EXPR_SCAN:
+    case EXPR_PRODUCT: break;
+    }
+    return op_info(fold_op(expr->fold))->cost * registers;
+}
+
+/* Counts work that is done in the innermost loop among those of `axes`. */
+static void count(Tally *t, AxisSet axes, double instructions) {
+    int depth = axes ? 32 - __builtin_clz(axes) : 0;
+    if (depth == t->kernel->axis_count)
+        t->innermost += instructions;
+    else
+        t->executed += instructions * t->runs[depth];
+    t->code += instructions;
+}
+
+static bool jumps(const Tally *t, const Access *access, DType dtype, Block block) {
+    int64_t stride = llabs(access->index.strides[t->kernel->axis_count - 1]);
+    return (stride - block.minor.count) * dtype_bytes(dtype) >= CACHE_LINE_BYTES;
+}
+
+static double access_cost(const Tally *t, const Access *access, AxisSet axes, bool is_store) {
+    DType dtype = t->kernel->params.items[access->param].dtype;
+    Block block = lanes_block(t->lanes, axes, &access->index);
+    if (access->dynamic >= 0) {
+        Block index = lanes_block(t->lanes, t->kernel->exprs.items[access->dynamic].axes, NULL);
+        if (index.minor.width > 1)
+            return 4.0 * block.major.count * block.minor.count;
+        if (index.major.width > 1)
+            block.major.stride = INT32_MAX;
+    }
+    return (is_store ? store_cost : load_cost)(t->target, dtype, block) +
+           (jumps(t, access, dtype, block) ? CACHE_JUMP : 0);
+}
+
+static void count_fold(Tally *t, const Expr *expr) {
+    Expr step = *expr;
+    step.axes |= t->inner;
+    double cost = expr_cost(t->target, &step, t->lanes);
+    count(t, step.axes, cost);
+    int folded = block_lanes(lanes_block(t->lanes, t->inner, NULL));
+    if (folded > 1)
+        count(t, ALL_AXES(t->kernel->axis_count) & ~t->inner, 3 * cost + 5 * log2(folded));
+}
+
+static void count_expr(Tally *t, const Expr *expr) {
+    if (expr_is_fold(expr)) {
+        count_fold(t, expr);
+    } else if (expr->kind == EXPR_LOAD) {
+        int passes = expr->axes & t->inner ? MAX(1, t->kernel->pass_count) : 1;
+        count(t, expr->axes, passes * access_cost(t, &expr->access, expr->axes, false));
+    } else {
+        count(t, expr->axes, expr_cost(t->target, expr, t->lanes));
+    }
+}
+
+/* Fills `runs`, and returns how many copies of the body the tails make. */
+static int count_steps(Tally *t) {
+    int copies = 1;
+    t->runs[0] = 1;
+    for (int axis = 0; axis < t->kernel->axis_count; axis++) {
+        int64_t extent = t->kernel->axes[axis].extent;
+        int width = lanes_along(t->lanes, axis);
+        int64_t whole = extent / width, rest = extent % width;
+        double tail = rest ? MAX(0.6, (double)power_of_two_above(rest) / width) : 0;
+        t->runs[axis + 1] = t->runs[axis] * ((double)whole + tail);
+        copies *= whole && rest ? 2 : 1;
+        if (whole > 1)
+            t->executed += LOOP_ENTRY * t->runs[axis] + LOOP_STEP * t->runs[axis + 1];
+    }
+    return copies;
+}
+
+typedef struct {
+    LaneChoice choice;
+    double score;
+} Candidate;
+
+static void consider(Candidate *best, const CpuTarget *target, const Kernel *kernel, Lanes lanes) {
+    Tally t = {target, kernel, kernel_axes_of(kernel, AXIS_INNER), .lanes = lanes};
+    int copies = count_steps(&t);
+    VEC_EACH (expr, kernel->exprs)
+        count_expr(&t, expr);
+    VEC_EACH (store, kernel->stores) {
+        AxisSet axes = access_axes(kernel, &store->access);
+        count(&t, axes, access_cost(&t, &store->access, axes, true));
+    }
+    double latency = t.inner ? FOLD_LATENCY * MAX(1, kernel->pass_count) : 0;
+    double executed = t.executed + MAX(t.innermost, latency) * t.runs[kernel->axis_count];
+    /* Lanes along outer axes leave fewer steps to share among threads. */
+    double outer_steps = t.runs[kernel->axis_count - __builtin_popcount(t.inner)];
+    double score = executed * (1 + 0.5 / outer_steps) * (lanes.major.axis < 0 ? 1 : 1.15) +
+                   CODE_WEIGHT * t.code * copies;
+    if (score < best->score)
+        *best = (Candidate){{lanes, executed / INSTRUCTIONS_PER_CYCLE}, score};
+}
+
+/* Lanes run at once, so they cannot lie along an axis whose order matters. */
+static AxisSet unordered_axes(const Kernel *kernel) {
+    bool is_ordered = kernel->kind == KERNEL_SEQUENCE;
+    VEC_EACH (store, kernel->stores)
+        is_ordered |= store->fold != FOLD_REPLACE;
+    return ALL_AXES(kernel->axis_count) & ~(is_ordered ? kernel_axes_of(kernel, AXIS_INNER) : 0);
+}
+
+/* The lanes of one register: those of 32-bit numbers, unless all that varies is wider. */
+static int register_lanes(const CpuTarget *target, const Kernel *kernel) {
+    VEC_EACH (expr, kernel->exprs)
+        if (expr->axes && dtype_bytes(expr->dtype) < 8 && expr->dtype != DT_BOOL)
+            return native_lanes(target, DT_F32);
+    return native_lanes(target, DT_F64);
+}
+
+/* How many registers wide a value may be, before the body spills or grows too long. */
+static int unroll_limit(const CpuTarget *target, const Kernel *kernel) {
+    Lanes scalar = {NO_LANE_AXIS, NO_LANE_AXIS};
+    double body = 1;
+    int folds = 1;
+    VEC_EACH (expr, kernel->exprs) {
+        body += expr->axes >> (kernel->axis_count - 1) ? expr_cost(target, expr, scalar) : 0;
+        folds += expr_is_fold(expr) && expr->passes <= 1;
+    }
+    int limit = MIN((int)(MAX_UNROLLED_BODY / body), target->vector_registers / folds);
+    return MAX(1, MIN(limit, MAX_UNROLL));
+}
+
+static LaneAxis lane_axis(const Kernel *kernel, int axis, int width) {
+    return (LaneAxis){axis, width, (int)MIN(width, kernel->axes[axis].extent)};
+}
+
+/* Each width is worth trying until one covers the axis. */
+static bool is_useful_width(const Kernel *kernel, int axis, int width, int limit) {
+    return width <= limit && width / 2 < kernel->axes[axis].extent;
+}
+
+LaneChoice choose_lanes(const CpuTarget *target, const Kernel *kernel) {
+    Candidate best = {{{NO_LANE_AXIS, NO_LANE_AXIS}, 1}, INFINITY};
+    if (kernel->axis_count == 0)
+        return best.choice;
+    consider(&best, target, kernel, best.choice.lanes);
+    AxisSet axes = unordered_axes(kernel);
+    int native = register_lanes(target, kernel), limit = native * unroll_limit(target, kernel);
+    for (int minor = kernel->axis_count - 1; minor >= 0; minor--) {
+        if (!(axes & AXIS(minor)))
+            continue;
+        for (int width = 2; is_useful_width(kernel, minor, width, limit); width *= 2) {
+            Lanes lanes = {NO_LANE_AXIS, lane_axis(kernel, minor, width)};
+            consider(&best, target, kernel, lanes);
+            for (int major = kernel->axis_count - 1; major >= 0; major--) {
+                if (major == minor || !(axes & AXIS(major)))
+                    continue;
+                int most = MIN(native, limit / width);
+                for (int rows = 2; is_useful_width(kernel, major, rows, most); rows *= 2) {
+                    lanes.major = lane_axis(kernel, major, rows);
+                    consider(&best, target, kernel, lanes);
+                }
+            }
+        }
+    }
+    return best.choice;
+}

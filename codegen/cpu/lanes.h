@@ -1,0 +1,18 @@
+/* Chooses which axes of a loop kernel its vectors cover, and how wide they are. */
+#pragma once
+
+#include "codegen/cpu/point.h"
+
+typedef struct {
+    Lanes lanes;
+    double cycles; /* a rough guess for the whole kernel, with its data in the caches */
+} LaneChoice;
+
+LaneChoice choose_lanes(const CpuTarget *target, const Kernel *kernel);
+
+/* About how many instructions one evaluation takes, its operands aside. */
+double expr_cost(const CpuTarget *target, const Expr *expr, Lanes lanes);
+
+static inline bool expr_is_fold(const Expr *expr) {
+    return expr->kind == EXPR_REDUCE || expr->kind == EXPR_SCAN || expr->kind == EXPR_PRODUCT;
+}

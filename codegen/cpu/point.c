@@ -1,0 +1,389 @@
+#include "codegen/cpu/point.h"
+
+#include "codegen/cpu/arithmetic.h"
+
+int lanes_along(Lanes lanes, int axis) {
+    return axis == lanes.minor.axis   ? lanes.minor.width
+           : axis == lanes.major.axis ? lanes.major.width
+                                      : 1;
+}
+
+static bool is_among(LaneAxis lanes, AxisSet axes) {
+    return lanes.axis >= 0 && axes & AXIS(lanes.axis);
+}
+
+static Run lane_run(LaneAxis lanes, AxisSet axes, const Affine *index) {
+    if (!is_among(lanes, axes))
+        return SINGLE_RUN;
+    return (Run){lanes.width, lanes.count, index ? index->strides[lanes.axis] : 0};
+}
+
+Block lanes_block(Lanes lanes, AxisSet axes, const Affine *index) {
+    return (Block){lane_run(lanes.major, axes, index), lane_run(lanes.minor, axes, index)};
+}
+
+AxisSet access_axes(const Kernel *kernel, const Access *access) {
+    AxisSet dynamic = access->dynamic < 0 ? 0 : kernel->exprs.items[access->dynamic].axes;
+    return affine_axes(&access->index) | dynamic;
+}
+
+Point point_create(Emitter *e, const Kernel *kernel, const Ssa *params, Lanes lanes) {
+    int count = kernel->exprs.count;
+    Point p = {.e = e, .kernel = kernel, .params = params, .lanes = lanes, .full_lanes = lanes};
+    p.values = NEW_ARRAY(e->arena, Ssa, count);
+    p.depths = NEW_ARRAY(e->arena, int, count);
+    p.use_counts = NEW_ARRAY(e->arena, int, count);
+    p.accumulators = NEW_ARRAY(e->arena, Ssa, count);
+    VEC_EACH (expr, kernel->exprs)
+        for (int i = 0; i < expr->arg_count; i++)
+            p.use_counts[expr->args[i]]++;
+    VEC_EACH (store, kernel->stores)
+        p.use_counts[store->value]++;
+    return p;
+}
+
+void point_bind(Point *p, int axis, Ssa position) {
+    p->bound |= AXIS(axis);
+    p->positions[axis] = position;
+}
+
+void point_bind_digits(Point *p, AxisSet axes, Ssa *number) {
+    for (int axis = p->kernel->axis_count - 1; axis >= 0; axis--)
+        if (axes & AXIS(axis))
+            point_bind(p, axis, index_take_digit(p->e, number, p->kernel->axes[axis].extent));
+}
+
+void point_set(Point *p, int expr, Ssa value) {
+    p->values[expr] = value;
+    p->depths[expr] = p->depth;
+}
+
+static Ssa point_offset(const Point *p, const Affine *index) {
+    Ssa offset = index_constant(p->e, index->offset);
+    for (int axis = 0; axis < p->kernel->axis_count; axis++)
+        if (p->bound & AXIS(axis))
+            offset = index_add(p->e, offset,
+                               index_times(p->e, p->positions[axis], index->strides[axis]));
+    return offset;
+}
+
+/* One step for each axis, so that those of outer loops can be hoisted. */
+Ssa point_address(const Point *p, DType dtype, Ssa base, const Affine *index) {
+    base = element_after(p->e, dtype, base, index->offset);
+    for (int axis = 0; axis < p->kernel->axis_count; axis++)
+        if (p->bound & AXIS(axis))
+            base = element_address(p->e, dtype, base,
+                                   index_times(p->e, p->positions[axis], index->strides[axis]));
+    return base;
+}
+
+static const Expr *expr_at(const Point *p, int expr) {
+    return &p->kernel->exprs.items[expr];
+}
+
+static Ssa spread(const Point *p, Ssa value, AxisSet from, AxisSet to) {
+    return broadcast(p->e, value, lanes_block(p->lanes, from, NULL).major.width,
+                     lanes_block(p->lanes, to, NULL));
+}
+
+Ssa point_value(const Point *p, int expr, AxisSet axes) {
+    return spread(p, p->values[expr], expr_at(p, expr)->axes, axes);
+}
+
+/* Where an access stands, for lanes along `axes`. */
+typedef struct {
+    DType dtype;
+    Block block;
+    Ssa address;
+    Ssa row_offsets, lane_offsets; /* a dynamic index that differs between rows, or within them */
+} Place;
+
+static Place place_of(const Point *p, const Access *access, AxisSet axes) {
+    Emitter *e = p->e;
+    Place place = {.dtype = p->kernel->params.items[access->param].dtype,
+                   .block = lanes_block(p->lanes, axes, &access->index)};
+    place.address = point_address(p, place.dtype, p->params[access->param], &access->index);
+    if (access->dynamic < 0)
+        return place;
+    AxisSet varying = expr_at(p, access->dynamic)->axes;
+    Ssa index = p->values[access->dynamic];
+    Ssa offsets =
+        LLVMBuildMul(e->builder, index, integer_constant(LLVMTypeOf(index), access->step), "");
+    if (lanes_of(offsets) == 1)
+        place.address = element_address(e, place.dtype, place.address, offsets);
+    else if (is_among(p->lanes.minor, varying))
+        place.lane_offsets = spread(p, offsets, varying, axes);
+    else
+        place.row_offsets = offsets;
+    return place;
+}
+
+static Ssa row_address(Emitter *e, const Place *place, int row) {
+    Ssa start = element_after(e, place->dtype, place->address, row * place->block.major.stride);
+    return element_address(e, place->dtype, start, take_lanes(e, place->row_offsets, row, 1));
+}
+
+static Ssa load_place(Emitter *e, const Place *place) {
+    Block block = place->block;
+    if (place->lane_offsets)
+        return gather_block(e, place->dtype, place->address, block, place->lane_offsets);
+    if (!place->row_offsets)
+        return load_block(e, place->dtype, place->address, block);
+    Ssa rows[MAX_LANES];
+    for (int i = 0; i < block.major.width; i++)
+        rows[i] = i < block.major.count
+                      ? load_run(e, place->dtype, row_address(e, place, i), block.minor)
+                      : rows[0];
+    return concatenate(e, rows, block.major.width);
+}
+
+static void store_place(Emitter *e, const Place *place, Ssa value) {
+    Block block = place->block;
+    if (place->lane_offsets)
+        scatter_block(e, place->dtype, place->address, block, place->lane_offsets, value);
+    else if (!place->row_offsets)
+        store_block(e, place->dtype, place->address, block, value);
+    else
+        for (int i = 0; i < block.major.count; i++)
+            store_run(e, place->dtype, row_address(e, place, i), block.minor,
+                      take_lanes(e, value, i * block.minor.width, block.minor.width));
+}
+
+void point_store(const Point *p, const Store *store) {
+    AxisSet axes = access_axes(p->kernel, &store->access) | expr_at(p, store->value)->axes;
+    Place place = place_of(p, &store->access, axes);
+    Ssa value = point_value(p, store->value, axes);
+    if (store->fold != FOLD_REPLACE)
+        value = emit_fold(p->e, store->fold, place.dtype, load_place(p->e, &place), value);
+    store_place(p->e, &place, value);
+}
+
+static Ssa evaluate_index(const Point *p, const Expr *expr) {
+    Emitter *e = p->e;
+    Block block = lanes_block(p->lanes, expr->axes, &expr->access.index);
+    Ssa first = emit_cast(e, expr->dtype, DT_I64, point_offset(p, &expr->access.index));
+    if (block_lanes(block) == 1)
+        return first;
+    Ssa steps[MAX_LANES];
+    for (int i = 0; i < block_lanes(block); i++)
+        steps[i] =
+            integer_constant(LLVMTypeOf(first), i / block.minor.width * block.major.stride +
+                                                    i % block.minor.width * block.minor.stride);
+    return LLVMBuildAdd(e->builder, broadcast(e, first, 1, block),
+                        LLVMConstVector(steps, (unsigned)block_lanes(block)), "");
+}
+
+/* Moves the lanes in use into a block that is at least as large, and `filler` into all others. */
+static Ssa pad(Emitter *e, Ssa value, Block from, Block to, DType dtype, Scalar filler) {
+    int lanes = block_lanes(from), picks[MAX_LANES];
+    for (int i = 0; i < block_lanes(to); i++) {
+        int row = i / to.minor.width, column = i % to.minor.width;
+        bool is_used = row < from.major.count && column < from.minor.count;
+        picks[i] = is_used ? row * from.minor.width + column : lanes + i % lanes;
+    }
+    return shuffle(e, value, scalar_constant(e, dtype, lanes, filler), picks, block_lanes(to));
+}
+
+static Ssa evaluate_check(const Point *p, const Expr *expr) {
+    Emitter *e = p->e;
+    Block block = lanes_block(p->lanes, expr->axes, NULL);
+    Ssa index = point_value(p, expr->args[0], expr->axes);
+    LLVMTypeRef type = LLVMTypeOf(index);
+    Ssa distance = LLVMBuildSub(e->builder, index, integer_constant(type, expr->low), "");
+    Ssa size = integer_constant(type, (int64_t)((uint64_t)expr->high - (uint64_t)expr->low));
+    Ssa is_outside = LLVMBuildICmp(e->builder, LLVMIntUGE, distance, size, "");
+    Ssa is_fault = pad(e, is_outside, block, block, DT_BOOL, (Scalar){.integer = 0});
+
+    Branch rare = rare_branch_begin(e, any_lane(e, is_fault), NOTHING_CARRIED);
+    Ssa culprit = index;
+    if (lanes_of(index) > 1) {
+        culprit = emit_select(e, is_fault, index, integer_constant(type, INT64_MIN));
+        culprit = call_intrinsic(e, "llvm.vector.reduce.smax", &culprit);
+    }
+    Ssa site = element_after(e, DT_I64, p->params[expr->access.param], expr->access.index.offset);
+    Ssa report = LLVMBuildStore(e->builder, culprit, site);
+    LLVMSetAlignment(report, sizeof(int64_t));
+    LLVMSetOrdering(report, LLVMAtomicOrderingMonotonic);
+    branch_end(e, &rare);
+    return emit_select(e, is_outside, LLVMConstNull(type), index);
+}
+
+/*
+ * A product that has another use is rounded for that use, and must be for this one: otherwise
+ * `s * x - max(s * x)` could be far from zero at the maximum.
+ */
+static bool is_private_product(const Point *p, int term) {
+    const Expr *expr = expr_at(p, term);
+    return expr->kind == EXPR_ELEMENTWISE && expr->op == OP_MUL && p->use_counts[term] == 1;
+}
+
+static Ssa evaluate_elementwise(const Point *p, const Expr *expr) {
+    Ssa args[COUNT_OF(expr->args)];
+    for (int i = 0; i < expr->arg_count; i++)
+        args[i] = point_value(p, expr->args[i], expr->axes);
+    for (int i = 0; expr->op == OP_ADD && i < 2; i++) {
+        Ssa sum = is_private_product(p, expr->args[i])
+                      ? contract_product(p->e, args[i], args[1 - i])
+                      : NULL;
+        if (sum)
+            return sum;
+    }
+    DType operand = expr_at(p, expr->args[expr->arg_count - 1])->dtype;
+    return emit_elementwise(p->e, expr->op, expr->dtype, operand, args);
+}
+
+/* Like PyTorch's, a float32 scan runs in float64. */
+static DType accumulator_dtype(const Expr *expr) {
+    return expr->kind == EXPR_SCAN && expr->dtype == DT_F32 ? DT_F64 : expr->dtype;
+}
+
+static AxisSet accumulator_axes(const Point *p, const Expr *expr) {
+    return expr->axes | kernel_axes_of(p->kernel, AXIS_INNER);
+}
+
+void point_start_fold(Point *p, int expr) {
+    const Expr *fold = expr_at(p, expr);
+    DType dtype = accumulator_dtype(fold);
+    int lanes = block_lanes(lanes_block(p->lanes, accumulator_axes(p, fold), NULL));
+    p->accumulators[expr] = scalar_constant(p->e, dtype, lanes, fold_identity(fold->fold, dtype));
+}
+
+/* The accumulator's lanes, all of which count along inner axes, even in a tail. */
+static Run accumulator_run(const Point *p, Run run, LaneAxis lanes, int width) {
+    bool is_inner = is_among(lanes, kernel_axes_of(p->kernel, AXIS_INNER));
+    return is_inner ? (Run){width, width, 0} : run;
+}
+
+void point_fold(Point *p, int expr) {
+    Emitter *e = p->e;
+    const Expr *fold = expr_at(p, expr);
+    DType dtype = accumulator_dtype(fold);
+    AxisSet axes = accumulator_axes(p, fold);
+    Ssa *total = &p->accumulators[expr];
+    Ssa term = emit_cast(e, dtype, fold->dtype, point_value(p, fold->args[0], axes));
+    bool is_product = fold->kind == EXPR_PRODUCT;
+    if (is_product)
+        term = LLVMBuildFMul(e->builder, term, point_value(p, fold->args[1], axes), "");
+    Block here = lanes_block(p->lanes, axes, NULL);
+    Block whole = {accumulator_run(p, here.major, p->lanes.major, p->full_lanes.major.width),
+                   accumulator_run(p, here.minor, p->lanes.minor, p->full_lanes.minor.width)};
+    if (here.major.count < whole.major.count || here.minor.count < whole.minor.count)
+        term = pad(e, term, here, whole, dtype, fold_identity(fold->fold, dtype));
+    bool contracts = fold->fold == FOLD_SUM && (is_product || is_private_product(p, fold->args[0]));
+    Ssa sum = contracts ? contract_product(e, term, *total) : NULL;
+    *total = sum ? sum : emit_fold(e, fold->fold, dtype, *total, term);
+}
+
+/* Folds the two halves of each group of `group` lanes into one. */
+static Ssa fold_halves(Emitter *e, const Expr *fold, Ssa value, int group) {
+    int lanes = lanes_of(value) / 2, half = group / 2, low[MAX_LANES], high[MAX_LANES];
+    for (int i = 0; i < lanes; i++) {
+        low[i] = i / half * group + i % half;
+        high[i] = low[i] + half;
+    }
+    return emit_fold(e, fold->fold, fold->dtype, shuffle(e, value, NULL, low, lanes),
+                     shuffle(e, value, NULL, high, lanes));
+}
+
+void point_finish_fold(Point *p, int expr) {
+    const Expr *fold = expr_at(p, expr);
+    Ssa total = p->accumulators[expr];
+    p->accumulators[expr] = NULL;
+    if (fold->kind == EXPR_SCAN)
+        return;
+    AxisSet inner = kernel_axes_of(p->kernel, AXIS_INNER);
+    Block folded = lanes_block(p->lanes, inner, NULL);
+    for (int rows = folded.major.width; rows > 1; rows /= 2)
+        total = fold_halves(p->e, fold, total, lanes_of(total));
+    for (int columns = folded.minor.width; columns > 1; columns /= 2)
+        total = fold_halves(p->e, fold, total, columns);
+    point_set(p, expr, total);
+}
+
+static bool can_evaluate(const Point *p, const Expr *expr) {
+    for (int i = 0; i < expr->arg_count; i++)
+        if (!p->values[expr->args[i]])
+            return false;
+    if (expr->kind == EXPR_LOAD && expr->access.dynamic >= 0 && !p->values[expr->access.dynamic])
+        return false;
+    AxisSet axes = expr->kind == EXPR_SCAN ? accumulator_axes(p, expr) : expr->axes;
+    return !(axes & ~p->bound);
+}
+
+/* NULL for the sums, which take a pass. */
+static Ssa evaluate(Point *p, int index) {
+    const Expr *expr = expr_at(p, index);
+    switch (expr->kind) {
+    case EXPR_CONSTANT: return scalar_constant(p->e, expr->dtype, 1, expr->scalar);
+    case EXPR_INDEX: return evaluate_index(p, expr);
+    case EXPR_LOAD: {
+        Place place = place_of(p, &expr->access, expr->axes);
+        return load_place(p->e, &place);
+    }
+    case EXPR_ELEMENTWISE: return evaluate_elementwise(p, expr);
+    case EXPR_CHECK: return evaluate_check(p, expr);
+    case EXPR_SCAN:
+        point_fold(p, index);
+        return emit_cast(p->e, expr->dtype, accumulator_dtype(expr), p->accumulators[index]);
+    case EXPR_REDUCE:
+    case EXPR_PRODUCT: break;
+    }
+    return NULL;
+}
+
+void point_evaluate(Point *p, const bool *wanted) {
+    for (int i = 0; i < p->kernel->exprs.count; i++)
+        if (!p->values[i] && (!wanted || wanted[i]) && can_evaluate(p, expr_at(p, i)))
+            point_set(p, i, evaluate(p, i));
+}
+
+Sweep sweep_of(const Point *p, int axis) {
+    return (Sweep){.axis = axis, .range = range_to(p->e, p->kernel->axes[axis].extent)};
+}
+
+static void enter_step(Point *p, Sweep *sweep, Ssa condition, Range range) {
+    Carried carried = {p->accumulators, p->kernel->exprs.count};
+    sweep->guard = branch_begin(p->e, condition, carried);
+    sweep->loop = loop_begin(p->e, range, lanes_along(p->lanes, sweep->axis), carried);
+    point_bind(p, sweep->axis, sweep->loop.index);
+    p->depth++;
+}
+
+static void leave_step(Point *p, const Sweep *sweep) {
+    loop_end(p->e, &sweep->loop);
+    branch_end(p->e, &sweep->guard);
+    p->bound &= ~AXIS(sweep->axis);
+    p->lanes = sweep->lanes;
+    p->depth--;
+    for (int i = 0; i < p->kernel->exprs.count; i++)
+        if (p->depths[i] > p->depth)
+            p->values[i] = NULL;
+}
+
+bool sweep_next(Point *p, Sweep *sweep) {
+    Emitter *e = p->e;
+    if (sweep->phase == SWEEP_START)
+        sweep->lanes = p->lanes;
+    else
+        leave_step(p, sweep);
+    int64_t extent = p->kernel->axes[sweep->axis].extent;
+    int rest = (int)(extent % lanes_along(p->lanes, sweep->axis));
+    Ssa tail = index_constant(e, extent - rest);
+    if (sweep->phase == SWEEP_START && rest < extent) {
+        Range whole = {sweep->range.begin,
+                       rest ? index_min(e, sweep->range.end, tail) : sweep->range.end};
+        sweep->phase = SWEEP_WHOLE;
+        enter_step(p, sweep,
+                   rest ? index_compare(e, LLVMIntSLT, whole.begin, extent - rest) : always(e),
+                   whole);
+        return true;
+    }
+    if (sweep->phase == SWEEP_TAIL || rest == 0)
+        return false;
+    LaneAxis *lanes = sweep->axis == p->lanes.minor.axis ? &p->lanes.minor : &p->lanes.major;
+    *lanes = (LaneAxis){sweep->axis, power_of_two_above(rest), rest};
+    sweep->phase = SWEEP_TAIL;
+    enter_step(p, sweep, index_compare(e, LLVMIntEQ, sweep->range.end, extent),
+               (Range){tail, index_constant(e, extent)});
+    return true;
+}

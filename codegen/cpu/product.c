@@ -1,0 +1,279 @@
+/*
+ * Emits a product around its register tiles:
+ *
+ *     for each unit of the task
+ *         for each block of the inner axes
+ *             pack the unit's panels of `right`, which then stay in L2
+ *             for each strip, whose part of `left` stays in L1
+ *                 call the tile for each panel
+ *                 after the last block, run the epilogue over the strip's sums
+ */
+#include "codegen/cpu/kernels.h"
+#include "codegen/cpu/lanes.h"
+#include "codegen/cpu/tile.h"
+#include "codegen/cpu/tiling.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    Emitter *e;
+    const Kernel *kernel;
+    Tiling t;
+    Point point;
+    Ssa packed, sums;     /* in scratch */
+    Affine packed_layout; /* within a panel */
+    /* Of the unit. */
+    Range strips, columns;
+    /* Of the block of the inner axes. */
+    Range depth;
+    Ssa resumes, is_last;
+} ProductEmitter;
+
+static Ssa operand_address(const ProductEmitter *p, const Point *point, const Access *access) {
+    return point_address(point, p->t.dtype, point->params[access->param], &access->index);
+}
+
+static Ssa moved(const ProductEmitter *p, Ssa address, Ssa position, int64_t stride) {
+    return element_address(p->e, p->t.dtype, address, index_times(p->e, position, stride));
+}
+
+static void lay_out_panel(ProductEmitter *p) {
+    int64_t stride = p->t.panel_columns;
+    p->packed_layout.strides[p->t.column_axis] = 1;
+    for (int axis = p->kernel->axis_count - 1; axis >= p->t.depth_axis; axis--) {
+        p->packed_layout.strides[axis] = stride;
+        stride *= p->kernel->axes[axis].extent;
+    }
+}
+
+static void pack_vector(const ProductEmitter *p, const Point *point) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    AxisSet all = ALL_AXES(p->kernel->axis_count);
+    Block from = lanes_block(point->lanes, all, &t->right->index);
+    Block to = lanes_block(point->lanes, all, &p->packed_layout);
+    from.minor.width = to.minor.width = to.minor.count = t->lanes;
+
+    Point local = *point;
+    Ssa panel = index_subtract(e, point->positions[t->column_axis], p->columns.begin);
+    point_bind(&local, t->column_axis, index_take_digit(e, &panel, t->panel_columns));
+    if (t->depth_axis < p->kernel->axis_count)
+        point_bind(&local, t->depth_axis,
+                   index_subtract(e, point->positions[t->depth_axis], p->depth.begin));
+    Ssa start = moved(p, p->packed, panel, t->depth_block * t->panel_columns);
+    store_block(e, t->dtype, point_address(&local, t->dtype, start, &p->packed_layout), to,
+                load_block(e, t->dtype, operand_address(p, point, t->right), from));
+}
+
+/* Reads `right` in the order in which it lies in memory. */
+static void pack_axes(const ProductEmitter *p, Point *point, AxisSet axes) {
+    if (!axes) {
+        pack_vector(p, point);
+        return;
+    }
+    const int64_t *strides = p->t.right->index.strides;
+    int slowest = __builtin_ctz(axes);
+    for (int axis = slowest; axis < p->kernel->axis_count; axis++)
+        if (axes & AXIS(axis) && llabs(strides[axis]) > llabs(strides[slowest]))
+            slowest = axis;
+    Sweep sweep = sweep_of(point, slowest);
+    if (slowest == p->t.column_axis || slowest == p->t.depth_axis)
+        sweep.range = slowest == p->t.column_axis ? p->columns : p->depth;
+    while (sweep_next(point, &sweep))
+        pack_axes(p, point, axes & ~AXIS(slowest));
+}
+
+static void emit_packing(const ProductEmitter *p) {
+    Point point = p->point;
+    point.lanes = point.full_lanes = p->t.packing_lanes;
+    AxisSet inner = ALL_AXES(p->kernel->axis_count) & ~ALL_AXES(p->t.depth_axis);
+    pack_axes(p, &point, inner | AXIS(p->t.column_axis));
+}
+
+static int64_t row_stride(const ProductEmitter *p, const Access *access) {
+    return p->t.row_axis < 0 ? 0 : access->index.strides[p->t.row_axis];
+}
+
+static Ssa tile_for(const ProductEmitter *p, int64_t rows, int64_t columns) {
+    const Tiling *t = &p->t;
+    const Affine *right = t->packs_right ? &p->packed_layout : &t->right->index;
+    Tile tile = {
+        .dtype = t->dtype,
+        .rows = rows,
+        .columns = t->packs_right && !t->direct_store ? round_up(columns, t->lanes) : columns,
+        .left_row_stride = row_stride(p, t->left),
+        .sums_row_stride =
+            t->direct_store ? row_stride(p, &t->direct_store->access) : t->block_columns,
+        .right_is_padded = t->packs_right,
+        .can_resume = t->depth_blocks > 1,
+    };
+    for (int axis = t->depth_axis; axis < p->kernel->axis_count; axis++) {
+        int64_t extent = p->kernel->axes[axis].extent;
+        if (axis == t->depth_axis)
+            extent = extent % t->depth_chunk ? 0 : t->depth_chunk;
+        tile.loops[tile.loop_count++] =
+            (TileLoop){extent, t->left->index.strides[axis], right->strides[axis]};
+    }
+    return tile_function(p->e, &tile);
+}
+
+static Ssa tile_for_strip(const ProductEmitter *p, Range rows, int64_t columns) {
+    Emitter *e = p->e;
+    Ssa tall = tile_for(p, p->t.tile_rows, columns);
+    if (p->t.rows % p->t.strips_per_line == 0)
+        return tall;
+    Ssa is_tall =
+        index_compare(e, LLVMIntEQ, index_subtract(e, rows.end, rows.begin), p->t.tile_rows);
+    return emit_select(e, is_tall, tall, tile_for(p, p->t.tile_rows - 1, columns));
+}
+
+/* `sums` is where the strip has its first row, in the unit's first column. */
+static void emit_tiles(const ProductEmitter *p, Range rows, Ssa sums) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    Point corner = p->point;
+    if (t->row_axis >= 0)
+        point_bind(&corner, t->row_axis, rows.begin);
+    if (t->depth_axis < p->kernel->axis_count)
+        point_bind(&corner, t->depth_axis, p->depth.begin);
+    point_bind(&corner, t->column_axis, p->columns.begin);
+    Ssa left = operand_address(p, &corner, t->left);
+    Ssa right = t->packs_right ? p->packed : operand_address(p, &corner, t->right);
+    if (t->direct_store)
+        sums = operand_address(p, &corner, &t->direct_store->access);
+
+    int64_t last_start = (t->panels - 1) * t->panel_columns;
+    Ssa last_tile = tile_for_strip(p, rows, t->columns - last_start);
+    bool is_uneven = t->panels > 1 && t->columns % t->panel_columns;
+    Ssa usual_tile = is_uneven ? tile_for_strip(p, rows, t->panel_columns) : last_tile;
+    Loop panel = loop_begin(e, p->columns, t->panel_columns, NOTHING_CARRIED);
+    Ssa column = index_subtract(e, panel.index, p->columns.begin);
+    TileCall call = {
+        .left = left,
+        .right = moved(p, right, column, t->packs_right ? t->depth_block : 1),
+        .sums = moved(p, sums, column, 1),
+        .first_extent = index_subtract(e, p->depth.end, p->depth.begin),
+        .resumes = p->resumes,
+    };
+    Ssa is_last_panel = index_compare(e, LLVMIntEQ, panel.index, last_start);
+    call_tile(e, emit_select(e, is_last_panel, last_tile, usual_tile), &call);
+    loop_end(e, &panel);
+}
+
+static void emit_epilogue_row(ProductEmitter *p, Ssa sums) {
+    Point *point = &p->point;
+    const Expr *product = kernel_product(p->kernel);
+    point_evaluate(point, NULL);
+    for (Sweep sweep = {.axis = p->t.column_axis, .range = p->columns};
+         sweep_next(point, &sweep);) {
+        Ssa column = index_subtract(p->e, point->positions[sweep.axis], p->columns.begin);
+        int width = lanes_block(point->lanes, product->axes, NULL).minor.width;
+        point_set(point, (int)(product - p->kernel->exprs.items),
+                  load_run(p->e, p->t.dtype, moved(p, sums, column, 1), (Run){width, width, 1}));
+        point_evaluate(point, NULL);
+        VEC_EACH (store, p->kernel->stores)
+            point_store(point, store);
+    }
+}
+
+static void emit_epilogue(ProductEmitter *p, Range rows, Ssa sums) {
+    /* The operands vary along the inner axes, which keeps them from being evaluated. */
+    AxisSet bound = p->point.bound;
+    p->point.bound &= ~kernel_axes_of(p->kernel, AXIS_INNER);
+    Branch last = branch_begin(p->e, p->is_last, NOTHING_CARRIED);
+    point_evaluate(&p->point, NULL);
+    if (p->t.row_axis < 0) {
+        emit_epilogue_row(p, sums);
+    } else {
+        for (Sweep sweep = {.axis = p->t.row_axis, .range = rows}; sweep_next(&p->point, &sweep);) {
+            Ssa row = index_subtract(p->e, p->point.positions[sweep.axis], rows.begin);
+            emit_epilogue_row(p, moved(p, sums, row, p->t.block_columns));
+        }
+    }
+    branch_end(p->e, &last);
+    p->point.bound = bound;
+}
+
+/* Sums that must wait for a later block have a place for each strip; others share one. */
+static int64_t strip_sums_stride(const Tiling *t) {
+    return t->depth_blocks > 1 ? t->tile_rows * t->block_columns : 0;
+}
+
+static void emit_strips(ProductEmitter *p) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    if (t->packs_right)
+        emit_packing(p);
+    Loop strip = loop_begin(e, p->strips, 1, NOTHING_CARRIED);
+    Ssa line = strip.index;
+    Ssa in_line = t->line_axes ? index_take_digit(e, &line, t->strips_per_line) : line;
+    point_bind_digits(&p->point, t->line_axes, &line);
+    Range rows = share_of(e, in_line, t->strips_per_line, t->rows, 1);
+    Ssa sums =
+        moved(p, p->sums, index_subtract(e, strip.index, p->strips.begin), strip_sums_stride(t));
+    emit_tiles(p, rows, sums);
+    if (!t->direct_store)
+        emit_epilogue(p, rows, sums);
+    loop_end(e, &strip);
+}
+
+static void emit_depth_blocks(ProductEmitter *p) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    Loop block = loop_begin(e, range_to(e, t->depth_blocks), 1, NOTHING_CARRIED);
+    p->resumes = index_compare(e, LLVMIntNE, block.index, 0);
+    p->is_last = index_compare(e, LLVMIntEQ, block.index, t->depth_blocks - 1);
+    p->depth = range_to(e, 1);
+    if (t->depth_axis < p->kernel->axis_count) {
+        int64_t extent = p->kernel->axes[t->depth_axis].extent,
+                chunks = ceil_div(extent, t->depth_chunk);
+        Ssa number = block.index;
+        p->depth =
+            share_of(e, index_take_digit(e, &number, chunks), chunks, extent, t->depth_chunk);
+        point_bind_digits(&p->point,
+                          kernel_axes_of(p->kernel, AXIS_INNER) & ALL_AXES(t->depth_axis), &number);
+    }
+    emit_strips(p);
+    loop_end(e, &block);
+}
+
+/* Neighbouring tasks have the same rows, as they do in the kernels before and after. */
+static void emit_units(ProductEmitter *p, Ssa task) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    Loop unit = loop_begin(e, share_of(e, task, t->task_count, t->units, 1), 1, NOTHING_CARRIED);
+    AxisSet batch = kernel_axes_of(p->kernel, AXIS_OUTER);
+    Ssa number = unit.index;
+    Ssa column_block = index_take_digit(e, &number, t->column_blocks);
+    point_bind_digits(&p->point, t->batch_axes & ~batch, &number);
+    Ssa row_block = index_take_digit(e, &number, t->row_blocks);
+    point_bind_digits(&p->point, batch, &number);
+    p->columns = share_of(e, column_block, t->column_blocks, t->columns, t->panel_columns);
+    p->strips = share_of(e, row_block, t->row_blocks, t->strips, 1);
+    emit_depth_blocks(p);
+    loop_end(e, &unit);
+}
+
+/* Dot products, and products that only a batch axis makes wide, do better as plain reductions. */
+static bool suits_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *tiling) {
+    return choose_tiling(target, kernel, tiling) &&
+           tiling->cycles < 1.25 * choose_lanes(target, kernel).cycles;
+}
+
+CpuKernel emit_product_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
+    ProductEmitter p = {.e = e, .kernel = kernel};
+    const Tiling *t = &p.t;
+    if (!suits_tiles(e->target, kernel, &p.t))
+        return emit_loop_kernel(e, kernel, frame);
+    Lanes lanes = {NO_LANE_AXIS, {t->column_axis, t->lanes, t->lanes}};
+    p.point = point_create(e, kernel, frame->params, lanes);
+    lay_out_panel(&p);
+    int64_t packed = t->packs_right ? t->depth_block * t->block_columns : 0;
+    int64_t sums = t->direct_store ? 0
+                                   : MAX(t->block_strips * strip_sums_stride(t),
+                                         t->tile_rows * t->block_columns);
+    p.packed = frame->scratch;
+    p.sums = element_after(e, t->dtype, frame->scratch, packed);
+    emit_units(&p, frame->task);
+    return (CpuKernel){t->task_count, (packed + sums) * dtype_bytes(t->dtype)};
+}

@@ -1,0 +1,134 @@
+#include "codegen/cpu/tile.h"
+
+enum { LEFT, RIGHT, SUMS, FIRST_EXTENT, RESUMES, TILE_PARAMS };
+
+typedef struct {
+    Emitter *e;
+    const Tile *tile;
+    DType dtype;
+    int lanes, rows, vectors;
+    Ssa first_extent;
+
+    Ssa sums[MAX_TILE_ROWS * MAX_TILE_VECTORS]; /* by rows */
+} TileEmitter;
+
+/* Where `right` has no padding, a last short vector steps back to overlap the one before it. */
+static int64_t vector_start(const TileEmitter *t, int vector) {
+    int64_t start = (int64_t)vector * t->lanes;
+    return t->tile->right_is_padded ? start : MAX(0, MIN(start, t->tile->columns - t->lanes));
+}
+
+static Run vector_run(const TileEmitter *t, int vector) {
+    return (Run){t->lanes, (int)MIN(t->lanes, t->tile->columns - vector_start(t, vector)), 1};
+}
+
+static Ssa load_left(const TileEmitter *t, Ssa left, int row) {
+    Ssa address = element_after(t->e, t->dtype, left, row * t->tile->left_row_stride);
+    return load_run(t->e, t->dtype, address, (Run){t->lanes, 1, 0});
+}
+
+static Ssa load_right(const TileEmitter *t, Ssa right, int vector) {
+    Run run = t->tile->right_is_padded ? (Run){t->lanes, t->lanes, 1} : vector_run(t, vector);
+    return load_run(t->e, t->dtype, element_after(t->e, t->dtype, right, vector_start(t, vector)),
+                    run);
+}
+
+/* The shorter side of the tile is held in registers, and the longer one passes through one. */
+static void emit_step(TileEmitter *t, Ssa left, Ssa right) {
+    Ssa lefts[MAX_TILE_ROWS] = {0}, rights[MAX_TILE_VECTORS] = {0};
+    bool by_rows = t->vectors <= t->rows;
+    for (int i = 0; i < t->rows * t->vectors; i++) {
+        int row = by_rows ? i / t->vectors : i % t->rows;
+        int vector = by_rows ? i % t->vectors : i / t->rows;
+        if (!rights[vector])
+            rights[vector] = load_right(t, right, vector);
+        if (!lefts[row])
+            lefts[row] = load_left(t, left, row);
+        Ssa *sum = &t->sums[row * t->vectors + vector];
+        *sum = multiply_add(t->e, lefts[row], rights[vector], *sum);
+    }
+}
+
+static void emit_loops(TileEmitter *t, int depth, Ssa left, Ssa right) {
+    if (depth == t->tile->loop_count) {
+        emit_step(t, left, right);
+        return;
+    }
+    Emitter *e = t->e;
+    const TileLoop *shape = &t->tile->loops[depth];
+    Range range = range_to(e, shape->extent);
+    if (shape->extent == 0)
+        range.end = t->first_extent;
+    Loop loop = loop_begin(e, range, 1, (Carried){t->sums, t->rows * t->vectors});
+    emit_loops(
+        t, depth + 1,
+        element_address(e, t->dtype, left, index_times(e, loop.index, shape->left_stride)),
+        element_address(e, t->dtype, right, index_times(e, loop.index, shape->right_stride)));
+    loop_end(e, &loop);
+}
+
+static Ssa sum_address(const TileEmitter *t, Ssa sums, int i) {
+    int64_t offset = i / t->vectors * t->tile->sums_row_stride + vector_start(t, i % t->vectors);
+    return element_after(t->e, t->dtype, sums, offset);
+}
+
+/* Vectors may overlap, so all are loaded before any is stored. */
+static void emit_results(TileEmitter *t, Ssa sums, Ssa resumes) {
+    Emitter *e = t->e;
+    int count = t->rows * t->vectors;
+    if (t->tile->can_resume) {
+        Branch branch = branch_begin(e, resumes, (Carried){t->sums, count});
+        for (int i = 0; i < count; i++) {
+            Ssa before =
+                load_run(e, t->dtype, sum_address(t, sums, i), vector_run(t, i % t->vectors));
+            t->sums[i] = LLVMBuildFAdd(e->builder, t->sums[i], before, "");
+        }
+        branch_end(e, &branch);
+    }
+    for (int i = 0; i < count; i++)
+        store_run(e, t->dtype, sum_address(t, sums, i), vector_run(t, i % t->vectors), t->sums[i]);
+}
+
+static void tile_params(Emitter *e, LLVMTypeRef *params) {
+    params[LEFT] = params[RIGHT] = params[SUMS] = LLVMPointerTypeInContext(e->context, 0);
+    params[FIRST_EXTENT] = value_type(e, DT_I64, 1);
+    params[RESUMES] = value_type(e, DT_BOOL, 1);
+}
+
+static Ssa define_tile(Emitter *e, const Tile *tile) {
+    TileEmitter t = {.e = e, .tile = tile, .dtype = (DType)tile->dtype, .rows = (int)tile->rows};
+    t.lanes = native_lanes(e->target, t.dtype);
+    t.vectors = (int)ceil_div(tile->columns, t.lanes);
+    LLVMTypeRef params[TILE_PARAMS];
+    tile_params(e, params);
+    const char *name =
+        arena_printf(e->arena, "tile_%s_%dx%d", dtype_name(t.dtype), t.rows, (int)tile->columns);
+    Ssa function = function_begin(e, name, params, TILE_PARAMS);
+    LLVMSetLinkage(function, LLVMInternalLinkage);
+    t.first_extent = LLVMGetParam(function, FIRST_EXTENT);
+    for (int i = 0; i < t.rows * t.vectors; i++)
+        t.sums[i] = LLVMConstNull(value_type(e, t.dtype, t.lanes));
+    emit_loops(&t, 0, LLVMGetParam(function, LEFT), LLVMGetParam(function, RIGHT));
+    emit_results(&t, LLVMGetParam(function, SUMS), LLVMGetParam(function, RESUMES));
+    LLVMBuildRetVoid(e->builder);
+    return function;
+}
+
+Ssa tile_function(Emitter *e, const Tile *tile) {
+    void **known = table_slot(&e->helpers, tile, sizeof *tile);
+    if (!*known) {
+        LLVMBasicBlockRef caller = LLVMGetInsertBlock(e->builder);
+        *known = define_tile(e, tile);
+        LLVMPositionBuilderAtEnd(e->builder, caller);
+    }
+    return *known;
+}
+
+void call_tile(Emitter *e, Ssa function, const TileCall *call) {
+    LLVMTypeRef params[TILE_PARAMS];
+    tile_params(e, params);
+    LLVMTypeRef type =
+        LLVMFunctionType(LLVMVoidTypeInContext(e->context), params, TILE_PARAMS, false);
+    Ssa args[] = {call->left, call->right, call->sums, call->first_extent, call->resumes};
+    LLVMBuildCall2(e->builder, type, function, args, TILE_PARAMS, "");
+}

@@ -1,0 +1,33 @@
+/* The one microkernel: a tile of sums that stays in registers while it runs over the inner axes. */
+#pragma once
+
+#include "codegen/cpu/vector.h"
+
+enum { MAX_TILE_ROWS = 14, MAX_TILE_VECTORS = 8 };
+
+typedef struct {
+    int64_t extent, left_stride, right_stride;
+} TileLoop;
+
+/*
+ * sums[i][j] = the sum over all loops of left[i] * right[j]. Elements of `left` are broadcast, so
+ * any strides do; the columns of `right` and `sums` are adjacent. Equal tiles share one function,
+ * so every member is 8 bytes wide and a Tile has no padding.
+ */
+typedef struct {
+    int64_t dtype, rows, columns;
+    int64_t left_row_stride, sums_row_stride;
+    int64_t right_is_padded; /* to whole vectors */
+    int64_t can_resume;
+    int64_t loop_count;
+    TileLoop loops[MAX_AXES]; /* the first extent is 0 if each call gives it */
+} Tile;
+
+typedef struct {
+    Ssa left, right, sums;
+    Ssa first_extent;
+    Ssa resumes; /* a bool: add to what `sums` holds */
+} TileCall;
+
+Ssa tile_function(Emitter *e, const Tile *tile);
+void call_tile(Emitter *e, Ssa function, const TileCall *call);

@@ -1,0 +1,247 @@
+#include "codegen/cpu/tiling.h"
+
+#include "codegen/cpu/kernels.h"
+#include "codegen/cpu/lanes.h"
+#include "codegen/cpu/tile.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* In cycles, on a core that starts two multiply-adds and two loads in each. */
+enum { MULTIPLY_ADD_LATENCY = 4, TILE_CALL = 25 };
+
+enum {
+    MAX_BLOCK_COLUMNS = 512,
+    /* Packing what has a unit stride already pays only when this many strips then read it. */
+    MIN_STRIPS_TO_COPY = 8,
+    /* Rows that lie far apart, and are read side by side, that the caches can keep track of. */
+    MAX_STREAMS = 64,
+    /* Each further unit repeats some packing or some loads, so units are fewer than loop tasks. */
+    USUAL_UNITS = 16,
+    LARGE_UNIT_CYCLES = 1 << 20,
+};
+
+typedef struct {
+    const CpuTarget *target;
+    const Kernel *kernel;
+    AxisSet inner;
+    int64_t depth, element_bytes;
+} Product;
+
+static int64_t stride_of(const Access *access, int axis) {
+    return axis < 0 ? 0 : access->index.strides[axis];
+}
+
+static double step_cycles(int64_t rows, int64_t vectors) {
+    double loads = (double)(rows + vectors) / 2, multiplies = (double)(rows * vectors) / 2;
+    /* Nothing runs at its very limit: a tile that leans on two limits at once falls short of both.
+     */
+    return MAX(multiplies, MAX(loads, MULTIPLY_ADD_LATENCY)) + 0.1 * loads + 0.2;
+}
+
+static double panel_cycles(const Product *p, const Tiling *t, int64_t vectors) {
+    int64_t tall = t->rows - (t->tile_rows - 1) * t->strips_per_line,
+            short_ = t->strips_per_line - tall;
+    double steps = (double)tall * step_cycles(t->tile_rows, vectors) +
+                   (double)short_ * step_cycles(t->tile_rows - 1, vectors);
+    return steps * (double)p->depth + (double)(t->strips_per_line * TILE_CALL + t->rows * vectors);
+}
+
+/* Vectors along the columns; and along an inner axis too, if only that has a unit stride. */
+static Lanes packing_lanes(const Product *p, const Tiling *t) {
+    Lanes lanes = {NO_LANE_AXIS, {t->column_axis, t->lanes, t->lanes}};
+    int width = 16 / (int)p->element_bytes;
+    for (int axis = 0; axis < p->kernel->axis_count; axis++)
+        if (p->inner & AXIS(axis) && axis >= t->depth_axis && stride_of(t->right, axis) == 1 &&
+            llabs(stride_of(t->right, t->column_axis)) > 1)
+            lanes.major = (LaneAxis){axis, width, width};
+    return lanes;
+}
+
+/* Of all of `right` at one point of the batch axes. */
+static double packing_cycles(const Product *p, const Tiling *t) {
+    Block block = lanes_block(packing_lanes(p, t), ALL_AXES(MAX_AXES), &t->right->index);
+    double vectors = (double)(p->depth * ceil_div(t->columns, t->lanes));
+    return vectors * (1 + load_cost(p->target, t->dtype, block) / block.major.width / 3);
+}
+
+/* For each vector of sums. */
+static double epilogue_cycles(const Product *p, const Tiling *t) {
+    Lanes lanes = {NO_LANE_AXIS, {t->column_axis, t->lanes, (int)MIN(t->lanes, t->columns)}};
+    double instructions = 0;
+    VEC_EACH (expr, p->kernel->exprs)
+        if (expr->axes && !(expr->axes & p->inner))
+            instructions += expr_cost(p->target, expr, lanes);
+    VEC_EACH (store, p->kernel->stores) {
+        Block block = lanes_block(lanes, ALL_AXES(MAX_AXES), &store->access.index);
+        instructions += store_cost(p->target, t->dtype, block);
+    }
+    return instructions / 2;
+}
+
+static bool should_pack_right(const Product *p, const Tiling *t) {
+    if (stride_of(t->right, t->column_axis) != 1)
+        return true;
+    if (t->strips < MIN_STRIPS_TO_COPY || !p->inner)
+        return false;
+    /* Rows that follow each other are as good as packed. */
+    int64_t stride = llabs(stride_of(t->right, p->kernel->axis_count - 1));
+    return t->columns < t->lanes ||
+           (stride * p->element_bytes > 4 * CACHE_LINE_BYTES &&
+            stride * p->depth * p->element_bytes > p->target->l1_bytes / 2);
+}
+
+static void estimate(const Product *p, Tiling *t) {
+    int64_t vectors = ceil_div(t->columns, t->lanes), wide = t->panel_columns / t->lanes;
+    int64_t whole_panels = t->panels - 1, lines = t->strips / t->strips_per_line;
+    double line = (double)whole_panels * panel_cycles(p, t, wide) +
+                  panel_cycles(p, t, vectors - whole_panels * wide) +
+                  (double)(t->rows * vectors) * epilogue_cycles(p, t);
+    t->cycles = line * (double)lines + (t->packs_right ? packing_cycles(p, t) : 0);
+    t->cycles *= (double)kernel_points(p->kernel, t->batch_axes);
+}
+
+/* Registers hold the sums, one side of the tile, one element of the other, and any product. */
+static int most_rows(const CpuTarget *target, int vectors) {
+    int rows = MAX_TILE_ROWS;
+    while (rows * vectors + MIN(rows, vectors) + 1 + !target->has_fma > target->vector_registers)
+        rows--;
+    /* Each row is a stream, and may be a place in the same cache set. */
+    return MIN(rows, 8);
+}
+
+static void try_tiles(const Product *p, Tiling t, Tiling *best) {
+    const Kernel *kernel = p->kernel;
+    t.rows = t.row_axis < 0 ? 1 : kernel->axes[t.row_axis].extent;
+    t.columns = kernel->axes[t.column_axis].extent;
+    for (int vectors = 1; vectors <= MIN(MAX_TILE_VECTORS, ceil_div(t.columns, t.lanes));
+         vectors++) {
+        t.strips_per_line = ceil_div(t.rows, most_rows(p->target, vectors));
+        t.strips = t.strips_per_line * kernel_points(kernel, t.line_axes);
+        t.tile_rows = ceil_div(t.rows, t.strips_per_line);
+        t.panel_columns = (int64_t)vectors * t.lanes;
+        t.panels = ceil_div(t.columns, t.panel_columns);
+        t.packs_right = should_pack_right(p, &t);
+        estimate(p, &t);
+        /* Each vector of `right` comes from further away than an element of `left`. */
+        t.cycles *= 1 + 0.05 * vectors / (double)t.tile_rows;
+        if (t.cycles < best->cycles)
+            *best = t;
+    }
+}
+
+static void try_axes(const Product *p, Tiling t, AxisRole row_role, AxisRole column_role,
+                     Tiling *best) {
+    AxisSet rows = kernel_axes_of(p->kernel, row_role),
+            columns = kernel_axes_of(p->kernel, column_role);
+    for (t.column_axis = p->kernel->axis_count - 1; t.column_axis >= 0; t.column_axis--) {
+        if (!(columns & AXIS(t.column_axis)))
+            continue;
+        t.batch_axes = kernel_axes_of(p->kernel, AXIS_OUTER) | (columns & ~AXIS(t.column_axis));
+        for (t.row_axis = p->kernel->axis_count - 1; t.row_axis >= -1; t.row_axis--) {
+            AxisSet tiled = t.row_axis < 0 ? 0 : AXIS(t.row_axis);
+            t.line_axes = rows & ~tiled;
+            if (rows & tiled || rows == tiled)
+                try_tiles(p, t, best);
+        }
+    }
+}
+
+static bool is_far_apart(const Product *p, const Access *access) {
+    return llabs(stride_of(access, p->kernel->axis_count - 1)) * p->element_bytes >
+           4 * CACHE_LINE_BYTES;
+}
+
+/* The inner points for which a strip of `left` stays in L1 while the panels pass. */
+static int64_t deepest_strip(const Product *p, const Tiling *t) {
+    int64_t depth = p->target->l1_bytes * 3 / 4 / (6 * p->element_bytes);
+    if (is_far_apart(p, t->left))
+        depth = p->target->l1_bytes / 2 / CACHE_LINE_BYTES;
+    if (is_far_apart(p, t->right) && !t->packs_right)
+        depth = MAX_STREAMS;
+    return MIN(depth, p->depth);
+}
+
+/* Halves the blocks along whichever side then repeats less work. */
+static void cut_into_units(const Product *p, Tiling *t) {
+    int64_t room = p->target->l2_bytes / 2 / p->element_bytes;
+    int64_t widest = MIN(MAX_BLOCK_COLUMNS, room / MIN(deepest_strip(p, t), MAX_BLOCK_COLUMNS));
+    int64_t batches = kernel_points(p->kernel, t->batch_axes), worth = tasks_worth(t->cycles);
+    int64_t wanted =
+        MIN(worth, MAX(USUAL_UNITS, power_of_two_above((int64_t)t->cycles / LARGE_UNIT_CYCLES)));
+    double row_cut =
+        t->packs_right ? packing_cycles(p, t) : 0.5 * (double)(p->depth * t->columns) / t->lanes;
+    double column_cut = (double)(t->strips * t->tile_rows * p->depth) / t->lanes;
+    t->row_blocks = t->column_blocks = 1;
+    for (;;) {
+        t->block_strips = ceil_div(t->strips, t->row_blocks);
+        t->block_columns = ceil_div(t->panels, t->column_blocks) * t->panel_columns;
+        t->units = batches * t->row_blocks * t->column_blocks;
+        bool can_cut_rows = t->row_blocks < t->strips,
+             can_cut_columns = t->column_blocks < t->panels;
+        bool keeps_sums = deepest_strip(p, t) < p->depth;
+        bool cuts_columns = t->block_columns > widest && can_cut_columns;
+        if (!cuts_columns && !(keeps_sums && can_cut_rows &&
+                               t->block_strips * t->tile_rows * t->block_columns > room)) {
+            if (t->units >= wanted || !(can_cut_rows || can_cut_columns))
+                break;
+            cuts_columns =
+                !can_cut_rows || (can_cut_columns && column_cut * (double)t->column_blocks <
+                                                         row_cut * (double)t->row_blocks);
+        }
+        if (cuts_columns)
+            t->column_blocks = MIN(t->panels, 2 * t->column_blocks);
+        else
+            t->row_blocks = MIN(t->strips, 2 * t->row_blocks);
+    }
+    t->task_count = MIN(t->units, worth);
+}
+
+static void cut_depth(const Product *p, Tiling *t) {
+    const Kernel *kernel = p->kernel;
+    int64_t room = p->target->l2_bytes / 2 / p->element_bytes / t->block_columns;
+    int64_t limit = MAX(1, MIN(deepest_strip(p, t), room)), below = 1;
+    t->depth_chunk = t->depth_block = t->depth_blocks = 1;
+    t->depth_axis = kernel->axis_count;
+    while (t->depth_axis > 0 && p->inner & AXIS(t->depth_axis - 1) && below <= limit) {
+        int64_t extent = kernel->axes[--t->depth_axis].extent;
+        int64_t chunk = ceil_div(extent, ceil_div(extent, limit / below));
+        /* Packing reads several inner points at once. */
+        t->depth_chunk = MIN(extent, round_up(chunk, t->packs_right || below == 1 ? 4 : 1));
+        t->depth_block = below * t->depth_chunk;
+        t->depth_blocks = p->depth / below / extent * ceil_div(extent, t->depth_chunk);
+        below *= extent;
+    }
+}
+
+static const Store *direct_store(const Kernel *kernel, const Tiling *t) {
+    const Store *store = kernel->stores.items;
+    bool is_plain = kernel->stores.count == 1 && store->access.dynamic < 0 &&
+                    store->fold == FOLD_REPLACE &&
+                    &kernel->exprs.items[store->value] == kernel_product(kernel);
+    return is_plain && stride_of(&store->access, t->column_axis) == 1 ? store : NULL;
+}
+
+bool choose_tiling(const CpuTarget *target, const Kernel *kernel, Tiling *tiling) {
+    const Expr *product = kernel_product(kernel);
+    const Access *first = &kernel->exprs.items[product->args[0]].access;
+    const Access *second = &kernel->exprs.items[product->args[1]].access;
+    if (first->dynamic >= 0 || second->dynamic >= 0)
+        return false;
+    AxisSet inner = kernel_axes_of(kernel, AXIS_INNER);
+    Product p = {target, kernel, inner, kernel_points(kernel, inner), dtype_bytes(product->dtype)};
+    Tiling t = {product->dtype, native_lanes(target, product->dtype), first, second,
+                .cycles = INFINITY};
+    *tiling = t;
+    try_axes(&p, t, AXIS_ROW, AXIS_COLUMN, tiling);
+    t.left = second;
+    t.right = first;
+    try_axes(&p, t, AXIS_COLUMN, AXIS_ROW, tiling);
+    if (isinf(tiling->cycles))
+        return false;
+    cut_into_units(&p, tiling);
+    cut_depth(&p, tiling);
+    tiling->packing_lanes = packing_lanes(&p, tiling);
+    tiling->direct_store = direct_store(kernel, tiling);
+    return true;
+}
