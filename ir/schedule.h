@@ -24,10 +24,11 @@ typedef struct {
     Region region;
     Device device;
     int64_t bytes;
-    int64_t offset;       /* in the region; set by the memory pass */
-    const Global *global; /* or NULL */
-    int port;             /* for REGION_INPUTS */
-    int id;               /* in `Schedule.buffers` */
+    int64_t offset;           /* in the region; set by the memory pass */
+    const Global *global;     /* or NULL */
+    int port;                 /* for REGION_INPUTS */
+    int id;                   /* in `Schedule.buffers` */
+    bool is_written_in_parts; /* no two launches write the same element */
 } Buffer;
 
 typedef struct {

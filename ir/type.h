@@ -91,6 +91,8 @@ bool view_is_contiguous(View view);
 bool view_is_injective(View view);
 /* The least and the greatest element of the base that a non-empty view touches. */
 void view_bounds(View view, int64_t *first, int64_t *last);
+/* The least and greatest coordinate along an axis of `base`; false if the view wraps around it. */
+bool view_range(View view, Shape base, int axis, int64_t *first, int64_t *last);
 
 /* `cuda:N` is DEVICE_CUDA + N. */
 typedef int Device;

@@ -165,3 +165,12 @@ void view_bounds(View view, int64_t *first, int64_t *last) {
     for (int i = 0; i < view.shape.rank; i++)
         *(view.strides[i] < 0 ? first : last) += view.strides[i] * (view.shape.dims[i] - 1);
 }
+
+bool view_range(View view, Shape base, int axis, int64_t *first, int64_t *last) {
+    View coordinate = {.shape = base};
+    coordinate.strides[axis] = 1;
+    if (!view_compose(coordinate, view, &coordinate))
+        return false;
+    view_bounds(coordinate, first, last);
+    return true;
+}

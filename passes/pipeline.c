@@ -9,8 +9,15 @@
 static const Pass pipeline[] = {
     {"groups", check_groups, STAGE_TRACED, "decide between fused and foreach optimizers"},
     {"devices", place_values, STAGE_TRACED, "give every value a device, and make copies explicit"},
+    {"writes", see_through_writes, STAGE_PLACED, "turn writes that fill a tensor into a concat"},
     {"autodiff", differentiate, STAGE_PLACED, "add the gradient of each trainable parameter"},
     {"optimizers", add_optimizers, STAGE_DIFFERENTIATED, "add clipping and the optimizers' steps"},
+    {"decompose", decompose, STAGE_DIFFERENTIATED, "leave only what a kernel can hold"},
+    {"simplify", simplify, STAGE_LOWERED, "merge equal values, fold constants, compose views"},
+    {"split", split_sums, STAGE_LOWERED, "cut long sums with few results into partial sums"},
+    {"fuse", fuse_kernels, STAGE_LOWERED, "make kernels, and the order of their launches"},
+    {"waves", gather_waves, STAGE_SCHEDULED, "gather independent launches, and each device's"},
+    {"memory", plan_memory, STAGE_SCHEDULED, "give every buffer its offset"},
 };
 
 int pass_count(void) {

@@ -1,0 +1,9 @@
+/* The larger parts of the decompose pass. */
+#pragma once
+
+#include "ir/build.h"
+
+Value *decompose_random(Builder *b, const Value *random);
+
+/* `padded` remembers the padded copies of one function, so that later products can share them. */
+Value *decompose_convolution(Builder *b, const Value *convolution, Table *padded);

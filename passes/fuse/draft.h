@@ -1,0 +1,52 @@
+/* A kernel while fusion may still change it. */
+#pragma once
+
+#include "ir/schedule.h"
+
+/* Merging stops at these, and inlining well before. They keep fusion linear in the graph. */
+enum { MOST_EXPRS = 192, MOST_STORES = 12, MOST_PARAMS = 28 };
+
+typedef struct {
+    Kernel kernel;         /* its offsets count from the start of each buffer */
+    VEC(Buffer *) buffers; /* by parameter */
+    Device device;
+    /* A copy between devices has no kernel: it writes all of parameter 0, from parameter 1. */
+    bool is_copy;
+    int64_t copy_offset;
+    int64_t position; /* launches run in this order */
+} Draft;
+
+/* Both keep the memory that the draft has. */
+void draft_clear(Draft *draft);
+void draft_assign(Arena *arena, Draft *draft, const Draft *from);
+
+/* Each gives the number of an equal one, if there is one. */
+int draft_param(Arena *arena, Draft *draft, Buffer *buffer, DType dtype);
+int draft_expr(Arena *arena, Draft *draft, const Expr *expr);
+
+/* An expression or a store of `from`, in terms of `to`. `numbers` maps earlier expressions. */
+Expr draft_import_expr(Arena *arena, Draft *to, const Draft *from, const int *numbers, Expr expr);
+Store draft_import_store(Arena *arena, Draft *to, const Draft *from, const int *numbers,
+                         Store store);
+
+bool expr_has_param(const Expr *expr);
+bool access_equal(const Access *a, const Access *b);
+
+void draft_split_axis(Draft *draft, AxisSplit split);
+/* New axis i is old axis order[i], or a new one along which nothing varies if that is -1. */
+void draft_reorder_axes(Draft *draft, int count, const int *order);
+
+/* Sorts and joins the axes, and works out all that follows from the expressions and stores. */
+void draft_tidy(Draft *draft);
+/* Drops the expressions and parameters that no store needs. */
+void draft_prune(Arena *arena, Draft *draft, Draft *spare);
+
+/* Whether a point could read what another point writes. */
+bool draft_races(const Draft *draft);
+
+/*
+ * Makes `merged` do the work of `first` and then of `second`, whose loads of what `first` stores
+ * become the stored expressions. False when that is impossible, or would be slower.
+ */
+bool draft_merge(Arena *arena, const Draft *first, const Draft *second, Draft *merged,
+                 Draft *spare);

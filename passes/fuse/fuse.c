@@ -1,0 +1,35 @@
+/* Takes a lowered program, and gives each entry point a schedule of kernels over buffers. */
+#include "passes/fuse/fuser.h"
+#include "passes/passes.h"
+
+static void fuse_function(Sharing *sharing, Function *function) {
+    Context *ctx = sharing->program->ctx;
+    Schedule *schedule = function->schedule = NEW(ctx->arena, Schedule);
+    for (int i = 0; i < function->outputs.count; i++)
+        VEC_PUSH(ctx->arena, schedule->outputs, NULL);
+
+    Arena arena = {0};
+    Fuser f = {
+        .sharing = sharing,
+        .function = function,
+        .arena = &arena,
+        .facts = NEW_ARRAY(&arena, ValueFacts, function->values.count),
+        .layouts = choose_layouts(&arena, function),
+        .fixed_buffers = {.arena = &arena},
+    };
+    choose_roots(&f);
+    emit_function(&f);
+    finish_schedule(&f);
+    arena_free(&arena);
+}
+
+void fuse_kernels(Program *program, const PassOptions *options) {
+    Arena *arena = program->ctx->arena;
+    program->plan = NEW(arena, Plan);
+    for (Device device = 0; device < DEVICE_END; device++)
+        program->plan->constants[device].arena = arena;
+    Sharing sharing = {program, options, {.arena = arena}, {.arena = arena}, {.arena = arena}};
+    VEC_EACH (function, program->functions)
+        fuse_function(&sharing, *function);
+    program->stage = STAGE_SCHEDULED;
+}

@@ -1,0 +1,84 @@
+/*
+ * Fusion turns a function's values into launches, in four steps:
+ *
+ *   roots.c    picks the values that go through memory
+ *   emit.c     makes a kernel for each, into which inline.c folds all the others
+ *   order.c    merges each new kernel into an earlier one, where their dependencies allow
+ *   finish.c   drops the stores that merging left unread, and shares equal kernels
+ */
+#pragma once
+
+#include "passes/fuse/draft.h"
+#include "passes/layout.h"
+#include "passes/pipeline.h"
+
+/* Where a value's elements lie. */
+typedef struct {
+    Buffer *buffer;
+    View view;
+} Place;
+
+typedef struct {
+    bool is_root;
+    int users;
+    int last_need;         /* the id of the last value whose kernel reads this one */
+    const Global *ends_in; /* the global that it is stored to, perhaps after more writes */
+    Place *place;          /* once it is in memory */
+} ValueFacts;
+
+/* The launches that touch a buffer last. */
+typedef struct {
+    Draft *writer, *reader;
+} BufferUse;
+
+/* What the entry points of a program share. */
+typedef struct {
+    Program *program;
+    const PassOptions *options;
+    Table kernels, literals, fault_sites;
+} Sharing;
+
+typedef struct {
+    Sharing *sharing;
+    Function *function;
+    Arena *arena; /* gone once the function is scheduled */
+    ValueFacts *facts;
+    Layout *layouts;
+    Table fixed_buffers; /* those outside the scratch region */
+    VEC(BufferUse) uses; /* by buffer id */
+    VEC(Draft *) drafts, unused_drafts;
+    Draft *last_scalar[DEVICE_END];
+    Draft merged, spare;
+    int64_t clock;
+} Fuser;
+
+/* roots.c */
+void choose_roots(Fuser *f);
+Value *behind_views(Value *value);
+
+/* buffers.c */
+Buffer *scratch_buffer(Fuser *f, Device device, int64_t bytes);
+Buffer *global_buffer(Fuser *f, const Global *global);
+/* For an input, a load, a control or a literal. */
+Buffer *source_buffer(Fuser *f, const Value *source);
+Buffer *fault_buffer(Fuser *f, const Value *check);
+
+/* emit.c */
+void emit_function(Fuser *f);
+/* Where a value lies; it is stored first, if need be. */
+Place place_of(Fuser *f, Value *value);
+/* Stores it afresh in row-major order, which every index can address. */
+Place store_row_major(Fuser *f, Value *value);
+
+/* inline.c */
+/* A kernel that writes `value` to `place`. A root is computed; any other value is copied. */
+Draft *draft_of_value(Fuser *f, Value *value, Place place, bool computes_root);
+Draft *draft_of_product(Fuser *f, const Value *product, Place x, Place y, Place result);
+
+/* order.c */
+Draft *new_draft(Fuser *f, const Value *value, KernelKind kind);
+void discard_draft(Fuser *f, Draft *draft);
+void schedule_draft(Fuser *f, Draft *draft);
+
+/* finish.c */
+void finish_schedule(Fuser *f);

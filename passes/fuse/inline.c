@@ -1,0 +1,204 @@
+/*
+ * Builds the kernel for one value. A `position` says, for each point of the kernel's domain, which
+ * element of a value is wanted; a view only changes the position. Where that would not be affine,
+ * an axis of the domain is split and the kernel begun again, or else the value goes through memory.
+ */
+#include "passes/fuse/fuser.h"
+
+typedef struct {
+    Fuser *f;
+    Draft *draft;
+    AxisSplit split; /* that the domain needs; until then, what is built is thrown away */
+} Inliner;
+
+static const Access no_access = {.dynamic = -1};
+
+static Affine affine_of(View view) {
+    Affine index = {.offset = view.offset};
+    for (int i = 0; i < view.shape.rank; i++)
+        index.strides[i] = view.shape.dims[i] > 1 ? view.strides[i] : 0;
+    return index;
+}
+
+static Access access_to(Inliner *in, Buffer *buffer, DType dtype, View view) {
+    return (Access){draft_param(in->f->arena, in->draft, buffer, dtype), affine_of(view), -1, 0};
+}
+
+static int add_expr(Inliner *in, Expr expr) {
+    return draft_expr(in->f->arena, in->draft, &expr);
+}
+
+static int add_load(Inliner *in, Buffer *buffer, DType dtype, View view) {
+    return add_expr(in, (Expr){EXPR_LOAD, dtype, .access = access_to(in, buffer, dtype, view)});
+}
+
+static int add_fold(Inliner *in, ExprKind kind, const Value *value, int operand) {
+    return add_expr(in, (Expr){kind, value->type.dtype, .fold = value->attr.fold, .arg_count = 1,
+                               .args = {operand}, .access = no_access});
+}
+
+/* False if `position` cannot follow `view`, even with a split. */
+static bool follow(Inliner *in, View view, View *position) {
+    return in->split.axis >= 0 || view_compose_or_split(view, *position, position, &in->split) ||
+           in->split.axis >= 0;
+}
+
+static int inline_value(Inliner *in, Value *value, View position);
+
+static int load_afresh(Inliner *in, Value *value, View position) {
+    return add_load(in, store_row_major(in->f, value).buffer, value->type.dtype, position);
+}
+
+/* The places that a gather or scatter reaches when its index is 0. */
+static View across(View view, Shape shape, int axis) {
+    view.shape = shape;
+    view.strides[axis] = 0;
+    return view;
+}
+
+static int inline_gather(Inliner *in, Value *gather, View position) {
+    Place source = place_of(in->f, gather->args[0]);
+    int axis = gather->attr.axis;
+    View index = position;
+    if (!follow(in, across(source.view, gather->type.shape, axis), &index))
+        return load_afresh(in, gather, position);
+    Access access = access_to(in, source.buffer, gather->type.dtype, index);
+    access.dynamic = inline_value(in, gather->args[1], position);
+    access.step = source.view.strides[axis];
+    return add_expr(in, (Expr){EXPR_LOAD, gather->type.dtype, .access = access});
+}
+
+static int inline_operation(Inliner *in, Value *value, View position) {
+    Expr expr = {.dtype = value->type.dtype, .access = no_access};
+    View moved = position;
+    switch (value->op) {
+    case OP_GATHER: return inline_gather(in, value, position);
+    case OP_VIEW:
+        if (!follow(in, value_view(value), &moved))
+            return load_afresh(in, value, position);
+        return inline_value(in, value->args[0], moved);
+    case OP_CONSTANT:
+        expr.kind = EXPR_CONSTANT;
+        expr.scalar = value->attr.scalar;
+        break;
+    case OP_IOTA: {
+        View coordinate = {.shape = value->type.shape};
+        coordinate.strides[value->attr.axis] = 1;
+        if (!follow(in, coordinate, &moved))
+            return load_afresh(in, value, position);
+        expr.kind = EXPR_INDEX;
+        expr.access.index = affine_of(moved);
+        break;
+    }
+    case OP_CHECK:
+        expr.kind = EXPR_CHECK;
+        expr.low = value->attr.range.low;
+        expr.high = value->attr.range.high;
+        expr.access = access_to(in, fault_buffer(in->f, value), DT_I64, (View){0});
+        break;
+    default: expr.kind = EXPR_ELEMENTWISE; expr.op = value->op;
+    }
+    for (; expr.arg_count < value->arg_count; expr.arg_count++)
+        expr.args[expr.arg_count] = inline_value(in, value->args[expr.arg_count], position);
+    return add_expr(in, expr);
+}
+
+static int inline_value(Inliner *in, Value *value, View position) {
+    const Place *place = in->f->facts[value->id].place;
+    if (in->split.axis >= 0)
+        return 0;
+    if (!place || value->op == OP_CONSTANT)
+        return inline_operation(in, value, position);
+    View index = position;
+    if (!follow(in, place->view, &index))
+        return load_afresh(in, value, position);
+    return add_load(in, place->buffer, value->type.dtype, index);
+}
+
+/* The store of a root whose kernel runs over its operand's elements, or of any other value. */
+static Store store_of(Inliner *in, Value *value, Op op, Place place, View position) {
+    Store store = {.fold = FOLD_REPLACE};
+    int dynamic = -1;
+    View view = place.view;
+    if (op == OP_REDUCE || op == OP_SCAN) {
+        int operand = inline_value(in, value->args[0], position);
+        store.value = add_fold(in, op == OP_SCAN ? EXPR_SCAN : EXPR_REDUCE, value, operand);
+        view = view_broadcast(view, value->args[0]->type.shape);
+    } else if (op == OP_SCATTER) {
+        dynamic = inline_value(in, value->args[1], position);
+        store.value = inline_value(in, value->args[2], position);
+        store.fold = value->attr.fold;
+        view = across(view, value->args[1]->type.shape, value->attr.axis);
+    } else {
+        store.value = inline_value(in, value, position);
+    }
+    follow(in, view, &position); /* cannot fail: the domain is this shape, split further */
+    store.access = access_to(in, place.buffer, value->type.dtype, position);
+    store.access.dynamic = dynamic;
+    store.access.step = dynamic < 0 ? 0 : place.view.strides[value->attr.axis];
+    return store;
+}
+
+Draft *draft_of_value(Fuser *f, Value *value, Place place, bool computes_root) {
+    Op op = computes_root ? value->op : OP_VIEW;
+    bool is_sequence = op == OP_SCAN || op == OP_SCATTER;
+    AxisSet inner = op == OP_REDUCE ? value->attr.axes : is_sequence ? AXIS(value->attr.axis) : 0;
+    View position = view_whole((inner ? value->args[op == OP_SCATTER] : value)->type.shape);
+    for (;;) {
+        Draft *draft = new_draft(f, value, is_sequence ? KERNEL_SEQUENCE : KERNEL_LOOP);
+        Kernel *kernel = &draft->kernel;
+        Inliner in = {f, draft, {.axis = -1}};
+        VEC_PUSH(f->arena, kernel->stores, store_of(&in, value, op, place, position));
+        if (in.split.axis < 0) {
+            kernel->axis_count = position.shape.rank;
+            for (int i = 0; i < kernel->axis_count; i++)
+                kernel->axes[i] =
+                    (Axis){position.shape.dims[i], inner & AXIS(i) ? AXIS_INNER : AXIS_OUTER};
+            draft_tidy(draft);
+            return draft;
+        }
+        discard_draft(f, draft);
+        position = view_split(position, in.split);
+        inner = (inner & ALL_AXES(in.split.axis + 1)) | (inner & ~ALL_AXES(in.split.axis)) << 1;
+    }
+}
+
+Draft *draft_of_product(Fuser *f, const Value *product, Place x, Place y, Place result) {
+    Draft *draft = new_draft(f, product, KERNEL_PRODUCT);
+    Kernel *kernel = &draft->kernel;
+    int batch = product->attr.matmul.batch_rank, inner = product->attr.matmul.inner_rank;
+    int outer = result.view.shape.rank, first_column = x.view.shape.rank - inner;
+    View views[] = {{.offset = x.view.offset}, {.offset = y.view.offset}, result.view};
+    kernel->axis_count = outer + inner;
+    Shape domain = {.rank = kernel->axis_count};
+    for (int i = 0; i < kernel->axis_count; i++) {
+        AxisRole role = i < batch          ? AXIS_OUTER
+                        : i < first_column ? AXIS_ROW
+                        : i < outer        ? AXIS_COLUMN
+                                           : AXIS_INNER;
+        int x_axis = role == AXIS_INNER ? first_column + i - outer : i;
+        int y_axis = role == AXIS_INNER    ? batch + i - outer
+                     : role == AXIS_COLUMN ? batch + inner + i - first_column
+                                           : i;
+        domain.dims[i] = role == AXIS_INNER ? x.view.shape.dims[x_axis] : result.view.shape.dims[i];
+        views[0].strides[i] = role == AXIS_COLUMN ? 0 : x.view.strides[x_axis];
+        views[1].strides[i] = role == AXIS_ROW ? 0 : y.view.strides[y_axis];
+        views[2].strides[i] = role == AXIS_INNER ? 0 : result.view.strides[i];
+        /* A batch over which one operand is broadcast is more rows or columns. */
+        if (role == AXIS_OUTER && !kernel->on_gpu)
+            role = !views[1].strides[i] ? AXIS_ROW : !views[0].strides[i] ? AXIS_COLUMN : role;
+        kernel->axes[i] = (Axis){domain.dims[i], role};
+    }
+    views[0].shape = views[1].shape = views[2].shape = domain;
+
+    Inliner in = {f, draft, {.axis = -1}};
+    DType dtype = product->type.dtype;
+    Expr sum = {EXPR_PRODUCT, dtype, .arg_count = 2, .access = no_access};
+    sum.args[0] = add_load(&in, x.buffer, dtype, views[0]);
+    sum.args[1] = add_load(&in, y.buffer, dtype, views[1]);
+    Store store = {.value = add_expr(&in, sum), .fold = FOLD_REPLACE};
+    store.access = access_to(&in, result.buffer, dtype, views[2]);
+    VEC_PUSH(f->arena, kernel->stores, store);
+    draft_tidy(draft);
+    return draft;
+}

@@ -1,0 +1,181 @@
+/*
+ * Merging two kernels. Their axes are paired by how they walk the buffers that they share; that
+ * pairing is only a guess, and the merge stands if every dependent load then equals a store.
+ */
+#include "passes/fuse/draft.h"
+
+/* A register tile needs this much of the fastest row and column axes of a product. */
+enum { LEAST_TILE_ROWS = 8, LEAST_TILE_COLUMNS = 16 };
+
+typedef struct {
+    Draft *first, *second;
+    int partners[MAX_AXES]; /* for each axis of `first`: one of `second`, or -1 */
+    AxisSet excluded;       /* the axes of `first` that `second` does not run over */
+} Pairing;
+
+static bool is_paired(const Pairing *pairing, int second_axis) {
+    for (int i = 0; i < pairing->first->kernel.axis_count; i++)
+        if (pairing->partners[i] == second_axis)
+            return true;
+    return false;
+}
+
+/* Pairs two axes, after cutting the longer to the length of the shorter. */
+static bool pair_axes(Pairing *pairing, int a, int b) {
+    Kernel *first = &pairing->first->kernel, *second = &pairing->second->kernel;
+    int64_t a_extent = first->axes[a].extent, b_extent = second->axes[b].extent;
+    if (a_extent > b_extent) {
+        if (a_extent % b_extent || first->axis_count == MAX_AXES)
+            return false;
+        for (int i = first->axis_count; i > a; i--)
+            pairing->partners[i] = pairing->partners[i - 1];
+        AxisSet later = pairing->excluded & ~ALL_AXES(a);
+        pairing->excluded ^= later ^ later << 1;
+        draft_split_axis(pairing->first, (AxisSplit){a++, b_extent});
+    } else if (b_extent > a_extent) {
+        if (b_extent % a_extent || second->axis_count == MAX_AXES)
+            return false;
+        for (int i = 0; i < first->axis_count; i++)
+            pairing->partners[i] += pairing->partners[i] > b;
+        draft_split_axis(pairing->second, (AxisSplit){b++, a_extent});
+    }
+    pairing->partners[a] = b;
+    return true;
+}
+
+/* Pairs one more axis along which both indices take the same step; any two, if they are NULL. */
+static bool pair_next(Pairing *pairing, const Affine *first, const Affine *second) {
+    for (int a = pairing->first->kernel.axis_count - 1; a >= 0; a--) {
+        if (pairing->partners[a] >= 0 || pairing->excluded & AXIS(a) ||
+            (first && !first->strides[a]))
+            continue;
+        for (int b = pairing->second->kernel.axis_count - 1; b >= 0; b--)
+            if ((!first || first->strides[a] == second->strides[b]) && !is_paired(pairing, b) &&
+                pair_axes(pairing, a, b))
+                return true;
+    }
+    return false;
+}
+
+static void pair_by_access(Pairing *pairing, const Access *access) {
+    const Buffer *buffer = pairing->first->buffers.items[access->param];
+    VEC_EACH (expr, pairing->second->kernel.exprs) {
+        bool is_same = expr->kind == EXPR_LOAD &&
+                       pairing->second->buffers.items[expr->access.param] == buffer &&
+                       expr->access.index.offset == access->index.offset;
+        while (is_same && pair_next(pairing, &access->index, &expr->access.index))
+            ;
+    }
+}
+
+/* Gives both kernels the same axes. */
+static bool align(Pairing *pairing) {
+    Kernel *first = &pairing->first->kernel, *second = &pairing->second->kernel;
+    for (int i = 0; i < MAX_AXES; i++)
+        pairing->partners[i] = -1;
+    VEC_EACH (store, first->stores)
+        pair_by_access(pairing, &store->access);
+    VEC_EACH (expr, first->exprs)
+        if (expr->kind == EXPR_LOAD && expr->axes)
+            pair_by_access(pairing, &expr->access);
+    while (pair_next(pairing, NULL, NULL))
+        ;
+    bool first_reduces = kernel_axes_of(first, AXIS_INNER),
+         second_reduces = kernel_axes_of(second, AXIS_INNER);
+    for (int a = 0; a < first->axis_count; a++) {
+        int b = pairing->partners[a];
+        if (b < 0 && !(pairing->excluded & AXIS(a)))
+            return false;
+        if (second_reduces && first_reduces && first->axes[a].role != second->axes[b].role)
+            return false;
+        if (second_reduces)
+            first->axes[a].role = second->axes[b].role;
+    }
+    draft_reorder_axes(pairing->second, first->axis_count, pairing->partners);
+    return true;
+}
+
+/* What `first` stored where this load reads: an expression, -1 for nothing, or -2 if it is unclear.
+ */
+static int stored_value(const Kernel *first, const Access *load) {
+    int found = -1;
+    VEC_EACH (store, first->stores) {
+        if (access_equal(&store->access, load))
+            return store->value;
+        if (store->access.param == load->param)
+            found = -2;
+    }
+    return found;
+}
+
+static bool splice(Arena *arena, Draft *merged, const Draft *second) {
+    Kernel *kernel = &merged->kernel;
+    int numbers[MOST_EXPRS];
+    for (int i = 0; i < second->kernel.exprs.count; i++) {
+        Expr expr =
+            draft_import_expr(arena, merged, second, numbers, second->kernel.exprs.items[i]);
+        numbers[i] = expr.kind == EXPR_LOAD ? stored_value(kernel, &expr.access) : -1;
+        if (numbers[i] == -2)
+            return false;
+        if (numbers[i] == -1)
+            numbers[i] = draft_expr(arena, merged, &expr);
+    }
+    VEC_EACH (old, second->kernel.stores) {
+        Store store = draft_import_store(arena, merged, second, numbers, *old);
+        bool is_apart = merged->buffers.items[store.access.param]->is_written_in_parts;
+        if (!is_apart && stored_value(kernel, &store.access) != -1)
+            return false;
+        VEC_PUSH(arena, kernel->stores, store);
+    }
+    return kernel->exprs.count <= MOST_EXPRS && kernel->stores.count <= MOST_STORES &&
+           kernel->params.count <= MOST_PARAMS;
+}
+
+static int64_t fastest_extent(const Kernel *kernel, AxisRole role) {
+    int64_t extent = 1;
+    for (int i = 0; i < kernel->axis_count; i++)
+        extent = kernel->axes[i].role == role ? kernel->axes[i].extent : extent;
+    return extent;
+}
+
+static bool keeps_its_tile(const Kernel *merged, const Kernel *product) {
+    return fastest_extent(merged, AXIS_ROW) >=
+               MIN(fastest_extent(product, AXIS_ROW), LEAST_TILE_ROWS) &&
+           fastest_extent(merged, AXIS_COLUMN) >=
+               MIN(fastest_extent(product, AXIS_COLUMN), LEAST_TILE_COLUMNS);
+}
+
+/* A product reads its operands at every point, so its epilogue cannot overwrite them. */
+static bool overwrites_an_operand(const Kernel *kernel) {
+    const Expr *product = kernel_product(kernel);
+    for (int i = 0; i < 2; i++)
+        if (kernel->params.items[kernel->exprs.items[product->args[i]].access.param].is_written)
+            return true;
+    return false;
+}
+
+bool draft_merge(Arena *arena, const Draft *first, const Draft *second, Draft *merged,
+                 Draft *spare) {
+    const Kernel *a = &first->kernel, *b = &second->kernel;
+    bool is_product = a->kind == KERNEL_PRODUCT;
+    if (first->is_copy || second->is_copy || first->device != second->device ||
+        b->kind != KERNEL_LOOP || (is_product ? a->on_gpu : a->kind != KERNEL_LOOP))
+        return false;
+    /* `second` runs at every point of `first`, or once for each of its results. */
+    AxisSet all = ALL_AXES(MAX_AXES), inner = kernel_axes_of(a, AXIS_INNER);
+    int64_t points = kernel_points(b, all);
+    bool is_per_result = points == kernel_points(a, ~inner) && !kernel_axes_of(b, AXIS_INNER);
+    if (!is_per_result && (is_product || points != kernel_points(a, all)))
+        return false;
+
+    draft_assign(arena, merged, first);
+    draft_assign(arena, spare, second);
+    Pairing pairing = {merged, spare, .excluded = is_per_result ? inner : 0};
+    if (!align(&pairing) || !splice(arena, merged, spare))
+        return false;
+    draft_tidy(merged);
+    if (is_product &&
+        (!keeps_its_tile(&merged->kernel, a) || overwrites_an_operand(&merged->kernel)))
+        return false;
+    return !draft_races(merged);
+}

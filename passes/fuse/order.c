@@ -1,0 +1,136 @@
+/*
+ * Puts each new kernel in the order of launches. It joins an earlier kernel if all that it depends
+ * on runs before that one, or if that one can wait for it. Both are decided from the last reader
+ * and writer of each buffer, with no search of the graph.
+ */
+#include "passes/fuse/fuser.h"
+
+enum {
+    /* A kernel this small runs as early as it can, where it holds no larger one back. */
+    TINY_POINTS = 4096,
+    MOST_CANDIDATES = 4,
+    /* A position is the launch that it follows, and then its own turn. */
+    TURN_BITS = 32,
+};
+
+Draft *new_draft(Fuser *f, const Value *value, KernelKind kind) {
+    Draft *draft = f->unused_drafts.count ? f->unused_drafts.items[--f->unused_drafts.count]
+                                          : NEW(f->arena, Draft);
+    draft_clear(draft);
+    draft->device = value->device;
+    draft->kernel.kind = kind;
+    draft->kernel.on_gpu = device_is_gpu(value->device);
+    draft->kernel.origin = value->origin;
+    return draft;
+}
+
+void discard_draft(Fuser *f, Draft *draft) {
+    VEC_PUSH(f->arena, f->unused_drafts, draft);
+}
+
+static int64_t position_of(const Draft *draft) {
+    return draft ? draft->position : 0;
+}
+
+/* NULL for fault words, which any kernel may write at any time. */
+static BufferUse *use_of(const Fuser *f, const Draft *draft, int param) {
+    const Buffer *buffer = draft->buffers.items[param];
+    return buffer->region == REGION_FAULTS ? NULL : &f->uses.items[buffer->id];
+}
+
+/* The position of the last launch that this one cannot pass. */
+static int64_t last_conflict(const Fuser *f, const Draft *draft) {
+    int64_t last = 0;
+    for (int i = 0; i < draft->buffers.count; i++) {
+        const BufferUse *use = use_of(f, draft, i);
+        const Param *param = &draft->kernel.params.items[i];
+        if (use && (param->is_read || !draft->buffers.items[i]->is_written_in_parts))
+            last = MAX(last, position_of(use->writer));
+        if (use && param->is_written)
+            last = MAX(last, position_of(use->reader));
+    }
+    return last;
+}
+
+static void record_uses(Fuser *f, Draft *draft) {
+    for (int i = 0; i < draft->buffers.count; i++) {
+        BufferUse *use = use_of(f, draft, i);
+        const Param *param = &draft->kernel.params.items[i];
+        if (use && param->is_read && position_of(use->reader) < draft->position)
+            use->reader = draft;
+        if (use && param->is_written && position_of(use->writer) < draft->position)
+            use->writer = draft;
+    }
+}
+
+typedef struct {
+    Draft *draft;
+    int64_t saved_bytes;
+} Candidate;
+
+/* Keeps the candidates that share the most with the new kernel, best first. */
+static void offer(Candidate *best, Candidate candidate) {
+    for (int i = 0; candidate.draft && i < MOST_CANDIDATES && best[i].draft != candidate.draft;
+         i++) {
+        if (!best[i].draft || best[i].saved_bytes < candidate.saved_bytes) {
+            Candidate displaced = best[i];
+            best[i] = candidate;
+            candidate = displaced;
+        }
+    }
+}
+
+static void find_candidates(Fuser *f, const Draft *draft, int64_t points, Candidate *best) {
+    VEC_EACH (expr, draft->kernel.exprs) {
+        if (expr->kind != EXPR_LOAD)
+            continue;
+        const BufferUse *use = use_of(f, draft, expr->access.param);
+        int64_t elements = kernel_points(&draft->kernel, expr->axes);
+        offer(best, (Candidate){use->writer, 2 * elements * dtype_bytes(expr->dtype)});
+        if (use->reader && use->reader->kernel.kind == KERNEL_LOOP && elements == points)
+            offer(best, (Candidate){use->reader, elements * dtype_bytes(expr->dtype)});
+    }
+    if (points == 1)
+        offer(best, (Candidate){f->last_scalar[draft->device], 0});
+}
+
+static int64_t position_after(Fuser *f, int64_t other) {
+    return (other >> TURN_BITS << TURN_BITS) + ++f->clock;
+}
+
+static int64_t position_at_end(Fuser *f) {
+    return position_after(f, (f->clock + 1) << TURN_BITS);
+}
+
+static bool try_merge(Fuser *f, Draft *earlier, const Draft *draft, int64_t conflict) {
+    bool must_wait = conflict > earlier->position;
+    if (must_wait && last_conflict(f, earlier) > earlier->position)
+        return false;
+    if (!draft_merge(f->arena, earlier, draft, &f->merged, &f->spare))
+        return false;
+    draft_assign(f->arena, earlier, &f->merged);
+    if (must_wait)
+        earlier->position = position_after(f, conflict);
+    record_uses(f, earlier);
+    return true;
+}
+
+void schedule_draft(Fuser *f, Draft *draft) {
+    int64_t conflict = last_conflict(f, draft);
+    int64_t points = kernel_points(&draft->kernel, ALL_AXES(MAX_AXES));
+    Candidate best[MOST_CANDIDATES] = {0};
+    if (!f->sharing->options->no_fusion && draft->kernel.kind == KERNEL_LOOP)
+        find_candidates(f, draft, points, best);
+    for (int i = 0; i < MOST_CANDIDATES && best[i].draft; i++) {
+        if (try_merge(f, best[i].draft, draft, conflict)) {
+            discard_draft(f, draft);
+            return;
+        }
+    }
+    bool is_tiny = draft->kernel.kind == KERNEL_LOOP && !draft->is_copy && points <= TINY_POINTS;
+    draft->position = is_tiny ? position_after(f, conflict) : position_at_end(f);
+    if (is_tiny && points == 1)
+        f->last_scalar[draft->device] = draft;
+    record_uses(f, draft);
+    VEC_PUSH(f->arena, f->drafts, draft);
+}

@@ -1,0 +1,94 @@
+#include "passes/layout.h"
+
+#include <stdlib.h>
+
+static Layout row_major(LayoutStrength strength) {
+    Layout layout = {.strength = (uint8_t)strength};
+    for (int i = 0; i < MAX_RANK; i++)
+        layout.order[i] = (uint8_t)i;
+    return layout;
+}
+
+Layout layout_with_fastest(int rank, int axis) {
+    Layout layout = row_major(LAYOUT_OF_MEMORY);
+    for (int i = axis; i < rank; i++)
+        layout.order[i] = (uint8_t)(i + 1 < rank ? i + 1 : axis);
+    return layout;
+}
+
+View layout_view(Layout layout, Shape shape) {
+    View view = {.shape = shape};
+    int64_t stride = 1;
+    for (int i = shape.rank - 1; i >= 0; i--) {
+        view.strides[layout.order[i]] = stride;
+        stride *= shape.dims[layout.order[i]];
+    }
+    return view;
+}
+
+static Layout layout_of_view(const Value *value, Layout base) {
+    View view;
+    if (!view_compose(layout_view(base, value->args[0]->type.shape), value_view(value), &view))
+        return row_major(LAYOUT_FREE);
+    Layout layout = row_major(base.strength);
+    for (int i = 0; i < view.shape.rank; i++) {
+        if (view.shape.dims[i] == 1)
+            view.strides[i] = INT64_MAX;
+        if (view.strides[i] == 0)
+            return row_major(LAYOUT_FREE);
+        int place = i;
+        for (; place && llabs(view.strides[layout.order[place - 1]]) < llabs(view.strides[i]);
+             place--)
+            layout.order[place] = layout.order[place - 1];
+        layout.order[place] = (uint8_t)i;
+    }
+    return layout;
+}
+
+static Layout strongest_operand(const Value *value, const Layout *layouts) {
+    Layout best = row_major(LAYOUT_FREE);
+    for (int i = 0; i < value->arg_count; i++)
+        if (layouts[value->args[i]->id].strength > best.strength)
+            best = layouts[value->args[i]->id];
+    return best;
+}
+
+static Layout layout_of(const Value *value, const Layout *layouts) {
+    if (op_info(value->op)->is_elementwise)
+        return strongest_operand(value, layouts);
+    switch (value->op) {
+    case OP_CONSTANT:
+    case OP_IOTA: return row_major(LAYOUT_FREE);
+    case OP_MATMUL: return row_major(LAYOUT_OF_PRODUCT);
+    case OP_VIEW: return layout_of_view(value, layouts[value->args[0]->id]);
+    case OP_CHECK:
+    case OP_REDUCE:
+    case OP_SCAN: return strongest_operand(value, layouts);
+    case OP_CONCAT: {
+        /* A new axis lies where the description put it, unless a convolution says otherwise. */
+        const Value *part = value->args[0];
+        Layout layout = strongest_operand(value, layouts);
+        bool follows =
+            part->type.shape.dims[value->attr.axis] > 1 && layout.strength == LAYOUT_OF_PRODUCT;
+        return follows ? layout : row_major(LAYOUT_OF_MEMORY);
+    }
+    case OP_INSERT: {
+        /* Padding keeps what a product gave; any other part comes in the order that is asked for.
+         */
+        const Value *base = value->args[0], *part = value->args[1];
+        if (base->op != OP_CONSTANT)
+            return layouts[base->id];
+        bool follows = part->type.shape.rank == base->type.shape.rank &&
+                       layouts[part->id].strength == LAYOUT_OF_PRODUCT;
+        return follows ? layouts[part->id] : row_major(LAYOUT_OF_MEMORY);
+    }
+    default: return row_major(LAYOUT_OF_MEMORY);
+    }
+}
+
+Layout *choose_layouts(Arena *arena, const Function *function) {
+    Layout *layouts = NEW_ARRAY(arena, Layout, function->id_limit);
+    VEC_EACH (value, function->values)
+        layouts[(*value)->id] = layout_of(*value, layouts);
+    return layouts;
+}

@@ -1,0 +1,161 @@
+/*
+ * Gives every global and buffer its offset. A temporary lives from the wave that first touches it
+ * to the last one, and then its room is used again. It comes last, as lifetimes follow the final
+ * order.
+ */
+#include <string.h>
+
+#include "ir/schedule.h"
+#include "passes/passes.h"
+
+typedef struct {
+    int64_t offset, bytes;
+} Hole;
+
+typedef struct {
+    VEC(Hole) holes; /* by offset, and never adjacent */
+    int64_t end;
+} Heap;
+
+typedef struct {
+    Arena *arena;
+    int64_t gap;
+    Heap heaps[DEVICE_END];
+} Planner;
+
+/* Past this many holes, a freed room that joins none is given up: planning stays linear. */
+enum { MOST_HOLES = 512 };
+
+static int64_t room_for(int64_t bytes, int64_t gap) {
+    return round_up(bytes + gap, REGION_ALIGNMENT);
+}
+
+static int64_t append(int64_t *end, int64_t room) {
+    return (*end += room) - room;
+}
+
+static void remove_hole(Heap *heap, int i) {
+    Hole *holes = heap->holes.items;
+    memmove(&holes[i], &holes[i + 1], sizeof *holes * (size_t)(--heap->holes.count - i));
+}
+
+/* The smallest hole that fits; failing that, the heap grows, from a hole at its end if it can. */
+static int64_t allocate(Heap *heap, int64_t room) {
+    Hole *best = NULL;
+    VEC_EACH (hole, heap->holes)
+        if (hole->bytes >= room && (!best || hole->bytes < best->bytes))
+            best = hole;
+    if (!best) {
+        if (heap->holes.count &&
+            VEC_LAST(heap->holes).offset + VEC_LAST(heap->holes).bytes == heap->end)
+            heap->end = heap->holes.items[--heap->holes.count].offset;
+        return append(&heap->end, room);
+    }
+    int64_t offset = append(&best->offset, room);
+    best->bytes -= room;
+    if (best->bytes == 0)
+        remove_hole(heap, (int)(best - heap->holes.items));
+    return offset;
+}
+
+static void release(Arena *arena, Heap *heap, Hole freed) {
+    int i = 0;
+    while (i < heap->holes.count && heap->holes.items[i].offset < freed.offset)
+        i++;
+    if (i < heap->holes.count && freed.offset + freed.bytes == heap->holes.items[i].offset) {
+        freed.bytes += heap->holes.items[i].bytes;
+        remove_hole(heap, i);
+    }
+    Hole *before = i ? &heap->holes.items[i - 1] : NULL;
+    if (before && before->offset + before->bytes == freed.offset) {
+        before->bytes += freed.bytes;
+    } else if (heap->holes.count < MOST_HOLES) {
+        VEC_PUSH(arena, heap->holes, freed);
+        Hole *holes = heap->holes.items;
+        memmove(&holes[i + 1], &holes[i], sizeof *holes * (size_t)(heap->holes.count - 1 - i));
+        holes[i] = freed;
+    }
+}
+
+/* `uses` counts the arguments that each buffer has yet to be; an output is never free. */
+static void plan_wave(Planner *planner, const Launch *first, const Launch *end, int *uses,
+                      bool *has_room) {
+    for (const Launch *launch = first; launch < end; launch++) {
+        VEC_EACH (argument, launch->args) {
+            Buffer *buffer = argument->buffer;
+            if (buffer->region == REGION_SCRATCH && !has_room[buffer->id])
+                buffer->offset = allocate(&planner->heaps[buffer->device],
+                                          room_for(buffer->bytes, planner->gap));
+            has_room[buffer->id] = true;
+        }
+    }
+    for (const Launch *launch = first; launch < end; launch++) {
+        VEC_EACH (argument, launch->args) {
+            const Buffer *buffer = argument->buffer;
+            if (buffer->region == REGION_SCRATCH && --uses[buffer->id] == 0)
+                release(planner->arena, &planner->heaps[buffer->device],
+                        (Hole){buffer->offset, room_for(buffer->bytes, planner->gap)});
+        }
+    }
+}
+
+static void plan_scratch(Arena *arena, Schedule *schedule, int64_t gap) {
+    Planner planner = {.arena = arena, .gap = gap};
+    int *uses = NEW_ARRAY(arena, int, schedule->buffers.count);
+    bool *has_room = NEW_ARRAY(arena, bool, schedule->buffers.count);
+    VEC_EACH (launch, schedule->launches)
+        VEC_EACH (argument, launch->args)
+            uses[argument->buffer->id]++;
+    VEC_EACH (output, schedule->outputs)
+        uses[(*output)->id]++;
+    const Launch *launches = schedule->launches.items;
+    for (int first = 0, end = 0; first < schedule->launches.count; first = end) {
+        do
+            end++;
+        while (end < schedule->launches.count && launches[end].joins_previous);
+        plan_wave(&planner, launches + first, launches + end, uses, has_room);
+    }
+    for (Device device = 0; device < DEVICE_END; device++)
+        schedule->scratch_bytes[device] = planner.heaps[device].end;
+}
+
+static void plan_function(Plan *plan, Schedule *schedule, int64_t gap) {
+    Arena arena = {0};
+    plan_scratch(&arena, schedule, gap);
+    arena_free(&arena);
+    VEC_EACH (item, schedule->buffers) {
+        Buffer *buffer = *item;
+        plan->uses_device[buffer->device] = true;
+        if (buffer->global)
+            buffer->offset = buffer->global->offset;
+        else if (buffer->region == REGION_INPUTS && device_is_gpu(buffer->device))
+            buffer->offset =
+                append(&schedule->input_bytes[buffer->device], room_for(buffer->bytes, gap));
+    }
+    for (Device device = 0; device < DEVICE_END; device++) {
+        int64_t *bytes = plan->region_bytes[device];
+        bytes[REGION_SCRATCH] = MAX(bytes[REGION_SCRATCH], schedule->scratch_bytes[device]);
+        bytes[REGION_INPUTS] = MAX(bytes[REGION_INPUTS], schedule->input_bytes[device]);
+    }
+}
+
+void plan_memory(Program *program, const PassOptions *options) {
+    Plan *plan = program->plan;
+    plan->uses_device[DEVICE_CPU] = true;
+    VEC_EACH (item, program->globals) {
+        Global *global = *item;
+        plan->uses_device[global->device] = true;
+        global->offset = append(&plan->region_bytes[global->device][global_region(global)],
+                                room_for(type_bytes(global->type), options->buffer_gap));
+    }
+    VEC_EACH (function, program->functions)
+        plan_function(plan, (*function)->schedule, options->buffer_gap);
+    for (Device device = 0; device < DEVICE_END; device++) {
+        if (!plan->uses_device[device])
+            continue;
+        int64_t *bytes = plan->region_bytes[device];
+        bytes[REGION_CONSTANTS] = (int64_t)plan->constants[device].length;
+        bytes[REGION_CONTROL] = CONTROL_COUNT * (int64_t)sizeof(int64_t);
+        bytes[REGION_FAULTS] = plan->fault_sites.count * (int64_t)sizeof(int64_t);
+    }
+}

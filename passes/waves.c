@@ -1,0 +1,127 @@
+/*
+ * Reorders launches within their dependencies. On the CPU, independent ones are gathered into waves
+ * that share one round of the thread pool. Across devices, each device's work is gathered into as
+ * few stretches as the copies allow, with the host's first.
+ */
+#include <stdlib.h>
+
+#include "ir/schedule.h"
+#include "passes/passes.h"
+
+/* Work is counted in bytes moved, with this many flops to a byte. */
+enum {
+    FLOPS_PER_BYTE = 2,
+    /* Less than this, about two microseconds, is not worth waking another thread for. */
+    LEAST_WAVE_WORK = 1 << 16,
+    /* More than this keeps its turn, so that what it reads is still in the cache. */
+    MOST_MOVABLE_WORK = 1 << 20,
+    MOST_WAVES_BACK = 64,
+};
+
+typedef struct {
+    int64_t level;
+    int turn;
+    double work;
+} Rank;
+
+/* The highest levels that have read and written a buffer. */
+typedef struct {
+    int64_t read, written;
+} Touched;
+
+static bool writes(const Launch *launch, int i) {
+    return launch->kernel ? launch->kernel->params.items[i].is_written : i == 0;
+}
+
+static bool reads(const Launch *launch, int i) {
+    return launch->kernel ? launch->kernel->params.items[i].is_read : i == 1;
+}
+
+static int64_t last_dependency(const Launch *launch, const Touched *touched) {
+    int64_t last = 0;
+    for (int i = 0; i < launch->args.count; i++) {
+        const Buffer *buffer = launch->args.items[i].buffer;
+        if (buffer->region == REGION_FAULTS)
+            continue;
+        if (reads(launch, i) || !buffer->is_written_in_parts)
+            last = MAX(last, touched[buffer->id].written);
+        if (writes(launch, i))
+            last = MAX(last, touched[buffer->id].read);
+    }
+    return last;
+}
+
+static void touch(const Launch *launch, int64_t level, Touched *touched) {
+    for (int i = 0; i < launch->args.count; i++) {
+        Touched *buffer = &touched[launch->args.items[i].buffer->id];
+        if (reads(launch, i))
+            buffer->read = MAX(buffer->read, level);
+        if (writes(launch, i))
+            buffer->written = MAX(buffer->written, level);
+    }
+}
+
+/* Levels go round the lanes: the host, the copies, then each GPU. */
+static int64_t next_level_in_lane(const Launch *launch, int64_t after) {
+    int64_t lane = !launch->kernel ? 1 : launch->device == DEVICE_CPU ? 0 : launch->device;
+    int64_t level = after - after % DEVICE_END + lane;
+    return level < after ? level + DEVICE_END : level;
+}
+
+static int by_level(const void *a, const void *b) {
+    const Rank *first = a, *second = b;
+    if (first->level != second->level)
+        return first->level < second->level ? -1 : 1;
+    return first->turn - second->turn;
+}
+
+static void join_waves(Launch *launches, const Rank *ranks, int count) {
+    for (int start = 0, end = 0; start < count; start = end) {
+        double work = 0;
+        for (; end < count && ranks[end].level == ranks[start].level; end++)
+            work += ranks[end].work;
+        for (int i = start + 1; i < end; i++)
+            launches[i].joins_previous = work >= LEAST_WAVE_WORK;
+    }
+}
+
+static void order_launches(Arena *arena, Schedule *schedule) {
+    int count = schedule->launches.count;
+    Launch *launches = schedule->launches.items;
+    bool is_all_cpu = true;
+    for (int i = 0; i < count; i++)
+        is_all_cpu &= launches[i].kernel && launches[i].device == DEVICE_CPU;
+
+    Touched *touched = NEW_ARRAY(arena, Touched, schedule->buffers.count);
+    Rank *ranks = NEW_ARRAY(arena, Rank, count);
+    int64_t top = 0;
+    for (int i = 0; i < count; i++) {
+        const Launch *launch = &launches[i];
+        Rank rank = {last_dependency(launch, touched), i, 0};
+        if (is_all_cpu) {
+            rank.work =
+                kernel_bytes(launch->kernel) + kernel_flops(launch->kernel) / FLOPS_PER_BYTE;
+            rank.level =
+                MAX(rank.level + 1, rank.work > MOST_MOVABLE_WORK ? top : top - MOST_WAVES_BACK);
+        } else {
+            rank.level = next_level_in_lane(launch, rank.level);
+        }
+        top = MAX(top, rank.level);
+        touch(launch, rank.level, touched);
+        ranks[i] = rank;
+    }
+    qsort(ranks, (size_t)count, sizeof *ranks, by_level);
+    const Launch *old = arena_copy(arena, launches, sizeof *launches * (size_t)count);
+    for (int i = 0; i < count; i++)
+        launches[i] = old[ranks[i].turn];
+    if (is_all_cpu)
+        join_waves(launches, ranks, count);
+}
+
+void gather_waves(Program *program, const PassOptions *options) {
+    (void)options;
+    Arena arena = {0};
+    VEC_EACH (function, program->functions)
+        order_launches(&arena, (*function)->schedule);
+    arena_free(&arena);
+}
