@@ -12,3 +12,6 @@ typedef struct {
 
 /* Keeps the message unless an earlier failure is there. Always returns false. */
 bool mlrt_fail(MlrtError *error, const char *format, ...) MLRT_PRINTF_LIKE(2, 3);
+/* These add to the message of a failure, before it and after it, and always return false. */
+bool mlrt_error_prepend(MlrtError *error, const char *format, ...) MLRT_PRINTF_LIKE(2, 3);
+bool mlrt_error_append(MlrtError *error, const char *format, ...) MLRT_PRINTF_LIKE(2, 3);

@@ -37,3 +37,6 @@ int mlrt_set_lr_scale(MlrtHandle *handle, double scale);
 int mlrt_reset(MlrtHandle *handle);
 const char *mlrt_error(const MlrtHandle *handle);
 void mlrt_destroy(MlrtHandle *handle);
+
+/* For the compiler: whether the file would load. It reads only the model's globals. */
+int mlrt_check_weights(const MlrtModel *model, const char *path, char *message, size_t size);

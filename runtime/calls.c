@@ -1,0 +1,190 @@
+/*
+ * Calls of entry points. A call is submitted, and its loss and fault words are collected from its
+ * slot: at once on the CPU, and a few calls later on a GPU, whose queue then never runs dry.
+ */
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#include "runtime/engine.h"
+#include "runtime/machine.h"
+#include "runtime/uploads.h"
+
+void mlrt_run_jobs(MlrtFrame *frame, const MlrtJob *jobs, int64_t job_count) {
+    MlrtEngine *engine = frame->engine;
+    if (engine->error->failed)
+        return;
+    if (!engine->profile) {
+        mlrt_pool_run(engine->pool, jobs, job_count);
+        return;
+    }
+    for (const MlrtJob *job = jobs; job < jobs + job_count; job++) {
+        double start = mlrt_now();
+        mlrt_pool_run(engine->pool, job, 1);
+        engine->profile[job->launch] += mlrt_now() - start;
+    }
+}
+
+void mlrt_profile(MlrtEngine *engine, double *seconds) {
+    engine->profile = seconds;
+    if (engine->model->gpu)
+        engine->model->gpu->profile(engine->frame.gpu, seconds);
+}
+
+static bool is_inference(const MlrtModel *model, const MlrtEntry *entry) {
+    return (uintptr_t)entry - (uintptr_t)model->sizes < model->size_count * sizeof *model->sizes;
+}
+
+static bool gives_scalars(const MlrtModel *model, const MlrtEntry *entry) {
+    for (int64_t i = 0; i < model->size_count; i++)
+        if (entry == &model->sizes[i].infer)
+            return false;
+    return true;
+}
+
+static void prepare(MlrtEngine *engine) {
+    double *profile = engine->profile; /* its launches are those of another entry point */
+    if (profile)
+        mlrt_profile(engine, NULL);
+    if (engine->model->prepare.driver)
+        engine->model->prepare.driver(&engine->frame);
+    if (profile)
+        mlrt_profile(engine, profile);
+    engine->shared->is_prepared = !engine->error->failed;
+}
+
+static void send_control(MlrtEngine *engine, const MlrtCall *call) {
+    *call->control = engine->control;
+    *(MlrtControl *)engine->frame.regions[MLRT_CPU][MLRT_REGION_CONTROL] = engine->control;
+    for (int i = 1; i < engine->device_count; i++) {
+        int device = engine->devices[i];
+        engine->model->gpu->upload(engine->frame.gpu, device,
+                                   engine->frame.regions[device][MLRT_REGION_CONTROL],
+                                   (const char *)call->control, sizeof(MlrtControl));
+    }
+}
+
+/* Copies from a region into a slot: now from the CPU, and in its turn from a GPU. */
+static void fetch(MlrtEngine *engine, void *to, int64_t device, int region, int64_t offset,
+                  int64_t bytes) {
+    const char *from = engine->frame.regions[device][region] + offset;
+    if (device == MLRT_CPU)
+        memcpy(to, from, bytes);
+    else
+        engine->model->gpu->download(engine->frame.gpu, device, to, from, bytes);
+}
+
+static void fetch_results(MlrtEngine *engine, const MlrtCall *call) {
+    const MlrtEntry *entry = call->entry;
+    if (gives_scalars(engine->model, entry))
+        for (int64_t i = 0; i < entry->output_count; i++)
+            fetch(engine, &call->scalars[i], entry->outputs[i].device, MLRT_REGION_SCRATCH,
+                  entry->outputs[i].offset, sizeof(double));
+    int64_t sites = engine->model->fault_site_count;
+    for (int i = 0; sites > 0 && i < engine->device_count; i++)
+        fetch(engine, call->faults + i * sites, engine->devices[i], MLRT_REGION_FAULTS, 0,
+              sites * (int64_t)sizeof(int64_t));
+}
+
+void mlrt_submit(MlrtEngine *engine, const MlrtEntry *entry, const void *const *inputs) {
+    int slot = (int)(engine->submitted++ % engine->slot_count);
+    MlrtCall *call = &engine->calls[slot];
+    call->entry = entry;
+    send_control(engine, call);
+    if (engine->uploads)
+        mlrt_upload_inputs(engine, entry, inputs, slot);
+    if (engine->error->failed)
+        return;
+    engine->frame.inputs = inputs;
+    MlrtFloatMode mode = mlrt_enter_float_mode();
+    if (is_inference(engine->model, entry) && !engine->shared->is_prepared)
+        prepare(engine);
+    entry->driver(&engine->frame);
+    mlrt_restore_float_mode(mode);
+    if (entry->writes_weights)
+        engine->shared->is_prepared = false;
+    fetch_results(engine, call);
+    if (engine->model->gpu)
+        engine->model->gpu->mark(engine->frame.gpu, slot);
+}
+
+/* The first fault word that is set, by site and then by device; -1 if there is none. */
+static int64_t first_fault(const MlrtEngine *engine, const MlrtCall *call) {
+    int64_t sites = engine->model->fault_site_count;
+    for (int64_t site = 0; site < sites; site++)
+        for (int i = 0; i < engine->device_count; i++)
+            if (call->faults[i * sites + site])
+                return i * sites + site;
+    return -1;
+}
+
+int64_t mlrt_faulty_index(const MlrtEngine *engine, const MlrtCall *call) {
+    int64_t word = first_fault(engine, call);
+    return word < 0 ? 0 : call->faults[word];
+}
+
+static void clear_faults(MlrtEngine *engine) {
+    int64_t bytes = engine->model->fault_site_count * (int64_t)sizeof(int64_t);
+    memset(engine->frame.regions[MLRT_CPU][MLRT_REGION_FAULTS], 0, bytes);
+    for (int i = 1; i < engine->device_count; i++) {
+        int device = engine->devices[i];
+        engine->model->gpu->clear(engine->frame.gpu, device,
+                                  engine->frame.regions[device][MLRT_REGION_FAULTS], bytes);
+    }
+}
+
+static bool append_source_line(MlrtEngine *engine, const MlrtSourceLine *where) {
+    if (where->line == 0)
+        return false;
+    return mlrt_error_append(engine->error, "\nnote: %s:%" PRId64 ":%" PRId64 ": %.400s",
+                             engine->model->source_file, where->line, where->column, where->text);
+}
+
+const MlrtCall *mlrt_collect(MlrtEngine *engine) {
+    int slot = (int)(engine->collected++ % engine->slot_count);
+    const MlrtCall *call = &engine->calls[slot];
+    if (engine->model->gpu)
+        engine->model->gpu->wait(engine->frame.gpu, slot);
+    int64_t word = engine->error->failed ? -1 : first_fault(engine, call);
+    if (word >= 0) {
+        const MlrtFaultSite *site =
+            &engine->model->fault_sites[word % engine->model->fault_site_count];
+        clear_faults(engine);
+        mlrt_fail(engine->error, "index %" PRId64 " is out of the range [%" PRId64 ", %" PRId64 ")",
+                  call->faults[word], site->low, site->high);
+        append_source_line(engine, &site->where);
+    }
+    return call;
+}
+
+const MlrtCall *mlrt_call(MlrtEngine *engine, const MlrtEntry *entry, const void *const *inputs) {
+    if (engine->error->failed)
+        return NULL;
+    mlrt_submit(engine, entry, inputs);
+    const MlrtCall *call = mlrt_collect(engine);
+    return engine->error->failed ? NULL : call;
+}
+
+bool mlrt_check_loss(MlrtEngine *engine, double loss) {
+    if (isfinite(loss) || engine->error->failed)
+        return !engine->error->failed;
+    mlrt_fail(engine->error, "the loss is not finite: %g", isnan(loss) ? NAN : loss);
+    return append_source_line(engine, &engine->model->loss_line);
+}
+
+bool mlrt_make_first_values(MlrtEngine *engine, const MlrtEntry *entry) {
+    if (entry->driver) {
+        MlrtControl control = engine->control;
+        engine->control = (MlrtControl){.seed = control.seed, .lr_scale = 1, .gradient_scale = 1};
+        mlrt_call(engine, entry, NULL);
+        engine->control = control;
+    }
+    return !engine->error->failed;
+}
+
+bool mlrt_start_optimizer(MlrtEngine *engine) {
+    if (!engine->has_optimizer_state && engine->settings.trains)
+        engine->has_optimizer_state =
+            mlrt_make_first_values(engine, &engine->model->init_optimizer);
+    return !engine->error->failed;
+}

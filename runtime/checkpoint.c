@@ -1,0 +1,151 @@
+#include "runtime/checkpoint.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+enum { LISTED_DIFFERENCES = 5 };
+
+/* The names of a checkpoint's own tensors start with this. */
+#define OWN_PREFIX "mlower."
+
+static const struct {
+    const char *name;
+    int64_t dtype;
+    size_t offset;
+} fields[] = {
+    {OWN_PREFIX "step", MLRT_I64, offsetof(MlrtPosition, step)},
+    {OWN_PREFIX "batch", MLRT_I64, offsetof(MlrtPosition, batch)},
+    {OWN_PREFIX "seed", MLRT_I64, offsetof(MlrtPosition, seed)},
+    {OWN_PREFIX "epoch_batches", MLRT_I64, offsetof(MlrtPosition, epoch_batches)},
+    {OWN_PREFIX "shuffle", MLRT_I64, offsetof(MlrtPosition, shuffles)},
+    {OWN_PREFIX "accumulate", MLRT_I64, offsetof(MlrtPosition, accumulate)},
+    {OWN_PREFIX "lr_scale", MLRT_F64, offsetof(MlrtPosition, lr_scale)},
+    {OWN_PREFIX "best_loss", MLRT_F64, offsetof(MlrtPosition, best_loss)},
+};
+
+MlrtPosition mlrt_first_position(uint64_t seed) {
+    return (MlrtPosition){
+        .seed = (int64_t)seed, .accumulate = 1, .lr_scale = 1, .best_loss = INFINITY};
+}
+
+static bool is_of_further_size(const MlrtGlobal *global) {
+    return global->kind == MLRT_STATE && global->size > 0;
+}
+
+/* The state of a further size is kept as `mlower.batch=1.NAME`. A model may gain or lose sizes. */
+static const char *stored_name(MlrtArena *arena, const MlrtModel *model, const MlrtGlobal *global) {
+    if (!is_of_further_size(global))
+        return global->tensor.name;
+    return mlrt_arena_printf(arena, OWN_PREFIX "%s.%s", mlrt_size_phrase(model, global->size).text,
+                             global->tensor.name);
+}
+
+bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosition *position) {
+    const MlrtModel *model = engine->model;
+    MlrtArena arena = {.error = engine->error};
+    int64_t count = model->global_count + MLRT_COUNT_OF(fields);
+    MlrtSaved *tensors = mlrt_allocate(&arena, count, sizeof *tensors), *next = tensors;
+    for (int64_t i = 0; tensors && i < model->global_count; i++, next++) {
+        *next = (MlrtSaved){.tensor = model->globals[i].tensor, .global = &model->globals[i]};
+        next->tensor.name = stored_name(&arena, model, next->global);
+    }
+    for (int i = 0; tensors && i < MLRT_COUNT_OF(fields); i++, next++)
+        *next = (MlrtSaved){.tensor = {.name = fields[i].name, .dtype = fields[i].dtype},
+                            .data = (const char *)position + fields[i].offset};
+    if (mlrt_start_optimizer(engine))
+        mlrt_save_tensors(engine, path, MLRT_CHECKPOINT_KIND, tensors, count);
+    mlrt_arena_free(&arena);
+    return !engine->error->failed;
+}
+
+static bool read_position(const MlrtSafetensors *contents, MlrtPosition *position,
+                          MlrtError *error) {
+    for (int i = 0; i < MLRT_COUNT_OF(fields); i++) {
+        const MlrtArray *array = mlrt_find_array(contents, fields[i].name);
+        if (!array || array->tensor.rank != 0 || array->tensor.dtype != fields[i].dtype)
+            return mlrt_fail(error, "%s is damaged: it lacks `%s`", contents->path, fields[i].name);
+        memcpy((char *)position + fields[i].offset, array->data, sizeof(int64_t));
+    }
+    if (position->step < 0 || position->batch < position->step || position->batch > INT64_MAX / 4 ||
+        position->epoch_batches < 0 || position->accumulate < 1 || position->accumulate > INT32_MAX)
+        return mlrt_fail(error, "%s is damaged: its place in the run is impossible",
+                         contents->path);
+    return true;
+}
+
+typedef struct {
+    MlrtError *error;
+    const char *path;
+    int64_t count;
+} Differences;
+
+static void add_difference(Differences *differences, const char *name, MlrtPhrase difference) {
+    mlrt_fail(differences->error, "%s is a checkpoint of another model", differences->path);
+    if (differences->count++ < LISTED_DIFFERENCES)
+        mlrt_error_append(differences->error, "\nnote: `%.150s` %s", name, difference.text);
+}
+
+static void compare(Differences *differences, const MlrtGlobal *global, const MlrtArray *array) {
+    const MlrtTensor *wanted = &global->tensor;
+    if (!array && !is_of_further_size(global))
+        add_difference(differences, wanted->name, mlrt_phrase("is in this model, but not there"));
+    if (array && (!mlrt_same_shape(&array->tensor, wanted) || array->tensor.dtype != wanted->dtype))
+        add_difference(differences, array->tensor.name,
+                       mlrt_phrase("is %s there, but %s in this model",
+                                   mlrt_type_phrase(&array->tensor).text,
+                                   mlrt_type_phrase(wanted).text));
+}
+
+/* Finds each global's array, and fails with the differences if the models are not the same. */
+static bool match_globals(MlrtArena *arena, const MlrtModel *model, const MlrtSafetensors *contents,
+                          const MlrtArray **arrays) {
+    Differences differences = {.error = arena->error, .path = contents->path};
+    bool *is_matched = mlrt_allocate(arena, contents->count, sizeof(bool));
+    for (int64_t i = 0; i < model->global_count; i++) {
+        const char *name = stored_name(arena, model, &model->globals[i]);
+        if (!name || !is_matched)
+            return false;
+        arrays[i] = mlrt_find_array(contents, name);
+        compare(&differences, &model->globals[i], arrays[i]);
+        if (arrays[i])
+            is_matched[arrays[i] - contents->arrays] = true;
+    }
+    for (int64_t i = 0; is_matched && i < contents->count; i++) {
+        const char *name = contents->arrays[i].tensor.name;
+        if (!is_matched[i] && strncmp(name, OWN_PREFIX, strlen(OWN_PREFIX)) != 0)
+            add_difference(&differences, name, mlrt_phrase("is there, but not in this model"));
+    }
+    if (differences.count > LISTED_DIFFERENCES)
+        mlrt_error_append(arena->error, "\nnote: there are %" PRId64 " more differences",
+                          differences.count - LISTED_DIFFERENCES);
+    if (differences.count)
+        mlrt_error_append(arena->error, "\nhelp: to take only its weights, load it as weights");
+    return !arena->error->failed;
+}
+
+bool mlrt_parse_checkpoint(MlrtArena *arena, const MlrtFile *file, const MlrtModel *model,
+                           MlrtCheckpoint *checkpoint) {
+    MlrtSafetensors contents;
+    checkpoint->arrays = mlrt_allocate(arena, model->global_count, sizeof *checkpoint->arrays);
+    if (!checkpoint->arrays || !mlrt_parse_stored(arena, file, &contents))
+        return false;
+    if (!mlrt_is_checkpoint(&contents))
+        return mlrt_fail(arena->error,
+                         "%s is not a checkpoint\nhelp: if it holds weights, load it as weights",
+                         file->path);
+    return read_position(&contents, &checkpoint->position, arena->error) &&
+           match_globals(arena, model, &contents, checkpoint->arrays);
+}
+
+bool mlrt_restore_checkpoint(MlrtEngine *engine, const MlrtCheckpoint *checkpoint) {
+    const MlrtModel *model = engine->model;
+    engine->control.seed = checkpoint->position.seed;
+    /* For the state of a size that the checkpoint lacks. */
+    mlrt_make_first_values(engine, &model->reset);
+    for (int64_t i = 0; i < model->global_count; i++)
+        if (checkpoint->arrays[i])
+            mlrt_set_global(engine, &model->globals[i], checkpoint->arrays[i]);
+    engine->has_optimizer_state = true;
+    return !engine->error->failed;
+}

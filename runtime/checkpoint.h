@@ -1,0 +1,29 @@
+/* Checkpoints: every global by name and the place in the run, as safetensors with a checksum. */
+#pragma once
+
+#include "runtime/globals.h"
+
+/* Where a run stands, and the settings that its next steps depend on. */
+typedef struct {
+    int64_t step, batch; /* how many are done */
+    int64_t seed;
+    int64_t epoch_batches; /* 0 when the data is not known */
+    int64_t shuffles, accumulate;
+    double lr_scale;
+    double best_loss; /* of validation; infinity before the first */
+} MlrtPosition;
+
+MlrtPosition mlrt_first_position(uint64_t seed);
+
+typedef struct {
+    MlrtPosition position;
+    const MlrtArray **arrays; /* for each of the model's globals */
+} MlrtCheckpoint;
+
+/* Fails, with the differences, for a checkpoint of another model. */
+bool mlrt_parse_checkpoint(MlrtArena *arena, const MlrtFile *file, const MlrtModel *model,
+                           MlrtCheckpoint *checkpoint);
+
+/* Both need an engine that can train, if the model can. */
+bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosition *position);
+bool mlrt_restore_checkpoint(MlrtEngine *engine, const MlrtCheckpoint *checkpoint);

@@ -1,0 +1,31 @@
+/* The command line of a built binary. */
+#pragma once
+
+#include <stdio.h>
+
+#include "runtime/weights.h"
+
+typedef enum { MLRT_TRAIN, MLRT_INFER, MLRT_EVAL, MLRT_BENCH, MLRT_INFO, MLRT_NO_VERB } MlrtVerb;
+
+/* A number that was not given is negative. */
+typedef struct {
+    const char *program;
+    MlrtVerb verb;
+    MlrtStrings data, validate;
+    MlrtWeightSources weights;
+    const char *save, *save_best, *checkpoint, *resume, *log, *out;
+    int64_t steps, epochs, accumulate, every, threads;
+    double lr_scale;
+    struct MlrtSeed {
+        bool is_given;
+        uint64_t value;
+    } seed;
+    bool shuffle, json, infer, profile, help;
+} MlrtArguments;
+
+/* A failure is one of usage. */
+bool mlrt_parse_arguments(MlrtArena *arena, int argc, char **argv, MlrtArguments *arguments);
+
+const char *mlrt_verb_name(MlrtVerb verb);
+/* The usage and the options of one command, or the list of all commands. */
+void mlrt_print_usage(FILE *out, const MlrtArguments *arguments);

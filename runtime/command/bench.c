@@ -1,0 +1,133 @@
+/* `bench`: the time of a step, over made-up batches. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "runtime/command/profile.h"
+#include "runtime/command/progress.h"
+#include "runtime/files/array.h"
+#include "runtime/uploads.h"
+
+enum { BATCHES = 8, DEFAULT_STEPS = 100, BLOCK = 1024 };
+
+typedef struct {
+    MlrtCommand *command;
+    const MlrtEntry *entry;
+    const void **inputs; /* of one batch after another */
+    int64_t batches;
+    int64_t first_bad_step; /* whose loss was not finite, or 0 */
+} Bench;
+
+/* Without a range, integers are 0 or 1, and floats have the mean and variance of a normal. */
+static void make_up_block(const MlrtInput *input, uint64_t key, int64_t first, double *numbers) {
+    char kind = mlrt_types[input->tensor.dtype].kind;
+    bool is_whole = kind != 'f' && kind != 'c';
+    double low = input->has_range ? input->low : is_whole ? 0 : -sqrt(3);
+    double high = input->has_range ? input->high : is_whole ? 2 : sqrt(3);
+    for (int i = 0; i < BLOCK; i++) {
+        double unit = (double)(int64_t)(mlrt_hash(key, (uint64_t)(first + i)) >> 11) * 0x1p-53;
+        numbers[i] = is_whole ? floor(low + unit * (high - low)) : low + unit * (high - low);
+    }
+}
+
+static bool make_up_input(Bench *bench, int64_t index) {
+    MlrtCommand *command = bench->command;
+    const MlrtInput *input = &bench->entry->inputs[index];
+    int64_t bytes = mlrt_tensor_bytes(&input->tensor);
+    int64_t dtype = input->tensor.dtype == MLRT_C64 ? MLRT_F32 : input->tensor.dtype;
+    int64_t width = mlrt_types[dtype].bytes, count = bench->batches * bytes / width;
+    char *data = mlrt_allocate_pages(&command->arena, bench->batches * bytes);
+    double numbers[BLOCK];
+    MlrtArray block = {.tensor = {.name = input->tensor.name, .dtype = MLRT_F64},
+                       .path = "the made-up data",
+                       .data = (const char *)numbers};
+    uint64_t key = mlrt_hash(command->arguments.seed.value, (uint64_t)index);
+    for (int64_t first = 0; first < count && !command->error.failed; first += BLOCK) {
+        make_up_block(input, key, first, numbers);
+        mlrt_array_read(&block, 0, MIN(BLOCK, count - first), dtype, data + first * width,
+                        &command->error);
+    }
+    if (command->error.failed)
+        return false;
+    for (int64_t batch = 0; batch < bench->batches; batch++)
+        bench->inputs[batch * bench->entry->input_count + index] = data + batch * bytes;
+    return mlrt_keep_resident(command->engine, bench->entry, index, data, bench->batches * bytes);
+}
+
+static bool collect(Bench *bench) {
+    MlrtEngine *engine = bench->command->engine;
+    const MlrtCall *call = mlrt_collect(engine);
+    if (engine->error->failed) {
+        if (mlrt_faulty_index(engine, call))
+            mlrt_error_append(engine->error, "\nhelp: an input's `range` bounds its made-up data");
+        return mlrt_error_prepend(engine->error, "step %" PRId64 ": ", call->control->step + 1);
+    }
+    if (call->entry == &engine->model->train && !isfinite(call->scalars[0]) &&
+        !bench->first_bad_step)
+        bench->first_bad_step = call->control->step + 1;
+    return true;
+}
+
+/* Runs the steps from `first` up to `end`, and gives the time of each. */
+static bool run_steps(Bench *bench, int64_t first, int64_t end, double *seconds) {
+    MlrtEngine *engine = bench->command->engine;
+    double start = mlrt_now();
+    for (int64_t step = first; step < end; step++) {
+        engine->control.step = engine->control.batch = step;
+        engine->control.epoch = step / BATCHES;
+        mlrt_submit(engine, bench->entry,
+                    bench->inputs + step % bench->batches * bench->entry->input_count);
+        if ((mlrt_is_full(engine) && !collect(bench)) || mlrt_interruption())
+            return false;
+    }
+    while (mlrt_has_pending(engine))
+        if (!collect(bench))
+            return false;
+    *seconds = (mlrt_now() - start) / (double)MAX(end - first, 1);
+    return true;
+}
+
+static bool profile(Bench *bench, int64_t steps) {
+    MlrtCommand *command = bench->command;
+    double *seconds = mlrt_allocate(&command->arena, bench->entry->launch_count, sizeof *seconds);
+    double each;
+    if (!seconds)
+        return false;
+    mlrt_profile(command->engine, seconds);
+    bool is_done = run_steps(bench, 0, steps, &each);
+    mlrt_profile(command->engine, NULL);
+    return is_done && mlrt_print_profile(command, bench->entry, seconds, steps);
+}
+
+bool mlrt_bench_command(MlrtCommand *command) {
+    const MlrtModel *model = command->model;
+    bool trains = model->train.driver && !command->arguments.infer;
+    int64_t steps = command->arguments.steps > 0 ? command->arguments.steps : DEFAULT_STEPS;
+    Bench bench = {.command = command,
+                   .entry = trains ? &model->train : &model->sizes->infer,
+                   .batches = MIN(steps, BATCHES)};
+    bench.inputs =
+        mlrt_allocate(&command->arena, BATCHES * bench.entry->input_count, sizeof(void *));
+    if (!bench.inputs ||
+        !mlrt_start_engine(command, (MlrtSettings){.trains = trains, .infers = !trains}) ||
+        !mlrt_start_model(command))
+        return false;
+    for (int64_t i = 0; i < bench.entry->input_count; i++)
+        if (!make_up_input(&bench, i))
+            return false;
+    command->engine->control.total_steps = steps;
+    /* The first step also touches new memory, and on a GPU captures the graphs. */
+    double first, later;
+    if (!run_steps(&bench, 0, 1, &first) || !run_steps(&bench, 1, steps, &later))
+        return false;
+    int threads = mlrt_pool_threads(command->engine->pool);
+    printf("%s: %" PRId64 " step%s on %d thread%s: the first took %s", trains ? "train" : "infer",
+           steps, mlrt_plural(steps, "s"), threads, mlrt_plural(threads, "s"),
+           mlrt_seconds_phrase(first).text);
+    if (steps > 1)
+        printf(", then %s a step, %.1f steps/s", mlrt_seconds_phrase(later).text, 1 / later);
+    putchar('\n');
+    if (bench.first_bad_step)
+        mlrt_note("the loss on the made-up data was not finite at step %" PRId64,
+                  bench.first_bad_step);
+    return !command->arguments.profile || profile(&bench, steps);
+}

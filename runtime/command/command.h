@@ -1,0 +1,35 @@
+/* What the commands of a built binary share. Unlike the rest of the runtime, they print. */
+#pragma once
+
+#include "runtime/command/arguments.h"
+
+typedef struct {
+    const MlrtModel *model;
+    MlrtArguments arguments;
+    MlrtError error;
+    MlrtArena arena;
+    MlrtEngine *engine; /* NULL until the command starts it */
+} MlrtCommand;
+
+/* Each returns false on a failure, which is in `error`, or on a signal. */
+bool mlrt_train_command(MlrtCommand *command);
+bool mlrt_infer_command(MlrtCommand *command);
+bool mlrt_eval_command(MlrtCommand *command);
+bool mlrt_bench_command(MlrtCommand *command);
+bool mlrt_info_command(MlrtCommand *command);
+void mlrt_print_help(const MlrtCommand *command);
+
+/* Creates the engine, with the threads and the seed of the arguments. */
+bool mlrt_start_engine(MlrtCommand *command, MlrtSettings settings);
+/* Gives the engine the weights that the arguments name, and its first state. */
+bool mlrt_start_model(MlrtCommand *command);
+/* Both of those, for `infer` and `eval`, which refuse to run with first values. */
+bool mlrt_start_inference(MlrtCommand *command);
+
+void mlrt_note(const char *format, ...) MLRT_PRINTF_LIKE(1, 2);
+void mlrt_warn(const char *message);
+
+/* From then on Ctrl-C and its kin only ask to stop, and the command looks between steps. */
+void mlrt_catch_signals(void);
+/* The signal that asked, or 0. */
+int mlrt_interruption(void);

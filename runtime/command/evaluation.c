@@ -1,0 +1,129 @@
+#include "runtime/command/evaluation.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "runtime/files/scanner.h"
+
+bool mlrt_open_evaluation(MlrtEvaluation *evaluation, MlrtCommand *command,
+                          const MlrtStrings *sources) {
+    const MlrtEntry *entry = &command->model->sizes->eval;
+    if (!entry->driver)
+        return mlrt_fail(&command->error,
+                         "there is nothing to evaluate: the model has no `loss` or `metrics`");
+    evaluation->means = mlrt_allocate(&command->arena, entry->output_count, sizeof(double));
+    return evaluation->means &&
+           mlrt_open_dataset(&evaluation->dataset, command, sources, MLRT_EVAL) &&
+           mlrt_report_short_batch(&evaluation->dataset);
+}
+
+/* Adds the oldest call, which is that of the batch after `done`. */
+static bool collect(MlrtEvaluation *evaluation, MlrtBatch *done) {
+    MlrtCommand *command = evaluation->dataset.command;
+    const MlrtCall *call = mlrt_collect(command->engine);
+    const MlrtEntry *entry = call->entry;
+    mlrt_next_batch(&evaluation->dataset, done);
+    /* A validation loss that is not finite is only reported: training may yet recover. */
+    bool checks_loss = command->arguments.verb == MLRT_EVAL && entry->output_count > 0 &&
+                       !strcmp(entry->outputs[0].tensor.name, "loss");
+    if (command->error.failed ||
+        (checks_loss && !mlrt_check_loss(command->engine, call->scalars[0]))) {
+        mlrt_blame_batch(&evaluation->dataset, done, mlrt_faulty_index(command->engine, call));
+        return mlrt_error_prepend(&command->error, "batch %" PRId64 ": ", call->control->batch + 1);
+    }
+    for (int64_t i = 0; i < entry->output_count; i++)
+        evaluation->means[i] += call->scalars[i] * (double)done->rows;
+    return true;
+}
+
+static bool evaluate(MlrtEvaluation *evaluation) {
+    MlrtDataset *dataset = &evaluation->dataset;
+    MlrtEngine *engine = dataset->command->engine;
+    memset(evaluation->means, 0, dataset->entry->output_count * sizeof(double));
+    MlrtBatch batch = {0}, done = {0};
+    bool is_whole = true;
+    for (engine->control.batch = 0; mlrt_next_batch(dataset, &batch); engine->control.batch++) {
+        if (!(is_whole = !mlrt_interruption()))
+            break;
+        const void *const *inputs = mlrt_batch_inputs(dataset, &batch);
+        if (!inputs)
+            return false;
+        mlrt_submit(engine, batch.entry, inputs);
+        if (mlrt_is_full(engine) && !collect(evaluation, &done))
+            return false;
+    }
+    while (mlrt_has_pending(engine))
+        if (!collect(evaluation, &done))
+            return false;
+    for (int64_t i = 0; is_whole && i < dataset->entry->output_count; i++)
+        evaluation->means[i] /= (double)(done.first_row + done.rows);
+    return is_whole;
+}
+
+/* The regions that evaluation may change, of each device, one after the other. */
+static int64_t exchange_regions(MlrtEngine *engine, char *copy, bool restores) {
+    const MlrtModel *model = engine->model;
+    int regions[] = {MLRT_REGION_STATE, MLRT_REGION_WEIGHTS}, count = 1;
+    for (int64_t i = 0; i < model->size_count; i++)
+        if (model->sizes[i].eval.writes_weights)
+            count = 2;
+    int64_t total = 0;
+    for (int i = 0; i < engine->device_count; i++)
+        for (int j = 0; j < count; j++) {
+            int device = engine->devices[i];
+            int64_t bytes = model->devices[device].region_bytes[regions[j]];
+            if (copy && restores)
+                mlrt_write(engine, device, regions[j], 0, copy + total, bytes);
+            else if (copy)
+                mlrt_read(engine, device, regions[j], 0, copy + total, bytes);
+            total += bytes;
+        }
+    return total;
+}
+
+bool mlrt_validate(MlrtEvaluation *evaluation) {
+    MlrtEngine *engine = evaluation->dataset.command->engine;
+    MlrtControl control = engine->control;
+    MlrtArena arena = {.error = engine->error};
+    char *copy = mlrt_allocate_pages(&arena, exchange_regions(engine, NULL, false));
+    exchange_regions(engine, copy, false);
+    bool is_whole = mlrt_make_first_values(engine, &engine->model->reset) && evaluate(evaluation);
+    exchange_regions(engine, copy, true);
+    engine->control = control;
+    mlrt_arena_free(&arena);
+    return is_whole && !engine->error->failed;
+}
+
+void mlrt_print_means(FILE *out, const MlrtEvaluation *evaluation) {
+    const MlrtEntry *entry = evaluation->dataset.entry;
+    for (int64_t i = 0; i < entry->output_count; i++)
+        fprintf(out, "%s%s %.6g", i ? "  " : "", entry->outputs[i].tensor.name,
+                evaluation->means[i]);
+}
+
+void mlrt_print_means_as_json(FILE *out, const MlrtEvaluation *evaluation) {
+    const MlrtEntry *entry = evaluation->dataset.entry;
+    fputc('{', out);
+    for (int64_t i = 0; i < entry->output_count; i++) {
+        fputs(i ? ", " : "", out);
+        mlrt_print_json_string(out, entry->outputs[i].tensor.name);
+        fputs(": ", out);
+        mlrt_print_json_number(out, evaluation->means[i]);
+    }
+    fputc('}', out);
+}
+
+bool mlrt_eval_command(MlrtCommand *command) {
+    MlrtEvaluation evaluation;
+    if (!mlrt_open_evaluation(&evaluation, command, &command->arguments.data) ||
+        !mlrt_start_inference(command) ||
+        !mlrt_keep_dataset(&evaluation.dataset, evaluation.dataset.batches) ||
+        !evaluate(&evaluation))
+        return false;
+    if (command->arguments.json)
+        mlrt_print_means_as_json(stdout, &evaluation);
+    else
+        mlrt_print_means(stdout, &evaluation);
+    putchar('\n');
+    return true;
+}

@@ -1,0 +1,100 @@
+/* A model in memory on its devices, and the calls of its entry points. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "runtime/gpu.h"
+#include "runtime/pool.h"
+#include "runtime/tensor.h"
+
+#define MLRT_CANNOT_TRAIN "the model cannot train: it needs a `loss` and `optimizers`"
+
+typedef struct {
+    int threads;
+    uint64_t seed;
+    bool infers, trains, accumulates; /* memory is set aside only for these */
+    bool runs_ahead;                  /* calls may wait in a GPU's queue while more are submitted */
+} MlrtSettings;
+
+/* What goes with the weights, which clones share. */
+typedef struct {
+    atomic_int users;
+    pthread_rwlock_t lock; /* the library holds it, to read or to change all this */
+    bool is_prepared;      /* the derived region follows from the weights as they are */
+    bool *lacks_value;     /* for each global: it needs a file, and none has given it a value */
+    int64_t lacking_count;
+    MlrtArena arena;
+} MlrtShared;
+
+/* A submitted call of an entry point, in one of the engine's slots. */
+typedef struct {
+    const MlrtEntry *entry;
+    MlrtControl *control;
+    double *scalars; /* the outputs of any entry point but `infer` */
+    int64_t *faults; /* the fault words of one device after another */
+} MlrtCall;
+
+typedef struct MlrtEngine {
+    const MlrtModel *model;
+    MlrtSettings settings;
+    MlrtError *error;
+    MlrtControl control; /* for the next call */
+    MlrtFrame frame;
+    MlrtShared *shared;
+    MlrtPool *pool;
+    struct MlrtUploads *uploads; /* NULL without a GPU */
+    double *profile;
+    bool has_optimizer_state;
+    int device_count, devices[MLRT_MAX_DEVICES]; /* those in use, the CPU first */
+    int slot_count;
+    int64_t submitted, collected;
+    MlrtCall calls[MLRT_SLOTS];
+    char *call_memory;
+    MlrtArena arena;
+} MlrtEngine;
+
+/*
+ * The weights are zeros until `mlrt_set_weights`, or are shared with `original` if that is not
+ * NULL. All failures go to `error`, and calls do nothing while it is set. NULL on failure.
+ */
+MlrtEngine *mlrt_engine_create(const MlrtModel *model, MlrtSettings settings,
+                               const MlrtEngine *original, MlrtError *error);
+void mlrt_engine_destroy(MlrtEngine *engine);
+
+/* Starts a call, when the engine is not full. The inputs are not needed once this returns. */
+void mlrt_submit(MlrtEngine *engine, const MlrtEntry *entry, const void *const *inputs);
+/* Waits for the oldest call, which stays readable until the next submit. It may have failed. */
+const MlrtCall *mlrt_collect(MlrtEngine *engine);
+/* Submits and collects, when no other call is pending. NULL on failure. */
+const MlrtCall *mlrt_call(MlrtEngine *engine, const MlrtEntry *entry, const void *const *inputs);
+
+static inline bool mlrt_has_pending(const MlrtEngine *engine) {
+    return engine->submitted > engine->collected;
+}
+
+static inline bool mlrt_is_full(const MlrtEngine *engine) {
+    return engine->submitted - engine->collected == engine->slot_count;
+}
+
+/* The index that stopped a collected call, or 0. */
+int64_t mlrt_faulty_index(const MlrtEngine *engine, const MlrtCall *call);
+/* Fails, with the loss's source line, if it is not finite. */
+bool mlrt_check_loss(MlrtEngine *engine, double loss);
+
+/* Calls `init`, `reset` or `init_optimizer`, with random numbers from the seed alone. */
+bool mlrt_make_first_values(MlrtEngine *engine, const MlrtEntry *entry);
+/* Gives the optimizer its first state, unless it has one. */
+bool mlrt_start_optimizer(MlrtEngine *engine);
+
+/* Copies between the host and a place in a region, when no call is pending. */
+bool mlrt_read(MlrtEngine *engine, int64_t device, int64_t region, int64_t offset, void *host,
+               int64_t bytes);
+bool mlrt_write(MlrtEngine *engine, int64_t device, int64_t region, int64_t offset,
+                const void *host, int64_t bytes);
+
+/* While `seconds` is not NULL, the time of each launch is added to `seconds[launch]`. */
+void mlrt_profile(MlrtEngine *engine, double *seconds);
+
+/* The bytes of a region that an engine with these settings allocates. */
+int64_t mlrt_region_bytes(const MlrtModel *model, MlrtSettings settings, int device, int region);

@@ -1,0 +1,12 @@
+/* CRC-32, as zlib computes it. */
+#pragma once
+
+#include <stdint.h>
+
+typedef struct {
+    uint32_t tables[8][256]; /* what a byte adds when that many more follow it */
+    uint32_t value;          /* of all bytes so far */
+} MlrtChecksum;
+
+void mlrt_checksum_start(MlrtChecksum *checksum);
+void mlrt_checksum_add(MlrtChecksum *checksum, const char *data, int64_t bytes);

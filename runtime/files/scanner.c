@@ -1,0 +1,155 @@
+#include "runtime/files/scanner.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <string.h>
+
+static void skip_space(MlrtScanner *scanner) {
+    while (scanner->at < scanner->end && *scanner->at && strchr(" \t\r\n", *scanner->at))
+        scanner->at++;
+}
+
+bool mlrt_scan_word(MlrtScanner *scanner, const char *word) {
+    skip_space(scanner);
+    size_t length = strlen(word);
+    if ((size_t)(scanner->end - scanner->at) < length || memcmp(scanner->at, word, length) != 0)
+        return false;
+    scanner->at += length;
+    return true;
+}
+
+bool mlrt_scan_end(MlrtScanner *scanner) {
+    skip_space(scanner);
+    return scanner->at == scanner->end;
+}
+
+bool mlrt_scan_count(MlrtScanner *scanner, int64_t *count) {
+    skip_space(scanner);
+    const char *start = scanner->at;
+    for (*count = 0; scanner->at < scanner->end && isdigit((unsigned char)*scanner->at);
+         scanner->at++)
+        if (__builtin_mul_overflow(*count, 10, count) ||
+            __builtin_add_overflow(*count, *scanner->at - '0', count))
+            return false;
+    return scanner->at > start;
+}
+
+/* The code unit of `\uXXXX` at `at`, or 0. */
+static uint32_t code_unit(const char *at, const char *end) {
+    if (end - at < 6 || at[0] != '\\' || at[1] != 'u')
+        return 0;
+    uint32_t unit = 0;
+    for (int i = 2; i < 6; i++) {
+        if (!isxdigit((unsigned char)at[i]))
+            return 0;
+        unit = unit * 16 + (at[i] <= '9' ? at[i] - '0' : (at[i] | 0x20) - 'a' + 10);
+    }
+    return unit;
+}
+
+static char *put_utf8(char *out, uint32_t code) {
+    static const unsigned char leads[] = {0x00, 0xc0, 0xe0, 0xf0};
+    int more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    *out++ = (char)(leads[more] | code >> 6 * more);
+    while (more-- > 0)
+        *out++ = (char)(0x80 | (code >> 6 * more & 0x3f));
+    return out;
+}
+
+/* Reads the escape at `*at`, and returns its character; 0 if it is wrong. */
+static uint32_t unescape(const char **at, const char *end) {
+    static const char letters[] = "\"'\\/bfnrt", meanings[] = "\"'\\/\b\f\n\r\t";
+    const char *letter = strchr(letters, (*at)[1]);
+    if (letter) {
+        *at += 2;
+        return (unsigned char)meanings[letter - letters];
+    }
+    uint32_t code = code_unit(*at, end);
+    if (!code)
+        return 0;
+    *at += 6;
+    uint32_t low = code_unit(*at, end);
+    if (code >> 10 != 0xd800 >> 10 || low >> 10 != 0xdc00 >> 10)
+        return code;
+    *at += 6;
+    return 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
+}
+
+const char *mlrt_scan_string(MlrtScanner *scanner) {
+    if (!mlrt_scan_word(scanner, "\"") && !mlrt_scan_word(scanner, "'"))
+        return NULL;
+    const char *at = scanner->at, *end = at;
+    for (; end < scanner->end && *end != at[-1]; end++)
+        if (!*end || (*end == '\\' && ++end == scanner->end))
+            return NULL;
+    char *string = end < scanner->end ? mlrt_allocate(scanner->arena, end - at + 1, 1) : NULL;
+    if (!string)
+        return NULL;
+    for (char *out = string; at < end;) {
+        if (*at != '\\') {
+            *out++ = *at++;
+            continue;
+        }
+        uint32_t code = unescape(&at, end);
+        if (!code)
+            return NULL;
+        out = put_utf8(out, code);
+    }
+    scanner->at = end + 1;
+    return string;
+}
+
+bool mlrt_scan_shape(MlrtScanner *scanner, const char *open, const char *close,
+                     MlrtTensor *tensor) {
+    int64_t sizes[MLRT_MAX_FILE_RANK], rank = 0;
+    if (!mlrt_scan_word(scanner, open))
+        return false;
+    for (bool has_comma = true; !mlrt_scan_word(scanner, close); rank++) {
+        if (!has_comma || rank == MLRT_MAX_FILE_RANK || !mlrt_scan_count(scanner, &sizes[rank]))
+            return false;
+        mlrt_scan_word(scanner, "L"); /* Python 2 wrote it after a long integer */
+        has_comma = mlrt_scan_word(scanner, ",");
+    }
+    int64_t *shape = mlrt_allocate(scanner->arena, rank, sizeof *shape);
+    if (!shape)
+        return false;
+    tensor->rank = rank;
+    tensor->shape = memcpy(shape, sizes, rank * sizeof *shape);
+    return true;
+}
+
+bool mlrt_scan_object(MlrtScanner *scanner,
+                      bool (*scan_value)(MlrtScanner *scanner, const char *key, void *context),
+                      void *context) {
+    if (!mlrt_scan_word(scanner, "{"))
+        return false;
+    for (bool has_comma = true; !mlrt_scan_word(scanner, "}");) {
+        const char *key = has_comma ? mlrt_scan_string(scanner) : NULL;
+        if (!key || !mlrt_scan_word(scanner, ":") || !scan_value(scanner, key, context))
+            return false;
+        has_comma = mlrt_scan_word(scanner, ",");
+    }
+    return true;
+}
+
+void mlrt_print_json_string(FILE *out, const char *string) {
+    fputc('"', out);
+    for (; *string; string++) {
+        if (*string == '"' || *string == '\\')
+            fprintf(out, "\\%c", *string);
+        else if ((unsigned char)*string < ' ')
+            fprintf(out, "\\u%04x", *string);
+        else
+            fputc(*string, out);
+    }
+    fputc('"', out);
+}
+
+void mlrt_print_json_number(FILE *out, double number) {
+    if (!isfinite(number)) {
+        fputs("null", out);
+        return;
+    }
+    MlrtPhrase digits = mlrt_phrase("%.*g", (double)(float)number == number ? 9 : 17, number);
+    fprintf(out, "%s%s", digits.text, strpbrk(digits.text, ".e") ? "" : ".0");
+}

@@ -1,0 +1,28 @@
+/* The pieces of JSON, and of the Python literals like it, that file headers are made of. */
+#pragma once
+
+#include <stdio.h>
+
+#include "runtime/files/array.h"
+
+typedef struct {
+    const char *at, *end;
+    MlrtArena *arena;
+} MlrtScanner;
+
+/* Each skips white space first, and returns false or NULL if the text is not what it reads. */
+bool mlrt_scan_word(MlrtScanner *scanner, const char *word);
+bool mlrt_scan_count(MlrtScanner *scanner, int64_t *count);
+/* A string with JSON's escapes, in double or single quotes. */
+const char *mlrt_scan_string(MlrtScanner *scanner);
+/* Counts between `open` and `close`, as the shape of `tensor`. */
+bool mlrt_scan_shape(MlrtScanner *scanner, const char *open, const char *close, MlrtTensor *tensor);
+/* `{key: value, ...}`, where `scan_value` reads each value. */
+bool mlrt_scan_object(MlrtScanner *scanner,
+                      bool (*scan_value)(MlrtScanner *scanner, const char *key, void *context),
+                      void *context);
+bool mlrt_scan_end(MlrtScanner *scanner);
+
+void mlrt_print_json_string(FILE *out, const char *string);
+/* It reads back as the same number, or as the same float if it is one; null if it is not finite. */
+void mlrt_print_json_number(FILE *out, double number);

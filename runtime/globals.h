@@ -1,0 +1,41 @@
+/* Moving a model's globals between its devices and safetensors files. */
+#pragma once
+
+#include "runtime/engine.h"
+#include "runtime/files/safetensors.h"
+
+/* Of the weights files and checkpoints that this release writes, and the last that it reads. */
+#define MLRT_FILE_VERSION "1"
+#define MLRT_WEIGHTS_KIND "weights"
+#define MLRT_CHECKPOINT_KIND "checkpoint"
+
+static inline bool mlrt_is_weight(const MlrtGlobal *global) {
+    return global->kind == MLRT_PARAMETER || global->kind == MLRT_BUFFER;
+}
+
+/* A global's own name, and then its aliases: there are `alias_count + 1`. */
+static inline const char *mlrt_global_name(const MlrtGlobal *global, int64_t index) {
+    return index ? global->aliases[index - 1] : global->tensor.name;
+}
+
+/* Parses a file that mlower may have written, and checks its version, and its checksum if any. */
+bool mlrt_parse_stored(MlrtArena *arena, const MlrtFile *file, MlrtSafetensors *contents);
+bool mlrt_is_checkpoint(const MlrtSafetensors *contents);
+
+/* Sets a global from an array of its shape. */
+bool mlrt_set_global(MlrtEngine *engine, const MlrtGlobal *global, const MlrtArray *array);
+/* Fails if a parameter whose first value is `torch.empty` has not been set. */
+bool mlrt_check_values(MlrtEngine *engine);
+/* A trainable parameter that holds a NaN, or NULL. */
+const MlrtGlobal *mlrt_find_nan(MlrtEngine *engine);
+
+/* A tensor to save: a global under one of its names, or else `data`. */
+typedef struct {
+    MlrtTensor tensor;
+    const MlrtGlobal *global;
+    const void *data;
+} MlrtSaved;
+
+/* Writes a file of this kind. A checkpoint gets a checksum. */
+bool mlrt_save_tensors(MlrtEngine *engine, const char *path, const char *kind,
+                       const MlrtSaved *tensors, int64_t count);

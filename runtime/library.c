@@ -1,0 +1,315 @@
+/* Each call holds the lock on the weights, so one handle may change them while its clones infer. */
+#include "runtime/library.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/checkpoint.h"
+#include "runtime/weights.h"
+
+/* Whether the caller's `mlower_options`, which may be from an older header, has this member. */
+#define HAS_OPTION(options, member)                                                                \
+    ((options) && (options)->size >= offsetof(MlrtOptions, member) + sizeof((options)->member))
+
+struct MlrtHandle {
+    MlrtEngine *engine; /* NULL if it could not be created */
+    MlrtError error;
+    MlrtPosition position;
+    int64_t inferences; /* so that each draws other random numbers */
+    bool is_clone;
+    int64_t size_values[]; /* as `mlrt_set_size` left them */
+};
+
+typedef enum { READS, WRITES } Access;
+
+/* Unless it returns false, `leave` must follow. */
+static bool enter(MlrtHandle *handle, Access access) {
+    if (!handle || !handle->engine)
+        return false;
+    handle->error.failed = false;
+    if (access == WRITES)
+        pthread_rwlock_wrlock(&handle->engine->shared->lock);
+    else
+        pthread_rwlock_rdlock(&handle->engine->shared->lock);
+    return true;
+}
+
+static int leave(MlrtHandle *handle) {
+    pthread_rwlock_unlock(&handle->engine->shared->lock);
+    return handle->error.failed;
+}
+
+static MlrtHandle *new_handle(const MlrtModel *model, uint64_t seed, const int64_t *size_values) {
+    size_t size_bytes = model->size_name_count * sizeof(int64_t);
+    MlrtHandle *handle = calloc(1, sizeof *handle + size_bytes);
+    if (!handle)
+        return NULL;
+    handle->position = mlrt_first_position(seed);
+    if (size_bytes)
+        memcpy(handle->size_values, size_values, size_bytes);
+    return handle;
+}
+
+static int finish_creating(MlrtHandle *handle) {
+    if (handle->error.failed) {
+        mlrt_engine_destroy(handle->engine);
+        handle->engine = NULL;
+    }
+    return handle->error.failed;
+}
+
+int mlrt_create(MlrtHandle **result, const MlrtOptions *options, const MlrtModel *model) {
+    MlrtSettings settings = {.threads = HAS_OPTION(options, threads) ? options->threads : 0,
+                             .seed = HAS_OPTION(options, seed) ? options->seed : 0,
+                             .infers = true,
+                             .trains = model->train.driver != NULL};
+    if (!result || !(*result = new_handle(model, settings.seed, model->sizes->values)))
+        return 1;
+    MlrtHandle *handle = *result;
+    if (options && options->size < sizeof options->size)
+        mlrt_fail(&handle->error, "the options' `size` must be sizeof(mlower_options)");
+    else if (settings.threads < 0 || settings.threads > MLRT_MAX_THREADS)
+        mlrt_fail(&handle->error, "`threads` is %d, but must be from 0 to %d", settings.threads,
+                  MLRT_MAX_THREADS);
+    else
+        handle->engine = mlrt_engine_create(model, settings, NULL, &handle->error);
+    if (handle->engine && mlrt_set_weights(handle->engine, &(MlrtWeightSources){0}))
+        mlrt_make_first_values(handle->engine, &model->reset);
+    return finish_creating(handle);
+}
+
+int mlrt_clone(MlrtHandle **copy, const MlrtHandle *original) {
+    if (!copy)
+        return 1;
+    if (!original || !original->engine) {
+        if ((*copy = calloc(1, sizeof **copy)))
+            mlrt_fail(&(*copy)->error, "cannot clone a model that was not created");
+        return 1;
+    }
+    const MlrtEngine *engine = original->engine;
+    pthread_rwlock_rdlock(&engine->shared->lock);
+    MlrtSettings settings = {.threads = engine->settings.threads,
+                             .seed = (uint64_t)original->position.seed,
+                             .infers = true};
+    MlrtHandle *handle = *copy = new_handle(engine->model, settings.seed, original->size_values);
+    if (handle) {
+        handle->is_clone = true;
+        handle->engine = mlrt_engine_create(engine->model, settings, engine, &handle->error);
+        if (handle->engine)
+            mlrt_make_first_values(handle->engine, &engine->model->reset);
+    }
+    pthread_rwlock_unlock(&engine->shared->lock);
+    return handle ? finish_creating(handle) : 1;
+}
+
+void mlrt_destroy(MlrtHandle *handle) {
+    if (handle)
+        mlrt_engine_destroy(handle->engine);
+    free(handle);
+}
+
+const char *mlrt_error(const MlrtHandle *handle) {
+    return handle ? handle->error.message : "there is no handle: out of memory";
+}
+
+static const MlrtEntry *inference_entry(MlrtHandle *handle) {
+    const MlrtModel *model = handle->engine->model;
+    size_t bytes = model->size_name_count * sizeof(int64_t);
+    for (const MlrtSize *size = model->sizes; size < model->sizes + model->size_count; size++)
+        if (bytes == 0 || !memcmp(size->values, handle->size_values, bytes))
+            return &size->infer;
+    mlrt_fail(&handle->error, "the model was not compiled for this combination of sizes");
+    return NULL;
+}
+
+static bool check_inputs(MlrtHandle *handle, const MlrtEntry *entry, const void *const *inputs) {
+    for (int64_t i = 0; i < entry->input_count; i++)
+        if (!inputs[i] && mlrt_tensor_bytes(&entry->inputs[i].tensor) > 0)
+            return mlrt_fail(&handle->error, "`%s` is NULL", entry->inputs[i].tensor.name);
+    return mlrt_check_values(handle->engine);
+}
+
+int mlrt_infer(MlrtHandle *handle, const void *const *inputs, void *const *outputs) {
+    if (!enter(handle, READS))
+        return 1;
+    MlrtEngine *engine = handle->engine;
+    const MlrtEntry *entry = inference_entry(handle);
+    if (entry && (entry->writes_weights || !engine->shared->is_prepared)) {
+        leave(handle);
+        enter(handle, WRITES);
+    }
+    engine->control.batch = handle->inferences++;
+    if (entry && check_inputs(handle, entry, inputs) && mlrt_call(engine, entry, inputs))
+        for (int64_t i = 0; i < entry->output_count; i++) {
+            const MlrtOutput *output = &entry->outputs[i];
+            if (outputs[i])
+                mlrt_read(engine, output->device, MLRT_REGION_SCRATCH, output->offset, outputs[i],
+                          mlrt_tensor_bytes(&output->tensor));
+        }
+    return leave(handle);
+}
+
+static bool check_original(MlrtHandle *handle) {
+    return !handle->is_clone ||
+           mlrt_fail(&handle->error, "a clone only infers: it has no optimizer state");
+}
+
+static void train_step(MlrtHandle *handle, const void *const *inputs, float *loss) {
+    MlrtEngine *engine = handle->engine;
+    const MlrtEntry *entry = &engine->model->train;
+    MlrtPosition *position = &handle->position;
+    if (!entry->driver)
+        mlrt_fail(&handle->error, MLRT_CANNOT_TRAIN);
+    if (!check_original(handle) || !check_inputs(handle, entry, inputs) ||
+        !mlrt_start_optimizer(engine))
+        return;
+    engine->control.step = position->step;
+    engine->control.batch = position->batch++;
+    engine->control.lr_scale = position->lr_scale;
+    const MlrtCall *call = mlrt_call(engine, entry, inputs);
+    if (call && loss)
+        *loss = (float)call->scalars[0];
+    if (call && mlrt_check_loss(engine, call->scalars[0]))
+        position->step++;
+    else
+        mlrt_error_prepend(&handle->error, "step %" PRId64 ": ", position->step + 1);
+}
+
+int mlrt_train_step(MlrtHandle *handle, const void *const *inputs, float *loss) {
+    if (!enter(handle, WRITES))
+        return 1;
+    train_step(handle, inputs, loss);
+    return leave(handle);
+}
+
+static bool check_given(MlrtHandle *handle, const void *pointer, const char *what) {
+    return pointer || mlrt_fail(&handle->error, "`%s` is NULL", what);
+}
+
+int mlrt_load_weights(MlrtHandle *handle, const char *path) {
+    if (!enter(handle, WRITES))
+        return 1;
+    if (check_given(handle, path, "path"))
+        mlrt_set_weights(handle->engine, &(MlrtWeightSources){.paths = {&path, 1}});
+    return leave(handle);
+}
+
+int mlrt_save_weights(MlrtHandle *handle, const char *path) {
+    if (!enter(handle, READS))
+        return 1;
+    if (check_given(handle, path, "path") && mlrt_check_values(handle->engine))
+        mlrt_write_weights(handle->engine, path);
+    return leave(handle);
+}
+
+int mlrt_load_checkpoint(MlrtHandle *handle, const char *path) {
+    if (!enter(handle, WRITES))
+        return 1;
+    MlrtArena arena = {.error = &handle->error};
+    MlrtFile file;
+    MlrtCheckpoint checkpoint;
+    if (check_original(handle) && check_given(handle, path, "path") &&
+        mlrt_map_file(&arena, path, &file) &&
+        mlrt_parse_checkpoint(&arena, &file, handle->engine->model, &checkpoint) &&
+        mlrt_restore_checkpoint(handle->engine, &checkpoint))
+        handle->position = checkpoint.position;
+    mlrt_arena_free(&arena);
+    return leave(handle);
+}
+
+int mlrt_save_checkpoint(MlrtHandle *handle, const char *path) {
+    if (!enter(handle, READS))
+        return 1;
+    if (check_original(handle) && check_given(handle, path, "path") &&
+        mlrt_check_values(handle->engine))
+        mlrt_write_checkpoint(handle->engine, path, &handle->position);
+    return leave(handle);
+}
+
+static const MlrtGlobal *find_weight(MlrtHandle *handle, const char *name, const void *data,
+                                     size_t bytes) {
+    if (!check_given(handle, name, "name") || !check_given(handle, data, "data"))
+        return NULL;
+    const MlrtGlobal *global = mlrt_find_weight(handle->engine->model, name);
+    if (!global)
+        mlrt_fail(&handle->error, "the model has no parameter or buffer `%s`", name);
+    else if ((size_t)mlrt_tensor_bytes(&global->tensor) != bytes)
+        mlrt_fail(&handle->error, "`%s` is %s, which takes %" PRId64 " bytes, not %zu", name,
+                  mlrt_type_phrase(&global->tensor).text, mlrt_tensor_bytes(&global->tensor),
+                  bytes);
+    return handle->error.failed ? NULL : global;
+}
+
+int mlrt_get(MlrtHandle *handle, const char *name, void *data, size_t bytes) {
+    if (!enter(handle, READS))
+        return 1;
+    const MlrtGlobal *global = find_weight(handle, name, data, bytes);
+    if (global)
+        mlrt_read(handle->engine, global->device, global->region, global->offset, data,
+                  (int64_t)bytes);
+    return leave(handle);
+}
+
+int mlrt_set(MlrtHandle *handle, const char *name, const void *data, size_t bytes) {
+    if (!enter(handle, WRITES))
+        return 1;
+    const MlrtGlobal *global = find_weight(handle, name, data, bytes);
+    if (global)
+        mlrt_set_global(handle->engine, global,
+                        &(MlrtArray){.tensor = global->tensor, .data = data});
+    return leave(handle);
+}
+
+static bool set_size(MlrtHandle *handle, const char *name, int64_t value) {
+    const MlrtModel *model = handle->engine->model;
+    int64_t which = 0;
+    while (which < model->size_name_count && strcmp(model->size_names[which], name) != 0)
+        which++;
+    if (which == model->size_name_count)
+        return mlrt_fail(&handle->error, "`%s` is not one of the description's `sizes`", name);
+    for (int64_t size = 0; size < model->size_count; size++)
+        if (model->sizes[size].values[which] == value) {
+            handle->size_values[which] = value;
+            return true;
+        }
+    mlrt_fail(&handle->error, "the model was not compiled for %s=%" PRId64 ", but for", name,
+              value);
+    for (int64_t size = 0; size < model->size_count; size++)
+        mlrt_error_append(&handle->error, " %s", mlrt_size_phrase(model, size).text);
+    return false;
+}
+
+int mlrt_set_size(MlrtHandle *handle, const char *name, int64_t value) {
+    if (!enter(handle, READS))
+        return 1;
+    if (check_given(handle, name, "name"))
+        set_size(handle, name, value);
+    return leave(handle);
+}
+
+int mlrt_set_lr_scale(MlrtHandle *handle, double scale) {
+    if (!enter(handle, READS))
+        return 1;
+    if (isfinite(scale) && scale >= 0)
+        handle->position.lr_scale = scale;
+    else
+        mlrt_fail(&handle->error, "the learning rate's scale is %g, but must be 0 or more", scale);
+    return leave(handle);
+}
+
+int mlrt_reset(MlrtHandle *handle) {
+    if (!enter(handle, READS))
+        return 1;
+    mlrt_make_first_values(handle->engine, &handle->engine->model->reset);
+    return leave(handle);
+}
+
+int mlrt_check_weights(const MlrtModel *model, const char *path, char *message, size_t size) {
+    MlrtError error = {0};
+    mlrt_match_weights(model, &(MlrtWeightSources){.paths = {&path, 1}}, &error);
+    snprintf(message, size, "%s", error.message);
+    return error.failed;
+}

@@ -1,0 +1,281 @@
+/*
+ * The caller announces a round of jobs with one store. Each thread's share of it follows from the
+ * task counts alone, so a thread meets the same data at every step, still in its cache. A thread
+ * claims its share from the front and then steals from the back of others'. The round ends when
+ * its tasks are done, whoever did them: a worker that is asleep or has no core holds up nobody.
+ */
+#include "runtime/pool.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "runtime/base.h"
+#include "runtime/machine.h"
+
+enum {
+    LINE_PAIR = 128,     /* processors fetch cache lines in pairs */
+    MAX_PORTIONS = 255,  /* a share is claimed in at most this many pieces */
+    LOW_BITS = 18,       /* of `round` and `claims`, below the round's number */
+    WORKER_VICTIMS = 8,  /* the caller alone looks at every share */
+    SPINS_PER_CLOCK = 64 /* how often a spinning thread reads the clock */
+};
+
+#define LOW_MASK (((uint64_t)1 << LOW_BITS) - 1)
+#define SPIN_SECONDS 500e-6
+
+_Static_assert(LOW_MASK / MAX_PORTIONS >= MLRT_MAX_THREADS, "a round's portions fit in its word");
+
+/* Where threads sleep until what they wait for may have happened. */
+typedef struct {
+    atomic_uint rings;
+    atomic_bool has_sleeper;
+} Bell;
+
+typedef struct {
+    /* A round's number, then how many portions were taken from the back (8 bits) and the front. */
+    alignas(LINE_PAIR) _Atomic uint64_t claims;
+    _Atomic uint64_t finished; /* the portions, of any share, that this worker has ever run */
+    alignas(LINE_PAIR) MlrtPool *pool;
+    char *scratch;
+    pthread_t id;
+} Thread;
+
+struct MlrtPool {
+    /* The round's number, then its count of portions. The rest is read only after a claim. */
+    alignas(LINE_PAIR) _Atomic uint64_t round;
+    const MlrtJob *jobs;
+    int64_t task_count;
+
+    alignas(LINE_PAIR) Bell work_bell;
+    Bell done_bell;
+    atomic_bool is_stopping;
+    int thread_count, started_count;
+    double spin_seconds;
+    MlrtArena arena;
+
+    alignas(LINE_PAIR) uint64_t delegated; /* the portions that workers have ever claimed */
+    Thread threads[];                      /* the first is the caller */
+};
+
+static void ring(Bell *bell) {
+    if (!atomic_load(&bell->has_sleeper) || !atomic_exchange(&bell->has_sleeper, false))
+        return;
+    atomic_fetch_add(&bell->rings, 1);
+    syscall(SYS_futex, &bell->rings, FUTEX_WAKE_PRIVATE, MLRT_MAX_THREADS, NULL, NULL, 0);
+}
+
+static bool has_new_round(MlrtPool *pool, uint64_t old) {
+    return atomic_load(&pool->round) != old;
+}
+
+static bool have_workers_finished(MlrtPool *pool, uint64_t portions) {
+    for (int i = 1; i < pool->thread_count; i++)
+        portions -= atomic_load(&pool->threads[i].finished);
+    return portions == 0;
+}
+
+/* Spins until `is_ready(pool, argument)`, and sleeps if that takes long. */
+static inline void await(MlrtPool *pool, Bell *bell, bool (*is_ready)(MlrtPool *, uint64_t),
+                         uint64_t argument) {
+    double deadline = 0;
+    for (int spins = 1; !is_ready(pool, argument); spins++) {
+        mlrt_pause();
+        if (spins % SPINS_PER_CLOCK)
+            continue;
+        double now = mlrt_now();
+        if (spins == SPINS_PER_CLOCK)
+            deadline = now + pool->spin_seconds;
+        if (now < deadline)
+            continue;
+        unsigned rings = atomic_load(&bell->rings);
+        atomic_store(&bell->has_sleeper, true);
+        if (!is_ready(pool, argument))
+            syscall(SYS_futex, &bell->rings, FUTEX_WAIT_PRIVATE, rings, NULL, NULL, 0);
+    }
+}
+
+/* Of `count` cards dealt in turn to `hands` hands, how many the first `first_hands` get. */
+static int64_t dealt(int64_t count, int64_t hands, int64_t first_hands) {
+    return count / hands * first_hands + MIN(count % hands, first_hands);
+}
+
+static int64_t share_size(int64_t count, int64_t hands, int64_t hand) {
+    return (count + hands - 1 - hand) / hands;
+}
+
+/*
+ * Takes a portion of a share, or returns -1. A thread that lags may ask about a round that is over:
+ * all of that one was claimed, so it gets nothing, and never touches jobs that are gone.
+ */
+static int claim(Thread *owner, uint64_t round, int portions, bool from_back) {
+    uint64_t number = round & ~LOW_MASK;
+    uint64_t old = atomic_load_explicit(&owner->claims, memory_order_relaxed);
+    for (;;) {
+        int64_t age = (int64_t)(number - (old & ~LOW_MASK));
+        uint64_t claims = age > 0 ? number : old;
+        int front = (int)(claims & 0xff), back = (int)(claims >> 8 & 0xff);
+        if (age < 0 || front + back >= portions)
+            return -1;
+        if (atomic_compare_exchange_weak(&owner->claims, &old, claims + (from_back ? 0x100 : 1)))
+            return from_back ? portions - 1 - back : front;
+    }
+}
+
+/* A job, and the number of tasks in the jobs before it. */
+typedef struct {
+    const MlrtJob *job;
+    int64_t start;
+} Cursor;
+
+/*
+ * Runs the `index`-th task of a share. Dealing all tasks out like cards gives the number that each
+ * share has of each job; the tasks that it gets of that job are then consecutive.
+ */
+static void run_task(const Thread *self, int share, int64_t index, Cursor *at) {
+    int64_t hands = self->pool->thread_count, card = index * hands + share;
+    while (card < at->start)
+        at->start -= (--at->job)->task_count;
+    while (card >= at->start + at->job->task_count)
+        at->start += at->job++->task_count;
+    int64_t task = 0, count = at->job->task_count;
+    if (count > 1)
+        task = dealt(at->start + count, hands, share) - dealt(at->start, hands, share) +
+               (card - at->start) / hands;
+    at->job->kernel(at->job->args, task, self->scratch);
+}
+
+/* Runs what is left of a share, and returns how many portions that was. */
+static int run_share(Thread *self, int share, uint64_t round) {
+    MlrtPool *pool = self->pool;
+    Thread *owner = &pool->threads[share];
+    int portions = (int)share_size((int64_t)(round & LOW_MASK), pool->thread_count, share), ran = 0;
+    Cursor cursor = {0};
+    for (int portion; (portion = claim(owner, round, portions, owner != self)) >= 0; ran++) {
+        if (!cursor.job)
+            cursor.job = pool->jobs;
+        int64_t first = portion, end = portion + 1;
+        if (portions == MAX_PORTIONS) {
+            int64_t tasks = share_size(pool->task_count, pool->thread_count, share);
+            first = first * tasks / MAX_PORTIONS;
+            end = end * tasks / MAX_PORTIONS;
+        }
+        for (int64_t index = first; index < end; index++)
+            run_task(self, share, index, &cursor);
+    }
+    return ran;
+}
+
+static void *work(void *argument) {
+    Thread *self = argument;
+    MlrtPool *pool = self->pool;
+    int own = (int)(self - pool->threads), reach = MIN(pool->thread_count, 1 + WORKER_VICTIMS);
+    mlrt_enter_float_mode();
+    for (uint64_t round = 0;;) {
+        await(pool, &pool->work_bell, has_new_round, round);
+        round = atomic_load(&pool->round);
+        if (atomic_load(&pool->is_stopping))
+            return NULL;
+        for (int i = 0; i < reach && !has_new_round(pool, round); i++) {
+            int ran = run_share(self, (own + i) % pool->thread_count, round);
+            if (ran) {
+                atomic_fetch_add(&self->finished, (uint64_t)ran);
+                ring(&pool->done_bell);
+            }
+        }
+    }
+}
+
+static uint64_t announce(MlrtPool *pool, int64_t portions) {
+    uint64_t last = atomic_load_explicit(&pool->round, memory_order_relaxed);
+    uint64_t round = (last | LOW_MASK) + 1 + (uint64_t)portions;
+    atomic_store(&pool->round, round);
+    ring(&pool->work_bell);
+    return round;
+}
+
+void mlrt_pool_run(MlrtPool *pool, const MlrtJob *jobs, int64_t job_count) {
+    Thread *self = pool->threads;
+    int64_t task_count = 0;
+    for (int64_t i = 0; i < job_count; i++)
+        task_count += jobs[i].task_count;
+    if (task_count <= 1 || pool->thread_count == 1) {
+        for (const MlrtJob *job = jobs; job < jobs + job_count; job++)
+            for (int64_t task = 0; task < job->task_count; task++)
+                job->kernel(job->args, task, self->scratch);
+        return;
+    }
+    int64_t portions = MIN(task_count, MAX_PORTIONS * pool->thread_count);
+    pool->jobs = jobs;
+    pool->task_count = task_count;
+    uint64_t round = announce(pool, portions);
+    pool->delegated += (uint64_t)portions;
+    for (int share = 0; share < MIN(pool->thread_count, portions); share++)
+        pool->delegated -= (uint64_t)run_share(self, share, round);
+    await(pool, &pool->done_bell, have_workers_finished, pool->delegated);
+}
+
+/* Workers take no signals, which are for the host program's own threads. */
+static bool start_workers(MlrtPool *pool, MlrtError *error) {
+    sigset_t blocked, old;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGBUS);
+    sigdelset(&blocked, SIGSEGV);
+    pthread_sigmask(SIG_SETMASK, &blocked, &old);
+    int status = 0;
+    while (!status && pool->started_count < pool->thread_count) {
+        Thread *thread = &pool->threads[pool->started_count];
+        status = pthread_create(&thread->id, NULL, work, thread);
+        pool->started_count += !status;
+    }
+    pthread_sigmask(SIG_SETMASK, &old, NULL);
+    return !status ||
+           mlrt_fail(error, "cannot start %d threads: %s", pool->thread_count, strerror(status));
+}
+
+MlrtPool *mlrt_pool_create(int threads, int64_t scratch_bytes, MlrtError *error) {
+    int cpus = mlrt_cpu_count();
+    threads = MIN(threads > 0 ? threads : cpus, MLRT_MAX_THREADS);
+    int64_t stride = mlrt_round_up(scratch_bytes, 4 * MLRT_KIB);
+    MlrtArena arena = {.error = error};
+    char *scratch = mlrt_allocate_pages(&arena, stride * threads);
+    MlrtPool *pool =
+        (MlrtPool *)mlrt_allocate_pages(&arena, (int64_t)(sizeof *pool + threads * sizeof(Thread)));
+    if (!scratch || !pool) {
+        mlrt_arena_free(&arena);
+        return NULL;
+    }
+    pool->arena = arena;
+    pool->thread_count = threads;
+    pool->started_count = 1;
+    /* With too few cores, a thread that spins keeps one that has work from running. */
+    pool->spin_seconds = threads <= cpus ? SPIN_SECONDS : 0;
+    for (int i = 0; i < threads; i++) {
+        pool->threads[i].pool = pool;
+        pool->threads[i].scratch = scratch + i * stride;
+    }
+    if (start_workers(pool, error))
+        return pool;
+    mlrt_pool_destroy(pool);
+    return NULL;
+}
+
+void mlrt_pool_destroy(MlrtPool *pool) {
+    if (!pool)
+        return;
+    atomic_store(&pool->is_stopping, true);
+    announce(pool, 0);
+    for (int i = 1; i < pool->started_count; i++)
+        pthread_join(pool->threads[i].id, NULL);
+    MlrtArena arena = pool->arena;
+    mlrt_arena_free(&arena);
+}
+
+int mlrt_pool_threads(const MlrtPool *pool) {
+    return pool->thread_count;
+}

@@ -1,0 +1,17 @@
+/* The threads that run the tasks of CPU kernels. */
+#pragma once
+
+#include "runtime/abi.h"
+#include "runtime/error.h"
+
+enum { MLRT_MAX_THREADS = 1024 };
+
+typedef struct MlrtPool MlrtPool;
+
+/* `threads` counts the caller of `mlrt_pool_run`; 0 means one for each CPU. NULL on failure. */
+MlrtPool *mlrt_pool_create(int threads, int64_t scratch_bytes, MlrtError *error);
+void mlrt_pool_destroy(MlrtPool *pool);
+int mlrt_pool_threads(const MlrtPool *pool);
+
+/* Runs every task of these independent jobs once. One thread at a time calls it. */
+void mlrt_pool_run(MlrtPool *pool, const MlrtJob *jobs, int64_t job_count);
