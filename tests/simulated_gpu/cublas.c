@@ -1,0 +1,117 @@
+/* The stand-in for libcublas.so.13: it reads a call's arguments, and hands the product to the
+ * simulated driver. */
+#include "tests/simulated_gpu/driver/product.h"
+
+#pragma GCC visibility push(default)
+#include <cublas_v2.h>
+#pragma GCC visibility pop
+
+#include <stdlib.h>
+
+const char *cublasGetStatusString(cublasStatus_t status) {
+    if (status == CUBLAS_STATUS_NOT_INITIALIZED)
+        return "the library was not initialized";
+    return status == CUBLAS_STATUS_SUCCESS ? "success" : "the function failed on the GPU";
+}
+
+cublasStatus_t cublasCreate(cublasHandle_t *handle) {
+    Blas *blas = malloc(sizeof *blas);
+    if (!blas || simulated_gpu_create_blas(__func__, blas) != CUDA_SUCCESS) {
+        free(blas);
+        return CUBLAS_STATUS_NOT_INITIALIZED;
+    }
+    *handle = blas;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasDestroy(cublasHandle_t handle) {
+    free(handle);
+    return handle ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_INITIALIZED;
+}
+
+cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
+    *handle = (Blas){.context = handle->context, .stream = stream};
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void *workspace, size_t bytes) {
+    if ((uintptr_t)workspace % 256)
+        FAULT("%s: misaligned: a workspace starts at a multiple of 256 bytes", __func__);
+    handle->workspace = (uintptr_t)workspace;
+    handle->workspace_bytes = bytes;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+typedef struct {
+    const void *data;
+    cublasOperation_t operation;
+    cudaDataType type;
+    int leading;
+    long long batch_stride;
+} Operand;
+
+static Matrix stored(Operand operand, int rows, int columns) {
+    bool transposed = operand.operation != CUBLAS_OP_N;
+    return (Matrix){.address = (uintptr_t)operand.data,
+                    .rows = transposed ? columns : rows,
+                    .columns = transposed ? rows : columns,
+                    .leading = operand.leading,
+                    .batch_stride = operand.batch_stride,
+                    .transposed = transposed};
+}
+
+static Precision precision_of(const char *call, cudaDataType type, cublasComputeType_t compute) {
+    if (type == CUDA_R_32F && compute == CUBLAS_COMPUTE_32F)
+        return PRODUCT_F32;
+    if (type == CUDA_R_32F && compute == CUBLAS_COMPUTE_32F_FAST_TF32)
+        return PRODUCT_TF32;
+    if (type == CUDA_R_32F && compute == CUBLAS_COMPUTE_32F_FAST_16BF)
+        return PRODUCT_BF16;
+    if (type == CUDA_R_64F && compute == CUBLAS_COMPUTE_64F)
+        return PRODUCT_F64;
+    FAULT("%s: data type %d with compute type %d is not simulated", call, type, compute);
+}
+
+static cublasStatus_t multiply(const char *call, const Blas *blas, int m, int n, int k, int batch,
+                               const void *alpha, Operand a, Operand b, const void *beta, Operand c,
+                               cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
+    if (m < 0 || n < 0 || k < 0 || batch < 0)
+        FAULT("%s: a size is negative: m %d, n %d, k %d, batch %d", call, m, n, k, batch);
+    if (a.type != c.type || b.type != c.type || algorithm != CUBLAS_GEMM_DEFAULT)
+        FAULT("%s: mixed types and chosen algorithms are not simulated", call);
+    bool wide = c.type == CUDA_R_64F;
+    Product product = {.a = stored(a, m, k),
+                       .b = stored(b, k, n),
+                       .c = stored(c, m, n),
+                       .batch = batch,
+                       .alpha = wide ? *(const double *)alpha : *(const float *)alpha,
+                       .beta = wide ? *(const double *)beta : *(const float *)beta,
+                       .precision = precision_of(call, c.type, compute)};
+    bool done = simulated_gpu_multiply(call, blas, &product) == CUDA_SUCCESS;
+    return done ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
+}
+
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t transa,
+                            cublasOperation_t transb, int m, int n, int k, const void *alpha,
+                            const void *A, cudaDataType Atype, int lda, const void *B,
+                            cudaDataType Btype, int ldb, const void *beta, void *C,
+                            cudaDataType Ctype, int ldc, cublasComputeType_t computeType,
+                            cublasGemmAlgo_t algo) {
+    return multiply(__func__, handle, m, n, k, 1, alpha, (Operand){A, transa, Atype, lda, 0},
+                    (Operand){B, transb, Btype, ldb, 0}, beta,
+                    (Operand){C, CUBLAS_OP_N, Ctype, ldc, 0}, computeType, algo);
+}
+
+cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t transa,
+                                          cublasOperation_t transb, int m, int n, int k,
+                                          const void *alpha, const void *A, cudaDataType Atype,
+                                          int lda, long long strideA, const void *B,
+                                          cudaDataType Btype, int ldb, long long strideB,
+                                          const void *beta, void *C, cudaDataType Ctype, int ldc,
+                                          long long strideC, int batchCount,
+                                          cublasComputeType_t computeType, cublasGemmAlgo_t algo) {
+    return multiply(__func__, handle, m, n, k, batchCount, alpha,
+                    (Operand){A, transa, Atype, lda, strideA},
+                    (Operand){B, transb, Btype, ldb, strideB}, beta,
+                    (Operand){C, CUBLAS_OP_N, Ctype, ldc, strideC}, computeType, algo);
+}

@@ -1,0 +1,145 @@
+/* Matrix products, with the checks that a kernel's accesses get. */
+#include "tests/simulated_gpu/driver/product.h"
+
+#include "tests/simulated_gpu/driver/memory.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+enum { TILE_COLUMNS = 4, TILE_BYTES = 64, BLOCK_DEPTH = 256, BLOCK_COLUMNS = 256 };
+
+typedef struct {
+    Task task;
+    Product product;
+} Multiplication;
+
+/* Where element (i, j) of a matrix is, once it is transposed as asked. */
+typedef struct {
+    void *data;
+    int64_t down, across;
+} View;
+
+/* To nearest: ties go away from zero for TF32, as in cvt.rna, and to even for bfloat16. */
+static float narrowed(float value, Precision precision) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    if (precision == PRODUCT_TF32 && isfinite(value))
+        bits = (bits + 0x1000) & ~0x1FFFU;
+    else if (precision == PRODUCT_BF16 && isfinite(value))
+        bits = (bits + 0x7FFF + (bits >> 16 & 1)) & ~0xFFFFU;
+    memcpy(&value, &bits, sizeof bits);
+    return value;
+}
+
+#define ELEMENT float
+#define NAMED(name) name##_f32
+#define NARROWED(value, precision) narrowed(value, precision)
+#define MULTIPLY_ADD fmaf
+#include "tests/simulated_gpu/driver/product_loops.h"
+
+#define ELEMENT double
+#define NAMED(name) name##_f64
+#define NARROWED(value, precision) ((void)(precision), (value))
+#define MULTIPLY_ADD fma
+#include "tests/simulated_gpu/driver/product_loops.h"
+
+static size_t element_bytes(const Product *product) {
+    return product->precision == PRODUCT_F64 ? sizeof(double) : sizeof(float);
+}
+
+static uint64_t member_address(const Product *product, const Matrix *matrix, int64_t member) {
+    return matrix->address + (uint64_t)(member * matrix->batch_stride) * element_bytes(product);
+}
+
+static Memory *require_member(const Product *product, const Matrix *matrix, int64_t member,
+                              const char *name) {
+    size_t elements = (size_t)((matrix->columns - 1) * matrix->leading + matrix->rows);
+    return memory_require(member_address(product, matrix, member),
+                          elements * element_bytes(product), name);
+}
+
+/* Each member counts as a block, in which one thread reads A and B and another has C. So C races
+ * with whatever it overlaps. */
+static View track_member(const Product *product, const Matrix *matrix, int64_t member,
+                         Access access, const char *name) {
+    if (!matrix->rows || !matrix->columns)
+        return (View){0};
+    Memory *memory = require_member(product, matrix, member, name);
+    size_t size = element_bytes(product);
+    size_t start = member_address(product, matrix, member) - memory->address;
+    bool dense = matrix->leading == matrix->rows;
+    size_t run_bytes = (size_t)(matrix->rows * (dense ? matrix->columns : 1)) * size;
+    for (int64_t run = 0; run < (dense ? 1 : matrix->columns); run++) {
+        size_t offset = start + (size_t)(run * matrix->leading) * size;
+        Stamp thread = timeline.block + (matrix == &product->c);
+        Hazard hazard = track(&memory->shadow, offset, run_bytes, access, thread);
+        bool overlap = hazard == RACE_IN_BLOCK || hazard == RACE_OF_BLOCKS;
+        if (hazard)
+            FAULT("%s: %s of member %" PRId64 ", %zu bytes at %s",
+                  overlap ? "C overlaps an operand or another C" : hazard_text(hazard), name,
+                  member, run_bytes, memory_describe(memory->address + offset));
+    }
+    return matrix->transposed ? (View){memory->data + start, matrix->leading, 1}
+                              : (View){memory->data + start, 1, matrix->leading};
+}
+
+static void run_product(Task *task) {
+    const Product *product = &((Multiplication *)task)->product;
+    int64_t depth = product->a.transposed ? product->a.rows : product->a.columns;
+    for (int64_t member = 0; member < product->batch; member++) {
+        timeline_begin_block();
+        View a = track_member(product, &product->a, member, ACCESS_READ, "A");
+        View b = track_member(product, &product->b, member, ACCESS_READ, "B");
+        if (product->beta != 0)
+            track_member(product, &product->c, member, ACCESS_READ, "C");
+        View c = track_member(product, &product->c, member, ACCESS_WRITE, "C");
+        (product->precision == PRODUCT_F64 ? multiply_f64 : multiply_f32)(product, a, b, c, depth);
+    }
+    gpu.counters.products++;
+    gpu.counters.products_tf32 += product->precision == PRODUCT_TF32;
+    gpu.counters.products_bf16 += product->precision == PRODUCT_BF16;
+    gpu.counters.product_flops += 2 * product->batch * product->c.rows * product->c.columns * depth;
+}
+
+static void check_matrix(const Product *product, const Matrix *matrix, const char *name) {
+    if (matrix->leading < MAX(1, matrix->rows))
+        FAULT("the leading dimension of %s is %" PRId64 ", but it has %" PRId64 " rows", name,
+              matrix->leading, matrix->rows);
+    if (!matrix->rows || !matrix->columns || !product->batch)
+        return;
+    if (matrix->address % element_bytes(product))
+        FAULT("misaligned: %s, at %s", name, memory_describe(matrix->address));
+    const Memory *memory = require_member(product, matrix, 0, name);
+    if (memory->pinned)
+        FAULT("%s is not device memory", name);
+    require_current(memory->device, "matrix");
+}
+
+CUresult simulated_gpu_create_blas(const char *call, Blas *blas) {
+    ENTER_AS(call, NEEDS_CONTEXT);
+    require_no_capture();
+    *blas = (Blas){.context = current_device()};
+    return CUDA_SUCCESS;
+}
+
+CUresult simulated_gpu_multiply(const char *call, const Blas *blas, const Product *product) {
+    ENTER_AS(call, NEEDS_CONTEXT);
+    require_current(blas->context, "handle");
+    if (blas->workspace_bytes)
+        require_current(
+            memory_require(blas->workspace, blas->workspace_bytes, "the workspace")->device,
+            "workspace");
+    else if (stream_is_capturing(blas->stream))
+        FAULT("without a workspace it may allocate during a capture; cublasSetStream discards one");
+    check_matrix(product, &product->a, "A");
+    check_matrix(product, &product->b, "B");
+    check_matrix(product, &product->c, "C");
+    if (!product->c.rows || !product->c.columns)
+        return CUDA_SUCCESS;
+    Multiplication *task = allocate(sizeof *task);
+    *task = (Multiplication){
+        {.name = call, .bytes = sizeof *task, .run = run_product, .computes = true}, *product};
+    stream_submit(blas->stream, &task->task);
+    return CUDA_SUCCESS;
+}

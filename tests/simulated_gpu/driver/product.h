@@ -1,0 +1,32 @@
+/* What the stand-in for cuBLAS asks of the simulated driver. */
+#pragma once
+
+#include "tests/simulated_gpu/driver/gpu.h"
+
+typedef enum { PRODUCT_F32, PRODUCT_TF32, PRODUCT_BF16, PRODUCT_F64 } Precision;
+
+/* Column-major as it is stored. Distances are in elements. */
+typedef struct {
+    uint64_t address;
+    int64_t rows, columns, leading, batch_stride;
+    bool transposed;
+} Matrix;
+
+/* c = alpha * a * b + beta * c, for each member of the batch. */
+typedef struct {
+    Matrix a, b, c;
+    int64_t batch;
+    double alpha, beta;
+    Precision precision;
+} Product;
+
+typedef struct cublasContext {
+    CUcontext context;
+    CUstream stream;
+    uint64_t workspace;
+    size_t workspace_bytes;
+} Blas;
+
+EXPORTED CUresult simulated_gpu_create_blas(const char *call, Blas *blas);
+EXPORTED CUresult simulated_gpu_multiply(const char *call, const Blas *blas,
+                                         const Product *product);
