@@ -1,5 +1,7 @@
 #include "ir/rewrite.h"
 
+#include "ir/fields.h"
+
 void renumber_values(Function *function) {
     for (int i = 0; i < function->values.count; i++)
         function->values.items[i]->id = i;
@@ -77,4 +79,24 @@ Function *clone_function(const Function *function, EntryKind kind) {
     replace_bindings(clone, copies, function->id_limit);
     renumber_values(clone);
     return clone;
+}
+
+void write_value_key(Text *key, const Value *value) {
+    Shape shape = value->type.shape;
+    AttributeForm form = op_info(value->op)->form;
+    int head[] = {value->op, value->type.dtype, value->device, shape.rank};
+    key->length = 0;
+    text_append_bytes(key, head, sizeof head);
+    text_append_bytes(key, shape.dims, sizeof *shape.dims * (size_t)shape.rank);
+    text_append_bytes(key, value->args, sizeof *value->args * (size_t)value->arg_count);
+    if (form == FORM_DATA)
+        text_append_bytes(key, value->attr.data, (size_t)type_bytes(value->type));
+    else if (form == FORM_SCALAR)
+        text_append_bytes(key, &value->attr.scalar, sizeof value->attr.scalar);
+    else if (form == FORM_GLOBAL)
+        text_append_bytes(key, &value->attr.global, sizeof value->attr.global);
+    else if (form == FORM_PORT)
+        text_append_bytes(key, &value->attr.port, sizeof value->attr.port);
+    for (const Field *field = attribute_fields(form); field->key; field++)
+        text_append_bytes(key, (const char *)&value->attr + field->offset, field->bytes);
 }

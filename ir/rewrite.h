@@ -21,3 +21,7 @@ void renumber_values(Function *function);
 
 /* A new entry point with copies of this one's ports, values and bindings. */
 Function *clone_function(const Function *function, EntryKind kind);
+
+/* Replaces the text by bytes that are equal for two values of the same operation on the same
+ * operands. */
+void write_value_key(Text *key, const Value *value);

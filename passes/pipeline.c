@@ -14,6 +14,7 @@ static const Pass pipeline[] = {
     {"optimizers", add_optimizers, STAGE_DIFFERENTIATED, "add clipping and the optimizers' steps"},
     {"decompose", decompose, STAGE_DIFFERENTIATED, "leave only what a kernel can hold"},
     {"simplify", simplify, STAGE_LOWERED, "merge equal values, fold constants, compose views"},
+    {"prepare", prepare_weights, STAGE_LOWERED, "compute once what inference needs of the weights"},
     {"split", split_sums, STAGE_LOWERED, "cut long sums with few results into partial sums"},
     {"fuse", fuse_kernels, STAGE_LOWERED, "make kernels, and the order of their launches"},
     {"waves", gather_waves, STAGE_SCHEDULED, "gather independent launches, and each device's"},

@@ -4,7 +4,6 @@
  */
 #include <math.h>
 
-#include "ir/fields.h"
 #include "ir/rewrite.h"
 #include "passes/passes.h"
 
@@ -17,28 +16,6 @@ typedef struct {
 } Simplifier;
 
 static Value *simplified(Simplifier *s, Value *value);
-
-static const Text *key_of(Simplifier *s, const Value *value) {
-    Text *key = &s->key;
-    Shape shape = value->type.shape;
-    AttributeForm form = op_info(value->op)->form;
-    int head[] = {value->op, value->type.dtype, value->device, shape.rank};
-    key->length = 0;
-    text_append_bytes(key, head, sizeof head);
-    text_append_bytes(key, shape.dims, sizeof *shape.dims * (size_t)shape.rank);
-    text_append_bytes(key, value->args, sizeof *value->args * (size_t)value->arg_count);
-    if (form == FORM_DATA)
-        text_append_bytes(key, value->attr.data, (size_t)type_bytes(value->type));
-    else if (form == FORM_SCALAR)
-        text_append_bytes(key, &value->attr.scalar, sizeof value->attr.scalar);
-    else if (form == FORM_GLOBAL)
-        text_append_bytes(key, &value->attr.global, sizeof value->attr.global);
-    else if (form == FORM_PORT)
-        text_append_bytes(key, &value->attr.port, sizeof value->attr.port);
-    for (const Field *field = attribute_fields(form); field->key; field++)
-        text_append_bytes(key, (const char *)&value->attr + field->offset, field->bytes);
-    return key;
-}
 
 static Value *constant(Simplifier *s, Type type, Scalar scalar) {
     return simplified(s, ir_constant(s->b, type, scalar));
@@ -250,8 +227,8 @@ static Value *simplified(Simplifier *s, Value *value) {
     Value *simpler = simpler_form(s, value);
     if (simpler)
         return simpler;
-    const Text *key = key_of(s, value);
-    void **known = table_slot(&s->known, key->data, key->length);
+    write_value_key(&s->key, value);
+    void **known = table_slot(&s->known, s->key.data, s->key.length);
     return *known = *known ? *known : value;
 }
 

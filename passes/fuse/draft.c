@@ -185,6 +185,7 @@ static void derive_exprs(Kernel *kernel, AxisSet inner) {
             }
         }
         if (expr->kind == EXPR_REDUCE || expr->kind == EXPR_PRODUCT) {
+            expr->axes |= expr->kind == EXPR_PRODUCT ? ALL_AXES(kernel->axis_count) : 0;
             expr->axes &= ~inner;
             expr->passes += inner != 0;
         } else if (expr->kind == EXPR_SCAN) {

@@ -1,0 +1,143 @@
+/*
+ * Moves what inference computes from the weights alone into ENTRY_PREPARE, which the runtime calls
+ * whenever they have changed: batch norm's scales, and matrices in the order that products read.
+ */
+#include "ir/rewrite.h"
+#include "passes/passes.h"
+
+/* A result may be this much larger than the weights that it is made of. */
+enum { MOST_GROWTH = 2, SMALL_BYTES = 1 << 16 };
+
+/* A value that depends on no batch. */
+typedef struct {
+    Value *twin;          /* the same value in ENTRY_PREPARE */
+    int64_t weight_bytes; /* of the largest weight behind it; 0 if there is none */
+    bool is_computed;     /* by more than views */
+    Value *kept;          /* the load of its derived global */
+} Fixed;
+
+typedef struct {
+    Function *prepare;
+    bool *changes; /* by global: inference stores to it */
+    Table twins, derived;
+    Text key;
+    Fixed *fixed; /* by id, for the function under way */
+    int id_limit;
+} Preparer;
+
+static bool is_inference(const Function *function) {
+    return function->kind == ENTRY_INFER || function->kind == ENTRY_EVAL;
+}
+
+static Fixed *fixed_of(const Preparer *p, const Value *value) {
+    return value->id < p->id_limit && p->fixed[value->id].twin ? &p->fixed[value->id] : NULL;
+}
+
+static bool is_fixed(const Preparer *p, const Value *value) {
+    if (value->op == OP_LOAD) {
+        const Global *global = value->attr.global;
+        return global->kind != GLOBAL_STATE && !p->changes[global->index];
+    }
+    for (int i = 0; i < value->arg_count; i++)
+        if (!fixed_of(p, value->args[i]))
+            return false;
+    return value->op != OP_INPUT && value->op != OP_CONTROL && value->op != OP_CHECK &&
+           !value_is_sink(value);
+}
+
+static void add_twin(Preparer *p, const Value *value) {
+    Fixed fixed = {.weight_bytes = value->op == OP_LOAD ? type_bytes(value->type) : 0};
+    Value twin = *value;
+    twin.args = NEW_ARRAY(p->key.arena, Value *, value->arg_count);
+    for (int i = 0; i < value->arg_count; i++) {
+        const Fixed *operand = fixed_of(p, value->args[i]);
+        twin.args[i] = operand->twin;
+        fixed.weight_bytes = MAX(fixed.weight_bytes, operand->weight_bytes);
+        fixed.is_computed |= operand->is_computed || value->op != OP_VIEW;
+    }
+    write_value_key(&p->key, &twin);
+    void **slot = table_slot(&p->twins, p->key.data, p->key.length);
+    Builder b = builder_like(p->prepare, value);
+    fixed.twin = *slot = *slot ? *slot : ir_clone(&b, &twin, twin.args);
+    p->fixed[value->id] = fixed;
+}
+
+static Value *load_derived(Preparer *p, Builder *b, Fixed *fixed) {
+    Program *program = p->prepare->program;
+    Value *twin = fixed->twin;
+    void **slot = table_slot(&p->derived, &twin, sizeof twin);
+    if (!*slot) {
+        const char *name = arena_printf(program->ctx->arena, "derived.%zu", p->derived.count);
+        *slot = program_add_global(program, name, GLOBAL_DERIVED, twin->type, twin->device);
+        Builder store = builder_like(p->prepare, twin);
+        ir_store(&store, *slot, twin);
+    }
+    Builder load = builder_like(b->function, twin);
+    return fixed->kept = fixed->kept ? fixed->kept : ir_load(&load, *slot);
+}
+
+/* One row is a set of dot products, which read the weight best as it is. */
+static bool wants_dense_columns(const Value *product) {
+    const Value *x = product->args[0], *y = product->args[1];
+    int batch = product->attr.matmul.batch_rank, inner = product->attr.matmul.inner_rank;
+    int last = y->type.shape.rank - 1;
+    AxisSet rows = ALL_AXES(x->type.shape.rank - inner) & ~ALL_AXES(batch);
+    return product->device == DEVICE_CPU && y->op == OP_VIEW && last >= batch + inner &&
+           y->attr.view.strides[last] > 1 && view_is_injective(value_view(y)) &&
+           shape_count(shape_remove(x->type.shape, ~rows)) > 1;
+}
+
+static Value *prepared_operand(Preparer *p, Builder *b, const Value *user, int i) {
+    Value *operand = user->args[i];
+    Fixed *fixed = fixed_of(p, operand);
+    if (!fixed || !fixed->weight_bytes)
+        return operand;
+    if (user->op == OP_MATMUL && i == 1 && wants_dense_columns(user))
+        return load_derived(p, b, fixed);
+    Value *base = operand->op == OP_VIEW ? operand->args[0] : operand;
+    fixed = fixed_of(p, base);
+    if (!fixed->is_computed ||
+        type_bytes(base->type) > MAX(MOST_GROWTH * fixed->weight_bytes, SMALL_BYTES))
+        return operand;
+    Builder beside = builder_like(b->function, operand);
+    Value *kept = load_derived(p, b, fixed);
+    return base == operand ? kept : ir_clone(&beside, operand, &kept);
+}
+
+static Value *prepare_value(Builder *b, Value *value, void *state) {
+    Preparer *p = state;
+    if (is_fixed(p, value))
+        add_twin(p, value);
+    else
+        for (int i = 0; i < value->arg_count; i++)
+            value->args[i] = prepared_operand(p, b, value, i);
+    return value;
+}
+
+void prepare_weights(Program *program, const PassOptions *options) {
+    (void)options;
+    Arena arena = {0};
+    Preparer p = {
+        .prepare = program_add_function(program, ENTRY_PREPARE, 0),
+        .changes = NEW_ARRAY(&arena, bool, program->globals.count),
+        .twins.arena = &arena,
+        .derived.arena = &arena,
+        .key.arena = &arena,
+    };
+    VEC_EACH (function, program->functions)
+        VEC_EACH (value, (*function)->values)
+            if (is_inference(*function) && (*value)->op == OP_STORE)
+                p.changes[(*value)->attr.global->index] = true;
+    VEC_EACH (function, program->functions) {
+        if (!is_inference(*function))
+            continue;
+        p.id_limit = (*function)->id_limit;
+        p.fixed = NEW_ARRAY(&arena, Fixed, p.id_limit);
+        rewrite_function(*function, prepare_value, &p);
+        remove_dead_values(*function);
+    }
+    remove_dead_values(p.prepare);
+    if (p.derived.count == 0)
+        program_remove_function(program, p.prepare);
+    arena_free(&arena);
+}
