@@ -108,7 +108,7 @@ static void declare_pass_results(const KernelWriter *w, int pass) {
             DType dtype = total_dtype(expr);
             source_put(s, "%s %s = %s;", source_type(dtype),
                        is_scan ? source_format(s, "total_%d", id) : expr_variable(w, id),
-                       scalar_constant(s, dtype, fold_identity(expr->fold, dtype)));
+                       scalar_literal(s, dtype, fold_identity(expr->fold, dtype)));
         }
         if (is_computed && w->plan.is_kept[id])
             source_put(s, "%s %s[%" PRId64 "]%s;", source_type(expr->dtype), expr_variable(w, id),

@@ -132,7 +132,7 @@ const char *expr_variable(const KernelWriter *w, int id) {
 static const char *value_text(const KernelWriter *w, int id) {
     const Expr *expr = expr_at(w, id);
     if (expr->kind == EXPR_CONSTANT)
-        return scalar_constant(w->source, expr->dtype, expr->scalar);
+        return scalar_literal(w->source, expr->dtype, expr->scalar);
     if (!w->plan.is_kept[id])
         return expr_variable(w, id);
     return source_format(w->source, "%s[step]%s", expr_variable(w, id),

@@ -19,7 +19,7 @@ static const char *real_constant(Source *s, DType dtype, double number) {
     return signbit(number) ? source_format(s, "(%s)", digits.data) : digits.data;
 }
 
-const char *scalar_constant(Source *s, DType dtype, Scalar scalar) {
+const char *scalar_literal(Source *s, DType dtype, Scalar scalar) {
     if (dtype_is_float(dtype))
         return real_constant(s, dtype, scalar.real);
     int64_t number = scalar.integer;
@@ -66,7 +66,7 @@ static const char *arithmetic(const Operands *o, const char *symbol, Helper for_
 static const char *negate(const Operands *o) {
     if (dtype_is_float(o->dtype))
         return source_format(o->source, "-%s", o->x);
-    Operands from_zero = {o->source, o->dtype, scalar_constant(o->source, o->dtype, (Scalar){0}),
+    Operands from_zero = {o->source, o->dtype, scalar_literal(o->source, o->dtype, (Scalar){0}),
                           o->x};
     return call_helper(&from_zero, HELPER_WRAPPING_SUB);
 }

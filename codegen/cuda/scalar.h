@@ -4,7 +4,7 @@
 #include "codegen/cuda/source.h"
 
 /* It has exactly that type, and is safe as any operand. */
-const char *scalar_constant(Source *s, DType dtype, Scalar scalar);
+const char *scalar_literal(Source *s, DType dtype, Scalar scalar);
 /* `operand` is the type of the last operand. Operands need no parentheses; the result may. */
 const char *scalar_operation(Source *s, Op op, DType result, DType operand,
                              const char *const *args);
