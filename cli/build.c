@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "cli/cli.h"
 #include "codegen/link.h"
+#include "runtime/library.h"
 
 typedef struct {
     Request *request;
@@ -61,12 +61,21 @@ static void check_output(const Request *request, const char *path) {
     check_target(ctx, path);
 }
 
-static const Blob *weights_blob(const Request *request) {
-    Context *ctx = request->ctx;
-    const char *path = request->weights;
+/* The runtime's own reader judges the file, so that one that builds will also load. */
+static const Blob *checked_weights(const Program *program, const char *path) {
+    Context *ctx = program->ctx;
     struct stat status;
-    if (stat(path, &status) != 0 || access(path, R_OK) != 0)
-        fail_at(ctx, CODE_FILE, (Span){0}, "cannot read `%s`: %s", path, strerror(errno));
+    if (stat(path, &status) != 0)
+        fail_at(ctx, CODE_FILE, (Span){0}, "cannot embed %s: %s", path, strerror(errno));
+    if (!S_ISREG(status.st_mode))
+        fail_at(ctx, CODE_FILE, (Span){0}, "cannot embed %s: it is not a file", path);
+
+    RuntimeGlobals globals = runtime_globals(program);
+    MlrtModel model = {
+        .name = program->name, .global_count = globals.count, .globals = globals.items};
+    char message[4096];
+    if (mlrt_check_weights(&model, path, message, sizeof message) != 0)
+        fail_at(ctx, CODE_FILE, (Span){0}, "cannot embed %s", message);
     Blob blob = {"mlower.weights", status.st_size, .path = path};
     return arena_copy(ctx->arena, &blob, sizeof blob);
 }
@@ -122,7 +131,7 @@ static void write_outputs(Workspace *workspace, void *argument) {
 }
 
 void build_output(Request *request, Program *program) {
-    const Blob *weights = request->weights ? weights_blob(request) : NULL;
+    const Blob *weights = request->weights ? checked_weights(program, request->weights) : NULL;
     run_lowering_passes(request, program);
     Build build = {request, program, generate_code(request, program, weights, CPU_OBJECT)};
     begin_stage(request, "link");

@@ -8,7 +8,7 @@
 
 enum { MAX_QUOTED_BYTES = 200 };
 
-/* An array of ABI structs. A pointer member stays NULL there, and has its target in `pointers`. */
+/* An array of ABI structs. Each pointer member that is not NULL has its target in `pointers`. */
 typedef struct {
     Module *m;
     void *items;
@@ -16,15 +16,18 @@ typedef struct {
     size_t word_count;
 } Record;
 
-static Record record_create(Module *m, size_t bytes) {
-    return (Record){m, arena_alloc(m->arena, bytes), NEW_ARRAY(m->arena, LLVMValueRef, bytes / 8),
-                    bytes / 8};
+/* Over `items`, or over new zeros if that is NULL. */
+static Record record_create(Module *m, void *items, size_t bytes) {
+    return (Record){m, items ? items : arena_alloc(m->arena, bytes),
+                    NEW_ARRAY(m->arena, LLVMValueRef, bytes / 8), bytes / 8};
 }
 
-#define RECORD(m, T, count) record_create(m, sizeof(T) * (size_t)(count))
+#define RECORD(m, T, count) record_create(m, NULL, sizeof(T) * (size_t)(count))
+#define RECORD_OF(m, vec) record_create(m, (vec).items, sizeof *(vec).items *(size_t)(vec).count)
 
 static void point(Record *record, const void *member, LLVMValueRef target) {
-    record->pointers[((const char *)member - (char *)record->items) / 8] = target;
+    size_t word = ((const char *)member - (char *)record->items) / 8;
+    record->pointers[word] = target ? target : module_word(record->m, 0);
 }
 
 static void point_to_string(Record *record, const char *const *member, const char *string) {
@@ -54,20 +57,28 @@ static LLVMValueRef number_array(Module *m, const char *name, const int64_t *num
     return record_finish(&record, name);
 }
 
-static LLVMValueRef string_array(Module *m, const char *name, Strings strings) {
-    Record record = RECORD(m, char *, strings.count);
-    for (int i = 0; i < strings.count; i++)
-        point_to_string(&record, (const char **)record.items + i, strings.items[i]);
+static LLVMValueRef string_array(Module *m, const char *name, const char *const *strings,
+                                 int count) {
+    Record record = RECORD(m, char *, count);
+    for (int i = 0; i < count; i++)
+        point_to_string(&record, (const char **)record.items + i, strings[i]);
     return record_finish(&record, name);
 }
 
-static void fill_tensor(Record *record, MlrtTensor *tensor, const char *name, Type type,
-                        bool is_complex) {
-    tensor->dtype = is_complex ? MLRT_C64 : (int64_t)type.dtype;
-    tensor->rank = type.shape.rank - is_complex;
-    point_to_string(record, &tensor->name, name);
+static MlrtTensor runtime_tensor(const char *name, const Type *type, bool is_complex) {
+    return (MlrtTensor){name, is_complex ? MLRT_C64 : (int64_t)type->dtype,
+                        type->shape.rank - is_complex, type->shape.dims};
+}
+
+static void point_into_tensor(Record *record, const MlrtTensor *tensor) {
+    point_to_string(record, &tensor->name, tensor->name);
     point(record, &tensor->shape,
-          number_array(record->m, "shape", type.shape.dims, (int)tensor->rank));
+          number_array(record->m, "shape", tensor->shape, (int)tensor->rank));
+}
+
+static void fill_port(Record *record, MlrtTensor *tensor, const Port *port) {
+    *tensor = runtime_tensor(port->name, &port->type, port->is_complex);
+    point_into_tensor(record, tensor);
 }
 
 static bool starts_character(char byte) {
@@ -108,7 +119,7 @@ static LLVMValueRef describe_inputs(Module *m, const Function *function) {
                              .has_range = port->has_range,
                              .low = port->low,
                              .high = port->high};
-        fill_tensor(&record, &input++->tensor, port->name, port->type, port->is_complex);
+        fill_port(&record, &input++->tensor, port);
     }
     return record_finish(&record, "inputs");
 }
@@ -121,8 +132,7 @@ static LLVMValueRef describe_uploads(Module *m, const Schedule *schedule, int64_
             VEC_PUSH(m->arena, uploads,
                      (MlrtUpload){buffer->port, runtime_device(buffer->device), buffer->offset});
     }
-    Record record = RECORD(m, MlrtUpload, uploads.count);
-    record.items = uploads.items;
+    Record record = RECORD_OF(m, uploads);
     *count = uploads.count;
     return record_finish(&record, "uploads");
 }
@@ -130,11 +140,10 @@ static LLVMValueRef describe_uploads(Module *m, const Schedule *schedule, int64_
 static LLVMValueRef describe_outputs(Module *m, const Function *function) {
     Record record = RECORD(m, MlrtOutput, function->outputs.count);
     for (int i = 0; i < function->outputs.count; i++) {
-        const Port *port = &function->outputs.items[i];
         const Buffer *buffer = function->schedule->outputs.items[i];
         MlrtOutput *output = (MlrtOutput *)record.items + i;
         *output = (MlrtOutput){.device = runtime_device(buffer->device), .offset = buffer->offset};
-        fill_tensor(&record, &output->tensor, port->name, port->type, port->is_complex);
+        fill_port(&record, &output->tensor, &function->outputs.items[i]);
     }
     return record_finish(&record, "outputs");
 }
@@ -195,32 +204,38 @@ static LLVMValueRef describe_sizes(Module *m) {
     return record_finish(&record, "sizes");
 }
 
-/* The others are the generated code's own affair. */
-static bool is_listed(const Global *global) {
-    return global->kind != GLOBAL_GRADIENT && global->kind != GLOBAL_DERIVED;
+RuntimeGlobals runtime_globals(const Program *program) {
+    RuntimeGlobals globals = {0};
+    VEC_EACH (item, program->globals) {
+        const Global *global = *item;
+        if (global->kind == GLOBAL_GRADIENT || global->kind == GLOBAL_DERIVED)
+            continue;
+        MlrtGlobal entry = {
+            .tensor = runtime_tensor(global->name, &global->type, global->is_complex),
+            .kind = global->kind,
+            .device = runtime_device(global->device),
+            .region = global_region(global),
+            .offset = global->offset,
+            .is_trainable = global->kind == GLOBAL_PARAMETER && global->group >= 0,
+            .needs_file = global->needs_file,
+            .size = global->size,
+            .alias_count = global->aliases.count,
+            .aliases = global->aliases.items,
+        };
+        VEC_PUSH(program->ctx->arena, globals, entry);
+    }
+    return globals;
 }
 
 static LLVMValueRef describe_globals(Module *m, int64_t *count) {
-    VEC_EACH (item, m->program->globals)
-        *count += is_listed(*item);
-    Record record = RECORD(m, MlrtGlobal, *count);
-    MlrtGlobal *entry = record.items;
-    VEC_EACH (item, m->program->globals) {
-        const Global *global = *item;
-        if (!is_listed(global))
-            continue;
-        *entry =
-            (MlrtGlobal){.kind = global->kind,
-                         .device = runtime_device(global->device),
-                         .region = global_region(global),
-                         .offset = global->offset,
-                         .is_trainable = global->kind == GLOBAL_PARAMETER && global->group >= 0,
-                         .needs_file = global->needs_file,
-                         .size = global->size,
-                         .alias_count = global->aliases.count};
-        point(&record, &entry->aliases, string_array(m, "aliases", global->aliases));
-        fill_tensor(&record, &entry++->tensor, global->name, global->type, global->is_complex);
+    RuntimeGlobals globals = runtime_globals(m->program);
+    Record record = RECORD_OF(m, globals);
+    VEC_EACH (global, globals) {
+        point_into_tensor(&record, &global->tensor);
+        point(&record, &global->aliases,
+              string_array(m, "aliases", global->aliases, (int)global->alias_count));
     }
+    *count = globals.count;
     return record_finish(&record, "globals");
 }
 
@@ -300,7 +315,9 @@ static void fill_entries(Record *record, MlrtModel *model) {
     fill_entry(record, &model->update, ENTRY_UPDATE, 0);
     model->size_name_count = program->size_names.count;
     model->size_count = program->sizes.count;
-    point(record, &model->size_names, string_array(record->m, "size_names", program->size_names));
+    point(record, &model->size_names,
+          string_array(record->m, "size_names", program->size_names.items,
+                       program->size_names.count));
     point(record, &model->sizes, describe_sizes(record->m));
 }
 

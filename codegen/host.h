@@ -29,6 +29,11 @@ typedef struct {
 
 HostCode host_compile(const HostInput *input, CpuFormat format);
 
+typedef VEC(MlrtGlobal) RuntimeGlobals;
+
+/* The globals that the runtime knows of: all but gradients and derived ones. */
+RuntimeGlobals runtime_globals(const Program *program);
+
 /* The C and C++ header of a library. */
 void print_header(const Program *program, bool has_weights, Text *out);
 
