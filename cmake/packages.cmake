@@ -10,8 +10,8 @@ configure_file(cmake/mlower-config.cmake ${package_folder}/ COPYONLY)
 configure_file(cmake/mlower-functions.cmake ${package_folder}/ COPYONLY)
 configure_file(docs/mlower.1.in mlower.1 @ONLY)
 
-# An LLVM outside the loader's own folders stays within reach.
-set_target_properties(mlower PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+# An LLVM outside the loader's own folders stays within reach, before and after the install.
+set_target_properties(mlower PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
 install(TARGETS mlower DESTINATION bin)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/${package_folder}/ DESTINATION ${package_folder})
 install(FILES frontend/description.schema.json DESTINATION share/mlower OPTIONAL)
