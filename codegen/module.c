@@ -88,40 +88,12 @@ void module_store(Module *m, LLVMValueRef address, size_t bytes, LLVMValueRef va
     LLVMBuildStore(m->builder, value, module_offset(m, address, bytes));
 }
 
-/* Takes over an LLVM message. */
-static const char *own_message(Module *m, char *message) {
-    const char *copy = arena_printf(m->arena, "%s", message);
-    LLVMDisposeMessage(message);
-    return copy;
-}
-
-/* NULL, or why it failed. */
-static const char *emit(Module *m, LLVMTargetMachineRef machine, CpuFormat format) {
-    if (format == CPU_LLVM_IR) {
-        text_append(&m->code.file, own_message(m, LLVMPrintModuleToString(m->module)));
-        return NULL;
-    }
-    LLVMCodeGenFileType type = format == CPU_OBJECT ? LLVMObjectFile : LLVMAssemblyFile;
-    LLVMMemoryBufferRef buffer;
-    char *message;
-    if (LLVMTargetMachineEmitToMemoryBuffer(machine, m->module, type, &message, &buffer))
-        return own_message(m, message);
-    text_append_bytes(&m->code.file, LLVMGetBufferStart(buffer), LLVMGetBufferSize(buffer));
-    LLVMDisposeMemoryBuffer(buffer);
-    return NULL;
-}
-
 static void open_module(Module *m, LLVMTargetMachineRef machine) {
     m->llvm = LLVMContextCreate();
-    m->module = LLVMModuleCreateWithNameInContext("host", m->llvm);
+    m->module = create_module("host", m->llvm, machine);
     m->builder = LLVMCreateBuilderInContext(m->llvm);
     m->word = LLVMInt64TypeInContext(m->llvm);
     m->pointer = LLVMPointerTypeInContext(m->llvm, 0);
-
-    LLVMTargetDataRef layout = LLVMCreateTargetDataLayout(machine);
-    LLVMSetModuleDataLayout(m->module, layout);
-    LLVMDisposeTargetData(layout);
-    LLVMSetTarget(m->module, m->input->target->triple);
 }
 
 HostCode host_compile(const HostInput *input, CpuFormat format) {
@@ -139,7 +111,8 @@ HostCode host_compile(const HostInput *input, CpuFormat format) {
 
     LLVMValueRef model = define_descriptor(&m);
     (input->is_library ? define_library : define_main)(&m, model);
-    const char *failure = emit(&m, machine, format);
+    const char *failure =
+        take_translation(translate_module(m.module, machine, format), &m.code.file);
 
     LLVMDisposeBuilder(m.builder);
     LLVMDisposeModule(m.module);

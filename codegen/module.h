@@ -1,9 +1,8 @@
 /* The LLVM module of the host side, while it is being written. */
 #pragma once
 
-#include <llvm-c/Core.h>
-
 #include "codegen/host.h"
+#include "codegen/llvm.h"
 
 typedef struct {
     const HostInput *input;

@@ -1,19 +1,18 @@
 /* Deals the kernels out to LLVM modules, and compiles those on all cores. */
 #include "codegen/cpu/kernels.h"
 
-#include <llvm-c/Analysis.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
-#include <string.h>
+
+#include "codegen/llvm.h"
 
 /* The number of modules follows from the kernels alone, so that the output is the same anywhere. */
 enum { MAX_MODULES = 16, KERNELS_PER_MODULE = 8 };
 
 typedef struct {
     VEC(const Kernel *) kernels;
-    LLVMMemoryBufferRef output;
-    char *error; /* LLVM's, or NULL */
+    Translation translation;
 } Module;
 
 typedef struct {
@@ -51,39 +50,16 @@ static CpuKernel emit_kernel(Emitter *e, const Kernel *kernel) {
     return result;
 }
 
-/* The emitters leave nothing for LLVM's optimizer, so the module goes straight to the back end. */
-static void translate(Module *module, LLVMModuleRef code, LLVMTargetMachineRef machine,
-                      CpuFormat format) {
-    char *message = NULL;
-    if (LLVMVerifyModule(code, LLVMReturnStatusAction, &message)) {
-        module->error = message;
-        return;
-    }
-    LLVMDisposeMessage(message);
-    if (format == CPU_LLVM_IR) {
-        char *text = LLVMPrintModuleToString(code);
-        module->output = LLVMCreateMemoryBufferWithMemoryRangeCopy(text, strlen(text), "");
-        LLVMDisposeMessage(text);
-        return;
-    }
-    LLVMCodeGenFileType type = format == CPU_OBJECT ? LLVMObjectFile : LLVMAssemblyFile;
-    LLVMTargetMachineEmitToMemoryBuffer(machine, code, type, &module->error, &module->output);
-}
-
 static void compile_module(const Compilation *c, Module *module, LLVMTargetMachineRef machine) {
     Arena arena = {0};
     Emitter e = {.arena = &arena, .target = c->target, .helpers = {.arena = &arena}};
     e.context = LLVMContextCreate();
-    e.module = LLVMModuleCreateWithNameInContext("kernels", e.context);
+    e.module = create_module("kernels", e.context, machine);
     e.builder = LLVMCreateBuilderInContext(e.context);
-    LLVMSetTarget(e.module, c->target->triple);
-    LLVMTargetDataRef layout = LLVMCreateTargetDataLayout(machine);
-    LLVMSetModuleDataLayout(e.module, layout);
-    LLVMDisposeTargetData(layout);
 
     VEC_EACH (kernel, module->kernels)
         c->results[(*kernel)->index] = emit_kernel(&e, *kernel);
-    translate(module, e.module, machine, c->format);
+    module->translation = translate_module(e.module, machine, c->format);
 
     LLVMDisposeBuilder(e.builder);
     LLVMDisposeModule(e.module);
@@ -149,15 +125,9 @@ CpuCode cpu_compile(const Program *program, const CpuTarget *target, CpuFormat f
 
     const char *error = NULL;
     for (Module *module = c.modules; module < c.modules + c.module_count; module++) {
-        if (module->error) {
-            error = arena_string(arena, module->error, strlen(module->error));
-            LLVMDisposeMessage(module->error);
-            continue;
-        }
         Text file = {.arena = arena};
-        text_append_bytes(&file, LLVMGetBufferStart(module->output),
-                          LLVMGetBufferSize(module->output));
-        LLVMDisposeMemoryBuffer(module->output);
+        const char *failure = take_translation(module->translation, &file);
+        error = error ? error : failure;
         VEC_PUSH(arena, code.files, file);
     }
     if (error)

@@ -1,11 +1,12 @@
 /* Describes the processor that kernels are made for: its vectors, registers and caches. */
 #include "codegen/cpu/cpu.h"
 
-#include <llvm-c/Core.h>
 #include <llvm-c/Target.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#include "codegen/llvm.h"
 
 /*
  * LLVM's C API tells neither which processors it knows nor what they can do. So a name stands for
@@ -39,12 +40,6 @@ static const Level levels[] = {
 #endif
 
 enum { DEFAULT_L1_BYTES = 32 << 10, DEFAULT_L2_BYTES = 512 << 10 };
-
-static const char *take_message(Arena *arena, char *message) {
-    const char *copy = arena_string(arena, message, strlen(message));
-    LLVMDisposeMessage(message);
-    return copy;
-}
 
 static const Level *level_named(Context *ctx, const char *name) {
     NearMiss miss = {.word = name};
