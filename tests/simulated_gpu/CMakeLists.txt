@@ -15,6 +15,7 @@ foreach(property COMPILE_OPTIONS LINK_OPTIONS)
 endforeach()
 add_compile_options(-O2 -fvisibility=hidden -fopenmp-simd -ffp-contract=off -fno-math-errno
                     -fno-trapping-math -fno-strict-aliasing -fwrapv)
+add_compile_options($<$<C_COMPILER_ID:Clang>:-Wno-pass-failed>) # not every lane loop vectorizes
 include(CheckCCompilerFlag)
 check_c_compiler_flag(-march=native MLOWER_HAS_MARCH_NATIVE)
 if(MLOWER_HAS_MARCH_NATIVE)

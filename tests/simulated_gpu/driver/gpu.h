@@ -7,6 +7,7 @@
 
 #include "ir/arena.h"
 
+#define INLINE static inline __attribute__((always_inline))
 #define EXPORTED __attribute__((visibility("default")))
 
 enum { MAX_DEVICES = 16, FAULT_STATUS = 86 };

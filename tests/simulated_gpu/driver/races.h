@@ -58,24 +58,25 @@ void shadow_forget(const Shadow *shadow, size_t offset, size_t bytes);
 Hazard track(const Shadow *shadow, size_t offset, size_t bytes, Access access, Stamp mine);
 const char *hazard_text(Hazard hazard);
 
-/* The usual case, without branches, so that loops over it vectorize. False decides nothing. */
-static inline bool plainly_before(Timeline time, Stamp earlier, Stamp mine) {
+/* The usual case, without branches, so that loops over it vectorize. 0 decides nothing. */
+INLINE uint32_t plainly_before(Timeline time, Stamp earlier, Stamp mine) {
     return (earlier < time.settled) | (earlier - time.block < time.interval - time.block) |
            (earlier == mine);
 }
 
-static inline bool plainly_readable(Timeline time, Stamp writer, Stamp mine) {
+INLINE uint32_t plainly_readable(Timeline time, Stamp writer, Stamp mine) {
     return (writer != NEVER) & plainly_before(time, writer, mine);
 }
 
-static inline bool plainly_writable(Timeline time, Stamp writer, Stamp reader, Stamp mine) {
+INLINE uint32_t plainly_writable(Timeline time, Stamp writer, Stamp reader, Stamp mine) {
     return plainly_before(time, writer, mine) & plainly_before(time, reader, mine);
 }
 
 /* One stamp for both accesses, which conflicts with whatever either does in this task. */
-static inline Stamp joined(Timeline time, Stamp earlier, Stamp mine) {
+INLINE Stamp joined(Timeline time, Stamp earlier, Stamp mine) {
     Stamp difference = earlier ^ mine;
-    Stamp lanes = ((difference & (OTHER_LANES | 31)) != 0) & (difference < TICK) ? OTHER_LANES : 0;
+    Stamp lanes =
+        (((difference & (OTHER_LANES | 31)) != 0) & (difference < TICK)) ? OTHER_LANES : 0;
     Stamp warps = difference & (OTHER_WARPS | (31 << 5)) ? OTHER_WARPS : 0;
     Stamp together = mine | (earlier >= time.interval ? lanes | warps : 0);
     return earlier - time.task < time.block - time.task ? earlier : together;
@@ -83,8 +84,8 @@ static inline Stamp joined(Timeline time, Stamp earlier, Stamp mine) {
 
 /* Records `count` words or bytes at once, number i for the thread `mine + (i >> shift)`, if all of
  * them are plainly safe. Otherwise it changes nothing, and track() has to decide. */
-static inline bool track_plain(Stamps stamps, size_t first, uint32_t count, bool writes, Stamp mine,
-                               uint32_t shift) {
+INLINE bool track_plain(Stamps stamps, size_t first, uint32_t count, bool writes, Stamp mine,
+                        uint32_t shift) {
     const Timeline time = timeline;
     Stamp *writers = stamps.writers + first, *readers = stamps.readers + first;
     uint32_t plain = 1;

@@ -58,5 +58,6 @@ void emit(Decoder *decoder, Step step);
 void compute(Decoder *decoder, const char *name, Operand to, const Operand from[3]);
 #define COMPUTE(decoder, name, to, ...) compute(decoder, name, to, (Operand[3]){__VA_ARGS__})
 
-/* Any instruction but those of control flow, from after its mnemonic, `token`, up to its semicolon. */
+/* Any instruction but those of control flow, from after its mnemonic, `token`, up to its semicolon.
+ */
 void decode_instruction(Decoder *decoder, Token token);

@@ -1,101 +1,97 @@
-/* Loads, stores and atomic operations, with their checks. Lanes whose addresses follow one another,
- * or are all the same, are checked at once; the rest go one by one. */
+/* Loads, stores and atomic operations, with their checks. A warp whose addresses follow one
+ * another, or are all the same, is checked at once; otherwise its lanes go one by one. */
 #include "tests/simulated_gpu/ptx/warp.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
-/* One step's accesses to one allocation or variable. */
+/* One step's accesses, and the allocation or variable that the latest of them fell in. */
 typedef struct {
     const Warp *warp;
     const Step *step;
-    Memory *memory;
+    const void *bases;
     uint32_t bytes; /* a lane */
-    bool writes;
-    uint64_t addresses[LANES];
+    Memory *memory;
+    uint64_t start; /* the memory's address, as the step would spell it */
+    uint64_t room;  /* offsets below it leave room for `bytes` */
 } Accesses;
+
+INLINE uint64_t address_of(const Accesses *all, uint32_t lane) {
+    uint64_t displacement = (uint64_t)all->step->transfer->displacement;
+    return all->step->from[0].wide
+               ? ((const uint64_t *)all->bases)[lane] + displacement
+               : (uint32_t)(((const uint32_t *)all->bases)[lane] + displacement);
+}
 
 static _Noreturn void report(const Accesses *all, uint32_t lane, const char *problem) {
     const Memory *memory = all->memory;
-    uint64_t address = all->addresses[lane];
+    uint64_t address = address_of(all, lane);
     char place[256];
     if (memory && !memory->device)
-        snprintf(place, sizeof place, "offset %d of %s (%zu bytes)",
-                 (int)(address - memory->address), memory->name, memory->bytes);
+        snprintf(place, sizeof place, "offset %d of %s (%zu bytes)", (int)(address - all->start),
+                 memory->name, memory->bytes);
     else
         snprintf(place, sizeof place, "%s", memory_describe(address));
     lane_fault(all->warp, all->step, lane, "%s: %u bytes at %s", problem, all->bytes, place);
 }
 
-/* Finds the memory that a lane addresses, and returns the address at which it starts. */
-static uint64_t find_memory(Accesses *all, uint32_t lane) {
+static void find_memory(Accesses *all, uint32_t lane, uint64_t address) {
     const Block *block = all->warp->block;
     Space space = all->step->transfer->space;
-    uint64_t address = all->addresses[lane];
     uint64_t window = space == SPACE_GENERIC ? address & GENERIC_WINDOW : 0;
-    all->memory = NULL;
+    Memory *memory = NULL;
     if (space > SPACE_GLOBAL || window) {
         uint64_t slot = (address - window) >> SLOT_BITS;
         if (slot < (uint64_t)block->kernel->variables.count &&
             (window || block->kernel->variables.items[slot].space == space))
-            all->memory = &block->variables[slot];
+            memory = &block->variables[slot];
     } else {
-        all->memory = memory_find(address);
-        if (all->memory && !memory_is_reachable(all->memory, block->device))
-            report(all, lane, "access to the memory of another device");
+        memory = memory_find(address);
     }
-    if (!all->memory)
+    all->memory = memory;
+    if (!memory)
         report(all, lane, "out of bounds");
-    all->memory->device_writes += all->step->kind != STEP_LOAD;
-    return all->memory->address + window;
+    if (memory->device && !memory_is_reachable(memory, block->device))
+        report(all, lane, "access to the memory of another device");
+    memory->device_writes += all->step->kind != STEP_LOAD;
+    all->start = memory->address + window;
+    all->room = memory->bytes < all->bytes ? 0 : memory->bytes - all->bytes + 1;
+    if (address - all->start >= all->room)
+        report(all, lane, "out of bounds");
 }
 
-static inline void move_element(void *lanes, uint32_t lane, char *data, uint32_t bytes,
-                                bool writes) {
-    char *value = (char *)lanes + lane * MAX(bytes, 4);
+/* Checks a lane's address, and returns its offset in the data of `all->memory`. */
+INLINE size_t locate(Accesses *all, uint32_t lane) {
+    uint64_t address = address_of(all, lane);
+    if (address - all->start >= all->room)
+        find_memory(all, lane, address);
+    if (address & (all->bytes - 1))
+        report(all, lane, "misaligned");
+    return address - all->start + (all->warp->first_thread + lane) * all->memory->thread_stride;
+}
+
+INLINE void move_element(void *lanes, uint32_t lane, char *data, uint32_t bytes, bool writes) {
+    char *value = (char *)lanes + (size_t)lane * MAX(bytes, 4);
     if (!writes && bytes < 4)
         memset(value, 0, 4);
     memcpy(writes ? data : value, writes ? value : data, bytes);
 }
 
-/* Expands a loop for each element size and direction, so that each moves with a plain instruction.
- */
-#define FOR_ELEMENT(all, loop)                                                                     \
-    switch ((all)->step->transfer->element_bytes) {                                                \
-    case 1: loop(1, (all)->writes); break;                                                         \
-    case 2: loop(2, (all)->writes); break;                                                         \
-    case 4:                                                                                        \
-        if ((all)->writes)                                                                         \
-            loop(4, true);                                                                         \
-        else                                                                                       \
-            loop(4, false);                                                                        \
-        break;                                                                                     \
-    default: loop(8, (all)->writes); break;                                                        \
-    }
-
-/* Moves the values of each lane from or to `data` + its offset. */
-static void move_lanes(const Accesses *all, Lanes lanes, char *data, const uint64_t *offsets) {
-    const Transfer *transfer = all->step->transfer;
-    for (uint32_t i = 0; i < transfer->count; i++, data += transfer->element_bytes) {
-        void *values = lanes_of(all->warp, transfer->values[i]);
-#define LOOP(bytes, writes)                                                                        \
-    EACH_LANE(lane, lanes) move_element(values, lane, data + offsets[lane], bytes, writes)
-        FOR_ELEMENT(all, LOOP)
-#undef LOOP
-    }
+INLINE void move_lane(const Accesses *all, uint32_t lane, char *data, uint32_t element_bytes,
+                      uint32_t count, bool writes) {
+    for (uint32_t i = 0; i < count; i++)
+        move_element(lanes_of(all->warp, all->step->transfer->values[i]), lane,
+                     data + i * element_bytes, element_bytes, writes);
 }
 
-static void check_lane_fully(const Accesses *all, uint32_t lane, uint64_t offset, Lanes before,
-                             const uint64_t *offsets) {
-    Access access = all->writes ? ACCESS_WRITE : ACCESS_READ;
-    if (all->writes) {
-        static const uint64_t no_offsets[LANES];
+static void check_fully(const Accesses *all, uint32_t lane, size_t offset, bool writes) {
+    Access access = ACCESS_READ;
+    if (writes) {
+        const Transfer *transfer = all->step->transfer;
         char stored[MAX_VECTOR * 8];
-        move_lanes(all, before, all->memory->data, offsets);
-        move_lanes(all, 1U << lane, stored, no_offsets);
-        if (!memcmp(stored, all->memory->data + offset, all->bytes))
-            access = ACCESS_REWRITE;
+        move_lane(all, lane, stored, transfer->element_bytes, transfer->count, true);
+        bool changes = memcmp(stored, all->memory->data + offset, all->bytes) != 0;
+        access = changes ? ACCESS_WRITE : ACCESS_REWRITE;
     }
     Hazard hazard =
         track(&all->memory->shadow, offset, all->bytes, access, all->warp->stamp + lane);
@@ -103,118 +99,135 @@ static void check_lane_fully(const Accesses *all, uint32_t lane, uint64_t offset
         report(all, lane, hazard_text(hazard));
 }
 
-/* Returns the lanes that are still to be moved. */
-static Lanes check_lanes(const Accesses *all, Lanes lanes, const uint64_t *offsets) {
-    const Timeline time = timeline;
-    const Stamps words = all->memory->shadow.words;
-    const uint32_t count = all->bytes / 4;
-    Lanes unmoved = lanes;
-    EACH_LANE(lane, lanes) {
-        Stamp mine = all->warp->stamp + lane;
-        Stamp *writers = words.writers + offsets[lane] / 4;
-        Stamp *readers = words.readers + offsets[lane] / 4;
-        uint32_t done = 0;
-        if (all->writes)
-            while (done < count && plainly_writable(time, writers[done], readers[done], mine))
-                writers[done++] = mine;
-        else
-            for (; done < count && plainly_readable(time, writers[done], mine); done++)
-                readers[done] =
-                    readers[done] < time.task ? mine : joined(time, readers[done], mine);
-        if (done < count || !count) {
-            Lanes before = all->writes ? unmoved & ((1U << lane) - 1) : 0;
-            check_lane_fully(all, lane, offsets[lane], before, offsets);
-            unmoved &= ~before;
-        }
-    }
-    return unmoved;
+INLINE void check(const Accesses *all, uint32_t lane, size_t offset, uint32_t bytes, bool writes) {
+    if (!is_tracked(all->memory))
+        return;
+    Stamp *writers = all->memory->shadow.words.writers + offset / 4;
+    Stamp *readers = all->memory->shadow.words.readers + offset / 4;
+    Stamp mine = all->warp->stamp + lane;
+    uint32_t i = 0;
+    if (writes)
+        for (; i < bytes / 4 && plainly_writable(timeline, writers[i], readers[i], mine); i++)
+            writers[i] = mine;
+    else
+        for (; i < bytes / 4 && plainly_readable(timeline, writers[i], mine); i++)
+            readers[i] = readers[i] < timeline.task ? mine : joined(timeline, readers[i], mine);
+    if (4 * i < bytes)
+        check_fully(all, lane, offset, writes);
 }
 
-/* For the first `count` lanes, whose accesses follow one another from `offset`. */
-static bool check_adjacent(const Accesses *all, uint32_t count, uint64_t offset) {
+/* Whether each lane has an address `stride` past the one before. */
+INLINE bool has_stride(const Accesses *all, uint32_t stride) {
+    if (address_of(all, LANES - 1) - address_of(all, 0) != (LANES - 1) * stride)
+        return false;
+    const uint64_t *wide = all->bases;
+    const uint32_t *narrow = all->bases;
+    uint64_t wide_error = 0;
+    uint32_t narrow_error = 0;
+    if (all->step->from[0].wide)
+#pragma omp simd reduction(| : wide_error)
+        for (uint64_t i = 0; i < LANES; i++)
+            wide_error |= wide[i] - wide[0] - i * stride;
+    else
+#pragma omp simd reduction(| : narrow_error)
+        for (uint32_t i = 0; i < LANES; i++)
+            narrow_error |= narrow[i] - narrow[0] - i * stride;
+    return !wide_error && !narrow_error;
+}
+
+INLINE bool check_adjacent(const Accesses *all, size_t offset, uint32_t bytes, bool writes) {
     const Shadow *shadow = &all->memory->shadow;
-    uint32_t total = count * all->bytes, shift = (uint32_t)__builtin_ctz(all->bytes);
-    if (all->bytes >= 4)
-        return track_plain(shadow->words, offset / 4, total / 4, all->writes, all->warp->stamp,
+    uint32_t total = LANES * bytes, shift = (uint32_t)__builtin_ctz(bytes);
+    if (offset + total - bytes >= all->room)
+        return false;
+    if (bytes >= 4)
+        return track_plain(shadow->words, offset / 4, total / 4, writes, all->warp->stamp,
                            shift - 2);
     for (size_t word = offset / 4; 4 * word < offset + total; word++)
         shadow_split(shadow, word);
-    return track_plain(shadow->bytes, offset, total, all->writes, all->warp->stamp, shift);
+    return track_plain(shadow->bytes, offset, total, writes, all->warp->stamp, shift);
 }
 
-static void run_atomics(const Accesses *all, Lanes lanes, const uint64_t *offsets) {
+INLINE void move_strided(const Accesses *all, size_t offset, uint32_t stride,
+                         uint32_t element_bytes, uint32_t count, bool writes) {
+    for (uint32_t i = 0; i < count; i++) {
+        void *values = lanes_of(all->warp, all->step->transfer->values[i]);
+        char *data = all->memory->data + offset + i * element_bytes;
+#pragma omp simd
+        for (uint32_t lane = 0; lane < LANES; lane++)
+            move_element(values, lane, data + (size_t)lane * stride, element_bytes, writes);
+    }
+}
+
+/* For a whole warp. False, with no harm done, unless their accesses are regular. */
+INLINE bool run_together(Accesses *all, uint32_t element_bytes, uint32_t count, bool writes) {
+    uint32_t bytes = element_bytes * count;
+    size_t offset = locate(all, 0);
+    if (all->memory->thread_stride || !is_tracked(all->memory))
+        return false;
+    if (has_stride(all, bytes) && check_adjacent(all, offset, bytes, writes)) {
+        move_strided(all, offset, bytes, element_bytes, count, writes);
+        return true;
+    }
+    if (writes || !has_stride(all, 0))
+        return false;
+    check(all, 0, offset, bytes, false); /* two readers stand for all */
+    check(all, LANES - 1, offset, bytes, false);
+    move_strided(all, offset, 0, element_bytes, count, false);
+    return true;
+}
+
+INLINE void run_shaped(Accesses *all, Lanes lanes, uint32_t element_bytes, uint32_t count,
+                       bool writes) {
+    if (lanes == UINT32_MAX && run_together(all, element_bytes, count, writes))
+        return;
+    EACH_LANE(lane, lanes) {
+        size_t offset = locate(all, lane);
+        check(all, lane, offset, element_bytes * count, writes);
+        move_lane(all, lane, all->memory->data + offset, element_bytes, count, writes);
+    }
+}
+
+/* The common shapes get loops of their own. */
+INLINE void run_directed(Accesses *all, Lanes lanes, bool writes) {
+    uint32_t element_bytes = all->step->transfer->element_bytes, count = all->step->transfer->count;
+    if (element_bytes == 4 && count == 1)
+        run_shaped(all, lanes, 4, 1, writes);
+    else if (element_bytes == 4 && count == 4)
+        run_shaped(all, lanes, 4, 4, writes);
+    else if (element_bytes == 4)
+        run_shaped(all, lanes, 4, count, writes);
+    else if (element_bytes == 8)
+        run_shaped(all, lanes, 8, count, writes);
+    else if (element_bytes == 2)
+        run_shaped(all, lanes, 2, count, writes);
+    else
+        run_shaped(all, lanes, 1, count, writes);
+}
+
+static void run_atomics(Accesses *all, Lanes lanes) {
     const Warp *warp = all->warp;
     const Step *step = all->step;
+    void *loaded = lanes_of(warp, step->transfer->values[0]);
     EACH_LANE(lane, lanes) {
-        char result[WIDE_BYTES];
-        move_lanes(all, 1U << lane, all->memory->data, offsets);
-        step->apply(result, lanes_of(warp, step->transfer->values[0]),
-                    lanes_of(warp, step->from[1]), lanes_of(warp, step->from[2]));
-        move_element(result, lane, all->memory->data + offsets[lane], all->bytes, true);
+        _Alignas(64) char result[WIDE_BYTES];
+        size_t offset = locate(all, lane);
+        check_fully(all, lane, offset, false);
+        move_element(loaded, lane, all->memory->data + offset, all->bytes, false);
+        step->apply(result, loaded, lanes_of(warp, step->from[1]), lanes_of(warp, step->from[2]));
+        move_element(result, lane, all->memory->data + offset, all->bytes, true);
     }
-}
-
-static void run_in_memory(const Accesses *all, Lanes lanes, uint64_t *offsets) {
-    const Memory *memory = all->memory;
-    const Transfer *transfer = all->step->transfer;
-    uint32_t first = (uint32_t)__builtin_ctz(lanes), last = 31 - (uint32_t)__builtin_clz(lanes);
-    if (memory->thread_stride)
-        for (uint32_t i = 0; i < LANES; i++)
-            offsets[i] += (all->warp->first_thread + i) * memory->thread_stride;
-    uint64_t start = offsets[first];
-    Lanes apart = 0, different = 0;
-#pragma omp simd reduction(| : apart, different)
-    for (uint32_t i = 0; i < LANES; i++) {
-        uint32_t distance = (uint32_t)(offsets[i] - start);
-        apart |= (Lanes)(distance != i * all->bytes) << i;
-        different |= (Lanes)(distance != 0) << i;
-    }
-    bool comparable = memory->bytes <= UINT32_MAX;
-    bool adjacent = comparable && !(apart & lanes) && !(lanes & (lanes + 1));
-    if (comparable && !all->writes && !(different & lanes) && is_tracked(memory))
-        check_lanes(all, 1U << first | 1U << last, offsets); /* two readers stand for all */
-    else if (is_tracked(memory) && !(adjacent && check_adjacent(all, last + 1, start)))
-        lanes = check_lanes(all, lanes, offsets);
-
-    void *values = lanes_of(all->warp, transfer->values[0]);
-    if (all->step->kind == STEP_ATOMIC)
-        run_atomics(all, lanes, offsets);
-    else if (adjacent && transfer->count == 1 && all->bytes >= 4)
-        memcpy(all->writes ? memory->data + start : values,
-               all->writes ? values : memory->data + start, (last + 1) * all->bytes);
-    else
-        move_lanes(all, lanes, memory->data, offsets);
 }
 
 void run_transfer(const Warp *warp, const Step *step, Lanes lanes) {
-    const Transfer *transfer = step->transfer;
-    Accesses all;
-    all.warp = warp;
-    all.step = step;
-    all.bytes = transfer->count * transfer->element_bytes;
-    all.writes = step->kind == STEP_STORE;
-    const void *bases = lanes_of(warp, step->from[0]);
-    const uint64_t displacement = (uint64_t)transfer->displacement;
-    if (step->from[0].wide)
-        for (int i = 0; i < LANES; i++)
-            all.addresses[i] = ((const uint64_t *)bases)[i] + displacement;
+    Accesses all = {.warp = warp,
+                    .step = step,
+                    .bases = lanes_of(warp, step->from[0]),
+                    .bytes = step->transfer->count * step->transfer->element_bytes};
+    if (step->kind == STEP_LOAD)
+        run_directed(&all, lanes, false);
+    else if (step->kind == STEP_STORE)
+        run_directed(&all, lanes, true);
     else
-        for (int i = 0; i < LANES; i++)
-            all.addresses[i] = ((const uint32_t *)bases)[i] + (uint32_t)displacement;
-
-    while (lanes) {
-        uint32_t first = (uint32_t)__builtin_ctz(lanes);
-        uint64_t start = find_memory(&all, first), offsets[LANES];
-        uint64_t room = all.memory->bytes < all.bytes ? 0 : all.memory->bytes - all.bytes + 1;
-        uint64_t alignment = all.bytes - 1, valid = 0;
-#pragma omp simd reduction(| : valid)
-        for (uint64_t i = 0; i < LANES; i++) {
-            offsets[i] = all.addresses[i] - start;
-            valid |= (uint64_t)((offsets[i] < room) & !(all.addresses[i] & alignment)) << i;
-        }
-        if (!(valid >> first & 1))
-            report(&all, first, offsets[first] < room ? "misaligned" : "out of bounds");
-        run_in_memory(&all, lanes & (Lanes)valid, offsets);
-        lanes &= ~(Lanes)valid;
-    }
+        run_atomics(&all, lanes);
 }
