@@ -1,6 +1,7 @@
 /* Deals the kernels out to LLVM modules, and compiles those on all cores. */
 #include "codegen/cpu/kernels.h"
 
+#include <llvm-c/Support.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -76,6 +77,16 @@ static void *compile_modules(void *compilation) {
     return NULL;
 }
 
+/*
+ * Strength reduction would take as long as the rest of the back end together, and finds little in
+ * these loops; cores that run out of order have no use for a second scheduler. LLVM has only
+ * process-wide switches for both.
+ */
+static void skip_slow_passes(void) {
+    const char *const words[] = {"mlower", "-disable-lsr", "-disable-post-ra"};
+    LLVMParseCommandLineOptions(COUNT_OF(words), words, NULL);
+}
+
 static int usable_cores(void) {
     cpu_set_t cores;
     return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
@@ -83,6 +94,8 @@ static int usable_cores(void) {
 
 /* A thread that cannot be started only leaves more to the others. */
 static void compile_on_all_cores(Compilation *c) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, skip_slow_passes);
     pthread_t threads[MAX_MODULES];
     int started = 0, wanted = MIN(usable_cores(), c->module_count) - 1;
     while (started < wanted && pthread_create(&threads[started], NULL, compile_modules, c) == 0)

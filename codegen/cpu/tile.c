@@ -9,7 +9,7 @@ typedef struct {
     int lanes, rows, vectors;
     Ssa first_extent;
 
-    Ssa sums[MAX_TILE_ROWS * MAX_TILE_VECTORS]; /* by rows */
+    Ssa sums[MAX_TILE_ROWS * MAX_TILE_VECTORS + 2]; /* by rows; then the loop's addresses */
 } TileEmitter;
 
 /* Where `right` has no padding, a last short vector steps back to overlap the one before it. */
@@ -49,6 +49,8 @@ static void emit_step(TileEmitter *t, Ssa left, Ssa right) {
     }
 }
 
+/* A unit stride is free in an address; any other is cheaper as an address that the loop advances.
+ */
 static void emit_loops(TileEmitter *t, int depth, Ssa left, Ssa right) {
     if (depth == t->tile->loop_count) {
         emit_step(t, left, right);
@@ -59,11 +61,16 @@ static void emit_loops(TileEmitter *t, int depth, Ssa left, Ssa right) {
     Range range = range_to(e, shape->extent);
     if (shape->extent == 0)
         range.end = t->first_extent;
-    Loop loop = loop_begin(e, range, 1, (Carried){t->sums, t->rows * t->vectors});
-    emit_loops(
-        t, depth + 1,
-        element_address(e, t->dtype, left, index_times(e, loop.index, shape->left_stride)),
-        element_address(e, t->dtype, right, index_times(e, loop.index, shape->right_stride)));
+    int count = t->rows * t->vectors;
+    Ssa *addresses = t->sums + count;
+    addresses[0] = shape->left_stride == 1 ? NULL : left;
+    addresses[1] = right;
+    Loop loop = loop_begin(e, range, 1, (Carried){t->sums, count + 2});
+    left = addresses[0] ? addresses[0] : element_address(e, t->dtype, left, loop.index);
+    right = addresses[1];
+    emit_loops(t, depth + 1, left, right);
+    addresses[0] = element_after(e, t->dtype, left, shape->left_stride);
+    addresses[1] = element_after(e, t->dtype, right, shape->right_stride);
     loop_end(e, &loop);
 }
 
