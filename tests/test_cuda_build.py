@@ -1,0 +1,136 @@
+"""What a CUDA build needs no GPU for: NVIDIA's declarations, the source, and the machine code."""
+
+import ctypes
+import os
+import re
+from pathlib import Path
+
+import pytest
+from support import MLOWER, MODELS, ROOT, WORKLOADS, attempt, run, settings
+
+TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+DECLARATIONS = ROOT / "runtime" / "cuda"
+DIGITS = MODELS / "digits.json"
+
+HOLD_AGAINST_HEADERS = """
+#include <cublas_v2.h>
+#include <cuda.h>
+#include <nvrtc.h>
+#define SPELLED(name) #name
+#define TYPE(name, type) \\
+    _Static_assert(sizeof(name) == sizeof(type) && \\
+                   __builtin_classify_type((name)0) == __builtin_classify_type((type)0), #name);
+#define CONSTANT(name, value) _Static_assert(name == value, #name);
+#define CALL(result, name, suffix, parameters) \\
+    _Static_assert(__builtin_types_compatible_p(__typeof__(&name), result(*) parameters), #name); \\
+    _Static_assert(__builtin_strcmp(SPELLED(name), #name suffix) == 0, #name);
+#include "driver.def"
+#include "cublas.def"
+#include "nvrtc.def"
+"""
+
+
+def toolkit_file(name):
+    found = [path for folder in ("lib64", "lib") for path in (TOOLKIT / folder).glob(name)]
+    if not found:
+        pytest.skip(f"the toolkit has no {name}")
+    return found[0]
+
+
+def dump(model, form, *flags):
+    return run(MLOWER, "dump", model, "--device", "cuda", "--format", form, *flags).stdout
+
+
+@pytest.mark.quick
+def test_declarations_match_the_headers(tmp_path):
+    source = tmp_path / "declarations.c"
+    source.write_text(HOLD_AGAINST_HEADERS)
+    run("cc", "-fsyntax-only", "-isystem", TOOLKIT / "include", "-I", DECLARATIONS, source)
+
+
+@pytest.mark.parametrize(
+    ("rows", "library"),
+    [("driver", "stubs/libcuda.so"), ("cublas", "libcublas.so.1?"), ("nvrtc", "libnvrtc.so.1?")],
+)
+def test_libraries_export_every_call(rows, library):
+    text = (DECLARATIONS / f"{rows}.def").read_text()
+    wanted = {a + b for a, b in re.findall(r'^CALL\([^,]+, (\w+), "(\w*)"', text, re.MULTILINE)}
+    listing = run("nm", "--dynamic", "--defined-only", toolkit_file(library)).stdout
+    assert len(wanted) == text.count("\nCALL(")
+    assert wanted - set(re.findall(r" (\w+)(?:@.*)?$", listing, re.MULTILINE)) == set()
+
+
+@pytest.mark.quick
+def test_source_can_be_read_without_cuda(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLOWER_CUDA_LIBRARIES", str(tmp_path))
+    source = dump(DIGITS, "cuda")
+    assert "#include" not in source and "sort_by" not in source
+    assert source.count("__global__") == source.count("__launch_bounds__") > 0
+    assert re.search(r"// Line \d+: .*F\.cross_entropy\(logits, label\)", source)
+    assert re.search(r"cuBLAS gemm TN in f32, m 128, n 50, k 64\n", source)
+    assert "const i64 row" not in source
+
+
+def test_packs_become_16_byte_accesses():
+    ptx = dump(DIGITS, "ptx", "--arch", "sm_90,sm_80")
+    assert ".target sm_80" in ptx
+    assert re.search(r"ld\.global(\.nc)?\.v4\.[fb]32", ptx)
+    assert re.search(r"st\.global\.v4\.[fb]32", ptx)
+    assert not re.search(r"\b(atom|red)\.\S*\.f(32|64)", ptx)
+
+
+def test_huge_tensors_get_wide_indices():
+    source = dump(DIGITS, "cuda", *settings({"batch": 2**24, "hidden": 512}))
+    assert "const i64 row = (i64(blockIdx.x)" in source
+
+
+def test_missing_nvrtc(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLOWER_CUDA_LIBRARIES", str(tmp_path))
+    done = attempt(MLOWER, "build", DIGITS, "--device", "cuda", "-o", tmp_path / "model")
+    assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert "error[toolchain]: NVRTC is missing" in done.stderr
+    assert "help: install the CUDA toolkit" in done.stderr
+    assert "NVRTC is missing" in attempt(MLOWER, "doctor").stdout
+
+
+def test_unknown_architecture(tmp_path):
+    flags = ["--device", "cuda", "--arch", "sm_80,sm_11", "-o", tmp_path / "model"]
+    done = attempt(MLOWER, "build", DIGITS, *flags)
+    assert done.returncode == 1 and "`sm_11`" in done.stderr and "sm_90" in done.stderr
+
+
+def test_builds_repeat(tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        flags = ["--device", "cuda", "--arch", "sm_80,sm_90", "-o", tmp_path / name / "model"]
+        run(MLOWER, "build", DIGITS, *flags)
+    assert (tmp_path / "first/model").read_bytes() == (tmp_path / "second/model").read_bytes()
+
+
+def assembler_log(source, architecture):
+    """What ptxas says of each kernel, through NVRTC."""
+    ctypes.CDLL(toolkit_file("libnvrtc-builtins.so.*"))
+    nvrtc, program = ctypes.CDLL(toolkit_file("libnvrtc.so.1?")), ctypes.c_void_p()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"model.cu", 0, None, None)
+    words = [f"-arch={architecture}", "--fmad=false", "--no-cache", "--ptxas-options=-v"]
+    options = (ctypes.c_char_p * len(words))(*(word.encode() for word in words))
+    status, size = nvrtc.nvrtcCompileProgram(program, len(words), options), ctypes.c_size_t()
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    assert status == 0, log.value.decode()
+    return log.value.decode()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("workload", "architecture"), [("gpt", "sm_90"), ("resnet", "sm_80"), ("gcn", "sm_100")]
+)
+def test_no_kernel_spills(workload, architecture):
+    model, sizes = WORKLOADS[workload]
+    source = dump(MODELS / f"{model}.json", "cuda", *settings(sizes["cuda"]))
+    pattern = r"Function properties for (\w+)\n.* (\d+) bytes spill stores"
+    spills = dict(re.findall(pattern, assembler_log(source, architecture)))
+    assert len(spills) >= source.count("__global__")
+    assert {name: size for name, size in spills.items() if size != "0"} == {}

@@ -1,0 +1,135 @@
+"""Shapes that reach each way of dealing a kernel to threads, against PyTorch."""
+
+import re
+
+import pytest
+from support import DEVICE, MLOWER, Case, run
+
+pytestmark = [pytest.mark.numeric, pytest.mark.skipif(DEVICE == "cpu", reason="about GPU kernels")]
+
+INPUTS = {
+    "tiny": {"shape": [301, 3]},
+    "short": {"shape": [37, 13]},
+    "even": {"shape": [27, 6, 22]},
+    "dense": {"shape": [11, 200]},
+    "broad": {"shape": [3, 1028]},
+    "long": {"shape": [2, 9001]},
+    "tall": {"shape": [523, 45]},
+    "precise": {"shape": [9, 260], "dtype": "float64"},
+    "flags": {"shape": [11, 200], "dtype": "bool"},
+    "octets": {"shape": [11, 200], "dtype": "uint8", "range": [0, 256]},
+    "ints": {"shape": [11, 200], "dtype": "int32", "range": [-(2**31), 2**31 - 1]},
+    "ties": {"shape": [3, 333], "dtype": "int64", "range": [0, 7]},
+    "picks": {"shape": [523], "dtype": "int64", "range": [0, 11]},
+}
+
+# name: (expressions, what the source must then say)
+FAMILIES = {
+    "maps": (
+        [
+            "torch.where(flags, dense, dense[0]) + octets + dense[:, :1]",
+            "(dense > 0) & flags",
+            "dense[:, 1:197] * dense[:, 4:] + dense.flip(1)[:, 2:198]",
+            "even * even[:, :1] + even[0]",
+            "precise.exp() + precise.float()",
+            "tall.T * tall[:, 0]",
+            "dense[picks]",
+        ],
+        ["4 elements at a time", "2 elements at a time", "Pack<bool, 4>", "Pack<double, 2>"],
+    ),
+    "integers": (
+        [
+            "ints * ints + ints - (-ints).abs()",
+            "torch.div(ints, ints % 5 * 2 - 3, rounding_mode='trunc') + torch.fmod(ints, -1)",
+            "octets * octets - 200 + octets // 7 + (~octets)",
+            "(dense * 100).long() + (dense * 100).int()",
+            "(dense.abs() * 40).to(torch.uint8)",
+            "torch.stack([ints.amax(1), ints.amin(1), octets.amax(1).int(), flags.all(1).int()])",
+        ],
+        ["wrapping_mul", "quotient", "truncate_i64"],
+    ),
+    "rows": (
+        [
+            "tiny.softmax(1)",
+            "short.softmax(1)",
+            "F.layer_norm(even, (6, 22))",
+            "F.layer_norm(dense, (200,), dense[0], dense[1]).masked_fill(flags, -1e30).softmax(1)",
+            "broad.log_softmax(1)",
+            "long.softmax(1)",
+            "precise.softmax(1)",
+            "broad.argmax(1)",
+            "even.sum((0, 2))",
+            "dense.log().amax(1)",
+            "(dense * 1e20 * dense[0]).softmax(1)",
+            "long.sum()",
+        ],
+        ["A thread for each row", "join_lanes<16, 1>", "join_lanes<512, 1>", "kept in registers"],
+    ),
+    "columns": (
+        [
+            "tall.sum(0)",
+            "tall.softmax(0)",
+            "tall.argmin(0)",
+            "tiny.var(0)",
+            "even.amax(1)",
+            "(tall > 3).any(0)",
+            "dense.mean(0)",
+        ],
+        ["A block takes 32 neighbouring rows", "A block takes 4 neighbouring rows"],
+    ),
+    "sequences": (
+        [
+            "short.cumsum(1)",
+            "dense.cumsum(1)",
+            "long.cumsum(1)",
+            "ties.cumsum(1)",
+            "flags.cumsum(1)",
+            "tall.cumsum(0)",
+            "dense[:, :45].index_add(0, picks, tall)",
+            "broad[:, :7].scatter_reduce(1, ties, broad[:, :333], 'amax')",
+        ],
+        ["A warp walks", "divide its targets"],
+    ),
+    "sorts": (
+        [
+            "short.log().argsort(dim=1, stable=True)",
+            "ties.argsort(dim=1, stable=True)",
+            "ties.argsort(dim=1, descending=True, stable=True)",
+            "dense.sqrt().argsort(dim=1, descending=True, stable=True)",
+            "flags.to(torch.uint8).argsort(dim=0, stable=True)",
+            "long[0].sort().values",
+        ],
+        ["sort_by_rank<", "__shared__ int order", "9001ll"],
+    ),
+    "products": (
+        [
+            "short @ tall[:13, :29]",
+            "(short.T @ tall[5:42]).T",
+            "short @ short[3]",
+            "short[:, 0] @ short",
+            "dense[0] @ dense[1]",
+            "even @ even.mT",
+            "even.transpose(0, 1) @ even.permute(1, 2, 0)",
+            "precise @ precise[:5].T",
+        ],
+        ["gemm NN", "gemm TN", "a batch of 27", "in f64"],
+    ),
+}
+
+
+def describe(expressions):
+    words = set(re.findall(r"(?<![.\w])\w+", " ".join(expressions)))
+    inputs = {name: spec for name, spec in INPUTS.items() if name in words}
+    names = [f"result{i}" for i in range(len(expressions))]
+    forward = [f"{name} = {text}" for name, text in zip(names, expressions, strict=True)]
+    module = {"inputs": [*inputs], "forward": [*forward, f"return {', '.join(names)}"]}
+    doc = {"mlower": 1, "modules": {"Family": module}, "model": {"type": "Family"}}
+    return doc | {"inputs": inputs, "outputs": names}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(family, tmp_path):
+    expressions, marks = FAMILIES[family]
+    Case(describe(expressions), tmp_path, batches=1).check_outputs()
+    source = run(MLOWER, "dump", tmp_path / "model.json", "--device", DEVICE, "--format", "cuda")
+    assert [mark for mark in marks if mark not in source.stdout] == []
