@@ -1,11 +1,14 @@
-"""Shapes that reach each way of dealing a kernel to threads, against PyTorch."""
+"""GPU kernels against PyTorch, at shapes that reach each mapping, and against an interpreter."""
 
 import re
 
 import pytest
-from support import DEVICE, MLOWER, Case, run
+from support import DEVICE, MLOWER, Case, attempt, run
 
 pytestmark = [pytest.mark.numeric, pytest.mark.skipif(DEVICE == "cpu", reason="about GPU kernels")]
+
+CHECKER = MLOWER.parent / "check_kernels"
+needs_checker = pytest.mark.skipif(not CHECKER.exists(), reason="this build has no test programs")
 
 INPUTS = {
     "tiny": {"shape": [301, 3]},
@@ -133,3 +136,15 @@ def test_family(family, tmp_path):
     Case(describe(expressions), tmp_path, batches=1).check_outputs()
     source = run(MLOWER, "dump", tmp_path / "model.json", "--device", DEVICE, "--format", "cuda")
     assert [mark for mark in marks if mark not in source.stdout] == []
+
+
+@needs_checker
+def test_every_operation_on_every_type():
+    done = attempt(CHECKER, "cuda", "operations")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@needs_checker
+def test_random_kernels_match_the_interpreter():
+    done = attempt(CHECKER, "cuda", "random", 1, 150)
+    assert done.returncode == 0, done.stdout + done.stderr

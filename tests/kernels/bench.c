@@ -102,6 +102,10 @@ static void require(LLVMErrorRef error) {
 }
 
 void compile_trials(Bench *bench) {
+    if (bench->on_gpu) {
+        compile_gpu_trials(bench);
+        return;
+    }
     Plan plan = {0};
     VEC_EACH (trial, bench->trials)
         VEC_PUSH(bench->ctx->arena, plan.kernels, &(*trial)->kernel);
@@ -130,6 +134,10 @@ void compile_trials(Bench *bench) {
 __attribute__((no_sanitize("function")))
 #endif
 void run_trial(Bench *bench, const Trial *trial) {
+    if (bench->on_gpu) {
+        run_gpu_trial(bench, trial);
+        return;
+    }
     void **args = NEW_ARRAY(bench->ctx->arena, void *, trial->buffers.count);
     for (int i = 0; i < trial->buffers.count; i++)
         args[i] = trial->buffers.items[i].data;
@@ -146,5 +154,8 @@ void release_trials(Bench *bench) {
         VEC_EACH (buffer, (*trial)->buffers)
             munmap(buffer->mapping, buffer->mapped_bytes);
     bench->trials.count = 0;
-    require(LLVMOrcDisposeLLJIT(bench->jit));
+    if (bench->on_gpu)
+        release_gpu_trials(bench);
+    else
+        require(LLVMOrcDisposeLLJIT(bench->jit));
 }

@@ -1,4 +1,4 @@
-/* A test bench for the CPU back end: builds kernels by hand, compiles them, and runs them. */
+/* A test bench for the back ends: builds kernels by hand, compiles them, and runs them. */
 #pragma once
 
 #include "runtime/abi.h"
@@ -20,10 +20,12 @@ typedef struct {
 
 typedef struct {
     Context *ctx;
+    bool on_gpu;
     CpuTarget target;
     uint64_t random_state;
     VEC(Trial *) trials;
     struct LLVMOrcOpaqueLLJIT *jit;
+    struct GpuBench *gpu;
 } Bench;
 
 uint64_t random_bits(Bench *bench);
@@ -42,6 +44,11 @@ void compile_trials(Bench *bench);
 /* Runs the tasks from the last to the first, with scratch full of NaNs. */
 void run_trial(Bench *bench, const Trial *trial);
 void release_trials(Bench *bench);
+
+/* What those three do with `on_gpu`. */
+void compile_gpu_trials(Bench *bench);
+void run_gpu_trial(Bench *bench, const Trial *trial);
+void release_gpu_trials(Bench *bench);
 
 /* What the kernel means, one element at a time. Returns the new contents of each parameter. */
 void **interpret(Arena *arena, const Trial *trial);

@@ -1,5 +1,5 @@
 /*
- * Holds the CPU back end against an interpreter, and exits with 1 if they differ.
+ * Holds a back end against an interpreter, and exits with 1 if they differ. CPU may be `cuda`.
  *
  *     check_kernels CPU operations
  *     check_kernels CPU random SEED COUNT
@@ -20,7 +20,9 @@ typedef struct {
 static void run_check(void *argument) {
     Check *check = argument;
     Bench *bench = &check->bench;
-    bench->target = cpu_target(bench->ctx, check->argv[1]);
+    bench->on_gpu = strcmp(check->argv[1], "cuda") == 0;
+    if (!bench->on_gpu)
+        bench->target = cpu_target(bench->ctx, check->argv[1]);
     if (!check->is_random) {
         check->failures = check_operations(bench);
         return;

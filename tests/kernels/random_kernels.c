@@ -279,6 +279,9 @@ static void make_kernel(Bench *bench) {
                       : roll < 16 ? KERNEL_PRODUCT
                       : roll < 19 ? KERNEL_SEQUENCE
                                   : KERNEL_SORT;
+    /* A GPU takes only the products that are one call of cuBLAS. */
+    if (bench->on_gpu && kind == KERNEL_PRODUCT)
+        kind = KERNEL_LOOP;
     m->trial = add_trial(bench, kind);
     m->kernel = &m->trial->kernel;
     switch (kind) {

@@ -71,6 +71,14 @@ def permuted(a, b):
     )
 
 
+def dot(width, first):
+    """a's fields of `width` bits times b's bytes from the `first` on, added to a."""
+    fields = range(32 // width)
+    return lambda a, b: (
+        a + sum((a >> width * i) % 2**width * (b >> 8 * (first + i) & 255) for i in fields)
+    )
+
+
 def assembly(text):
     return f'[&] {{ unsigned c; asm("{text};" : "=r"(c) : "r"(a), "r"(b)); return c; }}()'
 
@@ -116,6 +124,9 @@ def cases():
         lambda a, b: b & ~0xFF0 | a << 4 & 0xFF0,
         0,
     )
+    yield "I", "I", assembly("dp2a.lo.u32.u32 %0, %1, %2, %1"), dot(16, 0), 0
+    yield "I", "I", assembly("dp2a.hi.u32.u32 %0, %1, %2, %1"), dot(16, 2), 0
+    yield "I", "I", assembly("dp4a.u32.u32 %0, %1, %2, %1"), dot(8, 0), 0
     yield "I", "I", assembly("prmt.b32 %0, %1, %2, %2"), permuted, 0
 
 
