@@ -75,10 +75,16 @@ typedef struct {
     int64_t device, offset;
 } MlrtOutput;
 
+typedef struct {
+    const char *text; /* the source line, trimmed */
+    int64_t line, column;
+} MlrtSourceLine;
+
 /* For the profile, in the driver's order. */
 typedef struct {
     const char *kernel; /* its name, or "copy" */
-    int64_t device, line;
+    int64_t device;
+    MlrtSourceLine where;
     double flops, bytes;
 } MlrtLaunch;
 
@@ -111,11 +117,6 @@ typedef struct {
     MlrtEntry infer;
     MlrtEntry eval; /* outputs: "loss", if the model has one, then the metrics; all f64 scalars */
 } MlrtSize;
-
-typedef struct {
-    const char *text; /* the source line, trimmed */
-    int64_t line, column;
-} MlrtSourceLine;
 
 typedef struct {
     MlrtSourceLine where;

@@ -8,22 +8,25 @@
 #include "runtime/files/output.h"
 
 #define CHUNK_BYTES MLRT_MIB
-/* The CRC-32 of all of a checkpoint's bytes but these four. */
-#define CHECKSUM_NAME "mlower.checksum"
 
 bool mlrt_is_checkpoint(const MlrtSafetensors *contents) {
     return contents->kind && !strcmp(contents->kind, MLRT_CHECKPOINT_KIND);
 }
 
-static bool checksum_holds(const MlrtFile *file, const MlrtArray *stored) {
+uint32_t mlrt_checksum_around(const MlrtFile *file, const char *stored) {
     MlrtChecksum checksum;
-    if (!stored || mlrt_tensor_bytes(&stored->tensor) != sizeof checksum.value)
-        return false;
-    const char *rest = stored->data + sizeof checksum.value;
+    const char *rest = stored + sizeof checksum.value;
     mlrt_checksum_start(&checksum);
-    mlrt_checksum_add(&checksum, file->data, stored->data - file->data);
+    mlrt_checksum_add(&checksum, file->data, stored - file->data);
     mlrt_checksum_add(&checksum, rest, file->data + file->bytes - rest);
-    return !memcmp(stored->data, &checksum.value, sizeof checksum.value);
+    return checksum.value;
+}
+
+static bool checksum_holds(const MlrtFile *file, const MlrtArray *stored) {
+    if (!stored || mlrt_tensor_bytes(&stored->tensor) != sizeof(uint32_t))
+        return false;
+    uint32_t checksum = mlrt_checksum_around(file, stored->data);
+    return !memcmp(stored->data, &checksum, sizeof checksum);
 }
 
 bool mlrt_parse_stored(MlrtArena *arena, const MlrtFile *file, MlrtSafetensors *contents) {
@@ -35,7 +38,7 @@ bool mlrt_parse_stored(MlrtArena *arena, const MlrtFile *file, MlrtSafetensors *
                          "\nhelp: build the model with the mlower that wrote the file",
                          file->path, contents->version);
     if (mlrt_is_checkpoint(contents) &&
-        !checksum_holds(file, mlrt_find_array(contents, CHECKSUM_NAME)))
+        !checksum_holds(file, mlrt_find_array(contents, MLRT_CHECKSUM_NAME)))
         return mlrt_fail(arena->error, "%s is damaged: its checksum does not match", file->path);
     return true;
 }
@@ -154,7 +157,7 @@ bool mlrt_save_tensors(MlrtEngine *engine, const char *path, const char *kind,
             records[i] = (MlrtRecord){.tensor = tensors[i].tensor, .source = &tensors[i]};
         writer->has_checksum = !strcmp(kind, MLRT_CHECKPOINT_KIND);
         if (writer->has_checksum)
-            records[count++].tensor = (MlrtTensor){CHECKSUM_NAME, MLRT_U8, 1, checksum_shape};
+            records[count++].tensor = (MlrtTensor){MLRT_CHECKSUM_NAME, MLRT_U8, 1, checksum_shape};
         mlrt_checksum_start(&writer->checksum);
     }
     if (!engine->error->failed &&

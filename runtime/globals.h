@@ -8,6 +8,7 @@
 #define MLRT_FILE_VERSION "1"
 #define MLRT_WEIGHTS_KIND "weights"
 #define MLRT_CHECKPOINT_KIND "checkpoint"
+#define MLRT_CHECKSUM_NAME "mlower.checksum"
 
 static inline bool mlrt_is_weight(const MlrtGlobal *global) {
     return global->kind == MLRT_PARAMETER || global->kind == MLRT_BUFFER;
@@ -21,6 +22,8 @@ static inline const char *mlrt_global_name(const MlrtGlobal *global, int64_t ind
 /* Parses a file that mlower may have written, and checks its version, and its checksum if any. */
 bool mlrt_parse_stored(MlrtArena *arena, const MlrtFile *file, MlrtSafetensors *contents);
 bool mlrt_is_checkpoint(const MlrtSafetensors *contents);
+/* The CRC-32 of all of the file but the four bytes at `stored`, where a checkpoint keeps it. */
+uint32_t mlrt_checksum_around(const MlrtFile *file, const char *stored);
 
 /* Sets a global from an array of its shape. */
 bool mlrt_set_global(MlrtEngine *engine, const MlrtGlobal *global, const MlrtArray *array);

@@ -23,7 +23,7 @@ static int compare_kernels(const void *a, const void *b) {
 }
 
 static int compare_lines(const void *a, const void *b) {
-    return (int)(((const Row *)a)->launch->line - ((const Row *)b)->launch->line);
+    return (int)(((const Row *)a)->launch->where.line - ((const Row *)b)->launch->where.line);
 }
 
 static int compare_times(const void *a, const void *b) {
@@ -64,7 +64,7 @@ static void print_table(const MlrtModel *model, const Row *rows, int64_t count, 
     for (int64_t i = 0; i < count; i++)
         add_row(&total, &rows[i]);
     printf("\n    us/step  share  calls  GFLOP/s    GB/s  %s\n",
-           by_kernel ? "kernel" : "source line");
+           by_kernel ? "kernel" : model->source_file);
     for (const Row *row = rows; row < rows + count; row++) {
         const MlrtLaunch *launch = row->launch;
         if (row->seconds < LEAST_SHARE * total.seconds) {
@@ -74,9 +74,9 @@ static void print_table(const MlrtModel *model, const Row *rows, int64_t count, 
         print_figures(row, total.seconds);
         if (by_kernel)
             printf("%s (%s, line %" PRId64 ")\n", launch->kernel,
-                   mlrt_device_phrase(launch->device).text, launch->line);
+                   mlrt_device_phrase(launch->device).text, launch->where.line);
         else
-            printf("%s:%" PRId64 "\n", model->source_file, launch->line);
+            printf("%" PRId64 ": %.100s\n", launch->where.line, launch->where.text);
     }
     if (rest.calls) {
         print_figures(&rest, total.seconds);

@@ -1,0 +1,5 @@
+add_executable(check_pool check_pool.c)
+target_link_libraries(check_pool PRIVATE mlower_runtime)
+add_library(failing_writes MODULE failing_writes.c)
+set_target_properties(failing_writes PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+target_link_libraries(failing_writes PRIVATE ${CMAKE_DL_LIBS})
