@@ -20,8 +20,8 @@ typedef struct {
     const Kernel *kernel;
     Tiling t;
     Point point;
-    Ssa packed, sums;     /* in scratch */
-    Affine packed_layout; /* within a panel */
+    Ssa packed, sums, left_copy; /* in scratch */
+    Affine packed_layout;        /* within a panel */
     /* Of the unit. */
     Range strips, columns;
     /* Of the block of the inner axes. */
@@ -94,37 +94,58 @@ static int64_t row_stride(const ProductEmitter *p, const Access *access) {
     return p->t.row_axis < 0 ? 0 : access->index.strides[p->t.row_axis];
 }
 
-static Ssa tile_for(const ProductEmitter *p, int64_t rows, int64_t columns) {
+static Tile describe_tile(const ProductEmitter *p, int64_t rows, int64_t columns, bool is_first) {
     const Tiling *t = &p->t;
-    const Affine *right = t->packs_right ? &p->packed_layout : &t->right->index;
+    bool reads_copy = t->packs_left && !is_first;
     Tile tile = {
         .dtype = t->dtype,
         .rows = rows,
         .columns = t->packs_right && !t->direct_store ? round_up(columns, t->lanes) : columns,
-        .left_row_stride = row_stride(p, t->left),
+        .left_row_stride = reads_copy ? 1 : row_stride(p, t->left),
         .sums_row_stride =
             t->direct_store ? row_stride(p, &t->direct_store->access) : t->block_columns,
         .right_is_padded = t->packs_right,
         .can_resume = t->depth_blocks > 1,
+        .copies_left = t->packs_left && is_first,
+        .left_ahead = reads_copy ? 0 : t->left_ahead,
+        .right_ahead = t->right_ahead,
+        .loop_count = p->kernel->axis_count - t->depth_axis,
     };
-    for (int axis = t->depth_axis; axis < p->kernel->axis_count; axis++) {
+    const Affine *right = t->packs_right ? &p->packed_layout : &t->right->index;
+    for (int i = 0; i < tile.loop_count; i++) {
+        int axis = t->depth_axis + i;
         int64_t extent = p->kernel->axes[axis].extent;
-        if (axis == t->depth_axis)
-            extent = extent % t->depth_chunk ? 0 : t->depth_chunk;
-        tile.loops[tile.loop_count++] =
-            (TileLoop){extent, t->left->index.strides[axis], right->strides[axis]};
+        int64_t copy_stride = p->packed_layout.strides[axis] / t->panel_columns * rows;
+        tile.loops[i] = (TileLoop){
+            .extent = i > 0                     ? extent
+                      : extent % t->depth_chunk ? 0
+                                                : t->depth_chunk,
+            .left_stride = reads_copy ? copy_stride : t->left->index.strides[axis],
+            .right_stride = right->strides[axis],
+        };
     }
-    return tile_function(p->e, &tile);
+    return tile;
 }
 
-static Ssa tile_for_strip(const ProductEmitter *p, Range rows, int64_t columns) {
+static Ssa tile_for_strip(const ProductEmitter *p, Range rows, int64_t columns, bool is_first) {
     Emitter *e = p->e;
-    Ssa tall = tile_for(p, p->t.tile_rows, columns);
+    Tile tall = describe_tile(p, p->t.tile_rows, columns, is_first);
     if (p->t.rows % p->t.strips_per_line == 0)
-        return tall;
-    Ssa is_tall =
-        index_compare(e, LLVMIntEQ, index_subtract(e, rows.end, rows.begin), p->t.tile_rows);
-    return emit_select(e, is_tall, tall, tile_for(p, p->t.tile_rows - 1, columns));
+        return tile_function(e, &tall);
+    Tile low = describe_tile(p, tall.rows - 1, columns, is_first);
+    Ssa is_tall = index_compare(e, LLVMIntEQ, index_subtract(e, rows.end, rows.begin), tall.rows);
+    Ssa function = tile_function(e, &tall);
+    return emit_select(e, is_tall, function, tile_function(e, &low));
+}
+
+static Ssa tile_for_panel(const ProductEmitter *p, Range rows, Ssa first_column) {
+    const Tiling *t = &p->t;
+    int64_t last_start = (t->panels - 1) * t->panel_columns;
+    Ssa last = tile_for_strip(p, rows, t->columns - last_start, false);
+    if (t->panels == 1 || t->columns % t->panel_columns == 0)
+        return last;
+    Ssa is_last = index_compare(p->e, LLVMIntEQ, first_column, last_start);
+    return emit_select(p->e, is_last, last, tile_for_strip(p, rows, t->panel_columns, false));
 }
 
 /* `sums` is where the strip has its first row, in the unit's first column. */
@@ -137,26 +158,25 @@ static void emit_tiles(const ProductEmitter *p, Range rows, Ssa sums) {
     if (t->depth_axis < p->kernel->axis_count)
         point_bind(&corner, t->depth_axis, p->depth.begin);
     point_bind(&corner, t->column_axis, p->columns.begin);
-    Ssa left = operand_address(p, &corner, t->left);
-    Ssa right = t->packs_right ? p->packed : operand_address(p, &corner, t->right);
-    if (t->direct_store)
-        sums = operand_address(p, &corner, &t->direct_store->access);
-
-    int64_t last_start = (t->panels - 1) * t->panel_columns;
-    Ssa last_tile = tile_for_strip(p, rows, t->columns - last_start);
-    bool is_uneven = t->panels > 1 && t->columns % t->panel_columns;
-    Ssa usual_tile = is_uneven ? tile_for_strip(p, rows, t->panel_columns) : last_tile;
-    Loop panel = loop_begin(e, p->columns, t->panel_columns, NOTHING_CARRIED);
-    Ssa column = index_subtract(e, panel.index, p->columns.begin);
     TileCall call = {
-        .left = left,
-        .right = moved(p, right, column, t->packs_right ? t->depth_block : 1),
-        .sums = moved(p, sums, column, 1),
+        .left = operand_address(p, &corner, t->left),
+        .right = t->packs_right ? p->packed : operand_address(p, &corner, t->right),
+        .sums = t->direct_store ? operand_address(p, &corner, &t->direct_store->access) : sums,
+        .copy = p->left_copy,
         .first_extent = index_subtract(e, p->depth.end, p->depth.begin),
         .resumes = p->resumes,
     };
-    Ssa is_last_panel = index_compare(e, LLVMIntEQ, panel.index, last_start);
-    call_tile(e, emit_select(e, is_last_panel, last_tile, usual_tile), &call);
+    Range columns = p->columns;
+    if (t->packs_left) {
+        call_tile(e, tile_for_strip(p, rows, t->panel_columns, true), &call);
+        call.left = p->left_copy;
+        columns.begin = index_plus(e, columns.begin, t->panel_columns);
+    }
+    Loop panel = loop_begin(e, columns, t->panel_columns, NOTHING_CARRIED);
+    Ssa column = index_subtract(e, panel.index, p->columns.begin);
+    call.right = moved(p, call.right, column, t->packs_right ? t->depth_block : 1);
+    call.sums = moved(p, call.sums, column, 1);
+    call_tile(e, tile_for_panel(p, rows, panel.index), &call);
     loop_end(e, &panel);
 }
 
@@ -274,6 +294,8 @@ CpuKernel emit_product_kernel(Emitter *e, const Kernel *kernel, const KernelFram
                                          t->tile_rows * t->block_columns);
     p.packed = frame->scratch;
     p.sums = element_after(e, t->dtype, frame->scratch, packed);
+    p.left_copy = element_after(e, t->dtype, p.sums, sums);
+    int64_t left_copy = t->packs_left ? t->depth_block * t->tile_rows : 0;
     emit_units(&p, frame->task);
-    return (CpuKernel){t->task_count, (packed + sums) * dtype_bytes(t->dtype)};
+    return (CpuKernel){t->task_count, (packed + sums + left_copy) * dtype_bytes(t->dtype)};
 }

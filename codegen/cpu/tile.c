@@ -1,6 +1,9 @@
 #include "codegen/cpu/tile.h"
 
-enum { LEFT, RIGHT, SUMS, FIRST_EXTENT, RESUMES, TILE_PARAMS };
+enum { LEFT, RIGHT, SUMS, COPY, FIRST_EXTENT, RESUMES, TILE_PARAMS };
+
+/* What the loops carry: the addresses that they advance, and then the sums, by rows. */
+enum { AT_LEFT, AT_RIGHT, AT_COPY, FIRST_SUM };
 
 typedef struct {
     Emitter *e;
@@ -8,8 +11,8 @@ typedef struct {
     DType dtype;
     int lanes, rows, vectors;
     Ssa first_extent;
-
-    Ssa sums[MAX_TILE_ROWS * MAX_TILE_VECTORS + 2]; /* by rows; then the loop's addresses */
+    Ssa state[FIRST_SUM + MAX_TILE_ROWS * MAX_TILE_VECTORS];
+    Ssa *sums;
 } TileEmitter;
 
 /* Where `right` has no padding, a last short vector steps back to overlap the one before it. */
@@ -33,6 +36,20 @@ static Ssa load_right(const TileEmitter *t, Ssa right, int vector) {
                     run);
 }
 
+/* In pieces that may overlap, so that nothing past the last row is read. */
+static void copy_left(TileEmitter *t, Ssa left) {
+    Emitter *e = t->e;
+    Ssa *copy = &t->state[AT_COPY];
+    int piece = MIN(t->lanes, power_of_two_above(t->rows + 1) / 2);
+    Run run = {piece, piece, 1};
+    for (int done = 0; done < t->rows; done += piece) {
+        int row = MIN(done, t->rows - piece);
+        store_run(e, t->dtype, element_after(e, t->dtype, *copy, row), run,
+                  load_run(e, t->dtype, element_after(e, t->dtype, left, row), run));
+    }
+    *copy = element_after(e, t->dtype, *copy, t->rows);
+}
+
 /* The shorter side of the tile is held in registers, and the longer one passes through one. */
 static void emit_step(TileEmitter *t, Ssa left, Ssa right) {
     Ssa lefts[MAX_TILE_ROWS] = {0}, rights[MAX_TILE_VECTORS] = {0};
@@ -49,28 +66,34 @@ static void emit_step(TileEmitter *t, Ssa left, Ssa right) {
     }
 }
 
-/* A unit stride is free in an address; any other is cheaper as an address that the loop advances.
- */
+static void prefetch_ahead(Emitter *e, Ssa address, int64_t bytes) {
+    if (bytes)
+        emit_prefetch(e, element_after(e, DT_U8, address, bytes));
+}
+
+/* A unit stride is free in an address; any other is cheaper as an address that the loop moves. */
 static void emit_loops(TileEmitter *t, int depth, Ssa left, Ssa right) {
+    Emitter *e = t->e;
     if (depth == t->tile->loop_count) {
+        prefetch_ahead(e, left, t->tile->left_ahead);
+        prefetch_ahead(e, right, t->tile->right_ahead);
+        if (t->tile->copies_left)
+            copy_left(t, left);
         emit_step(t, left, right);
         return;
     }
-    Emitter *e = t->e;
     const TileLoop *shape = &t->tile->loops[depth];
     Range range = range_to(e, shape->extent);
     if (shape->extent == 0)
         range.end = t->first_extent;
-    int count = t->rows * t->vectors;
-    Ssa *addresses = t->sums + count;
-    addresses[0] = shape->left_stride == 1 ? NULL : left;
-    addresses[1] = right;
-    Loop loop = loop_begin(e, range, 1, (Carried){t->sums, count + 2});
-    left = addresses[0] ? addresses[0] : element_address(e, t->dtype, left, loop.index);
-    right = addresses[1];
+    t->state[AT_LEFT] = shape->left_stride == 1 ? NULL : left;
+    t->state[AT_RIGHT] = right;
+    Loop loop = loop_begin(e, range, 1, (Carried){t->state, FIRST_SUM + t->rows * t->vectors});
+    left = t->state[AT_LEFT] ? t->state[AT_LEFT] : element_address(e, t->dtype, left, loop.index);
+    right = t->state[AT_RIGHT];
     emit_loops(t, depth + 1, left, right);
-    addresses[0] = element_after(e, t->dtype, left, shape->left_stride);
-    addresses[1] = element_after(e, t->dtype, right, shape->right_stride);
+    t->state[AT_LEFT] = element_after(e, t->dtype, left, shape->left_stride);
+    t->state[AT_RIGHT] = element_after(e, t->dtype, right, shape->right_stride);
     loop_end(e, &loop);
 }
 
@@ -97,13 +120,15 @@ static void emit_results(TileEmitter *t, Ssa sums, Ssa resumes) {
 }
 
 static void tile_params(Emitter *e, LLVMTypeRef *params) {
-    params[LEFT] = params[RIGHT] = params[SUMS] = LLVMPointerTypeInContext(e->context, 0);
+    params[LEFT] = params[RIGHT] = params[SUMS] = params[COPY] =
+        LLVMPointerTypeInContext(e->context, 0);
     params[FIRST_EXTENT] = value_type(e, DT_I64, 1);
     params[RESUMES] = value_type(e, DT_BOOL, 1);
 }
 
 static Ssa define_tile(Emitter *e, const Tile *tile) {
     TileEmitter t = {.e = e, .tile = tile, .dtype = (DType)tile->dtype, .rows = (int)tile->rows};
+    t.sums = t.state + FIRST_SUM;
     t.lanes = native_lanes(e->target, t.dtype);
     t.vectors = (int)ceil_div(tile->columns, t.lanes);
     LLVMTypeRef params[TILE_PARAMS];
@@ -115,6 +140,7 @@ static Ssa define_tile(Emitter *e, const Tile *tile) {
     t.first_extent = LLVMGetParam(function, FIRST_EXTENT);
     for (int i = 0; i < t.rows * t.vectors; i++)
         t.sums[i] = LLVMConstNull(value_type(e, t.dtype, t.lanes));
+    t.state[AT_COPY] = tile->copies_left ? LLVMGetParam(function, COPY) : NULL;
     emit_loops(&t, 0, LLVMGetParam(function, LEFT), LLVMGetParam(function, RIGHT));
     emit_results(&t, LLVMGetParam(function, SUMS), LLVMGetParam(function, RESUMES));
     LLVMBuildRetVoid(e->builder);
@@ -136,6 +162,7 @@ void call_tile(Emitter *e, Ssa function, const TileCall *call) {
     tile_params(e, params);
     LLVMTypeRef type =
         LLVMFunctionType(LLVMVoidTypeInContext(e->context), params, TILE_PARAMS, false);
-    Ssa args[] = {call->left, call->right, call->sums, call->first_extent, call->resumes};
+    Ssa args[] = {call->left, call->right,        call->sums,
+                  call->copy, call->first_extent, call->resumes};
     LLVMBuildCall2(e->builder, type, function, args, TILE_PARAMS, "");
 }

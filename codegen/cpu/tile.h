@@ -3,7 +3,8 @@
 
 #include "codegen/cpu/vector.h"
 
-enum { MAX_TILE_ROWS = 14, MAX_TILE_VECTORS = 8 };
+/* All rows may fall in one cache set, which has eight ways. */
+enum { MAX_TILE_ROWS = 8, MAX_TILE_VECTORS = 8 };
 
 typedef struct {
     int64_t extent, left_stride, right_stride;
@@ -19,12 +20,14 @@ typedef struct {
     int64_t left_row_stride, sums_row_stride;
     int64_t right_is_padded; /* to whole vectors */
     int64_t can_resume;
+    int64_t copies_left; /* to `TileCall.copy`, with the rows of each step side by side */
+    int64_t left_ahead, right_ahead; /* bytes to prefetch past each step's operands, or 0 */
     int64_t loop_count;
     TileLoop loops[MAX_AXES]; /* the first extent is 0 if each call gives it */
 } Tile;
 
 typedef struct {
-    Ssa left, right, sums;
+    Ssa left, right, sums, copy;
     Ssa first_extent;
     Ssa resumes; /* a bool: add to what `sums` holds */
 } TileCall;

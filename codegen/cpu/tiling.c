@@ -8,17 +8,18 @@
 #include <stdlib.h>
 
 /* In cycles, on a core that starts two multiply-adds and two loads in each. */
-enum { MULTIPLY_ADD_LATENCY = 4, TILE_CALL = 25 };
+enum { MULTIPLY_ADD_LATENCY = 4, TILE_CALL = 25, ROW_START = 10, STREAM_START = 50 };
 
 enum {
     MAX_BLOCK_COLUMNS = 512,
-    /* Packing what has a unit stride already pays only when this many strips then read it. */
+    /* Packing what has a unit stride already pays only when this many tiles then read it. */
     MIN_STRIPS_TO_COPY = 8,
-    /* Rows that lie far apart, and are read side by side, that the caches can keep track of. */
-    MAX_STREAMS = 64,
-    /* Each further unit repeats some packing or some loads, so units are fewer than loop tasks. */
-    USUAL_UNITS = 16,
-    LARGE_UNIT_CYCLES = 1 << 20,
+    MIN_PANELS_TO_COPY = 4,
+    /* How deep a block may be, when its inner points lie far apart in an operand. */
+    STREAMED_DEPTH = 32,
+    SCATTERED_DEPTH = 256,
+    /* However much work further units repeat, a product that is worth it gets this many. */
+    MIN_UNITS = 4,
 };
 
 typedef struct {
@@ -74,21 +75,28 @@ static double epilogue_cycles(const Product *p, const Tiling *t) {
             instructions += expr_cost(p->target, expr, lanes);
     VEC_EACH (store, p->kernel->stores) {
         Block block = lanes_block(lanes, ALL_AXES(MAX_AXES), &store->access.index);
-        instructions += store_cost(p->target, t->dtype, block);
+        bool leaves_line = llabs(block.minor.stride) * p->element_bytes >= CACHE_LINE_BYTES;
+        instructions += store_cost(p->target, t->dtype, block) * (leaves_line ? 2 : 1);
     }
     return instructions / 2;
+}
+
+static int64_t step_bytes(const Product *p, const Access *access) {
+    return p->inner ? llabs(stride_of(access, p->kernel->axis_count - 1)) * p->element_bytes : 0;
+}
+
+/* Each step of a tile takes a new line of it, and not all of those fit in L1. */
+static bool is_scattered(const Product *p, const Access *access) {
+    return step_bytes(p, access) > 2 * CACHE_LINE_BYTES &&
+           step_bytes(p, access) * p->depth > p->target->l1_bytes / 2;
 }
 
 static bool should_pack_right(const Product *p, const Tiling *t) {
     if (stride_of(t->right, t->column_axis) != 1)
         return true;
-    if (t->strips < MIN_STRIPS_TO_COPY || !p->inner)
-        return false;
-    /* Rows that follow each other are as good as packed. */
-    int64_t stride = llabs(stride_of(t->right, p->kernel->axis_count - 1));
-    return t->columns < t->lanes ||
-           (stride * p->element_bytes > 4 * CACHE_LINE_BYTES &&
-            stride * p->depth * p->element_bytes > p->target->l1_bytes / 2);
+    bool is_narrow = step_bytes(p, t->right) <= 2 * t->panel_columns * p->element_bytes;
+    return t->strips >= MIN_STRIPS_TO_COPY &&
+           (t->columns < t->lanes || (is_scattered(p, t->right) && !is_narrow));
 }
 
 static void estimate(const Product *p, Tiling *t) {
@@ -106,8 +114,7 @@ static int most_rows(const CpuTarget *target, int vectors) {
     int rows = MAX_TILE_ROWS;
     while (rows * vectors + MIN(rows, vectors) + 1 + !target->has_fma > target->vector_registers)
         rows--;
-    /* Each row is a stream, and may be a place in the same cache set. */
-    return MIN(rows, 8);
+    return rows;
 }
 
 static void try_tiles(const Product *p, Tiling t, Tiling *best) {
@@ -147,59 +154,113 @@ static void try_axes(const Product *p, Tiling t, AxisRole row_role, AxisRole col
     }
 }
 
-static bool is_far_apart(const Product *p, const Access *access) {
-    return llabs(stride_of(access, p->kernel->axis_count - 1)) * p->element_bytes >
-           4 * CACHE_LINE_BYTES;
+/* Too large for the caches, and hardly reused: the product goes as fast as memory gives it. */
+static bool is_streamed(const Product *p, const Access *access, bool is_reused) {
+    return !is_reused && step_bytes(p, access) > 16 * CACHE_LINE_BYTES &&
+           step_bytes(p, access) * p->depth > 8 * p->target->l2_bytes;
+}
+
+static bool streams_left(const Product *p, const Tiling *t) {
+    return is_streamed(p, t->left, t->panels >= MIN_PANELS_TO_COPY);
+}
+
+static bool streams_right(const Product *p, const Tiling *t) {
+    return is_streamed(p, t->right, t->packs_right);
 }
 
 /* The inner points for which a strip of `left` stays in L1 while the panels pass. */
 static int64_t deepest_strip(const Product *p, const Tiling *t) {
-    int64_t depth = p->target->l1_bytes * 3 / 4 / (6 * p->element_bytes);
-    if (is_far_apart(p, t->left))
-        depth = p->target->l1_bytes / 2 / CACHE_LINE_BYTES;
-    if (is_far_apart(p, t->right) && !t->packs_right)
-        depth = MAX_STREAMS;
+    int64_t depth = p->target->l1_bytes / (8 * p->element_bytes);
+    if (streams_left(p, t) || streams_right(p, t))
+        depth = STREAMED_DEPTH;
+    else if (!t->packs_right && is_scattered(p, t->right) && t->strips < MIN_STRIPS_TO_COPY)
+        depth = SCATTERED_DEPTH / 2;
+    else if (is_scattered(p, t->left))
+        depth = SCATTERED_DEPTH;
     return MIN(depth, p->depth);
 }
 
-/* Halves the blocks along whichever side then repeats less work. */
+/* The elements of L2 that a block of `right`, or of waiting sums, may take. */
+static int64_t block_room(const Product *p) {
+    return p->target->l2_bytes / 2 / p->element_bytes;
+}
+
+static Tiling with_blocks(const Product *p, Tiling t, int64_t row_blocks, int64_t column_blocks) {
+    t.row_blocks = MIN(row_blocks, t.strips);
+    t.column_blocks = MIN(column_blocks, t.panels);
+    t.block_strips = ceil_div(t.strips, t.row_blocks);
+    t.block_columns = ceil_div(t.panels, t.column_blocks) * t.panel_columns;
+    t.units = kernel_points(p->kernel, t.batch_axes) * t.row_blocks * t.column_blocks;
+    return t;
+}
+
+/* The share of its time that a product loses to reading operands again, and to uneven units. */
+static double waste_of(const Product *p, const Tiling *t) {
+    double depth = (double)p->depth, rows = (double)(t->strips * t->tile_rows);
+    double right =
+        t->packs_right ? 1.5 * packing_cycles(p, t) : depth * (double)t->columns / t->lanes / 4;
+    double left =
+        is_scattered(p, t->left) ? 3 * depth * (double)t->strips : depth * rows / t->lanes / 2;
+    double each_row_block = right + (streams_left(p, t) ? STREAM_START * depth : 0);
+    double each_column_block = left + rows * ROW_START * p->kernel->stores.count +
+                               (streams_right(p, t) ? STREAM_START * depth : 0);
+    double repeated =
+        each_row_block * (double)t->row_blocks + each_column_block * (double)t->column_blocks;
+    double largest = (double)(t->block_strips * MIN(t->block_columns, t->columns));
+    double unevenness =
+        largest * (double)(t->row_blocks * t->column_blocks) / (double)(t->strips * t->columns);
+    return repeated * (double)kernel_points(p->kernel, t->batch_axes) / t->cycles +
+           (unevenness - 1) / (double)t->units;
+}
+
+/* Blocks are halved until they fit the cache, and then for more cores while that costs little. */
 static void cut_into_units(const Product *p, Tiling *t) {
-    int64_t room = p->target->l2_bytes / 2 / p->element_bytes;
-    int64_t widest = MIN(MAX_BLOCK_COLUMNS, room / MIN(deepest_strip(p, t), MAX_BLOCK_COLUMNS));
-    int64_t batches = kernel_points(p->kernel, t->batch_axes), worth = tasks_worth(t->cycles);
-    int64_t wanted =
-        MIN(worth, MAX(USUAL_UNITS, power_of_two_above((int64_t)t->cycles / LARGE_UNIT_CYCLES)));
-    double row_cut =
-        t->packs_right ? packing_cycles(p, t) : 0.5 * (double)(p->depth * t->columns) / t->lanes;
-    double column_cut = (double)(t->strips * t->tile_rows * p->depth) / t->lanes;
-    t->row_blocks = t->column_blocks = 1;
-    for (;;) {
-        t->block_strips = ceil_div(t->strips, t->row_blocks);
-        t->block_columns = ceil_div(t->panels, t->column_blocks) * t->panel_columns;
-        t->units = batches * t->row_blocks * t->column_blocks;
-        bool can_cut_rows = t->row_blocks < t->strips,
-             can_cut_columns = t->column_blocks < t->panels;
-        bool keeps_sums = deepest_strip(p, t) < p->depth;
-        bool cuts_columns = t->block_columns > widest && can_cut_columns;
-        if (!cuts_columns && !(keeps_sums && can_cut_rows &&
-                               t->block_strips * t->tile_rows * t->block_columns > room)) {
-            if (t->units >= wanted || !(can_cut_rows || can_cut_columns))
-                break;
-            cuts_columns =
-                !can_cut_rows || (can_cut_columns && column_cut * (double)t->column_blocks <
-                                                         row_cut * (double)t->row_blocks);
-        }
-        if (cuts_columns)
-            t->column_blocks = MIN(t->panels, 2 * t->column_blocks);
-        else
-            t->row_blocks = MIN(t->strips, 2 * t->row_blocks);
+    int64_t depth = deepest_strip(p, t), worth = tasks_worth(t->cycles);
+    int64_t widest = MIN(MAX_BLOCK_COLUMNS, block_room(p) / MIN(depth, SCATTERED_DEPTH));
+    *t = with_blocks(p, *t, 1, 1);
+    while (t->block_columns > MAX(widest, t->panel_columns))
+        *t = with_blocks(p, *t, 1, 2 * t->column_blocks);
+    while (depth < p->depth && t->block_strips > 1 &&
+           t->block_strips * t->tile_rows * t->block_columns > 2 * block_room(p))
+        *t = with_blocks(p, *t, 2 * t->row_blocks, t->column_blocks);
+    while (t->units < worth) {
+        Tiling lower = with_blocks(p, *t, 2 * t->row_blocks, t->column_blocks);
+        Tiling narrower = with_blocks(p, *t, t->row_blocks, 2 * t->column_blocks);
+        bool goes_lower = narrower.units == t->units ||
+                          (lower.units > t->units && waste_of(p, &lower) <= waste_of(p, &narrower));
+        const Tiling *next = goes_lower ? &lower : &narrower;
+        double allowed = t->units < MIN_UNITS ? INFINITY : 0.08 / (double)t->units + 0.002;
+        if (next->units == t->units || waste_of(p, next) - waste_of(p, t) > allowed)
+            break;
+        *t = *next;
     }
     t->task_count = MIN(t->units, worth);
 }
 
+/* A streamed operand is fetched a whole block ahead; another scattered one, two lines to the side.
+ */
+static int64_t bytes_ahead(const Product *p, const Tiling *t, const Access *access, bool streams) {
+    if (streams)
+        return t->depth_chunk * stride_of(access, t->depth_axis) * p->element_bytes;
+    bool is_far = step_bytes(p, access) > 4 * CACHE_LINE_BYTES &&
+                  step_bytes(p, access) * p->depth > p->target->l2_bytes / 2;
+    return is_far ? 2 * CACHE_LINE_BYTES : 0;
+}
+
+static void plan_operands(const Product *p, Tiling *t) {
+    t->packing_lanes = packing_lanes(p, t);
+    if (stride_of(t->left, t->row_axis) == 1) {
+        t->packs_left = is_scattered(p, t->left) && t->depth_block > 2 * STREAMED_DEPTH &&
+                        t->panels / t->column_blocks >= MIN_PANELS_TO_COPY;
+        t->left_ahead = bytes_ahead(p, t, t->left, streams_left(p, t));
+    }
+    if (!t->packs_right)
+        t->right_ahead = bytes_ahead(p, t, t->right, streams_right(p, t));
+}
+
 static void cut_depth(const Product *p, Tiling *t) {
     const Kernel *kernel = p->kernel;
-    int64_t room = p->target->l2_bytes / 2 / p->element_bytes / t->block_columns;
+    int64_t room = block_room(p) / t->block_columns;
     int64_t limit = MAX(1, MIN(deepest_strip(p, t), room)), below = 1;
     t->depth_chunk = t->depth_block = t->depth_blocks = 1;
     t->depth_axis = kernel->axis_count;
@@ -241,7 +302,7 @@ bool choose_tiling(const CpuTarget *target, const Kernel *kernel, Tiling *tiling
         return false;
     cut_into_units(&p, tiling);
     cut_depth(&p, tiling);
-    tiling->packing_lanes = packing_lanes(&p, tiling);
+    plan_operands(&p, tiling);
     tiling->direct_store = direct_store(kernel, tiling);
     return true;
 }

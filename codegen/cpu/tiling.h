@@ -24,7 +24,9 @@ typedef struct {
     int depth_axis; /* `axis_count` if there is no inner axis */
     int64_t depth_chunk, depth_block, depth_blocks;
 
+    bool packs_left; /* a strip at a time, by the tile of the first panel */
     bool packs_right;
+    int64_t left_ahead, right_ahead; /* bytes at which tiles prefetch, or 0 */
     Lanes packing_lanes;
     const Store *direct_store; /* the whole epilogue, if tiles can write its place themselves */
 
