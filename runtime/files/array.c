@@ -210,8 +210,10 @@ bool mlrt_array_read(const MlrtArray *array, int64_t first, int64_t count, int64
 }
 
 bool mlrt_array_check(const MlrtArray *array, int64_t dtype, MlrtError *error) {
+    if (!check_kind(array, dtype, error))
+        return false;
     if (!mlrt_is_integer(dtype) || array->tensor.dtype == dtype)
-        return check_kind(array, dtype, error);
+        return true;
     int64_t count = mlrt_element_count(&array->tensor);
     Block unused;
     for (int64_t first = 0; first < count; first += BLOCK)
