@@ -129,7 +129,9 @@ static void share_weights(MlrtEngine *engine, const MlrtEngine *original) {
 
 static bool start(MlrtEngine *engine, const MlrtEngine *original) {
     const MlrtModel *model = engine->model;
-    if (model->gpu && !(engine->frame.gpu = model->gpu->open(model, engine->error)))
+    if (model->gpu)
+        engine->frame.gpu = model->gpu->open(model, engine->error);
+    if (engine->error->failed)
         return false;
     if (original)
         share_weights(engine, original);

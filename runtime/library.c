@@ -66,9 +66,11 @@ int mlrt_create(MlrtHandle **result, const MlrtOptions *options, const MlrtModel
                              .seed = HAS_OPTION(options, seed) ? options->seed : 0,
                              .infers = true,
                              .trains = model->train.driver != NULL};
-    if (!result || !(*result = new_handle(model, settings.seed, model->sizes->values)))
+    if (!result)
         return 1;
-    MlrtHandle *handle = *result;
+    MlrtHandle *handle = *result = new_handle(model, settings.seed, model->sizes->values);
+    if (!handle)
+        return 1;
     if (options && options->size < sizeof options->size)
         mlrt_fail(&handle->error, "the options' `size` must be sizeof(mlower_options)");
     else if (settings.threads < 0 || settings.threads > MLRT_MAX_THREADS)
@@ -85,7 +87,8 @@ int mlrt_clone(MlrtHandle **copy, const MlrtHandle *original) {
     if (!copy)
         return 1;
     if (!original || !original->engine) {
-        if ((*copy = calloc(1, sizeof **copy)))
+        *copy = calloc(1, sizeof **copy);
+        if (*copy)
             mlrt_fail(&(*copy)->error, "cannot clone a model that was not created");
         return 1;
     }

@@ -18,8 +18,8 @@ typedef struct {
 typedef struct MlrtHandle MlrtHandle;
 
 /* Both give a handle even when they fail, to ask for the message and to destroy. */
-int mlrt_create(MlrtHandle **handle, const MlrtOptions *options, const MlrtModel *model);
-int mlrt_clone(MlrtHandle **copy, const MlrtHandle *handle);
+int mlrt_create(MlrtHandle **result, const MlrtOptions *options, const MlrtModel *model);
+int mlrt_clone(MlrtHandle **copy, const MlrtHandle *original);
 
 /* `inputs` has forward's arguments, and `outputs` a place for each result, or NULL to skip it. */
 int mlrt_infer(MlrtHandle *handle, const void *const *inputs, void *const *outputs);

@@ -115,10 +115,11 @@ static bool set_option(MlrtArguments *arguments, const Option *option, const cha
         return true;
     case LIST: {
         MlrtStrings *list = member;
-        if (!list->items && !(list->items = mlrt_allocate(arena, argc, sizeof *list->items)))
-            return false;
-        list->items[list->count++] = text;
-        return true;
+        if (!list->items)
+            list->items = mlrt_allocate(arena, argc, sizeof *list->items);
+        if (list->items)
+            list->items[list->count++] = text;
+        return list->items != NULL;
     }
     case COUNT:
         if (!parse_whole(text, &whole) || whole < (uint64_t)option->least ||

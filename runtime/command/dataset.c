@@ -128,7 +128,8 @@ static bool prepare_column(MlrtDataset *dataset, int64_t input) {
     for (int64_t i = 0; i < dataset->entry_count; i++)
         batch_bytes =
             MAX(batch_bytes, mlrt_tensor_bytes(&dataset->entries[i]->inputs[input].tensor));
-    if (!column->is_constant && !(column->buffer = mlrt_allocate_pages(arena, batch_bytes)))
+    column->buffer = mlrt_allocate_pages(arena, column->is_constant ? 0 : batch_bytes);
+    if (!column->buffer)
         return false;
     if (mlrt_array_is_native(array, dtype)) {
         column->dense = array->data;

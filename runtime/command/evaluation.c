@@ -41,10 +41,8 @@ static bool evaluate(MlrtEvaluation *evaluation) {
     MlrtEngine *engine = dataset->command->engine;
     memset(evaluation->means, 0, dataset->entry->output_count * sizeof(double));
     MlrtBatch batch = {0}, done = {0};
-    bool is_whole = true;
-    for (engine->control.batch = 0; mlrt_next_batch(dataset, &batch); engine->control.batch++) {
-        if (!(is_whole = !mlrt_interruption()))
-            break;
+    for (int64_t number = 0; !mlrt_interruption() && mlrt_next_batch(dataset, &batch); number++) {
+        engine->control.batch = number;
         const void *const *inputs = mlrt_batch_inputs(dataset, &batch);
         if (!inputs)
             return false;
@@ -55,9 +53,11 @@ static bool evaluate(MlrtEvaluation *evaluation) {
     while (mlrt_has_pending(engine))
         if (!collect(evaluation, &done))
             return false;
-    for (int64_t i = 0; is_whole && i < dataset->entry->output_count; i++)
+    if (mlrt_interruption())
+        return false;
+    for (int64_t i = 0; i < dataset->entry->output_count; i++)
         evaluation->means[i] /= (double)(done.first_row + done.rows);
-    return is_whole;
+    return true;
 }
 
 /* The regions that evaluation may change, of each device, one after the other. */

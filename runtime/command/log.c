@@ -49,7 +49,8 @@ bool mlrt_open_log(MlrtLog *log, MlrtArena *arena, const char *path, int64_t kep
     if (!path)
         return true;
     char *buffer = mlrt_allocate(arena, BUFFER_BYTES, 1);
-    if (!buffer || !(log->file = fopen(path, "ae")))
+    log->file = buffer ? fopen(path, "ae") : NULL;
+    if (!log->file)
         return fail_to_write(log);
     setvbuf(log->file, buffer, _IOFBF, BUFFER_BYTES);
     return cut_back(log, kept_steps);

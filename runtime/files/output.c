@@ -55,7 +55,8 @@ bool mlrt_output_open(MlrtOutputFile *file, const char *path, MlrtError *error) 
     if (S_ISCHR(old.st_mode)) {
         file->is_device = true;
         file->descriptor = open(path, O_WRONLY | O_CLOEXEC | O_NOCTTY);
-        return file->descriptor >= 0 || fail_because(file, errno);
+        return (file->descriptor >= 0 && lseek(file->descriptor, 0, SEEK_SET) == 0) ||
+               fail_because(file, errno);
     }
     if (!S_ISREG(old.st_mode))
         return mlrt_fail(error, "cannot write %s: it is %s, not a file", path,

@@ -79,10 +79,11 @@ const char *mlrt_scan_string(MlrtScanner *scanner) {
     if (!mlrt_scan_word(scanner, "\"") && !mlrt_scan_word(scanner, "'"))
         return NULL;
     const char *at = scanner->at, *end = at;
-    for (; end < scanner->end && *end != at[-1]; end++)
-        if (!*end || (*end == '\\' && ++end == scanner->end))
-            return NULL;
-    char *string = end < scanner->end ? mlrt_allocate(scanner->arena, end - at + 1, 1) : NULL;
+    while (end < scanner->end && *end && *end != at[-1])
+        end += *end == '\\' && end + 1 < scanner->end ? 2 : 1;
+    if (end == scanner->end || !*end)
+        return NULL;
+    char *string = mlrt_allocate(scanner->arena, end - at + 1, 1);
     if (!string)
         return NULL;
     for (char *out = string; at < end;) {
