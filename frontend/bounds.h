@@ -6,7 +6,9 @@
 enum {
     MAX_FILE_BYTES = 64 << 20,
     MAX_JSON_VALUES = 2000000,
-    MAX_NESTING = 100,    /* of JSON, brackets, blocks, lists, modules and calls, each */
+    MAX_NAME_BYTES = 1000,
+    MAX_NESTING = 100,    /* of JSON, brackets, blocks, lists, modules and consts, each */
+    MAX_DEPTH = 2000,     /* of the expressions under evaluation, through all calls */
     MAX_LAYERS = 100000,  /* after `repeat` */
     MAX_SIZES = 64,       /* combinations of `sizes` */
     MAX_ITEMS = 4000000,  /* of a list, a tuple or a string */
@@ -17,4 +19,4 @@ enum {
     MAX_REPORTED_ERRORS = 20,
 };
 
-#define MAX_TENSOR_BYTES ((int64_t)1 << 40)
+#define MAX_TENSOR_ELEMENTS ((int64_t)1 << 38)

@@ -41,7 +41,7 @@
  *     ints, floats      one or a sequence, always passed as a tuple. `*size: ints` takes
  *                       `f(2, 3)`, `f((2, 3))` and `f(size=(2, 3))`
  *     str, 'word'       words are checked, and a layer's JSON may give them without inner quotes
- *     dtype, device, None
+ *     dtype, device, function (a layer too), None
  *
  * In .torch files there is also:
  *
@@ -102,6 +102,10 @@ typedef enum {
     POINTWISE = 1 << 16,     /* that of the tensor arguments */
     CHANNELS_LAST = 1 << 17, /* channels last if the first argument is */
     OWN_ORDER = 1 << 18,     /* as the body left it */
+
+    MODULE = 1 << 19, /* a method of modules */
+    REFUSED =
+        1 << 20, /* the row only says why it cannot be: it gets no arguments, and is not listed */
 } Forms;
 
 typedef struct {

@@ -16,7 +16,7 @@ struct Tensor {
     };
     ScalarType dtype;
     struct Storage *storage;
-    const Origin *cut; /* where it was detached, or NULL */
+    struct Reading *last_read;
 };
 
 /* Contiguous, in a storage of its own. */
@@ -63,11 +63,14 @@ ScalarType floating_type(ScalarType type);
 /* `torch.can_cast`. */
 bool can_cast(ScalarType from, ScalarType to);
 
+bool broadcasts_to(Shape from, Shape to);
 /* These fail with `shape-mismatch`. */
 Shape broadcast_shapes(Tracer *t, Shape a, Shape b);
 Shape result_shape(Tracer *t, int count, const Object *operands);
 /* The operand, converted and broadcast; pairs for a complex `dtype`. */
 Value *read_operand(Tracer *t, Object operand, ScalarType dtype, Shape shape);
+/* A number as an element of this type; of a complex number, the real part. */
+Scalar number_scalar(Tracer *t, Object number, ScalarType dtype);
 
 /* Fails if a tensor may not be this large. Call it before building on a shape that you work out. */
 void check_shape(Tracer *t, Shape shape);

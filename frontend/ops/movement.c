@@ -60,7 +60,7 @@ static Object pad_with_constant(Tracer *t) {
     for (int i = 0; i < amounts->count; i++) {
         int axis = padded.rank - 1 - i / 2;
         sides[i % 2][axis] =
-            MAX(-MAX_TENSOR_BYTES, MIN(amounts->items[i].integer, MAX_TENSOR_BYTES));
+            MAX(-MAX_TENSOR_ELEMENTS, MIN(amounts->items[i].integer, MAX_TENSOR_ELEMENTS));
         padded.dims[axis] += sides[i % 2][axis];
     }
     for (int axis = 0; axis < padded.rank; axis++)

@@ -1,0 +1,53 @@
+/* What lies under a tensor: for the evaluator, and not for operations. */
+#pragma once
+
+#include "frontend/tensor.h"
+
+/* The memory that aliases share. */
+typedef struct Buffer {
+    Value *latest;
+    const Function *function; /* that its values are in */
+    int64_t number;           /* in order of creation */
+    const struct Stored *stored;
+    bool is_empty; /* as `torch.empty` left it */
+    bool is_declared;
+    GlobalKind declared_kind; /* by `nn.Parameter` or `nn.Buffer` */
+
+    /*
+     * `x.to(device)` is x itself or a copy, depending on devices that are not known yet. So after a
+     * write to one of the buffers in such a family, the others cannot be read.
+     */
+    struct Family *family; /* or NULL */
+    int64_t family_writes; /* how many of them this buffer has seen */
+} Buffer;
+
+/* A buffer with one history of gradients. `detach` makes another over the same buffer. */
+typedef struct Storage {
+    Buffer *buffer;
+    Value *value;
+    const Value *seen; /* `buffer->latest` when `value` was last brought up to date */
+} Storage;
+
+/* The contents, with their history even under `no_grad`. */
+Value *tensor_peek(Tracer *t, const Tensor *x);
+Tensor *tensor_detach(Tracer *t, const Tensor *x);
+/* A contiguous tensor with the same contents, in a buffer of its own. */
+Tensor *tensor_copy(Tracer *t, const Tensor *x);
+/* Notes that PyTorch's `copy` may be an alias of `x`. */
+void tensor_link(Tracer *t, Tensor *copy, const Tensor *x);
+_Noreturn void reject_parameter_write(Tracer *t, const struct Stored *parameter);
+/* A parameter or buffer, as the entry point finds it. */
+Tensor *tensor_load(Tracer *t, const struct Stored *stored);
+/* The shape of a value that holds a tensor of this shape and type. */
+Shape stored_shape(Shape shape, ScalarType dtype);
+
+/* Memory order; `order` lists the axes from the outermost to the innermost. */
+
+/* A copy of `x` that is laid out in this order; `x` itself if it is already. */
+Tensor *tensor_arrange(Tracer *t, Tensor *x, const int *order);
+/* The order that PyTorch gives an elementwise result of these operands. */
+void pointwise_order(Shape shape, int count, const Object *operands, int *order);
+/* `result`, laid out as an elementwise function of `x` would be. */
+Tensor *tensor_arrange_like(Tracer *t, Tensor *result, Tensor *x);
+void channels_last_order(int rank, int *order);
+bool tensor_has_order(const Tensor *x, const int *order);
