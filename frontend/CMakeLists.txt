@@ -1,5 +1,3 @@
-find_path(CJSON_INCLUDE_DIR cjson/cJSON.h REQUIRED)
-
 file(GLOB sources CONFIGURE_DEPENDS *.c ops/*.c)
 file(GLOB texts CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.txt ops/*.torch layers/*.torch)
 list(REMOVE_ITEM texts CMakeLists.txt)
@@ -14,5 +12,5 @@ add_custom_command(
   VERBATIM)
 
 add_library(mlower_frontend STATIC ${sources} ${embedded})
-target_include_directories(mlower_frontend SYSTEM PRIVATE ${CJSON_INCLUDE_DIR})
+target_include_directories(mlower_frontend SYSTEM PRIVATE ${MLOWER_CJSON_HEADERS})
 target_link_libraries(mlower_frontend PUBLIC mlower_ir PRIVATE cjson)

@@ -9,6 +9,5 @@ foreach(source IN LISTS sources)
   else()
     add_library(fuzz_${name} OBJECT ${source})
   endif()
-  target_link_libraries(fuzz_${name} PRIVATE
-    $<TARGET_NAME_IF_EXISTS:mlower_frontend> mlower_ir mlower_runtime)
+  target_link_libraries(fuzz_${name} PRIVATE mlower_frontend mlower_ir mlower_runtime)
 endforeach()
