@@ -158,7 +158,7 @@ def test_no_driver(digits):
 @pytest.mark.parametrize(
     "call",
     [
-        "cuInit",
+        "cuDeviceGetCount",
         "cuDevicePrimaryCtxRetain",
         "cuStreamCreate",
         "cuEventCreate",

@@ -22,8 +22,22 @@ static bool has_products(const MlrtModel *model) {
     return false;
 }
 
+/* A driver runs the cubins of its whole major version. */
+static bool check_driver_version(MlrtGpu *gpu) {
+    int driver = gpu->driver.version;
+    int64_t compiler = gpu->model->gpu_image_count ? gpu->model->gpu_images[0].cuda_version : 0;
+    if (mlrt_cuda_major(driver) >= mlrt_cuda_major(compiler))
+        return true;
+    return mlrt_fail(gpu->error,
+                     "the NVIDIA driver is too old: it runs CUDA %d.%d, and the model was built "
+                     "with CUDA %d.%d\n"
+                     "help: update the driver, or build with the NVRTC of CUDA %d",
+                     mlrt_cuda_major(driver), mlrt_cuda_minor(driver), mlrt_cuda_major(compiler),
+                     mlrt_cuda_minor(compiler), mlrt_cuda_major(driver));
+}
+
 static bool load_libraries(MlrtGpu *gpu) {
-    if (!mlrt_load_cuda_driver(&gpu->driver, gpu->error))
+    if (!mlrt_load_cuda_driver(&gpu->driver, gpu->error) || !check_driver_version(gpu))
         return false;
     int count = gpu->driver.gpu_count;
     int64_t absent = next_gpu(gpu, count);

@@ -25,20 +25,11 @@ static const MlrtGpuImage *choose_image(const MlrtModel *model, int architecture
     return cubin ? cubin : ptx;
 }
 
-/* A driver runs the cubins of its whole major version, but no PTX that is newer than itself. */
+/* A driver cannot compile PTX that is newer than itself. */
 static bool check_image(MlrtGpu *gpu, const MlrtGpuImage *image) {
     const MlrtQueue *queue = gpu->current;
-    int architecture = queue->facts.architecture, driver = gpu->driver.version;
-    int64_t compiler = gpu->model->gpu_images[0].cuda_version;
-    if (mlrt_cuda_major(driver) < mlrt_cuda_major(compiler))
-        return mlrt_fail(gpu->error,
-                         "the NVIDIA driver is too old: it runs CUDA %d.%d, and the model was "
-                         "built with CUDA %d.%d\n"
-                         "help: update the driver, or build with the NVRTC of CUDA %d",
-                         mlrt_cuda_major(driver), mlrt_cuda_minor(driver),
-                         mlrt_cuda_major(compiler), mlrt_cuda_minor(compiler),
-                         mlrt_cuda_major(driver));
-    if (image && (!image->is_ptx || driver >= compiler))
+    int architecture = queue->facts.architecture;
+    if (image && (!image->is_ptx || gpu->driver.version >= image->cuda_version))
         return true;
     return mlrt_fail(gpu->error,
                      "the model was not built for cuda:%d (%s, sm_%d)%s\n"
