@@ -172,16 +172,14 @@ static Object type_as(Tracer *t) {
 /* `torch.FloatTensor(x)`, from a tensor, from data, or from sizes. */
 static Object old_constructor(Tracer *t) {
     const Sequence *data = sequence_arg(t, "data");
-    const char *spelling = t->at.subject;
     Object first = data->count ? data->items[0] : new_list(t, 0, NULL);
     bool is_size = is_integer(first) || (is_sequence(first) && first.sequence->is_size);
     if (!is_size && data->count > 1)
         fail(t, CODE_BAD_ARGUMENT, "takes sizes, or one list or tensor");
     if (is_size)
-        first = TENSOR(
-            tensor_cast(t, invoke(t, "torch.empty", data->count, data->items).tensor, row_data(t)));
-    Tensor *x = is_tensor(first) ? first.tensor : tensor_from_data(t, first, row_data(t));
-    return TENSOR(convert(t, x, row_data(t), STRING("cpu"), spelling));
+        first = invoke(t, "torch.empty", data->count, data->items);
+    Tensor *x = is_tensor(first) ? tensor_cast(t, first.tensor, row_data(t)) : tensor_from_data(t, first, row_data(t));
+    return TENSOR(convert(t, x, x->dtype, STRING("cpu"), t->at.subject));
 }
 
 static Object type(Tracer *t) {

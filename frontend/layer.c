@@ -105,7 +105,7 @@ static void make_part(Tracer *t, void *pointer) {
     if (!*json->key || strchr(json->key, '.') || !strcmp(json->key, "training"))
         reject_at(t, json->key_span, CODE_BAD_VALUE, NULL, "`%s` cannot be the name of %s",
                   json->key, part->is_layer ? "a layer" : "a tensor");
-    if (member->variable.state != UNSET && !member->is_argument)
+    if (member->variable.state != UNSET)
         reject_at(t, json->key_span, CODE_DUPLICATE_KEY, NULL, "`%s` has two things called `%s`",
                   part->module->type, json->key);
     if (part->is_layer) {
@@ -149,11 +149,8 @@ static Module *make_own_module(Tracer *t, Site site, ModuleType *type) {
     module->is_broken = type->is_broken;
     t->at.settings = NULL;
     module->scope = site.scope = bind_module_args(t, &site, definition);
-    VEC_EACH (name, module->scope->names) {
-        Member *member = module_member(t, module, *name);
-        member->variable = *scope_find(module->scope, *name);
-        member->is_argument = true;
-    }
+    VEC_EACH(name, module->scope->names)
+        add_argument(t, module, *name, *scope_find(module->scope, *name));
     int failures = t->failure_count;
     make_parts(t, (Part){site, module, GLOBAL_PARAMETER, false}, definition, "parameters");
     make_parts(t, (Part){site, module, GLOBAL_BUFFER, false}, definition, "buffers");
@@ -275,16 +272,16 @@ static const Json *layer_type(Tracer *t, const Json *layer) {
 
 static Module *make_single(Tracer *t, Site site) {
     const Json *type = layer_type(t, site.json), *dtype = json_get(site.json, "dtype");
-    if (++site.depth > MAX_NESTING)
+    ModuleType *own = table_get(&site.model->description->module_types, type->string);
+    if (own && ++site.depth > MAX_NESTING)
         reject_at(t, json_span(type), CODE_LIMIT, "a module that holds itself never ends",
-                  "`%s` is inside more than %d modules", clipped(t, type->string), MAX_NESTING);
+                  "`%s` is inside more than %d modules and lists", type->string, MAX_NESTING);
     if (++t->layer_count > MAX_LAYERS)
         reject_at(t, json_span(type), CODE_LIMIT, NULL, "the model has more than %d layers",
                   MAX_LAYERS);
     Position before = t->at;
     read_settings(t, &site);
     t->at.settings = &site.settings;
-    ModuleType *own = table_get(&site.model->description->module_types, type->string);
     const Object *built_in = library_find(t, "nn", type->string);
     Module *module;
     if (own)
@@ -349,9 +346,7 @@ static Module *make_layer(Tracer *t, Site site) {
         append_repeated(t, site, list);
         return list;
     }
-    if (++site.depth > MAX_NESTING)
-        reject_at(t, json->span, CODE_LIMIT, "a module that holds itself never ends",
-                  "this list is inside more than %d modules", MAX_NESTING);
+    site.depth++;
     bool is_whole = true;
     JSON_EACH (item, json) {
         site.json = item;

@@ -31,13 +31,19 @@ Module *new_module_list(Tracer *t, bool is_sequential) {
 
 Member *module_member(Tracer *t, Module *module, const char *name) {
     Member *member = table_get(&module->member_table, name);
-    if (!member) {
+    if (!member || member->is_argument) {
         member = NEW(t->arena, Member);
         member->name = name;
         table_set(&module->member_table, name, member);
         VEC_PUSH(t->arena, module->members, member);
     }
     return member;
+}
+
+void add_argument(Tracer *t, Module *module, const char *name, Variable value) {
+    Member *member = module_member(t, module, name);
+    member->variable = value;
+    member->is_argument = true;
 }
 
 void module_append(Tracer *t, Module *list, Object layer) {
@@ -182,11 +188,8 @@ Module *construct(Tracer *t, const Class *class, Arguments arguments) {
     mark_origin(t);
     push_frame(t, &frame);
     bind_arguments(t, with_receiver(t, MODULE_OBJECT(module), arguments));
-    for (int i = 1; i < frame.body->parameters.count; i++) {
-        Member *member = module_member(t, module, frame.body->parameters.items[i].name);
-        member->variable = (Variable){SET, arg_at(t, i)};
-        member->is_argument = true;
-    }
+    for (int i = 1; i < frame.body->parameters.count; i++)
+        add_argument(t, module, frame.body->parameters.items[i].name, (Variable){SET, arg_at(t, i)});
     module->is_under_construction = true;
     run_frame(t);
     module->is_under_construction = false;

@@ -78,8 +78,9 @@ static inline bool is_trainable(const Stored *stored) {
 
 Module *new_module(Tracer *t, const char *type);
 Module *new_module_list(Tracer *t, bool is_sequential);
-/* Finds the member of this name, or adds an unset one. */
+/* Finds the member of this name, or adds an unset one. That takes the name from an argument. */
 Member *module_member(Tracer *t, Module *module, const char *name);
+void add_argument(Tracer *t, Module *module, const char *name, Variable value);
 void module_append(Tracer *t, Module *list, Object layer);
 /* Makes the member a parameter, a buffer or state, under the current settings. */
 void make_stored(Tracer *t, Member *member, GlobalKind kind, const Tensor *first);
