@@ -12,8 +12,8 @@ pytestmark = pytest.mark.numeric
 
 def without_dropout(name, **consts):
     doc = load(MODELS / f"{name}.json", **consts)
-    if "dropout" in doc["consts"]:
-        doc["consts"]["dropout"] = 0
+    for source_of_chance in {"dropout", "noise"} & set(doc["consts"]):
+        doc["consts"][source_of_chance] = 0
     return doc
 
 
