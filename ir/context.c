@@ -61,11 +61,12 @@ void context_abandon(Context *ctx) {
     exit(1);
 }
 
-/* Diagnostics that have no place differ by their words. */
+/* Diagnostics that have no place differ by their words, as do the copies in and out of a call. */
 static bool is_repeated(Context *ctx, const Diagnostic *diagnostic) {
     Span span = diagnostic->span;
+    const char *words = !span.line || diagnostic->code == CODE_TRANSFER ? diagnostic->message : "";
     const char *key = arena_printf(ctx->arena, "%d:%d:%d:%d:%s", diagnostic->code, span.line,
-                                   span.column, span.length, span.line ? "" : diagnostic->message);
+                                   span.column, span.length, words);
     bool seen = table_get(&ctx->reported, key);
     table_set(&ctx->reported, key, ctx);
     return seen;

@@ -1,5 +1,6 @@
 /* Placement in words: conflicts as two chains and an edit, inserted copies, and reasons. */
 #include <ctype.h>
+#include <fnmatch.h>
 #include <string.h>
 
 #include "passes/placement.h"
@@ -10,7 +11,7 @@ static bool same_span(Span a, Span b) {
 
 static bool lies_within(Span inner, Span outer) {
     return inner.line == outer.line && inner.column >= outer.column &&
-           inner.column + inner.length <= outer.column + outer.length && !same_span(inner, outer);
+           inner.column + inner.length <= outer.column + outer.length;
 }
 
 /* `q`, for `blocks.0.forward.q`. */
@@ -36,19 +37,24 @@ static const char *own_name(const Placement *p, const Value *value) {
     return site_of(p, value)->names ? variable_name(site_of(p, value)->names) : NULL;
 }
 
-/* How a message calls an operand of `user`: the operation's own first steps are looked through. */
-static const char *describe(const Placement *p, const Value *value, const Value *user) {
+/* A value's name, or else its expression. */
+static const char *quoted(const Placement *p, const Value *value) {
     enum { LONGEST_QUOTE = 40 };
-    while (!own_name(p, value) && site_of(p, value)->cause &&
-           (value->op == OP_VIEW || same_span(value->origin->span, user->origin->span)))
-        value = site_of(p, value)->cause;
     const char *name = own_name(p, value);
     Span span = value->origin->span;
-    if (!name && span.length > 0 && span.length <= LONGEST_QUOTE)
+    if (!name && span.length <= LONGEST_QUOTE)
         name = source_text(p->ctx, span);
     if (name && *name)
         return arena_printf(p->ctx->arena, "`%s`", name);
     return arena_printf(p->ctx->arena, "the value from line %d", span.line);
+}
+
+/* How a message calls an operand of `user`: the operation's own first steps are looked through. */
+static const char *describe(const Placement *p, const Value *value, const Value *user) {
+    while (!own_name(p, value) && site_of(p, value)->cause &&
+           (value->op == OP_VIEW || same_span(value->origin->span, user->origin->span)))
+        value = site_of(p, value)->cause;
+    return quoted(p, value);
 }
 
 /* The text that gave a root its device. */
@@ -77,12 +83,10 @@ Conflict conflict_between(const Placement *p, const Value *user, const Value *fi
     };
 }
 
-/* A sentence on why a root has its device. */
-static const char *root_reason(const Placement *p, const Value *root) {
+/* A sentence on why an input or a global has its device. */
+static const char *declared_reason(const Placement *p, const Value *root) {
     Arena *arena = p->ctx->arena;
     const char *device = device_name(site_of(p, root)->device);
-    if (root->op == OP_PLACE)
-        return arena_printf(arena, "`%s` pins it to %s", root->attr.pin.spelling, device);
     if (root->op == OP_INPUT)
         return arena_printf(arena, "the input `%s` is pinned to %s",
                             p->function->inputs.items[root->attr.port].name, device);
@@ -93,42 +97,48 @@ static const char *root_reason(const Placement *p, const Value *root) {
     return arena_printf(arena, "`%s` lives on the home device, %s", global->name, device);
 }
 
-/* The variables between an operand and its root, a line each; a long chain keeps its two ends. */
+/* The named values from an operand back to its root, at most one for each line. */
+static Values named_steps(const Placement *p, const Value *operand) {
+    Table lines = {.arena = p->ctx->arena};
+    Values steps = {0};
+    for (const Value *value = operand; value; value = site_of(p, value)->cause) {
+        if (!site_of(p, value)->names || is_global(value) || value->op == OP_INPUT)
+            continue;
+        void **seen = table_slot(&lines, &value->origin->span.line, sizeof(int));
+        if (!*seen)
+            VEC_PUSH(p->ctx->arena, steps, p->function->values.items[value->id]);
+        *seen = &lines;
+    }
+    return steps;
+}
+
+/* A note for each variable between an operand and its root; a long chain keeps its two ends. */
 static void add_chain(const Conflict *c, Diagnostic *d, const Value *operand) {
     enum { STEPS_AT_EACH_END = 2 };
     const Placement *p = c->placement;
-    const Value *root = site_of(p, operand)->root;
-    Table lines = {.arena = p->ctx->arena};
-    VEC(const Value *) steps = {0};
-    for (const Value *value = operand; value != root; value = site_of(p, value)->cause) {
-        int line = value->origin->span.line;
-        if (!site_of(p, value)->names || line == root_span(p, root).line)
-            continue;
-        void **seen = table_slot(&lines, &line, sizeof line);
-        if (!*seen)
-            VEC_PUSH(p->ctx->arena, steps, value);
-        *seen = d;
-    }
-    const char *subject = describe(p, operand, c->user);
+    const Value *root = site_of(p, operand)->root, *pinned = root;
     const char *device = device_name(site_of(p, operand)->device);
+    Values steps = named_steps(p, operand);
+    if (root->op == OP_PLACE && steps.count &&
+        VEC_LAST(steps)->origin->span.line == root->origin->span.line)
+        pinned = steps.items[--steps.count];
     for (int i = 0; i < steps.count; i++) {
         if (i >= STEPS_AT_EACH_END && i < steps.count - STEPS_AT_EACH_END)
             continue;
-        const Value *step = steps.items[i];
-        const Value *source = i + 1 < steps.count ? steps.items[i + 1] : root;
-        const char *name = own_name(p, source);
-        add_note(p->ctx, d, step->origin->span, "`%s` gets %s from %s%s%s here", own_name(p, step),
-                 device, name ? "`" : "", name ? name : "a pinned value", name ? "`" : "");
+        const Value *step = steps.items[i],
+                    *source = i + 1 < steps.count ? steps.items[i + 1] : pinned;
+        add_note(p->ctx, d, step->origin->span, "`%s` gets %s from %s here", own_name(p, step),
+                 device, quoted(p, source));
     }
-    if (root->op == OP_PLACE && steps.count == 0)
-        add_note(p->ctx, d, root_span(p, root), "%s is pinned to %s by `%s` here", subject, device,
-                 root->attr.pin.spelling);
+    if (root->op == OP_PLACE)
+        add_note(p->ctx, d, root_span(p, root), "%s is pinned to %s by `%s` here",
+                 own_name(p, pinned) ? quoted(p, pinned) : "it", device, root->attr.pin.spelling);
     else
-        add_note(p->ctx, d, root_span(p, root), "%s", root_reason(p, root));
+        add_note(p->ctx, d, root_span(p, root), "%s", declared_reason(p, root));
 }
 
 static bool is_word_character(char c) {
-    return isalnum((unsigned char)c) || c == '_' || c < 0;
+    return isalnum((unsigned char)c) || c == '_' || (c & 0x80);
 }
 
 /* `text` with `suffix` after each use of a variable, or NULL if it has none. */
@@ -169,24 +179,37 @@ static const char *suffix_part(Context *ctx, Span whole, Span part, const char *
                         source_text(ctx, after));
 }
 
-/* The one bound operand of a step inside the conflict's own operation; else NULL. */
+/* The cause of a step inside the conflict's own operation, if it has no other root; else NULL. */
 static const Value *sole_source(const Placement *p, const Value *value, Span operation) {
     if (value->op != OP_VIEW && !same_span(value->origin->span, operation))
         return NULL;
     for (int i = 0; i < value->arg_count; i++)
-        if (site_of(p, value->args[i])->device && value->args[i] != site_of(p, value)->cause)
+        if (site_of(p, value->args[i])->device &&
+            site_of(p, value->args[i])->root != site_of(p, value)->root)
             return NULL;
     return site_of(p, value)->cause;
 }
 
+/* The span of a write is its target: an edit needs the rest of the statement too. */
+static Span editable_span(Context *ctx, Span span) {
+    enum { LONGEST_REST = 200 };
+    const char *rest = source_text(ctx, (Span){span.line, span.column + span.length, LONGEST_REST});
+    const char *mark = rest + strspn(rest, " ");
+    if (mark[0] != '=' || mark[1] == '=')
+        return span;
+    for (const char *c = rest; *c && (*c != '"' || c[-1] == '\\'); c++)
+        span.length += (*c & 0xc0) != 0x80;
+    return span;
+}
+
 /* The conflict's expression with `suffix` after the moved operand, or NULL if it is not in sight.
  */
-static const char *suffix_operand(const Conflict *c, const char *suffix) {
+static const char *suffix_operand(const Conflict *c, Span span, const char *suffix) {
     const Placement *p = c->placement;
-    Span span = c->user->origin->span;
+    Span operation = c->user->origin->span;
     const char *text = source_text(p->ctx, span);
-    for (const Value *value = c->moved; value; value = sole_source(p, value, span)) {
-        if (lies_within(value->origin->span, span))
+    for (const Value *value = c->moved; value; value = sole_source(p, value, operation)) {
+        if (lies_within(value->origin->span, span) && !same_span(value->origin->span, operation))
             return suffix_part(p->ctx, span, value->origin->span, suffix);
         const char *edited = NULL;
         for (const Name *name = site_of(p, value)->names; name && !edited; name = name->next)
@@ -204,27 +227,29 @@ static const char *copy_edit(const Conflict *c) {
     const char *suffix = to == p->function->program->home
                              ? ".to(device)"
                              : arena_printf(arena, ".to('%s')", device_name(to));
-    const char *edited = suffix_operand(c, suffix);
+    Span span = editable_span(p->ctx, c->user->origin->span);
+    const char *edited = suffix_operand(c, span, suffix);
     if (!edited)
         return arena_printf(arena, "copy %s with `%s`", describe(p, c->moved, c->user), suffix);
-    return arena_printf(arena, "replace `%s` with `%s`", source_text(p->ctx, c->user->origin->span),
-                        edited);
+    return arena_printf(arena, "replace `%s` with `%s`", source_text(p->ctx, span), edited);
 }
 
 /* `torch.DoubleTensor(x)` is nearly always meant as a cast alone. NULL for any other pin. */
 static const char *cast_edit(const Placement *p, const Value *root) {
-    static const char *const casts[DT_COUNT] = {"bool", "byte", "int", "long", "float", "double"};
     if (root->op != OP_PLACE || !site_of(p, root->args[0])->device)
         return NULL;
     Arena *arena = p->ctx->arena;
     const char *spelling = root->attr.pin.spelling;
     const char *call = source_text(p->ctx, root->origin->span);
     size_t prefix = strlen(spelling), length = strlen(call);
-    if (!strstr(spelling, "Tensor") || strncmp(call, spelling, prefix) != 0 || call[prefix] != '(')
+    if (fnmatch("torch.*[a-z]Tensor", spelling, 0) != 0 || strncmp(call, spelling, prefix) != 0 ||
+        call[prefix] != '(')
         return NULL;
     const char *argument = arena_string(arena, call + prefix + 1, length - prefix - 2);
-    return arena_printf(arena, "replace `%s` with `%s.%s()`, which keeps the device", call,
-                        as_receiver(arena, argument), casts[root->type.dtype]);
+    const char *type = strrchr(spelling, '.') + 1;
+    return arena_printf(arena, "replace `%s` with `%s.%c%.*s()`, which keeps the device", call,
+                        as_receiver(arena, argument), tolower(*type),
+                        (int)(strstr(type, "Tensor") - type - 1), type + 1);
 }
 
 static const char *conflict_help(const Conflict *c, bool recurs) {

@@ -106,39 +106,63 @@ static Instance *instance_on(Placement *p, const Value *value, Device device) {
     return *link;
 }
 
-static void want_operands(Placement *p, const Value *value, const Instance *instance) {
-    const Value *user = site_of(p, value)->device ? value : instance->user;
-    for (int i = 0; i < read_count(value); i++) {
-        if (site_of(p, value->args[i])->device)
-            continue;
-        Instance *wanted = instance_on(p, value->args[i], instance->device);
-        wanted->user = user ? user : wanted->user;
+static void want_operands(Placement *p, const Value *value) {
+    const Site *site = site_of(p, value);
+    for (const Instance *instance = site->instances; instance; instance = instance->next) {
+        const Value *user = site->device ? value : instance->user;
+        for (int i = 0; i < read_count(value); i++) {
+            if (site_of(p, value->args[i])->device)
+                continue;
+            Instance *wanted = instance_on(p, value->args[i], instance->device);
+            wanted->user = user ? user : wanted->user;
+        }
     }
 }
 
-/* A free value that nothing uses is dropped, unless it has a name or is an output. */
-static void find_instances(Placement *p) {
+static Device default_device(const Placement *p, const Value *value) {
+    Device leaning = site_of(p, value)->leaning;
+    return leaning ? leaning : p->function->program->home;
+}
+
+static void find_used_instances(Placement *p) {
     const Function *function = p->function;
     bool *is_output = NEW_ARRAY(p->ctx->arena, bool, function->id_limit);
     for (int id = function->values.count - 1; id >= 0; id--) {
         const Value *value = function->values.items[id];
         const Site *site = site_of(p, value);
-        if (value->op == OP_OUTPUT) {
+        if (value->op == OP_OUTPUT)
             is_output[value->args[0]->id] = true;
-            continue;
-        }
-        if (site->device)
+        else if (site->device)
             instance_on(p, value, site->device);
-        else if (!site->instances && (site->names || is_output[id]))
-            instance_on(p, value, site->leaning ? site->leaning : function->program->home);
-        for (const Instance *instance = site->instances; instance; instance = instance->next)
-            want_operands(p, value, instance);
+        else if (is_output[id] && !site->instances)
+            instance_on(p, value, default_device(p, value));
+        want_operands(p, value);
+    }
+}
+
+/*
+ * A free value that nothing uses is kept only for its name. The users of a named view may read its
+ * base directly, so such a view goes wherever the base is.
+ */
+static void find_named_instances(Placement *p) {
+    for (int id = p->function->values.count - 1; id >= 0; id--) {
+        const Value *value = p->function->values.items[id];
+        const Site *site = site_of(p, value);
+        if (site->names && !site->instances) {
+            const Instance *base =
+                value->op == OP_VIEW ? site_of(p, value->args[0])->instances : NULL;
+            if (!base)
+                instance_on(p, value, default_device(p, value));
+            for (; base; base = base->next)
+                instance_on(p, value, base->device)->user = base->user;
+        }
+        want_operands(p, value);
     }
 }
 
 typedef struct {
     Placement *placement;
-    const bool *warns; /* by id: whether a copy for this user gets a warning; or NULL */
+    const bool *live; /* by id, if copies are being inserted; else NULL */
     Values args;
 } Rebuild;
 
@@ -146,17 +170,19 @@ typedef struct {
 static Value *fetch(Rebuild *r, Builder *b, const Value *user, const Value *operand) {
     Placement *p = r->placement;
     Instance *instance = instance_on(p, operand, b->device);
-    if (instance->value)
+    if (!site_of(p, operand)->device || site_of(p, operand)->device == b->device)
         return instance->value;
     const Value *source = without_broadcast(operand);
     Instance *copy = instance_on(p, source, b->device);
-    if (!copy->value) {
-        bool is_scalar = joins_from_host(p, user, operand);
+    bool is_scalar = joins_from_host(p, user, operand);
+    if (!copy->value)
         copy->value = ir_copy(b, site_of(p, source)->instances->value, is_scalar);
-        if (r->warns && r->warns[user->id] && !is_scalar && user->op != OP_PLACE)
+    if (!copy->user && r->live && r->live[user->id]) {
+        copy->user = user;
+        if (!is_scalar && user->op != OP_PLACE && site_of(p, source)->device != b->device)
             report_transfer(p, source, user, b->device);
     }
-    if (source != operand)
+    if (!instance->value)
         instance->value = ir_clone(b, operand, &copy->value);
     return instance->value;
 }
@@ -177,7 +203,7 @@ static void rebuild_value(Rebuild *r, Function *function, const Value *value) {
 /* `p->function` is a copy of `function` that keeps the traced values and bindings. */
 static void rebuild(Placement *p, Function *function, bool inserts_copies) {
     const Function *traced = p->function;
-    Rebuild r = {.placement = p, .warns = inserts_copies ? find_live_values(traced) : NULL};
+    Rebuild r = {.placement = p, .live = inserts_copies ? find_live_values(traced) : NULL};
     function->values = (Values){0};
     function->id_limit = 0;
     VEC_EACH (value, traced->values)
@@ -215,6 +241,12 @@ static void bind_inputs(Function *function) {
         VEC_PUSH(arena, function->bindings, *binding);
 }
 
+static void add_name(Placement *p, const Value *value, const Binding *binding) {
+    Name *name = NEW(p->ctx->arena, Name);
+    *name = (Name){binding, site_of(p, value)->names};
+    site_of(p, value)->names = name;
+}
+
 static Placement *start_placement(Function *function) {
     Context *ctx = function->program->ctx;
     bind_inputs(function);
@@ -223,9 +255,9 @@ static Placement *start_placement(Function *function) {
                      NEW_ARRAY(ctx->arena, Site, function->id_limit)};
     for (int i = function->bindings.count - 1; i >= 0; i--) {
         const Binding *binding = &function->bindings.items[i];
-        Name *name = NEW(ctx->arena, Name);
-        *name = (Name){binding, site_of(p, binding->value)->names};
-        site_of(p, binding->value)->names = name;
+        add_name(p, binding->value, binding);
+        if (binding->value->op == OP_VIEW)
+            add_name(p, binding->value->args[0], binding);
     }
     return p;
 }
@@ -243,7 +275,8 @@ void place_values(Program *program, const PassOptions *options) {
             conflicts.count = 0;
         }
         if (conflicts.count == 0) {
-            find_instances(p);
+            find_used_instances(p);
+            find_named_instances(p);
             rebuild(p, *function, inserts_copies);
         }
     }

@@ -6,7 +6,7 @@
 /* A traced value on one device. */
 typedef struct Instance {
     Device device;
-    const Value *user; /* of a free value: the bound one that it is made for, if any */
+    const Value *user; /* the bound value that this clone or copy is for, if any */
     Value *value;
     struct Instance *next;
 } Instance;
@@ -23,7 +23,7 @@ typedef struct {
     const Value *cause; /* the operand that gave it its device */
     const Value *root;  /* the end of that chain: a pin, a pinned input, a load or a store */
     Instance *instances;
-    Name *names; /* earliest first */
+    Name *names; /* its own and its views', earliest first */
 } Site;
 
 typedef struct {
