@@ -105,6 +105,7 @@ def test_setting_gives_its_error(settings, image, error, images):
              "waits_on_latest": 1, "allocations": 1, "allocated_bytes": 256,
              "unfreed_allocations": 1, "copies": 2, "bytes_to_device": 256, "bytes_to_host": 128},
         ),
+        ("multiply_has_nvidias_layouts", {"mma_bf16": 1, "mma_tf32": 1}),
         ("events_order_devices", {"bytes_between_devices": 256, "bytes_on_device": 0}),
         (
             "products_round_their_inputs",
@@ -116,3 +117,11 @@ def test_counters(name, wanted, images, tmp_path):
     simulate("scenarios.py", name, images / "cubin", counters=tmp_path / "counters.json")
     counters = json.loads((tmp_path / "counters.json").read_text())
     assert {key: counters[key] for key in wanted} == wanted
+
+
+def test_sectors_and_bank_conflicts(images, tmp_path):
+    simulate("scenarios.py", "strided_accesses", images / "cubin", traffic=tmp_path / "traffic")
+    traffic = json.loads((tmp_path / "traffic").read_text())
+    # Used bytes, sector bytes, shared requests, conflicts. Every 8 rows meet in pairs in the banks.
+    assert list(traffic["copy_bytes"].values()) == [128, 512, 0, 0]
+    assert list(traffic["load_matrices"].values()) == [1520, 1536, 4, 10]

@@ -5,7 +5,7 @@ import struct
 from ctypes import byref, c_double, c_float, c_size_t, c_void_p
 
 THREAD_LOCAL, RELAXED = 1, 2
-R_32F, R_64F = 0, 1
+R_32F, R_64F, R_16BF = 0, 1, 14
 COMPUTE_32F, COMPUTE_64F, FAST_16BF, FAST_TF32 = 68, 70, 75, 77
 
 
@@ -122,11 +122,19 @@ class Blas(Library):
         self.cublasSetStream_v2(self.handle, gpu.stream)
         self.cublasSetWorkspace_v2(self.handle, gpu.empty(1024), 1024)
 
-    def multiply(self, sizes, a, b, c, flips=(0, 0), scales=(1, 0), batch=1, compute=COMPUTE_32F):
-        """Each matrix is its address, its leading dimension and its batch stride."""
+    def multiply(
+        self, sizes, a, b, c, flips=(0, 0), scales=(1, 0), batch=1, compute=COMPUTE_32F, kinds=None
+    ):
+        """Each matrix is its address, its leading dimension and its batch stride.
+
+        `kinds` are the types of the operands and of the result."""
         kind, scalar = (R_64F, c_double) if compute == COMPUTE_64F else (R_32F, c_float)
         alpha, beta = (byref(scalar(scale)) for scale in scales)
-        a, b, c = ((m[0], kind, *m[1 : 2 if batch == 1 else 3]) for m in (a, b, c))
+        given, result = kinds or (kind, kind)
+        a, b, c = (
+            (m[0], k, *m[1 : 2 if batch == 1 else 3])
+            for m, k in ((a, given), (b, given), (c, result))
+        )
         common = (self.handle, *flips, *sizes, alpha, *a, *b, beta, *c)
         if batch == 1:
             self.cublasGemmEx(*common, compute, -1)

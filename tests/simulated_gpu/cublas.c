@@ -57,6 +57,9 @@ static Matrix stored(Operand operand, int rows, int columns) {
                     .columns = transposed ? rows : columns,
                     .leading = operand.leading,
                     .batch_stride = operand.batch_stride,
+                    .element_bytes = operand.type == CUDA_R_16BF  ? 2
+                                     : operand.type == CUDA_R_64F ? 8
+                                                                  : 4,
                     .transposed = transposed};
 }
 
@@ -66,6 +69,8 @@ static Precision precision_of(const char *call, cudaDataType type, cublasCompute
     if (type == CUDA_R_32F && compute == CUBLAS_COMPUTE_32F_FAST_TF32)
         return PRODUCT_TF32;
     if (type == CUDA_R_32F && compute == CUBLAS_COMPUTE_32F_FAST_16BF)
+        return PRODUCT_BF16;
+    if (type == CUDA_R_16BF && compute == CUBLAS_COMPUTE_32F)
         return PRODUCT_BF16;
     if (type == CUDA_R_64F && compute == CUBLAS_COMPUTE_64F)
         return PRODUCT_F64;
@@ -77,8 +82,9 @@ static cublasStatus_t multiply(const char *call, const Blas *blas, int m, int n,
                                cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
     if (m < 0 || n < 0 || k < 0 || batch < 0)
         FAULT("%s: a size is negative: m %d, n %d, k %d, batch %d", call, m, n, k, batch);
-    if (a.type != c.type || b.type != c.type || algorithm != CUBLAS_GEMM_DEFAULT)
-        FAULT("%s: mixed types and chosen algorithms are not simulated", call);
+    bool widens = a.type == CUDA_R_16BF && c.type == CUDA_R_32F;
+    if (a.type != b.type || (a.type != c.type && !widens) || algorithm != CUBLAS_GEMM_DEFAULT)
+        FAULT("%s: this mix of types, or chosen algorithms, are not simulated", call);
     bool wide = c.type == CUDA_R_64F;
     Product product = {.a = stored(a, m, k),
                        .b = stored(b, k, n),
@@ -86,7 +92,7 @@ static cublasStatus_t multiply(const char *call, const Blas *blas, int m, int n,
                        .batch = batch,
                        .alpha = wide ? *(const double *)alpha : *(const float *)alpha,
                        .beta = wide ? *(const double *)beta : *(const float *)beta,
-                       .precision = precision_of(call, c.type, compute)};
+                       .precision = precision_of(call, a.type, compute)};
     bool done = simulated_gpu_multiply(call, blas, &product) == CUDA_SUCCESS;
     return done ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
 }

@@ -146,3 +146,53 @@ KERNEL unknown_modifier(int *x) {
 KERNEL trapping() {
     __trap();
 }
+
+KERNEL votes(unsigned *x) {
+    x[threadIdx.x] = __ballot_sync(~0u, threadIdx.x % 4 == 1);
+    x[32 + threadIdx.x] = __any_sync(~0u, threadIdx.x == 7) + 2 * __all_sync(~0u, threadIdx.x) +
+                          4 * __all_sync(~0u, x[threadIdx.x]);
+}
+
+#define MULTIPLY(name, shape, type)                                                                \
+    KERNEL name(float4 *d, const uint4 *a, const uint2 *b) {                                       \
+        float4 &c = d[THREAD];                                                                     \
+        asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, "      \
+            "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                        \
+            : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)                                           \
+            : "r"(a[THREAD].x), "r"(a[THREAD].y), "r"(a[THREAD].z), "r"(a[THREAD].w),              \
+              "r"(b[THREAD].x), "r"(b[THREAD].y));                                                 \
+    }
+MULTIPLY(multiply_bf16, "m16n8k16", "bf16")
+MULTIPLY(multiply_tf32, "m16n8k8", "tf32")
+
+// Row r of 16 bytes is copied to `pitch` times r, in two groups; the last row is zeros.
+KERNEL load_matrices(uint4 *to, const uint4 *from, int pitch, int awaited) {
+    extern __shared__ uint4 rows[];
+    unsigned lane = threadIdx.x, row = __cvta_generic_to_shared(rows + lane * pitch);
+    for (int half = 0; half < 2; half++) {
+        if (lane / 16 == half)
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(row),
+                         "l"(from + lane), "r"(lane < 31 ? 16 : 0));
+        asm volatile("cp.async.commit_group;");
+    }
+    if (awaited == 1)
+        asm volatile("cp.async.wait_group 1;");
+    else
+        asm volatile("cp.async.wait_group 0;");
+    __syncwarp();
+    uint4 v;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(row));
+    to[lane] = v;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(v.x), "=r"(v.y) : "r"(row));
+    to[32 + lane] = v;
+}
+
+KERNEL narrow(unsigned *to, const float *x) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(to[0]) : "f"(x[0]), "f"(x[1]));
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(to[1]) : "f"(x[2]));
+    unsigned short half;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(x[3]));
+    to[2] = half;
+}

@@ -27,6 +27,16 @@ def floats_at(pointer, count):
     return list((ctypes.c_float * count).from_address(pointer))
 
 
+def bf16(values):
+    return list(memoryview(client.pack("f", values)).cast("H")[1::2])
+
+
+def load_matrices(gpu, pitch=1, awaited=2):
+    to, rows = gpu.empty(1024), gpu.upload(range(31 * 8), "H")
+    gpu.launch("load_matrices", to, rows, pitch, awaited, threads=(32,), shared=512 * pitch)
+    return gpu.download(to, 512, "H")
+
+
 @fault("add_one: out of bounds: 4 bytes at offset 252 of an allocation (252 bytes", "thread 63")
 def read_past_the_end(gpu):
     gpu.launch("add_one", gpu.empty(256), gpu.upload(RAMP[:63]))
@@ -129,6 +139,17 @@ def two_threads_write_one_place(gpu):
 def shifted_in_place(gpu):
     x = gpu.upload(RAMP * 3)
     gpu.launch("add_one", x + 256, x, blocks=(2,))
+
+
+@fault("uninitialized read", "thread 16", "ldmatrix")
+def read_before_its_copy_is_awaited(gpu):
+    load_matrices(gpu, awaited=1)
+
+
+@fault("all 32 lanes must take part")
+def multiply_by_half_a_warp(gpu):
+    x = gpu.upload(RAMP)
+    gpu.launch("multiply_tf32", gpu.upload(RAMP), x, x, threads=(16,))
 
 
 @fault("divergent barrier")
@@ -449,6 +470,101 @@ def products_round_their_inputs(gpu):
     ):
         Blas(gpu).multiply((4, 1, 1), (x, 4), (y, 1), (z, 4), compute=compute)
         assert gpu.download(z, 4) == wanted
+
+
+@sound
+def products_of_bf16(gpu):
+    blas, a, b = (
+        Blas(gpu),
+        gpu.upload(bf16([1, 3, 9, 256, 256, 9]), "H"),
+        gpu.upload(bf16([1, 1]), "H"),
+    )
+    for kind, code, wanted in (
+        (client.R_32F, "f", [257, 259]),
+        (client.R_16BF, "H", bf16([256, 260])),
+    ):
+        c = gpu.empty(8)
+        blas.multiply((2, 1, 2), (a, 3), (b, 2), (c, 2), kinds=(client.R_16BF, kind))
+        assert gpu.download(c, 2, code) == wanted
+
+
+@sound
+def conversions_round_to_nearest(gpu):
+    to = gpu.empty(12)
+    x = gpu.upload([1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-11, math.nan])
+    gpu.launch("narrow", to, x, threads=(1,))
+    assert gpu.download(to, 3, "I") == [0x3F803F82, 0xBF802000, 0x7FFF]
+
+
+@sound
+def lanes_vote(gpu):
+    x = gpu.empty(256)
+    gpu.launch("votes", x, threads=(32,))
+    assert gpu.download(x, 64, "I") == [0x22222222] * 32 + [5] * 32
+
+
+def fragments(matrix, count, place):
+    """Element i of lane 4g + t is at place(g, t, i)."""
+    places = (place(*divmod(lane, 4), i) for lane in range(32) for i in range(count))
+    return [matrix[row][column] for row, column in places]
+
+
+@sound
+def multiply_has_nvidias_layouts(gpu):
+    """The places are those of the PTX manual's sections on fragments for m16n8k16 and m16n8k8."""
+
+    def in_c(g, t, i):
+        return g + 8 * (i >= 2), 2 * t + (i & 1)
+
+    for name, depth, in_a, in_b in (
+        (
+            "multiply_bf16",
+            16,
+            lambda g, t, i: (g + 8 * (i in (2, 3, 6, 7)), 2 * t + (i & 1) + 8 * (i >= 4)),
+            lambda g, t, i: (2 * t + (i & 1) + 8 * (i >= 2), g),
+        ),
+        (
+            "multiply_tf32",
+            8,
+            lambda g, t, i: (g + 8 * (i in (1, 3)), t + 4 * (i >= 2)),
+            lambda g, t, i: (t + 4 * i, g),
+        ),
+    ):
+        a, b, c = (
+            [random.choices(range(1, 99), k=n) for _ in range(m)]
+            for m, n in ((16, depth), (depth, 8), (16, 8))
+        )
+        inputs = fragments(a, depth // 2, in_a), fragments(b, depth // 4, in_b)
+        # The bits past a tf32's are ignored, not rounded.
+        x, y = (
+            gpu.upload(bf16(v), "H") if depth == 16 else gpu.upload([n + 0.0009 for n in v])
+            for v in inputs
+        )
+        z = gpu.upload(fragments(c, 4, in_c))
+        gpu.launch(name, z, x, y, threads=(32,))
+        d = [
+            [c[i][j] + sum(a[i][k] * b[k][j] for k in range(depth)) for j in range(8)]
+            for i in range(16)
+        ]
+        assert gpu.download(z, 128) == fragments(d, 4, in_c)
+
+
+@sound
+def matrices_load_as_fragments(gpu):
+    rows = [[8 * r + c for c in range(8)] for r in range(31)] + [[0] * 8]
+    plain = fragments(rows, 8, lambda g, t, i: (i // 2 * 8 + g, 2 * t + i % 2))
+    turned = fragments(rows, 8, lambda g, t, i: (i // 2 * 8 + 2 * t + i % 2, g))
+    mixed = [(turned if i % 8 < 4 else plain)[i] for i in range(256)]
+    function = gpu.make("cuModuleGetFunction", gpu.module, b"load_matrices")
+    assert gpu.status("cuFuncSetAttribute", function, 8, 228 << 10) == 1
+    gpu.cuFuncSetAttribute(function, 8, 512 * 130)
+    assert load_matrices(gpu, pitch=1) == load_matrices(gpu, pitch=130) == plain + mixed
+
+
+@sound
+def strided_accesses(gpu):
+    gpu.launch("copy_bytes", gpu.empty(256), gpu.upload(RAMP), 4)
+    load_matrices(gpu, pitch=2)
 
 
 if __name__ == "__main__":

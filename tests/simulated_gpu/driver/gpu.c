@@ -57,9 +57,14 @@ void require_current(const Device *owner, const char *thing) {
               owner->index, current->index);
 }
 
-static int64_t setting(const char *name, int64_t standard, int64_t most) {
+static const char *text_setting(const char *name) {
     const char *text = getenv(name);
-    if (!text || !*text)
+    return text && *text ? text : NULL;
+}
+
+static int64_t setting(const char *name, int64_t standard, int64_t most) {
+    const char *text = text_setting(name);
+    if (!text)
         return standard;
     char *end;
     int64_t value = strtoll(text, &end, 10);
@@ -74,18 +79,25 @@ void read_settings(void) {
         .architecture = (int)setting("SIMULATED_GPU_ARCH", 90, 999),
         .driver_version = (int)setting("SIMULATED_GPU_DRIVER", 13090, 99999),
         .memory_bytes = (size_t)setting("SIMULATED_GPU_MEMORY", 16LL << 30, 1LL << 40),
-        .failing_call = getenv("SIMULATED_GPU_FAIL"),
+        .failing_call = text_setting("SIMULATED_GPU_FAIL"),
+        .counters_path = text_setting("SIMULATED_GPU_COUNTERS"),
+        .traffic_path = text_setting("SIMULATED_GPU_TRAFFIC"),
     };
 }
 
-/* NVRTC loads the driver too. A process that took no context leaves the file alone. */
-__attribute__((destructor)) static void write_counters(void) {
-    const char *path = getenv("SIMULATED_GPU_COUNTERS");
-    if (!path || !*path || !gpu.used)
-        return;
+FILE *open_report(const char *path) {
+    if (!path || !gpu.used)
+        return NULL;
     FILE *file = fopen(path, "w");
     if (!file)
-        FAULT("cannot write the counters to %s", path);
+        FAULT("cannot write %s", path);
+    return file;
+}
+
+__attribute__((destructor)) static void write_counters(void) {
+    FILE *file = open_report(gpu.settings.counters_path);
+    if (!file)
+        return;
     char separator = '{';
 #define X(name)                                                                                    \
     fprintf(file, "%c\n  \"" #name "\": %" PRIu64, separator, gpu.counters.name);                  \

@@ -7,6 +7,8 @@
 
 #include "ir/arena.h"
 
+#include <stdio.h>
+
 #define INLINE static inline __attribute__((always_inline))
 #define EXPORTED __attribute__((visibility("default")))
 
@@ -21,13 +23,13 @@ typedef struct CUctx_st {
 typedef struct {
     int devices, architecture, driver_version;
     size_t memory_bytes;
-    const char *failing_call;
+    const char *failing_call, *counters_path, *traffic_path; /* or NULL */
 } Settings;
 
 // clang-format off
 #define COUNTERS(X)                                                                                \
     X(launches) X(graph_launches) X(graphs) X(kernels_run)                                         \
-    X(products) X(products_tf32) X(products_bf16) X(product_flops)                                 \
+    X(products) X(products_tf32) X(products_bf16) X(product_flops) X(mma_tf32) X(mma_bf16)         \
     X(waits) X(waits_on_latest) X(allocations) X(allocated_bytes) X(pinned_allocations)            \
     X(unfreed_allocations) X(memsets) X(copies) X(bytes_to_device) X(bytes_to_host)                \
     X(bytes_on_device) X(bytes_between_devices)
@@ -73,6 +75,8 @@ void set_current_device(Device *device);
 void require_current(const Device *owner, const char *thing);
 
 void read_settings(void);
+/* NULL if there is no path, or if this process took no context: NVRTC loads the driver too. */
+FILE *open_report(const char *path);
 /* Zeroed, and released with free(). */
 void *allocate(size_t bytes);
 /* Zeroed pages that cost nothing until they are touched. */

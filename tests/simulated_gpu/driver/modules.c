@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_SHARED_BYTES = 48 << 10, MAX_BLOCK_REGISTERS = 65536 };
+enum { DEFAULT_SHARED_BYTES = 48 << 10, MAX_BLOCK_REGISTERS = 65536 };
 
 typedef struct {
     Task task;
@@ -106,6 +106,31 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     return *function && (*function)->is_kernel ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
+static void require_decoded(Function *function) {
+    if (!function->kernel)
+        function->kernel = decode_kernel(function);
+}
+
+static size_t most_shared_bytes(int architecture) {
+    size_t kibibytes = architecture < 80                          ? 64
+                       : architecture == 80 || architecture == 87 ? 163
+                       : architecture >= 90 && architecture < 120 ? 227
+                                                                  : 99;
+    return kibibytes << 10;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    ENTER(NEEDS_CONTEXT);
+    if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
+        FAULT("attribute %d is not simulated", attribute);
+    require_decoded(function);
+    if (value < 0 || function->kernel->shared_bytes + (size_t)value >
+                         most_shared_bytes(gpu.settings.architecture))
+        return CUDA_ERROR_INVALID_VALUE;
+    function->allowed_dynamic_bytes = (size_t)value;
+    return CUDA_SUCCESS;
+}
+
 static void check_limits(const Function *function, const Grid *grid) {
     static const uint32_t most_blocks[] = {INT32_MAX, 65535, 65535};
     static const uint32_t most_threads[] = {MAX_THREADS, MAX_THREADS, 64};
@@ -126,9 +151,12 @@ static void check_limits(const Function *function, const Grid *grid) {
         FAULT("launch limit: %s has %d threads of %d registers, and a block has %d registers", name,
               threads, function->registers, MAX_BLOCK_REGISTERS);
     size_t shared_bytes = function->kernel->shared_bytes + grid->dynamic_shared_bytes;
-    if (shared_bytes > MAX_SHARED_BYTES)
-        FAULT("launch limit: %s has %zu bytes of shared memory, and a block has %d", name,
-              shared_bytes, MAX_SHARED_BYTES);
+    size_t most_bytes = function->allowed_dynamic_bytes
+                            ? function->kernel->shared_bytes + function->allowed_dynamic_bytes
+                            : DEFAULT_SHARED_BYTES;
+    if (shared_bytes > most_bytes)
+        FAULT("launch limit: %s has %zu bytes of shared memory, and a block has %zu", name,
+              shared_bytes, most_bytes);
 }
 
 static void run_launch(Task *task) {
@@ -144,8 +172,7 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
                         void **extra) {
     ENTER(NEEDS_CONTEXT);
     require_current(f->module->device, "kernel");
-    if (!f->kernel)
-        f->kernel = decode_kernel(f);
+    require_decoded(f);
     if (extra || (f->kernel->parameters.count && !kernelParams))
         FAULT("%s needs its arguments in kernelParams", f->name);
     Grid grid = {{gridDimX, gridDimY, gridDimZ}, {blockDimX, blockDimY, blockDimZ}, sharedMemBytes};

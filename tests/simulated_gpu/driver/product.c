@@ -1,10 +1,12 @@
 /* Matrix products, with the checks that a kernel's accesses get. */
 #include "tests/simulated_gpu/driver/product.h"
 
+#include "tests/simulated_gpu/driver/formats.h"
 #include "tests/simulated_gpu/driver/memory.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { TILE_COLUMNS = 4, TILE_BYTES = 64, BLOCK_DEPTH = 256, BLOCK_COLUMNS = 256 };
@@ -20,16 +22,8 @@ typedef struct {
     int64_t down, across;
 } View;
 
-/* To nearest: ties go away from zero for TF32, as in cvt.rna, and to even for bfloat16. */
 static float narrowed(float value, Precision precision) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    if (precision == PRODUCT_TF32 && isfinite(value))
-        bits = (bits + 0x1000) & ~0x1FFFU;
-    else if (precision == PRODUCT_BF16 && isfinite(value))
-        bits = (bits + 0x7FFF + (bits >> 16 & 1)) & ~0xFFFFU;
-    memcpy(&value, &bits, sizeof bits);
-    return value;
+    return float_of(precision == PRODUCT_TF32 ? tf32_bits(value) : bf16_bits(value));
 }
 
 #define ELEMENT float
@@ -44,30 +38,24 @@ static float narrowed(float value, Precision precision) {
 #define MULTIPLY_ADD fma
 #include "tests/simulated_gpu/driver/product_loops.h"
 
-static size_t element_bytes(const Product *product) {
-    return product->precision == PRODUCT_F64 ? sizeof(double) : sizeof(float);
+static uint64_t member_address(const Matrix *matrix, int64_t member) {
+    return matrix->address + (uint64_t)(member * matrix->batch_stride) * matrix->element_bytes;
 }
 
-static uint64_t member_address(const Product *product, const Matrix *matrix, int64_t member) {
-    return matrix->address + (uint64_t)(member * matrix->batch_stride) * element_bytes(product);
-}
-
-static Memory *require_member(const Product *product, const Matrix *matrix, int64_t member,
-                              const char *name) {
+static Memory *require_member(const Matrix *matrix, int64_t member, const char *name) {
     size_t elements = (size_t)((matrix->columns - 1) * matrix->leading + matrix->rows);
-    return memory_require(member_address(product, matrix, member),
-                          elements * element_bytes(product), name);
+    return memory_require(member_address(matrix, member), elements * matrix->element_bytes, name);
 }
 
 /* Each member counts as a block, in which one thread reads A and B and another has C. So C races
  * with whatever it overlaps. */
-static View track_member(const Product *product, const Matrix *matrix, int64_t member,
-                         Access access, const char *name) {
+static void *track_member(const Product *product, const Matrix *matrix, int64_t member,
+                          Access access, const char *name) {
     if (!matrix->rows || !matrix->columns)
-        return (View){0};
-    Memory *memory = require_member(product, matrix, member, name);
-    size_t size = element_bytes(product);
-    size_t start = member_address(product, matrix, member) - memory->address;
+        return NULL;
+    Memory *memory = require_member(matrix, member, name);
+    size_t size = matrix->element_bytes;
+    size_t start = member_address(matrix, member) - memory->address;
     bool dense = matrix->leading == matrix->rows;
     size_t run_bytes = (size_t)(matrix->rows * (dense ? matrix->columns : 1)) * size;
     for (int64_t run = 0; run < (dense ? 1 : matrix->columns); run++) {
@@ -80,8 +68,34 @@ static View track_member(const Product *product, const Matrix *matrix, int64_t m
                   overlap ? "C overlaps an operand or another C" : hazard_text(hazard), name,
                   member, run_bytes, memory_describe(memory->address + offset));
     }
-    return matrix->transposed ? (View){memory->data + start, matrix->leading, 1}
-                              : (View){memory->data + start, 1, matrix->leading};
+    return memory->data + start;
+}
+
+/* A matrix of bf16 is seen through a dense copy in floats, which close_view releases. */
+static View open_view(const Matrix *matrix, void *data) {
+    int64_t leading = matrix->leading;
+    if (matrix->element_bytes == 2) {
+        const uint16_t *stored = data;
+        float *copy = data = allocate((size_t)(matrix->rows * matrix->columns) * sizeof(float));
+        leading = matrix->rows;
+        for (int64_t j = 0; j < matrix->columns; j++)
+#pragma omp simd
+            for (int64_t i = 0; i < leading; i++)
+                copy[j * leading + i] = float_of((uint32_t)stored[j * matrix->leading + i] << 16);
+    }
+    return matrix->transposed ? (View){data, leading, 1} : (View){data, 1, leading};
+}
+
+/* The copy is rounded into `result`, unless that is NULL. */
+static void close_view(const Matrix *matrix, View view, uint16_t *result) {
+    if (matrix->element_bytes != 2)
+        return;
+    const float *copy = view.data;
+    for (int64_t j = 0; result && j < matrix->columns; j++)
+#pragma omp simd
+        for (int64_t i = 0; i < matrix->rows; i++)
+            result[j * matrix->leading + i] = bf16_bits(copy[j * matrix->rows + i]) >> 16;
+    free(view.data);
 }
 
 static void run_product(Task *task) {
@@ -89,12 +103,18 @@ static void run_product(Task *task) {
     int64_t depth = product->a.transposed ? product->a.rows : product->a.columns;
     for (int64_t member = 0; member < product->batch; member++) {
         timeline_begin_block();
-        View a = track_member(product, &product->a, member, ACCESS_READ, "A");
-        View b = track_member(product, &product->b, member, ACCESS_READ, "B");
+        View a =
+            open_view(&product->a, track_member(product, &product->a, member, ACCESS_READ, "A"));
+        View b =
+            open_view(&product->b, track_member(product, &product->b, member, ACCESS_READ, "B"));
         if (product->beta != 0)
             track_member(product, &product->c, member, ACCESS_READ, "C");
-        View c = track_member(product, &product->c, member, ACCESS_WRITE, "C");
+        void *result = track_member(product, &product->c, member, ACCESS_WRITE, "C");
+        View c = open_view(&product->c, result);
         (product->precision == PRODUCT_F64 ? multiply_f64 : multiply_f32)(product, a, b, c, depth);
+        close_view(&product->a, a, NULL);
+        close_view(&product->b, b, NULL);
+        close_view(&product->c, c, result);
     }
     gpu.counters.products++;
     gpu.counters.products_tf32 += product->precision == PRODUCT_TF32;
@@ -108,9 +128,9 @@ static void check_matrix(const Product *product, const Matrix *matrix, const cha
               matrix->leading, matrix->rows);
     if (!matrix->rows || !matrix->columns || !product->batch)
         return;
-    if (matrix->address % element_bytes(product))
+    if (matrix->address % matrix->element_bytes)
         FAULT("misaligned: %s, at %s", name, memory_describe(matrix->address));
-    const Memory *memory = require_member(product, matrix, 0, name);
+    const Memory *memory = require_member(matrix, 0, name);
     if (memory->pinned)
         FAULT("%s is not device memory", name);
     require_current(memory->device, "matrix");

@@ -9,6 +9,7 @@ typedef enum { PRODUCT_F32, PRODUCT_TF32, PRODUCT_BF16, PRODUCT_F64 } Precision;
 typedef struct {
     uint64_t address;
     int64_t rows, columns, leading, batch_stride;
+    size_t element_bytes; /* 2 for bf16 */
     bool transposed;
 } Matrix;
 

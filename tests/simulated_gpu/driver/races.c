@@ -190,11 +190,15 @@ static Hazard track_part_of_word(const Shadow *shadow, size_t offset, size_t byt
 
 Hazard track(const Shadow *shadow, size_t offset, size_t bytes, Access access, Stamp mine) {
     bool writes = access != ACCESS_READ;
-    if (bytes > 16 && bytes < INT32_MAX && (offset | bytes) % 4 == 0 &&
-        track_plain(shadow->words, offset / 4, (uint32_t)bytes / 4, writes, mine, 31))
-        return SAFE;
     Hazard worst = SAFE;
+    bool may_be_plain = bytes > 16 && bytes < INT32_MAX;
     for (size_t end = offset + bytes, part; offset < end; offset += part) {
+        if (may_be_plain && offset % 4 == 0) {
+            may_be_plain = false;
+            part = (end - offset) / 4 * 4;
+            if (track_plain(shadow->words, offset / 4, (uint32_t)part / 4, writes, mine, 31))
+                continue;
+        }
         part = MIN(4 - offset % 4, end - offset);
         Hazard hazard = track_part_of_word(shadow, offset, part, access, mine);
         worst = MAX(worst, hazard);

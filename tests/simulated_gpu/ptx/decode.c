@@ -1,5 +1,6 @@
 /* Decodes a kernel: statements, labels and branches, with every call inlined. */
 #include "tests/simulated_gpu/ptx/decoder.h"
+#include "tests/simulated_gpu/ptx/traffic.h"
 
 enum { MAX_CALL_DEPTH = 16 };
 
@@ -216,6 +217,7 @@ Kernel *decode_kernel(const Function *function) {
                        .lexer = lexer_at(function->text),
                        .constants = {.arena = &arena},
                        .shared_globals = {.arena = &arena}};
+    kernel->traffic = traffic_of(function->name);
     gpu.work = function->name;
     decoder.carry = new_register(&decoder, false);
     decode_header(&decoder);

@@ -10,7 +10,7 @@ typedef struct Symbol {
     Token name;
     int variable;    /* its index in the kernel, or -1 */
     uint64_t family; /* how many registers, or 0 */
-    bool wide;
+    Type type;
     Operand *registers; /* each is placed when it is first used */
     struct Symbol *outer;
 } Symbol;

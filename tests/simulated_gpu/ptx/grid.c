@@ -96,6 +96,10 @@ static void lay_out_warps(Run *run) {
         warp->banks[BANK_CONSTANTS] = run->constants;
         warp->banks[BANK_THREAD] = (char *)values;
     }
+    for (int w = 0; w < run->warp_count; w++) {
+        run->warps[w].copies = take_room(run, MAX_PENDING_COPIES * sizeof(PendingCopy));
+        memset(run->warps[w].copy_groups, 0, sizeof run->warps[w].copy_groups);
+    }
     run->register_files =
         take_room(run, (size_t)run->warp_count * run->block.kernel->register_bytes);
 }
@@ -106,6 +110,7 @@ static void start_warp(const Run *run, Warp *warp, char *registers) {
     warp->live = UINT32_MAX >> (LANES - lanes);
     warp->paths[0] = (Path){.lanes = warp->live};
     warp->path_count = 1;
+    warp->copy_count = 0;
 }
 
 /* Lets all threads that have not exited pass the barrier, which must be the same one for all. */

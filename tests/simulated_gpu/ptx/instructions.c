@@ -173,6 +173,8 @@ static void decode_arithmetic(Decoder *decoder, Mnemonic *mnemonic) {
     bool saturates = is_float(mnemonic->types[0]) && take_modifier(mnemonic, "sat");
     TAKE_ONE_OF(mnemonic, "approx", "full");
     const Operation *operation = take_operation(decoder, mnemonic->opcode, mnemonic);
+    if (rounding != FE_TONEAREST && !is_float(operation->to))
+        unknown_ptx(decoder->statement);
 
     Operand to = read_operand(decoder, operation->to), from[3] = {0};
     for (int i = 0; i < 3 && operation->from[i]; i++) {
@@ -365,6 +367,101 @@ static void decode_barrier(Decoder *decoder, Mnemonic *mnemonic) {
     emit(decoder, step);
 }
 
+static void require_modifiers(const Decoder *decoder, Mnemonic *mnemonic, const char *words) {
+    for (Lexer lexer = lexer_at(words); lexer.length;) {
+        Name word = {0};
+        Token token = take(&lexer);
+        append(&word, token.start, (size_t)token.length);
+        if (!take_modifier(mnemonic, word.text))
+            unknown_ptx(decoder->statement);
+    }
+}
+
+/* vote.sync.MODE to, predicate, members */
+static void decode_vote(Decoder *decoder, Mnemonic *mnemonic) {
+    enum { BALLOT, ANY, ALL };
+    int mode = TAKE_ONE_OF(mnemonic, "ballot", "any", "all");
+    require_modifiers(decoder, mnemonic, "sync");
+    Operand to = read_operand(decoder, TYPE_u32), votes = next_operand(decoder, TYPE_pred);
+    Operand ballot = mode == BALLOT ? to : temporary(decoder, false);
+    if (mode == ALL)
+        votes = COMPUTED(decoder, "not_pred", votes);
+    Operand members = next_operand(decoder, TYPE_u32);
+    emit(decoder, (Step){.kind = STEP_BALLOT, .to = ballot, .from = {votes, {0}, members}});
+    if (mode != BALLOT)
+        COMPUTE(decoder, mode == ANY ? "setp_ne_u32" : "setp_eq_u32", to, ballot,
+                constant(decoder, 0, false));
+}
+
+static void read_fragment(Decoder *decoder, Operand *registers, uint32_t count, Type type) {
+    Operand values[MAX_VECTOR];
+    if (read_values(decoder, type, values) != count)
+        unknown_ptx(decoder->statement);
+    memcpy(registers, values, count * sizeof *values);
+    accept(&decoder->lexer, ",");
+}
+
+static void decode_multiply(Decoder *decoder, Mnemonic *mnemonic) {
+    Fragments *fragments = NEW(&decoder->module->arena, Fragments);
+    Type type = mnemonic->types[1];
+    fragments->is_bf16 = type == TYPE_bf16;
+    if (mnemonic->types[0] != TYPE_f32 || (type != TYPE_bf16 && type != TYPE_tf32))
+        unknown_ptx(decoder->statement);
+    require_modifiers(decoder, mnemonic, "sync aligned row col");
+    require_modifiers(decoder, mnemonic, fragments->is_bf16 ? "m16n8k16" : "m16n8k8");
+    read_fragment(decoder, fragments->d, 4, TYPE_f32);
+    read_fragment(decoder, fragments->a, 4, TYPE_u32);
+    read_fragment(decoder, fragments->b, 2, TYPE_u32);
+    read_fragment(decoder, fragments->c, 4, TYPE_f32);
+    emit(decoder, (Step){.kind = STEP_MULTIPLY, .fragments = fragments});
+}
+
+static void decode_load_matrices(Decoder *decoder, Mnemonic *mnemonic) {
+    Transfer *transfer = new_transfer(decoder, mnemonic);
+    require_modifiers(decoder, mnemonic, "sync aligned m8n8");
+    transfer->count = 1U << (1 + TAKE_ONE_OF(mnemonic, "x2", "x4"));
+    take_modifier(mnemonic, "x1");
+    Step step = {.kind = STEP_LOAD_MATRICES,
+                 .detail = take_modifier(mnemonic, "trans"),
+                 .transfer = transfer};
+    read_fragment(decoder, transfer->values, transfer->count, TYPE_u32);
+    step.from[0] = read_address(decoder, transfer);
+    emit(decoder, step);
+}
+
+/* cp.async.ca.shared.global [to], [from], bytes ["," bytes that are read] */
+static void decode_start_copy(Decoder *decoder, Mnemonic *mnemonic) {
+    Transfer *transfer = new_transfer(decoder, mnemonic), source = {0};
+    require_modifiers(decoder, mnemonic, "global");
+    TAKE_ONE_OF(mnemonic, "L2::64B", "L2::128B", "L2::256B");
+    Step step = {.kind = STEP_START_COPY, .transfer = transfer};
+    step.from[0] = read_address(decoder, transfer);
+    expect(&decoder->lexer, ",");
+    step.from[1] = read_address(decoder, &source);
+    step.detail = (int)source.displacement;
+    expect(&decoder->lexer, ",");
+    transfer->element_bytes = (uint32_t)take_number(&decoder->lexer);
+    step.from[2] = token_is(decoder->lexer, ",")
+                       ? next_operand(decoder, TYPE_u32)
+                       : constant(decoder, transfer->element_bytes, false);
+    if (step.from[2].is_predicate)
+        unknown_ptx(decoder->statement);
+    emit(decoder, step);
+}
+
+static void decode_async_copy(Decoder *decoder, Mnemonic *mnemonic) {
+    enum { COMMIT, WAIT, WAIT_ALL };
+    require_modifiers(decoder, mnemonic, "async");
+    int action = TAKE_ONE_OF(mnemonic, "commit_group", "wait_group", "wait_all");
+    if (action < 0)
+        decode_start_copy(decoder, mnemonic);
+    if (action == COMMIT || action == WAIT_ALL)
+        emit(decoder, (Step){.kind = STEP_COMMIT_COPIES});
+    if (action == WAIT || action == WAIT_ALL)
+        emit(decoder, (Step){.kind = STEP_AWAIT_COPIES,
+                             .detail = action == WAIT ? (int)take_number(&decoder->lexer) : 0});
+}
+
 static bool uses_carry(const Mnemonic *mnemonic) {
     Mnemonic copy = *mnemonic;
     return take_modifier(&copy, "cc") || token_is(copy.opcode, "addc") ||
@@ -376,6 +473,8 @@ void decode_instruction(Decoder *decoder, Token token) {
     Token opcode = mnemonic.opcode;
     if (token_is(opcode, "bar") || token_is(opcode, "barrier"))
         decode_barrier(decoder, &mnemonic);
+    else if (token_is(opcode, "cp"))
+        decode_async_copy(decoder, &mnemonic);
     else if (!mnemonic.type_count)
         unknown_ptx(decoder->statement);
     else if (token_is(opcode, "ld"))
@@ -386,6 +485,12 @@ void decode_instruction(Decoder *decoder, Token token) {
         decode_atomic(decoder, &mnemonic);
     else if (token_is(opcode, "shfl"))
         decode_shuffle(decoder, &mnemonic);
+    else if (token_is(opcode, "vote"))
+        decode_vote(decoder, &mnemonic);
+    else if (token_is(opcode, "mma"))
+        decode_multiply(decoder, &mnemonic);
+    else if (token_is(opcode, "ldmatrix"))
+        decode_load_matrices(decoder, &mnemonic);
     else if (token_is(opcode, "mov"))
         decode_move(decoder, mnemonic.types[0]);
     else if (token_is(opcode, "cvta"))

@@ -19,7 +19,7 @@ enum { THREAD_INDEX = 0, LANE_INDEX = 3, THREAD_VALUES = 4 };
 typedef struct {
     uint32_t offset;
     uint8_t bank;
-    bool wide;
+    bool wide, is_predicate;
 } Operand;
 
 typedef enum { SPACE_GENERIC, SPACE_GLOBAL, SPACE_SHARED, SPACE_LOCAL, SPACE_PARAM } Space;
@@ -31,7 +31,13 @@ typedef enum {
     STEP_COMPUTE_ROUNDED, /* the same, in the rounding mode `detail` */
     STEP_LOAD,            /* transfer's values = [from[0] + its displacement] */
     STEP_STORE,
-    STEP_ATOMIC,         /* a load, and a store of apply(loaded, from[1], from[2]) */
+    STEP_ATOMIC,        /* a load, and a store of apply(loaded, from[1], from[2]) */
+    STEP_LOAD_MATRICES, /* ldmatrix, transposed if `detail` */
+    STEP_START_COPY, /* cp.async of from[2] bytes at from[1] + `detail`, then zeros, as a store */
+    STEP_COMMIT_COPIES,
+    STEP_AWAIT_COPIES,   /* all but the latest `detail` groups */
+    STEP_MULTIPLY,       /* mma */
+    STEP_BALLOT,         /* to = the lanes from[2] where from[0] is true */
     STEP_JUMP,           /* to the step `detail` */
     STEP_BRANCH,         /* the same, where from[0] is true */
     STEP_SHUFFLE_SOURCE, /* to = the lane that the Shuffle `detail` names, or -1 out of range */
@@ -51,12 +57,21 @@ typedef struct {
     Operand values[MAX_VECTOR];
 } Transfer;
 
+/* d = a * b + c */
+typedef struct {
+    bool is_bf16; /* or tf32 */
+    Operand d[4], a[4], b[2], c[4];
+} Fragments;
+
 typedef struct {
     StepKind kind;
     int detail;
     Apply *apply;
     Operand to, from[3];
-    const Transfer *transfer;
+    union {
+        const Transfer *transfer;
+        const Fragments *fragments;
+    };
     const char *text;
 } Step;
 
@@ -81,12 +96,15 @@ typedef struct {
     bool dynamic;    /* shared memory that the launch sizes */
 } Variable;
 
+typedef struct Traffic Traffic;
+
 typedef struct {
     VEC(Step) steps;
     VEC(Constant) constants;
     VEC(Variable) variables, parameters;
     uint32_t constant_bytes, register_bytes, parameter_bytes, shared_bytes;
     int most_threads;
+    Traffic *traffic; /* or NULL */
 } Kernel;
 
 typedef struct {

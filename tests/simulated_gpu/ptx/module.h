@@ -19,6 +19,7 @@ typedef struct CUfunc_st {
     bool is_kernel;
     int registers; /* a thread, if the module came from a cubin */
     Kernel *kernel;
+    size_t allowed_dynamic_bytes; /* of shared memory, if cuFuncSetAttribute has said */
 } Function;
 
 typedef struct {

@@ -8,7 +8,7 @@
 Space find_space(Token word) {
     if (token_is(word, "global") || token_is(word, "const"))
         return SPACE_GLOBAL;
-    if (token_is(word, "shared"))
+    if (token_is(word, "shared") || token_is(word, "shared::cta"))
         return SPACE_SHARED;
     if (token_is(word, "local"))
         return SPACE_LOCAL;
@@ -57,14 +57,14 @@ static Symbol *declare(Decoder *decoder, Token name, int variable) {
 /* registers := TYPE NAME ["<" NUMBER ">"] ("," NAME ...)* */
 void declare_registers(Decoder *decoder) {
     Lexer *lexer = &decoder->lexer;
-    bool wide = type_bytes(read_type(lexer)) == 8;
+    Type type = read_type(lexer);
     do {
         Symbol *symbol = declare(decoder, take(lexer), -1);
         if (accept(lexer, "<")) {
             symbol->family = take_number(lexer);
             expect(lexer, ">");
         }
-        symbol->wide = wide;
+        symbol->type = type;
         symbol->registers = NEW_ARRAY(decoder->arena, Operand, MAX(symbol->family, 1));
     } while (accept(lexer, ","));
 }
@@ -118,7 +118,7 @@ int find_variable(const Decoder *decoder, Token name) {
 }
 
 static Operand place(uint32_t *used_bytes, Bank bank, bool wide) {
-    Operand operand = {*used_bytes, (uint8_t)bank, wide};
+    Operand operand = {*used_bytes, (uint8_t)bank, .wide = wide};
     *used_bytes += wide ? WIDE_BYTES : NARROW_BYTES;
     return operand;
 }
@@ -209,10 +209,10 @@ static bool find_special(Token name, Operand *operand) {
     uint32_t axis = (uint32_t)(name.start[name.length - 1] - 'x');
     for (int i = 0; axis < 3 && i < COUNT_OF(triples); i++)
         if (token_is((Token){name.start, name.length - 1}, triples[i].stem)) {
-            *operand = (Operand){(triples[i].first + axis) * NARROW_BYTES, triples[i].bank, false};
+            *operand = (Operand){(triples[i].first + axis) * NARROW_BYTES, .bank = triples[i].bank};
             return true;
         }
-    *operand = (Operand){LANE_INDEX * NARROW_BYTES, BANK_THREAD, false};
+    *operand = (Operand){LANE_INDEX * NARROW_BYTES, .bank = BANK_THREAD};
     return token_is(name, "%laneid");
 }
 
@@ -242,6 +242,7 @@ Operand read_operand(Decoder *decoder, Type type) {
     if (symbol->variable >= 0)
         return constant(decoder, decoder->kernel->variables.items[symbol->variable].address, wide);
     if (symbol->registers[member].bank != BANK_REGISTERS)
-        symbol->registers[member] = new_register(decoder, symbol->wide);
+        symbol->registers[member] = new_register(decoder, type_bytes(symbol->type) == 8);
+    symbol->registers[member].is_predicate = symbol->type == TYPE_pred;
     return symbol->registers[member];
 }

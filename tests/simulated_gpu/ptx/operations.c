@@ -2,6 +2,7 @@
 #include "tests/simulated_gpu/ptx/operations.h"
 
 #include "ir/table.h"
+#include "tests/simulated_gpu/driver/formats.h"
 
 #include <float.h>
 #include <string.h>
@@ -10,7 +11,7 @@
 /* Each type, and the lane that holds it. */
 typedef uint8_t u8;
 typedef int8_t s8;
-typedef uint16_t u16;
+typedef uint16_t u16, bf16;
 typedef int16_t s16;
 typedef uint32_t none, pred, u32, lane_none, lane_pred, lane_u8, lane_u16, lane_u32;
 typedef int32_t s32, lane_s8, lane_s16, lane_s32;
@@ -18,6 +19,7 @@ typedef uint64_t u64, lane_u64;
 typedef int64_t s64, lane_s64;
 typedef float f32, lane_f32;
 typedef double f64, lane_f64;
+typedef uint32_t tf32, bf16x2, lane_tf32, lane_bf16, lane_bf16x2;
 
 static u64 low_bits(u32 count) {
     return count < 64 ? (1ULL << count) - 1 : UINT64_MAX;
@@ -95,7 +97,7 @@ static const struct {
 };
 
 Type find_type(const char *word, int length) {
-    int letter = *word == 'b' ? 'u' : *word;
+    int letter = *word == 'b' && word[1] != 'f' ? 'u' : *word;
     for (int i = 1; i < COUNT_OF(types); i++) {
         const char *name = types[i].name;
         if (*name == letter && !strncmp(name + 1, word + 1, (size_t)length - 1) && !name[length])

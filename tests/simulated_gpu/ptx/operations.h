@@ -6,7 +6,7 @@
 // clang-format off
 #define TYPES(X)                                                                                   \
     X(none, 0) X(pred, 1) X(u8, 1) X(s8, 1) X(u16, 2) X(s16, 2) X(u32, 4) X(s32, 4)                \
-    X(u64, 8) X(s64, 8) X(f32, 4) X(f64, 8)
+    X(u64, 8) X(s64, 8) X(f32, 4) X(f64, 8) X(bf16, 2) X(bf16x2, 4) X(tf32, 4)
 // clang-format on
 
 typedef enum {

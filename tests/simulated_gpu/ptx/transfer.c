@@ -1,6 +1,6 @@
 /* Loads, stores and atomic operations, with their checks. A warp whose addresses follow one
  * another, or are all the same, is checked at once; otherwise its lanes go one by one. */
-#include "tests/simulated_gpu/ptx/warp.h"
+#include "tests/simulated_gpu/ptx/traffic.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -181,7 +181,7 @@ INLINE void run_shaped(Accesses *all, Lanes lanes, uint32_t element_bytes, uint3
                        bool writes) {
     if (lanes == UINT32_MAX && run_together(all, element_bytes, count, writes))
         return;
-    EACH_LANE(lane, lanes) {
+    EACH_LANE (lane, lanes) {
         size_t offset = locate(all, lane);
         check(all, lane, offset, element_bytes * count, writes);
         move_lane(all, lane, all->memory->data + offset, element_bytes, count, writes);
@@ -209,7 +209,7 @@ static void run_atomics(Accesses *all, Lanes lanes) {
     const Warp *warp = all->warp;
     const Step *step = all->step;
     void *loaded = lanes_of(warp, step->transfer->values[0]);
-    EACH_LANE(lane, lanes) {
+    EACH_LANE (lane, lanes) {
         _Alignas(64) char result[WIDE_BYTES];
         size_t offset = locate(all, lane);
         check_fully(all, lane, offset, false);
@@ -219,15 +219,96 @@ static void run_atomics(Accesses *all, Lanes lanes) {
     }
 }
 
+static Accesses begin_accesses(const Warp *warp, const Step *step, Lanes lanes, uint32_t bytes) {
+    Accesses all = {
+        .warp = warp, .step = step, .bases = lanes_of(warp, step->from[0]), .bytes = bytes};
+    Traffic *traffic = warp->block->kernel->traffic;
+    if (traffic && lanes) {
+        uint64_t addresses[LANES];
+        for (uint32_t lane = 0; lane < LANES; lane++)
+            addresses[lane] = address_of(&all, lane);
+        locate(&all, (uint32_t)__builtin_ctz(lanes));
+        if (is_tracked(all.memory) && !all.memory->thread_stride)
+            count_traffic(traffic, !all.memory->device, addresses, lanes, bytes);
+    }
+    return all;
+}
+
 void run_transfer(const Warp *warp, const Step *step, Lanes lanes) {
-    Accesses all = {.warp = warp,
-                    .step = step,
-                    .bases = lanes_of(warp, step->from[0]),
-                    .bytes = step->transfer->count * step->transfer->element_bytes};
+    Accesses all =
+        begin_accesses(warp, step, lanes, step->transfer->count * step->transfer->element_bytes);
     if (step->kind == STEP_LOAD)
         run_directed(&all, lanes, false);
     else if (step->kind == STEP_STORE)
         run_directed(&all, lanes, true);
     else
         run_atomics(&all, lanes);
+}
+
+/* Lane 8m + r names row r of matrix m. Lane 4g + t gets its elements (g, 2t) and (g, 2t + 1). */
+void run_load_matrices(const Warp *warp, const Step *step) {
+    uint32_t count = step->transfer->count;
+    uint16_t rows[LANES][8];
+    Accesses all = begin_accesses(warp, step, UINT32_MAX >> (LANES - 8 * count), sizeof *rows);
+    for (uint32_t lane = 0; lane < 8 * count; lane++) {
+        size_t offset = locate(&all, lane);
+        check(&all, lane, offset, sizeof *rows, false);
+        memcpy(rows[lane], all.memory->data + offset, sizeof *rows);
+    }
+    for (uint32_t m = 0; m < count; m++) {
+        uint16_t(*to)[8] = lanes_of(warp, step->transfer->values[m]), (*from)[8] = rows + 8 * m;
+        memcpy(to, from, NARROW_BYTES);
+        for (int i = 0; step->detail && i < 64; i++)
+            to[i / 8][i % 8] = from[i % 8][i / 8];
+    }
+}
+
+static void track_copy(const Warp *warp, const Step *step, const PendingCopy *copy) {
+    Hazard hazard = track(&copy->memory->shadow, copy->offset, copy->bytes, ACCESS_WRITE,
+                          warp->stamp + copy->lane);
+    if (hazard)
+        lane_fault(warp, step, copy->lane, "%s: %u bytes copied to offset %u of %s",
+                   hazard_text(hazard), copy->bytes, copy->offset, copy->memory->name);
+}
+
+/* The write may come at any time from now to the wait, so it is checked at both. */
+void start_copies(Warp *warp, const Step *step, Lanes lanes) {
+    uint32_t bytes = step->transfer->element_bytes;
+    const uint32_t *read_bytes = lanes_of(warp, step->from[2]);
+    Transfer global = {.space = SPACE_GLOBAL, .displacement = step->detail};
+    Step load = {
+        .kind = STEP_LOAD, .from = {step->from[1]}, .transfer = &global, .text = step->text};
+    Lanes readers = 0;
+    EACH_LANE (lane, lanes)
+        readers |= (Lanes)(read_bytes[lane] != 0) << lane;
+    Accesses sources = begin_accesses(warp, &load, readers, bytes);
+    Accesses targets = begin_accesses(warp, step, lanes, bytes);
+    EACH_LANE (lane, lanes) {
+        if (read_bytes[lane] > bytes || warp->copy_count == MAX_PENDING_COPIES)
+            report(&targets, lane, "a copy reads more than it writes, or too many are under way");
+        size_t to = locate(&targets, lane);
+        PendingCopy *copy = &warp->copies[warp->copy_count++];
+        *copy = (PendingCopy){targets.memory, (uint32_t)to, bytes, lane, warp->copy_groups[lane]};
+        track_copy(warp, step, copy);
+        shadow_forget(&targets.memory->shadow, to, bytes);
+        memset(targets.memory->data + to, 0, bytes);
+        if (!read_bytes[lane])
+            continue;
+        size_t from = locate(&sources, lane);
+        Hazard hazard =
+            track(&sources.memory->shadow, from, read_bytes[lane], ACCESS_READ, warp->stamp + lane);
+        if (hazard)
+            report(&sources, lane, hazard_text(hazard));
+        memcpy(targets.memory->data + to, sources.memory->data + from, read_bytes[lane]);
+    }
+}
+
+void await_copies(Warp *warp, const Step *step, Lanes lanes) {
+    int kept = 0;
+    for (const PendingCopy *copy = warp->copies; copy < warp->copies + warp->copy_count; copy++)
+        if (lanes >> copy->lane & 1 && copy->group + step->detail < warp->copy_groups[copy->lane])
+            track_copy(warp, step, copy);
+        else
+            warp->copies[kept++] = *copy;
+    warp->copy_count = kept;
 }

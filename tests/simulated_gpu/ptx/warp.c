@@ -93,8 +93,8 @@ static bool members_are_here(const Warp *warp, const Step *step, Lanes lanes) {
         named |= members[i] & -(lanes >> i & 1);
         outsiders |= ~members[i] & lanes & 1U << i;
     }
-    EACH_LANE(lane, outsiders)
-    lane_fault(warp, step, lane, "the lane is not in its own mask, %#x", members[lane]);
+    EACH_LANE (lane, outsiders)
+        lane_fault(warp, step, lane, "the lane is not in its own mask, %#x", members[lane]);
     return !(named & warp->live & ~lanes);
 }
 
@@ -109,11 +109,38 @@ static void run_shuffle(const Warp *warp, const Step *step, Lanes lanes) {
         sources[i] = given[i] < 0 ? i : given[i] & 31U;
         absent |= (~(lanes & members[i]) >> sources[i] & 1) << i;
     }
-    EACH_LANE(lane, absent & lanes)
-    lane_fault(warp, step, lane, "shuffle from lane %u, which takes no part", sources[lane]);
+    EACH_LANE (lane, absent & lanes)
+        lane_fault(warp, step, lane, "shuffle from lane %u, which takes no part", sources[lane]);
     for (int i = 0; i < LANES; i++)
         result[i] = values[sources[i]];
     blend(lanes_of(warp, step->to), result, false, lanes);
+}
+
+static void run_ballot(const Warp *warp, const Step *step, Lanes lanes) {
+    const Lanes *members = lanes_of(warp, step->from[2]);
+    Lanes votes = lanes & true_lanes(lanes_of(warp, step->from[0]));
+    EACH_LANE (lane, lanes)
+        ((Lanes *)lanes_of(warp, step->to))[lane] = votes & members[lane];
+}
+
+/* The steps that lanes take together. False if some of them are still to come. */
+static bool run_collective(Warp *warp, const Step *step, Lanes lanes) {
+    bool of_whole_warp = step->kind == STEP_MULTIPLY || step->kind == STEP_LOAD_MATRICES;
+    if (of_whole_warp && warp->live != UINT32_MAX)
+        lane_fault(warp, step, (uint32_t)__builtin_ctz(lanes), "all 32 lanes must take part");
+    if (of_whole_warp ? lanes != UINT32_MAX : !members_are_here(warp, step, lanes))
+        return false;
+    if (step->kind == STEP_MULTIPLY)
+        run_multiply(warp, step);
+    else if (step->kind == STEP_LOAD_MATRICES)
+        run_load_matrices(warp, step);
+    else if (step->kind == STEP_SHUFFLE)
+        run_shuffle(warp, step, lanes);
+    else if (step->kind == STEP_BALLOT)
+        run_ballot(warp, step, lanes);
+    else
+        warp->stamp = timeline_tick() + warp->first_thread;
+    return true;
 }
 
 /* Runs the lanes until they part, wait, exit, or reach the step `limit`, where others stand. */
@@ -135,6 +162,12 @@ static void run_path(Warp *warp, int at, Lanes lanes, int limit) {
         case STEP_LOAD:
         case STEP_STORE:
         case STEP_ATOMIC: run_transfer(warp, step, lanes); break;
+        case STEP_START_COPY: start_copies(warp, step, lanes); break;
+        case STEP_COMMIT_COPIES:
+            EACH_LANE (lane, lanes)
+                warp->copy_groups[lane]++;
+            break;
+        case STEP_AWAIT_COPIES: await_copies(warp, step, lanes); break;
         case STEP_JUMP: at = step->detail; break;
         case STEP_BRANCH: {
             Lanes taken = lanes & true_lanes(lanes_of(warp, step->from[0]));
@@ -151,17 +184,16 @@ static void run_path(Warp *warp, int at, Lanes lanes, int limit) {
             break;
         }
         case STEP_SHUFFLE_SOURCE: find_shuffle_sources(warp, step, lanes); break;
+        case STEP_MULTIPLY:
+        case STEP_LOAD_MATRICES:
+        case STEP_BALLOT:
         case STEP_SHUFFLE:
         case STEP_WARP_BARRIER:
         case STEP_BARRIER:
-            if (step->kind == STEP_BARRIER || !members_are_here(warp, step, lanes)) {
+            if (step->kind == STEP_BARRIER || !run_collective(warp, step, lanes)) {
                 park(warp, (Path){at - 1, lanes, .waits = true});
                 return;
             }
-            if (step->kind == STEP_SHUFFLE)
-                run_shuffle(warp, step, lanes);
-            else
-                warp->stamp = timeline_tick() + warp->first_thread;
             break;
         case STEP_TRAP: lane_fault(warp, step, (uint32_t)__builtin_ctz(lanes), "trap");
         case STEP_EXIT: retire(warp, lanes); return;
