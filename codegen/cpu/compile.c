@@ -79,11 +79,11 @@ static void *compile_modules(void *compilation) {
 
 /*
  * Strength reduction would take as long as the rest of the back end together, and finds little in
- * these loops; cores that run out of order have no use for a second scheduler. LLVM has only
- * process-wide switches for both.
+ * these loops. The schedulers would undo the interleaving of wide vectors, which hides latency.
+ * LLVM has only process-wide switches for them.
  */
 static void skip_slow_passes(void) {
-    const char *const words[] = {"mlower", "-disable-lsr", "-disable-post-ra"};
+    const char *const words[] = {"mlower", "-disable-lsr", "-disable-post-ra", "-enable-misched=0"};
     LLVMParseCommandLineOptions(COUNT_OF(words), words, NULL);
 }
 

@@ -138,8 +138,8 @@ Ssa multiply_add(Emitter *e, Ssa a, Ssa b, Ssa addend) {
 
 void emit_prefetch(Emitter *e, Ssa address) {
     LLVMTypeRef i32 = value_type(e, DT_I32, 1);
-    Ssa to_read = integer_constant(i32, 0), into_l2 = integer_constant(i32, 2);
-    INTRINSIC(e, "llvm.prefetch", address, to_read, into_l2, integer_constant(i32, 1));
+    Ssa to_read = integer_constant(i32, 0), into_l1 = integer_constant(i32, 3);
+    INTRINSIC(e, "llvm.prefetch", address, to_read, into_l1, integer_constant(i32, 1));
 }
 
 Range range_to(Emitter *e, int64_t end) {

@@ -153,13 +153,12 @@ static int register_lanes(const CpuTarget *target, const Kernel *kernel) {
     return native_lanes(target, DT_F64);
 }
 
-/* How many registers wide a value may be, before the body spills or grows too long. */
-static int unroll_limit(const CpuTarget *target, const Kernel *kernel) {
+int unroll_limit(const CpuTarget *target, const Kernel *kernel, int axis) {
     Lanes scalar = {NO_LANE_AXIS, NO_LANE_AXIS};
     double body = 1;
     int folds = 1;
     VEC_EACH (expr, kernel->exprs) {
-        body += expr->axes >> (kernel->axis_count - 1) ? expr_cost(target, expr, scalar) : 0;
+        body += expr->axes & AXIS(axis) ? expr_cost(target, expr, scalar) : 0;
         folds += expr_is_fold(expr) && expr->passes <= 1;
     }
     int limit = MIN((int)(MAX_UNROLLED_BODY / body), target->vector_registers / folds);
@@ -181,7 +180,8 @@ LaneChoice choose_lanes(const CpuTarget *target, const Kernel *kernel) {
         return best.choice;
     consider(&best, target, kernel, best.choice.lanes);
     AxisSet axes = unordered_axes(kernel);
-    int native = register_lanes(target, kernel), limit = native * unroll_limit(target, kernel);
+    int native = register_lanes(target, kernel),
+        limit = native * unroll_limit(target, kernel, kernel->axis_count - 1);
     for (int minor = kernel->axis_count - 1; minor >= 0; minor--) {
         if (!(axes & AXIS(minor)))
             continue;

@@ -10,6 +10,9 @@ typedef struct {
 
 LaneChoice choose_lanes(const CpuTarget *target, const Kernel *kernel);
 
+/* How many registers wide a loop along `axis` may be, before it spills or grows too long. */
+int unroll_limit(const CpuTarget *target, const Kernel *kernel, int axis);
+
 /* About how many instructions one evaluation takes, its operands aside. */
 double expr_cost(const CpuTarget *target, const Expr *expr, Lanes lanes);
 

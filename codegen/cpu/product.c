@@ -60,9 +60,14 @@ static void pack_vector(const ProductEmitter *p, const Point *point) {
     if (t->depth_axis < p->kernel->axis_count)
         point_bind(&local, t->depth_axis,
                    index_subtract(e, point->positions[t->depth_axis], p->depth.begin));
+    Ssa source = operand_address(p, point, t->right);
+    for (int i = 0; t->right_ahead && i < (from.major.width > 1 ? from.minor.count : 1); i++)
+        emit_prefetch(
+            e, element_after(e, DT_U8, source,
+                             t->right_ahead + i * from.minor.stride * dtype_bytes(t->dtype)));
     Ssa start = moved(p, p->packed, panel, t->depth_block * t->panel_columns);
     store_block(e, t->dtype, point_address(&local, t->dtype, start, &p->packed_layout), to,
-                load_block(e, t->dtype, operand_address(p, point, t->right), from));
+                load_block(e, t->dtype, source, from));
 }
 
 /* Reads `right` in the order in which it lies in memory. */
@@ -108,7 +113,7 @@ static Tile describe_tile(const ProductEmitter *p, int64_t rows, int64_t columns
         .can_resume = t->depth_blocks > 1,
         .copies_left = t->packs_left && is_first,
         .left_ahead = reads_copy ? 0 : t->left_ahead,
-        .right_ahead = t->right_ahead,
+        .right_ahead = t->packs_right ? 0 : t->right_ahead,
         .loop_count = p->kernel->axis_count - t->depth_axis,
     };
     const Affine *right = t->packs_right ? &p->packed_layout : &t->right->index;
@@ -148,6 +153,36 @@ static Ssa tile_for_panel(const ProductEmitter *p, Range rows, Ssa first_column)
     return emit_select(p->e, is_last, last, tile_for_strip(p, rows, t->panel_columns, false));
 }
 
+static void prefetch_tile_of(const ProductEmitter *p, const Point *corner, const Access *access) {
+    const Tiling *t = &p->t;
+    if (access->dynamic >= 0 || access->index.strides[t->column_axis] != 1 ||
+        !row_stride(p, access) ||
+        affine_axes(&access->index) & kernel_axes_of(p->kernel, AXIS_INNER))
+        return;
+    DType dtype = p->kernel->params.items[access->param].dtype;
+    Ssa first = point_address(corner, dtype, corner->params[access->param], &access->index);
+    for (int row = 0; row < t->tile_rows; row++)
+        for (int64_t column = t->panel_columns - 1; column >= 0;
+             column -= CACHE_LINE_BYTES / dtype_bytes(dtype))
+            emit_prefetch(p->e,
+                          element_after(p->e, dtype, first, row * row_stride(p, access) + column));
+}
+
+/* What the epilogue will read and write for a tile arrives while the tile is summed. */
+static void prefetch_epilogue(const ProductEmitter *p, Point corner, Ssa column) {
+    if (!p->t.prefetches_epilogue)
+        return;
+    point_bind(&corner, p->t.column_axis, column);
+    Branch last = branch_begin(p->e, p->is_last, NOTHING_CARRIED);
+    VEC_EACH (expr, p->kernel->exprs)
+        if (expr->kind == EXPR_LOAD)
+            prefetch_tile_of(p, &corner, &expr->access);
+    VEC_EACH (store, p->kernel->stores)
+        if (!p->kernel->params.items[store->access.param].is_read)
+            prefetch_tile_of(p, &corner, &store->access);
+    branch_end(p->e, &last);
+}
+
 /* `sums` is where the strip has its first row, in the unit's first column. */
 static void emit_tiles(const ProductEmitter *p, Range rows, Ssa sums) {
     Emitter *e = p->e;
@@ -168,6 +203,7 @@ static void emit_tiles(const ProductEmitter *p, Range rows, Ssa sums) {
     };
     Range columns = p->columns;
     if (t->packs_left) {
+        prefetch_epilogue(p, corner, columns.begin);
         call_tile(e, tile_for_strip(p, rows, t->panel_columns, true), &call);
         call.left = p->left_copy;
         columns.begin = index_plus(e, columns.begin, t->panel_columns);
@@ -176,6 +212,7 @@ static void emit_tiles(const ProductEmitter *p, Range rows, Ssa sums) {
     Ssa column = index_subtract(e, panel.index, p->columns.begin);
     call.right = moved(p, call.right, column, t->packs_right ? t->depth_block : 1);
     call.sums = moved(p, call.sums, column, 1);
+    prefetch_epilogue(p, corner, panel.index);
     call_tile(e, tile_for_panel(p, rows, panel.index), &call);
     loop_end(e, &panel);
 }
@@ -187,9 +224,11 @@ static void emit_epilogue_row(ProductEmitter *p, Ssa sums) {
     for (Sweep sweep = {.axis = p->t.column_axis, .range = p->columns};
          sweep_next(point, &sweep);) {
         Ssa column = index_subtract(p->e, point->positions[sweep.axis], p->columns.begin);
-        int width = lanes_block(point->lanes, product->axes, NULL).minor.width;
+        /* Rows of sums are padded to whole registers. */
+        LaneAxis lanes = point->lanes.minor;
+        Run run = {lanes.width, (int)MIN(lanes.width, round_up(lanes.count, p->t.lanes)), 1};
         point_set(point, (int)(product - p->kernel->exprs.items),
-                  load_run(p->e, p->t.dtype, moved(p, sums, column, 1), (Run){width, width, 1}));
+                  load_run(p->e, p->t.dtype, moved(p, sums, column, 1), run));
         point_evaluate(point, NULL);
         VEC_EACH (store, p->kernel->stores)
             point_store(point, store);
@@ -285,7 +324,7 @@ CpuKernel emit_product_kernel(Emitter *e, const Kernel *kernel, const KernelFram
     const Tiling *t = &p.t;
     if (!suits_tiles(e->target, kernel, &p.t))
         return emit_loop_kernel(e, kernel, frame);
-    Lanes lanes = {NO_LANE_AXIS, {t->column_axis, t->lanes, t->lanes}};
+    Lanes lanes = {NO_LANE_AXIS, {t->column_axis, t->epilogue_lanes, t->epilogue_lanes}};
     p.point = point_create(e, kernel, frame->params, lanes);
     lay_out_panel(&p);
     int64_t packed = t->packs_right ? t->depth_block * t->block_columns : 0;

@@ -2,6 +2,9 @@
 
 enum { LEFT, RIGHT, SUMS, COPY, FIRST_EXTENT, RESUMES, TILE_PARAMS };
 
+/* In steps: about as long as a load from L2 takes. */
+enum { COPY_LOOKAHEAD = 6 };
+
 /* What the loops carry: the addresses that they advance, and then the sums, by rows. */
 enum { AT_LEFT, AT_RIGHT, AT_COPY, FIRST_SUM };
 
@@ -77,8 +80,11 @@ static void emit_loops(TileEmitter *t, int depth, Ssa left, Ssa right) {
     if (depth == t->tile->loop_count) {
         prefetch_ahead(e, left, t->tile->left_ahead);
         prefetch_ahead(e, right, t->tile->right_ahead);
-        if (t->tile->copies_left)
+        if (t->tile->copies_left) {
+            int64_t soon = COPY_LOOKAHEAD * t->tile->loops[depth - 1].left_stride + t->rows - 1;
+            prefetch_ahead(e, left, soon * dtype_bytes(t->dtype));
             copy_left(t, left);
+        }
         emit_step(t, left, right);
         return;
     }

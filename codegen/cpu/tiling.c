@@ -12,6 +12,7 @@ enum { MULTIPLY_ADD_LATENCY = 4, TILE_CALL = 25, ROW_START = 10, STREAM_START = 
 
 enum {
     MAX_BLOCK_COLUMNS = 512,
+    MAX_EPILOGUE_UNROLL = 4,
     /* Packing what has a unit stride already pays only when this many tiles then read it. */
     MIN_STRIPS_TO_COPY = 8,
     MIN_PANELS_TO_COPY = 4,
@@ -177,6 +178,9 @@ static int64_t deepest_strip(const Product *p, const Tiling *t) {
         depth = SCATTERED_DEPTH / 2;
     else if (is_scattered(p, t->left))
         depth = SCATTERED_DEPTH;
+    else if (step_bytes(p, t->left) >= CACHE_LINE_BYTES && t->panels < MIN_PANELS_TO_COPY)
+        depth =
+            p->target->l1_bytes * 3 / 4 / (step_bytes(p, t->left) + t->columns * p->element_bytes);
     return MIN(depth, p->depth);
 }
 
@@ -197,8 +201,8 @@ static Tiling with_blocks(const Product *p, Tiling t, int64_t row_blocks, int64_
 /* The share of its time that a product loses to reading operands again, and to uneven units. */
 static double waste_of(const Product *p, const Tiling *t) {
     double depth = (double)p->depth, rows = (double)(t->strips * t->tile_rows);
-    double right =
-        t->packs_right ? 1.5 * packing_cycles(p, t) : depth * (double)t->columns / t->lanes / 4;
+    double right = t->packs_right ? packing_cycles(p, t) + 2 * depth * (double)t->columns / t->lanes
+                                  : depth * (double)t->columns / t->lanes / 4;
     double left =
         is_scattered(p, t->left) ? 3 * depth * (double)t->strips : depth * rows / t->lanes / 2;
     double each_row_block = right + (streams_left(p, t) ? STREAM_START * depth : 0);
@@ -237,8 +241,7 @@ static void cut_into_units(const Product *p, Tiling *t) {
     t->task_count = MIN(t->units, worth);
 }
 
-/* A streamed operand is fetched a whole block ahead; another scattered one, two lines to the side.
- */
+/* A streamed operand is fetched a whole block ahead; another far one, two lines to the side. */
 static int64_t bytes_ahead(const Product *p, const Tiling *t, const Access *access, bool streams) {
     if (streams)
         return t->depth_chunk * stride_of(access, t->depth_axis) * p->element_bytes;
@@ -247,32 +250,42 @@ static int64_t bytes_ahead(const Product *p, const Tiling *t, const Access *acce
     return is_far ? 2 * CACHE_LINE_BYTES : 0;
 }
 
+/* Where each unit is a whole small product, it fetches the operands of the next one. */
+static int64_t bytes_to_next_unit(const Product *p, const Tiling *t, const Access *access) {
+    AxisSet batch = kernel_axes_of(p->kernel, AXIS_OUTER);
+    int64_t bytes = kernel_points(p->kernel, affine_axes(&access->index)) * p->element_bytes;
+    if (!batch || t->row_blocks * t->column_blocks * t->depth_blocks > 1 ||
+        bytes < p->target->l2_bytes / 4)
+        return 0;
+    return stride_of(access, __builtin_popcount(batch) - 1) * p->element_bytes;
+}
+
 static void plan_operands(const Product *p, Tiling *t) {
     t->packing_lanes = packing_lanes(p, t);
+    /* One prefetch in each step covers a strip only if its rows lie side by side. */
     if (stride_of(t->left, t->row_axis) == 1) {
         t->packs_left = is_scattered(p, t->left) && t->depth_block > 2 * STREAMED_DEPTH &&
                         t->panels / t->column_blocks >= MIN_PANELS_TO_COPY;
-        t->left_ahead = bytes_ahead(p, t, t->left, streams_left(p, t));
+        t->left_ahead = bytes_to_next_unit(p, t, t->left);
+        if (!t->left_ahead)
+            t->left_ahead = bytes_ahead(p, t, t->left, streams_left(p, t));
     }
-    if (!t->packs_right)
-        t->right_ahead = bytes_ahead(p, t, t->right, streams_right(p, t));
+    t->right_ahead = t->packs_right ? bytes_to_next_unit(p, t, t->right)
+                                    : bytes_ahead(p, t, t->right, streams_right(p, t));
 }
 
-static void cut_depth(const Product *p, Tiling *t) {
-    const Kernel *kernel = p->kernel;
-    int64_t room = block_room(p) / t->block_columns;
-    int64_t limit = MAX(1, MIN(deepest_strip(p, t), room)), below = 1;
-    t->depth_chunk = t->depth_block = t->depth_blocks = 1;
-    t->depth_axis = kernel->axis_count;
-    while (t->depth_axis > 0 && p->inner & AXIS(t->depth_axis - 1) && below <= limit) {
-        int64_t extent = kernel->axes[--t->depth_axis].extent;
-        int64_t chunk = ceil_div(extent, ceil_div(extent, limit / below));
-        /* Packing reads several inner points at once. */
-        t->depth_chunk = MIN(extent, round_up(chunk, t->packs_right || below == 1 ? 4 : 1));
-        t->depth_block = below * t->depth_chunk;
-        t->depth_blocks = p->depth / below / extent * ceil_div(extent, t->depth_chunk);
-        below *= extent;
-    }
+/* Long chains of dependent instructions overlap only when the code interleaves them. */
+static void plan_epilogue(const Product *p, Tiling *t) {
+    int64_t results = kernel_points(p->kernel, ALL_AXES(p->kernel->axis_count) & ~p->inner);
+    t->prefetches_epilogue =
+        results * p->element_bytes >= p->target->l1_bytes && p->depth >= STREAMED_DEPTH;
+    int64_t grain = t->panels % t->column_blocks ? t->panel_columns : t->block_columns;
+    int most =
+        t->lanes * MIN(MAX_EPILOGUE_UNROLL, unroll_limit(p->target, p->kernel, t->column_axis));
+    t->epilogue_lanes = t->lanes;
+    for (int lanes = 2 * t->lanes; lanes <= MIN(most, t->columns); lanes *= 2)
+        if (t->column_blocks == 1 || grain % lanes == 0)
+            t->epilogue_lanes = lanes;
 }
 
 static const Store *direct_store(const Kernel *kernel, const Tiling *t) {
@@ -303,6 +316,7 @@ bool choose_tiling(const CpuTarget *target, const Kernel *kernel, Tiling *tiling
     cut_into_units(&p, tiling);
     cut_depth(&p, tiling);
     plan_operands(&p, tiling);
+    plan_epilogue(&p, tiling);
     tiling->direct_store = direct_store(kernel, tiling);
     return true;
 }

@@ -26,8 +26,11 @@ typedef struct {
 
     bool packs_left; /* a strip at a time, by the tile of the first panel */
     bool packs_right;
-    int64_t left_ahead, right_ahead; /* bytes at which tiles prefetch, or 0 */
+    int64_t left_ahead, right_ahead; /* whatever reads the operand prefetches this many bytes on */
     Lanes packing_lanes;
+
+    int epilogue_lanes;
+    bool prefetches_epilogue;
     const Store *direct_store; /* the whole epilogue, if tiles can write its place themselves */
 
     /* A unit of work is a block of strips by a block of panels, at one point of the batch axes. */

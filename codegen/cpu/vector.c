@@ -241,6 +241,26 @@ static void load_rows_by_groups(Emitter *e, DType dtype, Ssa address, Block bloc
     }
 }
 
+static void store_rows_by_groups(Emitter *e, DType dtype, Ssa address, Block block, Ssa value) {
+    int size = GROUP_BYTES / dtype_bytes(dtype), width = block.minor.width;
+    for (int first = 0; first < block.major.count; first += size) {
+        Ssa rows[GROUP_BYTES];
+        for (int i = 0; i < size; i++)
+            rows[i] = take_lanes(e, value, (first + i) * width, width);
+        transpose_groups(e, rows, size);
+        Run piece = {size, MIN(size, block.major.count - first), block.major.stride};
+        for (int column = 0; column < block.minor.count; column++) {
+            int64_t offset = first * block.major.stride + column * block.minor.stride;
+            store_run(e, dtype, element_after(e, dtype, address, offset), piece,
+                      take_lanes(e, rows[column % size], column / size * size, size));
+        }
+    }
+}
+
+static bool has_whole_groups(DType dtype, Block block) {
+    return MIN(block.major.width, block.minor.width) * dtype_bytes(dtype) >= GROUP_BYTES;
+}
+
 Ssa load_block(Emitter *e, DType dtype, Ssa address, Block block) {
     Run run;
     if (as_run(block, &run))
@@ -251,7 +271,7 @@ Ssa load_block(Emitter *e, DType dtype, Ssa address, Block block) {
     if (!goes_by_columns(block))
         for (int i = 0; i < block.major.width; i++)
             rows[i] = load_row(e, dtype, address, block, i);
-    else if (MIN(block.major.width, block.minor.width) * dtype_bytes(dtype) >= GROUP_BYTES)
+    else if (has_whole_groups(dtype, block))
         load_rows_by_groups(e, dtype, address, block, rows);
     else
         return transposed(e, load_block(e, dtype, address, flipped(block)), block.minor.width);
@@ -264,6 +284,8 @@ void store_block(Emitter *e, DType dtype, Ssa address, Block block, Ssa value) {
         store_run(e, dtype, address, run, value);
     else if (dtype == DT_BOOL)
         store_block(e, DT_U8, address, block, to_stored(e, dtype, value));
+    else if (goes_by_columns(block) && has_whole_groups(dtype, block))
+        store_rows_by_groups(e, dtype, address, block, value);
     else if (goes_by_columns(block))
         store_block(e, dtype, address, flipped(block), transposed(e, value, block.major.width));
     else
