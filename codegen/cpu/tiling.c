@@ -241,6 +241,23 @@ static void cut_into_units(const Product *p, Tiling *t) {
     t->task_count = MIN(t->units, worth);
 }
 
+static void cut_depth(const Product *p, Tiling *t) {
+    const Kernel *kernel = p->kernel;
+    int64_t room = block_room(p) / t->block_columns;
+    int64_t limit = MAX(1, MIN(deepest_strip(p, t), room)), below = 1;
+    t->depth_chunk = t->depth_block = t->depth_blocks = 1;
+    t->depth_axis = kernel->axis_count;
+    while (t->depth_axis > 0 && p->inner & AXIS(t->depth_axis - 1) && below <= limit) {
+        int64_t extent = kernel->axes[--t->depth_axis].extent;
+        int64_t chunk = ceil_div(extent, ceil_div(extent, limit / below));
+        /* Packing reads several inner points at once. */
+        t->depth_chunk = MIN(extent, round_up(chunk, t->packs_right || below == 1 ? 4 : 1));
+        t->depth_block = below * t->depth_chunk;
+        t->depth_blocks = p->depth / below / extent * ceil_div(extent, t->depth_chunk);
+        below *= extent;
+    }
+}
+
 /* A streamed operand is fetched a whole block ahead; another far one, two lines to the side. */
 static int64_t bytes_ahead(const Product *p, const Tiling *t, const Access *access, bool streams) {
     if (streams)
