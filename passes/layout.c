@@ -65,11 +65,11 @@ static Layout layout_of(const Value *value, const Layout *layouts) {
     case OP_REDUCE:
     case OP_SCAN: return strongest_operand(value, layouts);
     case OP_CONCAT: {
-        /* A new axis lies where the description put it, unless a convolution says otherwise. */
-        const Value *part = value->args[0];
+        /* Channels-last parts stay so. Others can be written in row-major order at no cost. */
         Layout layout = strongest_operand(value, layouts);
-        bool follows =
-            part->type.shape.dims[value->attr.axis] > 1 && layout.strength == LAYOUT_OF_PRODUCT;
+        Shape part = value->args[0]->type.shape;
+        bool follows = layout.strength == LAYOUT_OF_PRODUCT && part.dims[value->attr.axis] > 1 &&
+                       layout.order[part.rank - 1] != part.rank - 1;
         return follows ? layout : row_major(LAYOUT_OF_MEMORY);
     }
     case OP_INSERT: {

@@ -134,17 +134,9 @@ static Value *apply_identity(Simplifier *s, Value *value) {
     }
 }
 
-/* One order for the operands of a commutative operation, with a constant last. */
-static void order_operands(Value *value) {
-    Op op = value->op;
-    if (op != OP_ADD && op != OP_MUL && op != OP_AND && op != OP_OR && op != OP_XOR &&
-        op != OP_EQ && op != OP_NE)
-        return;
-    Value *x = value->args[0], *y = value->args[1];
-    if (y->op != OP_CONSTANT && (x->op == OP_CONSTANT || x->id > y->id)) {
-        value->args[0] = y;
-        value->args[1] = x;
-    }
+static bool commutes(Op op) {
+    return op == OP_ADD || op == OP_MUL || op == OP_AND || op == OP_OR || op == OP_XOR ||
+           op == OP_EQ || op == OP_NE;
 }
 
 static Value *simplify_elementwise(Simplifier *s, Value *value) {
@@ -157,7 +149,8 @@ static Value *simplify_elementwise(Simplifier *s, Value *value) {
         return constant(s, value->type,
                         op_evaluate(value->op, value->type.dtype, operand, scalars));
     }
-    order_operands(value);
+    if (constants && commutes(value->op))
+        return simplified(s, ir_binary(s->b, value->op, value->args[1], value->args[0]));
     Value *simpler = apply_identity(s, value);
     return simpler ? simpler : before_broadcast(s, value);
 }
@@ -227,7 +220,12 @@ static Value *simplified(Simplifier *s, Value *value) {
     Value *simpler = simpler_form(s, value);
     if (simpler)
         return simpler;
-    write_value_key(&s->key, value);
+    /* The key has one order of operands. The value keeps its own, as equal kernels then match. */
+    bool swaps = commutes(value->op) && value->args[0]->id > value->args[1]->id;
+    Value ordered = *value;
+    Value *swapped[] = {swaps ? value->args[1] : NULL, swaps ? value->args[0] : NULL};
+    ordered.args = swaps ? swapped : value->args;
+    write_value_key(&s->key, &ordered);
     void **known = table_slot(&s->known, s->key.data, s->key.length);
     return *known = *known ? *known : value;
 }

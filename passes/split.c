@@ -16,6 +16,8 @@ typedef struct {
 /* By device, and by whether the sum runs along memory (rows) or across it (columns). */
 static const Appetite cpu_rows = {16, 8192, 16384, 64}, cpu_columns = {1024, 64, 16384, 32};
 static const Appetite gpu_rows = {128, 4096, 4096, 1024}, gpu_columns = {32768, 128, 4096, 512};
+/* Long rows side by side: a piece has no more of them than a prefetcher can follow. */
+static const Appetite cpu_wide_columns = {INT64_MAX, 16, 1 << 17, 256};
 /* cuBLAS cuts its own sums. */
 static const Appetite cpu_products = {8192, 1024, 1 << 18, 16};
 
@@ -61,6 +63,8 @@ static Value *split_reduce(Builder *b, Value *value, Layout layout) {
     const Appetite *appetite = device_is_gpu(value->device) ? (is_row ? &gpu_rows : &gpu_columns)
                                                             : (is_row ? &cpu_rows : &cpu_columns);
     int64_t results = shape_count(value->type.shape);
+    if (appetite == &cpu_columns && results >= appetite->enough_results)
+        appetite = &cpu_wide_columns;
     int64_t wanted = wanted_pieces(appetite, results, shape_count(shape) / results);
     if (wanted == 1 || shape.rank == MAX_RANK)
         return value;

@@ -14,6 +14,7 @@ typedef struct {
     bool is_copy;
     int64_t copy_offset;
     int64_t position; /* launches run in this order */
+    int64_t ready;    /* no launch that it depends on has a later position */
 } Draft;
 
 /* Both keep the memory that the draft has. */

@@ -43,7 +43,15 @@ static Value *find_place(Fuser *f, Value *value, Place *place) {
 
 Place place_of(Fuser *f, Value *value) {
     Place place;
-    return find_place(f, value, &place) ? place : store_row_major(f, value);
+    if (find_place(f, value, &place))
+        return place;
+    /* The view beneath is the obstacle, and once stored it serves its other readers too. */
+    Value *beneath = value->op == OP_VIEW ? value->args[0] : value;
+    if (beneath->op != OP_VIEW || type_bytes(beneath->type) > type_bytes(value->type))
+        beneath = value;
+    store_row_major(f, beneath);
+    find_place(f, value, &place);
+    return place;
 }
 
 static int64_t count_between(Shape shape, int first, int end) {
@@ -82,6 +90,7 @@ static bool is_worth_rearranging(const Fuser *f, const Value *product, View y) {
         !view_is_injective(y))
         return false;
     View matrices;
+    y.shape = shape_reduced(y.shape, ALL_AXES(batch));
     if (!as_matrices(y, batch, batch + inner, &matrices))
         return rows >= MANY_WINDOW_ROWS;
     return rows > 1 && (f->facts[product->args[1]->id].users >= MANY_PRODUCTS || rows >= MANY_ROWS);

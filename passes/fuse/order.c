@@ -38,15 +38,17 @@ static BufferUse *use_of(const Fuser *f, const Draft *draft, int param) {
     return buffer->region == REGION_FAULTS ? NULL : &f->uses.items[buffer->id];
 }
 
-/* The position of the last launch that this one cannot pass. */
-static int64_t last_conflict(const Fuser *f, const Draft *draft) {
+/* The position of the last launch that this one cannot pass, the results of `partner` aside. */
+static int64_t last_conflict(const Fuser *f, const Draft *draft, const Draft *partner) {
     int64_t last = 0;
     for (int i = 0; i < draft->buffers.count; i++) {
         const BufferUse *use = use_of(f, draft, i);
         const Param *param = &draft->kernel.params.items[i];
-        if (use && (param->is_read || !draft->buffers.items[i]->is_written_in_parts))
+        if (!use)
+            continue;
+        if (draft->buffers.items[i]->is_written_in_parts ? param->is_read : use->writer != partner)
             last = MAX(last, position_of(use->writer));
-        if (use && param->is_written)
+        if (param->is_written)
             last = MAX(last, position_of(use->reader));
     }
     return last;
@@ -80,7 +82,8 @@ static void offer(Candidate *best, Candidate candidate) {
     }
 }
 
-static void find_candidates(Fuser *f, const Draft *draft, int64_t points, Candidate *best) {
+static void find_candidates(Fuser *f, const Draft *draft, Candidate *best) {
+    int64_t points = kernel_points(&draft->kernel, ALL_AXES(MAX_AXES));
     VEC_EACH (expr, draft->kernel.exprs) {
         if (expr->kind != EXPR_LOAD)
             continue;
@@ -102,25 +105,58 @@ static int64_t position_at_end(Fuser *f) {
     return position_after(f, (f->clock + 1) << TURN_BITS);
 }
 
-static bool try_merge(Fuser *f, Draft *earlier, const Draft *draft, int64_t conflict) {
-    bool must_wait = conflict > earlier->position;
-    if (must_wait && last_conflict(f, earlier) > earlier->position)
-        return false;
-    if (!draft_merge(f->arena, earlier, draft, &f->merged, &f->spare))
+static bool absorb(Fuser *f, Draft *earlier, const Draft *later, int64_t ready) {
+    bool is_emptied = earlier->kernel.stores.count == 0;
+    if (is_emptied || !draft_merge(f->arena, earlier, later, &f->merged, &f->spare))
         return false;
     draft_assign(f->arena, earlier, &f->merged);
+    earlier->ready = MAX(earlier->ready, ready);
+    return true;
+}
+
+/*
+ * A kernel that has just grown may now read what an earlier one wrote, and join it in turn. It
+ * stays behind empty, as it may be all that is known of a buffer's readers.
+ */
+static void merge_onward(Fuser *f, Draft *draft) {
+    Candidate best[MOST_CANDIDATES] = {0};
+    find_candidates(f, draft, best);
+    for (int i = 0; i < MOST_CANDIDATES && best[i].draft; i++) {
+        Draft *earlier = best[i].draft;
+        if (earlier->position < draft->ready || earlier->position >= draft->position ||
+            !absorb(f, earlier, draft, draft->ready))
+            continue;
+        record_uses(f, earlier);
+        for (int j = 0; j < draft->buffers.count; j++) {
+            BufferUse *use = use_of(f, draft, j);
+            if (use && use->writer == draft && !draft->buffers.items[j]->is_written_in_parts)
+                use->writer = earlier;
+        }
+        draft->kernel.stores.count = 0;
+        return;
+    }
+}
+
+static bool try_merge(Fuser *f, Draft *earlier, const Draft *draft, int64_t conflict) {
+    bool must_wait = conflict > earlier->position;
+    if (must_wait && last_conflict(f, earlier, NULL) > earlier->position)
+        return false;
+    if (!absorb(f, earlier, draft, last_conflict(f, draft, earlier)))
+        return false;
     if (must_wait)
         earlier->position = position_after(f, conflict);
     record_uses(f, earlier);
+    if (earlier->kernel.kind == KERNEL_LOOP)
+        merge_onward(f, earlier);
     return true;
 }
 
 void schedule_draft(Fuser *f, Draft *draft) {
-    int64_t conflict = last_conflict(f, draft);
+    int64_t conflict = draft->ready = last_conflict(f, draft, NULL);
     int64_t points = kernel_points(&draft->kernel, ALL_AXES(MAX_AXES));
     Candidate best[MOST_CANDIDATES] = {0};
     if (!f->sharing->options->no_fusion && draft->kernel.kind == KERNEL_LOOP)
-        find_candidates(f, draft, points, best);
+        find_candidates(f, draft, best);
     for (int i = 0; i < MOST_CANDIDATES && best[i].draft; i++) {
         if (try_merge(f, best[i].draft, draft, conflict)) {
             discard_draft(f, draft);
