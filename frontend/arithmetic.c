@@ -176,7 +176,9 @@ static bool is_same(Tracer *t, Object x, Object y) {
     case OBJ_FLOAT:
     case OBJ_COMPLEX: return x.real == y.real && imag_part(x) == imag_part(y);
     case OBJ_STRING:
-    case OBJ_NAMESPACE: return !strcmp(x.string, y.string);
+    case OBJ_NAMESPACE:
+        spend(t, (int64_t)strlen(x.string) / 16);
+        return !strcmp(x.string, y.string);
     case OBJ_TUPLE:
     case OBJ_LIST:
     case OBJ_SLICE: return x.sequence == y.sequence;

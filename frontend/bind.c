@@ -8,6 +8,7 @@ typedef struct {
     Forms forms;
     Extras *extras;
     bool is_exact; /* a bool is no int, and an int no bool */
+    bool is_method;
     bool is_final; /* a mismatch is an error */
     int progress;  /* how many arguments fitted, to choose whose mismatch to report */
 } Binder;
@@ -65,6 +66,8 @@ static Accepts kinds_that_take(Object x, bool is_exact) {
 static bool coerce(Binder *binder, const Parameter *parameter, Object *x) {
     Tracer *t = binder->t;
     Accepts accepts = parameter->accepts;
+    if (accepts && is_sequence(*x))
+        spend(t, x->sequence->count / 4);
     if (!accepts || accepts & kinds_that_take(*x, binder->is_exact) || is_word(parameter, *x))
         return true;
     if (accepts & ACCEPTS_DTYPE && x->kind == OBJ_FUNCTION) { /* `dtype=float` */
@@ -180,7 +183,8 @@ static bool give_positional(Binder *binder, Arguments arguments) {
         const Parameter *parameter =
             next < body->parameters.count ? &body->parameters.items[next] : NULL;
         if (!parameter || parameter->is_keyword_only) {
-            int self = next && !strcmp(body->parameters.items[0].name, "self");
+            int self =
+                next && (binder->is_method || !strcmp(body->parameters.items[0].name, "self"));
             return mismatch(binder, argument->span, CODE_BAD_ARGUMENT, NULL,
                             "takes %d argument%s without a keyword, not %d", next - self,
                             next - self == 1 ? "" : "s", count - self);
@@ -237,9 +241,8 @@ static bool give_keyword(Binder *binder, Argument argument) {
             text_printf(&all, "%s%s", all.length ? ", " : "it takes: ", other->name);
         }
     }
-    return mismatch(binder, argument.span,
-                    argument.span.line ? CODE_UNKNOWN_KEY : CODE_BAD_ARGUMENT,
-                    suggestion(t, &search, all.data), "has no argument `%s`", argument.keyword);
+    return mismatch(binder, argument.span, CODE_BAD_ARGUMENT, suggestion(t, &search, all.data),
+                    "has no argument `%s`", argument.keyword);
 }
 
 static bool fill_defaults(Binder *binder) {
@@ -300,6 +303,7 @@ const Definition *bind_overload(Tracer *t, const Overloads *overloads, Arguments
             }
         }
     }
-    try_overload(&(Binder){.t = t, .extras = extras, .is_final = true}, nearest, arguments, frame);
+    Binder binder = {.t = t, .extras = extras, .is_method = overloads->is_method, .is_final = true};
+    try_overload(&binder, nearest, arguments, frame);
     return nearest;
 }

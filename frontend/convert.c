@@ -109,11 +109,21 @@ static int element_bytes(ScalarType dtype) {
 /* `device` may be None. The narrower type is the one that travels. */
 static Tensor *convert(Tracer *t, Tensor *x, ScalarType dtype, Object device,
                        const char *spelling) {
-    if (is_none(device))
+    if (is_none(device) || in_setup(t))
+        return tensor_cast(t, x, dtype);
+    device = to_device(t, device);
+    Device from = tensor_device(t, x),
+           to = device.beside ? tensor_device(t, device.beside) : device.device;
+    if (dtype == x->dtype && from != DEVICE_NONE && from == to) {
+        if (!device.beside)
+            tensor_pin(t, x, spelling);
+        return x;
+    }
+    if (device.beside && device.beside->storage->buffer == x->storage->buffer)
         return tensor_cast(t, x, dtype);
     Tensor *sent = element_bytes(dtype) < element_bytes(x->dtype) ? tensor_cast(t, x, dtype) : x;
-    Tensor *result = tensor_cast(t, tensor_place(t, sent, to_device(t, device), spelling), dtype);
-    if (dtype == x->dtype && result != x)
+    Tensor *result = tensor_cast(t, tensor_place(t, sent, device, spelling), dtype);
+    if (dtype == x->dtype && (from == DEVICE_NONE || to == DEVICE_NONE))
         tensor_link(t, result, x);
     return result;
 }
@@ -178,7 +188,8 @@ static Object old_constructor(Tracer *t) {
         fail(t, CODE_BAD_ARGUMENT, "takes sizes, or one list or tensor");
     if (is_size)
         first = invoke(t, "torch.empty", data->count, data->items);
-    Tensor *x = is_tensor(first) ? tensor_cast(t, first.tensor, row_data(t)) : tensor_from_data(t, first, row_data(t));
+    Tensor *x = is_tensor(first) ? tensor_cast(t, first.tensor, row_data(t))
+                                 : tensor_from_data(t, first, row_data(t));
     return TENSOR(convert(t, x, x->dtype, STRING("cpu"), t->at.subject));
 }
 

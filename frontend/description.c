@@ -242,12 +242,17 @@ Program *read_description(Context *ctx, const void *bytes, size_t length,
     decode_source(ctx, bytes, length);
     const Json *json = json_parse(ctx);
     Tracer *t = new_tracer(ctx);
+    t->library = (Library *)(options->library ? options->library : load_library(ctx));
+    if (options->step_limit)
+        t->step_limit = options->step_limit;
     Description description = read_top(t, json, options);
     Model declared = {.description = &description};
     trace_size(t, &declared, &declared);
     int size = 0;
     while (!ctx->error_count && size + 1 < t->program->sizes.count)
         trace_size(t, &(Model){.description = &description, .size = ++size}, &declared);
+    if (!ctx->error_count && t->failure_count)
+        internal_error(ctx, "a part of the description failed with no message");
     if (!ctx->error_count)
         return t->program;
     add_circumstances(t, size, options);

@@ -233,6 +233,8 @@ static Object evaluate_node(Tracer *t, const Node *node) {
 Object evaluate(Tracer *t, const Node *node) {
     descend(t);
     Object result = evaluate_node(t, node);
+    if (result.kind == OBJ_STRING) /* pays for whatever will read it */
+        spend(t, (int64_t)strlen(result.string) / 16);
     t->at.depth--;
     return result;
 }

@@ -58,7 +58,7 @@ typedef struct {
 typedef struct {
     const char *name; /* as messages show it: "F.relu", "view" */
     VEC(const Definition *) overloads;
-    bool is_in_place, is_property;
+    bool is_in_place, is_method, is_property;
 } Overloads;
 
 typedef struct Callable {
@@ -69,7 +69,7 @@ typedef struct Callable {
 
 /* tracer.c */
 
-/* With the library loaded, and an empty program. */
+/* With an empty program, and no library yet. */
 Tracer *new_tracer(Context *ctx);
 /* Runs `body`. False if it failed, and then the evaluator is where it was before. */
 bool attempt(Tracer *t, void (*body)(Tracer *, void *), void *argument);
@@ -182,7 +182,6 @@ _Noreturn void reject_unknown_variable(Tracer *t, const char *name);
 
 /* library.c */
 
-void load_library(Tracer *t);
 /* `space` is "torch", "F", "Tensor", "list", "python", "private" and so on. NULL if not there.
  * With no `space`, the name is a dotted one. */
 const Object *library_find(const Tracer *t, const char *space, const char *name);
@@ -219,6 +218,16 @@ Object to_device(Tracer *t, Object device);
 Tensor *tensor_place(Tracer *t, Tensor *x, Object device, const char *spelling);
 /* Reads "cpu", "cuda" or "cuda:N", or fails. */
 Device parse_device(Tracer *t, const char *name);
+
+/* facts.c */
+
+typedef struct Facts {
+    bool is_tracked; /* a gradient flows through it to a trainable parameter */
+    Device device;   /* that it is bound to; DEVICE_NONE if it is free, DEVICE_END if to several */
+} Facts;
+
+/* Of a value of the function that is being built. */
+Facts value_facts(Tracer *t, const Value *value);
 
 /* math.c */
 

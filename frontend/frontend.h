@@ -3,10 +3,18 @@
 
 #include "ir/graph.h"
 
+typedef struct Library Library;
+
 typedef struct {
     const char *device; /* replaces the home device, unless NULL */
     Strings settings;   /* "name=value", each replacing a const */
+    /* For reading many descriptions quickly. Zeroed, they are a new library and the usual limit. */
+    const Library *library;
+    int64_t step_limit;
 } FrontendOptions;
+
+/* The built-in operations and layers. They live as long as `ctx`, and never change. */
+const Library *load_library(Context *ctx);
 
 /* Reads the file at `ctx->path`, and sets `ctx->source`. Abandons if it reported an error. */
 Program *load_description(Context *ctx, const FrontendOptions *options);

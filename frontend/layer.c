@@ -40,26 +40,27 @@ void read_module_types(Tracer *t, Description *description) {
     }
 }
 
+static const char *const reserved_keys[] = {"type",     "comment", "device",       "dtype",
+                                            "training", "repeat",  "requires_grad"};
+
 static bool is_reserved(const char *key) {
-    static const char *const reserved[] = {"type",     "comment", "device",       "dtype",
-                                           "training", "repeat",  "requires_grad"};
-    for (int i = 0; i < COUNT_OF(reserved); i++)
-        if (!strcmp(key, reserved[i]))
+    for (int i = 0; i < COUNT_OF(reserved_keys); i++)
+        if (!strcmp(key, reserved_keys[i]))
             return true;
     return false;
 }
 
-static const char *site_name(const Site *site, const char *type) {
-    return *site->path ? site->path : type;
-}
-
 static _Noreturn void reject_key(Tracer *t, const Json *member, const char *type,
-                                 NearMiss *search) {
-    static const char *const reserved[] = {"device", "dtype", "training", "repeat",
-                                           "requires_grad"};
-    for (int i = 0; i < COUNT_OF(reserved); i++)
-        near_miss_offer(search, reserved[i]);
-    reject_at(t, member->key_span, CODE_UNKNOWN_KEY, suggestion(t, search, NULL),
+                                 Strings arguments) {
+    NearMiss search = {.word = member->key};
+    Text all = {.arena = t->arena};
+    VEC_EACH (name, arguments) {
+        near_miss_offer(&search, *name);
+        text_printf(&all, "%s%s", all.length ? ", " : "it takes: ", *name);
+    }
+    for (int i = 0; i < COUNT_OF(reserved_keys); i++)
+        near_miss_offer(&search, reserved_keys[i]);
+    reject_at(t, member->key_span, CODE_UNKNOWN_KEY, suggestion(t, &search, all.data),
               "`%s` has no argument `%s`", type, member->key);
 }
 
@@ -70,18 +71,18 @@ static Scope *bind_module_args(Tracer *t, const Site *site, const Json *definiti
         if (is_reserved(given->key))
             continue;
         if (!json_get(args, given->key) || *given->key == '$') {
-            NearMiss search = {.word = given->key};
+            Strings names = {0};
             JSON_EACH (known, args)
-                near_miss_offer(&search, known->key);
-            reject_key(t, given, definition->key, &search);
+                VEC_PUSH(t->arena, names, known->key);
+            reject_key(t, given, definition->key, names);
         }
         scope_set(t, scope, given->key, (Variable){SET, evaluate_json(t, given, site->scope)});
     }
     JSON_EACH (declared, args) {
         if (declared->kind == JSON_NULL && !table_get(&scope->variables, declared->key)) {
-            Diagnostic *error = error_at(t, json_span(site->json), CODE_MISSING_KEY, NULL,
-                                         "`%s` needs the argument `%s`",
-                                         site_name(site, definition->key), declared->key);
+            Diagnostic *error =
+                error_at(t, json_span(site->json), CODE_MISSING_KEY, NULL,
+                         "`%s` needs the argument `%s`", definition->key, declared->key);
             add_note(t->ctx, error, declared->key_span,
                      "`null` makes it required; for a default of None, write \"None\"");
             abandon(t);
@@ -149,7 +150,7 @@ static Module *make_own_module(Tracer *t, Site site, ModuleType *type) {
     module->is_broken = type->is_broken;
     t->at.settings = NULL;
     module->scope = site.scope = bind_module_args(t, &site, definition);
-    VEC_EACH(name, module->scope->names)
+    VEC_EACH (name, module->scope->names)
         add_argument(t, module, *name, *scope_find(module->scope, *name));
     int failures = t->failure_count;
     make_parts(t, (Part){site, module, GLOBAL_PARAMETER, false}, definition, "parameters");
@@ -168,7 +169,7 @@ static Module *make_own_module(Tracer *t, Site site, ModuleType *type) {
 
 /* `"padding": "same"` is a word. So is a mistyped one, which then gets the list of words. */
 static bool is_word(const Parameter *parameter, const Json *json, const Scope *scope) {
-    if (!parameter || json->kind != JSON_STRING)
+    if (json->kind != JSON_STRING)
         return false;
     VEC_EACH (word, parameter->words)
         if (!strcmp(*word, json->string))
@@ -194,6 +195,12 @@ static Module *make_built_in(Tracer *t, Site site, const Class *class) {
         if (is_reserved(given->key))
             continue;
         const Parameter *parameter = constructor ? body_parameter(constructor, given->key) : NULL;
+        if (!parameter) {
+            Strings names = {0};
+            for (int i = 1; constructor && i < constructor->parameters.count; i++)
+                VEC_PUSH(t->arena, names, constructor->parameters.items[i].name);
+            reject_key(t, given, class->name, names);
+        }
         Object value = is_word(parameter, given, site.scope) ? STRING(given->string)
                                                              : evaluate_json(t, given, site.scope);
         VEC_PUSH(t->arena, arguments, (Argument){given->key, value, json_span(given)});
@@ -208,12 +215,9 @@ static Module *make_built_in(Tracer *t, Site site, const Class *class) {
 }
 
 static Module *make_sequential(Tracer *t, Site site) {
-    JSON_EACH (given, site.json) {
-        NearMiss search = {.word = given->key};
-        near_miss_offer(&search, "layers");
+    JSON_EACH (given, site.json)
         if (!is_reserved(given->key) && strcmp(given->key, "layers") != 0)
-            reject_key(t, given, "Sequential", &search);
-    }
+            reject_key(t, given, "Sequential", (Strings){(const char *[]){"layers"}, 1, 1});
     Span span = site.settings.span;
     site.json = required_member(t, site.json, "layers", "`Sequential`");
     if (!json_get(site.json, "repeat"))
@@ -263,7 +267,8 @@ static const Json *layer_type(Tracer *t, const Json *layer) {
         NearMiss search = {.word = member->key};
         near_miss_offer(&search, "type");
         if (search.best && !json_get(layer, "type"))
-            reject_key(t, member, "a layer", &search);
+            reject_at(t, member->key_span, CODE_UNKNOWN_KEY, suggestion(t, &search, NULL),
+                      "a layer has no key `%s`", member->key);
     }
     const Json *type = required_member(t, layer, "type", "a layer");
     expect_kind(t, type, JSON_STRING, "`type`");

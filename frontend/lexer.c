@@ -218,6 +218,7 @@ static void lex_token(Lexer *lexer, Token *token) {
         match_brackets(lexer, *token);
     } else {
         advance(lexer);
+        token->span.length = MAX(1, lexer->place.column - token->span.column);
         lexer_fail(lexer, CODE_SYNTAX, token->span, *text == '!' ? "Python spells it `not`" : NULL,
                    "the character `%.*s` has no meaning here", (int)(lexer->cursor - text), text);
     }

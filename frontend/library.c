@@ -17,11 +17,11 @@ typedef struct {
     Object value;
 } Entry;
 
-typedef struct Library {
+struct Library {
     Table table;
     VEC(Entry *) entries;
     const char *family; /* that is being loaded */
-} Library;
+};
 
 static const struct {
     const char *name;
@@ -98,6 +98,7 @@ static void define_form(Tracer *t, int form, const char *name, const Definition 
             form_table[form].form & (METHOD | PROPERTY | INTERNAL | PYTHON | LIST | MODULE);
         Overloads overloads = {.name = is_bare ? name : join_path(t, space, name),
                                .is_in_place = is_in_place,
+                               .is_method = form_table[form].form == METHOD,
                                .is_property = form_table[form].form == PROPERTY};
         define(t, space, name, new_function(t, overloads));
     }
@@ -236,7 +237,8 @@ static void load_constants(Tracer *t) {
     }
 }
 
-void load_library(Tracer *t) {
+const Library *load_library(Context *ctx) {
+    Tracer *t = new_tracer(ctx);
     t->library = NEW(t->arena, Library);
     *t->library = (Library){.table.arena = t->arena, .family = "constants"};
     load_constants(t);
@@ -251,6 +253,7 @@ void load_library(Tracer *t) {
     for (const EmbeddedFile *file = embedded_files; file->path; file++)
         if (strstr(file->path, ".torch"))
             load_file(t, file);
+    return t->library;
 }
 
 /* In pytorch_names.txt a line `[space]` is followed by lines of names, each between spaces. */
@@ -278,24 +281,35 @@ static int compare_entries(const void *left, const void *right) {
     return order ? order : strcmp(b->space, a->space);
 }
 
+static bool is_listed(const Entry *entry) {
+    return strcmp(entry->space, "private") != 0 &&
+           (entry->value.kind != OBJ_FUNCTION ||
+            !(entry->value.callable->overloads->overloads.items[0]->forms & REFUSED));
+}
+
+typedef struct {
+    Context *ctx;
+    Text *out;
+} Listing;
+
 static void list_entries(void *pointer) {
-    Text *out = ((void **)pointer)[0];
-    Tracer *t = new_tracer(((void **)pointer)[1]);
-    Entry **entries = t->library->entries.items;
-    qsort(entries, (size_t)t->library->entries.count, sizeof *entries, compare_entries);
+    const Listing *listing = pointer;
+    Text *out = listing->out;
+    const Library *library = load_library(listing->ctx);
+    qsort(library->entries.items, (size_t)library->entries.count, sizeof(Entry *), compare_entries);
     const Entry *last = NULL;
-    for (int i = 0; i < t->library->entries.count; i++) {
-        const Entry *entry = entries[i];
-        if (!strcmp(entry->space, "private") ||
-            (entry->value.kind == OBJ_FUNCTION &&
-             entry->value.callable->overloads->overloads.items[0]->forms & REFUSED))
+    VEC_EACH (next, library->entries) {
+        const Entry *entry = *next;
+        if (!is_listed(entry))
             continue;
         if (!last || strcmp(last->family, entry->family) != 0)
             text_printf(out, "%s%s\n ", last ? "\n\n" : "", entry->family);
         else if (strcmp(last->name, entry->name) != 0)
             text_append(out, "\n ");
-        bool is_bare = !strcmp(entry->space, "python");
-        text_printf(out, " %s", is_bare ? entry->name : join_path(t, entry->space, entry->name));
+        if (!strcmp(entry->space, "python"))
+            text_printf(out, " %s", entry->name);
+        else
+            text_printf(out, " %s.%s", entry->space, entry->name);
         last = entry;
     }
     text_append(out, "\n");
@@ -303,7 +317,7 @@ static void list_entries(void *pointer) {
 
 void list_operations(Text *out) {
     Context *ctx = context_create("the built-in operations");
-    if (!context_protect(ctx, list_entries, (void *[]){out, ctx}))
+    if (!context_protect(ctx, list_entries, &(Listing){ctx, out}))
         render_diagnostics(ctx, out, false);
     context_destroy(ctx);
 }

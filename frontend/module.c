@@ -65,12 +65,14 @@ Module *member_layer(const Member *member) {
 
 static void collect_stored(Tracer *t, const Module *module, const char *path, NamedMembers *found) {
     spend(t, module->members.count);
+    descend(t);
     VEC_EACH (member, module->members)
         if ((*member)->stored)
             VEC_PUSH(t->arena, *found, (NamedMember){join_path(t, path, (*member)->name), *member});
     VEC_EACH (member, module->members)
         if (member_layer(*member))
             collect_stored(t, member_layer(*member), join_path(t, path, (*member)->name), found);
+    t->at.depth--;
 }
 
 NamedMembers stored_members(Tracer *t, const Module *module) {
@@ -177,11 +179,8 @@ Module *construct(Tracer *t, const Class *class, Arguments arguments) {
     module->kind = MODULE_BUILT_IN;
     module->class = class;
     Frame frame = {.body = class_method_body(class, "__init__")};
-    if (!frame.body && arguments.count) {
-        if (arguments.items[0].span.line)
-            point_at(t, arguments.items[0].span);
-        fail(t, t->at.settings ? CODE_UNKNOWN_KEY : CODE_BAD_ARGUMENT, "takes no arguments");
-    }
+    if (!frame.body && arguments.count)
+        fail(t, CODE_BAD_ARGUMENT, "takes no arguments");
     if (!frame.body)
         return module;
     Position before = t->at;
@@ -189,7 +188,8 @@ Module *construct(Tracer *t, const Class *class, Arguments arguments) {
     push_frame(t, &frame);
     bind_arguments(t, with_receiver(t, MODULE_OBJECT(module), arguments));
     for (int i = 1; i < frame.body->parameters.count; i++)
-        add_argument(t, module, frame.body->parameters.items[i].name, (Variable){SET, arg_at(t, i)});
+        add_argument(t, module, frame.body->parameters.items[i].name,
+                     (Variable){SET, arg_at(t, i)});
     module->is_under_construction = true;
     run_frame(t);
     module->is_under_construction = false;

@@ -141,8 +141,7 @@ int64_t wrap_index(Tracer *t, Object index, int64_t length) {
     int64_t number = index_number(t, index);
     if (number < -length || number >= length)
         reject(t, CODE_INDEX_OUT_OF_RANGE, NULL,
-               "index %" PRId64 " is out of range for %" PRId64 " item%s", number, length,
-               length == 1 ? "" : "s");
+               "index %" PRId64 " is out of range for a length of %" PRId64, number, length);
     return number < 0 ? number + length : number;
 }
 
@@ -288,6 +287,8 @@ const char *object_text(Tracer *t, Object x) {
 }
 
 const char *describe(Tracer *t, Object x) {
+    if (x.kind == OBJ_TUPLE && x.sequence->is_size)
+        return arena_printf(t->arena, "the shape %s", object_text(t, x));
     switch (x.kind) {
     case OBJ_BOOL: return object_text(t, x);
     case OBJ_INT:

@@ -46,10 +46,10 @@ static OptimizerKind read_kind(Tracer *t, const Json *optimizer) {
 static const char *known_keys(Tracer *t, OptimizerKind kind, const char *extra) {
     Text keys = {.arena = t->arena};
     double unused;
-    text_printf(&keys, "%sname params exclude fused foreach capturable differentiable", extra);
     for (Hyper hyper = 0; hyper < HYPER_COUNT; hyper++)
         if (hyper != HYPER_BETA2 && optimizer_default(kind, hyper, &unused))
-            text_printf(&keys, " %s", hyper == HYPER_BETA1 ? "betas" : hyper_name(hyper));
+            text_printf(&keys, "%s ", hyper == HYPER_BETA1 ? "betas" : hyper_name(hyper));
+    text_printf(&keys, "%sname params exclude fused foreach capturable differentiable", extra);
     return text_string(&keys);
 }
 
@@ -268,6 +268,7 @@ static Object evaluate_rate(Tracer *t, const Json *json, const Scope *consts) {
     point_at(t, json->span);
     mark_origin(t);
     for (int i = 0; i < COUNT_OF(counters) && json->kind == JSON_STRING; i++) {
+        VEC_PUSH(t->arena, scope->names, counters[i].name); /* for near misses */
         /* A const that is called `total_steps` is what its author means by that name. */
         if (body_slot(expression_body(t, json), counters[i].name) < 0 ||
             (counters[i].control != CONTROL_STEP && scope_find(consts, counters[i].name)))

@@ -80,29 +80,8 @@ Tensor *tensor_load(Tracer *t, const Stored *stored) {
     return x;
 }
 
-/* Given the answer for each value before this one. */
-static bool passes_gradient(const Value *value, const bool *is_tracked) {
-    if (!dtype_is_float(value->type.dtype) || value->op == OP_DETACH)
-        return false;
-    if (value->op == OP_LOAD)
-        return value->attr.global->group >= 0;
-    if (value->op == OP_PLACE || value->op == OP_SURROGATE)
-        return is_tracked[value->args[value->op == OP_SURROGATE]->id];
-    for (int i = 0; i < value->arg_count; i++)
-        if (is_tracked[value->args[i]->id])
-            return true;
-    return false;
-}
-
 static bool is_tracked(Tracer *t, const Value *value) {
-    const Function *function = t->b->function;
-    if (function->kind != ENTRY_TRAIN)
-        return false;
-    while (t->is_tracked.count <= value->id) {
-        const Value *next = function->values.items[t->is_tracked.count];
-        VEC_PUSH(t->arena, t->is_tracked, passes_gradient(next, t->is_tracked.items));
-    }
-    return t->is_tracked.items[value->id];
+    return value_facts(t, value).is_tracked;
 }
 
 static Value *detached(Tracer *t, Value *value, const Origin *cut) {
@@ -192,6 +171,17 @@ Value *tensor_peek(Tracer *t, const Tensor *x) {
     if (x->last_read->base != base)
         *x->last_read = (Reading){base, ir_view(t->b, base, stored_view(x))};
     return x->last_read->value;
+}
+
+Device tensor_device(Tracer *t, const Tensor *x) {
+    Device device = value_facts(t, storage_value(t, x->storage)).device;
+    return device == DEVICE_END ? DEVICE_NONE : device;
+}
+
+void tensor_pin(Tracer *t, Tensor *x, const char *spelling) {
+    Storage *storage = x->storage;
+    if (!storage->buffer->stored)
+        storage->value = ir_place(t->b, storage_value(t, storage), tensor_device(t, x), spelling);
 }
 
 Value *tensor_read(Tracer *t, const Tensor *x) {

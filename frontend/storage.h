@@ -14,8 +14,8 @@ typedef struct Buffer {
     GlobalKind declared_kind; /* by `nn.Parameter` or `nn.Buffer` */
 
     /*
-     * `x.to(device)` is x itself or a copy, depending on devices that are not known yet. So after a
-     * write to one of the buffers in such a family, the others cannot be read.
+     * `x.to(device)` is x itself or a copy, depending on devices that may not be known yet. So
+     * after a write to one of the buffers in such a family, the others cannot be read.
      */
     struct Family *family; /* or NULL */
     int64_t family_writes; /* how many of them this buffer has seen */
@@ -33,6 +33,10 @@ Value *tensor_peek(Tracer *t, const Tensor *x);
 Tensor *tensor_detach(Tracer *t, const Tensor *x);
 /* A contiguous tensor with the same contents, in a buffer of its own. */
 Tensor *tensor_copy(Tracer *t, const Tensor *x);
+/* The device that it is bound to, if that is plain already; else DEVICE_NONE. */
+Device tensor_device(Tracer *t, const Tensor *x);
+/* Holds it to that device from now on. */
+void tensor_pin(Tracer *t, Tensor *x, const char *spelling);
 /* Notes that PyTorch's `copy` may be an alias of `x`. */
 void tensor_link(Tracer *t, Tensor *copy, const Tensor *x);
 _Noreturn void reject_parameter_write(Tracer *t, const struct Stored *parameter);

@@ -1,4 +1,5 @@
 /* The evaluator's bookkeeping: its errors, its limits, and the origins of the values it makes. */
+#include <inttypes.h>
 #include <string.h>
 
 #include "frontend/evaluator.h"
@@ -129,9 +130,9 @@ const char *clipped(Tracer *t, const char *text) {
 void spend(Tracer *t, int64_t steps) {
     static const char help[] = "loops are unrolled: let one tensor operation do the work of many";
     t->step_count += steps;
-    if (t->step_count > MAX_STEPS)
-        reject(t, CODE_LIMIT, help, "the description takes more than %d steps to evaluate",
-               MAX_STEPS);
+    if (t->step_count > t->step_limit)
+        reject(t, CODE_LIMIT, help, "the description takes more than %" PRId64 " steps to evaluate",
+               t->step_limit);
     if (t->earlier_value_count + t->b->function->values.count > MAX_VALUES)
         reject(t, CODE_LIMIT, help, "the description unrolls to more than %d operations",
                MAX_VALUES);
@@ -163,7 +164,7 @@ void start_function(Tracer *t, Function *function) {
     if (t->b->function)
         t->earlier_value_count += t->b->function->values.count;
     *t->b = (Builder){.function = function};
-    t->is_tracked.count = 0;
+    t->facts.count = 0;
     t->imported = NULL;
     start_random_sites(t, ".forward");
 }
@@ -189,6 +190,7 @@ Tracer *new_tracer(Context *ctx) {
     Tracer *t = NEW(arena, Tracer);
     *t = (Tracer){
         .ctx = ctx,
+        .step_limit = MAX_STEPS,
         .arena = arena,
         .b = NEW(arena, Builder),
         .program = program_create(ctx, "model", DEVICE_CPU),
@@ -196,6 +198,5 @@ Tracer *new_tracer(Context *ctx) {
         .unknown_names.arena = arena,
     };
     start_setup(t);
-    load_library(t);
     return t;
 }

@@ -13,7 +13,9 @@ from support import HERE, MLOWER, attempt, write
 from test_diagnostics import between
 
 # A position, a message, and the source line with a caret below it.
-POINTED = re.compile(r"^\S*model\.json:\d+:\d+: (.*)\n *\d+ \| (.*)\n *\| ( *)(\^~*)$", re.MULTILINE)
+POINTED = re.compile(
+    r"^\S*model\.json:\d+:\d+: (.*)\n *\d+ \| (.*)\n *\| ( *)(\^~*)$", re.MULTILINE
+)
 
 
 def merged(base, patch):
@@ -37,7 +39,8 @@ def messages(case, folder):
         doc = merged(doc, {"modules": patch} if "Net" in patch else patch)
     done = attempt(MLOWER, "check", write(doc, folder), *flags, timeout=60)
     assert done.returncode == ("error[" in done.stderr), done.stderr
-    return re.sub(r"\S*model\.json: ", "", POINTED.sub(marked, done.stderr)).splitlines()
+    text = re.sub(r"\S*model\.json: ", "", POINTED.sub(marked, done.stderr))
+    return [line for line in text.splitlines() if line]
 
 
 def all_cases():
