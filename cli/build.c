@@ -30,6 +30,8 @@ static const char *default_output(const Request *request, const Program *program
 
 static LinkKind link_kind(const Request *request) {
     const char *extension = strrchr(request->output, '.');
+    if (request->frontend.is_distributed)
+        return LINK_DISTRIBUTED;
     if (request->emit == EMIT_SHARED)
         return LINK_SHARED;
     if (extension && strcmp(extension, ".o") == 0)

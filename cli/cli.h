@@ -27,7 +27,7 @@ typedef struct {
     PassOptions passes;
     CudaOptions cuda;
     const char *cpu;
-    bool is_distributed, json_diagnostics;
+    bool json_diagnostics;
 
     const char *output, *weights, *depfile;
     Emit emit;

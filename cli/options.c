@@ -50,7 +50,8 @@ static const struct {
                           "where two devices meet"},
     [OPTION_CPU] = {GROUP_COMPILE, "cpu", "NAME", "such as x86-64-v3; default: this machine's"},
     [OPTION_ARCH] = {GROUP_COMPILE, "arch", "sm_80,sm_90", "the GPUs to compile for"},
-    [OPTION_DISTRIBUTED] = {GROUP_COMPILE, "distributed", NULL, "train over MPI (not supported)"},
+    [OPTION_DISTRIBUTED] = {GROUP_COMPILE, "distributed", NULL,
+                            "train on several ranks, under `mpirun`"},
     [OPTION_WERROR] = {GROUP_COMPILE, "werror", NULL, "treat warnings as errors"},
     [OPTION_ALLOW] = {GROUP_COMPILE, "allow", "CODE", "lift a warning, or loss-broadcast"},
     [OPTION_DIAGNOSTICS] = {GROUP_COMPILE, "diagnostics", "text|json", "json goes to stdout"},
@@ -195,7 +196,7 @@ static bool read_option(Request *request, Option option, const char *value) {
     case OPTION_TRANSFERS: request->passes.insert_transfers = choice; break;
     case OPTION_CPU: request->cpu = value; break;
     case OPTION_ARCH: return read_architectures(request, value);
-    case OPTION_DISTRIBUTED: request->is_distributed = true; break;
+    case OPTION_DISTRIBUTED: request->frontend.is_distributed = true; break;
     case OPTION_WERROR: request->ctx->warnings_are_errors = true; break;
     case OPTION_ALLOW: return read_allowed(request, value);
     case OPTION_DIAGNOSTICS: request->json_diagnostics = choice; break;

@@ -65,7 +65,7 @@ static uint64_t build_key(const Request *request) {
                 (intmax_t)compiler.st_mtim.tv_sec, compiler.st_mtim.tv_nsec);
     text_printf(&key, " %d %d %d %" PRId64 " ", request->cuda.precision, passes->insert_transfers,
                 passes->no_fusion, passes->buffer_gap);
-    text_printf(&key, "%d ", target.vector_bytes);
+    text_printf(&key, "%d %d ", target.vector_bytes, request->frontend.is_distributed);
     add_words(&key, request->frontend.settings);
     add_words(&key, request->cuda.architectures);
     add_word(&key, getenv("MLOWER_CUDA_ARCH"));

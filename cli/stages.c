@@ -18,11 +18,11 @@ void begin_stage(Request *request, const char *name) {
 
 Program *trace_description(Request *request) {
     Context *ctx = request->ctx;
-    if (request->is_distributed) {
-        add_help(ctx,
-                 report_error(ctx, CODE_UNSUPPORTED, (Span){0},
-                              "training on several machines (`--distributed`) is not supported"),
-                 "one process gets the same parameters with `train --accumulate N`");
+    if (request->frontend.is_distributed && request->emit != EMIT_EXE) {
+        add_help(
+            ctx,
+            report_error(ctx, CODE_UNSUPPORTED, (Span){0}, "a library cannot be `--distributed`"),
+            "build an executable, and start it with `mpirun`");
         context_abandon(ctx);
     }
     begin_stage(request, FRONTEND_STAGE);

@@ -9,8 +9,11 @@ set(archive ${CMAKE_CURRENT_BINARY_DIR}/runtime.a)
 add_custom_command(OUTPUT ${archive} DEPENDS mlower_runtime VERBATIM
   COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:mlower_runtime> ${archive})
 target_sources(mlower_codegen PRIVATE ${archive})
-set_source_files_properties(link.c PROPERTIES
-  OBJECT_DEPENDS ${archive} COMPILE_DEFINITIONS MLOWER_RUNTIME_ARCHIVE="${archive}")
+set(runtime ${PROJECT_SOURCE_DIR}/runtime)
+set_property(SOURCE link.c PROPERTY OBJECT_DEPENDS
+  ${archive} ${runtime}/transport.h ${runtime}/mpi/transport.c)
+set_property(SOURCE link.c PROPERTY COMPILE_DEFINITIONS
+  MLOWER_RUNTIME_ARCHIVE="${archive}" MLOWER_RUNTIME_FOLDER="${runtime}")
 if(MLOWER_SANITIZE)
   set_property(SOURCE link.c APPEND PROPERTY COMPILE_DEFINITIONS
     MLOWER_SANITIZE="${MLOWER_SANITIZE}" MLOWER_SANITIZING_COMPILER="${CMAKE_C_COMPILER}")

@@ -347,6 +347,8 @@ LLVMValueRef define_descriptor(Module *m) {
         model->embedded_weights_bytes = input->weights->bytes;
         point(&record, &model->embedded_weights, module_blob(m, *input->weights));
     }
+    if (program->is_distributed)
+        point(&record, &model->transport, LLVMAddGlobal(m->module, m->word, "mlrt_mpi_transport"));
     if (input->cuda)
         fill_gpu(&record, model, input->cuda);
     return record_finish(&record, "model");

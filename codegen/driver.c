@@ -9,7 +9,7 @@
 
 enum { PART_WORDS = 1024, JOB_WORDS = sizeof(MlrtJob) / 8 };
 
-typedef enum { STEP_JOBS, STEP_STRETCH, STEP_GPU_LAUNCH, STEP_COPY } StepKind;
+typedef enum { STEP_JOBS, STEP_STRETCH, STEP_GPU_LAUNCH, STEP_COPY, STEP_COLLECTIVE } StepKind;
 
 /* One call into the runtime, for the launches in [first, end). */
 typedef struct {
@@ -108,6 +108,22 @@ static void emit_copy(Part *part, const Step *step) {
     module_call(m, module_import(m, "mlrt_gpu_copy", "vpwwpwpw"), args);
 }
 
+static void emit_collective(Part *part, const Step *step) {
+    Module *m = part->m;
+    const Launch *launch = &part->launches[step->first];
+    const Kernel *kernel = launch->kernel;
+    LLVMValueRef args[] = {part->frame,
+                           module_word(m, step->first),
+                           module_word(m, runtime_device(launch->device)),
+                           argument_address(part, launch->args.items[0]),
+                           module_word(m, kernel_points(kernel, ALL_AXES(kernel->axis_count))),
+                           module_word(m, kernel->params.items[0].dtype)};
+    if (kernel->kind == KERNEL_ALL_REDUCE)
+        module_call(m, module_import(m, "mlrt_all_reduce", "vpwwpww"), args);
+    else
+        module_call(m, module_import(m, "mlrt_await", "vpww"), args);
+}
+
 static LLVMValueRef define_part(Module *m, const char *name, const Launch *launches,
                                 const Step *first, const Step *end) {
     int stack_words = 0;
@@ -123,6 +139,7 @@ static LLVMValueRef define_part(Module *m, const char *name, const Launch *launc
         case STEP_STRETCH: emit_stretch(&part, step); break;
         case STEP_GPU_LAUNCH: emit_gpu_launch(&part, step); break;
         case STEP_COPY: emit_copy(&part, step); break;
+        case STEP_COLLECTIVE: emit_collective(&part, step); break;
         }
     }
     LLVMBuildRetVoid(m->builder);
@@ -154,7 +171,7 @@ static Step jobs_from(const Schedule *schedule, int first) {
     do
         step.stack_words += JOB_WORDS + launches[step.end++].args.count;
     while (step.end < schedule->launches.count && launches[step.end].joins_previous &&
-           step.stack_words < PART_WORDS);
+           !kernel_is_collective(launches[step.end].kernel) && step.stack_words < PART_WORDS);
     return step;
 }
 
@@ -166,8 +183,10 @@ static Step stretch_from(Module *m, const char *name, const Schedule *schedule, 
     for (; end < schedule->launches.count; end++) {
         if (!launches[end].kernel || launches[end].device != launches[first].device)
             break;
+        StepKind kind =
+            kernel_is_collective(launches[end].kernel) ? STEP_COLLECTIVE : STEP_GPU_LAUNCH;
         VEC_PUSH(m->arena, body,
-                 (Step){STEP_GPU_LAUNCH, end, end + 1, .stack_words = launches[end].args.count});
+                 (Step){kind, end, end + 1, .stack_words = launches[end].args.count});
     }
     const char *body_name = arena_printf(m->arena, "%s.stretch%d", name, first);
     return (Step){STEP_STRETCH, first, end, .body = define_steps(m, body_name, launches, body)};
@@ -184,6 +203,8 @@ LLVMValueRef define_driver(Module *m, const Function *function) {
             VEC_PUSH(m->arena, steps, (Step){.kind = STEP_COPY, .first = i, .end = i + 1});
         else if (device_is_gpu(launch->device))
             VEC_PUSH(m->arena, steps, stretch_from(m, name, schedule, i));
+        else if (kernel_is_collective(launch->kernel))
+            VEC_PUSH(m->arena, steps, (Step){.kind = STEP_COLLECTIVE, .first = i, .end = i + 1});
         else
             VEC_PUSH(m->arena, steps, jobs_from(schedule, i));
     }

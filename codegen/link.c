@@ -3,6 +3,7 @@
 
 #include <ctype.h>
 #include <inttypes.h>
+#include <string.h>
 
 #include "codegen/tool.h"
 
@@ -11,8 +12,15 @@ __asm__(".pushsection .rodata\n"
         "runtime_archive:\n"
         ".incbin \"" MLOWER_RUNTIME_ARCHIVE "\"\n"
         "runtime_archive_end:\n"
+        "transport_header:\n"
+        ".incbin \"" MLOWER_RUNTIME_FOLDER "/transport.h\"\n"
+        ".byte 0\n"
+        "transport_source:\n"
+        ".incbin \"" MLOWER_RUNTIME_FOLDER "/mpi/transport.c\"\n"
+        ".byte 0\n"
         ".popsection\n");
 extern const char runtime_archive[], runtime_archive_end[] __attribute__((visibility("hidden")));
+extern const char transport_header[], transport_source[] __attribute__((visibility("hidden")));
 
 /* A sanitized runtime needs the libraries of the compiler that built it, and its line tables. */
 #ifdef MLOWER_SANITIZE
@@ -24,6 +32,8 @@ extern const char runtime_archive[], runtime_archive_end[] __attribute__((visibi
 #define DEBUG_FLAG "-Wl,--strip-debug"
 #define SANITIZER_FLAG "-fno-sanitize=all"
 #endif
+
+#define MPI_LINKER "mpicc"
 
 static void append_assembler_string(Text *out, const char *string) {
     text_append(out, "\"");
@@ -50,11 +60,32 @@ static const char *write_blobs(Workspace *workspace, const HostCode *host) {
     return workspace_write_text(workspace, "blobs.s", &source);
 }
 
+/* The source that joins the runtime to the user's MPI, with its one header in place. */
+static const char *write_transport(Workspace *workspace) {
+    static const char include[] = "#include \"runtime/transport.h\"";
+    Text source = {.arena = workspace->ctx->arena};
+    text_printf(&source, "%s%s", transport_header,
+                strstr(transport_source, include) + strlen(include));
+    return workspace_write_text(workspace, "transport.c", &source);
+}
+
+static void require_mpi(Context *ctx) {
+    if (tool_find(ctx->arena, MPI_LINKER))
+        return;
+    add_help(ctx,
+             report_error(ctx, CODE_TOOLCHAIN, (Span){0},
+                          "`--distributed` links through `" MPI_LINKER
+                          "`, which is not on the PATH"),
+             "load your cluster's MPI, or `apt install libopenmpi-dev` on Debian and Ubuntu");
+    context_abandon(ctx);
+}
+
 /* The part of the linker's command that every kind of output shares. */
-static Tool begin_link(Workspace *workspace, const CpuCode *cpu, const HostCode *host) {
+static Tool begin_link(Workspace *workspace, const char *tool, const CpuCode *cpu,
+                       const HostCode *host) {
     Arena *arena = workspace->ctx->arena;
     Tool linker = {.workspace = workspace};
-    TOOL_ADD(&linker, LINKER, DEBUG_FLAG, "-Wl,--gc-sections",
+    TOOL_ADD(&linker, tool, DEBUG_FLAG, "-Wl,--gc-sections",
              workspace_write_text(workspace, "host.o", &host->file));
     for (int i = 0; i < cpu->files.count; i++) {
         const char *name = arena_printf(arena, "kernels%d.o", i);
@@ -111,7 +142,13 @@ static const char *archive(Workspace *workspace, const char *object) {
 
 const char *link_model(Workspace *workspace, const CpuCode *cpu, const HostCode *host,
                        LinkKind kind) {
-    Tool linker = begin_link(workspace, cpu, host);
+    if (kind == LINK_DISTRIBUTED) {
+        require_mpi(workspace->ctx);
+        Tool linker = begin_link(workspace, MPI_LINKER, cpu, host);
+        TOOL_ADD(&linker, "-O2", "-w", write_transport(workspace));
+        return finish_link(&linker);
+    }
+    Tool linker = begin_link(workspace, LINKER, cpu, host);
     if (kind == LINK_EXECUTABLE)
         return finish_link(&linker);
     if (kind == LINK_SHARED)
@@ -133,5 +170,6 @@ bool describe_linker(Text *out) {
     bool found = describe_tool(out, "linker", LINKER, "install gcc or clang");
     describe_tool(out, "objcopy", "objcopy", "for static libraries, install binutils");
     describe_tool(out, "archiver", "ar", "for static libraries, install binutils");
+    describe_tool(out, "MPI", MPI_LINKER, "only `--distributed` needs it");
     return found;
 }

@@ -6,6 +6,7 @@
 
 typedef enum {
     LINK_EXECUTABLE,
+    LINK_DISTRIBUTED, /* an executable, linked to MPI by `mpicc` */
     LINK_SHARED,
     LINK_OBJECT,  /* one object file, in which the exports are the only global symbols */
     LINK_ARCHIVE, /* of that object */

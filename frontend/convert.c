@@ -6,6 +6,9 @@
 
 Device parse_device(Tracer *t, const char *name) {
     Device device;
+    if (t->program->is_distributed && !strncmp(name, "cuda:", 5))
+        reject(t, CODE_UNSUPPORTED, "write `cuda`: each rank takes a GPU of its own",
+               "`--distributed` cannot use `%s`", clipped(t, name));
     if (device_from_name(name, t->program->home, &device))
         return device;
     bool is_real = !strncmp(name, "mps", 3) || !strncmp(name, "xpu", 3) || !strcmp(name, "meta");

@@ -224,6 +224,7 @@ static Description read_top(Tracer *t, const Json *json, const FrontendOptions *
     required_member(t, json, "model", "the description");
     required_member(t, json, "inputs", "the description");
     attempt(t, read_name, (void *)json);
+    t->program->is_distributed = options->is_distributed;
     read_home(t, json, options->device);
     Description description = {
         .json = json,

@@ -11,6 +11,7 @@ typedef struct {
     /* For reading many descriptions quickly. Zeroed, they are a new library and the usual limit. */
     const Library *library;
     int64_t step_limit;
+    bool is_distributed;
 } FrontendOptions;
 
 /* The built-in operations and layers. They live as long as `ctx`, and never change. */

@@ -111,6 +111,14 @@ Value *ir_copy(Builder *b, Value *x, bool is_scalar_copy) {
     return of_one(b, OP_COPY, x->type.shape, (Attributes){.is_scalar_copy = is_scalar_copy}, x);
 }
 
+Value *ir_all_reduce(Builder *b, int count, Value *const *parts) {
+    int64_t total = 0;
+    for (int i = 0; i < count; i++)
+        total += shape_count(parts[i]->type.shape);
+    Type type = {parts[0]->type.dtype, SHAPE(total)};
+    return ir_value(b, OP_ALL_REDUCE, type, no_attributes, count, parts);
+}
+
 Value *ir_unary(Builder *b, Op op, Value *x) {
     return of_one(b, op, x->type.shape, no_attributes, x);
 }

@@ -37,6 +37,7 @@ Value *ir_place(Builder *b, Value *x, Device device, const char *spelling);
 Value *ir_place_beside(Builder *b, Value *x, Value *other, const char *spelling);
 /* `x` on the builder's device: itself, if it is there. */
 Value *ir_copy(Builder *b, Value *x, bool is_scalar_copy);
+Value *ir_all_reduce(Builder *b, int count, Value *const *parts);
 
 /* Elementwise operations, and the others that keep their operand's type and have no attributes. */
 Value *ir_unary(Builder *b, Op op, Value *x);

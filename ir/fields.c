@@ -10,6 +10,7 @@ const Field program_fields[] = {
     ALWAYS(Program, "home", DEVICE, home),
     IF_SET(Program, "home_at", SPAN, home_span),
     IF_SET(Program, "sizes", STRINGS, size_names),
+    IF_SET(Program, "distributed", BOOL, is_distributed),
     IF_SET(Program, "foreach", BOOL, is_foreach),
     IF_SET(Program, "clips", BOOL, clips),
     IF_SET(Program, "clip_norm", DOUBLE, clip_norm),

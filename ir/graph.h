@@ -162,7 +162,8 @@ struct Program {
     Strings size_names;
     VEC(SizeValues) sizes; /* the first is the declared one, and is always there */
     VEC(OptimizerGroup) groups;
-    bool is_foreach; /* set by the check of the groups */
+    bool is_distributed; /* gradients are summed over ranks */
+    bool is_foreach;     /* set by the check of the groups */
     bool clips;
     double clip_norm;
     Span clip_span;

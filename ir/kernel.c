@@ -63,7 +63,7 @@ static double access_bytes(const Kernel *kernel, const Access *access, AxisSet a
 
 double kernel_bytes(const Kernel *kernel) {
     double bytes = 0;
-    if (kernel->kind == KERNEL_SORT)
+    if (kernel->kind == KERNEL_SORT || kernel->kind == KERNEL_ALL_REDUCE)
         VEC_EACH (param, kernel->params)
             bytes += (double)kernel_points(kernel, ALL_AXES(kernel->axis_count)) *
                      dtype_bytes(param->dtype);

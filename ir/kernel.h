@@ -30,6 +30,10 @@ typedef enum {
     KERNEL_PRODUCT,
     /* Rows (outer) of dense keys (inner) in parameter 0, to their i64 order in parameter 1. */
     KERNEL_SORT,
+    /* The runtime sums the one parameter over ranks, in place, between these two. They have no
+       code. */
+    KERNEL_ALL_REDUCE,
+    KERNEL_AWAIT,
 } KernelKind;
 
 typedef enum {
@@ -115,6 +119,10 @@ typedef struct {
     const char *name;     /* a unique C identifier that tells what it does and for which line */
     const Origin *origin; /* of its first launch */
 } Kernel;
+
+static inline bool kernel_is_collective(const Kernel *kernel) {
+    return kernel->kind == KERNEL_ALL_REDUCE || kernel->kind == KERNEL_AWAIT;
+}
 
 AxisSet kernel_axes_of(const Kernel *kernel, AxisRole role);
 /* The number of points on these axes. */

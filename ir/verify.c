@@ -59,6 +59,16 @@ static const char *concat_fault(const Value *value) {
     return NULL;
 }
 
+static const char *all_reduce_fault(const Value *value) {
+    int64_t total = 0;
+    for (int i = 0; i < value->arg_count; i++) {
+        REQUIRE(value->args[i]->type.dtype == value->type.dtype, "the operands' types differ");
+        total += shape_count(value->args[i]->type.shape);
+    }
+    REQUIRE(shape_equal(value->type.shape, SHAPE(total)), "the parts do not add up");
+    return NULL;
+}
+
 static const char *matmul_fault(const Value *value) {
     Shape x = value->args[0]->type.shape, y = value->args[1]->type.shape;
     int batch = value->attr.matmul.batch_rank, inner = value->attr.matmul.inner_rank;
@@ -136,6 +146,8 @@ static const char *operand_fault(const Value *value) {
                 "the part does not fit");
         break;
     case OP_CONCAT: return concat_fault(value);
+    case OP_ALL_REDUCE: return is_real ? all_reduce_fault(value) : "it takes floats of one type";
+    case OP_AWAIT: REQUIRE(value->args[0]->op == OP_ALL_REDUCE, "it takes an all-reduce"); break;
     case OP_GATHER:
         REQUIRE(type_equal(y, (Type){DT_I64, type.shape}) &&
                     equal_but_along(x.shape, y.shape, attr->axis),

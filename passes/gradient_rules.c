@@ -261,6 +261,8 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_DETACH:
     case OP_CHECK:
     case OP_ARGSORT:
+    case OP_ALL_REDUCE:
+    case OP_AWAIT:
     case OP_NOT:
     case OP_AND:
     case OP_OR:

@@ -270,8 +270,23 @@ static void finish_making(const Optimizers *o, const Making *m, Value *gate) {
     }
 }
 
+/* Turns the gradients in `m->stored` into means over the batches of a step, on all ranks. */
+static void average(const Optimizers *o, Making *m) {
+    VEC_EACH (t, o->trained) {
+        Builder b = builder_for(o, m->function, t->parameter);
+        Value *sum = m->stored[t->sum->index];
+        Type type = sum->type;
+        if (o->program->is_distributed)
+            sum = ir_reshape(&b, ir_unary(&b, OP_AWAIT, ir_all_reduce(&b, 1, &sum)), type.shape);
+        Value *scale = ir_cast(&b, ir_control(&b, CONTROL_GRADIENT_SCALE), type.dtype);
+        m->stored[t->sum->index] = ir_mul(&b, sum, ir_broadcast(&b, scale, type.shape));
+    }
+}
+
 static void make_train(const Optimizers *o, Function *train) {
     Making m = start_making(o, train);
+    if (o->program->is_distributed)
+        average(o, &m);
     add_step(o, &m);
     finish_making(o, &m, find_gate(o, &m));
     VEC_EACH (t, o->trained) {
@@ -298,11 +313,9 @@ static void make_update(const Optimizers *o, Function *update) {
     Making m = start_making(o, update);
     VEC_EACH (t, o->trained) {
         Builder b = builder_for(o, update, t->parameter);
-        Type type = t->sum->type;
-        Value *scale = ir_cast(&b, ir_control(&b, CONTROL_GRADIENT_SCALE), type.dtype);
-        m.stored[t->sum->index] =
-            ir_mul(&b, ir_load(&b, t->sum), ir_broadcast(&b, scale, type.shape));
+        m.stored[t->sum->index] = ir_load(&b, t->sum);
     }
+    average(o, &m);
     add_step(o, &m);
     VEC_EACH (t, o->trained) {
         Builder b = builder_for(o, update, t->parameter);

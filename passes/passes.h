@@ -11,6 +11,7 @@ void add_optimizers(Program *program, const PassOptions *options);
 void decompose(Program *program, const PassOptions *options);
 void simplify(Program *program, const PassOptions *options);
 void prepare_weights(Program *program, const PassOptions *options);
+void gather_buckets(Program *program, const PassOptions *options);
 void split_sums(Program *program, const PassOptions *options);
 void fuse_kernels(Program *program, const PassOptions *options);
 void gather_waves(Program *program, const PassOptions *options);

@@ -16,6 +16,7 @@ static const Pass pipeline[] = {
     {"simplify", simplify, STAGE_LOWERED, "merge equal values, fold constants, compose views"},
     {"prepare", prepare_weights, STAGE_LOWERED, "compute once what inference needs of the weights"},
     {"split", split_sums, STAGE_LOWERED, "cut long sums with few results into partial sums"},
+    {"buckets", gather_buckets, STAGE_LOWERED, "send gradients to other ranks in a few buckets"},
     {"fuse", fuse_kernels, STAGE_LOWERED, "make kernels, and the order of their launches"},
     {"waves", gather_waves, STAGE_SCHEDULED, "gather independent launches, and each device's"},
     {"memory", plan_memory, STAGE_SCHEDULED, "give every buffer its offset"},

@@ -101,8 +101,9 @@ static void order_launches(Arena *arena, Schedule *schedule) {
         if (is_all_cpu) {
             rank.work =
                 kernel_bytes(launch->kernel) + kernel_flops(launch->kernel) / FLOPS_PER_BYTE;
-            rank.level =
-                MAX(rank.level + 1, rank.work > MOST_MOVABLE_WORK ? top : top - MOST_WAVES_BACK);
+            /* An await does too, so that the sum has time to run. */
+            bool keeps_turn = rank.work > MOST_MOVABLE_WORK || launch->kernel->kind == KERNEL_AWAIT;
+            rank.level = MAX(rank.level + 1, keeps_turn ? top : top - MOST_WAVES_BACK);
         } else {
             rank.level = next_level_in_lane(launch, rank.level);
         }

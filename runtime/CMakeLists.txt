@@ -11,3 +11,12 @@ target_compile_options(mlower_runtime PRIVATE
 target_compile_definitions(mlower_runtime PRIVATE MLRT_VERSION="${PROJECT_VERSION}")
 find_package(Threads REQUIRED)
 target_link_libraries(mlower_runtime PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
+
+# Models compile this file as they link. Here it only meets the warnings and the linter.
+if(MLOWER_TESTS)
+  find_package(MPI QUIET COMPONENTS C)
+endif()
+if(MPI_C_FOUND)
+  add_library(mlower_transport OBJECT mpi/transport.c)
+  target_link_libraries(mlower_transport PRIVATE MPI::MPI_C)
+endif()

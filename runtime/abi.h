@@ -185,6 +185,8 @@ typedef struct {
     int64_t embedded_weights_bytes;
     const void *embedded_weights; /* a safetensors file, or NULL */
 
+    const struct MlrtTransport *transport; /* &mlrt_mpi_transport if it is distributed, or NULL */
+
     const struct MlrtGpuBackend *gpu; /* &mlrt_cuda_backend, or NULL: then none of it is linked */
     int64_t gpu_kernel_count;
     const MlrtGpuKernel *gpu_kernels;
@@ -211,6 +213,12 @@ typedef struct {
 
 /* Runs all tasks of these jobs, which are independent, and returns when they are done. */
 void mlrt_run_jobs(MlrtFrame *frame, const MlrtJob *jobs, int64_t job_count);
+
+/* Starts to sum `count` floats over the ranks, in place. On a GPU, it is called in a stretch. */
+void mlrt_all_reduce(MlrtFrame *frame, int64_t launch, int64_t device, void *data, int64_t count,
+                     int64_t dtype);
+/* Later work on the device sees all sums that were started there. */
+void mlrt_await(MlrtFrame *frame, int64_t launch, int64_t device);
 
 extern const struct MlrtGpuBackend mlrt_cuda_backend;
 

@@ -14,6 +14,8 @@ void mlrt_run_jobs(MlrtFrame *frame, const MlrtJob *jobs, int64_t job_count) {
     MlrtEngine *engine = frame->engine;
     if (engine->error->failed)
         return;
+    if (engine->settings.link)
+        engine->model->transport->advance_sums(engine->settings.link);
     if (!engine->profile) {
         mlrt_pool_run(engine->pool, jobs, job_count);
         return;
@@ -23,6 +25,30 @@ void mlrt_run_jobs(MlrtFrame *frame, const MlrtJob *jobs, int64_t job_count) {
         mlrt_pool_run(engine->pool, job, 1);
         engine->profile[job->launch] += mlrt_now() - start;
     }
+}
+
+void mlrt_all_reduce(MlrtFrame *frame, int64_t launch, int64_t device, void *data, int64_t count,
+                     int64_t dtype) {
+    MlrtEngine *engine = frame->engine;
+    if (device != MLRT_CPU) {
+        engine->model->gpu->start_sum(frame->gpu, launch, data, count, dtype);
+    } else if (engine->settings.place.count > 1 && !engine->error->failed) {
+        engine->model->transport->start_sum(engine->settings.link, data, count, dtype == MLRT_F64);
+        if (engine->profile)
+            mlrt_await(frame, launch, device);
+    }
+}
+
+void mlrt_await(MlrtFrame *frame, int64_t launch, int64_t device) {
+    MlrtEngine *engine = frame->engine;
+    if (device != MLRT_CPU) {
+        engine->model->gpu->finish_sums(frame->gpu);
+        return;
+    }
+    double start = mlrt_now();
+    engine->model->transport->finish_sums(engine->settings.link);
+    if (engine->profile)
+        engine->profile[launch] += mlrt_now() - start;
 }
 
 void mlrt_profile(MlrtEngine *engine, double *seconds) {

@@ -20,13 +20,14 @@ static const struct {
     {OWN_PREFIX "epoch_batches", MLRT_I64, offsetof(MlrtPosition, epoch_batches)},
     {OWN_PREFIX "shuffle", MLRT_I64, offsetof(MlrtPosition, shuffles)},
     {OWN_PREFIX "accumulate", MLRT_I64, offsetof(MlrtPosition, accumulate)},
+    {OWN_PREFIX "ranks", MLRT_I64, offsetof(MlrtPosition, ranks)},
     {OWN_PREFIX "lr_scale", MLRT_F64, offsetof(MlrtPosition, lr_scale)},
     {OWN_PREFIX "best_loss", MLRT_F64, offsetof(MlrtPosition, best_loss)},
 };
 
 MlrtPosition mlrt_first_position(uint64_t seed) {
     return (MlrtPosition){
-        .seed = (int64_t)seed, .accumulate = 1, .lr_scale = 1, .best_loss = INFINITY};
+        .seed = (int64_t)seed, .accumulate = 1, .ranks = 1, .lr_scale = 1, .best_loss = INFINITY};
 }
 
 static bool is_of_further_size(const MlrtGlobal *global) {
@@ -41,10 +42,17 @@ static const char *stored_name(MlrtArena *arena, const MlrtModel *model, const M
                              global->tensor.name);
 }
 
-bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosition *position) {
+static const char *name_on_rank(MlrtArena *arena, const MlrtGlobal *global, int rank) {
+    return mlrt_arena_printf(arena, OWN_PREFIX "rank%d.%s", rank, global->tensor.name);
+}
+
+bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosition *position,
+                           const MlrtRankValue *others) {
     const MlrtModel *model = engine->model;
     MlrtArena arena = {.error = engine->error};
     int64_t count = model->global_count + MLRT_COUNT_OF(fields);
+    for (const MlrtRankValue *value = others; value; value = value->next)
+        count++;
     MlrtSaved *tensors = mlrt_allocate(&arena, count, sizeof *tensors), *next = tensors;
     for (int64_t i = 0; tensors && i < model->global_count; i++, next++) {
         *next = (MlrtSaved){.tensor = model->globals[i].tensor, .global = &model->globals[i]};
@@ -53,6 +61,10 @@ bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosit
     for (int i = 0; tensors && i < MLRT_COUNT_OF(fields); i++, next++)
         *next = (MlrtSaved){.tensor = {.name = fields[i].name, .dtype = fields[i].dtype},
                             .data = (const char *)position + fields[i].offset};
+    for (const MlrtRankValue *value = others; tensors && value; value = value->next, next++) {
+        *next = (MlrtSaved){.tensor = value->global->tensor, .data = value->data};
+        next->tensor.name = name_on_rank(&arena, value->global, value->rank);
+    }
     if (mlrt_start_optimizer(engine))
         mlrt_save_tensors(engine, path, MLRT_CHECKPOINT_KIND, tensors, count);
     mlrt_arena_free(&arena);
@@ -124,8 +136,34 @@ static bool match_globals(MlrtArena *arena, const MlrtModel *model, const MlrtSa
     return !arena->error->failed;
 }
 
+/* On another number of ranks, all start from the buffers of rank 0. State cannot be dealt anew. */
+static bool take_own_values(MlrtArena *arena, const MlrtModel *model,
+                            const MlrtSafetensors *contents, MlrtPlace place,
+                            MlrtCheckpoint *checkpoint) {
+    Differences differences = {.error = arena->error, .path = contents->path};
+    int64_t ranks = checkpoint->position.ranks;
+    for (int64_t i = 0; i < model->global_count && !arena->error->failed; i++) {
+        const MlrtGlobal *global = &model->globals[i];
+        if (ranks != place.count && global->kind == MLRT_STATE)
+            return mlrt_fail(
+                arena->error,
+                "%s was written by %" PRId64 " rank%s, and cannot resume on %d: each has "
+                "its own `%s`\nhelp: start as many ranks, or load it as weights",
+                contents->path, ranks, mlrt_plural(ranks, "s"), place.count, global->tensor.name);
+        if (ranks != place.count || place.rank == 0 || !mlrt_is_private(global))
+            continue;
+        const char *name = name_on_rank(arena, global, place.rank);
+        const MlrtArray *own = name ? mlrt_find_array(contents, name) : NULL;
+        if (own) {
+            compare(&differences, global, own);
+            checkpoint->arrays[i] = own;
+        }
+    }
+    return !arena->error->failed;
+}
+
 bool mlrt_parse_checkpoint(MlrtArena *arena, const MlrtFile *file, const MlrtModel *model,
-                           MlrtCheckpoint *checkpoint) {
+                           MlrtPlace place, MlrtCheckpoint *checkpoint) {
     MlrtSafetensors contents;
     checkpoint->arrays = mlrt_allocate(arena, model->global_count, sizeof *checkpoint->arrays);
     if (!checkpoint->arrays || !mlrt_parse_stored(arena, file, &contents))
@@ -135,7 +173,8 @@ bool mlrt_parse_checkpoint(MlrtArena *arena, const MlrtFile *file, const MlrtMod
                          "%s is not a checkpoint\nhelp: if it holds weights, load it as weights",
                          file->path);
     return read_position(&contents, &checkpoint->position, arena->error) &&
-           match_globals(arena, model, &contents, checkpoint->arrays);
+           match_globals(arena, model, &contents, checkpoint->arrays) &&
+           take_own_values(arena, model, &contents, place, checkpoint);
 }
 
 bool mlrt_restore_checkpoint(MlrtEngine *engine, const MlrtCheckpoint *checkpoint) {

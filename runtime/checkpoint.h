@@ -8,7 +8,7 @@ typedef struct {
     int64_t step, batch; /* how many are done */
     int64_t seed;
     int64_t epoch_batches; /* 0 when the data is not known */
-    int64_t shuffles, accumulate;
+    int64_t shuffles, accumulate, ranks;
     double lr_scale;
     double best_loss; /* of validation; infinity before the first */
 } MlrtPosition;
@@ -22,8 +22,17 @@ typedef struct {
 
 /* Fails, with the differences, for a checkpoint of another model. */
 bool mlrt_parse_checkpoint(MlrtArena *arena, const MlrtFile *file, const MlrtModel *model,
-                           MlrtCheckpoint *checkpoint);
+                           MlrtPlace place, MlrtCheckpoint *checkpoint);
+
+/* A list of the private globals in which other ranks differ from rank 0. */
+typedef struct MlrtRankValue {
+    struct MlrtRankValue *next;
+    const MlrtGlobal *global;
+    int rank;
+    char data[];
+} MlrtRankValue;
 
 /* Both need an engine that can train, if the model can. */
-bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosition *position);
+bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosition *position,
+                           const MlrtRankValue *others);
 bool mlrt_restore_checkpoint(MlrtEngine *engine, const MlrtCheckpoint *checkpoint);

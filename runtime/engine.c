@@ -130,7 +130,7 @@ static void share_weights(MlrtEngine *engine, const MlrtEngine *original) {
 static bool start(MlrtEngine *engine, const MlrtEngine *original) {
     const MlrtModel *model = engine->model;
     if (model->gpu)
-        engine->frame.gpu = model->gpu->open(model, engine->error);
+        engine->frame.gpu = model->gpu->open(model, engine->settings.place, engine->error);
     if (engine->error->failed)
         return false;
     if (original)

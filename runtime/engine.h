@@ -15,6 +15,8 @@ typedef struct {
     uint64_t seed;
     bool infers, trains, accumulates; /* memory is set aside only for these */
     bool runs_ahead;                  /* calls may wait in a GPU's queue while more are submitted */
+    MlrtPlace place; /* for a distributed model, with the link to the other ranks */
+    MlrtLink *link;
 } MlrtSettings;
 
 /* What goes with the weights, which clones share. */

@@ -4,7 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "runtime/files/checksum.h"
 #include "runtime/files/output.h"
 
 #define CHUNK_BYTES MLRT_MIB
@@ -110,6 +109,19 @@ const MlrtGlobal *mlrt_find_nan(MlrtEngine *engine) {
     }
     mlrt_arena_free(&arena);
     return found;
+}
+
+void mlrt_checksum_parameters(MlrtEngine *engine, MlrtChecksum *checksum) {
+    MlrtArena arena = {.error = engine->error};
+    char *chunk = mlrt_allocate_pages(&arena, CHUNK_BYTES);
+    for (int64_t i = 0; i < engine->model->global_count; i++) {
+        const MlrtGlobal *global = &engine->model->globals[i];
+        if (global->kind == MLRT_PARAMETER)
+            for (int64_t done = 0, length; (length = read_chunk(engine, global, done, chunk));
+                 done += length)
+                mlrt_checksum_add(checksum, chunk, length);
+    }
+    mlrt_arena_free(&arena);
 }
 
 typedef struct {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/engine.h"
+#include "runtime/files/checksum.h"
 #include "runtime/files/safetensors.h"
 
 /* Of the weights files and checkpoints that this release writes, and the last that it reads. */
@@ -12,6 +13,11 @@
 
 static inline bool mlrt_is_weight(const MlrtGlobal *global) {
     return global->kind == MLRT_PARAMETER || global->kind == MLRT_BUFFER;
+}
+
+/* Whether each rank of a run has a value of its own. */
+static inline bool mlrt_is_private(const MlrtGlobal *global) {
+    return global->kind == MLRT_BUFFER || (global->kind == MLRT_STATE && global->size == 0);
 }
 
 /* A global's own name, and then its aliases: there are `alias_count + 1`. */
@@ -31,6 +37,7 @@ bool mlrt_set_global(MlrtEngine *engine, const MlrtGlobal *global, const MlrtArr
 bool mlrt_check_values(MlrtEngine *engine);
 /* A trainable parameter that holds a NaN, or NULL. */
 const MlrtGlobal *mlrt_find_nan(MlrtEngine *engine);
+void mlrt_checksum_parameters(MlrtEngine *engine, MlrtChecksum *checksum);
 
 /* A tensor to save: a global under one of its names, or else `data`. */
 typedef struct {

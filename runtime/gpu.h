@@ -14,11 +14,17 @@
 
 #include "runtime/abi.h"
 #include "runtime/error.h"
+#include "runtime/transport.h"
 
 enum { MLRT_SLOTS = 4 };
 
 /* The back end's own state for one engine; drivers find it in `MlrtFrame.gpu`. */
 typedef struct MlrtGpu MlrtGpu;
+
+/* Names the GPUs of all ranks as a group. */
+typedef struct {
+    char bytes[128];
+} MlrtGroupId;
 
 /*
  * A failure goes to the `error` given to `open`. While that is set, every call does nothing (and
@@ -26,8 +32,11 @@ typedef struct MlrtGpu MlrtGpu;
  * One thread at a time makes the calls, though not always the same thread. `device` is 1 + N.
  */
 typedef struct MlrtGpuBackend {
-    /* Loads the libraries, and the kernels on each GPU that the model uses. NULL on failure. */
-    MlrtGpu *(*open)(const MlrtModel *model, MlrtError *error);
+    /*
+     * Loads the libraries, and the kernels on each GPU that the model uses. NULL on failure. The
+     * one GPU of a distributed model is that of its local rank.
+     */
+    MlrtGpu *(*open)(const MlrtModel *model, MlrtPlace place, MlrtError *error);
     /* Finishes or drops what is queued. Memory outlives it while another MlrtGpu is open. */
     void (*close)(MlrtGpu *gpu);
 
@@ -61,4 +70,11 @@ typedef struct MlrtGpuBackend {
      * copy is added to `seconds[launch]` by the time that `wait` returns.
      */
     void (*profile)(MlrtGpu *gpu, double *seconds);
+
+    /* Every rank prepares, and one makes the `id`; then all join, which waits for the others. */
+    void (*prepare_group)(MlrtGpu *gpu, MlrtGroupId *id);
+    void (*join_group)(MlrtGpu *gpu, const MlrtGroupId *id, int rank, int count);
+    /* `mlrt_all_reduce` and `mlrt_await`, inside a stretch. */
+    void (*start_sum)(MlrtGpu *gpu, int64_t launch, void *data, int64_t count, int64_t dtype);
+    void (*finish_sums)(MlrtGpu *gpu);
 } MlrtGpuBackend;

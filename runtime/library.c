@@ -216,9 +216,10 @@ int mlrt_load_checkpoint(MlrtHandle *handle, const char *path) {
     MlrtCheckpoint checkpoint;
     if (check_original(handle) && check_given(handle, path, "path") &&
         mlrt_map_file(&arena, path, &file) &&
-        mlrt_parse_checkpoint(&arena, &file, handle->engine->model, &checkpoint) &&
+        mlrt_parse_checkpoint(&arena, &file, handle->engine->model, MLRT_ALONE, &checkpoint) &&
         mlrt_restore_checkpoint(handle->engine, &checkpoint))
         handle->position = checkpoint.position;
+    handle->position.ranks = 1;
     mlrt_arena_free(&arena);
     return leave(handle);
 }
@@ -228,7 +229,7 @@ int mlrt_save_checkpoint(MlrtHandle *handle, const char *path) {
         return 1;
     if (check_original(handle) && check_given(handle, path, "path") &&
         mlrt_check_values(handle->engine))
-        mlrt_write_checkpoint(handle->engine, path, &handle->position);
+        mlrt_write_checkpoint(handle->engine, path, &handle->position, NULL);
     return leave(handle);
 }
 

@@ -158,17 +158,19 @@ static long read_number(const char *path, int index) {
     return number;
 }
 
-int mlrt_cpu_count(void) {
-    cpu_set_t allowed;
-    long count = sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN)
-                                                                : CPU_COUNT(&allowed);
+int mlrt_within_quota(int count) {
     long quota = read_number("/sys/fs/cgroup/cpu.max", 0);
     long period = read_number("/sys/fs/cgroup/cpu.max", 1);
     if (quota <= 0) {
         quota = read_number("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", 0);
         period = read_number("/sys/fs/cgroup/cpu/cpu.cfs_period_us", 0);
     }
-    if (quota > 0 && period > 0)
-        count = MIN(count, mlrt_ceil_div(quota, period));
-    return (int)MAX(count, 1);
+    return quota > 0 && period > 0 ? (int)MIN(count, mlrt_ceil_div(quota, period)) : count;
+}
+
+int mlrt_cpu_count(void) {
+    cpu_set_t allowed;
+    long count = sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN)
+                                                                : CPU_COUNT(&allowed);
+    return mlrt_within_quota((int)MAX(count, 1));
 }

@@ -11,6 +11,8 @@ bool mlrt_model_uses(const MlrtModel *model, const char *feature);
 
 /* The CPUs that this process may use, by its affinity and its container's quota. */
 int mlrt_cpu_count(void);
+/* So many CPUs, or as many as the quota allows if that is fewer. */
+int mlrt_within_quota(int count);
 
 typedef struct {
     uint64_t control, status;

@@ -231,11 +231,12 @@ static void warn_of_unused(Loader *loader, const char *files) {
     if (loader->extras.count) {
         mlrt_fail(&warning, "%s: ignoring %s, which the model does not have", files,
                   finish_list(&loader->extras));
-        sources->warn(warning.message);
+        sources->warn(sources->context, warning.message);
     }
     for (int i = 0; i < sources->renames.count; i++)
         if (!loader->was_renamed[i])
             sources->warn(
+                sources->context,
                 mlrt_phrase("--rename `%s` matches no name", sources->renames.items[i]).text);
 }
 

@@ -12,7 +12,8 @@ typedef struct {
     MlrtStrings paths;   /* a later file wins; with none, the embedded weights, if any */
     MlrtStrings fresh;   /* patterns of the names that keep their first values */
     MlrtStrings renames; /* "OLD=NEW" */
-    void (*warn)(const char *message); /* or NULL */
+    void (*warn)(const void *context, const char *message); /* or NULL */
+    const void *context;
 } MlrtWeightSources;
 
 /* Sets the weights; those that no file gives get their first values. Wrong files change nothing. */

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,6 +15,34 @@ def description(inputs, forward, module=(), **keys):
     """A model of one module, whose arguments are named as the inputs are."""
     root = {"inputs": list(inputs), "forward": forward, **dict(module)}
     return {"mlower": 1, "modules": {"M": root}, "model": {"type": "M"}, "inputs": inputs, **keys}
+
+
+def network(**optimizer):
+    """It has all that a run must carry: state, buffers that evaluation changes, random numbers."""
+    module = {
+        "layers": {
+            "embed": {"type": "Embedding", "num_embeddings": 10, "embedding_dim": 8},
+            "norm": {"type": "BatchNorm1d", "num_features": 8},
+            "fc": {"type": "Linear", "in_features": 8, "out_features": 1},
+        },
+        "buffers": {"calls": "torch.zeros(1)"},
+        "state": {"last": "torch.zeros(8)"},
+    }
+    forward = [
+        "h = self.norm(self.embed(token) * x) + self.last",
+        "self.last = h.detach()[0] / 2",
+        "self.calls = self.calls + 1",
+        "return self.fc(F.dropout(h, 0.25, self.training))",
+    ]
+    return description(
+        {"token": {"shape": [4], "dtype": "int64", "range": [0, 10]}, "x": {"shape": [4, 8]}},
+        forward,
+        module,
+        targets={"y": {"shape": [4, 1]}},
+        loss="F.mse_loss(output, y)",
+        metrics={"largest": "output.max()"},
+        optimizers=[{"type": "AdamW", "lr": 0.05, **optimizer}],
+    )
 
 
 def saved(tensors, folder, name="file"):
@@ -29,6 +58,12 @@ def loaded(path):
 
 def lines(log):
     return [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def wait_for_a_line(log, process, count=1):
+    while not (log.exists() and log.read_text().count("\n") >= count):
+        assert process.poll() is None
+        time.sleep(0.005)
 
 
 def assert_equal(got, expected, **tolerances):

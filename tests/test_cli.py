@@ -108,11 +108,6 @@ def test_colour_is_for_terminals(no_colour, tmp_path):
     os.close(terminal)
 
 
-def test_distributed_is_refused():
-    done = attempt(MLOWER, "build", LINE, "--distributed")
-    assert done.returncode == 1 and "error[unsupported]" in done.stderr
-
-
 def test_dump_after_every_pass():
     stages = re.findall(r"^; after (\w+)$", run(MLOWER, "dump", LINE, "--after=all").stdout, re.M)
     assert stages == ["frontend", *pass_names()]

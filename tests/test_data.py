@@ -3,14 +3,22 @@
 import json
 import struct
 import subprocess
-import time
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from binaries import SANITIZED, assert_equal, description, lines, loaded, refused, saved
+from binaries import (
+    SANITIZED,
+    assert_equal,
+    description,
+    lines,
+    loaded,
+    refused,
+    saved,
+    wait_for_a_line,
+)
 from support import DEVICE, build, run
 
 DTYPES = ["bool", "uint8", "int32", "int64", "float32", "float64", "complex64"]
@@ -293,8 +301,7 @@ def anonymous_kib(command, log, steps):
     """Of a run that has done that many steps."""
     log.write_text("")
     with subprocess.Popen([*map(str, command), "--steps", "999999999", "--log", log]) as process:
-        while log.read_text().count("\n") < steps and process.poll() is None:
-            time.sleep(0.02)
+        wait_for_a_line(log, process, steps)
         status = Path(f"/proc/{process.pid}/status").read_text()
         process.kill()
     return int(status.split("RssAnon:")[1].split()[0])

@@ -10,40 +10,22 @@ import time
 
 import pytest
 import torch
-from binaries import SANITIZED, assert_equal, description, lines, loaded, refused, saved
+from binaries import (
+    SANITIZED,
+    assert_equal,
+    description,
+    lines,
+    loaded,
+    network,
+    refused,
+    saved,
+    wait_for_a_line,
+)
 from reference import Reference
 from support import DEVICE, MLOWER, ROOT, attempt, build, run
 
 # MLOWER_KILLS=200 is the long form of the test.
 KILLS = int(os.environ.get("MLOWER_KILLS", "25"))
-
-
-def network(dropout=0.25, rate=0.05, **optimizer):
-    """It has all that a run must carry: state, buffers that evaluation changes, random numbers."""
-    module = {
-        "layers": {
-            "embed": {"type": "Embedding", "num_embeddings": 10, "embedding_dim": 8},
-            "norm": {"type": "BatchNorm1d", "num_features": 8},
-            "fc": {"type": "Linear", "in_features": 8, "out_features": 1},
-        },
-        "buffers": {"calls": "torch.zeros(1)"},
-        "state": {"last": "torch.zeros(8)"},
-    }
-    forward = [
-        "h = self.norm(self.embed(token) * x) + self.last",
-        "self.last = h.detach()[0] / 2",
-        "self.calls = self.calls + 1",
-        f"return self.fc(F.dropout(h, {dropout}, self.training))",
-    ]
-    return description(
-        {"token": {"shape": [4], "dtype": "int64", "range": [0, 10]}, "x": {"shape": [4, 8]}},
-        forward,
-        module,
-        targets={"y": {"shape": [4, 1]}},
-        loss="F.mse_loss(output, y)",
-        metrics={"largest": "output.max()"},
-        optimizers=[{"type": "AdamW", "lr": rate, **optimizer}],
-    )
 
 
 class Trainer:
@@ -191,12 +173,6 @@ def test_kills_at_random_moments(net, tmp_path):
     whole = net.weights(tmp_path, "--shuffle", "--steps", steps, "--log", tmp_path / "whole")
     assert net.weights(tmp_path, *flags, "--steps", steps) == whole
     assert log.read_text() == (tmp_path / "whole").read_text()
-
-
-def wait_for_a_line(log, process):
-    while not (log.exists() and log.read_text()):
-        assert process.poll() is None
-        time.sleep(0.005)
 
 
 @pytest.mark.numeric

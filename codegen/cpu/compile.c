@@ -29,6 +29,8 @@ static CpuKernel emit_body(Emitter *e, const Kernel *kernel, const KernelFrame *
     switch (kernel->kind) {
     case KERNEL_PRODUCT: return emit_product_kernel(e, kernel, frame);
     case KERNEL_SORT: return emit_sort_kernel(e, kernel, frame);
+    case KERNEL_ALL_REDUCE:
+    case KERNEL_AWAIT:
     case KERNEL_LOOP:
     case KERNEL_SEQUENCE: break;
     }
@@ -109,12 +111,12 @@ static void compile_on_all_cores(Compilation *c) {
 static void deal_kernels(Arena *arena, const Plan *plan, Compilation *c) {
     int count = 0, turn = 0;
     VEC_EACH (kernel, plan->kernels)
-        count += !(*kernel)->on_gpu;
+        count += !(*kernel)->on_gpu && !kernel_is_collective(*kernel);
     c->module_count = (int)MIN(MAX_MODULES, ceil_div(count, KERNELS_PER_MODULE));
     Table homes = {.arena = arena};
     for (int i = 0; i < plan->kernels.count && count > 0; i++) {
         const Kernel *kernel = plan->kernels.items[i];
-        if (kernel->on_gpu)
+        if (kernel->on_gpu || kernel_is_collective(kernel))
             continue;
         int64_t shape[MAX_AXES] = {0};
         for (int axis = 0; axis < kernel->axis_count; axis++)

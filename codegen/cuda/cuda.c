@@ -70,7 +70,7 @@ static MlrtGpuKernel *write_program(const Program *program, const CudaOptions *o
     Source s = {.ctx = ctx, .text = {.arena = ctx->arena}};
     MlrtGpuKernel *launches = NEW_ARRAY(ctx->arena, MlrtGpuKernel, program->plan->kernels.count);
     VEC_EACH (kernel, program->plan->kernels)
-        if ((*kernel)->on_gpu)
+        if ((*kernel)->on_gpu && !kernel_is_collective(*kernel))
             launches[(*kernel)->index] = write_kernel(&s, *kernel, options->precision);
 
     text_printf(out, "// The GPU kernels of %s. Compile them with --fmad=false.\n", program->name);

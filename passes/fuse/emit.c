@@ -166,6 +166,30 @@ static Place emit_concat(Fuser *f, const Value *concat) {
     return place;
 }
 
+static Place emit_collective(Fuser *f, const Value *value, KernelKind kind, Place place) {
+    Draft *draft = new_draft(f, value, kind);
+    Kernel *kernel = &draft->kernel;
+    draft_param(f->arena, draft, place.buffer, value->type.dtype);
+    kernel->params.items[0].is_read = kernel->params.items[0].is_written = true;
+    if (shape_count(value->type.shape) > 1)
+        kernel->axes[kernel->axis_count++] = (Axis){shape_count(value->type.shape), AXIS_OUTER};
+    schedule_draft(f, draft);
+    return place;
+}
+
+static Place emit_all_reduce(Fuser *f, const Value *sum) {
+    Place place = natural_place(f, sum);
+    place.buffer->is_written_in_parts = true;
+    int64_t start = 0;
+    for (int i = 0; i < sum->arg_count; i++) {
+        View part = view_whole(sum->args[i]->type.shape);
+        part.offset = start;
+        write_value(f, sum->args[i], (Place){place.buffer, part});
+        start += shape_count(part.shape);
+    }
+    return emit_collective(f, sum, KERNEL_ALL_REDUCE, place);
+}
+
 /* Whether an insert's part is a box within its base, and where the box starts. */
 static bool find_box(const Value *insert, int64_t *starts) {
     View view = value_view(insert), box = view_whole(insert->type.shape);
@@ -254,6 +278,8 @@ static Place emit_root(Fuser *f, Value *value) {
     case OP_MATMUL: return emit_product(f, value);
     case OP_ARGSORT: return emit_sort(f, value);
     case OP_COPY: return emit_copy(f, value);
+    case OP_ALL_REDUCE: return emit_all_reduce(f, value);
+    case OP_AWAIT: return emit_collective(f, value, KERNEL_AWAIT, place_of(f, value->args[0]));
     case OP_CONCAT: return emit_concat(f, value);
     case OP_INSERT:
     case OP_SCATTER: return emit_write(f, value);

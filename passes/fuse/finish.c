@@ -14,7 +14,7 @@ static int by_position(const void *a, const void *b) {
 /* False if the draft has nothing left to do. */
 static bool drop_unread_stores(Fuser *f, Draft *draft, const bool *is_read) {
     Kernel *kernel = &draft->kernel;
-    if (draft->is_copy || kernel->kind == KERNEL_SORT)
+    if (draft->is_copy || kernel->kind == KERNEL_SORT || kernel_is_collective(kernel))
         return true;
     int kept = 0;
     for (int i = 0; i < kernel->stores.count; i++) {
@@ -114,6 +114,9 @@ static const char *word_for(const Expr *expr, int *weight) {
 
 /* Such as `matmul_max_add_line14_k3`. */
 static const char *name_of(Arena *arena, const Kernel *kernel) {
+    if (kernel_is_collective(kernel))
+        return arena_printf(arena, "%s_k%d", kernel->kind == KERNEL_AWAIT ? "await" : "all_reduce",
+                            kernel->index);
     Text name = {.arena = arena};
     if (kernel->kind == KERNEL_SORT || kernel->stores.items[0].access.dynamic >= 0)
         text_append(&name, kernel->kind == KERNEL_SORT ? "sort_" : "scatter_");

@@ -4,6 +4,7 @@
 
 #include "runtime/command/profile.h"
 #include "runtime/command/progress.h"
+#include "runtime/command/ranks.h"
 #include "runtime/files/array.h"
 #include "runtime/uploads.h"
 
@@ -70,9 +71,11 @@ static bool collect(Bench *bench) {
 /* Runs the steps from `first` up to `end`, and gives the time of each. */
 static bool run_steps(Bench *bench, int64_t first, int64_t end, double *seconds) {
     MlrtEngine *engine = bench->command->engine;
+    const MlrtPlace *place = &bench->command->place;
     double start = mlrt_now();
     for (int64_t step = first; step < end; step++) {
-        engine->control.step = engine->control.batch = step;
+        engine->control.step = step;
+        engine->control.batch = step * place->count + place->rank;
         engine->control.epoch = step / BATCHES;
         mlrt_submit(engine, bench->entry,
                     bench->inputs + step % bench->batches * bench->entry->input_count);
@@ -95,39 +98,57 @@ static bool profile(Bench *bench, int64_t steps) {
     mlrt_profile(command->engine, seconds);
     bool is_done = run_steps(bench, 0, steps, &each);
     mlrt_profile(command->engine, NULL);
-    return is_done && mlrt_print_profile(command, bench->entry, seconds, steps);
+    return is_done &&
+           (!mlrt_is_leader(command) || mlrt_print_profile(command, bench->entry, seconds, steps));
+}
+
+static void start(Bench *bench, bool trains, int64_t steps) {
+    MlrtCommand *command = bench->command;
+    bench->inputs =
+        mlrt_allocate(&command->arena, BATCHES * bench->entry->input_count, sizeof(void *));
+    if (!bench->inputs ||
+        !mlrt_start_engine(command, (MlrtSettings){.trains = trains, .infers = !trains}) ||
+        !mlrt_start_model(command))
+        return;
+    command->engine->control.total_steps = steps;
+    command->engine->control.gradient_scale = 1.0 / command->place.count;
+    for (int64_t i = 0; i < bench->entry->input_count && make_up_input(bench, i); i++)
+        continue;
+}
+
+static void print_times(const MlrtCommand *command, int64_t steps, double first, double later) {
+    int threads = mlrt_pool_threads(command->engine->pool), ranks = command->place.count;
+    printf("%s: %" PRId64 " step%s on %s%d thread%s: the first took %s",
+           command->engine->settings.trains ? "train" : "infer", steps, mlrt_plural(steps, "s"),
+           ranks > 1 ? mlrt_phrase("%d ranks of ", ranks).text : "", threads,
+           mlrt_plural(threads, "s"), mlrt_seconds_phrase(first).text);
+    if (steps > 1)
+        printf(", then %s a step, %.1f steps/s", mlrt_seconds_phrase(later).text, 1 / later);
+    putchar('\n');
 }
 
 bool mlrt_bench_command(MlrtCommand *command) {
     const MlrtModel *model = command->model;
-    bool trains = model->train.driver && !command->arguments.infer;
-    int64_t steps = command->arguments.steps > 0 ? command->arguments.steps : DEFAULT_STEPS;
+    const MlrtArguments *arguments = &command->arguments;
+    bool trains = model->train.driver && !arguments->infer;
+    int64_t steps = arguments->steps > 0 ? arguments->steps : DEFAULT_STEPS;
     Bench bench = {.command = command,
                    .entry = trains ? &model->train : &model->sizes->infer,
                    .batches = MIN(steps, BATCHES)};
-    bench.inputs =
-        mlrt_allocate(&command->arena, BATCHES * bench.entry->input_count, sizeof(void *));
-    if (!bench.inputs ||
-        !mlrt_start_engine(command, (MlrtSettings){.trains = trains, .infers = !trains}) ||
-        !mlrt_start_model(command))
-        return false;
-    for (int64_t i = 0; i < bench.entry->input_count; i++)
-        if (!make_up_input(&bench, i))
-            return false;
-    command->engine->control.total_steps = steps;
-    /* The first step also touches new memory, and on a GPU captures the graphs. */
+    const int64_t plan[] = {steps, trains, arguments->profile};
+    MlrtFact fact;
+    mlrt_start_fact(&fact, "its options");
+    MLRT_CHECKSUM_VALUE(&fact.checksum, plan);
+    start(&bench, trains, steps);
+    /* The first step is timed apart, since it also touches new memory. */
     double first, later;
-    if (!run_steps(&bench, 0, 1, &first) || !run_steps(&bench, 1, steps, &later))
+    if (!mlrt_agree_on(command, &fact) || !mlrt_join_ranks(command) ||
+        !run_steps(&bench, 0, 1, &first) || !run_steps(&bench, 1, steps, &later))
         return false;
-    int threads = mlrt_pool_threads(command->engine->pool);
-    printf("%s: %" PRId64 " step%s on %d thread%s: the first took %s", trains ? "train" : "infer",
-           steps, mlrt_plural(steps, "s"), threads, mlrt_plural(threads, "s"),
-           mlrt_seconds_phrase(first).text);
-    if (steps > 1)
-        printf(", then %s a step, %.1f steps/s", mlrt_seconds_phrase(later).text, 1 / later);
-    putchar('\n');
+    if (mlrt_is_leader(command))
+        print_times(command, steps, first, later);
     if (bench.first_bad_step)
-        mlrt_note("the loss on the made-up data was not finite at step %" PRId64,
+        mlrt_note(command, "the loss on the made-up data was not finite at step %" PRId64,
                   bench.first_bad_step);
-    return !command->arguments.profile || profile(&bench, steps);
+    return !arguments->profile || profile(&bench, steps);
 }

@@ -1,6 +1,7 @@
 /* What the commands of a built binary share. Unlike the rest of the runtime, they print. */
 #pragma once
 
+#include "runtime/checkpoint.h"
 #include "runtime/command/arguments.h"
 
 typedef struct {
@@ -9,6 +10,11 @@ typedef struct {
     MlrtError error;
     MlrtArena arena;
     MlrtEngine *engine; /* NULL until the command starts it */
+    MlrtPlace place;
+    MlrtLink *link;      /* NULL unless the model is distributed */
+    int default_threads; /* 0: one for each CPU */
+    bool is_awaited;     /* other ranks may wait for this one */
+    int signal;          /* the one that the ranks have agreed to stop for, or 0 */
 } MlrtCommand;
 
 /* Each returns false on a failure, which is in `error`, or on a signal. */
@@ -26,8 +32,9 @@ bool mlrt_start_model(MlrtCommand *command);
 /* Both of those, for `infer` and `eval`, which refuse to run with first values. */
 bool mlrt_start_inference(MlrtCommand *command);
 
-void mlrt_note(const char *format, ...) MLRT_PRINTF_LIKE(1, 2);
-void mlrt_warn(const char *message);
+/* Of several ranks, the leader alone prints these. */
+void mlrt_note(const MlrtCommand *command, const char *format, ...) MLRT_PRINTF_LIKE(2, 3);
+void mlrt_warn(const MlrtCommand *command, const char *message);
 
 /* From then on Ctrl-C and its kin only ask to stop, and the command looks between steps. */
 void mlrt_catch_signals(void);

@@ -196,7 +196,8 @@ bool mlrt_report_short_batch(const MlrtDataset *dataset) {
                          "\nhelp: build the model with a smaller batch",
                          array->path, array->tensor.name, left, mlrt_plural(left, "s"),
                          dataset->batch_rows);
-    mlrt_note("%s: leaving out a last short batch of %" PRId64 " row%s, of %" PRId64, array->path,
+    mlrt_note(dataset->command,
+              "%s: leaving out a last short batch of %" PRId64 " row%s, of %" PRId64, array->path,
               left, mlrt_plural(left, "s"), dataset->rows);
     return true;
 }

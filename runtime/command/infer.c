@@ -59,7 +59,8 @@ static bool check_last_batch(const MlrtDataset *dataset, const MlrtBatch *last) 
                              "batches, or add a smaller batch to the description's `sizes`",
                              path, last->rows, rows, last->entry->outputs[i].tensor.name,
                              mlrt_shape_phrase(&last->entry->outputs[i].tensor).text);
-    mlrt_note("%s: filling up a last short batch of %" PRId64 " row%s to %" PRId64
+    mlrt_note(dataset->command,
+              "%s: filling up a last short batch of %" PRId64 " row%s to %" PRId64
               " with copies of "
               "the last; a model that mixes rows would see them",
               path, last->rows, mlrt_plural(last->rows, "s"), rows);

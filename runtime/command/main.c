@@ -3,11 +3,13 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "runtime/command/command.h"
+#include "runtime/command/ranks.h"
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2, EXIT_SIGNAL = 128 };
 
-void mlrt_note(const char *format, ...) {
+void mlrt_note(const MlrtCommand *command, const char *format, ...) {
+    if (!mlrt_is_leader(command))
+        return;
     va_list arguments;
     va_start(arguments, format);
     fputs("note: ", stderr);
@@ -16,12 +18,20 @@ void mlrt_note(const char *format, ...) {
     va_end(arguments);
 }
 
-void mlrt_warn(const char *message) {
-    fprintf(stderr, "warning: %s\n", message);
+void mlrt_warn(const MlrtCommand *command, const char *message) {
+    if (mlrt_is_leader(command))
+        fprintf(stderr, "warning: %s\n", message);
+}
+
+static void warn_of_weights(const void *command, const char *message) {
+    mlrt_warn(command, message);
 }
 
 bool mlrt_start_engine(MlrtCommand *command, MlrtSettings settings) {
-    settings.threads = (int)MAX(command->arguments.threads, 0);
+    int threads = (int)command->arguments.threads;
+    settings.threads = threads > 0 ? threads : command->default_threads;
+    settings.place = command->place;
+    settings.link = command->link;
     settings.seed = command->arguments.seed.value;
     settings.runs_ahead = true;
     command->engine = mlrt_engine_create(command->model, settings, NULL, &command->error);
@@ -30,7 +40,8 @@ bool mlrt_start_engine(MlrtCommand *command, MlrtSettings settings) {
 
 bool mlrt_start_model(MlrtCommand *command) {
     MlrtEngine *engine = command->engine;
-    command->arguments.weights.warn = mlrt_warn;
+    command->arguments.weights.warn = warn_of_weights;
+    command->arguments.weights.context = command;
     if (!mlrt_set_weights(engine, &command->arguments.weights))
         return false;
     if (command->arguments.verb != MLRT_BENCH && !mlrt_check_values(engine))
@@ -70,6 +81,8 @@ static bool check_arguments(MlrtCommand *command) {
 
 static int report_usage(const MlrtCommand *command) {
     const MlrtArguments *arguments = &command->arguments;
+    if (!mlrt_is_leader(command))
+        return EXIT_USAGE;
     fprintf(stderr, "error: %s\n", command->error.message);
     if (arguments->verb == MLRT_NO_VERB)
         mlrt_print_usage(stderr, arguments);
@@ -79,36 +92,51 @@ static int report_usage(const MlrtCommand *command) {
     return EXIT_USAGE;
 }
 
-static int run(MlrtCommand *command, int argc, char **argv) {
+static bool run_command(MlrtCommand *command) {
     static bool (*const commands[])(MlrtCommand *) = {
         [MLRT_TRAIN] = mlrt_train_command, [MLRT_INFER] = mlrt_infer_command,
         [MLRT_EVAL] = mlrt_eval_command,   [MLRT_BENCH] = mlrt_bench_command,
         [MLRT_INFO] = mlrt_info_command,
     };
-    if (!mlrt_parse_arguments(&command->arena, argc, argv, &command->arguments) ||
-        (!command->arguments.help && !check_arguments(command)))
-        return report_usage(command);
-    bool is_done = true;
-    if (command->arguments.help) {
-        mlrt_print_help(command);
-    } else {
-        if (command->arguments.verb != MLRT_INFO)
-            mlrt_catch_signals();
-        is_done = commands[command->arguments.verb](command);
+    const MlrtArguments *arguments = &command->arguments;
+    if (arguments->help || (arguments->verb != MLRT_TRAIN && arguments->verb != MLRT_BENCH)) {
+        command->is_awaited = false;
+        if (!mlrt_is_leader(command))
+            return true;
     }
+    if (arguments->help) {
+        mlrt_print_help(command);
+        return true;
+    }
+    if (arguments->verb != MLRT_INFO)
+        mlrt_catch_signals();
+    return commands[arguments->verb](command);
+}
+
+static int run(MlrtCommand *command, int argc, char **argv) {
+    if (mlrt_parse_arguments(&command->arena, argc, argv, &command->arguments) &&
+        !command->arguments.help)
+        check_arguments(command);
+    if (!mlrt_agree(command, NULL))
+        return report_usage(command);
+    bool is_done = mlrt_agree_on_binary(command) && run_command(command);
     if (fflush(stdout) || ferror(stdout))
         mlrt_fail(&command->error, "cannot write the standard output: %s", strerror(errno));
-    if (command->error.failed) {
+    if (!command->error.failed)
+        return is_done ? 0
+                       : EXIT_SIGNAL + (command->signal ? command->signal : mlrt_interruption());
+    if (command->is_awaited)
+        mlrt_error_prepend(&command->error, "rank %d: ", command->place.rank);
+    if (command->is_awaited || mlrt_is_leader(command))
         fprintf(stderr, "error: %s\n", command->error.message);
-        return EXIT_FAILED;
-    }
-    return is_done ? 0 : EXIT_SIGNAL + mlrt_interruption();
+    return EXIT_FAILED;
 }
 
 int mlrt_main(const MlrtModel *model, int argc, char **argv) {
     MlrtCommand command = {.model = model, .arena.error = &command.error};
+    mlrt_open_ranks(&command);
     int status = run(&command, argc, argv);
-    mlrt_engine_destroy(command.engine);
+    mlrt_close_ranks(&command, status);
     mlrt_arena_free(&command.arena);
     return status;
 }

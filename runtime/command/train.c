@@ -1,12 +1,13 @@
 /*
  * `train`. Steps are submitted ahead of their results. Before anything is validated or saved, all
- * of them are collected, so no file ever holds weights from after a step that failed.
+ * of them are collected, so no file ever holds weights from after a step that failed. Of several
+ * ranks, the leader alone validates, prints and writes.
  */
 #include <inttypes.h>
 
-#include "runtime/checkpoint.h"
 #include "runtime/command/log.h"
 #include "runtime/command/progress.h"
+#include "runtime/command/ranks.h"
 #include "runtime/command/sources.h"
 #include "runtime/files/output.h"
 
@@ -18,6 +19,8 @@ typedef struct {
     MlrtEvaluation validation;
     MlrtPosition position; /* after the steps that are submitted */
     int64_t total_steps;
+    int64_t step_batches; /* those accumulated, on all ranks */
+    bool is_leader;
     int64_t milestone; /* the last step that is followed by a validation or a checkpoint */
     double loss_sum;   /* over the batches of the step that is being collected */
     MlrtLog log;
@@ -71,11 +74,13 @@ static void apply_settings(Run *run) {
     const MlrtArguments *arguments = run->arguments;
     MlrtPosition *position = &run->position;
     if (arguments->seed.is_given && (int64_t)arguments->seed.value != position->seed)
-        mlrt_warn(mlrt_phrase("ignoring --seed: the checkpoint goes on with its own, %" PRIu64,
+        mlrt_warn(run->command,
+                  mlrt_phrase("ignoring --seed: the checkpoint goes on with its own, %" PRIu64,
                               (uint64_t)position->seed)
                       .text);
     if (position->epoch_batches && position->epoch_batches != run->dataset.batches)
-        mlrt_warn(mlrt_phrase("the checkpoint was made on other data: an epoch had %" PRId64
+        mlrt_warn(run->command,
+                  mlrt_phrase("the checkpoint was made on other data: an epoch had %" PRId64
                               " batches, and now has %" PRId64,
                               position->epoch_batches, run->dataset.batches)
                       .text);
@@ -85,6 +90,8 @@ static void apply_settings(Run *run) {
         position->accumulate = arguments->accumulate;
     if (arguments->lr_scale >= 0)
         position->lr_scale = arguments->lr_scale;
+    position->ranks = run->command->place.count;
+    run->step_batches = position->accumulate * position->ranks;
 }
 
 static bool count_steps(Run *run) {
@@ -96,17 +103,19 @@ static bool count_steps(Run *run) {
     }
     if (__builtin_mul_overflow(epochs, run->dataset.batches, &batches) || batches > INT64_MAX / 64)
         return mlrt_fail(&run->command->error, "%" PRId64 " epochs are too many steps", epochs);
-    run->total_steps =
-        position->step + mlrt_ceil_div(batches - position->batch, position->accumulate);
+    run->total_steps = position->step + mlrt_ceil_div(batches - position->batch, run->step_batches);
     return true;
+}
+
+static bool validates(const Run *run) {
+    return run->is_leader && run->arguments->validate.count > 0;
 }
 
 static bool start_engine(Run *run, MlrtPosition position) {
     run->position = position;
     apply_settings(run);
-    MlrtSettings settings = {.trains = true,
-                             .accumulates = run->position.accumulate > 1,
-                             .infers = run->arguments->validate.count > 0};
+    MlrtSettings settings = {
+        .trains = true, .accumulates = run->position.accumulate > 1, .infers = validates(run)};
     bool is_started = mlrt_start_engine(run->command, settings);
     run->engine = run->command->engine;
     return is_started;
@@ -120,59 +129,95 @@ static bool start_model(Run *run) {
     MlrtArena arena = {.error = &command->error};
     MlrtFile file;
     MlrtCheckpoint checkpoint;
-    bool is_restored = mlrt_map_file(&arena, run->arguments->resume, &file) &&
-                       mlrt_parse_checkpoint(&arena, &file, command->model, &checkpoint) &&
-                       start_engine(run, checkpoint.position) &&
-                       mlrt_restore_checkpoint(run->engine, &checkpoint);
+    bool is_restored =
+        mlrt_map_file(&arena, run->arguments->resume, &file) &&
+        mlrt_parse_checkpoint(&arena, &file, command->model, command->place, &checkpoint) &&
+        start_engine(run, checkpoint.position) && mlrt_restore_checkpoint(run->engine, &checkpoint);
     mlrt_arena_free(&arena);
     return is_restored;
 }
 
-static bool start(Run *run) {
+/* All that a rank can do to start on its own. */
+static bool prepare(Run *run) {
     MlrtCommand *command = run->command;
     const MlrtArguments *arguments = run->arguments;
     const MlrtPosition *position = &run->position;
-    bool validates = arguments->validate.count > 0;
     if (!command->model->train.driver)
         return mlrt_fail(&command->error, MLRT_CANNOT_TRAIN);
-    if (!check_outputs(command) ||
+    if ((run->is_leader && !check_outputs(command)) ||
         !mlrt_open_dataset(&run->dataset, command, &arguments->data, MLRT_TRAIN) ||
         !mlrt_report_short_batch(&run->dataset) ||
-        (validates && !mlrt_open_evaluation(&run->validation, command, &arguments->validate)) ||
+        (validates(run) &&
+         !mlrt_open_evaluation(&run->validation, command, &arguments->validate)) ||
         !start_model(run) || !count_steps(run) ||
         (position->shuffles && !mlrt_shuffle_dataset(&run->dataset, (uint64_t)position->seed)))
         return false;
-    mlrt_keep_dataset(&run->dataset, (run->total_steps - position->step) * position->accumulate);
-    if (validates)
-        mlrt_keep_dataset(&run->validation.dataset, INT64_MAX);
     run->engine->control.total_steps = run->total_steps;
     run->engine->control.lr_scale = position->lr_scale;
-    run->engine->control.gradient_scale = 1.0 / (double)position->accumulate;
-    run->progress = mlrt_start_progress(position->step, run->total_steps);
-    return !command->error.failed &&
-           mlrt_open_log(&run->log, &command->arena, arguments->log, position->step);
+    run->engine->control.gradient_scale = 1.0 / (double)run->step_batches;
+    int64_t steps = MIN(run->total_steps - position->step, run->dataset.batches + 1);
+    return mlrt_keep_dataset(&run->dataset, steps * run->step_batches) &&
+           (!validates(run) || mlrt_keep_dataset(&run->validation.dataset, INT64_MAX));
+}
+
+static bool agree_on_plan(Run *run) {
+    const MlrtArguments *arguments = run->arguments;
+    const int64_t plan[] = {run->total_steps, arguments->every, arguments->checkpoint != NULL,
+                            arguments->validate.count > 0, arguments->save_best != NULL};
+    MlrtFact fact;
+    mlrt_start_fact(&fact, "the size of its data");
+    MLRT_CHECKSUM_VALUE(&fact.checksum, run->dataset.rows);
+    if (!mlrt_agree_on(run->command, &fact))
+        return false;
+    mlrt_start_fact(&fact, "its options or its checkpoint");
+    MLRT_CHECKSUM_VALUE(&fact.checksum, plan);
+    MLRT_CHECKSUM_VALUE(&fact.checksum, run->position);
+    return mlrt_agree_on(run->command, &fact);
+}
+
+static bool start(Run *run) {
+    MlrtCommand *command = run->command;
+    prepare(run);
+    if (!agree_on_plan(run) || !mlrt_join_ranks(command))
+        return false;
+    run->progress = mlrt_start_progress(run->position.step, run->total_steps);
+    mlrt_open_log(&run->log, &command->arena, run->is_leader ? run->arguments->log : NULL,
+                  run->position.step);
+    return mlrt_agree(command, NULL);
+}
+
+/* Takes the oldest call's loss, summed over the ranks. */
+static const MlrtCall *collect_loss(Run *run, double *loss) {
+    MlrtEngine *engine = run->engine;
+    const MlrtCall *call = mlrt_collect(engine);
+    int64_t index = mlrt_faulty_index(engine, call);
+    /* Then other ranks wait inside a step that this one could not run, and cannot agree. */
+    bool is_broken = engine->error->failed && !index;
+    *loss = call->entry == &engine->model->update ? 0 : call->scalars[0];
+    if (!mlrt_check_loss(engine, *loss)) {
+        MlrtBatch batch = mlrt_training_batch(&run->dataset, call->control->batch);
+        if (!is_broken)
+            mlrt_blame_batch(&run->dataset, &batch, index);
+        mlrt_error_prepend(engine->error, "step %" PRId64 ": ", call->control->step + 1);
+    }
+    return !is_broken && mlrt_agree(run->command, loss) ? call : NULL;
 }
 
 static bool collect(Run *run) {
-    MlrtEngine *engine = run->engine;
-    const MlrtCall *call = mlrt_collect(engine);
-    const MlrtControl *control = call->control;
-    bool has_loss = call->entry != &engine->model->update;
-    if (engine->error->failed || (has_loss && !mlrt_check_loss(engine, call->scalars[0]))) {
-        MlrtBatch batch = mlrt_training_batch(&run->dataset, control->batch);
-        mlrt_blame_batch(&run->dataset, &batch, mlrt_faulty_index(engine, call));
-        return mlrt_error_prepend(engine->error, "step %" PRId64 ": ", control->step + 1);
-    }
-    if (has_loss)
-        run->loss_sum += call->scalars[0];
-    if (call->entry == &engine->model->accumulate)
+    double loss;
+    const MlrtCall *call = collect_loss(run, &loss);
+    if (!call)
+        return false;
+    run->loss_sum += loss;
+    if (!run->is_leader || call->entry == &run->engine->model->accumulate)
         return true;
-    double loss = run->loss_sum / (double)run->position.accumulate;
+    int64_t step = call->control->step + 1;
+    double mean = run->loss_sum / (double)run->step_batches;
     run->loss_sum = 0;
-    mlrt_advance_progress(&run->progress, loss);
-    mlrt_log_step(&run->log, control->step + 1, control->epoch + 1, loss);
+    mlrt_advance_progress(&run->progress, mean);
+    mlrt_log_step(&run->log, step, call->control->epoch + 1, mean);
     /* A milestone's line stays open for its validation. */
-    return control->step + 1 == run->milestone || mlrt_end_log_line(&run->log);
+    return step == run->milestone || mlrt_end_log_line(&run->log);
 }
 
 static bool submit(Run *run, const MlrtEntry *entry, const void *const *inputs) {
@@ -193,11 +238,10 @@ static bool submit_step(Run *run) {
     MlrtPosition *position = &run->position;
     bool accumulates = position->accumulate > 1;
     control->step = position->step++;
-    for (int64_t i = 0; i < position->accumulate; i++) {
-        control->batch = position->batch++;
+    control->epoch = position->batch / run->dataset.batches;
+    for (int64_t i = 0; i < position->accumulate; i++, position->batch += position->ranks) {
+        control->batch = position->batch + run->command->place.rank;
         MlrtBatch batch = mlrt_training_batch(&run->dataset, control->batch);
-        if (i == 0)
-            control->epoch = batch.epoch;
         const void *const *inputs = mlrt_batch_inputs(&run->dataset, &batch);
         if (!inputs || !submit(run, accumulates ? &model->accumulate : &model->train, inputs))
             return false;
@@ -214,13 +258,13 @@ static bool is_milestone(const Run *run, int64_t step, int64_t batch) {
         return true;
     if (arguments->every > 0)
         return step % arguments->every == 0;
-    return batch % run->dataset.batches < run->position.accumulate;
+    return batch % run->dataset.batches < run->step_batches;
 }
 
 /* A signal cuts it short, which is no failure. */
 static bool validate(Run *run) {
     MlrtError *error = &run->command->error;
-    if (!run->arguments->validate.count)
+    if (!validates(run))
         return true;
     if (!mlrt_validate(&run->validation))
         return !error->failed ||
@@ -238,9 +282,7 @@ static bool validate(Run *run) {
     return mlrt_write_weights(run->engine, run->arguments->save_best);
 }
 
-static bool write_checkpoint(Run *run) {
-    if (!run->arguments->checkpoint)
-        return mlrt_end_log_line(&run->log);
+static bool write_checkpoint(Run *run, const MlrtRankValue *others) {
     /* A finite loss can have a gradient that is not, and only the next loss would show it. */
     const MlrtGlobal *spoiled = mlrt_find_nan(run->engine);
     if (spoiled)
@@ -248,50 +290,74 @@ static bool write_checkpoint(Run *run) {
                          "step %" PRId64 ": `%s` has become NaN, so no checkpoint is written",
                          run->position.step, spoiled->tensor.name);
     return mlrt_sync_log(&run->log) &&
-           mlrt_write_checkpoint(run->engine, run->arguments->checkpoint, &run->position);
+           mlrt_write_checkpoint(run->engine, run->arguments->checkpoint, &run->position, others);
+}
+
+static bool keep_checkpoint(Run *run) {
+    if (!run->arguments->checkpoint) {
+        mlrt_end_log_line(&run->log);
+        return mlrt_agree(run->command, NULL);
+    }
+    MlrtArena arena = {.error = &run->command->error};
+    MlrtRankValue *others;
+    bool is_gathered = mlrt_gather_private(run->command, &arena, &others);
+    if (is_gathered && run->is_leader)
+        write_checkpoint(run, others);
+    mlrt_arena_free(&arena);
+    return is_gathered && mlrt_agree(run->command, NULL);
+}
+
+/* A failure to validate shows when the ranks agree, before any checkpoint is written. */
+static bool pass_milestone(Run *run) {
+    validate(run);
+    return keep_checkpoint(run);
 }
 
 static bool train(Run *run) {
     MlrtPosition *position = &run->position;
     if (position->step >= run->total_steps)
-        return validate(run) && write_checkpoint(run);
+        return pass_milestone(run);
     /* A signal may have cut short the validation that belongs to this checkpoint. */
     if (position->step > 0 && run->arguments->save_best &&
         is_milestone(run, position->step, position->batch) && !validate(run))
         return false;
-    while (position->step < run->total_steps && !mlrt_interruption()) {
-        if (is_milestone(run, position->step + 1, position->batch + position->accumulate))
+    while (position->step < run->total_steps && !run->command->signal) {
+        if (is_milestone(run, position->step + 1, position->batch + run->step_batches))
             run->milestone = position->step + 1;
         if (!submit_step(run))
             return false;
-        if (position->step == run->milestone &&
-            !(collect_all(run) && validate(run) && write_checkpoint(run)))
+        if (position->step == run->milestone && !(collect_all(run) && pass_milestone(run)))
             return false;
     }
-    return collect_all(run) && (position->step == run->milestone || write_checkpoint(run));
+    return collect_all(run) && (position->step == run->milestone || keep_checkpoint(run));
 }
 
 static bool save(Run *run) {
     const MlrtArguments *arguments = run->arguments;
-    if (mlrt_interruption()) {
-        mlrt_note("interrupted after step %" PRId64 "%s%s", run->position.step,
+    if (run->command->signal) {
+        mlrt_note(run->command, "interrupted after step %" PRId64 "%s%s", run->position.step,
                   arguments->checkpoint ? "; to go on, add --resume " : "",
                   arguments->checkpoint ? arguments->checkpoint : "");
         return false;
     }
-    if (!arguments->save)
+    if (!arguments->save || !run->is_leader)
         return true;
     const MlrtGlobal *spoiled = mlrt_find_nan(run->engine);
     if (spoiled)
-        mlrt_warn(mlrt_phrase("`%s` holds NaN", spoiled->tensor.name).text);
+        mlrt_warn(run->command, mlrt_phrase("`%s` holds NaN", spoiled->tensor.name).text);
     return mlrt_write_weights(run->engine, arguments->save);
 }
 
 bool mlrt_train_command(MlrtCommand *command) {
-    Run run = {.command = command, .arguments = &command->arguments, .milestone = -1};
+    Run run = {.command = command,
+               .arguments = &command->arguments,
+               .is_leader = mlrt_is_leader(command),
+               .milestone = -1};
     bool is_trained = start(&run) && train(&run);
-    if (is_trained)
+    if (is_trained) {
+        command->is_awaited = false;
         mlrt_finish_progress(&run.progress);
+    }
     mlrt_clear_progress(&run.progress);
     return mlrt_close_log(&run.log) && is_trained && save(&run);
 }

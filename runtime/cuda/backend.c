@@ -51,9 +51,20 @@ static bool load_libraries(MlrtGpu *gpu) {
            mlrt_load_cublas(&gpu->cublas, gpu->driver.version, gpu->error);
 }
 
+/* A rank that sees one GPU alone was given it by its launcher. */
+static bool take_local_gpu(MlrtGpu *gpu, MlrtPlace place) {
+    int count = gpu->driver.gpu_count;
+    gpu->first_number = count == 1 ? 0 : place.local_rank;
+    return gpu->first_number < count ||
+           mlrt_fail(gpu->error,
+                     "this machine has %d ranks, but the driver finds only %d GPUs\n"
+                     "help: start one rank for each GPU",
+                     place.local_count, count);
+}
+
 static void open_queue(MlrtGpu *gpu, int64_t device) {
     MlrtQueue *queue = &gpu->queues[device];
-    queue->number = (int)device - 1;
+    queue->number = gpu->first_number + (int)device - 1;
     if (gpu->error->failed ||
         !mlrt_query_gpu(&gpu->driver, queue->number, &queue->facts, gpu->error) ||
         !MLRT_CUDA(gpu, cuDevicePrimaryCtxRetain, &queue->context, queue->facts.handle))
@@ -87,6 +98,8 @@ static void close_queue(MlrtGpu *gpu, int64_t device) {
     const MlrtCudaDriver *driver = &gpu->driver;
     MlrtQueue *queue = mlrt_enter(gpu, device);
     mlrt_close_kernels(gpu);
+    if (device == MLRT_RANKS_GPU)
+        mlrt_close_sums(gpu); /* after the graphs that use them */
     mlrt_close_products(gpu);
     mlrt_close_staging(gpu);
     for (int slot = 0; slot < MLRT_SLOTS; slot++)
@@ -112,7 +125,7 @@ static void close_gpus(MlrtGpu *gpu) {
     free(gpu);
 }
 
-static MlrtGpu *open_gpus(const MlrtModel *model, MlrtError *error) {
+static MlrtGpu *open_gpus(const MlrtModel *model, MlrtPlace place, MlrtError *error) {
     MlrtGpu *gpu = calloc(1, sizeof *gpu);
     if (!gpu) {
         mlrt_fail(error, "out of memory");
@@ -122,7 +135,7 @@ static MlrtGpu *open_gpus(const MlrtModel *model, MlrtError *error) {
     gpu->model = model;
     gpu->error = error;
     gpu->uses_graphs = !graphs || strcmp(graphs, "0") != 0;
-    if (load_libraries(gpu))
+    if (load_libraries(gpu) && take_local_gpu(gpu, place))
         EACH_GPU (device, gpu)
             open_queue(gpu, device);
     if (!error->failed)
@@ -263,4 +276,8 @@ const MlrtGpuBackend mlrt_cuda_backend = {
     .mark = mark,
     .wait = wait_for_mark,
     .profile = profile,
+    .prepare_group = mlrt_prepare_group,
+    .join_group = mlrt_join_group,
+    .start_sum = mlrt_start_gpu_sum,
+    .finish_sums = mlrt_finish_gpu_sums,
 };

@@ -29,7 +29,7 @@ static int64_t choose_chunk_bytes(const MlrtModel *model, int64_t device) {
 
 void mlrt_open_staging(MlrtGpu *gpu) {
     MlrtStaging *staging = &gpu->current->staging;
-    staging->chunk_bytes = choose_chunk_bytes(gpu->model, 1 + gpu->current->number);
+    staging->chunk_bytes = choose_chunk_bytes(gpu->model, gpu->current - gpu->queues);
     void *memory = NULL;
     MLRT_CUDA(gpu, cuMemHostAlloc, &memory, (size_t)(MLRT_STAGING_CHUNKS * staging->chunk_bytes),
               CU_MEMHOSTALLOC_PORTABLE);

@@ -98,6 +98,12 @@ static MlrtStretch *find_stretch(MlrtQueue *queue, MlrtDriver body) {
     return &grown[queue->stretch_count++];
 }
 
+/* A graph cannot end with a sum still under way. */
+static void queue_body(MlrtFrame *frame, MlrtDriver body) {
+    body(frame);
+    mlrt_finish_gpu_sums(frame->gpu);
+}
+
 /* Captured work does not run. So a failure here is dropped, and the plain launches will tell. */
 static CUgraphExec capture(MlrtFrame *frame, MlrtDriver body) {
     MlrtGpu *gpu = frame->gpu;
@@ -107,7 +113,7 @@ static CUgraphExec capture(MlrtFrame *frame, MlrtDriver body) {
     CUgraphExec executable = NULL;
     gpu->error = &dropped;
     if (MLRT_CUDA(gpu, cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)) {
-        body(frame);
+        queue_body(frame, body);
         MLRT_CUDA_CALL(&gpu->driver, &dropped, cuStreamEndCapture, stream, &graph);
     }
     bool is_made = MLRT_CUDA(gpu, cuGraphInstantiate, &executable, graph, 0);
@@ -143,6 +149,6 @@ void mlrt_gpu_stretch(MlrtFrame *frame, int64_t device, MlrtDriver body) {
     if (graph)
         MLRT_CUDA(gpu, cuGraphLaunch, graph, queue->stream);
     else
-        body(frame);
+        queue_body(frame, body);
     mlrt_leave(gpu);
 }

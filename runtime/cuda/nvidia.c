@@ -40,6 +40,13 @@ static const Symbol nvrtc_symbols[] = {
 };
 #undef TABLE
 
+#define TABLE MlrtNccl
+static const Symbol nccl_symbols[] = {
+#include "runtime/cuda/nccl.def"
+    {0},
+};
+#undef TABLE
+
 static const char *path_of(void *library) {
     struct link_map *map = NULL;
     return dlinfo(library, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : "";
@@ -84,12 +91,12 @@ static void *open_in_toolkit(const char *root, const char *file) {
 }
 
 /* `stem` is as "libcublas". A bare `.so` is never opened: it could be any version, or a stub. */
-static void *open_toolkit_library(const char *title, const char *stem, int newest,
+static void *open_toolkit_library(const char *title, const char *stem, int newest, int oldest,
                                   MlrtError *error) {
     const char *folders = secure_getenv(FOLDERS_SETTING);
     bool has_folders = folders && *folders;
     char tried[128] = "";
-    for (int major = newest; major >= MLRT_OLDEST_CUDA; major--) {
+    for (int major = newest; major >= oldest; major--) {
         char file[32];
         snprintf(file, sizeof file, "%s.so.%d", stem, major);
         void *library = has_folders ? open_in_folders(folders, file) : dlopen(file, RTLD_NOW);
@@ -121,16 +128,26 @@ static bool bind_toolkit_library(void *library, const Symbol *symbols, void *tab
 
 bool mlrt_load_cublas(MlrtCublas *cublas, int driver_version, MlrtError *error) {
     int major = mlrt_cuda_major(driver_version);
-    void *library = open_toolkit_library(
-        "cuBLAS", "libcublas", major < MLRT_NEWEST_CUDA ? major : MLRT_NEWEST_CUDA, error);
+    void *library = open_toolkit_library("cuBLAS", "libcublas",
+                                         major < MLRT_NEWEST_CUDA ? major : MLRT_NEWEST_CUDA,
+                                         MLRT_OLDEST_CUDA, error);
     if (!library)
         return false;
     cublas->path = path_of(library);
     return bind_toolkit_library(library, cublas_symbols, cublas, error);
 }
 
+bool mlrt_load_nccl(MlrtNccl *nccl, MlrtError *error) {
+    enum { VERSION = 2 };
+    void *library = open_toolkit_library("NCCL", "libnccl", VERSION, VERSION, error);
+    if (!library)
+        return mlrt_error_append(error, "\nnote: NCCL is a package of its own, such as `libnccl2`");
+    return bind_toolkit_library(library, nccl_symbols, nccl, error);
+}
+
 bool mlrt_load_nvrtc(MlrtNvrtc *nvrtc, MlrtError *error) {
-    void *library = open_toolkit_library("NVRTC", "libnvrtc", MLRT_NEWEST_CUDA, error);
+    void *library =
+        open_toolkit_library("NVRTC", "libnvrtc", MLRT_NEWEST_CUDA, MLRT_OLDEST_CUDA, error);
     if (!library || !bind_toolkit_library(library, nvrtc_symbols, nvrtc, error))
         return false;
     int major = 0, minor = 0;

@@ -9,12 +9,17 @@
 
 #include "runtime/error.h"
 
+typedef struct {
+    char internal[128];
+} ncclUniqueId;
+
 #define TYPE(name, type) typedef type name;
 #define CONSTANT(name, value) enum { name = (value) };
 #define CALL(...)
 #include "runtime/cuda/driver.def"
 
 #include "runtime/cuda/cublas.def"
+#include "runtime/cuda/nccl.def"
 #include "runtime/cuda/nvrtc.def"
 #undef CALL
 #undef CONSTANT
@@ -42,6 +47,10 @@ typedef struct {
 #include "runtime/cuda/nvrtc.def"
 } MlrtNvrtc;
 
+typedef struct {
+#include "runtime/cuda/nccl.def"
+} MlrtNccl;
+
 #undef CALL
 #undef CONSTANT
 #undef TYPE
@@ -60,6 +69,7 @@ static inline int mlrt_cuda_minor(int64_t version) {
 bool mlrt_load_cuda_driver(MlrtCudaDriver *driver, MlrtError *error);
 /* The newest that a driver of this version can run. */
 bool mlrt_load_cublas(MlrtCublas *cublas, int driver_version, MlrtError *error);
+bool mlrt_load_nccl(MlrtNccl *nccl, MlrtError *error);
 bool mlrt_load_nvrtc(MlrtNvrtc *nvrtc, MlrtError *error);
 
 #define MLRT_BUSY_GPU_HELP "\nhelp: stop other programs that use the GPU (see `nvidia-smi`)"

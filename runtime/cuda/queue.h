@@ -39,13 +39,26 @@ typedef struct {
     int stretch_count;
 } MlrtQueue;
 
+/* The one GPU that a distributed model uses. */
+enum { MLRT_RANKS_GPU = 1 };
+
+typedef struct {
+    MlrtNccl nccl;
+    ncclComm_t group;
+    CUstream stream;
+    CUevent handoff;
+    bool has_forked; /* the queue has yet to wait for the stream */
+} MlrtSums;
+
 struct MlrtGpu {
     const MlrtModel *model;
     MlrtError *error;
     MlrtCudaDriver driver;
     MlrtCublas cublas;
     MlrtQueue queues[MLRT_MAX_DEVICES]; /* by device, so the first is never used */
-    MlrtQueue *current;                 /* between `mlrt_enter` and `mlrt_leave` */
+    int first_number;                   /* of the GPU that is cuda:0 to the model */
+    MlrtSums sums;
+    MlrtQueue *current; /* between `mlrt_enter` and `mlrt_leave` */
     CUcontext callers_context;
     bool uses_graphs;
     double *seconds; /* the profile, while one is taken */
@@ -66,6 +79,9 @@ static inline CUdeviceptr mlrt_device_pointer(const void *address) {
     return (CUdeviceptr)(uintptr_t)address;
 }
 
+void mlrt_prepare_group(MlrtGpu *gpu, MlrtGroupId *id);
+void mlrt_join_group(MlrtGpu *gpu, const MlrtGroupId *id, int rank, int count);
+
 /* All that follow work on the current queue. */
 
 /* NULL on failure. */
@@ -77,6 +93,10 @@ void mlrt_close_kernels(MlrtGpu *gpu);
 void mlrt_open_products(MlrtGpu *gpu);
 void mlrt_close_products(MlrtGpu *gpu);
 void mlrt_queue_product(MlrtGpu *gpu, const MlrtGemm *gemm, void *const *args);
+
+void mlrt_start_gpu_sum(MlrtGpu *gpu, int64_t launch, void *data, int64_t count, int64_t dtype);
+void mlrt_finish_gpu_sums(MlrtGpu *gpu);
+void mlrt_close_sums(MlrtGpu *gpu);
 
 void mlrt_open_staging(MlrtGpu *gpu);
 void mlrt_close_staging(MlrtGpu *gpu);

@@ -10,3 +10,6 @@ typedef struct {
 
 void mlrt_checksum_start(MlrtChecksum *checksum);
 void mlrt_checksum_add(MlrtChecksum *checksum, const char *data, int64_t bytes);
+
+#define MLRT_CHECKSUM_VALUE(checksum, value)                                                       \
+    mlrt_checksum_add(checksum, (const char *)&(value), sizeof(value))

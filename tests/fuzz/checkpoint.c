@@ -62,7 +62,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
 
     error.failed = false;
     MlrtCheckpoint checkpoint;
-    if (mlrt_parse_checkpoint(&arena, &file, &model, &checkpoint) == error.failed ||
+    if (mlrt_parse_checkpoint(&arena, &file, &model, MLRT_ALONE, &checkpoint) == error.failed ||
         (!error.failed && !mlrt_restore_checkpoint(engine, &checkpoint)))
         abort();
 

@@ -57,7 +57,7 @@ void compile_gpu_trials(Bench *bench) {
                              .gpu_kernels = code.kernels,
                              .gpu_image_count = code.images.count,
                              .gpu_images = images};
-    gpu->frame.gpu = mlrt_cuda_backend.open(&gpu->model, &gpu->error);
+    gpu->frame.gpu = mlrt_cuda_backend.open(&gpu->model, MLRT_ALONE, &gpu->error);
     require_success(bench);
 }
 

@@ -1,0 +1,173 @@
+#include "runtime/command/ranks.h"
+
+#include <sched.h>
+#include <string.h>
+
+#include "runtime/machine.h"
+
+/* The CPUs that the ranks on this machine have between them, shared out. */
+static int share_of_cpus(const MlrtCommand *command) {
+    cpu_set_t cpus;
+    if (sched_getaffinity(0, sizeof cpus, &cpus))
+        CPU_ZERO(&cpus);
+    command->model->transport->unite_locally(command->link, &cpus, sizeof cpus);
+    int together = mlrt_within_quota(MAX(CPU_COUNT(&cpus), mlrt_cpu_count()));
+    return MAX(MIN(together / command->place.local_count, mlrt_cpu_count()), 1);
+}
+
+void mlrt_open_ranks(MlrtCommand *command) {
+    command->place = MLRT_ALONE;
+    if (!command->model->transport)
+        return;
+    command->link = command->model->transport->open(&command->place);
+    command->default_threads = share_of_cpus(command);
+    command->is_awaited = command->place.count > 1;
+}
+
+void mlrt_close_ranks(MlrtCommand *command, int status) {
+    if (command->is_awaited && status != 0)
+        command->model->transport->abort(status);
+    /* Before MPI goes, since NCCL leaves its group here. */
+    mlrt_engine_destroy(command->engine);
+    if (command->link)
+        command->model->transport->close(command->link);
+}
+
+/* Gives the leader the message of the first rank that has failed. */
+static void share_failure(MlrtCommand *command, int first, bool is_of_all) {
+    MlrtError error = command->error;
+    command->model->transport->broadcast(&error, sizeof error, first);
+    if (!is_of_all)
+        mlrt_error_prepend(&error, "rank %d: ", first);
+    command->error = error;
+}
+
+bool mlrt_agree(MlrtCommand *command, double *sum) {
+    int count = command->place.count, signal = mlrt_interruption();
+    bool has_failed = command->error.failed;
+    if (count == 1) {
+        command->signal = signal;
+        return !has_failed;
+    }
+    const MlrtTransport *transport = command->model->transport;
+    double totals[] = {sum ? *sum : 0, has_failed, signal};
+    transport->combine(totals, MLRT_COUNT_OF(totals), MLRT_SUM);
+    if (sum)
+        *sum = totals[0];
+    if (totals[1] == 0 && totals[2] == 0)
+        return true;
+    double greatest[] = {has_failed ? count - command->place.rank : 0, signal};
+    transport->combine(greatest, MLRT_COUNT_OF(greatest), MLRT_GREATEST);
+    command->signal = (int)greatest[1];
+    if (totals[1] == 0)
+        return true;
+    share_failure(command, count - (int)greatest[0], totals[1] == count);
+    command->is_awaited = false;
+    return false;
+}
+
+void mlrt_start_fact(MlrtFact *fact, const char *what) {
+    fact->what = what;
+    mlrt_checksum_start(&fact->checksum);
+}
+
+bool mlrt_agree_on(MlrtCommand *command, const MlrtFact *fact) {
+    if (!mlrt_agree(command, NULL) || command->place.count == 1)
+        return !command->error.failed;
+    uint32_t leaders = fact->checksum.value;
+    command->model->transport->broadcast(&leaders, sizeof leaders, 0);
+    if (leaders != fact->checksum.value)
+        mlrt_fail(&command->error, "it differs from rank 0 in %s", fact->what);
+    return mlrt_agree(command, NULL);
+}
+
+bool mlrt_agree_on_binary(MlrtCommand *command) {
+    if (command->place.count == 1)
+        return !command->error.failed;
+    MlrtArena arena = {.error = &command->error};
+    MlrtFile binary;
+    MlrtFact fact;
+    mlrt_start_fact(&fact, "its binary or its command");
+    MLRT_CHECKSUM_VALUE(&fact.checksum, command->arguments.verb);
+    MLRT_CHECKSUM_VALUE(&fact.checksum, command->arguments.help);
+    if (mlrt_map_file(&arena, "/proc/self/exe", &binary))
+        mlrt_checksum_add(&fact.checksum, binary.data, binary.bytes);
+    mlrt_arena_free(&arena);
+    return mlrt_agree_on(command, &fact);
+}
+
+static bool agree_on_parameters(MlrtCommand *command) {
+    MlrtFact fact;
+    mlrt_start_fact(&fact, "its parameters: all ranks need the same weights and seed");
+    if (command->place.count > 1)
+        mlrt_checksum_parameters(command->engine, &fact.checksum);
+    return mlrt_agree_on(command, &fact);
+}
+
+bool mlrt_join_ranks(MlrtCommand *command) {
+    const MlrtModel *model = command->model;
+    if (!mlrt_agree(command, NULL) || !model->transport || !command->engine->settings.trains)
+        return !command->error.failed;
+    if (!agree_on_parameters(command) || !model->gpu)
+        return !command->error.failed;
+    MlrtGpu *gpu = command->engine->frame.gpu;
+    MlrtGroupId id = {0};
+    model->gpu->prepare_group(gpu, mlrt_is_leader(command) ? &id : NULL);
+    if (!mlrt_agree(command, NULL))
+        return false;
+    model->transport->broadcast(&id, sizeof id, 0);
+    model->gpu->join_group(gpu, &id, command->place.rank, command->place.count);
+    return mlrt_agree(command, NULL);
+}
+
+/* Puts this rank's private globals one after another in `packed`, if given. Returns their bytes. */
+static int64_t pack_private(MlrtEngine *engine, char *packed) {
+    const MlrtModel *model = engine->model;
+    int64_t total = 0;
+    for (const MlrtGlobal *global = model->globals; global < model->globals + model->global_count;
+         global++) {
+        int64_t bytes = mlrt_is_private(global) ? mlrt_tensor_bytes(&global->tensor) : 0;
+        if (packed)
+            mlrt_read(engine, global->device, global->region, global->offset, packed + total,
+                      bytes);
+        total += bytes;
+    }
+    return total;
+}
+
+static void keep_differences(const MlrtModel *model, MlrtArena *arena, int rank, const char *own,
+                             const char *other, MlrtRankValue **values) {
+    int64_t at = 0;
+    for (const MlrtGlobal *global = model->globals; global < model->globals + model->global_count;
+         global++) {
+        int64_t bytes = mlrt_is_private(global) ? mlrt_tensor_bytes(&global->tensor) : 0;
+        MlrtRankValue *value = memcmp(own + at, other + at, bytes) != 0
+                                   ? mlrt_allocate(arena, 1, sizeof *value + bytes)
+                                   : NULL;
+        if (value) {
+            *value = (MlrtRankValue){*values, global, rank};
+            memcpy(value->data, other + at, bytes);
+            *values = value;
+        }
+        at += bytes;
+    }
+}
+
+bool mlrt_gather_private(MlrtCommand *command, MlrtArena *arena, MlrtRankValue **values) {
+    *values = NULL;
+    if (command->place.count == 1)
+        return !command->error.failed;
+    const MlrtTransport *transport = command->model->transport;
+    int64_t bytes = pack_private(command->engine, NULL);
+    char *own = mlrt_allocate(arena, 2, bytes);
+    pack_private(command->engine, own);
+    if (!mlrt_agree(command, NULL))
+        return false;
+    if (!mlrt_is_leader(command))
+        transport->pass_to_leader(command->link, own, bytes, command->place.rank);
+    for (int rank = 1; mlrt_is_leader(command) && rank < command->place.count; rank++) {
+        transport->pass_to_leader(command->link, own + bytes, bytes, rank);
+        keep_differences(command->model, arena, rank, own, own + bytes, values);
+    }
+    return true;
+}
