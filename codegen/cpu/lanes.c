@@ -8,12 +8,12 @@
 #define INSTRUCTIONS_PER_CYCLE 2.5
 enum {
     FOLD_LATENCY = 10,
+    LONG_CHAIN = 8,
     LOOP_STEP = 2,
     LOOP_ENTRY = 6,
     CACHE_JUMP = 8,   /* going to a line that no prefetcher expects */
     CODE_WEIGHT = 12, /* each instruction is also compiled, and fetched from a cold cache */
-    MAX_UNROLLED_BODY = 96,
-    MAX_UNROLL = 8,
+
 };
 
 typedef struct {
@@ -46,13 +46,17 @@ double expr_cost(const CpuTarget *target, const Expr *expr, Lanes lanes) {
     return op_info(fold_op(expr->fold))->cost * registers;
 }
 
-/* Counts work that is done in the innermost loop among those of `axes`. */
-static void count(Tally *t, AxisSet axes, double instructions) {
+/* Counts time that is spent in the innermost loop among those of `axes`. */
+static void count_time(Tally *t, AxisSet axes, double instructions) {
     int depth = axes ? 32 - __builtin_clz(axes) : 0;
     if (depth == t->kernel->axis_count)
         t->innermost += instructions;
     else
         t->executed += instructions * t->runs[depth];
+}
+
+static void count(Tally *t, AxisSet axes, double instructions) {
+    count_time(t, axes, instructions);
     t->code += instructions;
 }
 
@@ -81,8 +85,19 @@ static void count_fold(Tally *t, const Expr *expr) {
     double cost = expr_cost(t->target, &step, t->lanes);
     count(t, step.axes, cost);
     int folded = block_lanes(lanes_block(t->lanes, t->inner, NULL));
-    if (folded > 1)
-        count(t, ALL_AXES(t->kernel->axis_count) & ~t->inner, 3 * cost + 5 * log2(folded));
+    if (folded == 1)
+        return;
+    AxisSet outer = ALL_AXES(t->kernel->axis_count) & ~t->inner;
+    count(t, outer, 3 * cost + 2 * log2(folded));
+    count_time(t, outer, 3 * log2(folded));
+}
+
+/* A maths function is one long chain, and waits on itself unless others are interleaved. */
+static void count_stalls(Tally *t, const Expr *expr) {
+    if (expr->kind != EXPR_ELEMENTWISE || op_info(expr->op)->cost < LONG_CHAIN)
+        return;
+    double chains = registers_for(t->target, expr->dtype, lanes_block(t->lanes, expr->axes, NULL));
+    count_time(t, expr->axes, op_info(expr->op)->cost * MAX(0, 1.6 - 0.4 * chains));
 }
 
 static void count_expr(Tally *t, const Expr *expr) {
@@ -93,6 +108,7 @@ static void count_expr(Tally *t, const Expr *expr) {
         count(t, expr->axes, passes * access_cost(t, &expr->access, expr->axes, false));
     } else {
         count(t, expr->axes, expr_cost(t->target, expr, t->lanes));
+        count_stalls(t, expr);
     }
 }
 
@@ -161,8 +177,8 @@ int unroll_limit(const CpuTarget *target, const Kernel *kernel, int axis) {
         body += expr->axes & AXIS(axis) ? expr_cost(target, expr, scalar) : 0;
         folds += expr_is_fold(expr) && expr->passes <= 1;
     }
-    int limit = MIN((int)(MAX_UNROLLED_BODY / body), target->vector_registers / folds);
-    return MAX(1, MIN(limit, MAX_UNROLL));
+    int limit = body <= 12 ? 8 : body <= 48 ? 4 : body <= 160 ? 2 : 1;
+    return MAX(1, MIN(limit, target->vector_registers / folds));
 }
 
 static LaneAxis lane_axis(const Kernel *kernel, int axis, int width) {

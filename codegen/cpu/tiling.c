@@ -15,7 +15,7 @@ enum {
     MAX_EPILOGUE_UNROLL = 4,
     /* Packing what has a unit stride already pays only when this many tiles then read it. */
     MIN_STRIPS_TO_COPY = 8,
-    MIN_PANELS_TO_COPY = 4,
+    MIN_PANELS_TO_COPY = 3,
     /* How deep a block may be, when its inner points lie far apart in an operand. */
     STREAMED_DEPTH = 32,
     SCATTERED_DEPTH = 256,
@@ -95,9 +95,12 @@ static bool is_scattered(const Product *p, const Access *access) {
 static bool should_pack_right(const Product *p, const Tiling *t) {
     if (stride_of(t->right, t->column_axis) != 1)
         return true;
-    bool is_narrow = step_bytes(p, t->right) <= 2 * t->panel_columns * p->element_bytes;
-    return t->strips >= MIN_STRIPS_TO_COPY &&
-           (t->columns < t->lanes || (is_scattered(p, t->right) && !is_narrow));
+    int64_t step = step_bytes(p, t->right);
+    bool straddles_lines =
+        step % p->target->vector_bytes != 0 && t->strips >= 4 * MIN_STRIPS_TO_COPY;
+    bool is_one_panel = step <= t->panel_columns * p->element_bytes;
+    return t->strips >= MIN_STRIPS_TO_COPY && (t->columns < t->lanes || straddles_lines ||
+                                               (is_scattered(p, t->right) && !is_one_panel));
 }
 
 static void estimate(const Product *p, Tiling *t) {
@@ -110,10 +113,15 @@ static void estimate(const Product *p, Tiling *t) {
     t->cycles *= (double)kernel_points(p->kernel, t->batch_axes);
 }
 
-/* Registers hold the sums, one side of the tile, one element of the other, and any product. */
+/* Beside the sums, the tile's shorter side stays in registers. LLVM loads four vectors at once. */
+static int registers_needed(const CpuTarget *target, int rows, int vectors) {
+    int operands = vectors <= rows ? vectors + 1 : rows + MIN(vectors, 4);
+    return rows * vectors + operands + !target->has_fma;
+}
+
 static int most_rows(const CpuTarget *target, int vectors) {
     int rows = MAX_TILE_ROWS;
-    while (rows * vectors + MIN(rows, vectors) + 1 + !target->has_fma > target->vector_registers)
+    while (rows > 1 && registers_needed(target, rows, vectors) > target->vector_registers)
         rows--;
     return rows;
 }
@@ -132,7 +140,7 @@ static void try_tiles(const Product *p, Tiling t, Tiling *best) {
         t.packs_right = should_pack_right(p, &t);
         estimate(p, &t);
         /* Each vector of `right` comes from further away than an element of `left`. */
-        t.cycles *= 1 + 0.05 * vectors / (double)t.tile_rows;
+        t.cycles *= 1 + 0.1 * MIN(1.5, vectors / (double)t.tile_rows);
         if (t.cycles < best->cycles)
             *best = t;
     }
