@@ -55,14 +55,21 @@ LAYERS = [
 def assert_same_distribution(name, got, expected):
     """The two-sample Kolmogorov-Smirnov test, at a level of about one in a million."""
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype), name
-    samples = [x.flatten().double().float().round(decimals=5).sort().values for x in (got, expected)]
+    samples = [
+        x.flatten().double().float().round(decimals=5).sort().values for x in (got, expected)
+    ]
     counts = [torch.searchsorted(x, torch.cat(samples), right=True) for x in samples]
     distance = (counts[0] - counts[1]).abs().max() / got.numel()
     assert distance <= min(3.8 / got.numel() ** 0.5, 0.5), name
 
 
 def describe(module, **document):
-    return {"mlower": 1, "modules": {"M": {"inputs": ["x"], **module}}, "model": {"type": "M"}, **document}
+    return {
+        "mlower": 1,
+        "modules": {"M": {"inputs": ["x"], **module}},
+        "model": {"type": "M"},
+        **document,
+    }
 
 
 def test_draws(tmp_path):

@@ -1,0 +1,1 @@
+"""Random descriptions, compiled by mlower and compared with PyTorch."""

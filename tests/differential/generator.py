@@ -1,0 +1,165 @@
+"""Grows a program from templates, a statement at a time. PyTorch decides what is valid."""
+
+import ast
+import dataclasses
+import random
+import re
+import warnings
+from functools import cache
+
+import torch
+from support import MLOWER, run
+from torch import nn
+
+from differential.operands import Operands
+from differential.program import Program, execute, is_real_or_complex, results
+from differential.templates import COMMON, TEMPLATES
+
+DTYPES = (torch.float32, torch.float64, torch.complex64)
+DTYPES += (torch.int64, torch.int32, torch.uint8, torch.bool)
+MOST_ELEMENTS, LARGEST = 40_000, 1e4
+
+
+def base_name(spelling):
+    return spelling.rpartition(".")[2].rstrip("_")
+
+
+@cache
+def spellings():
+    """By name, all that `mlower ops` lists under torch, F, nn and Tensor."""
+    found = {}
+    for spelling in re.findall(r"\b(?:torch|F|nn|Tensor)\.[\w.]+", run(MLOWER, "ops").stdout):
+        found.setdefault(base_name(spelling), []).append(spelling)
+    return found
+
+
+class Spell(ast.NodeTransformer):
+    """Turns the call of `OP` into a function, a method, a write in place, or a layer."""
+
+    def __init__(self, spelling, program, rng):
+        self.spelling, self.program, self.rng = spelling, program, rng
+
+    def layer(self, kind, call):
+        spec = {k.arg: ast.unparse(k.value) for k in call.keywords}
+        name = f"layer{len(self.program.layers)}"
+        layer = getattr(nn, kind)(**{k: ast.literal_eval(v) for k, v in spec.items()})
+        for tensor in layer.state_dict().values():
+            if tensor.is_floating_point():
+                tensor += 0.3 * torch.rand(tensor.shape)
+        self.program.layers[name] = ({"type": kind, **spec}, layer)
+        return ast.parse(f"self.{name}", mode="eval").body
+
+    def visit_Call(self, node):
+        self.generic_visit(node)
+        if not (isinstance(node.func, ast.Name) and node.func.id == "OP"):
+            return node
+        space, _, name = self.spelling.rpartition(".")
+        if not space:
+            raise AttributeError(f"mlower has no {name}")
+        if space == "nn":
+            return self.layer(name, node)
+        if name.endswith("_") and self.rng.random() < 0.7:
+            node.args[0] = ast.Call(ast.Attribute(node.args[0], "clone"), [], [])
+        owner = node.args.pop(0) if space == "Tensor" else ast.parse(space, mode="eval").body
+        node.func = ast.Attribute(owner, name)
+        return node
+
+
+def is_tame(single, exact, shaken):
+    """Finite, and far from any jump or cancellation, so that a difference is a fault."""
+    if not is_real_or_complex(exact):
+        return torch.equal(single, exact) and torch.equal(shaken, exact)
+    room = 2e-5 * exact.norm() + 2e-6
+    is_bounded = exact.isfinite().all() and (exact.abs() < LARGEST).all()
+    return is_bounded and (single - exact).norm() <= room and (shaken - exact).norm() <= 10 * room
+
+
+def is_sound(program):
+    single, exact = results(program, wide=False), results(program, wide=True)
+    shaken = results(program, wide=True, jitter=2e-6)
+    return all(is_tame(single[k], exact[k], shaken[k]) for k in exact)
+
+
+class Generator:
+    def __init__(self, seed):
+        torch.manual_seed(seed)
+        self.rng, self.program = random.Random(seed), Program(f"seed {seed}")
+        self.variables, self.reached = {}, set()
+
+    def with_results(self, program, statement):
+        """Appends the statement; the tensors that an expression gives get names."""
+        *before, last = ast.parse(statement).body
+        program.lines += "\n".join(map(ast.unparse, before)).splitlines()
+        text, names = ast.unparse(last), [f"v{len(self.variables) + i}" for i in range(3)]
+        if not isinstance(last, ast.Expr):
+            program.lines += text.splitlines()
+            return []
+        found = execute(dataclasses.replace(program, lines=[*program.lines, f"found = {text}"]))
+        count = 1 if torch.is_tensor(found["found"]) else len(found["found"])
+        if not torch.is_tensor(found["found"]) and not 1 < count <= len(names):
+            text, count = f"{text}[{self.rng.randrange(count)}]", 1
+        program.lines.append(f"{', '.join(names[:count])} = {text}")
+        return names[:count]
+
+    def attempt(self, name):
+        old = self.program
+        program = Program(old.name, dict(old.leaves), dict(old.layers), list(old.lines))
+        text = Operands(self.rng, program.leaves, self.variables).fill(
+            self.rng.choice(TEMPLATES[name])
+        )
+        spell = Spell(self.rng.choice(spellings().get(name, [name])), program, self.rng)
+        statement = ast.unparse(spell.visit(ast.parse(text)))
+        program.outputs = [*self.variables, *self.with_results(program, statement)]
+        scope = execute(program)
+        variables = {k: scope[k].detach() for k in program.outputs}
+        fits = all(v.dtype in DTYPES and 0 < v.numel() <= MOST_ELEMENTS for v in variables.values())
+        if fits and is_sound(program):
+            self.program, self.variables = program, variables
+            self.reached.add(name)
+            return True
+        return False
+
+    def add(self, name):
+        for _ in range(40):
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    if self.attempt(name):
+                        return
+            except (
+                RuntimeError,
+                TypeError,
+                ValueError,
+                IndexError,
+                AssertionError,
+                AttributeError,
+            ):
+                continue
+
+    def finish(self):
+        """Most variables that a later line reads are no outputs, so that they can be fused away."""
+        lines = self.program.lines
+        self.program.outputs = [
+            name
+            for name in self.variables
+            if sum(bool(re.search(rf"\b{name}\b", line)) for line in lines) == 1
+            or name == next(reversed(self.variables))
+            or self.rng.random() < 0.25
+        ]
+        return self.program.without_unused()
+
+
+def generate(seed):
+    """A program, and the operations in it. Consecutive seeds take all the operations in turn."""
+    generator, names = Generator(seed), sorted(TEMPLATES)
+    random.Random(seed // seeds_for_one_round()).shuffle(names)
+    plan = [names[(4 * (seed % seeds_for_one_round()) + i) % len(names)] for i in range(4)]
+    plan += generator.rng.choices(COMMON.split(), k=generator.rng.randint(2, 6))
+    generator.rng.shuffle(plan)
+    for name in plan:
+        generator.add(name)
+    return generator.finish(), generator.reached
+
+
+def seeds_for_one_round():
+    return -(-len(TEMPLATES) // 4)

@@ -1,0 +1,91 @@
+"""A small program: statements over named tensors and layers, and what PyTorch makes of it."""
+
+import ast
+import copy
+import math
+import re
+import zlib
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from reference import OneDevice
+from torch import nn
+
+
+@dataclass
+class Program:
+    name: str
+    leaves: dict = field(default_factory=dict)  # parameters where they require a gradient
+    layers: dict = field(default_factory=dict)  # name: (the description's layer, PyTorch's)
+    lines: list = field(default_factory=list)
+    outputs: list = field(default_factory=list)
+
+    def without_unused(self):
+        words = set(re.findall(r"\w+", " ".join(self.lines + self.outputs)))
+        leaves = {k: v for k, v in self.leaves.items() if k in words}
+        layers = {k: v for k, v in self.layers.items() if k in words}
+        return Program(self.name, leaves, layers, self.lines, self.outputs)
+
+    def __str__(self):
+        leaves = [
+            f"{name}: {str(t.dtype)[6:]}{list(t.shape)}{' parameter' * t.requires_grad}"
+            for name, t in self.leaves.items()
+        ]
+        layers = [f"{name}: {spec}" for name, (spec, _) in self.layers.items()]
+        lines = [*leaves, *layers, *self.lines, f"return {', '.join(self.outputs)}"]
+        return "\n".join(f"    {line}" for line in lines)
+
+
+def is_real_or_complex(tensor):
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def loss_weights(name, output):
+    """Random, so that no gradient cancels as that of a softmax's sum would."""
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    count = output.numel() * (1 + output.is_complex())
+    return torch.randn(count, generator=generator, dtype=torch.float32)
+
+
+def prepared(leaf, wide, jitter):
+    tensor = leaf.detach().clone()
+    if wide and is_real_or_complex(tensor):
+        tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+        tensor *= 1 + jitter * torch.randn(tensor.shape)
+    return tensor.requires_grad_(leaf.requires_grad)
+
+
+def execute(program, wide=False, training=False, jitter=0.0):
+    """The variables at the end; `self` holds the layers."""
+    torch.set_default_dtype(torch.float64 if wide else torch.float32)
+    try:
+        layers = nn.ModuleDict({k: copy.deepcopy(v) for k, (_, v) in program.layers.items()})
+        scope = {name: prepared(leaf, wide, jitter) for name, leaf in program.leaves.items()}
+        scope |= {"torch": torch, "F": F, "nn": nn, "math": math, "device": torch.device("cpu")}
+        scope["self"] = (layers.double() if wide else layers).train(training)
+        tree = OneDevice(wide).visit(ast.parse("\n".join(program.lines)))
+        exec(compile(ast.fix_missing_locations(tree), "<program>", "exec"), scope)
+        return scope
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def results(program, wide, jitter=0.0):
+    """What a binary can be asked for: outputs, gradients, and buffers after one step."""
+    scope = execute(program, wide, False, jitter)
+    found = {f"output {k}": scope[k].detach().resolve_conj().clone() for k in program.outputs}
+    if program.layers:
+        scope = execute(program, wide, True, jitter)
+    terms = []
+    for name in program.outputs:
+        output = scope[name].resolve_conj()
+        if output.requires_grad:
+            flat = torch.view_as_real(output) if output.is_complex() else output
+            terms.append((flat.reshape(-1) * loss_weights(name, output)).sum())
+    if terms:
+        sum(terms).backward()
+    parameters = {k: scope[k] for k, leaf in program.leaves.items() if leaf.requires_grad}
+    for name, p in (parameters | dict(scope["self"].named_parameters())).items():
+        found[f"gradient {name}"] = torch.zeros_like(p) if p.grad is None else p.grad.resolve_conj()
+    return found | {f"buffer {k}": v for k, v in scope["self"].named_buffers()}
