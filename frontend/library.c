@@ -35,6 +35,8 @@ static const struct {
     {"LINALG", LINALG, "torch.linalg"},
     {"SPECIAL", SPECIAL, "torch.special"},
     {"FFT", FFT, "torch.fft"},
+    {"INIT", INIT, "nn.init"},
+    {"DISTRIBUTIONS", DISTRIBUTIONS, "torch.distributions"},
     {"INTERNAL", INTERNAL, "private"},
     {"NN", NN, "nn"},
     {"MATH", MATH, "math"},
@@ -116,7 +118,7 @@ static void define_operation(Tracer *t, Strings names, Definition prototype) {
             if (!(definition->forms & INPLACE_ONLY))
                 define_form(t, i, *name, definition, false);
             if (definition->forms & (INPLACE | INPLACE_ONLY) &&
-                form & (TORCH | FUNCTIONAL | METHOD))
+                form & (TORCH | FUNCTIONAL | METHOD | INIT))
                 define_form(t, i, arena_printf(t->arena, "%s_", *name), definition, true);
         }
     }
@@ -210,6 +212,8 @@ static void load_constants(Tracer *t) {
         {"torch", "linalg", NAMESPACE("torch.linalg")},
         {"torch", "special", NAMESPACE("torch.special")},
         {"torch", "fft", NAMESPACE("torch.fft")},
+        {"torch", "distributions", NAMESPACE("torch.distributions")},
+        {"nn", "init", NAMESPACE("nn.init")},
         {"nn", "functional", NAMESPACE("F")},
         {"torch", "float", DTYPE(DT_F32)},
         {"torch", "double", DTYPE(DT_F64)},

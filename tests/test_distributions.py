@@ -36,6 +36,16 @@ DRAWS = [
     "F.dropout2d(torch.ones(n // 4, 4, 2, 2), 0.4).sum((2, 3))",
     "F.dropout1d(torch.ones(n, 3), 0.4).sum(1)",
     "F.alpha_dropout(torch.randn(n), 0.3, True)",
+    "torch.distributions.Normal(x, 2).rsample()",
+    "torch.distributions.Categorical(logits=weights).sample((n,))",
+    "torch.distributions.Bernoulli(x + 0.3).sample()",
+    "nn.init.trunc_normal_(x.clone(), 1, 2, -1, 2)",
+    "nn.init.xavier_uniform_(torch.empty(50, 40, 5), 2)",
+    "nn.init.xavier_normal_(torch.empty(50, 200))",
+    "nn.init.kaiming_uniform_(torch.empty(50, 200), a=math.sqrt(5))",
+    "nn.init.kaiming_normal_(torch.empty(50, 40, 5), mode='fan_out', nonlinearity='relu')",
+    "nn.init.orthogonal_(torch.empty(50, 200), 2)",
+    "nn.init.orthogonal_(torch.empty(40, 40)).square().sum(0).round(decimals=3)",
     "F.rrelu(x - 1, training=True)",
 ]
 LAYERS = [
