@@ -103,11 +103,11 @@ typedef enum {
     CHANNELS_LAST = 1 << 17, /* channels last if the first argument is */
     OWN_ORDER = 1 << 18,     /* as the body left it */
 
-    INIT = 1 << 22,          /* nn.init.name(x) */
-    DISTRIBUTIONS = 1 << 23, /* torch.distributions.name(x) */
     MODULE = 1 << 19, /* a method of modules */
     REFUSED =
         1 << 20, /* the row only says why it cannot be: it gets no arguments, and is not listed */
+    INIT = 1 << 21,          /* nn.init.name(x) */
+    DISTRIBUTIONS = 1 << 22, /* torch.distributions.name(x) */
 } Forms;
 
 typedef struct {

@@ -229,14 +229,16 @@ static Object as_strided(Tracer *t) {
         fail(t, CODE_BAD_ARGUMENT, "takes a stride for each size, not %s", text_of(t, strides));
     int64_t count = shape_count(x->shape);
     result.offset = has_arg(t, "storage_offset") ? int_arg(t, "storage_offset") : x->view.offset;
-    int64_t room = result.offset < x->view.offset ? -1 : count - 1 - (result.offset - x->view.offset);
+    int64_t room =
+        result.offset < x->view.offset ? -1 : count - 1 - (result.offset - x->view.offset);
     for (int i = 0; i < strides.rank && room >= 0; i++) {
         int64_t moves = result.shape.dims[i] - 1, stride = moves > 0 ? strides.dims[i] : 0;
         room = stride < 0 || (stride && stride > room / moves) ? -1 : room - moves * stride;
         result.strides[i] = stride;
     }
     if (room < 0 || !tensor_is_contiguous(x) || is_complex_type(x->dtype))
-        fail(t, CODE_UNSUPPORTED, "is supported within the elements of a contiguous real tensor alone");
+        fail(t, CODE_UNSUPPORTED,
+             "is supported within the elements of a contiguous real tensor alone");
     return alias(t, x, result);
 }
 
@@ -277,7 +279,8 @@ const Operation view_operations[] = {
     {"reshape(input: Tensor, *shape: ints)", TENSOR_FUNCTION, reshape, 0},
     {"flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1)", TENSOR_FUNCTION, flatten, 0},
     {"permute(input: Tensor, *dims: ints)", TENSOR_FUNCTION, permute, 0},
-    {"transpose|swapdims(input: Tensor, dim0: int, dim1: int)", TENSOR_FUNCTION | INPLACE, transpose, 0},
+    {"transpose|swapdims(input: Tensor, dim0: int, dim1: int)", TENSOR_FUNCTION | INPLACE,
+     transpose, 0},
     {"swapaxes(input: Tensor, axis0: int, axis1: int)", TENSOR_FUNCTION | INPLACE, transpose, 0},
     {"squeeze(input: Tensor, dim: ints = None)", TENSOR_FUNCTION | INPLACE, squeeze, 0},
     {"squeeze(input: Tensor, *dims: ints)", METHOD | INPLACE, squeeze_several, 0},
@@ -290,7 +293,8 @@ const Operation view_operations[] = {
     {"unfold(input: Tensor, dimension: int, size: int, step: int)", METHOD, unfold, 0},
     {"diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1)", TENSOR_FUNCTION,
      diagonal, 0},
-    {"as_strided(input: Tensor, size: ints, stride: ints, storage_offset: int = None)", TENSOR_FUNCTION, as_strided, 0},
+    {"as_strided(input: Tensor, size: ints, stride: ints, storage_offset: int = None)",
+     TENSOR_FUNCTION, as_strided, 0},
     {"broadcast_shapes(*shapes)", TORCH, broadcast_all, 0},
 
     {"_size(size: ints)", INTERNAL, checked_size, 0},
