@@ -8,12 +8,14 @@
 /* A result may be this much larger than the weights that it is made of. */
 enum { MOST_GROWTH = 2, SMALL_BYTES = 1 << 16 };
 
+/* The columns of a packed panel: whole register tiles at every vector width. */
+enum { WIDE_PANEL = 32, NARROW_PANEL = 16 };
+
 /* A value that depends on no batch. */
 typedef struct {
     Value *twin;          /* the same value in ENTRY_PREPARE */
     int64_t weight_bytes; /* of the largest weight behind it; 0 if there is none */
     bool is_computed;     /* by more than views */
-    Value *kept;          /* the load of its derived global */
 } Fixed;
 
 typedef struct {
@@ -45,26 +47,29 @@ static bool is_fixed(const Preparer *p, const Value *value) {
            !value_is_sink(value);
 }
 
+/* The entry points share their twins, and so their derived globals. */
+static Value *interned(Preparer *p, Value *twin) {
+    write_value_key(&p->key, twin);
+    void **slot = table_slot(&p->twins, p->key.data, p->key.length);
+    return *slot = *slot ? *slot : twin;
+}
+
 static void add_twin(Preparer *p, const Value *value) {
     Fixed fixed = {.weight_bytes = value->op == OP_LOAD ? type_bytes(value->type) : 0};
-    Value twin = *value;
-    twin.args = NEW_ARRAY(p->key.arena, Value *, value->arg_count);
+    Value **args = NEW_ARRAY(p->key.arena, Value *, value->arg_count);
     for (int i = 0; i < value->arg_count; i++) {
         const Fixed *operand = fixed_of(p, value->args[i]);
-        twin.args[i] = operand->twin;
+        args[i] = operand->twin;
         fixed.weight_bytes = MAX(fixed.weight_bytes, operand->weight_bytes);
         fixed.is_computed |= operand->is_computed || value->op != OP_VIEW;
     }
-    write_value_key(&p->key, &twin);
-    void **slot = table_slot(&p->twins, p->key.data, p->key.length);
-    Builder b = builder_like(p->prepare, value);
-    fixed.twin = *slot = *slot ? *slot : ir_clone(&b, &twin, twin.args);
+    Builder prepare = builder_like(p->prepare, value);
+    fixed.twin = interned(p, ir_clone(&prepare, value, args));
     p->fixed[value->id] = fixed;
 }
 
-static Value *load_derived(Preparer *p, Builder *b, Fixed *fixed) {
+static Value *load_derived(Preparer *p, const Builder *b, Value *twin) {
     Program *program = p->prepare->program;
-    Value *twin = fixed->twin;
     void **slot = table_slot(&p->derived, &twin, sizeof twin);
     if (!*slot) {
         const char *name = arena_printf(program->ctx->arena, "derived.%zu", p->derived.count);
@@ -73,44 +78,63 @@ static Value *load_derived(Preparer *p, Builder *b, Fixed *fixed) {
         ir_store(&store, *slot, twin);
     }
     Builder load = builder_like(b->function, twin);
-    return fixed->kept = fixed->kept ? fixed->kept : ir_load(&load, *slot);
+    return ir_load(&load, *slot);
 }
 
 /* One row is a set of dot products, which read the weight best as it is. */
-static bool wants_dense_columns(const Value *product) {
+static bool wants_packed_weight(const Preparer *p, const Value *product) {
     const Value *x = product->args[0], *y = product->args[1];
+    const Fixed *fixed = fixed_of(p, y);
     int batch = product->attr.matmul.batch_rank, inner = product->attr.matmul.inner_rank;
-    int last = y->type.shape.rank - 1;
     AxisSet rows = ALL_AXES(x->type.shape.rank - inner) & ~ALL_AXES(batch);
-    return product->device == DEVICE_CPU && y->op == OP_VIEW && last >= batch + inner &&
-           y->attr.view.strides[last] > 1 && view_is_injective(value_view(y)) &&
+    return product->device == DEVICE_CPU && fixed && fixed->weight_bytes &&
+           (y->op != OP_VIEW || view_is_injective(value_view(y))) &&
+           y->type.shape.rank == batch + inner + 1 && x->type.shape.rank + 2 <= MAX_RANK &&
            shape_count(shape_remove(x->type.shape, ~rows)) > 1;
 }
 
-static Value *prepared_operand(Preparer *p, Builder *b, const Value *user, int i) {
-    Value *operand = user->args[i];
-    Fixed *fixed = fixed_of(p, operand);
-    if (!fixed || !fixed->weight_bytes)
-        return operand;
-    if (user->op == OP_MATMUL && i == 1 && wants_dense_columns(user))
-        return load_derived(p, b, fixed);
+/* Stores the weight as [panel, inner..., column], so that a register tile reads one dense run. */
+static Value *with_packed_weight(Preparer *p, Builder *b, const Value *product) {
+    Shape shape = product->args[1]->type.shape;
+    int axis = shape.rank - 1, order[MAX_RANK], back[MAX_RANK];
+    int64_t columns = shape.dims[axis];
+    int64_t width = columns % WIDE_PANEL == 0     ? WIDE_PANEL
+                    : columns % NARROW_PANEL == 0 ? NARROW_PANEL
+                                                  : columns;
+    for (int i = 0; i <= shape.rank; i++) {
+        order[i] = i == 0 ? axis : i <= axis ? i - 1 : i;
+        back[order[i]] = i;
+    }
+    Builder prepare = builder_like(p->prepare, product->args[1]);
+    View panels = view_permute(view_split(view_whole(shape), (AxisSplit){axis, width}), order);
+    Value *twin = interned(p, ir_view(&prepare, fixed_of(p, product->args[1])->twin, panels));
+    Value *weight = ir_permute(b, load_derived(p, b, twin), back);
+    Value *result = ir_matmul(b, product->args[0], weight, product->attr.matmul.batch_rank,
+                              product->attr.matmul.inner_rank);
+    return ir_reshape(b, result, product->type.shape);
+}
+
+static Value *prepared_operand(Preparer *p, Builder *b, Value *operand) {
     Value *base = operand->op == OP_VIEW ? operand->args[0] : operand;
-    fixed = fixed_of(p, base);
-    if (!fixed->is_computed ||
+    const Fixed *fixed = fixed_of(p, base);
+    if (!fixed || !fixed->weight_bytes || !fixed->is_computed ||
         type_bytes(base->type) > MAX(MOST_GROWTH * fixed->weight_bytes, SMALL_BYTES))
         return operand;
     Builder beside = builder_like(b->function, operand);
-    Value *kept = load_derived(p, b, fixed);
+    Value *kept = load_derived(p, b, fixed->twin);
     return base == operand ? kept : ir_clone(&beside, operand, &kept);
 }
 
 static Value *prepare_value(Builder *b, Value *value, void *state) {
     Preparer *p = state;
-    if (is_fixed(p, value))
+    if (is_fixed(p, value)) {
         add_twin(p, value);
-    else
-        for (int i = 0; i < value->arg_count; i++)
-            value->args[i] = prepared_operand(p, b, value, i);
+        return value;
+    }
+    if (value->op == OP_MATMUL && wants_packed_weight(p, value))
+        return with_packed_weight(p, b, value);
+    for (int i = 0; i < value->arg_count; i++)
+        value->args[i] = prepared_operand(p, b, value->args[i]);
     return value;
 }
 
@@ -134,9 +158,9 @@ void prepare_weights(Program *program, const PassOptions *options) {
         p.id_limit = (*function)->id_limit;
         p.fixed = NEW_ARRAY(&arena, Fixed, p.id_limit);
         rewrite_function(*function, prepare_value, &p);
-        remove_dead_values(*function);
+        simplify_function(*function);
     }
-    remove_dead_values(p.prepare);
+    simplify_function(p.prepare);
     if (p.derived.count == 0)
         program_remove_function(program, p.prepare);
     arena_free(&arena);
