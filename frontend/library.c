@@ -231,7 +231,8 @@ static void load_constants(Tracer *t) {
     for (int i = 0; i < COUNT_OF(constants); i++)
         define(t, constants[i].space, constants[i].name, constants[i].value);
     for (ScalarType dtype = 0; dtype < SCALAR_TYPE_COUNT; dtype++)
-        define(t, "torch", scalar_type_name(dtype), DTYPE(dtype));
+        if (dtype != DT_BF16)
+            define(t, "torch", scalar_type_name(dtype), DTYPE(dtype));
     for (int i = 0; i < 2; i++) {
         const char *space = i ? "torch" : "math";
         define(t, space, "pi", FLOAT(M_PI));

@@ -269,7 +269,9 @@ Value *ir_argsort(Builder *b, Value *x, int axis, bool descending) {
 
 Value *ir_matmul(Builder *b, Value *x, Value *y, int batch_rank, int inner_rank) {
     Shape shape = matmul_result_shape(x->type.shape, y->type.shape, batch_rank, inner_rank);
-    return of_two(b, OP_MATMUL, shape, (Attributes){.matmul = {batch_rank, inner_rank}}, x, y);
+    Type type = {x->type.dtype == DT_BF16 ? DT_F32 : x->type.dtype, shape};
+    Attributes attr = {.matmul = {batch_rank, inner_rank}};
+    return ir_value(b, OP_MATMUL, type, attr, 2, (Value *[]){x, y});
 }
 
 Shape matmul_result_shape(Shape x, Shape y, int batch_rank, int inner_rank) {

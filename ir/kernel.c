@@ -40,7 +40,7 @@ const Expr *kernel_product(const Kernel *kernel) {
 double kernel_flops(const Kernel *kernel) {
     double flops = 0;
     VEC_EACH (expr, kernel->exprs) {
-        if (!dtype_is_float(expr->dtype))
+        if (!dtype_is_float(expr->dtype) && expr->kind != EXPR_PRODUCT)
             continue;
         if (expr->kind == EXPR_PRODUCT)
             flops += 2 * (double)kernel_points(kernel, ALL_AXES(kernel->axis_count));

@@ -24,8 +24,8 @@ typedef enum {
     /*
      * One EXPR_PRODUCT of two loads, summed over the inner axes; all other expressions, and all
      * stores, are its epilogue and do not vary along those. Any role may have no axis, or several.
-     * On a GPU the kernel is one cuBLAS call: at most one axis of each role, no epilogue, and
-     * matrices with one unit stride and a valid leading dimension.
+     * On a GPU it has no epilogue, and unless it may use tensor cores it is one cuBLAS call: at
+     * most one axis of each role, and matrices with one unit stride and a valid leading dimension.
      */
     KERNEL_PRODUCT,
     /* Rows (outer) of dense keys (inner) in parameter 0, to their i64 order in parameter 1. */

@@ -113,6 +113,8 @@ Scalar op_evaluate(Op op, DType result, DType operand, const Scalar *args) {
     if (op == OP_SELECT)
         return args[0].integer ? args[1] : args[2];
     Scalar x = args[0], y = args[ops[op].operands - 1];
+    if (operand == DT_BF16)
+        return scalar_from_double(result, bf16_value(x));
     if (dtype_is_float(operand))
         return scalar_from_double(result, evaluate_real(op, x.real, y.real));
     return scalar_from_int(result, evaluate_integer(op, operand, x.integer, y.integer));

@@ -10,9 +10,10 @@ static const struct {
     const char *name, *torch_name;
     int bytes;
 } dtypes[DT_COUNT] = {
-    [DT_BOOL] = {"bool", "bool", 1},  [DT_U8] = {"u8", "uint8", 1},
-    [DT_I32] = {"i32", "int32", 4},   [DT_I64] = {"i64", "int64", 8},
-    [DT_F32] = {"f32", "float32", 4}, [DT_F64] = {"f64", "float64", 8},
+    [DT_BOOL] = {"bool", "bool", 1},     [DT_U8] = {"u8", "uint8", 1},
+    [DT_I32] = {"i32", "int32", 4},      [DT_I64] = {"i64", "int64", 8},
+    [DT_F32] = {"f32", "float32", 4},    [DT_F64] = {"f64", "float64", 8},
+    [DT_BF16] = {"bf16", "bfloat16", 2},
 };
 
 int dtype_bytes(DType dtype) {
@@ -33,7 +34,23 @@ static int64_t saturate(double number, int64_t low, int64_t high) {
     return number <= (double)low ? low : number >= (double)high ? high : (int64_t)number;
 }
 
+/* The upper half of a float, rounded to the nearest, and to the even one at a tie. */
+static int64_t bf16_bits(float number) {
+    uint32_t bits;
+    memcpy(&bits, &number, sizeof bits);
+    return isnan(number) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+double bf16_value(Scalar scalar) {
+    uint32_t bits = (uint32_t)scalar.integer << 16;
+    float number;
+    memcpy(&number, &bits, sizeof number);
+    return number;
+}
+
 Scalar scalar_from_double(DType dtype, double number) {
+    if (dtype == DT_BF16)
+        return (Scalar){.integer = bf16_bits((float)number)};
     if (dtype_is_float(dtype))
         return (Scalar){.real = dtype == DT_F32 ? (float)number : number};
     if (dtype == DT_BOOL)
@@ -47,6 +64,7 @@ Scalar scalar_from_int(DType dtype, int64_t number) {
     switch (dtype) {
     case DT_BOOL: return (Scalar){.integer = number != 0};
     case DT_U8: return (Scalar){.integer = (uint8_t)number};
+    case DT_BF16: return (Scalar){.integer = (uint16_t)number};
     case DT_I32: return (Scalar){.integer = (int32_t)number};
     case DT_F32: return (Scalar){.real = (float)number};
     case DT_F64: return (Scalar){.real = (double)number};
@@ -60,6 +78,7 @@ Scalar scalar_read(DType dtype, const void *data, int64_t index) {
     switch (dtype) {
     case DT_BOOL:
     case DT_U8: return (Scalar){.integer = ((const uint8_t *)data)[index]};
+    case DT_BF16: return (Scalar){.integer = ((const uint16_t *)data)[index]};
     case DT_I32: return (Scalar){.integer = ((const int32_t *)data)[index]};
     case DT_F32: return (Scalar){.real = ((const float *)data)[index]};
     case DT_F64: return (Scalar){.real = ((const double *)data)[index]};
@@ -73,6 +92,7 @@ void scalar_write(DType dtype, void *data, int64_t index, Scalar scalar) {
     switch (dtype) {
     case DT_BOOL:
     case DT_U8: ((uint8_t *)data)[index] = (uint8_t)scalar.integer; break;
+    case DT_BF16: ((uint16_t *)data)[index] = (uint16_t)scalar.integer; break;
     case DT_I32: ((int32_t *)data)[index] = (int32_t)scalar.integer; break;
     case DT_I64: ((int64_t *)data)[index] = scalar.integer; break;
     case DT_F32: ((float *)data)[index] = (float)scalar.real; break;

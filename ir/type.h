@@ -6,8 +6,15 @@
 /* Lowering adds axes, so the IR has room for more than a description may use. */
 enum { MAX_RANK = 14 };
 
-/* Complex numbers are pairs of reals by the time they reach the IR. A bool is one byte, 0 or 1. */
-typedef enum { DT_BOOL, DT_U8, DT_I32, DT_I64, DT_F32, DT_F64, DT_COUNT } DType;
+/*
+ * Complex numbers are pairs of reals by the time they reach the IR. A bool is one byte, 0 or 1.
+ * DT_BF16 is only moved, multiplied as matrices, and cast to and from f32, by GPUs. It counts as no
+ * float, and its Scalar is its bits.
+ */
+typedef enum { DT_BOOL, DT_U8, DT_I32, DT_I64, DT_F32, DT_F64, DT_BF16, DT_COUNT } DType;
+
+/* What the operands of a GPU's float32 products are rounded to. */
+typedef enum { PRECISION_FP32, PRECISION_TF32, PRECISION_BF16 } Precision;
 
 int dtype_bytes(DType dtype);
 const char *dtype_name(DType dtype);       /* "f32" */
@@ -25,6 +32,7 @@ typedef union {
 
 Scalar scalar_from_double(DType dtype, double number);
 Scalar scalar_from_int(DType dtype, int64_t number);
+double bf16_value(Scalar scalar);
 Scalar scalar_read(DType dtype, const void *data, int64_t index);
 void scalar_write(DType dtype, void *data, int64_t index, Scalar scalar);
 

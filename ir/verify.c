@@ -38,7 +38,7 @@ static const char *elementwise_fault(const Value *value) {
         REQUIRE(type.dtype == (value->op == OP_SELECT && i == 0 ? DT_BOOL : operand),
                 "the operands' types differ");
     }
-    REQUIRE(info->takes & 1 << operand, "it does not take this type");
+    REQUIRE(info->takes & 1 << operand || operand == DT_BF16, "it does not take this type");
     REQUIRE(info->gives == GIVES_GIVEN ||
                 value->type.dtype == (info->gives == GIVES_BOOL ? DT_BOOL : operand),
             "the result has the wrong type");
@@ -129,7 +129,8 @@ static const char *operand_fault(const Value *value) {
     Type y = value->arg_count > 1 ? value->args[1]->type : type;
     const Attributes *attr = &value->attr;
     bool is_real = dtype_is_float(type.dtype) && y.dtype == type.dtype;
-    REQUIRE(x.dtype == type.dtype || value->op == OP_ARGSORT, "the result has the wrong type");
+    REQUIRE(x.dtype == type.dtype || value->op == OP_ARGSORT || value->op == OP_MATMUL,
+            "the result has the wrong type");
     switch (value->op) {
     case OP_CONTROL:
         REQUIRE(type_equal(type, (Type){.dtype = control_dtype(attr->control)}), "wrong type");
@@ -168,7 +169,10 @@ static const char *operand_fault(const Value *value) {
                 "the result has the wrong shape");
         return NULL;
     case OP_ARGSORT: REQUIRE(type.dtype == DT_I64, "the result has the wrong type"); break;
-    case OP_MATMUL: return is_real ? matmul_fault(value) : "it takes floats of one type";
+    case OP_MATMUL:
+        REQUIRE(x.dtype == y.dtype && (is_real || x.dtype == DT_BF16),
+                "it takes floats of one type");
+        return matmul_fault(value);
     case OP_CONV:
     case OP_CONV_IMAGE_GRAD:
     case OP_CONV_WEIGHT_GRAD:
@@ -188,15 +192,34 @@ static const char *operand_fault(const Value *value) {
     return NULL;
 }
 
+static bool can_handle_bf16(const Value *value) {
+    Op op = value->op;
+    if (op_info(op)->form == FORM_GLOBAL)
+        return value->attr.global->kind == GLOBAL_DERIVED;
+    return op == OP_CONSTANT || op == OP_VIEW || op == OP_INSERT || op == OP_CONCAT ||
+           op == OP_CAST || op == OP_MATMUL;
+}
+
+static const char *bf16_fault(const Value *value) {
+    DType result = value->type.dtype,
+          operand = value->arg_count ? value->args[0]->type.dtype : result;
+    if (result != DT_BF16 && operand != DT_BF16)
+        return NULL;
+    REQUIRE(can_handle_bf16(value) && device_is_gpu(value->device), "it does not take bf16 here");
+    REQUIRE(result == operand || result == DT_F32 || operand == DT_F32, "bf16 meets only f32");
+    return NULL;
+}
+
 const char *value_fault(const Function *function, const Value *value) {
     const OpInfo *info = op_info(value->op);
     REQUIRE(info->operands < 0 ? value->arg_count > 0 : value->arg_count == info->operands,
             "the number of operands is wrong");
     for (int i = 0; i < value->arg_count; i++)
         REQUIRE(value->args[i] && !value_is_sink(value->args[i]), "an operand is not a value");
-    if (info->is_elementwise)
-        return elementwise_fault(value);
-    const char *fault = attribute_fault(function, value);
+    const char *fault = bf16_fault(value);
+    if (fault || info->is_elementwise)
+        return fault ? fault : elementwise_fault(value);
+    fault = attribute_fault(function, value);
     return fault ? fault : operand_fault(value);
 }
 

@@ -10,6 +10,7 @@ void differentiate(Program *program, const PassOptions *options);
 void add_optimizers(Program *program, const PassOptions *options);
 void decompose(Program *program, const PassOptions *options);
 void simplify(Program *program, const PassOptions *options);
+void lower_precision(Program *program, const PassOptions *options);
 void prepare_weights(Program *program, const PassOptions *options);
 void gather_buckets(Program *program, const PassOptions *options);
 void split_sums(Program *program, const PassOptions *options);

@@ -14,6 +14,7 @@ static const Pass pipeline[] = {
     {"optimizers", add_optimizers, STAGE_DIFFERENTIATED, "add clipping and the optimizers' steps"},
     {"decompose", decompose, STAGE_DIFFERENTIATED, "leave only what a kernel can hold"},
     {"simplify", simplify, STAGE_LOWERED, "merge equal values, fold constants, compose views"},
+    {"precision", lower_precision, STAGE_LOWERED, "give a GPU's products bf16, if it is asked for"},
     {"prepare", prepare_weights, STAGE_LOWERED, "compute once what inference needs of the weights"},
     {"split", split_sums, STAGE_LOWERED, "cut long sums with few results into partial sums"},
     {"buckets", gather_buckets, STAGE_LOWERED, "send gradients to other ranks in a few buckets"},

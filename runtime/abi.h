@@ -129,17 +129,16 @@ typedef struct {
     const void *constants;
 } MlrtDevice;
 
-typedef enum { MLRT_FP32, MLRT_TF32, MLRT_BF16 } MlrtPrecision;
-
 /* Column-major, `offset` bytes into one of the launch's arguments. Strides count elements. */
 typedef struct {
     int64_t argument, offset;
+    int64_t element_bytes; /* of a bf16, a float or a double */
     int64_t is_transposed, leading, batch_stride;
 } MlrtMatrix;
 
 /* One cuBLAS call: c[m, n] = a[m, k] b[k, n]. */
 typedef struct {
-    int64_t dtype, precision;
+    int64_t is_tf32;
     int64_t m, n, k, batch;
     MlrtMatrix a, b, c;
 } MlrtGemm;

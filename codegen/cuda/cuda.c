@@ -7,6 +7,7 @@
 #include "codegen/cuda/gemm.h"
 #include "codegen/cuda/loop.h"
 #include "codegen/cuda/nvrtc.h"
+#include "codegen/cuda/product.h"
 #include "codegen/cuda/sort.h"
 
 enum { LONGEST_QUOTE = 160 };
@@ -27,35 +28,33 @@ static void write_origin(Source *s, const Kernel *kernel) {
     text_append(&s->text, "\n");
 }
 
-static const char *extents_text(Source *s, const Kernel *kernel, AxisRole role) {
-    Shape shape = {0};
-    for (int axis = 0; axis < kernel->axis_count; axis++)
-        if (kernel->axes[axis].role == role)
-            shape.dims[shape.rank++] = kernel->axes[axis].extent;
-    return shape_text(s->ctx->arena, shape);
-}
-
 static void write_domain(Source *s, const Kernel *kernel) {
-    const char *rows = extents_text(s, kernel, AXIS_OUTER);
+    const char *rows = source_extents(s, kernel, AXIS_OUTER);
     if (kernel_axes_of(kernel, AXIS_INNER))
-        source_put(s, "// Rows %s of columns %s.", rows, extents_text(s, kernel, AXIS_INNER));
+        source_put(s, "// Rows %s of columns %s.", rows, source_extents(s, kernel, AXIS_INNER));
     else
         source_put(s, "// Each element of %s.", rows);
+}
+
+static Grid write_function(Source *s, const Kernel *kernel) {
+    if (kernel->kind == KERNEL_PRODUCT)
+        return write_product_kernel(s, kernel);
+    write_domain(s, kernel);
+    return kernel->kind == KERNEL_SORT ? write_sort_kernel(s, kernel)
+                                       : write_loop_kernel(s, kernel);
 }
 
 static MlrtGpuKernel write_kernel(Source *s, const Kernel *kernel, Precision precision) {
     text_append(&s->text, "\n");
     write_origin(s, kernel);
-    if (kernel->kind == KERNEL_PRODUCT) {
-        MlrtGemm gemm = gemm_for_kernel(s->ctx, kernel, precision);
+    MlrtGemm gemm;
+    if (kernel->kind == KERNEL_PRODUCT && gemm_for_kernel(s->ctx, kernel, precision, &gemm)) {
         print_gemm(kernel, &gemm, &s->text);
         return (MlrtGpuKernel){.gemm = gemm};
     }
     if (kernel->params.count > MLRT_MOST_GPU_ARGUMENTS)
         internal_error(s->ctx, "%s has %d parameters", kernel->name, kernel->params.count);
-    write_domain(s, kernel);
-    Grid grid =
-        kernel->kind == KERNEL_SORT ? write_sort_kernel(s, kernel) : write_loop_kernel(s, kernel);
+    Grid grid = write_function(s, kernel);
     if (grid.blocks > INT32_MAX)
         fail_at(s->ctx, CODE_LIMIT, kernel->origin->span,
                 "this needs %" PRId64 " blocks of threads, and the limit on a GPU is %d",
@@ -86,7 +85,7 @@ void cuda_print_source(const Program *program, const CudaOptions *options, Text 
 void cuda_print_ptx(const Program *program, const CudaOptions *options, Text *out) {
     Text source = {.arena = program->ctx->arena};
     write_program(program, options, &source);
-    text_append(out, nvrtc_compile_ptx(program->ctx, source.data, options->architectures));
+    text_append(out, nvrtc_compile_ptx(program->ctx, source.data, options));
 }
 
 CudaCode cuda_compile(const Program *program, const CudaOptions *options) {
@@ -96,6 +95,6 @@ CudaCode cuda_compile(const Program *program, const CudaOptions *options) {
     for (int i = 0; i < program->plan->kernels.count; i++)
         has_code |= code.kernels[i].name != NULL;
     if (has_code)
-        nvrtc_compile_images(program->ctx, source.data, options->architectures, &code);
+        nvrtc_compile_images(program->ctx, source.data, options, &code);
     return code;
 }

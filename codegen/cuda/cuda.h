@@ -4,12 +4,6 @@
 #include "ir/schedule.h"
 #include "runtime/abi.h"
 
-typedef enum {
-    PRECISION_FP32 = MLRT_FP32,
-    PRECISION_TF32 = MLRT_TF32,
-    PRECISION_BF16 = MLRT_BF16
-} Precision;
-
 typedef struct {
     Strings architectures; /* "sm_80"; the default set if empty */
     Precision precision;

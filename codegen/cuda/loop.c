@@ -159,8 +159,8 @@ static void write_joins(const KernelWriter *w, int pass) {
         if (!is_folded_in(expr, pass))
             continue;
         const char *total = expr_variable(w, id);
-        source_put(s, "%s = %s<%d, %d>(%s, %s);", total, source_helper(s, HELPER_JOIN_LANES),
-                   m->lanes, m->team == TEAM_SPACED ? rows_in_block(m) : 1, total,
+        source_put(s, "%s = join_lanes<%d, %d, %d>(%s, %s);", total, m->lanes,
+                   m->team == TEAM_SPACED ? rows_in_block(m) : 1, m->grid.threads, total,
                    scalar_fold_function(s, expr->fold, expr->dtype));
     }
 }

@@ -7,7 +7,7 @@ enum {
     BLOCK_THREADS = 256,
     MOST_LANES = 512,         /* a block of these leaves each thread 128 registers */
     BUSY_THREADS = 128 << 10, /* about what keeps a large GPU's memory busy */
-    PACK_BYTES = 16,
+    MOST_PACKED = 8,
     FEWEST_PACKED_POINTS = 2048, /* below this, more threads are better than wider ones */
     LONGEST_LONE_ROW = 8,
     STEPS_WANTED = 4,
@@ -29,19 +29,20 @@ bool expr_has_access(const Expr *expr) {
     return expr->kind == EXPR_LOAD || expr->kind == EXPR_INDEX || expr->kind == EXPR_CHECK;
 }
 
-bool access_is_packed(const Kernel *kernel, const Access *access, int width) {
+bool access_is_packed_along(const Kernel *kernel, const Access *access, int axis, int width) {
     const Param *param = &kernel->params.items[access->param];
-    int last = kernel->axis_count - 1;
-    int element_bytes = dtype_bytes(param->dtype);
-    int multiple = MIN(width, PACK_BYTES / element_bytes);
-    if (width == 1 || access->index.strides[last] != 1 || access->index.offset % multiple ||
-        param->alignment % (multiple * element_bytes))
+    if (access->index.strides[axis] != 1 || kernel->axes[axis].extent % width ||
+        access->index.offset % width || param->alignment % (width * dtype_bytes(param->dtype)))
         return false;
-    for (int axis = 0; axis < last; axis++)
-        if (access->index.strides[axis] % multiple)
+    for (int other = 0; other < kernel->axis_count; other++)
+        if (other != axis && access->index.strides[other] % width)
             return false;
-    return access->dynamic < 0 || (access->step % multiple == 0 &&
-                                   !(kernel->exprs.items[access->dynamic].axes & AXIS(last)));
+    return access->dynamic < 0 ||
+           (access->step % width == 0 && !(kernel->exprs.items[access->dynamic].axes & AXIS(axis)));
+}
+
+bool access_is_packed(const Kernel *kernel, const Access *access, int width) {
+    return width > 1 && access_is_packed_along(kernel, access, kernel->axis_count - 1, width);
 }
 
 /* The loads and then the stores, by number; NULL for an expression that is no load. */
@@ -63,22 +64,28 @@ static int64_t body_cost(const Kernel *kernel) {
     return cost;
 }
 
-/* The widest that fills 16 bytes of some access, or the most of them that alignment allows. */
+/* A dense access that a thread made in pieces would leave gaps between those of its warp. */
+static bool packs_every_dense_access(const Kernel *kernel, int width) {
+    bool packs_any = false;
+    for (int i = 0; i < memory_access_limit(kernel); i++) {
+        const Access *access = memory_access(kernel, i);
+        if (!access || access->index.strides[kernel->axis_count - 1] != 1)
+            continue;
+        if (!access_is_packed(kernel, access, width))
+            return false;
+        packs_any = true;
+    }
+    return packs_any;
+}
+
 static int choose_width(const Kernel *kernel, const Mapping *m) {
     if (m->rows * m->columns < FEWEST_PACKED_POINTS)
         return 1;
-    for (int width = 4; width > 1; width /= 2) {
-        if (kernel->axes[kernel->axis_count - 1].extent % width ||
-            body_cost(kernel) * width > MOST_UNROLLED_COST)
-            continue;
-        for (int i = 0; i < memory_access_limit(kernel); i++) {
-            const Access *access = memory_access(kernel, i);
-            if (access && access_is_packed(kernel, access, width) &&
-                width * dtype_bytes(kernel->params.items[access->param].dtype) <= PACK_BYTES)
-                return width;
-        }
-    }
-    return 1;
+    int width = MOST_PACKED;
+    while (width > 1 && (body_cost(kernel) * width > MOST_UNROLLED_COST ||
+                         !packs_every_dense_access(kernel, width)))
+        width /= 2;
+    return width;
 }
 
 /* Whether more of the memory that the passes touch is dense from row to row than along a row. */
@@ -192,8 +199,8 @@ static bool affine_is_narrow(const Kernel *kernel, const Affine *index) {
     return reach <= INT32_MAX / 2;
 }
 
-static bool indices_are_narrow(const Kernel *kernel, const Mapping *m) {
-    bool is_narrow = MAX(m->rows * m->lanes, m->columns) <= INT32_MAX / 2;
+bool indices_fit_int(const Kernel *kernel) {
+    bool is_narrow = true;
     VEC_EACH (expr, kernel->exprs)
         if (expr_has_access(expr))
             is_narrow &= affine_is_narrow(kernel, &expr->access.index);
@@ -222,6 +229,6 @@ Mapping map_kernel(const Kernel *kernel) {
     m.unroll = m.steps > MOST_KEPT_STEPS && body_cost(kernel) * m.width <= CHEAP_COST ? 4 : 1;
     m.may_keep = kernel->pass_count > 1 && m.steps <= MOST_KEPT_STEPS &&
                  body_cost(kernel) * m.steps * m.width <= MOST_UNROLLED_COST;
-    m.is_narrow = indices_are_narrow(kernel, &m);
+    m.is_narrow = indices_fit_int(kernel) && MAX(m.rows * m.lanes, m.columns) <= INT32_MAX / 2;
     return m;
 }

@@ -31,6 +31,10 @@ typedef struct {
 
 Mapping map_kernel(const Kernel *kernel);
 
-/* Whether `width` neighbours along the last axis are one aligned piece of memory. */
+enum { PACK_BYTES = 16 }; /* the widest access, and the most that a parameter is aligned to */
+
+/* Whether `width` neighbours along an axis, or along the last one, can move in one access. */
+bool access_is_packed_along(const Kernel *kernel, const Access *access, int axis, int width);
 bool access_is_packed(const Kernel *kernel, const Access *access, int width);
+bool indices_fit_int(const Kernel *kernel);
 bool expr_has_access(const Expr *expr);

@@ -8,10 +8,7 @@
 
 #include "runtime/cuda/nvidia.h"
 
-/* An sm_80 cubin also serves 8.6 and 8.9. Newer GPUs compile the PTX when a model starts. */
-static const char default_architectures[] = "sm_75,sm_80,sm_90";
-
-enum { THREAD_STACK_BYTES = 64 << 20 };
+enum { THREAD_STACK_BYTES = 64 << 20, FIRST_WITH_TF32_AND_BF16 = 80 };
 
 typedef struct {
     const MlrtNvrtc *nvrtc;
@@ -39,10 +36,11 @@ static MlrtNvrtc load_nvrtc(Context *ctx) {
     context_abandon(ctx);
 }
 
-static Strings unnamed_architectures(Arena *arena) {
+/* An sm_80 cubin also serves 8.6 and 8.9. Newer GPUs compile the PTX when a model starts. */
+static Strings unnamed_architectures(Arena *arena, Precision precision) {
     const char *list = getenv("MLOWER_CUDA_ARCH");
     if (!list || !*list)
-        list = default_architectures;
+        list = precision == PRECISION_FP32 ? "sm_75,sm_80,sm_90" : "sm_80,sm_90";
     Strings names = {0};
     while (*list) {
         size_t length = strcspn(list, ",");
@@ -76,10 +74,11 @@ static int architecture_named(Context *ctx, const MlrtNvrtc *nvrtc, Ints known, 
 }
 
 /* Oldest first, as NVRTC lists them, and each once. */
-static Ints choose_architectures(Context *ctx, const MlrtNvrtc *nvrtc, Strings names) {
+static Ints choose_architectures(Context *ctx, const MlrtNvrtc *nvrtc, const CudaOptions *options) {
     Ints known = supported_architectures(ctx->arena, nvrtc), named = {0}, chosen = {0};
-    if (names.count == 0)
-        names = unnamed_architectures(ctx->arena);
+    Strings names = options->architectures.count
+                        ? options->architectures
+                        : unnamed_architectures(ctx->arena, options->precision);
     VEC_EACH (name, names)
         VEC_PUSH(ctx->arena, named, architecture_named(ctx, nvrtc, known, *name));
     VEC_EACH (number, known) {
@@ -89,6 +88,9 @@ static Ints choose_architectures(Context *ctx, const MlrtNvrtc *nvrtc, Strings n
         if (is_named)
             VEC_PUSH(ctx->arena, chosen, *number);
     }
+    if (options->precision != PRECISION_FP32 && chosen.items[0] < FIRST_WITH_TF32_AND_BF16)
+        fail_at(ctx, CODE_UNSUPPORTED, (Span){0}, "sm_%d has no tf32 or bf16: they need sm_%d",
+                chosen.items[0], FIRST_WITH_TF32_AND_BF16);
     return chosen;
 }
 
@@ -164,10 +166,10 @@ static const char *describe_failure(Arena *arena, const Compilation *job) {
                         nvrtc->nvrtcGetErrorString(job->result), log.data);
 }
 
-static void run_nvrtc(Context *ctx, const char *source, Strings names, bool wants_cubins,
-                      CudaCode *code) {
+static void run_nvrtc(Context *ctx, const char *source, const CudaOptions *options,
+                      bool wants_cubins, CudaCode *code) {
     MlrtNvrtc nvrtc = load_nvrtc(ctx);
-    Ints architectures = choose_architectures(ctx, &nvrtc, names);
+    Ints architectures = choose_architectures(ctx, &nvrtc, options);
     int count = wants_cubins ? architectures.count : 1;
     Compilation *jobs = NEW_ARRAY(ctx->arena, Compilation, count);
     for (int i = 0; i < count; i++)
@@ -192,12 +194,13 @@ static void run_nvrtc(Context *ctx, const char *source, Strings names, bool want
         fail_at(ctx, CODE_TOOLCHAIN, (Span){0}, "%s", failure);
 }
 
-void nvrtc_compile_images(Context *ctx, const char *source, Strings architectures, CudaCode *code) {
-    run_nvrtc(ctx, source, architectures, true, code);
+void nvrtc_compile_images(Context *ctx, const char *source, const CudaOptions *options,
+                          CudaCode *code) {
+    run_nvrtc(ctx, source, options, true, code);
 }
 
-const char *nvrtc_compile_ptx(Context *ctx, const char *source, Strings architectures) {
+const char *nvrtc_compile_ptx(Context *ctx, const char *source, const CudaOptions *options) {
     CudaCode code = {0};
-    run_nvrtc(ctx, source, architectures, false, &code);
+    run_nvrtc(ctx, source, options, false, &code);
     return code.images.items[0].bytes.data;
 }

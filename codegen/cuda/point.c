@@ -49,18 +49,10 @@ void write_positions(const KernelWriter *w, AxisSet axes) {
     VEC_EACH (store, kernel->stores)
         needed |= positions_needed(kernel, &store->access.index, axes);
 
-    for (int axis = 0; axis < kernel->axis_count; axis++) {
-        if (!(needed & AXIS(axis)))
-            continue;
-        Text position = {.arena = w->source->ctx->arena};
-        text_append(&position, flat_position(w, axes));
-        AxisSet faster = axes & ~ALL_AXES(axis + 1), slower = axes & ALL_AXES(axis);
-        if (faster)
-            text_printf(&position, " / %" PRId64, kernel_points(kernel, faster));
-        if (slower)
-            text_printf(&position, " %% %" PRId64, kernel->axes[axis].extent);
-        source_put(w->source, "const %s i%d = %s;", index_type(w), axis, position.data);
-    }
+    for (int axis = 0; axis < kernel->axis_count; axis++)
+        if (needed & AXIS(axis))
+            source_put(w->source, "const %s i%d = %s;", index_type(w), axis,
+                       source_position(w->source, kernel, axes, axis, flat_position(w, axes)));
 }
 
 /* Adds `factor * variable` to a sum, or the factor alone if there is no variable. */
@@ -148,7 +140,7 @@ static const char *element_text(const KernelWriter *w, const Access *access, Nei
 }
 
 static const char *pack_type(const KernelWriter *w, const Access *access) {
-    return source_format(w->source, "%s<%s, %d>", source_helper(w->source, HELPER_PACK),
+    return source_format(w->source, "Pack<%s, %d>",
                          source_type(w->kernel->params.items[access->param].dtype),
                          w->mapping.width);
 }
@@ -175,15 +167,13 @@ static const char *scan_text(const KernelWriter *w, int id, const char *operand)
     if (w->mapping.team != TEAM_SCANNING)
         return source_format(s, "%s = %s", total,
                              scalar_fold(s, expr->fold, dtype, total, operand));
-    return source_format(s, "%s<%s>(%s, %s, %s)", source_helper(s, HELPER_SCAN_WARP),
-                         source_type(dtype), total, operand,
+    return source_format(s, "scan_warp<%s>(%s, %s, %s)", source_type(dtype), total, operand,
                          scalar_fold_function(s, expr->fold, dtype));
 }
 
 static const char *check_text(const KernelWriter *w, const Expr *expr, const char *operand) {
-    return source_format(w->source, "%s(%s, %" PRId64 ", %" PRId64 ", &%s)",
-                         source_helper(w->source, HELPER_CHECKED), operand, expr->low, expr->high,
-                         element_text(w, &expr->access, NEIGHBOUR_V));
+    return source_format(w->source, "checked(%s, %" PRId64 ", %" PRId64 ", &%s)", operand,
+                         expr->low, expr->high, element_text(w, &expr->access, NEIGHBOUR_V));
 }
 
 static const char *definition_text(const KernelWriter *w, int id) {

@@ -25,8 +25,8 @@ const char *scalar_literal(Source *s, DType dtype, Scalar scalar) {
     int64_t number = scalar.integer;
     if (dtype == DT_BOOL)
         return number ? "true" : "false";
-    if (dtype == DT_U8)
-        return source_format(s, "u8(%" PRId64 ")", number);
+    if (dtype == DT_U8 || dtype == DT_BF16)
+        return source_format(s, "%s(%" PRId64 ")", source_type(dtype), number);
     const char *suffix = dtype == DT_I64 ? "ll" : "";
     /* The least integer has no literal: its magnitude does not fit the type. */
     if (number == (dtype == DT_I64 ? INT64_MIN : INT32_MIN))
@@ -42,25 +42,20 @@ typedef struct {
     const char *x, *y; /* y is NULL for one operand */
 } Operands;
 
-static const char *call(const Operands *o, const char *name, const char *suffix) {
-    return source_format(o->source, "%s%s(%s%s%s)", name, suffix, o->x, o->y ? ", " : "",
-                         o->y ? o->y : "");
+static const char *call(const Operands *o, const char *name) {
+    return source_format(o->source, "%s(%s%s%s)", name, o->x, o->y ? ", " : "", o->y ? o->y : "");
 }
 
 static const char *call_math(const Operands *o, const char *name) {
-    return call(o, name, o->dtype == DT_F32 ? "f" : "");
-}
-
-static const char *call_helper(const Operands *o, Helper helper) {
-    return call(o, source_helper(o->source, helper), "");
+    return call(o, o->dtype == DT_F32 ? source_format(o->source, "%sf", name) : name);
 }
 
 static const char *infix(const Operands *o, const char *symbol) {
     return source_format(o->source, "%s %s %s", o->x, symbol, o->y);
 }
 
-static const char *arithmetic(const Operands *o, const char *symbol, Helper for_integers) {
-    return dtype_is_float(o->dtype) ? infix(o, symbol) : call_helper(o, for_integers);
+static const char *arithmetic(const Operands *o, const char *symbol, const char *for_integers) {
+    return dtype_is_float(o->dtype) ? infix(o, symbol) : call(o, for_integers);
 }
 
 static const char *negate(const Operands *o) {
@@ -68,16 +63,17 @@ static const char *negate(const Operands *o) {
         return source_format(o->source, "-%s", o->x);
     Operands from_zero = {o->source, o->dtype, scalar_literal(o->source, o->dtype, (Scalar){0}),
                           o->x};
-    return call_helper(&from_zero, HELPER_WRAPPING_SUB);
+    return call(&from_zero, "wrapping_sub");
 }
 
 static const char *cast(const Operands *o, DType result) {
+    if (result != o->dtype && (result == DT_BF16 || o->dtype == DT_BF16))
+        return call(o, result == DT_BF16 ? "to_bf16" : "to_float");
     if (result == DT_BOOL)
         return source_format(o->source, "%s != 0", o->x);
     if (!dtype_is_float(o->dtype) || dtype_is_float(result))
-        return call(o, source_type(result), "");
-    const char *whole =
-        call_helper(o, result == DT_I32 ? HELPER_TRUNCATE_I32 : HELPER_TRUNCATE_I64);
+        return call(o, source_type(result));
+    const char *whole = call(o, result == DT_I32 ? "truncate_i32" : "truncate_i64");
     return result == DT_U8 ? source_format(o->source, "u8(%s)", whole) : whole;
 }
 
@@ -103,21 +99,21 @@ const char *scalar_operation(Source *s, Op op, DType result, DType operand,
     case OP_ATAN2: return call_math(o, op_info(op)->name);
     case OP_ROUND: return call_math(o, "rint");
     case OP_NEG: return negate(o);
-    case OP_ABS: return is_float ? call_math(o, "fabs") : call_helper(o, HELPER_WRAPPING_ABS);
+    case OP_ABS: return is_float ? call_math(o, "fabs") : call(o, "wrapping_abs");
     case OP_NOT: return source_format(s, "%c%s", operand == DT_BOOL ? '!' : '~', args[0]);
     case OP_CAST: return cast(o, result);
-    case OP_ADD: return arithmetic(o, "+", HELPER_WRAPPING_ADD);
-    case OP_SUB: return arithmetic(o, "-", HELPER_WRAPPING_SUB);
-    case OP_MUL: return arithmetic(o, "*", HELPER_WRAPPING_MUL);
-    case OP_DIV: return arithmetic(o, "/", HELPER_QUOTIENT);
-    case OP_REM: return is_float ? call_math(o, "fmod") : call_helper(o, HELPER_MODULO);
-    case OP_MAX: return call_helper(o, HELPER_MAXIMUM);
-    case OP_MIN: return call_helper(o, HELPER_MINIMUM);
+    case OP_ADD: return arithmetic(o, "+", "wrapping_add");
+    case OP_SUB: return arithmetic(o, "-", "wrapping_sub");
+    case OP_MUL: return arithmetic(o, "*", "wrapping_mul");
+    case OP_DIV: return arithmetic(o, "/", "quotient");
+    case OP_REM: return is_float ? call_math(o, "fmod") : call(o, "modulo");
+    case OP_MAX: return call(o, "maximum");
+    case OP_MIN: return call(o, "minimum");
     case OP_AND: return infix(o, "&");
     case OP_OR: return infix(o, "|");
     case OP_XOR: return infix(o, "^");
-    case OP_SHL: return call_helper(o, HELPER_SHIFT_LEFT);
-    case OP_SHR: return call_helper(o, HELPER_SHIFT_RIGHT);
+    case OP_SHL: return call(o, "shift_left");
+    case OP_SHR: return call(o, "shift_right");
     case OP_EQ: return infix(o, "==");
     case OP_NE: return infix(o, "!=");
     case OP_LT: return infix(o, "<");

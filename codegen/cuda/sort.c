@@ -17,9 +17,9 @@ static Grid write_rank_sort(Source *s, const Kernel *kernel, int64_t rows, int l
     source_put(s, "const i64 point = i64(blockIdx.x) * %d + threadIdx.x;", RANK_THREADS);
     source_put(s, "const i64 start = point / %d * %d;", length, length);
     source_put(s, "if (point < %" PRId64 ")", rows * length);
-    source_put(s, "    %s<%s>(%s + start, %s + start, %d, int(point - start));",
-               source_helper(s, HELPER_SORT_BY_RANK), kernel->descending ? "true" : "false",
-               source_param(s, kernel, 0), source_param(s, kernel, 1), length);
+    source_put(s, "    sort_by_rank<%s>(%s + start, %s + start, %d, int(point - start));",
+               kernel->descending ? "true" : "false", source_param(s, kernel, 0),
+               source_param(s, kernel, 1), length);
     source_close(s);
     return (Grid){ceil_div(rows * length, RANK_THREADS), RANK_THREADS};
 }
@@ -29,8 +29,8 @@ static Grid write_network_sort(Source *s, const Kernel *kernel, int64_t rows, in
     int threads = (int)MIN(round_up(length / 2, WARP_THREADS), MOST_NETWORK_THREADS);
     const char *order = source_param(s, kernel, 1);
     const char *sort =
-        source_format(s, "%s<%s>(%s + start", source_helper(s, HELPER_SORT_BY_NETWORK),
-                      kernel->descending ? "true" : "false", source_param(s, kernel, 0));
+        source_format(s, "sort_by_network<%s>(%s + start", kernel->descending ? "true" : "false",
+                      source_param(s, kernel, 0));
     source_put(s, "// A block for each row.");
     source_open_kernel(s, kernel, threads);
     source_put(s, "const i64 start = i64(blockIdx.x) * %" PRId64 ";", length);
@@ -49,7 +49,6 @@ static Grid write_network_sort(Source *s, const Kernel *kernel, int64_t rows, in
 Grid write_sort_kernel(Source *s, const Kernel *kernel) {
     int64_t rows = kernel_points(kernel, kernel_axes_of(kernel, AXIS_OUTER));
     int64_t length = kernel_points(kernel, kernel_axes_of(kernel, AXIS_INNER));
-    source_helper(s, HELPER_PRECEDES);
     return length <= LONGEST_RANKED_ROW ? write_rank_sort(s, kernel, rows, (int)length)
                                         : write_network_sort(s, kernel, rows, length);
 }

@@ -1,6 +1,7 @@
 /* Lines, blocks and function headers of CUDA C. */
 #include "codegen/cuda/source.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 enum { INDENT = 4 };
@@ -30,8 +31,8 @@ void source_close(Source *s) {
 
 const char *source_type(DType dtype) {
     static const char *const names[DT_COUNT] = {
-        [DT_BOOL] = "bool", [DT_U8] = "u8",     [DT_I32] = "int",
-        [DT_I64] = "i64",   [DT_F32] = "float", [DT_F64] = "double",
+        [DT_BOOL] = "bool", [DT_U8] = "u8",      [DT_I32] = "int",   [DT_I64] = "i64",
+        [DT_F32] = "float", [DT_F64] = "double", [DT_BF16] = "bf16",
     };
     return names[dtype];
 }
@@ -50,4 +51,20 @@ void source_open_kernel(Source *s, const Kernel *kernel, int threads) {
                    i + 1 < kernel->params.count ? "," : ")");
     }
     source_put(s, "{");
+}
+
+const char *source_extents(Source *s, const Kernel *kernel, AxisRole role) {
+    Shape shape = {0};
+    for (int axis = 0; axis < kernel->axis_count; axis++)
+        if (kernel->axes[axis].role == role)
+            shape.dims[shape.rank++] = kernel->axes[axis].extent;
+    return shape_text(s->ctx->arena, shape);
+}
+
+const char *source_position(Source *s, const Kernel *kernel, AxisSet axes, int axis,
+                            const char *flat) {
+    AxisSet faster = axes & ~ALL_AXES(axis + 1), slower = axes & ALL_AXES(axis);
+    if (faster)
+        flat = source_format(s, "%s / %" PRId64, flat, kernel_points(kernel, faster));
+    return slower ? source_format(s, "%s %% %" PRId64, flat, kernel->axes[axis].extent) : flat;
 }

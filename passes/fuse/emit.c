@@ -1,5 +1,6 @@
 /* Gives each root a place in memory and the kernels that fill it. Writes happen in place here. */
 #include "passes/fuse/fuser.h"
+#include "passes/precision.h"
 
 /* From this many uses, or rows, a product's second operand is worth rearranging once. */
 enum { MANY_PRODUCTS = 3, MANY_ROWS = 1024, MANY_WINDOW_ROWS = 64 };
@@ -80,6 +81,20 @@ static bool suits_cublas(View view, int batch_rank, int middle) {
     return false;
 }
 
+static bool ends_densely(View view, int first, int end) {
+    while (end > first && view.shape.dims[end - 1] == 1)
+        end--;
+    return end > first && view.strides[end - 1] == 1;
+}
+
+/* A generated kernel takes any strides, but its loads coalesce only along a side's fastest axis. */
+static bool suits_gpu(const Fuser *f, const Value *product, View view, int middle) {
+    int batch = product->attr.matmul.batch_rank;
+    return suits_cublas(view, batch, middle) ||
+           (takes_tensor_cores(product, f->sharing->options->precision) &&
+            (ends_densely(view, batch, middle) || ends_densely(view, middle, view.shape.rank)));
+}
+
 /* The CPU's tiles want dense columns, and otherwise pack them again in each product and task. */
 static bool is_worth_rearranging(const Fuser *f, const Value *product, View y) {
     int batch = product->attr.matmul.batch_rank, inner = product->attr.matmul.inner_rank;
@@ -101,9 +116,9 @@ static Place emit_product(Fuser *f, const Value *product) {
     int batch = product->attr.matmul.batch_rank, inner = product->attr.matmul.inner_rank;
     Place first = place_of(f, x), second = place_of(f, y);
     bool on_gpu = device_is_gpu(product->device);
-    if (on_gpu && !suits_cublas(first.view, batch, x->type.shape.rank - inner))
+    if (on_gpu && !suits_gpu(f, product, first.view, x->type.shape.rank - inner))
         first = store_row_major(f, x);
-    if (on_gpu ? !suits_cublas(second.view, batch, batch + inner)
+    if (on_gpu ? !suits_gpu(f, product, second.view, batch + inner)
                : is_worth_rearranging(f, product, second.view))
         second = store_row_major(f, y);
     Place result = natural_place(f, product);

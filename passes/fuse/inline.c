@@ -194,8 +194,8 @@ Draft *draft_of_product(Fuser *f, const Value *product, Place x, Place y, Place 
     Inliner in = {f, draft, {.axis = -1}};
     DType dtype = product->type.dtype;
     Expr sum = {EXPR_PRODUCT, dtype, .arg_count = 2, .access = no_access};
-    sum.args[0] = add_load(&in, x.buffer, dtype, views[0]);
-    sum.args[1] = add_load(&in, y.buffer, dtype, views[1]);
+    sum.args[0] = add_load(&in, x.buffer, product->args[0]->type.dtype, views[0]);
+    sum.args[1] = add_load(&in, y.buffer, product->args[1]->type.dtype, views[1]);
     Store store = {.value = add_expr(&in, sum), .fold = FOLD_REPLACE};
     store.access = access_to(&in, result.buffer, dtype, views[2]);
     VEC_PUSH(f->arena, kernel->stores, store);

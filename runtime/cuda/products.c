@@ -31,13 +31,16 @@ void mlrt_close_products(MlrtGpu *gpu) {
         gpu->driver.cuMemFree(mlrt_device_pointer(queue->workspace));
 }
 
+static cudaDataType type(const MlrtMatrix *matrix) {
+    return matrix->element_bytes == sizeof(double)  ? CUDA_R_64F
+           : matrix->element_bytes == sizeof(float) ? CUDA_R_32F
+                                                    : CUDA_R_16BF;
+}
+
 static cublasComputeType_t compute_type(const MlrtGemm *gemm) {
-    static const cublasComputeType_t for_float[] = {
-        [MLRT_FP32] = CUBLAS_COMPUTE_32F,
-        [MLRT_TF32] = CUBLAS_COMPUTE_32F_FAST_TF32,
-        [MLRT_BF16] = CUBLAS_COMPUTE_32F_FAST_16BF,
-    };
-    return gemm->dtype == MLRT_F64 ? CUBLAS_COMPUTE_64F : for_float[gemm->precision];
+    return type(&gemm->c) == CUDA_R_64F ? CUBLAS_COMPUTE_64F
+           : gemm->is_tf32              ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                        : CUBLAS_COMPUTE_32F;
 }
 
 static char *address(const MlrtMatrix *matrix, void *const *args) {
@@ -51,22 +54,22 @@ static cublasOperation_t operation(const MlrtMatrix *matrix) {
 void mlrt_queue_product(MlrtGpu *gpu, const MlrtGemm *gemm, void *const *args) {
     static const float floats[] = {0, 1};
     static const double doubles[] = {0, 1};
-    bool is_double = gemm->dtype == MLRT_F64;
+    bool is_double = type(&gemm->c) == CUDA_R_64F;
     const void *zero = is_double ? (const void *)&doubles[0] : &floats[0];
     const void *one = is_double ? (const void *)&doubles[1] : &floats[1];
-    cudaDataType type = is_double ? CUDA_R_64F : CUDA_R_32F;
     cublasHandle_t handle = gpu->current->cublas;
     const MlrtMatrix *a = &gemm->a, *b = &gemm->b, *c = &gemm->c;
     int m = (int)gemm->m, n = (int)gemm->n, k = (int)gemm->k;
 
     if (gemm->batch == 1)
         CUBLAS(gpu, cublasGemmEx, handle, operation(a), operation(b), m, n, k, one,
-               address(a, args), type, (int)a->leading, address(b, args), type, (int)b->leading,
-               zero, address(c, args), type, (int)c->leading, compute_type(gemm),
-               CUBLAS_GEMM_DEFAULT);
+               address(a, args), type(a), (int)a->leading, address(b, args), type(b),
+               (int)b->leading, zero, address(c, args), type(c), (int)c->leading,
+               compute_type(gemm), CUBLAS_GEMM_DEFAULT);
     else
         CUBLAS(gpu, cublasGemmStridedBatchedEx, handle, operation(a), operation(b), m, n, k, one,
-               address(a, args), type, (int)a->leading, a->batch_stride, address(b, args), type,
-               (int)b->leading, b->batch_stride, zero, address(c, args), type, (int)c->leading,
-               c->batch_stride, (int)gemm->batch, compute_type(gemm), CUBLAS_GEMM_DEFAULT);
+               address(a, args), type(a), (int)a->leading, a->batch_stride, address(b, args),
+               type(b), (int)b->leading, b->batch_stride, zero, address(c, args), type(c),
+               (int)c->leading, c->batch_stride, (int)gemm->batch, compute_type(gemm),
+               CUBLAS_GEMM_DEFAULT);
 }

@@ -133,7 +133,7 @@ int check_operations(Bench *bench) {
     for (Op op = OP_NEG; op <= OP_SELECT; op++) {
         const OpInfo *info = op_info(op);
         for (DType operand = 0; operand < DT_COUNT; operand++)
-            for (DType result = 0; result < DT_COUNT; result++)
+            for (DType result = 0; result < DT_BF16; result++)
                 if (info->takes & 1 << operand &&
                     (info->gives == GIVES_GIVEN ||
                      result == (info->gives == GIVES_BOOL ? DT_BOOL : operand)))

@@ -1,0 +1,375 @@
+// The device functions that generated kernels call. A line `//@ NAME...` starts a section, which a
+// model's source gets if one of the names occurs in it, or in a later section that it gets.
+
+//@ __global__
+typedef unsigned char u8;
+typedef long long i64;
+typedef unsigned long long u64;
+#define INF __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fc00000)
+#define HELPER __device__ __forceinline__
+
+//@ bf16 to_bf16 to_float
+// Only stored, moved and given to tensor cores: these are the upper bits of a float.
+typedef unsigned short bf16;
+
+HELPER bf16 to_bf16(float x) {
+    bf16 bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}
+
+HELPER float to_float(bf16 x) {
+    return __uint_as_float(unsigned(x) << 16);
+}
+
+//@ Pack
+// N neighbours that move in one access.
+template <typename T, int N> struct alignas(N * sizeof(T)) Pack {
+    T at[N];
+};
+
+//@ maximum
+template <typename T> HELPER T maximum(T a, T b) {
+    return a > b || a != a ? a : b;
+}
+
+//@ minimum
+template <typename T> HELPER T minimum(T a, T b) {
+    return a < b || a != a ? a : b;
+}
+
+//@ wrapping_add
+template <typename T> HELPER T wrapping_add(T a, T b) {
+    return T(u64(a) + u64(b));
+}
+
+//@ wrapping_sub
+template <typename T> HELPER T wrapping_sub(T a, T b) {
+    return T(u64(a) - u64(b));
+}
+
+//@ wrapping_mul
+template <typename T> HELPER T wrapping_mul(T a, T b) {
+    return T(u64(a) * u64(b));
+}
+
+//@ wrapping_abs
+template <typename T> HELPER T wrapping_abs(T a) {
+    return a < 0 ? T(0 - u64(a)) : a;
+}
+
+//@ quotient
+template <typename T> HELPER T quotient(T a, T b) {
+    return b == 0 ? 0 : b == -1 ? T(0 - u64(a)) : T(a / b);
+}
+
+//@ modulo
+template <typename T> HELPER T modulo(T a, T b) {
+    return b == 0 || b == -1 ? 0 : T(a % b);
+}
+
+//@ shift_left
+template <typename T> HELPER T shift_left(T a, T b) {
+    return T(u64(a) << (b & (8 * sizeof(T) - 1)));
+}
+
+//@ shift_right
+template <typename T> HELPER T shift_right(T a, T b) {
+    return T((u64(a) & ~0ull >> (64 - 8 * sizeof(T))) >> (b & (8 * sizeof(T) - 1)));
+}
+
+//@ truncate_i32
+HELPER int truncate_i32(float x) {
+    return x != x ? 0 : __float2int_rz(x);
+}
+
+HELPER int truncate_i32(double x) {
+    return x != x ? 0 : __double2int_rz(x);
+}
+
+//@ truncate_i64
+HELPER i64 truncate_i64(float x) {
+    return x != x ? 0 : __float2ll_rz(x);
+}
+
+HELPER i64 truncate_i64(double x) {
+    return x != x ? 0 : __double2ll_rz(x);
+}
+
+//@ checked
+// An index out of range is left at `fault` for the host to report, and 0 stands for it.
+HELPER i64 checked(i64 index, i64 low, i64 high, i64 *fault) {
+    if (low <= index && index < high)
+        return index;
+    atomicExch((u64 *)fault, (u64)index);
+    return 0;
+}
+
+//@ join_lanes
+// Folds x over LANES threads that are SPACING apart, in a fixed order. All get the result.
+template <int LANES, int SPACING, int THREADS, typename T, typename Fold>
+HELPER T join_lanes(T x, Fold fold) {
+    constexpr int SPAN = LANES * SPACING, WARPS = SPAN / 32;
+#pragma unroll
+    for (int distance = SPACING; distance < SPAN && distance < 32; distance *= 2)
+        x = fold(x, T(__shfl_xor_sync(~0u, x, distance)));
+    if constexpr (WARPS > 1) {
+        __shared__ T partial[THREADS / 32][SPACING];
+        const int first = threadIdx.x / SPAN * WARPS, slot = threadIdx.x % SPACING;
+        if (threadIdx.x % 32 < SPACING)
+            partial[threadIdx.x / 32][slot] = x;
+        __syncthreads();
+        x = partial[first][slot];
+#pragma unroll
+        for (int warp = 1; warp < WARPS; warp++)
+            x = fold(x, partial[first + warp][slot]);
+        __syncthreads();
+    }
+    return x;
+}
+
+//@ scan_warp
+// Folds `total` with x of this thread and those before it. `total` moves past the warp.
+template <typename T, typename Fold> HELPER T scan_warp(T &total, T x, Fold fold) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const T before = T(__shfl_up_sync(~0u, x, distance));
+        if (threadIdx.x % 32 >= distance)
+            x = fold(before, x);
+    }
+    x = fold(total, x);
+    total = T(__shfl_sync(~0u, x, 31));
+    return x;
+}
+
+//@ precedes
+// Whether key i sorts before key j. NaN is the greatest, and equal keys keep their order.
+template <bool DESCENDING, typename T, typename Index>
+HELPER bool precedes(const T *keys, Index i, Index j) {
+    const T a = keys[DESCENDING ? j : i], b = keys[DESCENDING ? i : j];
+    if (a == b || (a != a && b != b))
+        return i < j;
+    return a < b || b != b;
+}
+
+//@ sort_by_rank
+// Key i goes after all those that precede it.
+template <bool DESCENDING, typename T>
+HELPER void sort_by_rank(const T *keys, i64 *order, int length, int i) {
+    int rank = 0;
+    for (int j = 0; j < length; j++)
+        rank += precedes<DESCENDING>(keys, j, i);
+    order[rank] = i;
+}
+
+//@ sort_by_network
+// A bitonic network, run by a block. Each merge starts by comparing mirrored places, so every
+// exchange goes the same way, and places past the end need never be touched.
+template <bool DESCENDING, typename T, typename Index>
+HELPER void sort_by_network(const T *keys, Index *order, Index length) {
+    for (Index i = threadIdx.x; i < length; i += blockDim.x)
+        order[i] = i;
+    __syncthreads();
+    for (Index run = 1; run < length; run *= 2) {
+        for (Index gap = run; gap > 0; gap /= 2) {
+            for (Index pair = threadIdx.x;; pair += blockDim.x) {
+                const Index low = 2 * pair - (pair & (gap - 1));
+                const Index high = gap == run ? low ^ (2 * gap - 1) : low + gap;
+                if (low >= length)
+                    break;
+                if (high >= length)
+                    continue;
+                const Index first = order[low], second = order[high];
+                if (precedes<DESCENDING>(keys, second, first))
+                    order[low] = second, order[high] = first;
+            }
+            __syncthreads();
+        }
+    }
+}
+
+//@ copy_async commit_copies await_copies
+// Starts a copy of 16 bytes to shared memory, or of zeros if they are not `wanted`.
+HELPER void copy_async(void *to, const void *from, bool wanted) {
+    const unsigned place = __cvta_generic_to_shared(to);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(place), "l"(__cvta_generic_to_global(from)), "r"(wanted ? 16 : 0)
+                 : "memory");
+}
+
+// The copies that this thread has started since the last call become one group.
+HELPER void commit_copies() {
+    asm volatile("cp.async.commit_group;" : : : "memory");
+}
+
+// Waits for all of this thread's groups but the newest PENDING.
+template <int PENDING> HELPER void await_copies() {
+    asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+}
+
+//@ load_matrices
+// A warp loads four 8 x 8 matrices of 16-bit numbers. Thread 8 * i + r points at row r of matrix i.
+template <bool TRANSPOSE> HELPER void load_matrices(unsigned (&to)[4], const void *row) {
+    const unsigned place = __cvta_generic_to_shared(row);
+    if constexpr (TRANSPOSE)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(place)
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(place)
+                     : "memory");
+}
+
+//@ to_tf32
+HELPER unsigned to_tf32(float x) {
+    unsigned bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+    return bits;
+}
+
+//@ multiply_add
+// A warp adds a product to 16 x 8 sums: of 16 terms in bf16, or of 8 in tf32 if T is float.
+template <typename T>
+HELPER void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#define MULTIPLY_ADD(shape, type)                                                                  \
+    asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                   \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (sizeof(T) == 2)
+        MULTIPLY_ADD("m16n8k16", "bf16");
+    else
+        MULTIPLY_ADD("m16n8k8", "tf32");
+}
+
+//@ Operand
+// What a block holds of one operand of a product: 64 bytes of terms for each of its LINES, which
+// are rows of the first operand or columns of the second. It lies as it does in global memory, and
+// is padded against bank conflicts.
+template <typename T, int LINES_, bool TERMS_ARE_DENSE, bool IS_PACKED> struct Operand {
+    typedef T Element;
+    static constexpr int LINES = LINES_, TERMS = 64 / sizeof(T), PACK = 16 / sizeof(T);
+    static constexpr int FAST = TERMS_ARE_DENSE ? TERMS : LINES, SLOW = LINES * TERMS / FAST;
+    alignas(16) T at[SLOW][FAST + (TERMS_ARE_DENSE ? PACK : 8)];
+
+    // `find(line, term)` points at an element. Those past the ends are zeros.
+    template <typename Index, typename Find>
+    HELPER void fetch(Find find, Index first_line, Index lines, Index first_term, Index terms) {
+        constexpr int WIDTH = IS_PACKED ? PACK : 1;
+#pragma unroll 4
+        for (int round = 0; round < SLOW * FAST / WIDTH / 128; round++) {
+            const int i = (round * 128 + threadIdx.x) * WIDTH, slow = i / FAST, fast = i % FAST;
+            const Index line = first_line + (TERMS_ARE_DENSE ? slow : fast);
+            const Index term = first_term + (TERMS_ARE_DENSE ? fast : slow);
+            const bool inside = line < lines && term < terms;
+            const T *from = find(line < lines ? line : 0, term < terms ? term : 0);
+            if constexpr (IS_PACKED)
+                copy_async(&at[slow][fast], from, inside);
+            else
+                at[slow][fast] = inside ? *from : 0;
+        }
+    }
+
+    // 16 lines by 32 bytes of terms. Part i is of the lines 8 * (i % 2) on, and of half i / 2.
+    HELPER void load(unsigned (&parts)[4], int line, int term) const {
+        const int lane = threadIdx.x % 32;
+        if constexpr (sizeof(T) == 4) {
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const int l = line + i % 2 * 8 + lane / 4, t = term + i / 2 * 4 + lane % 4;
+                parts[i] = to_tf32(TERMS_ARE_DENSE ? at[l][t] : at[t][l]);
+            }
+        } else if constexpr (TERMS_ARE_DENSE) {
+            load_matrices<false>(parts, &at[line + lane % 16][term + lane / 16 * 8]);
+        } else {
+            load_matrices<true>(parts,
+                                &at[term + lane / 16 * 8 + lane % 8][line + lane / 8 % 2 * 8]);
+        }
+    }
+};
+
+//@ Quarter
+// A warp's quarter of a tile of sums, in registers.
+template <typename A, typename B> struct Quarter {
+    static constexpr int DOWN = A::LINES / 32, ACROSS = B::LINES / 16;
+    const int row = threadIdx.x / 64 * A::LINES / 2, column = threadIdx.x / 32 % 2 * B::LINES / 2;
+    float sums[DOWN][ACROSS][4] = {};
+
+    HELPER void add(const A &a, const B &b) {
+#pragma unroll
+        for (int term = 0; term < A::TERMS; term += A::TERMS / 2) {
+            unsigned left[4], right[ACROSS / 2][4];
+#pragma unroll
+            for (int j = 0; j < ACROSS / 2; j++)
+                b.load(right[j], column + 16 * j, term);
+#pragma unroll
+            for (int i = 0; i < DOWN; i++) {
+                a.load(left, row + 16 * i, term);
+#pragma unroll
+                for (int j = 0; j < ACROSS; j++)
+                    multiply_add<typename A::Element>(sums[i][j], left, right[j / 2][j % 2],
+                                                      right[j / 2][j % 2 + 2]);
+            }
+        }
+    }
+
+    template <typename T, int PITCH> HELPER void spill(T (*tile)[PITCH]) const {
+        const int lane = threadIdx.x % 32;
+#pragma unroll
+        for (int n = 0; n < DOWN * ACROSS * 2; n++) {
+            const int i = n / 2 / ACROSS, j = n / 2 % ACROSS, half = n % 2;
+            const float first = sums[i][j][2 * half], second = sums[i][j][2 * half + 1];
+            T *place = &tile[row + 16 * i + 8 * half + lane / 4][column + 8 * j + lane % 4 * 2];
+            if constexpr (sizeof(T) == 2)
+                *(Pack<T, 2> *)place = {{to_bf16(first), to_bf16(second)}};
+            else
+                *(Pack<T, 2> *)place = {{first, second}};
+        }
+    }
+};
+
+//@ multiply_tile
+// A block of 128 threads makes one tile of a product, with two fetches always under way. The sums
+// leave through shared memory, so that they are stored WIDTH neighbours at a time.
+template <typename A, typename B, typename T, int WIDTH, typename Index, typename FindA,
+          typename FindB, typename FindSum>
+HELPER void multiply_tile(Index row, Index column, Index rows, Index columns, Index terms,
+                          FindA find_a, FindB find_b, FindSum find_sum) {
+    constexpr int STAGES = 3;
+    __shared__ union {
+        struct {
+            A a;
+            B b;
+        } stages[STAGES];
+        T sums[A::LINES][B::LINES + 8];
+    } shared;
+    Quarter<A, B> quarter;
+    const Index steps = (terms + A::TERMS - 1) / A::TERMS;
+#pragma unroll 1
+    for (Index ahead = 0; ahead < steps + STAGES - 1; ahead++) {
+        const Index step = ahead - (STAGES - 1);
+        await_copies<STAGES - 2>();
+        __syncthreads();
+        if (ahead < steps) {
+            shared.stages[ahead % STAGES].a.fetch(find_a, row, rows, ahead * A::TERMS, terms);
+            shared.stages[ahead % STAGES].b.fetch(find_b, column, columns, ahead * A::TERMS, terms);
+        }
+        commit_copies();
+        if (step >= 0)
+            quarter.add(shared.stages[step % STAGES].a, shared.stages[step % STAGES].b);
+    }
+    __syncthreads();
+    quarter.spill(shared.sums);
+    __syncthreads();
+    for (int i = threadIdx.x * WIDTH; i < A::LINES * B::LINES; i += 128 * WIDTH) {
+        const int down = i / B::LINES, across = i % B::LINES;
+        if (row + down < rows && column + across < columns)
+            *(Pack<T, WIDTH> *)find_sum(row + down, column + across) =
+                *(const Pack<T, WIDTH> *)&shared.sums[down][across];
+    }
+}

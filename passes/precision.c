@@ -1,0 +1,79 @@
+/*
+ * For `--precision bf16`: gives a GPU's float32 products their operands in bf16. A result that
+ * leads to another product is stored in bf16 too, as under PyTorch's autocast; the gradients of
+ * weights lead to none. All other arithmetic stays in float32, and every sum does.
+ */
+#include "passes/precision.h"
+
+#include "ir/rewrite.h"
+#include "passes/passes.h"
+
+enum {
+    MOST_MOVES_CROSSED = 4,
+    LEAST_SHARE = 8, /* a view of less than this part of its base is cast by itself */
+};
+
+/* An outer product sums nothing. It often makes angles from positions, which must not round. */
+bool takes_tensor_cores(const Value *product, Precision precision) {
+    Type x = product->args[0]->type;
+    AxisSet outer = ALL_AXES(x.shape.rank - product->attr.matmul.inner_rank);
+    return x.dtype == DT_BF16 ||
+           (precision != PRECISION_FP32 && x.dtype == DT_F32 && device_is_gpu(product->device) &&
+            shape_count(shape_remove(x.shape, outer)) > 1);
+}
+
+static bool is_widened(const Value *x) {
+    return x->op == OP_CAST && x->args[0]->type.dtype == DT_BF16;
+}
+
+static bool only_moves(const Value *x) {
+    if (x->op == OP_VIEW)
+        return is_widened(x->args[0]) ||
+               LEAST_SHARE * shape_count(x->type.shape) >= shape_count(x->args[0]->type.shape);
+    return x->op == OP_CONCAT || (x->op == OP_INSERT && x->args[0]->op == OP_CONSTANT);
+}
+
+static Value *narrowed_behind(Builder *b, Value *x, int moves) {
+    Builder beside = builder_like(b->function, x);
+    if (is_widened(x))
+        return x->args[0];
+    if (moves == 0 || !only_moves(x))
+        return ir_cast(&beside, x, DT_BF16);
+    Value **args = NEW_ARRAY(builder_context(b)->arena, Value *, x->arg_count);
+    for (int i = 0; i < x->arg_count; i++)
+        args[i] = narrowed_behind(b, x->args[i], x->op == OP_CONCAT ? 0 : moves - 1);
+    return ir_value(&beside, x->op, (Type){DT_BF16, x->type.shape}, x->attr, x->arg_count, args);
+}
+
+Value *narrowed(Builder *b, Value *x) {
+    return narrowed_behind(b, x, MOST_MOVES_CROSSED);
+}
+
+static Value *narrow_product(Builder *b, Value *value, void *leads_to_product) {
+    if (value->op != OP_MATMUL || value->args[0]->type.dtype != DT_F32 ||
+        !takes_tensor_cores(value, PRECISION_BF16))
+        return value;
+    Value *args[] = {narrowed(b, value->args[0]), narrowed(b, value->args[1])};
+    Type type = {((const bool *)leads_to_product)[value->id] ? DT_BF16 : DT_F32, value->type.shape};
+    return ir_cast(b, ir_value(b, OP_MATMUL, type, value->attr, 2, args), DT_F32);
+}
+
+static bool *find_what_leads_to_products(Arena *arena, const Function *function) {
+    bool *leads = NEW_ARRAY(arena, bool, function->id_limit);
+    for (int id = function->values.count - 1; id >= 0; id--) {
+        const Value *value = function->values.items[id];
+        for (int i = 0; i < value->arg_count; i++)
+            leads[value->args[i]->id] |= leads[id] || value->op == OP_MATMUL;
+    }
+    return leads;
+}
+
+void lower_precision(Program *program, const PassOptions *options) {
+    if (options->precision != PRECISION_BF16)
+        return;
+    VEC_EACH (function, program->functions) {
+        rewrite_function(*function, narrow_product,
+                         find_what_leads_to_products(program->ctx->arena, *function));
+        simplify_function(*function);
+    }
+}
