@@ -5,6 +5,7 @@
 #include "ir/rewrite.h"
 #include "passes/layout.h"
 #include "passes/passes.h"
+#include "passes/precision.h"
 
 typedef struct {
     int64_t enough_results; /* with this many, the results alone keep the device busy */

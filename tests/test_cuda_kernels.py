@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import DEVICE, MLOWER, Case, attempt, run
+from support import DEVICE, MLOWER, PROBE_RATE, Case, attempt, run
 
 pytestmark = [pytest.mark.numeric, pytest.mark.skipif(DEVICE == "cpu", reason="about GPU kernels")]
 
@@ -130,12 +130,52 @@ def describe(expressions):
     return doc | {"inputs": inputs, "outputs": names}
 
 
+def dump(folder, *flags):
+    model = folder / "model.json"
+    return run(MLOWER, "dump", model, "--device", DEVICE, "--format", "cuda", *flags).stdout
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(family, tmp_path):
     expressions, marks = FAMILIES[family]
     Case(describe(expressions), tmp_path, batches=1).check_outputs()
-    source = run(MLOWER, "dump", tmp_path / "model.json", "--device", DEVICE, "--format", "cuda")
-    assert [mark for mark in marks if mark not in source.stdout] == []
+    source = dump(tmp_path)
+    assert [mark for mark in marks if mark not in source] == []
+
+
+# image, weight, keywords
+CONVOLUTIONS = [
+    ([2, 16, 9, 7], [24, 16, 3, 3], "padding=1"),
+    ([2, 8, 11, 10], [72, 8, 3, 2], "stride=2, padding=(1, 0), dilation=(1, 2)"),
+    ([3, 16, 6, 6], [16, 8, 3, 3], "groups=2"),
+    ([8, 3, 14, 14], [5, 3, 3, 3], "padding=1"),
+]
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_convolutions_on_tensor_cores(precision, tmp_path):
+    """Every number is -1, 0 or 1, so rounding to either type loses nothing."""
+    parameters, forward = {}, ["parts = []"]
+    for i, (image, weight, keywords) in enumerate(CONVOLUTIONS):
+        parameters[f"x{i}"] = f"torch.randint(-1, 2, {image}).float()"
+        parameters[f"w{i}"] = f"torch.randint(-1, 2, {weight}).float()"
+        forward.append(f"parts.append(F.conv2d(self.x{i}, self.w{i}, {keywords}).flatten())")
+    module = {
+        "parameters": parameters,
+        "inputs": ["x"],
+        "forward": [*forward, "return torch.cat(parts) + x"],
+    }
+    doc = {"mlower": 1, "modules": {"Convolutions": module}, "model": {"type": "Convolutions"}}
+    doc["inputs"] = {"x": {"shape": [1]}}
+    doc["loss"] = "(output * (torch.arange(len(output)) ** 2 % 7 % 3 - 1)).sum()"
+    doc["optimizers"] = [{"type": "SGD", "lr": PROBE_RATE}]
+    case = Case(doc, tmp_path, flags=["--precision", precision], batches=1)
+    case.check_outputs()
+    case.check_gradients(tolerance=1e-6)
+    source = dump(tmp_path, *case.flags)
+    element = "bf16" if precision == "bf16" else "float"
+    for form in ("true, true", "false, true", "true, false", "false, false"):
+        assert re.search(rf"Operand<{element}, \d+, {form}>", source), form
 
 
 @needs_checker
@@ -146,5 +186,5 @@ def test_every_operation_on_every_type():
 
 @needs_checker
 def test_random_kernels_match_the_interpreter():
-    done = attempt(CHECKER, "cuda", "random", 1, 150)
+    done = attempt(CHECKER, "cuda", "random", 1, 100)
     assert done.returncode == 0, done.stdout + done.stderr

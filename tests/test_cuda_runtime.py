@@ -93,7 +93,7 @@ def test_precision_reaches_cublas(precision, digits, tmp_path):
 
 def test_profile_times_each_kernel(digits):
     report = run(digits.binary, "bench", "--steps", 2, "--profile").stdout
-    assert "cross_entropy" in report or "line" in report
+    assert "matmul" in report and "F.cross_entropy(logits, label)" in report
 
 
 def relay(width):

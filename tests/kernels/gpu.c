@@ -41,7 +41,8 @@ void compile_gpu_trials(Bench *bench) {
         VEC_PUSH(arena, plan.kernels, &(*trial)->kernel);
     }
     Program program = {.ctx = bench->ctx, .name = "trials", .plan = &plan};
-    CudaCode code = cuda_compile(&program, &(CudaOptions){0});
+    /* The random kernels' numbers are small enough for tf32 to hold exactly. */
+    CudaCode code = cuda_compile(&program, &(CudaOptions){.precision = PRECISION_TF32});
 
     MlrtGpuImage *images = NEW_ARRAY(arena, MlrtGpuImage, code.images.count);
     for (int i = 0; i < code.images.count; i++) {

@@ -236,19 +236,21 @@ static void make_sequence(Maker *m) {
     add_store(m->bench, m->trial, place, value, fold);
 }
 
+/* On a GPU, only tensor cores take any strides: they need f32 and a sum, and have no epilogue. */
 static void make_product(Maker *m) {
+    bool on_gpu = m->bench->on_gpu;
     int64_t points = one_in(m, 6) ? 2000000 : 200000;
     add_axes(m, AXIS_OUTER, ONE_OF(m, 0, 0, 0, 1), 10);
     add_axes(m, AXIS_ROW, ONE_OF(m, 0, 1, 1, 1, 1, 2, 3), ONE_OF(m, 30, 300, 1000));
     add_axes(m, AXIS_COLUMN, ONE_OF(m, 0, 1, 1, 1, 1, 1, 2), points / ONE_OF(m, 10, 100, 1000));
-    add_axes(m, AXIS_INNER, ONE_OF(m, 0, 1, 1, 1, 1, 2, 3), points);
-    DType dtype = one_in(m, 3) ? DT_F64 : DT_F32;
+    add_axes(m, AXIS_INNER, ONE_OF(m, on_gpu, 1, 1, 1, 1, 2, 3), points);
+    DType dtype = one_in(m, 3) && !on_gpu ? DT_F64 : DT_F32;
     Expr product = {EXPR_PRODUCT, dtype, .arg_count = 2};
     product.args[0] = new_load(m, dtype, m->all & ~kernel_axes_of(m->kernel, AXIS_COLUMN));
     product.args[1] = new_load(m, dtype, m->all & ~kernel_axes_of(m->kernel, AXIS_ROW));
     int sums = add_expr(m->bench, m->trial, product);
     m->usable &= ~m->inner;
-    bool has_epilogue = one_in(m, 2);
+    bool has_epilogue = one_in(m, 2) && !on_gpu;
     if (has_epilogue) {
         offer(m, made_small(m, sums));
         grow(m, random_below(m->bench, 3));
@@ -279,9 +281,6 @@ static void make_kernel(Bench *bench) {
                       : roll < 16 ? KERNEL_PRODUCT
                       : roll < 19 ? KERNEL_SEQUENCE
                                   : KERNEL_SORT;
-    /* A GPU takes only the products that are one call of cuBLAS. */
-    if (bench->on_gpu && kind == KERNEL_PRODUCT)
-        kind = KERNEL_LOOP;
     m->trial = add_trial(bench, kind);
     m->kernel = &m->trial->kernel;
     switch (kind) {
