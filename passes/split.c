@@ -19,8 +19,8 @@ static const Appetite cpu_rows = {16, 8192, 16384, 64}, cpu_columns = {1024, 64,
 static const Appetite gpu_rows = {128, 4096, 4096, 1024}, gpu_columns = {32768, 128, 4096, 512};
 /* Long rows side by side: a piece has no more of them than a prefetcher can follow. */
 static const Appetite cpu_wide_columns = {INT64_MAX, 16, 1 << 17, 256};
-/* cuBLAS cuts its own sums. */
 static const Appetite cpu_products = {8192, 1024, 1 << 18, 16};
+static const Appetite gpu_products = {1 << 21, 512, 1 << 20, 256};
 
 static int64_t wanted_pieces(const Appetite *appetite, int64_t results, int64_t length) {
     if (results >= appetite->enough_results)
@@ -99,14 +99,14 @@ static Value *pieces_first(Builder *b, Value *x, int axis, int64_t pieces) {
     return ir_permute(b, cut_axis(b, x, axis, pieces), order);
 }
 
-static Value *split_product(Builder *b, Value *value) {
+static Value *split_product(Builder *b, Value *value, const Appetite *appetite) {
     Value *x = value->args[0], *y = value->args[1];
     int batch = value->attr.matmul.batch_rank, inner = value->attr.matmul.inner_rank;
     int x_rank = x->type.shape.rank, y_rank = y->type.shape.rank, cut = 0;
     int64_t length = shape_count(shape_remove(x->type.shape, ALL_AXES(x_rank - inner)));
     int64_t results = shape_count(value->type.shape);
-    int64_t wanted = wanted_pieces(&cpu_products, results, length);
-    wanted = MIN(wanted, ceil_div(2 * cpu_products.enough_results, results));
+    int64_t wanted = wanted_pieces(appetite, results, length);
+    wanted = MIN(wanted, ceil_div(2 * appetite->enough_results, results));
     if (wanted == 1 || x_rank + y_rank - batch - inner == MAX_RANK)
         return value;
     while (y->type.shape.dims[batch + cut] == 1)
@@ -120,22 +120,46 @@ static Value *split_product(Builder *b, Value *value) {
     return ir_reshape(b, ir_reduce(b, partial, AXIS(0), FOLD_SUM), value->type.shape);
 }
 
-/* `layouts` is by the id of a reduction, and is that of its operand. */
-static Value *split_value(Builder *b, Value *value, void *layouts) {
+/* cuBLAS cuts its own sums. A generated product, over windows that are no matrix, does not. */
+static bool is_generated(const Value *product, Precision precision) {
+    const Value *x = product->args[0];
+    if (!takes_tensor_cores(product, precision) || x->op != OP_VIEW)
+        return false;
+    int inner = product->attr.matmul.inner_rank;
+    View terms = {.shape.rank = inner};
+    for (int i = 0, axis = x->type.shape.rank - inner; i < inner; i++, axis++) {
+        terms.shape.dims[i] = x->type.shape.dims[axis];
+        terms.strides[i] = x->attr.view.strides[axis];
+    }
+    return !view_reshape(terms, SHAPE(shape_count(terms.shape)), &terms);
+}
+
+typedef struct {
+    const Layout *layouts; /* by the id of a reduction: that of its operand */
+    Precision precision;
+} Splitter;
+
+static Value *split_value(Builder *b, Value *value, void *state) {
+    const Splitter *splitter = state;
     if (value->arg_count == 0 || shape_count(value->args[0]->type.shape) == 0 ||
         shape_count(value->type.shape) == 0)
         return value;
     if (value->op == OP_REDUCE)
-        return split_reduce(b, value, ((const Layout *)layouts)[value->id]);
-    return value->op == OP_MATMUL && value->device == DEVICE_CPU ? split_product(b, value) : value;
+        return split_reduce(b, value, splitter->layouts[value->id]);
+    if (value->op != OP_MATMUL || value->type.dtype == DT_BF16)
+        return value;
+    if (value->device == DEVICE_CPU)
+        return split_product(b, value, &cpu_products);
+    return is_generated(value, splitter->precision) ? split_product(b, value, &gpu_products)
+                                                    : value;
 }
 
 void split_sums(Program *program, const PassOptions *options) {
-    (void)options;
     VEC_EACH (item, program->functions) {
         Function *function = *item;
         int count = function->values.count;
-        rewrite_function(function, split_value, choose_layouts(program->ctx->arena, function));
+        Splitter splitter = {choose_layouts(program->ctx->arena, function), options->precision};
+        rewrite_function(function, split_value, &splitter);
         if (function->values.count != count)
             simplify_function(function);
     }
