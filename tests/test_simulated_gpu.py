@@ -125,3 +125,19 @@ def test_sectors_and_bank_conflicts(images, tmp_path):
     # Used bytes, sector bytes, shared requests, conflicts. Every 8 rows meet in pairs in the banks.
     assert list(traffic["copy_bytes"].values()) == [128, 512, 0, 0]
     assert list(traffic["load_matrices"].values()) == [1520, 1536, 4, 10]
+
+
+@pytest.mark.skipif(not (BUILD / "simulated_gpu" / "libnccl.so.2").exists(), reason="needs nccl.h")
+@pytest.mark.parametrize(
+    ("scenario", "status", "words"),
+    [
+        ("sound", 0, ""),
+        ("one_gpu", 1, "('ncclCommInitRank', 5)"),
+        ("counts", 86, "the ranks differ in the count"),
+        ("one_captures", 86, "one rank captured it, and another did not"),
+        ("unwritten", 86, "ncclAllReduce: uninitialized read"),
+    ],
+)
+def test_two_ranks(scenario, status, words):
+    done = simulate("ranks.py", scenario)
+    assert (done.returncode, words in done.stderr) == (status, True), done.stderr

@@ -1,4 +1,4 @@
-# Stand-ins for libcuda.so.1 and libcublas.so.13, in simulated_gpu/ of the build folder.
+# Stand-ins for the CUDA driver, cuBLAS and NCCL, in simulated_gpu/ of the build folder.
 find_path(MLOWER_CUDA_HEADERS cublas_v2.h
   HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES include
   DOC "NVIDIA's headers, from the toolkit or from its wheels")
@@ -35,4 +35,16 @@ target_link_libraries(simulated_cublas PRIVATE simulated_cuda)
 set_target_properties(simulated_cublas PROPERTIES OUTPUT_NAME cublas SOVERSION 13)
 
 set_target_properties(simulated_cuda simulated_cublas PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated_gpu)
+
+# NCCL's wheel lies beside the one with the other headers.
+find_path(MLOWER_NCCL_HEADERS nccl.h HINTS ${MLOWER_CUDA_HEADERS} ${MLOWER_CUDA_HEADERS}/../../nccl/include)
+if(NOT MLOWER_NCCL_HEADERS)
+  message(STATUS "No simulated NCCL: set MLOWER_NCCL_HEADERS to the folder of nccl.h")
+  return()
+endif()
+add_library(simulated_nccl SHARED nccl.c)
+target_include_directories(simulated_nccl SYSTEM PRIVATE ${MLOWER_NCCL_HEADERS})
+target_link_libraries(simulated_nccl PRIVATE simulated_cuda Threads::Threads rt)
+set_target_properties(simulated_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated_gpu)

@@ -21,10 +21,6 @@ typedef struct {
     unsigned char value;
 } Fill;
 
-static char *data_at(const Memory *memory, uint64_t address) {
-    return memory->data + (address - memory->address);
-}
-
 static uint64_t digest(const char *data, size_t bytes) {
     uint64_t sum = 0;
     for (size_t i = 0; i < bytes; i += 8) {
@@ -39,7 +35,7 @@ static uint64_t digest(const char *data, size_t bytes) {
 static void note_source(Task *task) {
     Copy *copy = (Copy *)task;
     const Memory *source = memory_require(copy->from, copy->bytes, "the source");
-    copy->source_digest = digest(data_at(source, copy->from), copy->bytes);
+    copy->source_digest = digest(memory_data(source, copy->from), copy->bytes);
     copy->source_writes = source->device_writes;
 }
 
@@ -60,8 +56,8 @@ static void run_copy(Task *task) {
     const Copy *copy = (Copy *)task;
     Memory *source = copy->from ? memory_require(copy->from, copy->bytes, "the source") : NULL;
     Memory *target = copy->to_pageable ? NULL : memory_require(copy->to, copy->bytes, "the target");
-    const char *from = source ? data_at(source, copy->from) : copy->staged;
-    char *to = target ? data_at(target, copy->to) : (char *)(uintptr_t)copy->to;
+    const char *from = source ? memory_data(source, copy->from) : copy->staged;
+    char *to = target ? memory_data(target, copy->to) : (char *)(uintptr_t)copy->to;
     if (source && source->pinned && source->device_writes == copy->source_writes &&
         digest(from, copy->bytes) != copy->source_digest)
         FAULT("race with the host, which changed the pinned source without waiting for the copy");
@@ -169,7 +165,7 @@ static void run_fill(Task *task) {
     const Fill *fill = (Fill *)task;
     Memory *target = memory_require(fill->to, fill->bytes, "the target");
     memory_track(target, fill->to, fill->bytes, ACCESS_WRITE, "the target");
-    memset(data_at(target, fill->to), fill->value, fill->bytes);
+    memset(memory_data(target, fill->to), fill->value, fill->bytes);
     gpu.counters.memsets++;
 }
 

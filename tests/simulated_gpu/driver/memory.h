@@ -21,6 +21,10 @@ static inline bool is_tracked(const Memory *memory) {
     return memory->shadow.words.writers;
 }
 
+static inline char *memory_data(const Memory *memory, uint64_t address) {
+    return memory->data + (address - memory->address);
+}
+
 Memory *device_memory_new(Device *device, size_t bytes);
 void memory_free(Memory *memory);
 /* The allocation that holds the address, or NULL. */

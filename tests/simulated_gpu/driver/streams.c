@@ -167,6 +167,25 @@ void finish_device(const Device *device) {
         }
 }
 
+static bool holds(const Work *work, void (*run)(Task *task)) {
+    const Task *task = work->tasks;
+    while (task && task->run != run)
+        task = task->next;
+    return task;
+}
+
+bool run_first_work_with(void (*run)(Task *task)) {
+    for (int s = 0; s < MAX_STREAMS; s++)
+        for (const Work *work = streams[s].first; work; work = work->next)
+            if (holds(work, run)) {
+                Clock end = work->after;
+                end.count[s]++;
+                run_until(&end);
+                return true;
+            }
+    return false;
+}
+
 void require_no_capture(void) {
     for (int s = 0; s < MAX_STREAMS; s++) {
         const Graph *capture = streams[s].capture;

@@ -27,5 +27,7 @@ void stream_submit(CUstream stream, Task *task);
 void stream_wait(CUstream stream);
 /* Runs all that is queued for the device, or for every device if it is NULL. */
 void finish_device(const Device *device);
+/* Runs queued work up to the first that holds a task of this kind. False if there is none. */
+bool run_first_work_with(void (*run)(Task *task));
 /* For the calls that may synchronize, which a capture forbids. */
 void require_no_capture(void);
