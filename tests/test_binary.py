@@ -143,6 +143,7 @@ def test_dropout_is_fresh_each_step_and_shared_with_backward(tmp_path):
     assert shares.tolist() == pytest.approx([9 / 16, 6 / 16, 1 / 16], abs=0.02)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", ["resnet", "prompt_tuning", "word_lm", "gpt"])
 def test_first_values_follow_pytorch(name, tmp_path):
     case, out = Case(load(MODELS / f"{name}.json"), tmp_path), tmp_path / "first.safetensors"

@@ -13,7 +13,7 @@ import torch
 from binaries import assert_equal, lines, loaded, network, refused, saved, wait_for_a_line
 from reference import Reference, load
 from safetensors.torch import load_file
-from support import DEVICE, MLOWER, MODELS, Case, attempt, build, losses, run, write
+from support import DEVICE, MLOWER, MODELS, ON_ONE_MACHINE, Case, attempt, build, losses, run, write
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpicc"), reason="needs Open MPI")
 
@@ -22,15 +22,9 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
 
 @pytest.fixture(scope="module", autouse=True)
 def _one_machine():
-    """Ranks talk through shared memory and the loopback alone. Open MPI leaks, so none is sought."""
-    settings = {
-        "plm": "isolated",
-        "pml": "ob1",
-        "btl": "self,vader",
-        "oob_tcp_if_include": "lo",
-        "mpi_yield_when_idle": "1",
-        "hwloc_base_binding_policy": "none",
-    }
+    """Ranks may outnumber the cores. Open MPI leaks, so no leak is sought."""
+    settings = ON_ONE_MACHINE | {"mpi_yield_when_idle": "1", "hwloc_base_binding_policy": "none"}
+    settings["odls_base_sigkill_timeout"] = "0"
     with pytest.MonkeyPatch.context() as patch:
         for name, value in settings.items():
             patch.setenv(f"OMPI_MCA_{name}", value)
