@@ -96,6 +96,11 @@ void branch_end(Emitter *e, const Branch *branch);
 Ssa function_begin(Emitter *e, const char *name, LLVMTypeRef *params, int param_count);
 void add_attribute(Emitter *e, Ssa function, LLVMAttributeIndex index, const char *name);
 
+/* A core's share of the last cache is unknown. Data past this size is taken to come from memory. */
+static inline bool is_beyond_caches(const CpuTarget *target, int64_t bytes) {
+    return bytes > 8 * target->l2_bytes;
+}
+
 static inline int native_lanes(const CpuTarget *target, DType dtype) {
     return target->vector_bytes / dtype_bytes(dtype);
 }

@@ -185,7 +185,27 @@ static void emit_stores(const Nest *n, int pass) {
             point_store(&n->point, store);
 }
 
+/* Only the first pass waits for memory, unless the second has fetched the next row meanwhile. */
+static void prefetch_next_row(const Nest *n) {
+    const Point *p = &n->point;
+    int axis = n->first_inner - 1;
+    for (int i = 0; axis >= 0 && i < n->kernel->exprs.count; i++) {
+        const Expr *expr = &n->kernel->exprs.items[i];
+        const Access *access = &expr->access;
+        Block block = lanes_block(p->lanes, expr->axes & n->inner, &access->index);
+        int64_t bytes = kernel_points(n->kernel, expr->axes) * dtype_bytes(expr->dtype);
+        if (expr->kind != EXPR_LOAD || access->dynamic >= 0 || block.minor.stride != 1 ||
+            lanes_along(p->lanes, axis) > 1 || !is_beyond_caches(n->e->target, bytes) || !1)
+            continue;
+        Ssa here = point_address(p, expr->dtype, p->params[access->param], &access->index);
+        prefetch_block(n->e, expr->dtype,
+                       element_after(n->e, expr->dtype, here, access->index.strides[axis]), block);
+    }
+}
+
 static void emit_inner_point(Nest *n, int pass) {
+    if (pass == 1)
+        prefetch_next_row(n);
     const Expr *exprs = n->kernel->exprs.items;
     Block block;
     for (int i = 0; i < n->kernel->exprs.count; i++) {

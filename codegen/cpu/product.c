@@ -27,6 +27,7 @@ typedef struct {
     /* Of the block of the inner axes. */
     Range depth;
     Ssa resumes, is_last;
+
 } ProductEmitter;
 
 static Ssa operand_address(const ProductEmitter *p, const Point *point, const Access *access) {
@@ -61,10 +62,8 @@ static void pack_vector(const ProductEmitter *p, const Point *point) {
         point_bind(&local, t->depth_axis,
                    index_subtract(e, point->positions[t->depth_axis], p->depth.begin));
     Ssa source = operand_address(p, point, t->right);
-    for (int i = 0; t->right_ahead && i < (from.major.width > 1 ? from.minor.count : 1); i++)
-        emit_prefetch(
-            e, element_after(e, DT_U8, source,
-                             t->right_ahead + i * from.minor.stride * dtype_bytes(t->dtype)));
+    if (t->right_ahead)
+        prefetch_block(e, t->dtype, element_after(e, DT_U8, source, t->right_ahead), from);
     Ssa start = moved(p, p->packed, panel, t->depth_block * t->panel_columns);
     store_block(e, t->dtype, point_address(&local, t->dtype, start, &p->packed_layout), to,
                 load_block(e, t->dtype, source, from));
@@ -161,11 +160,9 @@ static void prefetch_tile_of(const ProductEmitter *p, const Point *corner, const
         return;
     DType dtype = p->kernel->params.items[access->param].dtype;
     Ssa first = point_address(corner, dtype, corner->params[access->param], &access->index);
-    for (int row = 0; row < t->tile_rows; row++)
-        for (int64_t column = t->panel_columns - 1; column >= 0;
-             column -= CACHE_LINE_BYTES / dtype_bytes(dtype))
-            emit_prefetch(p->e,
-                          element_after(p->e, dtype, first, row * row_stride(p, access) + column));
+    Block tile = {{.count = (int)t->tile_rows, .stride = row_stride(p, access)},
+                  {.count = (int)t->panel_columns, .stride = 1}};
+    prefetch_block(p->e, dtype, first, tile);
 }
 
 /* What the epilogue will read and write for a tile arrives while the tile is summed. */

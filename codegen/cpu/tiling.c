@@ -12,6 +12,7 @@ enum { MULTIPLY_ADD_LATENCY = 4, TILE_CALL = 25, ROW_START = 10, STREAM_START = 
 
 enum {
     MAX_BLOCK_COLUMNS = 512,
+
     MAX_EPILOGUE_UNROLL = 4,
     /* Packing what has a unit stride already pays only when this many tiles then read it. */
     MIN_STRIPS_TO_COPY = 8,
@@ -116,7 +117,7 @@ static void estimate(const Product *p, Tiling *t) {
 /* Beside the sums, the tile's shorter side stays in registers. LLVM loads four vectors at once. */
 static int registers_needed(const CpuTarget *target, int rows, int vectors) {
     int operands = vectors <= rows ? vectors + 1 : rows + MIN(vectors, 4);
-    return rows * vectors + operands + !target->has_fma;
+    return rows * vectors + operands + (target->has_fma ? 0 : 4);
 }
 
 static int most_rows(const CpuTarget *target, int vectors) {
@@ -212,7 +213,12 @@ static double waste_of(const Product *p, const Tiling *t) {
     double right = t->packs_right ? packing_cycles(p, t) + 2 * depth * (double)t->columns / t->lanes
                                   : depth * (double)t->columns / t->lanes / 4;
     double left =
-        is_scattered(p, t->left) ? 3 * depth * (double)t->strips : depth * rows / t->lanes / 2;
+        is_scattered(p, t->left)
+            ? 3 * depth * (double)t->strips
+            : depth * rows / t->lanes *
+                  (rows * depth * (double)p->element_bytes > 8.0 * (double)p->target->l2_bytes
+                       ? 2
+                       : 0.5);
     double each_row_block = right + (streams_left(p, t) ? STREAM_START * depth : 0);
     double each_column_block = left + rows * ROW_START * p->kernel->stores.count +
                                (streams_right(p, t) ? STREAM_START * depth : 0);
@@ -341,6 +347,7 @@ bool choose_tiling(const CpuTarget *target, const Kernel *kernel, Tiling *tiling
     cut_into_units(&p, tiling);
     cut_depth(&p, tiling);
     plan_operands(&p, tiling);
+
     plan_epilogue(&p, tiling);
     tiling->direct_store = direct_store(kernel, tiling);
     return true;

@@ -294,6 +294,21 @@ void store_block(Emitter *e, DType dtype, Ssa address, Block block, Ssa value) {
                       block.minor, take_lanes(e, value, i * block.minor.width, block.minor.width));
 }
 
+/* The elements of a run that share a cache line. */
+static int per_line(DType dtype, Run run) {
+    return (int)MAX(1, CACHE_LINE_BYTES / MAX(1, llabs(run.stride) * dtype_bytes(dtype)));
+}
+
+/* From each run's end: a line that it shares with the block before has been asked for. */
+void prefetch_block(Emitter *e, DType dtype, Ssa address, Block block) {
+    Run major = block.major, minor = block.minor;
+    for (int i = (major.count - 1) % per_line(dtype, major); i < major.count;
+         i += per_line(dtype, major))
+        for (int j = (minor.count - 1) % per_line(dtype, minor); j < minor.count;
+             j += per_line(dtype, minor))
+            emit_prefetch(e, element_after(e, dtype, address, i * major.stride + j * minor.stride));
+}
+
 static double vectors_in(const CpuTarget *target, DType dtype, int64_t elements) {
     return (double)ceil_div(elements, native_lanes(target, dtype));
 }
