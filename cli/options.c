@@ -183,7 +183,10 @@ static bool read_option(Request *request, Option option, const char *value) {
         return false;
     switch (option) {
     case OPTION_OUTPUT: request->output = value; break;
-    case OPTION_EMIT: request->emit = choice; break;
+    case OPTION_EMIT:
+        request->emit = choice;
+        request->passes.is_library = choice != EMIT_EXE;
+        break;
     case OPTION_EMBED: request->weights = value; break;
     case OPTION_DEPFILE: request->depfile = value; break;
     case OPTION_JSON: request->as_json = true; break;

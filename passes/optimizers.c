@@ -32,12 +32,14 @@ typedef struct {
     Value **rates[DEVICE_END]; /* by group */
     Value *steps[DEVICE_END];
     GroupScalars *scalars; /* by group, then device */
+    Values checks;         /* of indices, where a bad one has to stop the stores */
 } Making;
 
 typedef struct {
     Program *program;
     Arena *arena;
     const Function *schedule;
+    bool is_library;
     VEC(Trained) trained;
     Origin *origins; /* by group, and last the clipping's */
 } Optimizers;
@@ -57,6 +59,7 @@ static void add_states(Optimizers *o, Function *init, Trained *t) {
         t->states[i] = program_add_global(o->program, name, GLOBAL_OPTIMIZER, parameter->type,
                                           parameter->device);
         t->states[i]->is_complex = parameter->is_complex;
+        t->states[i]->span = parameter->span;
         ir_store(&b, t->states[i], ir_full(&b, parameter->type, optimizer_first_state(group)));
     }
 }
@@ -86,8 +89,11 @@ static Making start_making(const Optimizers *o, Function *function) {
         .stored = NEW_ARRAY(o->arena, Value *, o->program->globals.count),
         .scalars = NEW_ARRAY(o->arena, GroupScalars, o->program->groups.count * DEVICE_END),
     };
+    const bool *live = find_live_values(function);
     int kept = 0;
     VEC_EACH (item, function->values) {
+        if ((*item)->op == OP_CHECK && live[(*item)->id] && o->is_library)
+            VEC_PUSH(o->arena, m.checks, *item);
         if ((*item)->op == OP_STORE)
             m.stored[(*item)->attr.global->index] = (*item)->args[0];
         else
@@ -244,7 +250,14 @@ static void add_step(const Optimizers *o, Making *m) {
         step_parameter(o, m, &o->trained.items[i], gradients[i]);
 }
 
-/* Whether the loss is finite; NULL if a store is on another device, which would have to wait. */
+static Value *passes_check(Function *function, Value *check) {
+    Builder b = builder_like(function, check);
+    Value *is_kept = ir_binary(&b, OP_EQ, check, check->args[0]);
+    return ir_reshape(&b, ir_reduce(&b, is_kept, ALL_AXES(check->type.shape.rank), FOLD_MIN),
+                      SCALAR_SHAPE);
+}
+
+/* Whether the batch is sound; NULL if a store is on another device, which would have to wait. */
 static Value *find_gate(const Optimizers *o, const Making *m) {
     Value *loss = find_loss(m->function)->args[0];
     VEC_EACH (global, o->program->globals)
@@ -252,7 +265,11 @@ static Value *find_gate(const Optimizers *o, const Making *m) {
             return NULL;
     Builder b = builder_like(m->function, loss);
     Value *size = ir_unary(&b, OP_ABS, ir_reshape(&b, loss, SCALAR_SHAPE));
-    return ir_binary_number(&b, OP_LT, size, INFINITY);
+    Value *gate = ir_binary_number(&b, OP_LT, size, INFINITY);
+    VEC_EACH (check, m->checks)
+        if ((*check)->device == loss->device)
+            gate = ir_binary(&b, OP_AND, gate, passes_check(m->function, *check));
+    return gate;
 }
 
 /* Where there is a gate and it is false, every global keeps what it had. */
@@ -325,7 +342,6 @@ static void make_update(const Optimizers *o, Function *update) {
 }
 
 void add_optimizers(Program *program, const PassOptions *options) {
-    (void)options;
     Arena *arena = program->ctx->arena;
     Function *train = program_function(program, ENTRY_TRAIN, 0);
     Function *schedule = program_function(program, ENTRY_SCHEDULE, 0);
@@ -334,7 +350,8 @@ void add_optimizers(Program *program, const PassOptions *options) {
     if (!train || program_function(program, ENTRY_UPDATE, 0))
         return;
     int count = program->groups.count;
-    Optimizers o = {program, arena, schedule, .origins = NEW_ARRAY(arena, Origin, count + 1)};
+    Optimizers o = {program, arena, schedule, options->is_library,
+                    .origins = NEW_ARRAY(arena, Origin, count + 1)};
     for (int i = 0; i <= count; i++)
         o.origins[i] =
             (Origin){i < count ? program->groups.items[i].span : program->clip_span, "", NULL};

@@ -6,7 +6,8 @@
 typedef struct {
     bool insert_transfers;
     Precision precision;
-    bool no_fusion;     /* a kernel for each operation: the reference for fusion's tests */
+    bool is_library; /* its caller may go on after a step that fails, which must change nothing */
+    bool no_fusion;  /* a kernel for each operation: the reference for fusion's tests */
     int64_t buffer_gap; /* bytes left between buffers, so that a checker sees an overrun */
 } PassOptions;
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import Case, build, run
+from support import Case, build, run, write
+from test_embedding import SYSTEM, library
 
 pytestmark = pytest.mark.numeric
 
@@ -77,3 +78,42 @@ def test_a_checkpoint_moves_between_fused_and_foreach(tmp_path):
     )
     unbroken, _ = case.train(case.binary, 6)
     torch.testing.assert_close(load_file(resumed), unbroken, rtol=1e-6, atol=1e-7)
+
+
+# Prints each step's status and the weights after it: two good batches, with the bad ones between.
+BAD_BATCHES = r"""
+#include <math.h>
+#include <stdio.h>
+#include "net.h"
+int main(int argc, char **argv) {
+    const struct { float x[2]; int64_t y; } batches[] = {
+        {{1, 2}, 1}, {{1, NAN}, 1}, {{1, 2}, 3}, {{2, -1}, 0}};
+    net_model *model;
+    if (net_create(&model, NULL))
+        return 1;
+    for (int i = 0; i < 4; i += i == 0 && argc > 1 ? 3 : 1) {
+        float loss, bias[3];
+        int status = net_train_step(model, batches[i].x, &batches[i].y, &loss);
+        net_get(model, "bias", bias, sizeof bias);
+        printf("%d %a %a %a\n", status, bias[0], bias[1], bias[2]);
+    }
+    net_destroy(model);
+}
+"""
+
+
+def test_a_bad_batch_changes_nothing_in_a_library(tmp_path):
+    doc = {
+        "mlower": 1,
+        "model": {"type": "Linear", "in_features": 2, "out_features": 3},
+        "inputs": {"x": {"shape": [1, 2]}},
+        "targets": {"y": {"shape": [1], "dtype": "int64"}},
+        "loss": "F.cross_entropy(output, y)",
+        "optimizers": [{"type": "Adam", "lr": 0.1}],
+    }
+    archive, app = library(write(doc, tmp_path, "net"), tmp_path / "libnet.a"), tmp_path / "app"
+    (tmp_path / "app.c").write_text(BAD_BATCHES)
+    run("cc", tmp_path / "app.c", archive, "-o", app, *SYSTEM)
+    first, last = run(app, "skip the bad ones").stdout.splitlines()
+    assert first != last
+    assert run(app).stdout.splitlines() == [first, "1" + first[1:], "1" + first[1:], last]

@@ -124,6 +124,7 @@ class Generator:
             try:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")
+                    warnings.filterwarnings("error", ".*on expanded tensors is deprecated")
                     if self.attempt(name):
                         return
             except (
@@ -133,6 +134,7 @@ class Generator:
                 IndexError,
                 AssertionError,
                 AttributeError,
+                UserWarning,
             ):
                 continue
 
