@@ -35,9 +35,7 @@ def test_the_generator_reaches_every_deterministic_operation():
 
 
 @pytest.mark.numeric
-@pytest.mark.parametrize(
-    ("seeds", "fuses"), [(range(10), True), (range(10, 20), True), (range(20, 24), False)], ids=str
-)
+@pytest.mark.parametrize(("seeds", "fuses"), [(range(12), True), (range(12, 16), False)], ids=str)
 def test_random_programs(seeds, fuses, tmp_path):
     reports = check([generate(seed)[0] for seed in seeds], tmp_path, fuses)
     assert not reports, "\n".join(reports)

@@ -30,7 +30,8 @@ def main():
             failures += len(reports)
             for report in reports:
                 print(report, flush=True)
-    print(f"{options.count} programs, {failures} differences")
+        done = first + len(programs) - options.first_seed
+        print(f"{done} programs, {failures} differences", flush=True)
     return failures > 0
 
 

@@ -131,11 +131,12 @@ recurrence: torch.stack([part.cos() * i for i, part in enumerate({x}.unbind({dim
 view reshape: OP({t}, {one([-1], s[::-1], [1, -1, s[-1]], [s[0], -1])})
 view_as reshape_as: OP({t}, {f(*s[::-1])})
 flatten: OP({t}, {dim})
-ravel t adjoint fliplr flipud atleast_1d atleast_2d atleast_3d squeeze: OP({t})
+adjoint: OP({x3})
+ravel t fliplr flipud atleast_1d atleast_2d atleast_3d squeeze: OP({t})
 T: {x2}.T
 H: {x2}.H
-mT: {t}.mT
-mH: {t}.mH
+mT: {x3}.mT
+mH: {x3}.mH
 unflatten: OP({t}, {dim}, ({upto(3)}, -1))
 permute: OP({t}, {order})
 transpose swapdims swapaxes movedim moveaxis: OP({t}, {dim}, {order[0]})
