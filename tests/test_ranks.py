@@ -207,3 +207,16 @@ def test_a_run_resumes_after_one_rank_is_stopped(team, number, tmp_path):
 def test_more_ranks_than_gpus(team):
     few = ["env", "SIMULATED_GPU_DEVICES=2", "CUDA_VISIBLE_DEVICES=0,1"]
     refused(["rank 2: ", "one rank for each GPU"], *few, *mpirun(3, *team.alone))
+
+
+@pytest.mark.numeric
+@pytest.mark.skipif(DEVICE == "cpu", reason="about GPUs")
+def test_sums_run_inside_the_graph(team, tmp_path):
+    counters = tmp_path / "counters.json"
+    counted = ["env", f"SIMULATED_GPU_COUNTERS={counters}", *team.alone, "--steps", 9]
+    run(*mpirun(1, *counted, ":", "-n", 1, *team.alone, "--steps", 9))
+    if not counters.exists():
+        pytest.skip("only the simulated GPU counts")
+    counts = json.loads(counters.read_text())
+    assert (counts["graph_launches"], counts["all_reduces"]) == (8, 9)
+    assert counts["bytes_all_reduced"] == 9 * 4 * 105

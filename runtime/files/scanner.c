@@ -1,7 +1,9 @@
 #include "runtime/files/scanner.h"
 
 #include <ctype.h>
+#include <float.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 static void skip_space(MlrtScanner *scanner) {
@@ -151,6 +153,8 @@ void mlrt_print_json_number(FILE *out, double number) {
         fputs("null", out);
         return;
     }
-    MlrtPhrase digits = mlrt_phrase("%.*g", (double)(float)number == number ? 9 : 17, number);
+    MlrtPhrase digits = mlrt_phrase("%.*g", DBL_DIG, number);
+    if (strtod(digits.text, NULL) != number)
+        digits = mlrt_phrase("%.*g", DBL_DECIMAL_DIG, number);
     fprintf(out, "%s%s", digits.text, strpbrk(digits.text, ".e") ? "" : ".0");
 }

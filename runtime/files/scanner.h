@@ -24,5 +24,5 @@ bool mlrt_scan_object(MlrtScanner *scanner,
 bool mlrt_scan_end(MlrtScanner *scanner);
 
 void mlrt_print_json_string(FILE *out, const char *string);
-/* It reads back as the same number, or as the same float if it is one; null if it is not finite. */
+/* It reads back as the same number; null if it is not finite. */
 void mlrt_print_json_number(FILE *out, double number);
