@@ -8,6 +8,7 @@
 
 #include <linux/futex.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdalign.h>
 #include <stdatomic.h>
@@ -28,6 +29,7 @@ enum {
 
 #define LOW_MASK (((uint64_t)1 << LOW_BITS) - 1)
 #define SPIN_SECONDS 500e-6
+#define SELFISH_SECONDS 20e-6
 
 _Static_assert(LOW_MASK / MAX_PORTIONS >= MLRT_MAX_THREADS, "a round's portions fit in its word");
 
@@ -83,16 +85,20 @@ static bool have_workers_finished(MlrtPool *pool, uint64_t portions) {
 /* Spins until `is_ready(pool, argument)`, and sleeps if that takes long. */
 static inline void await(MlrtPool *pool, Bell *bell, bool (*is_ready)(MlrtPool *, uint64_t),
                          uint64_t argument) {
-    double deadline = 0;
+    double start = 0;
     for (int spins = 1; !is_ready(pool, argument); spins++) {
         mlrt_pause();
         if (spins % SPINS_PER_CLOCK)
             continue;
         double now = mlrt_now();
         if (spins == SPINS_PER_CLOCK)
-            deadline = now + pool->spin_seconds;
-        if (now < deadline)
+            start = now;
+        if (now - start < pool->spin_seconds) {
+            /* On a busy machine, the thread that this one waits for may want this very core. */
+            if (now - start > SELFISH_SECONDS)
+                sched_yield();
             continue;
+        }
         unsigned rings = atomic_load(&bell->rings);
         atomic_store(&bell->has_sleeper, true);
         if (!is_ready(pool, argument))
