@@ -18,6 +18,7 @@ from differential.templates import COMMON, TEMPLATES
 DTYPES = (torch.float32, torch.float64, torch.complex64)
 DTYPES += (torch.int64, torch.int32, torch.uint8, torch.bool)
 MOST_ELEMENTS, LARGEST = 40_000, 1e4
+REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError, AttributeError)
 
 
 def base_name(spelling):
@@ -63,6 +64,18 @@ class Spell(ast.NodeTransformer):
         owner = node.args.pop(0) if space == "Tensor" else ast.parse(space, mode="eval").body
         node.func = ast.Attribute(owner, name)
         return node
+
+
+def fits(tensor):
+    """Checked before any backward, which is not safe after a pool over padding alone."""
+    return (
+        tensor.dtype in DTYPES and 0 < tensor.numel() <= MOST_ELEMENTS and tensor.isfinite().all()
+    )
+
+
+def overlaps(tensor):
+    places = torch.arange(tensor.untyped_storage().nbytes())
+    return places.as_strided(tensor.shape, tensor.stride()).unique().numel() < tensor.numel()
 
 
 def is_tame(single, exact, shaken):
@@ -112,8 +125,12 @@ class Generator:
         program.outputs = [*self.variables, *self.with_results(program, statement)]
         scope = execute(program)
         variables = {k: scope[k].detach() for k in program.outputs}
-        fits = all(v.dtype in DTYPES and 0 < v.numel() <= MOST_ELEMENTS for v in variables.values())
-        if fits and is_sound(program):
+        # What a write does to a tensor whose elements share memory is not defined.
+        is_defined = not any(
+            variables[k]._version != v._version and re.search(rf"\b{k}\b", text) and overlaps(v)
+            for k, v in self.variables.items()
+        )
+        if is_defined and all(map(fits, variables.values())) and is_sound(program):
             self.program, self.variables = program, variables
             self.reached.add(name)
             return True
@@ -124,18 +141,9 @@ class Generator:
             try:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")
-                    warnings.filterwarnings("error", ".*on expanded tensors is deprecated")
                     if self.attempt(name):
                         return
-            except (
-                RuntimeError,
-                TypeError,
-                ValueError,
-                IndexError,
-                AssertionError,
-                AttributeError,
-                UserWarning,
-            ):
+            except REFUSALS:
                 continue
 
     def finish(self):
