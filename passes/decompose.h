@@ -7,3 +7,7 @@ Value *decompose_random(Builder *b, const Value *random);
 
 /* `padded` remembers the padded copies of one function, so that later products can share them. */
 Value *decompose_convolution(Builder *b, const Value *convolution, Table *padded);
+
+/* `result` is the shape of the forward convolution's. */
+bool suits_winograd(Device device, const Window *window, Shape weight, Shape result);
+Value *decompose_winograd(Builder *b, const Value *convolution);

@@ -239,6 +239,10 @@ Value *decompose_convolution(Builder *b, const Value *convolution, Table *padded
     Type type = convolution->type;
     if (shape_count(x->type.shape) == 0 || shape_count(y->type.shape) == 0)
         return ir_full(b, type, 0);
+    Shape weight = (convolution->op == OP_CONV_WEIGHT_GRAD ? convolution : y)->type.shape;
+    Shape result = (convolution->op == OP_CONV ? convolution : x)->type.shape;
+    if (suits_winograd(convolution->device, window, weight, result))
+        return decompose_winograd(b, convolution);
     if (convolution->op == OP_CONV)
         return forward(b, x, y, window, type.shape);
     if (convolution->op == OP_CONV_WEIGHT_GRAD)

@@ -26,11 +26,14 @@ View layout_view(Layout layout, Shape shape) {
     return view;
 }
 
-static Layout layout_of_view(const Value *value, Layout base) {
+static Layout layout_of_view(const Value *value, Layout *base) {
     View view;
-    if (!view_compose(layout_view(base, value->args[0]->type.shape), value_view(value), &view))
-        return row_major(LAYOUT_FREE);
-    Layout layout = row_major(base.strength);
+    if (!view_compose(layout_view(*base, value->args[0]->type.shape), value_view(value), &view)) {
+        /* A reshape would have to copy it, so the base lies in row-major order after all. */
+        *base = row_major(base->strength);
+        view = value_view(value);
+    }
+    Layout layout = row_major(base->strength);
     for (int i = 0; i < view.shape.rank; i++) {
         if (view.shape.dims[i] == 1)
             view.strides[i] = INT64_MAX;
@@ -53,14 +56,14 @@ static Layout strongest_operand(const Value *value, const Layout *layouts) {
     return best;
 }
 
-static Layout layout_of(const Value *value, const Layout *layouts) {
+static Layout layout_of(const Value *value, Layout *layouts) {
     if (op_info(value->op)->is_elementwise)
         return strongest_operand(value, layouts);
     switch (value->op) {
     case OP_CONSTANT:
     case OP_IOTA: return row_major(LAYOUT_FREE);
     case OP_MATMUL: return row_major(LAYOUT_OF_PRODUCT);
-    case OP_VIEW: return layout_of_view(value, layouts[value->args[0]->id]);
+    case OP_VIEW: return layout_of_view(value, &layouts[value->args[0]->id]);
     case OP_CHECK:
     case OP_REDUCE:
     case OP_SCAN: return strongest_operand(value, layouts);

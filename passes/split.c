@@ -19,7 +19,9 @@ static const Appetite cpu_rows = {16, 8192, 16384, 64}, cpu_columns = {1024, 64,
 static const Appetite gpu_rows = {128, 4096, 4096, 1024}, gpu_columns = {32768, 128, 4096, 512};
 /* Long rows side by side: a piece has no more of them than a prefetcher can follow. */
 static const Appetite cpu_wide_columns = {INT64_MAX, 16, 1 << 17, 256};
-static const Appetite cpu_products = {8192, 1024, 1 << 18, 16};
+static const Appetite cpu_products = {1 << 15, 256, 1 << 18, 16};
+/* Tasks that cut the result of a deep product would each fetch and pack the same large operand. */
+static const Appetite cpu_deep_products = {1 << 22, 1024, 1 << 18, 4};
 static const Appetite gpu_products = {1 << 21, 512, 1 << 20, 256};
 
 static int64_t wanted_pieces(const Appetite *appetite, int64_t results, int64_t length) {
@@ -120,6 +122,16 @@ static Value *split_product(Builder *b, Value *value, const Appetite *appetite) 
     return ir_reshape(b, ir_reduce(b, partial, AXIS(0), FOLD_SUM), value->type.shape);
 }
 
+static bool is_deep_and_uncached(const Value *product) {
+    enum { DEPTH_RATIO = 8, CACHED_BYTES = 8 << 20 };
+    Shape x = product->args[0]->type.shape;
+    int64_t depth =
+        shape_count(shape_remove(x, ALL_AXES(x.rank - product->attr.matmul.inner_rank)));
+    int64_t widest = MAX(shape_count(x), shape_count(product->args[1]->type.shape)) / depth;
+    return depth >= DEPTH_RATIO * widest &&
+           depth * widest * dtype_bytes(product->type.dtype) > CACHED_BYTES;
+}
+
 /* cuBLAS cuts its own sums. A generated product, over windows that are no matrix, does not. */
 static bool is_generated(const Value *product, Precision precision) {
     const Value *x = product->args[0];
@@ -149,7 +161,11 @@ static Value *split_value(Builder *b, Value *value, void *state) {
     if (value->op != OP_MATMUL || value->type.dtype == DT_BF16)
         return value;
     if (value->device == DEVICE_CPU)
-        return split_product(b, value, &cpu_products);
+        return split_product(b, value,
+                             shape_count(value->type.shape) >= cpu_products.enough_results &&
+                                     is_deep_and_uncached(value)
+                                 ? &cpu_deep_products
+                                 : &cpu_products);
     return is_generated(value, splitter->precision) ? split_product(b, value, &gpu_products)
                                                     : value;
 }

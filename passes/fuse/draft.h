@@ -4,7 +4,7 @@
 #include "ir/schedule.h"
 
 /* Merging stops at these, and inlining well before. They keep fusion linear in the graph. */
-enum { MOST_EXPRS = 192, MOST_STORES = 12, MOST_PARAMS = 28 };
+enum { MOST_EXPRS = 192, MOST_STORES = 20, MOST_PARAMS = 28 };
 
 typedef struct {
     Kernel kernel;         /* its offsets count from the start of each buffer */

@@ -28,8 +28,15 @@ static Place store_at(Fuser *f, Value *value, Place place) {
     return place;
 }
 
-Place store_row_major(Fuser *f, Value *value) {
+static Place store_row_major(Fuser *f, Value *value) {
     return store_at(f, value, new_place(f, value, view_whole(value->type.shape)));
+}
+
+void store_obstacle(Fuser *f, Value *value) {
+    if (value->op == OP_VIEW || f->facts[value->id].place)
+        store_row_major(f, value);
+    else
+        store_at(f, value, natural_place(f, value));
 }
 
 /* Follows views to a value that is in memory. NULL if there is none, or no one view reaches it. */

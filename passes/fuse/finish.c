@@ -198,6 +198,8 @@ void finish_schedule(Fuser *f) {
     if (f->drafts.count)
         qsort(f->drafts.items, (size_t)f->drafts.count, sizeof *f->drafts.items, by_position);
     remove_dead_work(f);
+    if (!f->sharing->options->no_fusion)
+        overwrite_last_reads(f);
     Text key = {.arena = f->arena};
     VEC_EACH (draft, f->drafts)
         if (*draft)

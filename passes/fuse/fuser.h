@@ -67,8 +67,9 @@ Buffer *fault_buffer(Fuser *f, const Value *check);
 void emit_function(Fuser *f);
 /* Where a value lies; it is stored first, if need be. */
 Place place_of(Fuser *f, Value *value);
-/* Stores it afresh in row-major order, which every index can address. */
-Place store_row_major(Fuser *f, Value *value);
+/* Stores a value that a kernel cannot index; at last in row-major order, which any index can reach.
+ */
+void store_obstacle(Fuser *f, Value *value);
 
 /* inline.c */
 /* A kernel that writes `value` to `place`. A root is computed; any other value is copied. */
@@ -79,6 +80,10 @@ Draft *draft_of_product(Fuser *f, const Value *product, Place x, Place y, Place 
 Draft *new_draft(Fuser *f, const Value *value, KernelKind kind);
 void discard_draft(Fuser *f, Draft *draft);
 void schedule_draft(Fuser *f, Draft *draft);
+
+/* overwrite.c */
+/* `drafts` is in its final order, with NULL for those that were dropped. */
+void overwrite_last_reads(Fuser *f);
 
 /* finish.c */
 void finish_schedule(Fuser *f);

@@ -5,10 +5,13 @@
  */
 #include "passes/fuse/fuser.h"
 
+/* Once it needs a split or meets an obstacle, what is built is thrown away. */
 typedef struct {
     Fuser *f;
     Draft *draft;
-    AxisSplit split; /* that the domain needs; until then, what is built is thrown away */
+    AxisSplit split;
+    Value *obstacle; /* that must be stored first */
+    bool is_obstacle_final;
 } Inliner;
 
 static const Access no_access = {.dynamic = -1};
@@ -37,16 +40,34 @@ static int add_fold(Inliner *in, ExprKind kind, const Value *value, int operand)
                                .args = {operand}, .access = no_access});
 }
 
-/* False if `position` cannot follow `view`, even with a split. */
-static bool follow(Inliner *in, View view, View *position) {
-    return in->split.axis >= 0 || view_compose_or_split(view, *position, position, &in->split) ||
-           in->split.axis >= 0;
+static bool must_restart(const Inliner *in) {
+    return in->split.axis >= 0 || in->obstacle;
+}
+
+/* Moves `position` through `view`, which is how `value` finds its elements. */
+static View follow(Inliner *in, Value *value, View view, View position) {
+    if (!must_restart(in) && !view_compose_or_split(view, position, &position, &in->split) &&
+        in->split.axis < 0)
+        in->obstacle = value;
+    return position;
 }
 
 static int inline_value(Inliner *in, Value *value, View position);
 
-static int load_afresh(Inliner *in, Value *value, View position) {
-    return add_load(in, store_row_major(in->f, value).buffer, value->type.dtype, position);
+/* Storing the viewed value once is cheaper than storing each view within it that this one defeats.
+ */
+static int inline_view(Inliner *in, Value *view, View position) {
+    Value *base = view->args[0];
+    position = follow(in, view, value_view(view), position);
+    if (must_restart(in))
+        return 0;
+    int expr = inline_value(in, base, position);
+    if (in->obstacle && !in->is_obstacle_final && base->op != OP_VIEW &&
+        !in->f->facts[base->id].place) {
+        in->obstacle = base;
+        in->is_obstacle_final = true;
+    }
+    return expr;
 }
 
 /* The places that a gather or scatter reaches when its index is 0. */
@@ -59,9 +80,7 @@ static View across(View view, Shape shape, int axis) {
 static int inline_gather(Inliner *in, Value *gather, View position) {
     Place source = place_of(in->f, gather->args[0]);
     int axis = gather->attr.axis;
-    View index = position;
-    if (!follow(in, across(source.view, gather->type.shape, axis), &index))
-        return load_afresh(in, gather, position);
+    View index = follow(in, gather, across(source.view, gather->type.shape, axis), position);
     Access access = access_to(in, source.buffer, gather->type.dtype, index);
     access.dynamic = inline_value(in, gather->args[1], position);
     access.step = source.view.strides[axis];
@@ -70,13 +89,9 @@ static int inline_gather(Inliner *in, Value *gather, View position) {
 
 static int inline_operation(Inliner *in, Value *value, View position) {
     Expr expr = {.dtype = value->type.dtype, .access = no_access};
-    View moved = position;
     switch (value->op) {
     case OP_GATHER: return inline_gather(in, value, position);
-    case OP_VIEW:
-        if (!follow(in, value_view(value), &moved))
-            return load_afresh(in, value, position);
-        return inline_value(in, value->args[0], moved);
+    case OP_VIEW: return inline_view(in, value, position);
     case OP_CONSTANT:
         expr.kind = EXPR_CONSTANT;
         expr.scalar = value->attr.scalar;
@@ -84,10 +99,8 @@ static int inline_operation(Inliner *in, Value *value, View position) {
     case OP_IOTA: {
         View coordinate = {.shape = value->type.shape};
         coordinate.strides[value->attr.axis] = 1;
-        if (!follow(in, coordinate, &moved))
-            return load_afresh(in, value, position);
         expr.kind = EXPR_INDEX;
-        expr.access.index = affine_of(moved);
+        expr.access.index = affine_of(follow(in, value, coordinate, position));
         break;
     }
     case OP_CHECK:
@@ -105,14 +118,11 @@ static int inline_operation(Inliner *in, Value *value, View position) {
 
 static int inline_value(Inliner *in, Value *value, View position) {
     const Place *place = in->f->facts[value->id].place;
-    if (in->split.axis >= 0)
+    if (must_restart(in))
         return 0;
     if (!place || value->op == OP_CONSTANT)
         return inline_operation(in, value, position);
-    View index = position;
-    if (!follow(in, place->view, &index))
-        return load_afresh(in, value, position);
-    return add_load(in, place->buffer, value->type.dtype, index);
+    return add_load(in, place->buffer, value->type.dtype, follow(in, value, place->view, position));
 }
 
 /* The store of a root whose kernel runs over its operand's elements, or of any other value. */
@@ -132,8 +142,9 @@ static Store store_of(Inliner *in, Value *value, Op op, Place place, View positi
     } else {
         store.value = inline_value(in, value, position);
     }
-    follow(in, view, &position); /* cannot fail: the domain is this shape, split further */
-    store.access = access_to(in, place.buffer, value->type.dtype, position);
+    /* This cannot fail: the domain is this shape, split further. */
+    store.access =
+        access_to(in, place.buffer, value->type.dtype, follow(in, value, view, position));
     store.access.dynamic = dynamic;
     store.access.step = dynamic < 0 ? 0 : place.view.strides[value->attr.axis];
     return store;
@@ -147,9 +158,9 @@ Draft *draft_of_value(Fuser *f, Value *value, Place place, bool computes_root) {
     for (;;) {
         Draft *draft = new_draft(f, value, is_sequence ? KERNEL_SEQUENCE : KERNEL_LOOP);
         Kernel *kernel = &draft->kernel;
-        Inliner in = {f, draft, {.axis = -1}};
+        Inliner in = {f, draft, .split.axis = -1};
         VEC_PUSH(f->arena, kernel->stores, store_of(&in, value, op, place, position));
-        if (in.split.axis < 0) {
+        if (!must_restart(&in)) {
             kernel->axis_count = position.shape.rank;
             for (int i = 0; i < kernel->axis_count; i++)
                 kernel->axes[i] =
@@ -158,6 +169,10 @@ Draft *draft_of_value(Fuser *f, Value *value, Place place, bool computes_root) {
             return draft;
         }
         discard_draft(f, draft);
+        if (in.obstacle) {
+            store_obstacle(f, in.obstacle);
+            continue;
+        }
         position = view_split(position, in.split);
         inner = (inner & ALL_AXES(in.split.axis + 1)) | (inner & ~ALL_AXES(in.split.axis)) << 1;
     }
@@ -191,7 +206,7 @@ Draft *draft_of_product(Fuser *f, const Value *product, Place x, Place y, Place 
     }
     views[0].shape = views[1].shape = views[2].shape = domain;
 
-    Inliner in = {f, draft, {.axis = -1}};
+    Inliner in = {f, draft, .split.axis = -1};
     DType dtype = product->type.dtype;
     Expr sum = {EXPR_PRODUCT, dtype, .arg_count = 2, .access = no_access};
     sum.args[0] = add_load(&in, x.buffer, product->args[0]->type.dtype, views[0]);
