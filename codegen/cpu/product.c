@@ -89,7 +89,7 @@ static void pack_axes(const ProductEmitter *p, Point *point, AxisSet axes) {
 
 static void emit_packing(const ProductEmitter *p) {
     Point point = p->point;
-    point.lanes = point.full_lanes = p->t.packing_lanes;
+    point.lanes = point.full_lanes = packing_lanes(&p->t);
     AxisSet inner = ALL_AXES(p->kernel->axis_count) & ~ALL_AXES(p->t.depth_axis);
     pack_axes(p, &point, inner | AXIS(p->t.column_axis));
 }
@@ -312,7 +312,7 @@ static void emit_units(ProductEmitter *p, Ssa task) {
 
 /* Dot products, and products that only a batch axis makes wide, do better as plain reductions. */
 static bool suits_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *tiling) {
-    return choose_tiling(target, kernel, tiling) &&
+    return choose_tiles(target, kernel, tiling) &&
            tiling->cycles < 1.25 * choose_lanes(target, kernel).cycles;
 }
 
@@ -321,6 +321,7 @@ CpuKernel emit_product_kernel(Emitter *e, const Kernel *kernel, const KernelFram
     const Tiling *t = &p.t;
     if (!suits_tiles(e->target, kernel, &p.t))
         return emit_loop_kernel(e, kernel, frame);
+    choose_blocks(&p.t);
     Lanes lanes = {NO_LANE_AXIS, {t->column_axis, t->epilogue_lanes, t->epilogue_lanes}};
     p.point = point_create(e, kernel, frame->params, lanes);
     lay_out_panel(&p);

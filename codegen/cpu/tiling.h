@@ -8,10 +8,15 @@
  * `left` does, whichever the kernel calls so. A strip is the rows of one tile, a panel its columns.
  */
 typedef struct {
+    const CpuTarget *target;
+    const Kernel *kernel;
     DType dtype;
     int lanes;
-    const Access *left, *right;
+    int64_t element_bytes;
+    int64_t depth; /* the number of inner points */
 
+    /* Set by `choose_tiles`. */
+    const Access *left, *right;
     int row_axis;       /* that a tile covers, or -1 */
     int column_axis;    /* that vectors cover */
     AxisSet line_axes;  /* the other row axes */
@@ -19,25 +24,39 @@ typedef struct {
     int64_t rows, columns;
     int64_t strips_per_line, strips; /* a line's strips differ by one row at most */
     int64_t tile_rows, panel_columns, panels;
+    bool packs_right;
+    double cycles;
+
+    /* A unit of work is a block of strips by a block of panels, at one point of the batch axes. */
+    int64_t row_blocks, column_blocks, units, task_count;
+    int64_t block_strips, block_columns; /* at most */
 
     /* One call of a tile covers a chunk of `depth_axis`, and all of each later axis. */
     int depth_axis; /* `axis_count` if there is no inner axis */
     int64_t depth_chunk, depth_block, depth_blocks;
 
-    bool packs_left; /* a strip at a time, by the tile of the first panel */
-    bool packs_right;
+    bool packs_left;                 /* a strip at a time, by the tile of the first panel */
     int64_t left_ahead, right_ahead; /* whatever reads the operand prefetches this many bytes on */
-    Lanes packing_lanes;
 
     int epilogue_lanes;
     bool prefetches_epilogue;
     const Store *direct_store; /* the whole epilogue, if tiles can write its place themselves */
-
-    /* A unit of work is a block of strips by a block of panels, at one point of the batch axes. */
-    int64_t row_blocks, column_blocks, units, task_count;
-    int64_t block_strips, block_columns; /* at most */
-    double cycles;
 } Tiling;
 
-/* False when the product has no axis that a tile could lie along. */
-bool choose_tiling(const CpuTarget *target, const Kernel *kernel, Tiling *tiling);
+/* False when no tile fits the product. */
+bool choose_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *tiling);
+/* Fills in the rest. */
+void choose_blocks(Tiling *t);
+
+/* Vectors along the columns; and along an inner axis too, if only that has a unit stride. */
+Lanes packing_lanes(const Tiling *t);
+/* For all of `right` at one point of the batch axes, were it in L1. */
+double packing_cycles(const Tiling *t);
+/* How far an operand moves in each step of a tile. */
+int64_t step_bytes(const Tiling *t, const Access *operand);
+/* Whether each step takes a new cache line of it, and those do not all fit in L1. */
+bool is_scattered(const Tiling *t, const Access *operand);
+
+static inline int64_t stride_of(const Access *access, int axis) {
+    return axis < 0 ? 0 : access->index.strides[axis];
+}

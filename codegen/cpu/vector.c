@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-/* Shuffles are cheapest within groups of this many bytes, on every target. */
-enum { GROUP_BYTES = 16 };
 /* Up to this stride, loading all that lies between the elements beats loading each one. */
 enum { MAX_SPANNED_STRIDE = 3 };
 

@@ -3,6 +3,9 @@
 
 #include "codegen/cpu/emit.h"
 
+/* Shuffles are cheapest within groups of this many bytes, on every target. */
+enum { GROUP_BYTES = 16 };
+
 /*
  * `count` elements that lie `stride` apart, in the first of `width` lanes. The width is a power of
  * two. The other lanes hold any number, and touch no memory.

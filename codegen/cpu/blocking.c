@@ -1,0 +1,208 @@
+/* Fits a tiled product to the caches and the cores: its blocks, and what it copies or prefetches.
+ */
+#include "codegen/cpu/kernels.h"
+#include "codegen/cpu/lanes.h"
+#include "codegen/cpu/tile.h"
+#include "codegen/cpu/tiling.h"
+
+#include <math.h>
+
+enum {
+    MAX_BLOCK_COLUMNS = 512,
+    MAX_EPILOGUE_UNROLL = 4,
+    /* An operand that fewer tiles read is not worth a copy, and its loads set the pace. */
+    MIN_REUSE = 3,
+    /* How deep a block may be, when its inner points lie far apart in an operand. */
+    STREAMED_DEPTH = 32,
+    SCATTERED_DEPTH = 256,
+    /* However much work further units repeat, a product that is worth it gets this many. */
+    MIN_UNITS = 4,
+    LONG_UNIT_CYCLES = 3000000,
+};
+
+/* The cycles that are lost to a load from beyond L2, where no other work hides it. */
+enum { COLD_VECTOR = 2, COLD_STEP = 3, ROW_START = 10, STREAM_START = 50 };
+
+static int64_t operand_bytes(const Tiling *t, const Access *operand) {
+    return kernel_points(t->kernel, affine_axes(&operand->index)) * t->element_bytes;
+}
+
+/* Read across long rows, and hardly reused: the product goes as fast as memory gives it. */
+static bool is_streamed(const Tiling *t, const Access *operand) {
+    bool is_reused = operand == t->left ? t->panels >= MIN_REUSE : t->packs_right;
+    int64_t step = step_bytes(t, operand);
+    return !is_reused && step > 16 * CACHE_LINE_BYTES &&
+           is_beyond_caches(t->target, step * t->depth);
+}
+
+/* The inner points for which what the tiles read again and again stays in L1. */
+static int64_t deepest_block(const Tiling *t) {
+    int64_t l1_bytes = t->target->l1_bytes, left_step = step_bytes(t, t->left);
+    int64_t depth = l1_bytes / (MAX_TILE_ROWS * t->element_bytes);
+    if (is_streamed(t, t->left) || is_streamed(t, t->right))
+        depth = STREAMED_DEPTH;
+    else if (!t->packs_right && is_scattered(t, t->right))
+        depth = SCATTERED_DEPTH / 2;
+    else if (is_scattered(t, t->left))
+        depth = SCATTERED_DEPTH;
+    else if (left_step >= CACHE_LINE_BYTES && t->panels < MIN_REUSE)
+        depth = l1_bytes * 3 / 4 / (left_step + t->columns * t->element_bytes);
+    return MAX(1, MIN(depth, t->depth));
+}
+
+/* The elements of L2 that a block of `right` may take. */
+static int64_t block_room(const Tiling *t) {
+    return t->target->l2_bytes / 2 / t->element_bytes;
+}
+
+static Tiling with_blocks(Tiling t, int64_t row_blocks, int64_t column_blocks) {
+    t.row_blocks = MIN(row_blocks, t.strips);
+    t.column_blocks = MIN(column_blocks, t.panels);
+    t.block_strips = ceil_div(t.strips, t.row_blocks);
+    t.block_columns = ceil_div(t.panels, t.column_blocks) * t.panel_columns;
+    t.units = kernel_points(t.kernel, t.batch_axes) * t.row_blocks * t.column_blocks;
+    return t;
+}
+
+/* Each block of rows reads all of `right`. */
+static double row_block_cycles(const Tiling *t) {
+    double vectors = (double)(t->depth * t->columns) / t->lanes;
+    double cycles = t->packs_right ? packing_cycles(t) + COLD_VECTOR * vectors : vectors / 4;
+    return cycles + (is_streamed(t, t->left) ? STREAM_START * (double)t->depth : 0);
+}
+
+/* Each block of columns reads all of `left`, and starts each row of the results anew. */
+static double column_block_cycles(const Tiling *t) {
+    int64_t rows = t->strips * t->tile_rows;
+    double vectors = (double)(rows * t->depth) / t->lanes, cycles = vectors / 2;
+    if (is_scattered(t, t->left))
+        cycles = COLD_STEP * (double)(t->strips * t->depth);
+    else if (is_beyond_caches(t->target, rows * t->depth * t->element_bytes))
+        cycles = COLD_VECTOR * vectors;
+    cycles += (double)(ROW_START * rows * t->kernel->stores.count);
+    return cycles + (is_streamed(t, t->right) ? STREAM_START * (double)t->depth : 0);
+}
+
+/* The share of its time that a product loses to reading operands again, and to uneven units. */
+static double waste_of(const Tiling *t) {
+    double repeated = row_block_cycles(t) * (double)t->row_blocks +
+                      column_block_cycles(t) * (double)t->column_blocks;
+    double largest = (double)(t->block_strips * MIN(t->block_columns, t->columns));
+    double mean = (double)(t->strips * t->columns) / (double)(t->row_blocks * t->column_blocks);
+    return repeated * (double)kernel_points(t->kernel, t->batch_axes) / t->cycles +
+           (largest / mean - 1) / (double)t->units;
+}
+
+/* What twice the units may cost a machine that has no cores for them. */
+static double tolerated_waste(const Tiling *t) {
+    if (t->units < MIN_UNITS)
+        return INFINITY;
+    bool is_long = t->cycles > (double)t->units * LONG_UNIT_CYCLES;
+    return 0.08 / (double)t->units + (is_long ? 0.01 : 0.002);
+}
+
+static bool halve_for_cores(Tiling *t) {
+    Tiling lower = with_blocks(*t, 2 * t->row_blocks, t->column_blocks);
+    Tiling narrower = with_blocks(*t, t->row_blocks, 2 * t->column_blocks);
+    bool goes_lower = narrower.units == t->units ||
+                      (lower.units > t->units && waste_of(&lower) <= waste_of(&narrower));
+    const Tiling *next = goes_lower ? &lower : &narrower;
+    if (next->units == t->units || waste_of(next) - waste_of(t) > tolerated_waste(t))
+        return false;
+    *t = *next;
+    return true;
+}
+
+/* Blocks are halved until they fit the cache, and then for more cores while that costs little. */
+static void cut_into_units(Tiling *t) {
+    int64_t depth = deepest_block(t), worth = tasks_worth(t->cycles);
+    int64_t widest = MIN(MAX_BLOCK_COLUMNS, block_room(t) / MIN(depth, SCATTERED_DEPTH));
+    *t = with_blocks(*t, 1, 1);
+    while (t->block_columns > MAX(widest, t->panel_columns))
+        *t = with_blocks(*t, 1, 2 * t->column_blocks);
+    bool sums_wait = depth < t->depth;
+    while (sums_wait && t->block_strips > 1 &&
+           t->block_strips * t->tile_rows * t->block_columns > 2 * block_room(t))
+        *t = with_blocks(*t, 2 * t->row_blocks, t->column_blocks);
+    while (t->units < worth && halve_for_cores(t))
+        continue;
+    t->task_count = MIN(t->units, worth);
+}
+
+/* Takes inner axes whole from the last one on, and the first that does not fit in even chunks. */
+static void cut_depth(Tiling *t) {
+    const Kernel *kernel = t->kernel;
+    int64_t limit = MAX(1, MIN(deepest_block(t), block_room(t) / t->block_columns));
+    t->depth_chunk = t->depth_block = t->depth_blocks = 1;
+    t->depth_axis = kernel->axis_count;
+    for (int64_t below = 1; below < t->depth && below <= limit;) {
+        int64_t extent = kernel->axes[--t->depth_axis].extent;
+        int64_t chunk = ceil_div(extent, ceil_div(extent, limit / below));
+        int grain = t->packs_right ? lanes_along(packing_lanes(t), t->depth_axis) : 1;
+        t->depth_chunk = MIN(extent, round_up(chunk, grain));
+        t->depth_block = below * t->depth_chunk;
+        t->depth_blocks = t->depth / below / extent * ceil_div(extent, t->depth_chunk);
+        below *= extent;
+    }
+}
+
+/* A streamed operand is fetched a whole block ahead; another far one, two lines to the side. */
+static int64_t bytes_ahead(const Tiling *t, const Access *operand) {
+    if (is_streamed(t, operand))
+        return t->depth_chunk * stride_of(operand, t->depth_axis) * t->element_bytes;
+    int64_t step = step_bytes(t, operand);
+    bool is_far = step > 4 * CACHE_LINE_BYTES && step * t->depth > t->target->l2_bytes / 2;
+    return is_far ? 2 * CACHE_LINE_BYTES : 0;
+}
+
+/* Where each unit is a whole small product, it fetches the operands of the next one. */
+static int64_t bytes_to_next_unit(const Tiling *t, const Access *operand) {
+    AxisSet batch = kernel_axes_of(t->kernel, AXIS_OUTER);
+    bool is_whole = t->row_blocks * t->column_blocks * t->depth_blocks == 1;
+    if (!is_whole || operand_bytes(t, operand) < t->target->l2_bytes / 4)
+        return 0;
+    return stride_of(operand, __builtin_popcount(batch) - 1) * t->element_bytes;
+}
+
+static void plan_operands(Tiling *t) {
+    t->right_ahead = t->packs_right ? bytes_to_next_unit(t, t->right) : bytes_ahead(t, t->right);
+    /* One copy or prefetch in each step covers a strip only if its rows lie side by side. */
+    if (stride_of(t->left, t->row_axis) != 1)
+        return;
+    t->packs_left = is_scattered(t, t->left) && t->depth_block > 2 * STREAMED_DEPTH &&
+                    t->panels / t->column_blocks >= MIN_REUSE;
+    t->left_ahead = bytes_to_next_unit(t, t->left);
+    if (!t->left_ahead)
+        t->left_ahead = bytes_ahead(t, t->left);
+}
+
+static const Store *direct_store(const Tiling *t) {
+    const Kernel *kernel = t->kernel;
+    const Store *store = kernel->stores.items;
+    bool is_plain = kernel->stores.count == 1 && store->access.dynamic < 0 &&
+                    store->fold == FOLD_REPLACE &&
+                    &kernel->exprs.items[store->value] == kernel_product(kernel);
+    return is_plain && stride_of(&store->access, t->column_axis) == 1 ? store : NULL;
+}
+
+static void plan_epilogue(Tiling *t) {
+    t->direct_store = direct_store(t);
+    int64_t results = kernel_points(t->kernel, ALL_AXES(t->kernel->axis_count)) / t->depth;
+    t->prefetches_epilogue =
+        results * t->element_bytes >= t->target->l1_bytes && t->depth >= STREAMED_DEPTH;
+
+    /* Each block must begin on a whole step of the epilogue. */
+    int64_t grain = t->panels % t->column_blocks ? t->panel_columns : t->block_columns;
+    int unroll = MIN(MAX_EPILOGUE_UNROLL, unroll_limit(t->target, t->kernel, t->column_axis));
+    t->epilogue_lanes = t->lanes;
+    for (int lanes = 2 * t->lanes; lanes <= MIN(unroll * t->lanes, t->columns); lanes *= 2)
+        if (t->column_blocks == 1 || grain % lanes == 0)
+            t->epilogue_lanes = lanes;
+}
+
+void choose_blocks(Tiling *t) {
+    cut_into_units(t);
+    cut_depth(t);
+    plan_operands(t);
+    plan_epilogue(t);
+}
