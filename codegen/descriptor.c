@@ -162,6 +162,13 @@ static LLVMValueRef describe_launches(Module *m, const Schedule *schedule) {
     return record_finish(&record, "launches");
 }
 
+static bool uses_derived(const Schedule *schedule) {
+    VEC_EACH (buffer, schedule->buffers)
+        if ((*buffer)->region == REGION_DERIVED)
+            return true;
+    return false;
+}
+
 static bool writes_weights(const Schedule *schedule) {
     VEC_EACH (launch, schedule->launches) {
         for (int i = 0; i < launch->args.count; i++) {
@@ -182,6 +189,7 @@ static void fill_entry(Record *record, MlrtEntry *entry, EntryKind kind, int siz
     entry->input_count = function->inputs.count;
     entry->output_count = function->outputs.count;
     entry->launch_count = schedule->launches.count;
+    entry->uses_derived = uses_derived(schedule);
     entry->writes_weights = writes_weights(schedule);
     for (Device device = DEVICE_CPU; device < DEVICE_END; device++)
         entry->scratch_bytes[runtime_device(device)] = schedule->scratch_bytes[device];

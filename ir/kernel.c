@@ -39,6 +39,8 @@ const Expr *kernel_product(const Kernel *kernel) {
 
 double kernel_flops(const Kernel *kernel) {
     double flops = 0;
+    VEC_EACH (member, kernel->members)
+        flops += kernel_flops(*member);
     VEC_EACH (expr, kernel->exprs) {
         if (!dtype_is_float(expr->dtype) && expr->kind != EXPR_PRODUCT)
             continue;
@@ -63,6 +65,8 @@ static double access_bytes(const Kernel *kernel, const Access *access, AxisSet a
 
 double kernel_bytes(const Kernel *kernel) {
     double bytes = 0;
+    VEC_EACH (member, kernel->members)
+        bytes += kernel_bytes(*member);
     if (kernel->kind == KERNEL_SORT || kernel->kind == KERNEL_ALL_REDUCE)
         VEC_EACH (param, kernel->params)
             bytes += (double)kernel_points(kernel, ALL_AXES(kernel->axis_count)) *

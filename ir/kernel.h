@@ -10,7 +10,8 @@
 
 #include "ir/graph.h"
 
-enum { MAX_AXES = MAX_RANK };
+/* The addresses of a GPU kernel's parameters fit the 4 KiB that every driver takes. */
+enum { MAX_AXES = MAX_RANK, MOST_GPU_PARAMS = 512 };
 
 typedef enum {
     /*
@@ -30,6 +31,9 @@ typedef enum {
     KERNEL_PRODUCT,
     /* Rows (outer) of dense keys (inner) in parameter 0, to their i64 order in parameter 1. */
     KERNEL_SORT,
+    /* On a GPU: independent loops, the `members`, side by side. Its parameters are theirs in turn.
+     */
+    KERNEL_JOINED,
     /* The runtime sums the one parameter over ranks, in place, between these two. They have no
        code. */
     KERNEL_ALL_REDUCE,
@@ -105,7 +109,7 @@ typedef struct {
     int alignment; /* bytes that its address is a multiple of; on the CPU, the element's size */
 } Param;
 
-typedef struct {
+typedef struct Kernel {
     KernelKind kind;
     bool on_gpu;
     int axis_count;
@@ -115,6 +119,7 @@ typedef struct {
     VEC(Param) params;
     VEC(Expr) exprs;
     VEC(Store) stores;
+    VEC(struct Kernel *) members;
     int index;            /* in `Plan.kernels` */
     const char *name;     /* a unique C identifier that tells what it does and for which line */
     const Origin *origin; /* of its first launch */

@@ -51,8 +51,8 @@ static void print_expr(const Expr *expr, Text *out) {
 }
 
 void print_kernel(const Kernel *kernel, Text *out) {
-    static const char *const kinds[] = {"loop", "sequence",   "product",
-                                        "sort", "all_reduce", "await"};
+    static const char *const kinds[] = {"loop",   "sequence",   "product", "sort",
+                                        "joined", "all_reduce", "await"};
     static const char *const roles[] = {"", "row ", "column ", "inner "};
     text_printf(out, "kernel %s %s(", kinds[kernel->kind], kernel->name);
     for (int i = 0; i < kernel->params.count; i++)
@@ -62,6 +62,8 @@ void print_kernel(const Kernel *kernel, Text *out) {
         text_printf(out, "%s%s%c < %" PRId64, i ? ", " : " for ", roles[kernel->axes[i].role],
                     axis_letter(i), kernel->axes[i].extent);
     text_append(out, " {\n");
+    VEC_EACH (member, kernel->members)
+        text_printf(out, "  %s\n", (*member)->name);
     for (int i = 0; i < kernel->exprs.count; i++) {
         text_printf(out, "  e%d = ", i);
         print_expr(&kernel->exprs.items[i], out);

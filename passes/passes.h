@@ -16,6 +16,7 @@ void gather_buckets(Program *program, const PassOptions *options);
 void split_sums(Program *program, const PassOptions *options);
 void fuse_kernels(Program *program, const PassOptions *options);
 void gather_waves(Program *program, const PassOptions *options);
+void join_launches(Program *program, const PassOptions *options);
 void plan_memory(Program *program, const PassOptions *options);
 
 /* The simplify pass on one entry point, for the passes that leave work for it. */

@@ -9,6 +9,8 @@
 #include "passes/passes.h"
 
 enum {
+    ALIGNED_ELEMENTS = 8,
+    SHORTEST_PADDED_ROW = 64,
     MOST_MOVES_CROSSED = 4,
     LEAST_SHARE = 8, /* a view of less than this part of its base is cast by itself */
 };
@@ -20,6 +22,10 @@ bool takes_tensor_cores(const Value *product, Precision precision) {
     return x.dtype == DT_BF16 ||
            (precision != PRECISION_FP32 && x.dtype == DT_F32 && device_is_gpu(product->device) &&
             shape_count(shape_remove(x.shape, outer)) > 1);
+}
+
+int64_t bf16_pitch(int64_t length) {
+    return length < SHORTEST_PADDED_ROW ? length : round_up(length, ALIGNED_ELEMENTS);
 }
 
 static bool is_widened(const Value *x) {

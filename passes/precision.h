@@ -6,5 +6,8 @@
 /* Whether this OP_MATMUL may round its operands, or has them in bf16 already. */
 bool takes_tensor_cores(const Value *product, Precision precision);
 
+/* How far apart rows of this many bf16 should lie, so that tensor cores find each aligned. */
+int64_t bf16_pitch(int64_t length);
+
 /* `x` in bf16. The cast goes behind views, padding and joins, so that those move half the bytes. */
 Value *narrowed(Builder *b, Value *x);

@@ -1,9 +1,11 @@
 /*
  * Moves what inference computes from the weights alone into ENTRY_PREPARE, which the runtime calls
  * whenever they have changed: batch norm's scales, and matrices in the order that products read.
+ * Training takes its bf16 copies of the parameters from there too, and keeps them up to date.
  */
 #include "ir/rewrite.h"
 #include "passes/passes.h"
+#include "passes/precision.h"
 
 /* A result may be this much larger than the weights that it is made of. */
 enum { MOST_GROWTH = 2, SMALL_BYTES = 1 << 16 };
@@ -20,7 +22,8 @@ typedef struct {
 
 typedef struct {
     Function *prepare;
-    bool *changes; /* by global: inference stores to it */
+    bool *changes;   /* by global: inference stores to it */
+    Global **copies; /* by global: the bf16 copy that training reads */
     Table twins, derived;
     Text key;
     Fixed *fixed; /* by id, for the function under way */
@@ -138,12 +141,53 @@ static Value *prepare_value(Builder *b, Value *value, void *state) {
     return value;
 }
 
+/* A copy is dense, so a parameter whose rows want padding is cast at each step instead. */
+static bool is_bf16_copy(const Value *value) {
+    if (value->op != OP_CAST || value->type.dtype != DT_BF16 || value->args[0]->op != OP_LOAD)
+        return false;
+    Shape shape = value->type.shape;
+    int64_t length = shape.rank ? shape.dims[shape.rank - 1] : 1;
+    return value->args[0]->attr.global->kind == GLOBAL_PARAMETER && bf16_pitch(length) == length;
+}
+
+static Value *read_copy(Builder *b, Value *value, void *state) {
+    Preparer *p = state;
+    if (!is_bf16_copy(value))
+        return value;
+    add_twin(p, value->args[0]);
+    add_twin(p, value);
+    Value *load = load_derived(p, b, fixed_of(p, value)->twin);
+    p->copies[value->args[0]->attr.global->index] = load->attr.global;
+    return load;
+}
+
+static Value *update_copy(Builder *b, Value *value, void *state) {
+    const Preparer *p = state;
+    Global *copy = value->op == OP_STORE ? p->copies[value->attr.global->index] : NULL;
+    if (copy)
+        ir_store(b, copy, ir_cast(b, value->args[0], DT_BF16));
+    return value;
+}
+
+static void rewrite_training(Preparer *p, RewriteRule rule) {
+    static const EntryKind kinds[] = {ENTRY_TRAIN, ENTRY_ACCUMULATE, ENTRY_UPDATE};
+    for (int i = 0; i < COUNT_OF(kinds); i++) {
+        Function *function = program_function(p->prepare->program, kinds[i], 0);
+        if (!function)
+            continue;
+        p->id_limit = function->id_limit;
+        p->fixed = NEW_ARRAY(p->key.arena, Fixed, p->id_limit);
+        rewrite_function(function, rule, p);
+        remove_dead_values(function);
+    }
+}
+
 void prepare_weights(Program *program, const PassOptions *options) {
-    (void)options;
     Arena arena = {0};
     Preparer p = {
         .prepare = program_add_function(program, ENTRY_PREPARE, 0),
         .changes = NEW_ARRAY(&arena, bool, program->globals.count),
+        .copies = NEW_ARRAY(&arena, Global *, program->globals.count),
         .twins.arena = &arena,
         .derived.arena = &arena,
         .key.arena = &arena,
@@ -159,6 +203,10 @@ void prepare_weights(Program *program, const PassOptions *options) {
         p.fixed = NEW_ARRAY(&arena, Fixed, p.id_limit);
         rewrite_function(*function, prepare_value, &p);
         simplify_function(*function);
+    }
+    if (options->precision == PRECISION_BF16) {
+        rewrite_training(&p, read_copy);
+        rewrite_training(&p, update_copy);
     }
     simplify_function(p.prepare);
     if (p.derived.count == 0)

@@ -3,9 +3,10 @@
  * that share one round of the thread pool. Across devices, each device's work is gathered into as
  * few stretches as the copies allow, with the host's first.
  */
+#include "passes/waves.h"
+
 #include <stdlib.h>
 
-#include "ir/schedule.h"
 #include "passes/passes.h"
 
 /* Work is counted in bytes moved, with this many flops to a byte. */
@@ -24,11 +25,6 @@ typedef struct {
     double work;
 } Rank;
 
-/* The highest levels that have read and written a buffer. */
-typedef struct {
-    int64_t read, written;
-} Touched;
-
 static bool writes(const Launch *launch, int i) {
     return launch->kernel ? launch->kernel->params.items[i].is_written : i == 0;
 }
@@ -37,7 +33,7 @@ static bool reads(const Launch *launch, int i) {
     return launch->kernel ? launch->kernel->params.items[i].is_read : i == 1;
 }
 
-static int64_t last_dependency(const Launch *launch, const Touched *touched) {
+int64_t last_dependency(const Launch *launch, const Touched *touched) {
     int64_t last = 0;
     for (int i = 0; i < launch->args.count; i++) {
         const Buffer *buffer = launch->args.items[i].buffer;
@@ -51,7 +47,7 @@ static int64_t last_dependency(const Launch *launch, const Touched *touched) {
     return last;
 }
 
-static void touch(const Launch *launch, int64_t level, Touched *touched) {
+void touch(const Launch *launch, int64_t level, Touched *touched) {
     for (int i = 0; i < launch->args.count; i++) {
         Touched *buffer = &touched[launch->args.items[i].buffer->id];
         if (reads(launch, i))

@@ -109,6 +109,7 @@ typedef struct {
     int64_t launch_count;
     const MlrtLaunch *launches;
     int64_t scratch_bytes[MLRT_MAX_DEVICES];
+    int64_t uses_derived;   /* training does so for its bf16 copies, and keeps those up to date */
     int64_t writes_weights; /* it stores to a parameter or a buffer */
 } MlrtEntry;
 
@@ -143,12 +144,12 @@ typedef struct {
     MlrtMatrix a, b, c;
 } MlrtGemm;
 
-/* Their addresses fill the 4 KiB that every driver takes. */
 enum { MLRT_MOST_GPU_ARGUMENTS = 512 };
 
 typedef struct {
     const char *name; /* in the images; NULL for a product */
     int64_t blocks, threads;
+    int64_t takes_table; /* its one parameter is the array of the launch's arguments */
     MlrtGemm gemm;
 } MlrtGpuKernel;
 

@@ -76,7 +76,7 @@ static void prepare(MlrtEngine *engine) {
         engine->model->prepare.driver(&engine->frame);
     if (profile)
         mlrt_profile(engine, profile);
-    engine->shared->is_prepared = !engine->error->failed;
+    engine->shared->is_prepared = engine->shared->has_copies = !engine->error->failed;
 }
 
 static void send_control(MlrtEngine *engine, const MlrtCall *call) {
@@ -123,12 +123,15 @@ void mlrt_submit(MlrtEngine *engine, const MlrtEntry *entry, const void *const *
         return;
     engine->frame.inputs = inputs;
     MlrtFloatMode mode = mlrt_enter_float_mode();
-    if (is_inference(engine->model, entry) && !engine->shared->is_prepared)
+    if (is_inference(engine->model, entry) ? !engine->shared->is_prepared
+                                           : entry->uses_derived && !engine->shared->has_copies)
         prepare(engine);
     entry->driver(&engine->frame);
     mlrt_restore_float_mode(mode);
     if (entry->writes_weights)
         engine->shared->is_prepared = false;
+    if (entry == &engine->model->init)
+        engine->shared->has_copies = false;
     fetch_results(engine, call);
     if (engine->model->gpu)
         engine->model->gpu->mark(engine->frame.gpu, slot);

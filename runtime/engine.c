@@ -10,6 +10,10 @@ static bool is_shared(int region) {
     return region == MLRT_REGION_WEIGHTS || region == MLRT_REGION_DERIVED;
 }
 
+static bool prepares(const MlrtModel *model, MlrtSettings settings) {
+    return settings.infers || (settings.trains && model->train.uses_derived);
+}
+
 static int64_t scratch_bytes(const MlrtModel *model, MlrtSettings settings, int device) {
     const struct {
         const MlrtEntry *entry;
@@ -17,7 +21,7 @@ static int64_t scratch_bytes(const MlrtModel *model, MlrtSettings settings, int 
     } entries[] = {
         {&model->init, true},
         {&model->reset, true},
-        {&model->prepare, settings.infers},
+        {&model->prepare, prepares(model, settings)},
         {&model->init_optimizer, settings.trains},
         {&model->train, settings.trains && !settings.accumulates},
         {&model->accumulate, settings.accumulates},
@@ -37,7 +41,7 @@ static int64_t scratch_bytes(const MlrtModel *model, MlrtSettings settings, int 
 int64_t mlrt_region_bytes(const MlrtModel *model, MlrtSettings settings, int device, int region) {
     int64_t bytes = model->devices[device].region_bytes[region];
     switch (region) {
-    case MLRT_REGION_DERIVED: return settings.infers ? bytes : 0;
+    case MLRT_REGION_DERIVED: return prepares(model, settings) ? bytes : 0;
     case MLRT_REGION_OPTIMIZER: return settings.trains ? bytes : 0;
     case MLRT_REGION_GRADIENTS: return settings.accumulates ? bytes : 0;
     case MLRT_REGION_CONTROL: return MAX(bytes, (int64_t)sizeof(MlrtControl));
@@ -226,6 +230,6 @@ bool mlrt_write(MlrtEngine *engine, int64_t device, int64_t region, int64_t offs
     else
         engine->model->gpu->write(engine->frame.gpu, device, to, host, bytes);
     if (region == MLRT_REGION_WEIGHTS)
-        engine->shared->is_prepared = false;
+        engine->shared->is_prepared = engine->shared->has_copies = false;
     return !engine->error->failed;
 }

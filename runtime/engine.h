@@ -24,6 +24,7 @@ typedef struct {
     atomic_int users;
     pthread_rwlock_t lock; /* the library holds it, to read or to change all this */
     bool is_prepared;      /* the derived region follows from the weights as they are */
+    bool has_copies;       /* the part of it that training uses does */
     bool *lacks_value;     /* for each global: it needs a file, and none has given it a value */
     int64_t lacking_count;
     MlrtArena arena;

@@ -81,7 +81,7 @@ def test_packs_become_16_byte_accesses():
 
 def test_huge_tensors_get_wide_indices():
     source = dump(DIGITS, "cuda", *settings({"batch": 2**24, "hidden": 512}))
-    assert "const i64 row = (i64(blockIdx.x)" in source
+    assert "const i64 row = (i64(block" in source
 
 
 def test_missing_nvrtc(monkeypatch, tmp_path):

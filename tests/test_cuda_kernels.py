@@ -66,7 +66,7 @@ FAMILIES = {
             "(dense * 1e20 * dense[0]).softmax(1)",
             "long.sum()",
         ],
-        ["A thread for each row", "join_lanes<16, 1,", "join_lanes<512, 1,", "kept in registers"],
+        ["A thread for each row", "join_lanes<16, 1>", "join_lanes<256, 1>", "kept in registers"],
     ),
     "columns": (
         [

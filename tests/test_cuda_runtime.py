@@ -91,6 +91,19 @@ def test_precision_reaches_cublas(precision, digits, tmp_path):
     assert counted[f"products_{precision}"] == counted["products"] > 0
 
 
+def test_the_update_keeps_the_bf16_copies_fresh(digits, tmp_path):
+    """A resumed run casts them from the weights, so it must equal one that has carried them."""
+    case = Case(digits.doc, tmp_path, flags=["--precision", "bf16"])
+    unbroken, resumed, checkpoint = (tmp_path / name for name in ("unbroken", "resumed", "c"))
+    for flags in ([], ["--accumulate", 2]):
+        train = [case.binary, "train", "--data", case.data_file, *flags]
+        run(*train, "--steps", 5, "--save", unbroken)
+        run(*train, "--steps", 3, "--checkpoint", checkpoint)
+        run(*train, "--steps", 5, "--resume", checkpoint, "--save", resumed)
+        assert unbroken.read_bytes() == resumed.read_bytes()
+        checkpoint.unlink()
+
+
 def test_profile_times_each_kernel(digits):
     report = run(digits.binary, "bench", "--steps", 2, "--profile").stdout
     assert "matmul" in report and "F.cross_entropy(logits, label)" in report

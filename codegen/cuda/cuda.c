@@ -5,6 +5,7 @@
 #include <inttypes.h>
 
 #include "codegen/cuda/gemm.h"
+#include "codegen/cuda/joined.h"
 #include "codegen/cuda/loop.h"
 #include "codegen/cuda/nvrtc.h"
 #include "codegen/cuda/product.h"
@@ -12,8 +13,15 @@
 
 enum { LONGEST_QUOTE = 160 };
 
+typedef struct {
+    Source source;
+    Precision precision;
+    int64_t *member_blocks; /* by kernel: 0 until a joined kernel has needed it */
+} ProgramWriter;
+
 /* Quotes the model's line, without what could end the comment early or carry it on. */
 static void write_origin(Source *s, const Kernel *kernel) {
+    text_append(&s->text, "\n");
     int line = kernel->origin ? kernel->origin->span.line : 0;
     if (line == 0)
         return;
@@ -36,45 +44,82 @@ static void write_domain(Source *s, const Kernel *kernel) {
         source_put(s, "// Each element of %s.", rows);
 }
 
-static Grid write_function(Source *s, const Kernel *kernel) {
+static void write_members(ProgramWriter *w, const Kernel *kernel) {
+    VEC_EACH (item, kernel->members) {
+        const Kernel *member = *item;
+        if (w->member_blocks[member->index])
+            continue;
+        write_origin(&w->source, member);
+        write_domain(&w->source, member);
+        w->member_blocks[member->index] = write_loop_kernel(&w->source, member, true).blocks;
+    }
+}
+
+static Grid write_function(ProgramWriter *w, const Kernel *kernel) {
+    Source *s = &w->source;
+    if (kernel->kind == KERNEL_JOINED)
+        return write_joined_kernel(s, kernel, w->member_blocks);
     if (kernel->kind == KERNEL_PRODUCT)
         return write_product_kernel(s, kernel);
     write_domain(s, kernel);
     return kernel->kind == KERNEL_SORT ? write_sort_kernel(s, kernel)
-                                       : write_loop_kernel(s, kernel);
+                                       : write_loop_kernel(s, kernel, false);
 }
 
-static MlrtGpuKernel write_kernel(Source *s, const Kernel *kernel, Precision precision) {
-    text_append(&s->text, "\n");
+static MlrtGpuKernel write_kernel(ProgramWriter *w, const Kernel *kernel) {
+    Source *s = &w->source;
+    write_members(w, kernel);
     write_origin(s, kernel);
     MlrtGemm gemm;
-    if (kernel->kind == KERNEL_PRODUCT && gemm_for_kernel(s->ctx, kernel, precision, &gemm)) {
+    if (kernel->kind == KERNEL_PRODUCT && gemm_for_kernel(s->ctx, kernel, w->precision, &gemm)) {
         print_gemm(kernel, &gemm, &s->text);
         return (MlrtGpuKernel){.gemm = gemm};
     }
-    if (kernel->params.count > MLRT_MOST_GPU_ARGUMENTS)
+    if (kernel->params.count > MOST_GPU_PARAMS)
         internal_error(s->ctx, "%s has %d parameters", kernel->name, kernel->params.count);
-    Grid grid = write_function(s, kernel);
+    Grid grid = write_function(w, kernel);
     if (grid.blocks > INT32_MAX)
         fail_at(s->ctx, CODE_LIMIT, kernel->origin->span,
                 "this needs %" PRId64 " blocks of threads, and the limit on a GPU is %d",
                 grid.blocks, INT32_MAX);
-    return (MlrtGpuKernel){.name = kernel->name, .blocks = grid.blocks, .threads = grid.threads};
+    return (MlrtGpuKernel){.name = kernel->name,
+                           .blocks = grid.blocks,
+                           .threads = grid.threads,
+                           .takes_table = kernel->kind == KERNEL_JOINED};
+}
+
+/* By kernel. One that only joined kernels run needs no entry of its own. */
+static bool *find_launched(const Program *program) {
+    bool *is_launched = NEW_ARRAY(program->ctx->arena, bool, program->plan->kernels.count);
+    VEC_EACH (kernel, program->plan->kernels) {
+        is_launched[(*kernel)->index] = true;
+        VEC_EACH (member, (*kernel)->members)
+            is_launched[(*member)->index] = false;
+    }
+    VEC_EACH (function, program->functions)
+        VEC_EACH (launch, (*function)->schedule->launches)
+            if (launch->kernel)
+                is_launched[launch->kernel->index] = true;
+    return is_launched;
 }
 
 /* Gives the launch of each kernel, by its index. */
 static MlrtGpuKernel *write_program(const Program *program, const CudaOptions *options, Text *out) {
     Context *ctx = program->ctx;
     ctx->stage = "cuda";
-    Source s = {.ctx = ctx, .text = {.arena = ctx->arena}};
-    MlrtGpuKernel *launches = NEW_ARRAY(ctx->arena, MlrtGpuKernel, program->plan->kernels.count);
+    int count = program->plan->kernels.count;
+    ProgramWriter w = {.source = {.ctx = ctx, .text = {.arena = ctx->arena}},
+                       .precision = options->precision,
+                       .member_blocks = NEW_ARRAY(ctx->arena, int64_t, count)};
+    MlrtGpuKernel *launches = NEW_ARRAY(ctx->arena, MlrtGpuKernel, count);
+    const bool *is_launched = find_launched(program);
     VEC_EACH (kernel, program->plan->kernels)
-        if ((*kernel)->on_gpu && !kernel_is_collective(*kernel))
-            launches[(*kernel)->index] = write_kernel(&s, *kernel, options->precision);
+        if (is_launched[(*kernel)->index] && (*kernel)->on_gpu && !kernel_is_collective(*kernel))
+            launches[(*kernel)->index] = write_kernel(&w, *kernel);
 
     text_printf(out, "// The GPU kernels of %s. Compile them with --fmad=false.\n", program->name);
-    print_prelude(&s, out);
-    text_append(out, text_string(&s.text));
+    print_prelude(&w.source, out);
+    text_append(out, text_string(&w.source.text));
     return launches;
 }
 

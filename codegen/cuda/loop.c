@@ -47,7 +47,9 @@ static void write_summary(const KernelWriter *w) {
 static void write_thread_place(KernelWriter *w) {
     Source *s = w->source;
     const Mapping *m = &w->mapping;
-    const char *type = index_type(w), *block = m->is_narrow ? "blockIdx.x" : "i64(blockIdx.x)";
+    const char *type = index_type(w), *block = m->is_member ? "block" : "blockIdx.x";
+    if (!m->is_narrow)
+        block = source_format(s, "i64(%s)", block);
     const char *thread = source_format(s, "%s * %d + threadIdx.x", block, m->grid.threads);
     int rows = rows_in_block(m), row_width = m->inner ? 1 : m->width;
     bool has_excess = m->grid.blocks * m->grid.threads > m->rows / row_width * m->lanes;
@@ -159,8 +161,8 @@ static void write_joins(const KernelWriter *w, int pass) {
         if (!is_folded_in(expr, pass))
             continue;
         const char *total = expr_variable(w, id);
-        source_put(s, "%s = join_lanes<%d, %d, %d>(%s, %s);", total, m->lanes,
-                   m->team == TEAM_SPACED ? rows_in_block(m) : 1, m->grid.threads, total,
+        source_put(s, "%s = join_lanes<%d, %d>(%s, %s);", total, m->lanes,
+                   m->team == TEAM_SPACED ? rows_in_block(m) : 1, total,
                    scalar_fold_function(s, expr->fold, expr->dtype));
     }
 }
@@ -200,11 +202,14 @@ static void write_row_results(const KernelWriter *w) {
     write_point(&alone, row_values(w, kernel->pass_count), kernel->pass_count);
 }
 
-Grid write_loop_kernel(Source *s, const Kernel *kernel) {
-    KernelWriter w = {.source = s, .kernel = kernel, .mapping = map_kernel(kernel)};
+Grid write_loop_kernel(Source *s, const Kernel *kernel, bool is_member) {
+    KernelWriter w = {.source = s, .kernel = kernel, .mapping = map_kernel(kernel, is_member)};
     w.plan = plan_passes(s->ctx->arena, kernel, &w.mapping);
     write_summary(&w);
-    source_open_kernel(s, kernel, w.mapping.grid.threads);
+    if (is_member)
+        source_open_member(s, kernel);
+    else
+        source_open_kernel(s, kernel, w.mapping.grid.threads);
     write_thread_place(&w);
     write_positions(&w, w.mapping.outer);
     for (int pass = 0; pass < kernel->pass_count; pass++)

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 enum {
-    BLOCK_THREADS = 256,
     MOST_LANES = 512,         /* a block of these leaves each thread 128 registers */
     BUSY_THREADS = 128 << 10, /* about what keeps a large GPU's memory busy */
     MOST_PACKED = 8,
@@ -121,7 +120,7 @@ static void map_dense_rows(const Kernel *kernel, Mapping *m) {
     if (m->rows * lanes < BUSY_THREADS / 4)
         lanes = MAX(lanes, packs / 2);
     m->team = TEAM_ADJACENT;
-    m->lanes = (int)power_of_two_above(MIN(lanes, MOST_LANES));
+    m->lanes = (int)power_of_two_above(MIN(lanes, m->is_member ? BLOCK_THREADS : MOST_LANES));
 }
 
 static int spaced_rows_in_block(const Mapping *m) {
@@ -137,6 +136,8 @@ static void map_dense_columns(Mapping *m) {
     int rows = spaced_rows_in_block(m);
     m->team = TEAM_SPACED;
     m->lanes = (int)power_of_two_above(MIN(MAX(lanes, WARP_THREADS / rows), MOST_LANES / rows));
+    if (m->is_member)
+        m->lanes = BLOCK_THREADS / rows;
 }
 
 static int count_exprs(const Kernel *kernel, ExprKind kind) {
@@ -184,7 +185,9 @@ static void map_sequence(const Kernel *kernel, Mapping *m) {
 static Grid choose_grid(const Mapping *m) {
     int64_t threads = (m->inner ? m->rows : m->rows / m->width) * m->lanes;
     int block = (int)MIN(round_up(threads, WARP_THREADS), BLOCK_THREADS);
-    if (m->team == TEAM_SPACED)
+    if (m->is_member)
+        block = BLOCK_THREADS;
+    else if (m->team == TEAM_SPACED)
         block = spaced_rows_in_block(m) * m->lanes;
     else if (m->team == TEAM_ADJACENT && m->lanes > WARP_THREADS)
         block = m->lanes;
@@ -209,8 +212,11 @@ bool indices_fit_int(const Kernel *kernel) {
     return is_narrow;
 }
 
-Mapping map_kernel(const Kernel *kernel) {
-    Mapping m = {.inner = kernel_axes_of(kernel, AXIS_INNER), .lanes = 1, .width = 1};
+Mapping map_kernel(const Kernel *kernel, bool is_member) {
+    Mapping m = {.is_member = is_member,
+                 .inner = kernel_axes_of(kernel, AXIS_INNER),
+                 .lanes = 1,
+                 .width = 1};
     m.outer = ALL_AXES(kernel->axis_count) & ~m.inner;
     m.rows = kernel_points(kernel, m.outer);
     m.columns = kernel_points(kernel, m.inner);

@@ -6,6 +6,8 @@
 
 #include "codegen/cuda/source.h"
 
+enum { BLOCK_THREADS = 256 };
+
 typedef enum {
     TEAM_ALONE,    /* one thread takes a row, in order */
     TEAM_ADJACENT, /* neighbouring threads share a row: for rows that are dense in memory */
@@ -16,6 +18,7 @@ typedef enum {
 } Team;
 
 typedef struct {
+    bool is_member; /* of a joined kernel, whose blocks have BLOCK_THREADS */
     AxisSet outer, inner;
     int64_t rows, columns;
     Team team;
@@ -29,7 +32,7 @@ typedef struct {
     bool is_narrow; /* every index fits an int */
 } Mapping;
 
-Mapping map_kernel(const Kernel *kernel);
+Mapping map_kernel(const Kernel *kernel, bool is_member);
 
 enum { PACK_BYTES = 16 }; /* the widest access, and the most that a parameter is aligned to */
 

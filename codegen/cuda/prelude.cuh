@@ -29,6 +29,17 @@ template <typename T, int N> struct alignas(N * sizeof(T)) Pack {
     T at[N];
 };
 
+//@ Arguments
+// The addresses that the members of a joined kernel work on.
+template <int N> struct Arguments {
+    void *at[N];
+
+    template <typename T> HELPER T *get(int i) const {
+        __builtin_assume(__isGlobal(at[i]));
+        return (T *)at[i];
+    }
+};
+
 //@ maximum
 template <typename T> HELPER T maximum(T a, T b) {
     return a > b || a != a ? a : b;
@@ -107,15 +118,17 @@ HELPER i64 checked(i64 index, i64 low, i64 high, i64 *fault) {
 }
 
 //@ join_lanes
+// One for all the folds of a kernel, with room for a number from each of its threads.
+__shared__ u64 partial_totals[512];
+
 // Folds x over LANES threads that are SPACING apart, in a fixed order. All get the result.
-template <int LANES, int SPACING, int THREADS, typename T, typename Fold>
-HELPER T join_lanes(T x, Fold fold) {
+template <int LANES, int SPACING, typename T, typename Fold> HELPER T join_lanes(T x, Fold fold) {
     constexpr int SPAN = LANES * SPACING, WARPS = SPAN / 32;
 #pragma unroll
     for (int distance = SPACING; distance < SPAN && distance < 32; distance *= 2)
         x = fold(x, T(__shfl_xor_sync(~0u, x, distance)));
     if constexpr (WARPS > 1) {
-        __shared__ T partial[THREADS / 32][SPACING];
+        T(*partial)[SPACING] = (T(*)[SPACING])partial_totals;
         const int first = threadIdx.x / SPAN * WARPS, slot = threadIdx.x % SPACING;
         if (threadIdx.x % 32 < SPACING)
             partial[threadIdx.x / 32][slot] = x;

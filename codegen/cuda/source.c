@@ -42,8 +42,7 @@ const char *source_param(Source *s, const Kernel *kernel, int param) {
     return source_format(s, "%s%d", !p->is_written ? "in" : p->is_read ? "inout" : "out", param);
 }
 
-void source_open_kernel(Source *s, const Kernel *kernel, int threads) {
-    source_put(s, "extern \"C\" __global__ __launch_bounds__(%d) void %s(", threads, kernel->name);
+static void open_body(Source *s, const Kernel *kernel) {
     for (int i = 0; i < kernel->params.count; i++) {
         const Param *param = &kernel->params.items[i];
         source_put(s, "%*s%s%s *__restrict__ %s%s", INDENT, "", param->is_written ? "" : "const ",
@@ -51,6 +50,20 @@ void source_open_kernel(Source *s, const Kernel *kernel, int threads) {
                    i + 1 < kernel->params.count ? "," : ")");
     }
     source_put(s, "{");
+}
+
+void source_open_kernel(Source *s, const Kernel *kernel, int threads) {
+    source_put(s, "extern \"C\" __global__ __launch_bounds__(%d) void %s(", threads, kernel->name);
+    open_body(s, kernel);
+}
+
+const char *source_member_name(Source *s, const Kernel *kernel) {
+    return source_format(s, "%s_block", kernel->name);
+}
+
+void source_open_member(Source *s, const Kernel *kernel) {
+    source_put(s, "HELPER void %s(unsigned block,", source_member_name(s, kernel));
+    open_body(s, kernel);
 }
 
 const char *source_extents(Source *s, const Kernel *kernel, AxisRole role) {

@@ -23,6 +23,9 @@ void source_put(Source *s, const char *format, ...) PRINTF_LIKE(2, 3);
 void source_close(Source *s);
 /* Opens the kernel's function. */
 void source_open_kernel(Source *s, const Kernel *kernel, int threads);
+/* Likewise the function through which a joined kernel runs it. */
+void source_open_member(Source *s, const Kernel *kernel);
+const char *source_member_name(Source *s, const Kernel *kernel);
 const char *source_param(Source *s, const Kernel *kernel, int param);
 const char *source_type(DType dtype);
 /* The extents of the axes with this role, as "[8, 5]". */

@@ -14,7 +14,15 @@ static Place new_place(Fuser *f, const Value *value, View view) {
 }
 
 static Place natural_place(Fuser *f, const Value *value) {
-    return new_place(f, value, layout_view(f->layouts[value->id], value->type.shape));
+    Layout layout = f->layouts[value->id];
+    Type room = value->type;
+    if (room.dtype == DT_BF16 && room.shape.rank > 1) {
+        int64_t *length = &room.shape.dims[layout.order[room.shape.rank - 1]];
+        *length = bf16_pitch(*length);
+    }
+    View view = layout_view(layout, room.shape);
+    view.shape = value->type.shape;
+    return (Place){scratch_buffer(f, value->device, type_bytes(room)), view};
 }
 
 static void write_value(Fuser *f, Value *value, Place place) {

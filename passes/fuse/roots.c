@@ -7,9 +7,10 @@
 #include "passes/fuse/fuser.h"
 
 enum {
-    MOST_INLINED = 40,       /* operations in one tree */
-    MOST_REPEATED_COST = 7,  /* of a value that several kernels compute */
-    MOST_BROADCAST_COST = 3, /* of one that is computed again for each element that it meets */
+    MOST_INLINED = 40,         /* operations in one tree */
+    MOST_REPEATED_COST = 7,    /* of a value that several kernels compute */
+    MOST_REPEATED_ON_GPU = 36, /* where arithmetic is nearly free beside memory */
+    MOST_BROADCAST_COST = 3,   /* of one that is computed again for each element that it meets */
 };
 
 /* The work of computing a value from the roots before it. */
@@ -82,9 +83,14 @@ static void add_read(Recipe *recipe, const Value *root, int64_t bytes) {
     recipe->reads_more |= smaller && 2 * type_bytes(smaller->type) >= bytes;
 }
 
+static int most_repeated_cost(const Value *value) {
+    return device_is_gpu(value->device) ? MOST_REPEATED_ON_GPU : MOST_REPEATED_COST;
+}
+
 static Recipe recipe_of(const Value *value, const Recipe *recipes) {
     Recipe recipe = {.size = 1, .cost = op_info(value->op)->cost};
-    recipe.cost += value->op == OP_GATHER || value->op == OP_CHECK ? MOST_REPEATED_COST + 1 : 0;
+    recipe.cost +=
+        value->op == OP_GATHER || value->op == OP_CHECK ? most_repeated_cost(value) + 1 : 0;
     for (int i = 0; i < value->arg_count; i++) {
         if (i > 0 && value->args[i] == value->args[i - 1]) {
             recipe.size += recipes[value->args[i]->id].size;
@@ -106,7 +112,7 @@ static bool is_worth_storing(const Value *value, Recipe recipe, Demand demand) {
         return false;
     if (demand.is_broadcast)
         return recipe.largest || recipe.cost > MOST_BROADCAST_COST;
-    return recipe.cost > MOST_REPEATED_COST || recipe.reads_more;
+    return recipe.cost > most_repeated_cost(value) || recipe.reads_more;
 }
 
 /* A slice that is wanted after its base is overwritten is saved, so that the write needs no copy.

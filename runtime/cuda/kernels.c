@@ -68,7 +68,7 @@ void mlrt_close_kernels(MlrtGpu *gpu) {
 static void queue_kernel(MlrtGpu *gpu, int64_t index, void *const *args, int64_t arg_count) {
     const MlrtGpuKernel *kernel = &gpu->model->gpu_kernels[index];
     void *places[MLRT_MOST_GPU_ARGUMENTS];
-    for (int64_t i = 0; i < arg_count; i++)
+    for (int64_t i = 0; i < (kernel->takes_table ? 1 : arg_count); i++)
         places[i] = (void *)&args[i];
     MLRT_CUDA(gpu, cuLaunchKernel, gpu->current->functions[index], (unsigned)kernel->blocks, 1, 1,
               (unsigned)kernel->threads, 1, 1, 0, gpu->current->stream, places, NULL);
