@@ -117,9 +117,11 @@ static void define_operation(Tracer *t, Strings names, Definition prototype) {
                 continue;
             if (!(definition->forms & INPLACE_ONLY))
                 define_form(t, i, *name, definition, false);
-            if (definition->forms & (INPLACE | INPLACE_ONLY) &&
-                form & (TORCH | FUNCTIONAL | METHOD | INIT))
-                define_form(t, i, arena_printf(t->arena, "%s_", *name), definition, true);
+            if (!(definition->forms & (INPLACE | INPLACE_ONLY)))
+                continue;
+            const char *in_place = arena_printf(t->arena, "%s_", *name);
+            if (form == METHOD || is_real_name(form_table[i].space, in_place))
+                define_form(t, i, in_place, definition, true);
         }
     }
 }
