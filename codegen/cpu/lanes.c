@@ -8,13 +8,17 @@
 #define INSTRUCTIONS_PER_CYCLE 2.5
 enum {
     FOLD_LATENCY = 10,
-    LONG_CHAIN = 8,
+    LONG_CHAIN = 8, /* the least cost of an operation that waits on itself */
     LOOP_STEP = 2,
     LOOP_ENTRY = 6,
+    LINE_FROM_L2 = 3,
+    LINE_FROM_L3 = 6,
     CACHE_JUMP = 8,   /* going to a line that no prefetcher expects */
     CODE_WEIGHT = 12, /* each instruction is also compiled, and fetched from a cold cache */
-
 };
+
+/* Rows this far apart compete for prefetchers, and often for cache sets. */
+enum { PAGE_BYTES = 4096 };
 
 typedef struct {
     const CpuTarget *target;
@@ -60,23 +64,40 @@ static void count(Tally *t, AxisSet axes, double instructions) {
     t->code += instructions;
 }
 
-static bool jumps(const Tally *t, const Access *access, DType dtype, Block block) {
-    int64_t stride = llabs(access->index.strides[t->kernel->axis_count - 1]);
-    return (stride - block.minor.count) * dtype_bytes(dtype) >= CACHE_LINE_BYTES;
-}
-
-static double access_cost(const Tally *t, const Access *access, AxisSet axes, bool is_store) {
+static double access_cost(const Tally *t, const Access *access, Block block, bool is_store) {
     DType dtype = t->kernel->params.items[access->param].dtype;
-    Block block = lanes_block(t->lanes, axes, &access->index);
     if (access->dynamic >= 0) {
         Block index = lanes_block(t->lanes, t->kernel->exprs.items[access->dynamic].axes, NULL);
         if (index.minor.width > 1)
             return 4.0 * block.major.count * block.minor.count;
         if (index.major.width > 1)
-            block.major.stride = INT32_MAX;
+            block.major.stride = INT32_MAX; /* its rows are anywhere */
     }
-    return (is_store ? store_cost : load_cost)(t->target, dtype, block) +
-           (jumps(t, access, dtype, block) ? CACHE_JUMP : 0);
+    return (is_store ? store_cost : load_cost)(t->target, dtype, block);
+}
+
+/* The wait for the cache lines of one step. */
+static double traffic_cost(const Tally *t, const Access *access, Block block) {
+    int size = dtype_bytes(t->kernel->params.items[access->param].dtype);
+    int64_t bytes = kernel_points(t->kernel, access_axes(t->kernel, access)) * size;
+    if (bytes <= t->target->l1_bytes)
+        return 0;
+    double lines = (double)(block.major.count * block.minor.count * size) / CACHE_LINE_BYTES;
+    double cost = lines * (bytes > t->target->l2_bytes ? LINE_FROM_L3 : LINE_FROM_L2);
+    int64_t row_gap = (llabs(block.major.stride) - block.minor.count) * size;
+    int64_t step_gap =
+        (llabs(access->index.strides[t->kernel->axis_count - 1]) - block.minor.count) * size;
+    int streams = row_gap >= CACHE_LINE_BYTES ? block.major.count : 1;
+    if (step_gap >= CACHE_LINE_BYTES)
+        cost += CACHE_JUMP * streams;
+    return cost + (row_gap >= PAGE_BYTES ? streams : 0);
+}
+
+static void count_access(Tally *t, const Access *access, int times, bool is_store) {
+    AxisSet axes = access_axes(t->kernel, access);
+    Block block = lanes_block(t->lanes, axes, &access->index);
+    count(t, axes, times * access_cost(t, access, block, is_store));
+    count_time(t, axes, traffic_cost(t, access, block));
 }
 
 static void count_fold(Tally *t, const Expr *expr) {
@@ -105,7 +126,7 @@ static void count_expr(Tally *t, const Expr *expr) {
         count_fold(t, expr);
     } else if (expr->kind == EXPR_LOAD) {
         int passes = expr->axes & t->inner ? MAX(1, t->kernel->pass_count) : 1;
-        count(t, expr->axes, passes * access_cost(t, &expr->access, expr->axes, false));
+        count_access(t, &expr->access, passes, false);
     } else {
         count(t, expr->axes, expr_cost(t->target, expr, t->lanes));
         count_stalls(t, expr);
@@ -139,10 +160,8 @@ static void consider(Candidate *best, const CpuTarget *target, const Kernel *ker
     int copies = count_steps(&t);
     VEC_EACH (expr, kernel->exprs)
         count_expr(&t, expr);
-    VEC_EACH (store, kernel->stores) {
-        AxisSet axes = access_axes(kernel, &store->access);
-        count(&t, axes, access_cost(&t, &store->access, axes, true));
-    }
+    VEC_EACH (store, kernel->stores)
+        count_access(&t, &store->access, 1, true);
     double latency = t.inner ? FOLD_LATENCY * MAX(1, kernel->pass_count) : 0;
     double executed = t.executed + MAX(t.innermost, latency) * t.runs[kernel->axis_count];
     /* Lanes along outer axes leave fewer steps to share among threads. */
@@ -174,7 +193,8 @@ int unroll_limit(const CpuTarget *target, const Kernel *kernel, int axis) {
     double body = 1;
     int folds = 1;
     VEC_EACH (expr, kernel->exprs) {
-        body += expr->axes & AXIS(axis) ? expr_cost(target, expr, scalar) : 0;
+        double share = expr->axes & AXIS(axis) ? 1 : expr->axes ? 0.5 : 0;
+        body += share * expr_cost(target, expr, scalar);
         folds += expr_is_fold(expr) && expr->passes <= 1;
     }
     int limit = body <= 12 ? 8 : body <= 48 ? 4 : body <= 160 ? 2 : 1;

@@ -5,7 +5,7 @@
 
 typedef struct {
     Lanes lanes;
-    double cycles; /* a rough guess for the whole kernel, with its data in the caches */
+    double cycles; /* a rough guess for the whole kernel */
 } LaneChoice;
 
 LaneChoice choose_lanes(const CpuTarget *target, const Kernel *kernel);

@@ -27,7 +27,6 @@ typedef struct {
     /* Of the block of the inner axes. */
     Range depth;
     Ssa resumes, is_last;
-
 } ProductEmitter;
 
 static Ssa operand_address(const ProductEmitter *p, const Point *point, const Access *access) {
@@ -119,11 +118,11 @@ static Tile describe_tile(const ProductEmitter *p, int64_t rows, int64_t columns
     for (int i = 0; i < tile.loop_count; i++) {
         int axis = t->depth_axis + i;
         int64_t extent = p->kernel->axes[axis].extent;
+        if (i == 0)
+            extent = extent % t->depth_chunk ? 0 : t->depth_chunk;
         int64_t copy_stride = p->packed_layout.strides[axis] / t->panel_columns * rows;
         tile.loops[i] = (TileLoop){
-            .extent = i > 0                     ? extent
-                      : extent % t->depth_chunk ? 0
-                                                : t->depth_chunk,
+            .extent = extent,
             .left_stride = reads_copy ? copy_stride : t->left->index.strides[axis],
             .right_stride = right->strides[axis],
         };
@@ -313,7 +312,7 @@ static void emit_units(ProductEmitter *p, Ssa task) {
 /* Dot products, and products that only a batch axis makes wide, do better as plain reductions. */
 static bool suits_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *tiling) {
     return choose_tiles(target, kernel, tiling) &&
-           tiling->cycles < 1.25 * choose_lanes(target, kernel).cycles;
+           tiling->cycles < choose_lanes(target, kernel).cycles;
 }
 
 CpuKernel emit_product_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {

@@ -3,6 +3,8 @@
  *
  *     check_kernels CPU operations
  *     check_kernels CPU random SEED COUNT
+ *
+ * Odd seeds plan for tiny caches, so that small kernels are blocked, packed and streamed too.
  */
 #include "tests/kernels/bench.h"
 
@@ -28,6 +30,10 @@ static void run_check(void *argument) {
         return;
     }
     bench->random_state = strtoull(check->argv[3], NULL, 10);
+    if (bench->random_state % 2) {
+        bench->target.l1_bytes = 1 << 10;
+        bench->target.l2_bytes = 4 << 10;
+    }
     check->failures = check_random_kernels(bench, (int)strtol(check->argv[4], NULL, 10));
 }
 
