@@ -1,6 +1,6 @@
 """The rows a second that two ranks of one thread each train, over those of one rank.
 
-python ranks.py [WORKLOAD...]
+python scaling.py [WORKLOAD...]
 
 It needs Open MPI and two idle cores. Each figure is the best of three rounds of `bench`.
 """
