@@ -195,7 +195,10 @@ static bool read_option(Request *request, Option option, const char *value) {
     case OPTION_PASSES: return read_passes(request, value);
     case OPTION_DEVICE: return read_device(request, value);
     case OPTION_SET: return read_setting(request, value);
-    case OPTION_PRECISION: request->passes.precision = request->cuda.precision = choice; break;
+    case OPTION_PRECISION:
+        request->passes.precision = request->cuda.precision = choice;
+        request->frontend.uses_tensor_cores = choice != PRECISION_FP32;
+        break;
     case OPTION_TRANSFERS: request->passes.insert_transfers = choice; break;
     case OPTION_CPU: request->cpu = value; break;
     case OPTION_ARCH: return read_architectures(request, value);

@@ -4,9 +4,10 @@ file(GLOB sources CONFIGURE_DEPENDS *.c cpu/*.c cuda/*.c)
 add_library(mlower_codegen STATIC ${sources})
 target_link_libraries(mlower_codegen PUBLIC mlower_ir mlower_runtime mlower_llvm Threads::Threads ${CMAKE_DL_LIBS})
 
-set(prelude ${CMAKE_CURRENT_SOURCE_DIR}/cuda/prelude.cuh)
+set(folder ${CMAKE_CURRENT_SOURCE_DIR}/cuda)
 set_source_files_properties(cuda/prelude.c PROPERTIES
-  OBJECT_DEPENDS ${prelude} COMPILE_DEFINITIONS MLOWER_CUDA_PRELUDE="${prelude}")
+  OBJECT_DEPENDS "${folder}/prelude.cuh;${folder}/attention.cuh"
+  COMPILE_DEFINITIONS MLOWER_CUDA_FOLDER="${folder}")
 
 # link.c holds the runtime's archive. OBJECT_DEPENDS takes no generator expression, hence the copy.
 set(archive ${CMAKE_CURRENT_BINARY_DIR}/runtime.a)

@@ -246,6 +246,7 @@ Program *read_description(Context *ctx, const void *bytes, size_t length,
     t->library = (Library *)(options->library ? options->library : load_library(ctx));
     if (options->step_limit)
         t->step_limit = options->step_limit;
+    t->uses_tensor_cores = options->uses_tensor_cores;
     Description description = read_top(t, json, options);
     Model declared = {.description = &description};
     trace_size(t, &declared, &declared);

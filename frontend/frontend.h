@@ -6,8 +6,9 @@
 typedef struct Library Library;
 
 typedef struct {
-    const char *device; /* replaces the home device, unless NULL */
-    Strings settings;   /* "name=value", each replacing a const */
+    const char *device;     /* replaces the home device, unless NULL */
+    Strings settings;       /* "name=value", each replacing a const */
+    bool uses_tensor_cores; /* the precision allows them, so attention may stay in one piece */
     /* For reading many descriptions quickly. Zeroed, they are a new library and the usual limit. */
     const Library *library;
     int64_t step_limit;

@@ -318,3 +318,7 @@ void ir_bind(Builder *b, const char *name, Value *value, Span span) {
     VEC_PUSH(builder_context(b)->arena, b->function->bindings,
              (Binding){.name = name, .value = value, .span = span});
 }
+
+Value *ir_second_result(Builder *b, Value *x) {
+    return ir_value(b, OP_SECOND_RESULT, second_result_type(x), (Attributes){0}, 1, &x);
+}

@@ -74,6 +74,7 @@ Value *ir_scan(Builder *b, Value *x, int axis, Fold fold);
 Value *ir_argsort(Builder *b, Value *x, int axis, bool descending);
 Value *ir_matmul(Builder *b, Value *x, Value *y, int batch_rank, int inner_rank);
 Shape matmul_result_shape(Shape x, Shape y, int batch_rank, int inner_rank);
+Value *ir_second_result(Builder *b, Value *x);
 
 Value *ir_softmax(Builder *b, Op op, Value *x, int axis); /* OP_SOFTMAX or OP_LOG_SOFTMAX */
 Value *ir_normalize(Builder *b, Value *x, AxisSet axes, double epsilon);

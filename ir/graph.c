@@ -88,3 +88,9 @@ bool value_is_constant(const Value *value, double number) {
     Scalar scalar = value->attr.scalar;
     return (dtype_is_float(value->type.dtype) ? scalar.real : (double)scalar.integer) == number;
 }
+
+Type second_result_type(const Value *value) {
+    if (value->op == OP_ATTENTION_KEY_GRAD)
+        return value->type;
+    return attention_row_numbers(value->type.shape, value->op == OP_ATTENTION ? 2 : 1);
+}

@@ -1,6 +1,7 @@
 /* The graph IR: a program is a few entry points, in pure SSA, over one set of globals. */
 #pragma once
 
+#include "ir/attention.h"
 #include "ir/context.h"
 #include "ir/op.h"
 #include "ir/optimizer.h"
@@ -90,6 +91,7 @@ typedef union {
         int batch_rank, inner_rank;
     } matmul;
     Window window;
+    Attention attention;
     struct {
         int axis;
         AxisSet axes;
@@ -186,8 +188,14 @@ DType control_dtype(Control control);
 
 /* The view of an OP_VIEW, or the part that an OP_INSERT replaces. */
 View value_view(const Value *value);
+/* What an OP_SECOND_RESULT of this value gives. */
+Type second_result_type(const Value *value);
 /* Whether it is an OP_CONSTANT that equals `number`. */
 bool value_is_constant(const Value *value, double number);
+
+static inline bool value_is_attention(const Value *value) {
+    return op_info(value->op)->form == FORM_ATTENTION && value->op != OP_MAY_ATTEND;
+}
 
 static inline bool value_is_sink(const Value *value) {
     return value->op == OP_OUTPUT || value->op == OP_STORE;

@@ -37,8 +37,22 @@ const Expr *kernel_product(const Kernel *kernel) {
     return NULL;
 }
 
+/* Forward has two products of this size. Each gradient works the weights out again. */
+static double attention_flops(const AttentionKernel *kernel) {
+    static const int products[] = {
+        [ATTENTION_FORWARD] = 2, [ATTENTION_QUERY_GRAD] = 3, [ATTENTION_KEY_GRAD] = 4};
+    Shape queries = kernel->roles[ATTENTION_QUERIES].view.shape;
+    double keys = (double)kernel->roles[ATTENTION_KEYS].view.shape.dims[2],
+           length = (double)queries.dims[2];
+    if (kernel->attention.is_causal) {
+        double square = MIN(keys, length);
+        keys = square - square * (square - 1) / 2 / length;
+    }
+    return 2 * products[kernel->part] * (double)shape_count(queries) * keys;
+}
+
 double kernel_flops(const Kernel *kernel) {
-    double flops = 0;
+    double flops = kernel->attention ? attention_flops(kernel->attention) : 0;
     VEC_EACH (member, kernel->members)
         flops += kernel_flops(*member);
     VEC_EACH (expr, kernel->exprs) {
@@ -63,8 +77,22 @@ static double access_bytes(const Kernel *kernel, const Access *access, AxisSet a
     return (double)elements * dtype_bytes(kernel->params.items[access->param].dtype);
 }
 
-double kernel_bytes(const Kernel *kernel) {
+static double attention_bytes(const Kernel *kernel) {
     double bytes = 0;
+    for (int role = 0; role < ATTENTION_ROLES; role++) {
+        int param = kernel->attention->roles[role].param;
+        View view = kernel->attention->roles[role].view;
+        int64_t first, last;
+        view_bounds(view, &first, &last);
+        if (param >= 0)
+            bytes += (double)MIN(shape_count(view.shape), last - first + 1) *
+                     dtype_bytes(kernel->params.items[param].dtype);
+    }
+    return bytes;
+}
+
+double kernel_bytes(const Kernel *kernel) {
+    double bytes = kernel->attention ? attention_bytes(kernel) : 0;
     VEC_EACH (member, kernel->members)
         bytes += kernel_bytes(*member);
     if (kernel->kind == KERNEL_SORT || kernel->kind == KERNEL_ALL_REDUCE)

@@ -34,6 +34,8 @@ typedef enum {
     /* On a GPU: independent loops, the `members`, side by side. Its parameters are theirs in turn.
      */
     KERNEL_JOINED,
+    /* No axes and no expressions: `attention` says what it does. Only on a GPU. */
+    KERNEL_ATTENTION,
     /* The runtime sums the one parameter over ranks, in place, between these two. They have no
        code. */
     KERNEL_ALL_REDUCE,
@@ -116,6 +118,7 @@ typedef struct Kernel {
     Axis axes[MAX_AXES];
     int pass_count;
     bool descending; /* for KERNEL_SORT */
+    const AttentionKernel *attention;
     VEC(Param) params;
     VEC(Expr) exprs;
     VEC(Store) stores;

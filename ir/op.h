@@ -35,6 +35,7 @@ typedef enum {
     FORM_RANGE,
     FORM_MATMUL,
     FORM_WINDOW,
+    FORM_ATTENTION,
     FORM_AXIS,      /* axis */
     FORM_FOLD_AXIS, /* axis, fold */
     FORM_FOLD_AXES, /* axes, fold */

@@ -96,6 +96,42 @@ static const char *conv_fault(Shape image, Shape weight, Shape result, Window wi
     return NULL;
 }
 
+static const char *attention_fault(const Value *value) {
+    bool is_offer = value->op == OP_MAY_ATTEND;
+    Value *const *args = value->args + is_offer;
+    Type queries = args[ATTENTION_QUERIES]->type, keys = args[ATTENTION_KEYS]->type;
+    Type values = args[ATTENTION_VALUES]->type, mask = args[ATTENTION_MASK]->type;
+    const int64_t *q = queries.shape.dims, *k = keys.shape.dims;
+    REQUIRE(queries.shape.rank == 4 && keys.shape.rank == 4 && shape_count(keys.shape) > 0 &&
+                q[0] == k[0] && q[1] % k[1] == 0 && q[3] == k[3] &&
+                equal_but_along(keys.shape, values.shape, 3),
+            "the queries, keys and values do not match");
+    REQUIRE((queries.dtype == DT_F32 || queries.dtype == DT_BF16) && keys.dtype == queries.dtype,
+            "it takes f32 or bf16");
+    REQUIRE(mask.shape.rank == 0 || (shape_equal(mask.shape, SHAPE(q[0], q[1], q[2], k[2])) &&
+                                     (mask.dtype == DT_BOOL || mask.dtype == DT_F32)),
+            "the mask does not fit");
+    if (is_offer) {
+        REQUIRE(value->attr.attention.dropout == 0 || args[ATTENTION_NOISE]->op == OP_RANDOM,
+                "its noise is not random");
+        return type_equal(value->type, value->args[0]->type) ? NULL
+                                                             : "the result has the wrong type";
+    }
+    REQUIRE(device_is_gpu(value->device) && q[3] <= ATTENTION_LARGEST_HEAD &&
+                q[3] % ATTENTION_HEAD_MULTIPLE == 0 && type_equal(keys, values),
+            "no kernel takes these heads here");
+    REQUIRE(type_equal(value->type, value->op == OP_ATTENTION_KEY_GRAD ? keys : queries),
+            "the result has the wrong type");
+    return NULL;
+}
+
+static const char *second_result_fault(const Value *value) {
+    const Value *first = value->args[0];
+    REQUIRE(value_is_attention(first) && type_equal(value->type, second_result_type(first)),
+            "its operand has no such result");
+    return NULL;
+}
+
 static const char *attribute_fault(const Function *function, const Value *value) {
     const Attributes *attr = &value->attr;
     AttributeForm form = op_info(value->op)->form;
@@ -216,6 +252,10 @@ const char *value_fault(const Function *function, const Value *value) {
             "the number of operands is wrong");
     for (int i = 0; i < value->arg_count; i++)
         REQUIRE(value->args[i] && !value_is_sink(value->args[i]), "an operand is not a value");
+    if (info->form == FORM_ATTENTION)
+        return attention_fault(value);
+    if (value->op == OP_SECOND_RESULT)
+        return second_result_fault(value);
     const char *fault = bf16_fault(value);
     if (fault || info->is_elementwise)
         return fault ? fault : elementwise_fault(value);

@@ -25,7 +25,7 @@ static Value *advance(Builder *b, Value *key, Value *counter) {
 }
 
 /* The site is a literal, and not a constant, so that all sites share their kernels. */
-static Value *stream_key(Builder *b, uint64_t site) {
+Value *random_key(Builder *b, uint64_t site) {
     const void *data = arena_copy(builder_context(b)->arena, &site, sizeof site);
     Value *run = advance(b, mix64(b, ir_control(b, CONTROL_SEED)), ir_control(b, CONTROL_BATCH));
     return mix64(b, ir_add(b, run, ir_literal(b, (Type){.dtype = DT_I64}, data)));
@@ -54,7 +54,7 @@ static Value *fraction(Builder *b, Value *bits, int count, DType dtype) {
 Value *decompose_random(Builder *b, const Value *random) {
     Shape shape = random->type.shape;
     DType dtype = random->type.dtype;
-    Value *key = stream_key(b, random->attr.site);
+    Value *key = random_key(b, random->attr.site);
     if (dtype == DT_F32 && shape_count(shape) <= INT32_MAX)
         return fraction(b, bits32(b, key, shape), 24, dtype);
     Value *bits = advance(b, ir_broadcast(b, key, shape), element_numbers(b, DT_I64, shape));

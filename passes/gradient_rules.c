@@ -241,6 +241,7 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_CONV:
     case OP_CONV_IMAGE_GRAD:
     case OP_CONV_WEIGHT_GRAD: return window_gradient(b, y, operand, dy);
+    case OP_ATTENTION: return attention_gradient(b, y, operand, dy);
     /* These give to a part of an operand, or to many at once: see autodiff.c. */
     case OP_VIEW:
     case OP_INSERT:
@@ -261,6 +262,10 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_DETACH:
     case OP_CHECK:
     case OP_ARGSORT:
+    case OP_MAY_ATTEND:
+    case OP_ATTENTION_QUERY_GRAD:
+    case OP_ATTENTION_KEY_GRAD:
+    case OP_SECOND_RESULT:
     case OP_ALL_REDUCE:
     case OP_AWAIT:
     case OP_NOT:

@@ -37,3 +37,6 @@ typedef struct Products Products;
 
 Products *products_create(Function *function, const bool *active, Sums *sums);
 void contribute_products(Products *products, Builder *b, const Value *matmul, Value *gradient);
+
+/* attention.c: the gradient of an OP_ATTENTION for its queries, keys or values. */
+Value *attention_gradient(Builder *b, Value *y, int operand, Value *dy);

@@ -16,6 +16,13 @@ Layout layout_with_fastest(int rank, int axis) {
     return layout;
 }
 
+Layout attention_layout(void) {
+    Layout layout = row_major(LAYOUT_OF_MEMORY);
+    layout.order[1] = 2;
+    layout.order[2] = 1;
+    return layout;
+}
+
 View layout_view(Layout layout, Shape shape) {
     View view = {.shape = shape};
     int64_t stride = 1;
@@ -63,6 +70,10 @@ static Layout layout_of(const Value *value, Layout *layouts) {
     case OP_CONSTANT:
     case OP_IOTA: return row_major(LAYOUT_FREE);
     case OP_MATMUL: return row_major(LAYOUT_OF_PRODUCT);
+    case OP_ATTENTION:
+    case OP_ATTENTION_QUERY_GRAD:
+    case OP_ATTENTION_KEY_GRAD:
+    case OP_SECOND_RESULT: return attention_layout();
     case OP_VIEW: return layout_of_view(value, &layouts[value->args[0]->id]);
     case OP_CHECK:
     case OP_REDUCE:

@@ -20,3 +20,5 @@ Layout *choose_layouts(Arena *arena, const Function *function);
 Layout layout_with_fastest(int rank, int axis);
 /* Where each element lies in a dense buffer. */
 View layout_view(Layout layout, Shape shape);
+/* Attention's results have their heads side by side, as the next product wants them. */
+Layout attention_layout(void);

@@ -5,6 +5,7 @@
 
 void check_groups(Program *program, const PassOptions *options);
 void place_values(Program *program, const PassOptions *options);
+void choose_attention(Program *program, const PassOptions *options);
 void see_through_writes(Program *program, const PassOptions *options);
 void differentiate(Program *program, const PassOptions *options);
 void add_optimizers(Program *program, const PassOptions *options);

@@ -9,6 +9,7 @@
 static const Pass pipeline[] = {
     {"groups", check_groups, STAGE_TRACED, "decide between fused and foreach optimizers"},
     {"devices", place_values, STAGE_TRACED, "give every value a device, and make copies explicit"},
+    {"attention", choose_attention, STAGE_PLACED, "keep attention in one piece for tensor cores"},
     {"writes", see_through_writes, STAGE_PLACED, "turn writes that fill a tensor into a concat"},
     {"autodiff", differentiate, STAGE_PLACED, "add the gradient of each trainable parameter"},
     {"optimizers", add_optimizers, STAGE_DIFFERENTIATED, "add clipping and the optimizers' steps"},

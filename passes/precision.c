@@ -55,7 +55,23 @@ Value *narrowed(Builder *b, Value *x) {
     return narrowed_behind(b, x, MOST_MOVES_CROSSED);
 }
 
+/* Masks and each query's numbers stay in f32. */
+static Value *narrow_attention(Builder *b, const Value *value) {
+    Value *args[ATTENTION_GRADIENT_OPERANDS];
+    for (int role = 0; role < value->arg_count; role++) {
+        bool is_large = role <= ATTENTION_VALUES || role == ATTENTION_OUTPUT_GRAD ||
+                        (role == ATTENTION_EARLIER && value->op == OP_ATTENTION_QUERY_GRAD);
+        args[role] = is_large ? narrowed(b, value->args[role]) : value->args[role];
+    }
+    Type type = {DT_BF16, value->type.shape};
+    return ir_cast(b, ir_value(b, value->op, type, value->attr, value->arg_count, args), DT_F32);
+}
+
 static Value *narrow_product(Builder *b, Value *value, void *leads_to_product) {
+    if (value_is_attention(value))
+        return narrow_attention(b, value);
+    if (value->op == OP_SECOND_RESULT)
+        return ir_cast(b, ir_second_result(b, narrowed(b, value->args[0])), DT_F32);
     if (value->op != OP_MATMUL || value->args[0]->type.dtype != DT_F32 ||
         !takes_tensor_cores(value, PRECISION_BF16))
         return value;
@@ -69,7 +85,8 @@ static bool *find_what_leads_to_products(Arena *arena, const Function *function)
     for (int id = function->values.count - 1; id >= 0; id--) {
         const Value *value = function->values.items[id];
         for (int i = 0; i < value->arg_count; i++)
-            leads[value->args[i]->id] |= leads[id] || value->op == OP_MATMUL;
+            leads[value->args[i]->id] |=
+                leads[id] || value->op == OP_MATMUL || value_is_attention(value);
     }
     return leads;
 }

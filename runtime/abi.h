@@ -148,7 +148,7 @@ enum { MLRT_MOST_GPU_ARGUMENTS = 512 };
 
 typedef struct {
     const char *name; /* in the images; NULL for a product */
-    int64_t blocks, threads;
+    int64_t blocks, threads, shared_bytes;
     int64_t takes_table; /* its one parameter is the array of the launch's arguments */
     MlrtGemm gemm;
 } MlrtGpuKernel;

@@ -29,6 +29,7 @@ static CpuKernel emit_body(Emitter *e, const Kernel *kernel, const KernelFrame *
     switch (kernel->kind) {
     case KERNEL_PRODUCT: return emit_product_kernel(e, kernel, frame);
     case KERNEL_SORT: return emit_sort_kernel(e, kernel, frame);
+    case KERNEL_ATTENTION:
     case KERNEL_ALL_REDUCE:
     case KERNEL_AWAIT:
     case KERNEL_JOINED:

@@ -4,6 +4,7 @@
 #include <ctype.h>
 #include <inttypes.h>
 
+#include "codegen/cuda/attention.h"
 #include "codegen/cuda/gemm.h"
 #include "codegen/cuda/joined.h"
 #include "codegen/cuda/loop.h"
@@ -59,6 +60,8 @@ static Grid write_function(ProgramWriter *w, const Kernel *kernel) {
     Source *s = &w->source;
     if (kernel->kind == KERNEL_JOINED)
         return write_joined_kernel(s, kernel, w->member_blocks);
+    if (kernel->kind == KERNEL_ATTENTION)
+        return write_attention_kernel(s, kernel);
     if (kernel->kind == KERNEL_PRODUCT)
         return write_product_kernel(s, kernel);
     write_domain(s, kernel);
@@ -85,6 +88,7 @@ static MlrtGpuKernel write_kernel(ProgramWriter *w, const Kernel *kernel) {
     return (MlrtGpuKernel){.name = kernel->name,
                            .blocks = grid.blocks,
                            .threads = grid.threads,
+                           .shared_bytes = grid.shared_bytes,
                            .takes_table = kernel->kind == KERNEL_JOINED};
 }
 

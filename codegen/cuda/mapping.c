@@ -191,7 +191,7 @@ static Grid choose_grid(const Mapping *m) {
         block = spaced_rows_in_block(m) * m->lanes;
     else if (m->team == TEAM_ADJACENT && m->lanes > WARP_THREADS)
         block = m->lanes;
-    return (Grid){ceil_div(threads, block), block};
+    return (Grid){.blocks = ceil_div(threads, block), .threads = block};
 }
 
 /* Half the range is left over for the threads and steps that go past the end. */

@@ -6,7 +6,8 @@
 
 __asm__(".pushsection .rodata\n"
         "cuda_prelude:\n"
-        ".incbin \"" MLOWER_CUDA_PRELUDE "\"\n"
+        ".incbin \"" MLOWER_CUDA_FOLDER "/prelude.cuh\"\n"
+        ".incbin \"" MLOWER_CUDA_FOLDER "/attention.cuh\"\n"
         ".byte 0\n"
         ".popsection\n");
 extern const char cuda_prelude[] __attribute__((visibility("hidden")));

@@ -123,5 +123,5 @@ Grid write_product_kernel(Source *s, const Kernel *kernel) {
     source_put(s, "    %s,", finder(&p, b, AXIS_COLUMN, AXIS_INNER));
     source_put(s, "    %s);", finder(&p, result, AXIS_ROW, AXIS_COLUMN));
     source_close(s);
-    return (Grid){batch * down * across, THREADS};
+    return (Grid){.blocks = batch * down * across, .threads = THREADS};
 }

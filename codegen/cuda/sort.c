@@ -21,7 +21,7 @@ static Grid write_rank_sort(Source *s, const Kernel *kernel, int64_t rows, int l
                kernel->descending ? "true" : "false", source_param(s, kernel, 0),
                source_param(s, kernel, 1), length);
     source_close(s);
-    return (Grid){ceil_div(rows * length, RANK_THREADS), RANK_THREADS};
+    return (Grid){.blocks = ceil_div(rows * length, RANK_THREADS), .threads = RANK_THREADS};
 }
 
 /* Long rows: O(n log^2 n), in shared memory if the order fits there, else in the result itself. */
@@ -43,7 +43,7 @@ static Grid write_network_sort(Source *s, const Kernel *kernel, int64_t rows, in
         source_put(s, "%s, %s + start, %" PRId64 "ll);", sort, order, length);
     }
     source_close(s);
-    return (Grid){rows, threads};
+    return (Grid){.blocks = rows, .threads = threads};
 }
 
 Grid write_sort_kernel(Source *s, const Kernel *kernel) {

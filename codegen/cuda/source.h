@@ -14,6 +14,7 @@ enum { WARP_THREADS = 32 };
 typedef struct {
     int64_t blocks;
     int threads;
+    int shared_bytes; /* those that the launch has to give */
 } Grid;
 
 /* A string that lives as long as the compilation. */

@@ -36,7 +36,7 @@ static Place store_at(Fuser *f, Value *value, Place place) {
     return place;
 }
 
-static Place store_row_major(Fuser *f, Value *value) {
+Place store_row_major(Fuser *f, Value *value) {
     return store_at(f, value, new_place(f, value, view_whole(value->type.shape)));
 }
 
@@ -307,6 +307,10 @@ static Place emit_root(Fuser *f, Value *value) {
     case OP_LITERAL: return (Place){source_buffer(f, value), view_whole(value->type.shape)};
     case OP_MATMUL: return emit_product(f, value);
     case OP_ARGSORT: return emit_sort(f, value);
+    case OP_ATTENTION:
+    case OP_ATTENTION_QUERY_GRAD:
+    case OP_ATTENTION_KEY_GRAD: return emit_attention(f, value);
+    case OP_SECOND_RESULT: return *f->facts[value->args[0]->id].second_place;
     case OP_COPY: return emit_copy(f, value);
     case OP_ALL_REDUCE: return emit_all_reduce(f, value);
     case OP_AWAIT: return emit_collective(f, value, KERNEL_AWAIT, place_of(f, value->args[0]));

@@ -14,7 +14,8 @@ static int by_position(const void *a, const void *b) {
 /* False if the draft has nothing left to do. */
 static bool drop_unread_stores(Fuser *f, Draft *draft, const bool *is_read) {
     Kernel *kernel = &draft->kernel;
-    if (draft->is_copy || kernel->kind == KERNEL_SORT || kernel_is_collective(kernel))
+    if (draft->is_copy || kernel->attention || kernel->kind == KERNEL_SORT ||
+        kernel_is_collective(kernel))
         return true;
     int kept = 0;
     for (int i = 0; i < kernel->stores.count; i++) {
@@ -77,12 +78,26 @@ static void append_access(Text *key, const Kernel *kernel, const Access *access)
     append_words(key, access->index.strides, kernel->axis_count);
 }
 
+static void append_attention(Text *key, const AttentionKernel *kernel) {
+    const Attention *attention = &kernel->attention;
+    APPEND_WORDS(key, kernel->part, attention->is_causal, (Scalar){attention->scale}.integer,
+                 (Scalar){attention->dropout}.integer);
+    for (int role = 0; role < ATTENTION_ROLES; role++) {
+        const View *view = &kernel->roles[role].view;
+        APPEND_WORDS(key, kernel->roles[role].param, view->offset);
+        append_words(key, view->shape.dims, view->shape.rank);
+        append_words(key, view->strides, view->shape.rank);
+    }
+}
+
 static void write_key(Text *key, const Kernel *kernel) {
     key->length = 0;
     APPEND_WORDS(key, kernel->kind, kernel->on_gpu, kernel->descending, kernel->axis_count,
                  kernel->params.count, kernel->exprs.count);
     for (int i = 0; i < kernel->axis_count; i++)
         APPEND_WORDS(key, kernel->axes[i].extent, kernel->axes[i].role);
+    if (kernel->attention)
+        append_attention(key, kernel->attention);
     VEC_EACH (param, kernel->params)
         APPEND_WORDS(key, param->dtype, param->alignment);
     VEC_EACH (expr, kernel->exprs) {
@@ -118,7 +133,9 @@ static const char *name_of(Arena *arena, const Kernel *kernel) {
         return arena_printf(arena, "%s_k%d", kernel->kind == KERNEL_AWAIT ? "await" : "all_reduce",
                             kernel->index);
     Text name = {.arena = arena};
-    if (kernel->kind == KERNEL_SORT || kernel->stores.items[0].access.dynamic >= 0)
+    if (kernel->attention)
+        text_printf(&name, "%s_", attention_part_name(kernel->attention->part));
+    else if (kernel->kind == KERNEL_SORT || kernel->stores.items[0].access.dynamic >= 0)
         text_append(&name, kernel->kind == KERNEL_SORT ? "sort_" : "scatter_");
     for (int words = 0; words < WORDS_IN_A_NAME; words++) {
         const char *best = NULL;

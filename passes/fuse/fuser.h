@@ -24,6 +24,7 @@ typedef struct {
     int last_need;         /* the id of the last value whose kernel reads this one */
     const Global *ends_in; /* the global that it is stored to, perhaps after more writes */
     Place *place;          /* once it is in memory */
+    Place *second_place;
 } ValueFacts;
 
 /* The launches that touch a buffer last. */
@@ -67,9 +68,13 @@ Buffer *fault_buffer(Fuser *f, const Value *check);
 void emit_function(Fuser *f);
 /* Where a value lies; it is stored first, if need be. */
 Place place_of(Fuser *f, Value *value);
+Place store_row_major(Fuser *f, Value *value);
 /* Stores a value that a kernel cannot index; at last in row-major order, which any index can reach.
  */
 void store_obstacle(Fuser *f, Value *value);
+
+/* attention.c */
+Place emit_attention(Fuser *f, const Value *value);
 
 /* inline.c */
 /* A kernel that writes `value` to `place`. A root is computed; any other value is copied. */

@@ -48,10 +48,14 @@ void mlrt_open_kernels(MlrtGpu *gpu) {
     queue->functions = calloc((size_t)model->gpu_kernel_count, sizeof *queue->functions);
     if (!queue->functions)
         mlrt_fail(gpu->error, "out of memory");
-    for (int64_t i = 0; i < model->gpu_kernel_count; i++)
-        if (model->gpu_kernels[i].name)
-            MLRT_CUDA(gpu, cuModuleGetFunction, &queue->functions[i], queue->module,
-                      model->gpu_kernels[i].name);
+    for (int64_t i = 0; i < model->gpu_kernel_count; i++) {
+        const MlrtGpuKernel *kernel = &model->gpu_kernels[i];
+        if (kernel->name)
+            MLRT_CUDA(gpu, cuModuleGetFunction, &queue->functions[i], queue->module, kernel->name);
+        if (kernel->shared_bytes)
+            MLRT_CUDA(gpu, cuFuncSetAttribute, queue->functions[i],
+                      CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)kernel->shared_bytes);
+    }
 }
 
 void mlrt_close_kernels(MlrtGpu *gpu) {
@@ -71,7 +75,8 @@ static void queue_kernel(MlrtGpu *gpu, int64_t index, void *const *args, int64_t
     for (int64_t i = 0; i < (kernel->takes_table ? 1 : arg_count); i++)
         places[i] = (void *)&args[i];
     MLRT_CUDA(gpu, cuLaunchKernel, gpu->current->functions[index], (unsigned)kernel->blocks, 1, 1,
-              (unsigned)kernel->threads, 1, 1, 0, gpu->current->stream, places, NULL);
+              (unsigned)kernel->threads, 1, 1, (unsigned)kernel->shared_bytes, gpu->current->stream,
+              places, NULL);
 }
 
 void mlrt_gpu_launch(MlrtFrame *frame, int64_t launch, int64_t kernel, void *const *args,

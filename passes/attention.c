@@ -1,0 +1,89 @@
+/*
+ * Settles each OP_MAY_ATTEND of a placed program: attention in one piece on a GPU that may use its
+ * tensor cores, and otherwise the plain products and softmax. Also the former's gradient.
+ */
+#include "ir/rewrite.h"
+#include "passes/decompose.h"
+#include "passes/flow.h"
+#include "passes/gradients.h"
+#include "passes/passes.h"
+
+enum { LONGEST_SEQUENCE = 1 << 24 };
+
+typedef struct {
+    Precision precision;
+    const bool *learns_mask; /* by id, or NULL */
+} Choice;
+
+static Value *widened(Builder *b, Value *x, int64_t size) {
+    int64_t missing = size - x->type.shape.dims[3];
+    if (missing == 0)
+        return x;
+    return ir_pad(b, x, (int64_t[4]){0}, (int64_t[4]){[3] = missing}, (Scalar){0});
+}
+
+static Value *choose(Builder *b, Value *value, void *state) {
+    if (value->op != OP_MAY_ATTEND)
+        return value;
+    const Choice *choice = state;
+    Value *plain = value->args[0], *args[ATTENTION_FORWARD_OPERANDS];
+    for (int i = 0; i < ATTENTION_FORWARD_OPERANDS; i++)
+        args[i] = value->args[1 + i];
+    Shape queries = args[ATTENTION_QUERIES]->type.shape,
+          values = args[ATTENTION_VALUES]->type.shape;
+    int64_t size = round_up(MAX(queries.dims[3], values.dims[3]), ATTENTION_HEAD_MULTIPLE);
+    /* A mask that is learned has a gradient as large as the scores. */
+    if (choice->precision == PRECISION_FP32 || !device_is_gpu(value->device) ||
+        size > ATTENTION_LARGEST_HEAD || MAX(queries.dims[2], values.dims[2]) > LONGEST_SEQUENCE ||
+        (choice->learns_mask && choice->learns_mask[value->id]))
+        return plain;
+
+    for (int i = ATTENTION_QUERIES; i <= ATTENTION_VALUES; i++)
+        args[i] = widened(b, args[i], size);
+    if (value->attr.attention.dropout > 0)
+        args[ATTENTION_NOISE] = random_key(b, args[ATTENTION_NOISE]->attr.site);
+    Value *output = ir_value(b, OP_ATTENTION, args[ATTENTION_QUERIES]->type, value->attr,
+                             ATTENTION_FORWARD_OPERANDS, args);
+    return ir_slice(b, output, 3, 0, values.dims[3]);
+}
+
+/* By the id of an OP_MAY_ATTEND: whether its mask needs a gradient. */
+static const bool *find_learned_masks(const Function *train) {
+    bool *learned = NULL;
+    const bool *active = NULL;
+    VEC_EACH (value, train->values) {
+        if ((*value)->op != OP_MAY_ATTEND)
+            continue;
+        if (!active) {
+            active = find_active_values(train);
+            learned = NEW_ARRAY(train->program->ctx->arena, bool, train->id_limit);
+        }
+        learned[(*value)->id] = active[(*value)->args[1 + ATTENTION_MASK]->id];
+    }
+    return learned;
+}
+
+void choose_attention(Program *program, const PassOptions *options) {
+    VEC_EACH (function, program->functions) {
+        bool trains = (*function)->kind == ENTRY_TRAIN;
+        Choice choice = {options->precision, trains ? find_learned_masks(*function) : NULL};
+        rewrite_function(*function, choose, &choice);
+    }
+}
+
+/* The three gradients repeat their common steps, which the simplify pass merges. */
+Value *attention_gradient(Builder *b, Value *y, int operand, Value *dy) {
+    Value *args[ATTENTION_GRADIENT_OPERANDS];
+    for (int i = 0; i < ATTENTION_FORWARD_OPERANDS; i++)
+        args[i] = y->args[i];
+    args[ATTENTION_OUTPUT_GRAD] = dy;
+    args[ATTENTION_STATISTICS] = ir_second_result(b, y);
+    args[ATTENTION_EARLIER] = y;
+    Value *queries = ir_value(b, OP_ATTENTION_QUERY_GRAD, y->type, y->attr, COUNT_OF(args), args);
+    if (operand == ATTENTION_QUERIES)
+        return queries;
+    args[ATTENTION_EARLIER] = ir_second_result(b, queries);
+    Type type = args[ATTENTION_KEYS]->type;
+    Value *keys = ir_value(b, OP_ATTENTION_KEY_GRAD, type, y->attr, COUNT_OF(args), args);
+    return operand == ATTENTION_KEYS ? keys : ir_second_result(b, keys);
+}
