@@ -34,8 +34,8 @@ HELPER float quick_exp(float x) {
     return power;
 }
 
-template <typename Element, int HEADS_, int KEY_HEADS_, int QUERIES_, int KEYS_, int SIZE, int WARPS,
-          int STEP_, bool CAUSAL_>
+template <typename Element, int HEADS_, int KEY_HEADS_, int QUERIES_, int KEYS_, int SIZE,
+          int WARPS, int STEP_, bool CAUSAL_>
 struct Attention {
     typedef Element T;
     static constexpr int HEADS = HEADS_, KEY_HEADS = KEY_HEADS_, GROUP = HEADS / KEY_HEADS;
@@ -43,18 +43,25 @@ struct Attention {
     static constexpr bool CAUSAL = CAUSAL_;
     // A tile's rows are padded with zeros to WIDTH. The odd number of 16-byte pieces from one row
     // to the next puts eight rows in different banks.
-    static constexpr int PIECE = 16 / sizeof(T), WIDTH = (SIZE + 15) / 16 * 16, PITCH = WIDTH + PIECE;
+    static constexpr int PIECE = 16 / sizeof(T), WIDTH = (SIZE + 15) / 16 * 16,
+                         PITCH = WIDTH + PIECE;
 
     // 16 rows by N columns over a warp. at[j][i] is in row(i) and column(j, i).
     template <int N> struct Sums {
         float at[N / 8][4] = {};
     };
-    static HELPER int row(int i) { return threadIdx.x % 32 / 4 + i / 2 * 8; }
-    static HELPER int column(int j, int i) { return 8 * j + threadIdx.x % 4 * 2 + i % 2; }
-    static HELPER int warp_row() { return threadIdx.x / 32 * 16; }
+    static HELPER int row(int i) {
+        return threadIdx.x % 32 / 4 + i / 2 * 8;
+    }
+    static HELPER int column(int j, int i) {
+        return 8 * j + threadIdx.x % 4 * 2 + i % 2;
+    }
+    static HELPER int warp_row() {
+        return threadIdx.x / 32 * 16;
+    }
 
     template <int N, typename Visit> static HELPER void each(Visit visit) {
-        #pragma unroll
+#pragma unroll
         for (int place = 0; place < N / 2; place++)
             visit(place / 4, place % 4);
     }
@@ -84,18 +91,19 @@ struct Attention {
     template <int HEAD_COUNT, int LENGTH, bool LAST_FIRST> static HELPER Place place_of_block() {
         constexpr int PARTS = (LENGTH + ROWS - 1) / ROWS;
         const int part = blockIdx.x % PARTS, head = blockIdx.x / PARTS;
-        return {head / HEAD_COUNT, head % HEAD_COUNT, (LAST_FIRST ? PARTS - 1 - part : part) * ROWS};
+        return {head / HEAD_COUNT, head % HEAD_COUNT,
+                (LAST_FIRST ? PARTS - 1 - part : part) * ROWS};
     }
 
     // Starts to copy COUNT rows to a tile. Those past LENGTH become zeros.
     template <int COUNT, int LENGTH, typename From>
     static HELPER void fetch(T *to, From from, Place place) {
         constexpr int PIECES = WIDTH / PIECE, ALL = COUNT * PIECES;
-        #pragma unroll
+#pragma unroll
         for (int turn = 0; turn < ALL; turn += 32 * WARPS) {
             const int piece = turn + threadIdx.x, r = piece / PIECES, c = piece % PIECES * PIECE;
-            const bool exists = (LENGTH % COUNT == 0 || place.first + r < LENGTH) &&
-                                (SIZE == WIDTH || c < SIZE);
+            const bool exists =
+                (LENGTH % COUNT == 0 || place.first + r < LENGTH) && (SIZE == WIDTH || c < SIZE);
             if (ALL % (32 * WARPS) == 0 || piece < ALL)
                 copy_async(to + r * PITCH + c,
                            exists ? &from(place.batch, place.head, place.first + r, c) : from.start,
@@ -116,7 +124,7 @@ struct Attention {
         if (steps > 0)
             fetch_step(0, pair(0), pair(0) + STEP * PITCH);
         await_tiles();
-        #pragma unroll 1
+#pragma unroll 1
         for (int step = 0; step < steps; step++) {
             if (step + 1 < steps)
                 fetch_step(step + 1, pair(step + 1), pair(step + 1) + STEP * PITCH);
@@ -136,11 +144,11 @@ struct Attention {
     template <int N> static HELPER Sums<N> dots(const T *own, const T *other) {
         const int lane = threadIdx.x % 32;
         Sums<N> sums;
-        #pragma unroll 4
+#pragma unroll 4
         for (int k = 0; k < WIDTH; k += 2 * PIECE) {
             unsigned a[4], b[4];
             load_rounded(a, own + lane % 16 * PITCH + k + lane / 16 * PIECE);
-            #pragma unroll
+#pragma unroll
             for (int j = 0; j < N / 8; j += 2) {
                 load_rounded(b, other + (8 * j + lane / 16 * 8 + lane % 8) * PITCH + k +
                                     lane / 8 % 2 * PIECE);
@@ -160,16 +168,17 @@ struct Attention {
     // Adds the rows of a step's tile to each row of `sums`, by its weights.
     static HELPER void add_weighted(Sums<WIDTH> &sums, const Sums<STEP> &weights, const T *rows) {
         const int lane = threadIdx.x % 32;
-        #pragma unroll
+#pragma unroll
         for (int k = 0; k < STEP / 8; k += PIECE / 4) {
             const float *w = weights.at[k];
             if constexpr (sizeof(T) == 2) {
                 const float *next = weights.at[k + 1];
                 unsigned b[4], a[4] = {bf16_pair(w[0], w[1]), bf16_pair(w[2], w[3]),
                                        bf16_pair(next[0], next[1]), bf16_pair(next[2], next[3])};
-                #pragma unroll
+#pragma unroll
                 for (int j = 0; j < WIDTH / 8; j += 2) {
-                    load_matrices<true>(b, rows + (8 * k + lane % 16) * PITCH + 8 * j + lane / 16 * 8);
+                    load_matrices<true>(b,
+                                        rows + (8 * k + lane % 16) * PITCH + 8 * j + lane / 16 * 8);
                     multiply_add<T>(sums.at[j], a, b[0], b[1]);
                     multiply_add<T>(sums.at[j + 1], a, b[2], b[3]);
                 }
@@ -177,7 +186,7 @@ struct Attention {
                 // A sum may take its terms in any order, so each lane gives the two that it has.
                 unsigned a[4] = {to_tf32(w[0]), to_tf32(w[2]), to_tf32(w[1]), to_tf32(w[3])};
                 const T *b = rows + column(k, 0) * PITCH + lane / 4;
-                #pragma unroll
+#pragma unroll
                 for (int j = 0; j < WIDTH / 8; j++)
                     multiply_add<T>(sums.at[j], a, to_tf32(b[8 * j]), to_tf32(b[8 * j + PITCH]));
             }
@@ -199,12 +208,14 @@ struct Attention {
         });
         __syncwarp();
         constexpr int PIECES = SIZE / PIECE;
-        #pragma unroll
+#pragma unroll
         for (int turn = 0; turn < 16 * PIECES; turn += 32) {
-            const int piece = turn + threadIdx.x % 32, r = piece / PIECES, c = piece % PIECES * PIECE;
+            const int piece = turn + threadIdx.x % 32, r = piece / PIECES,
+                      c = piece % PIECES * PIECE;
             const int position = place.first + warp_row() + r;
             if (r < 16 && position < LENGTH)
-                *(uint4 *)&to(place.batch, place.head, position, c) = *(uint4 *)(own + r * PITCH + c);
+                *(uint4 *)&to(place.batch, place.head, position, c) =
+                    *(uint4 *)(own + r * PITCH + c);
         }
     }
 
@@ -212,8 +223,12 @@ struct Attention {
     template <bool TURNED> struct Corner {
         int batch, head, first_query, first_key;
 
-        HELPER int query(int j, int i) const { return first_query + (TURNED ? column(j, i) : row(i)); }
-        HELPER int key(int j, int i) const { return first_key + (TURNED ? row(i) : column(j, i)); }
+        HELPER int query(int j, int i) const {
+            return first_query + (TURNED ? column(j, i) : row(i));
+        }
+        HELPER int key(int j, int i) const {
+            return first_key + (TURNED ? row(i) : column(j, i));
+        }
 
         HELPER bool sees_nothing() const {
             return first_query >= QUERIES || first_key >= KEYS ||
@@ -226,8 +241,9 @@ struct Attention {
             each<STEP>([&](int j, int i) {
                 s.at[j][i] *= scale;
                 if constexpr (is_given<Mask>)
-                    s.at[j][i] = with_mask(s.at[j][i], mask(batch, head, min(query(j, i), QUERIES - 1),
-                                                            min(key(j, i), KEYS - 1)));
+                    s.at[j][i] =
+                        with_mask(s.at[j][i], mask(batch, head, min(query(j, i), QUERIES - 1),
+                                                   min(key(j, i), KEYS - 1)));
             });
             const int last_key = first_key + (TURNED ? 16 : STEP) - 1;
             if (last_key >= KEYS || (CAUSAL && last_key > first_query) ||
@@ -241,7 +257,8 @@ struct Attention {
         }
 
         // If TURNED, a lane's two columns come in one access.
-        template <typename From> HELPER float number_of_query(From from, int kind, int j, int i) const {
+        template <typename From>
+        HELPER float number_of_query(From from, int kind, int j, int i) const {
             const int even = min(query(j, 0), (QUERIES - 1) / 2 * 2);
             const float2 pair = *(const float2 *)&from(batch, head, kind, even);
             return i % 2 ? pair.y : pair.x;
@@ -253,12 +270,15 @@ struct Attention {
             if constexpr (!is_given<Noise>) {
                 return x;
             } else {
-                const u64 element = ((u64(batch) * HEADS + head) * QUERIES + query(j, i)) * KEYS + key(j, i);
+                const u64 element =
+                    ((u64(batch) * HEADS + head) * QUERIES + query(j, i)) * KEYS + key(j, i);
                 unsigned bits = unsigned(element) + unsigned(*noise);
                 bits = (bits ^ bits >> 16) * 0x85ebca6bu;
-                bits = ((bits ^ bits >> 13) + unsigned(*noise >> 32) + unsigned(element >> 32)) * 0xc2b2ae35u;
+                bits = ((bits ^ bits >> 13) + unsigned(*noise >> 32) + unsigned(element >> 32)) *
+                       0xc2b2ae35u;
                 bits = (bits ^ bits >> 16) * 0x9e3779b1u;
-                return x * (float(bits >> 8) * 0x1p-24f >= float(dropout) ? float(1 / (1 - dropout)) : 0);
+                return x * (float(bits >> 8) * 0x1p-24f >= float(dropout) ? float(1 / (1 - dropout))
+                                                                          : 0);
             }
         }
     };
@@ -272,11 +292,13 @@ struct Attention {
             fetch<STEP, KEYS>(key_tile, keys, from);
             fetch<STEP, KEYS>(value_tile, values, from);
         };
-        walk(tiles, (seen + STEP - 1) / STEP, fetch_step, [&](int step, T *key_tile, T *value_tile) {
-            const Corner<false> corner = {place.batch, place.head, place.first + warp_row(), step * STEP};
-            if (!corner.sees_nothing())
-                work(corner, key_tile, value_tile);
-        });
+        walk(tiles, (seen + STEP - 1) / STEP, fetch_step,
+             [&](int step, T *key_tile, T *value_tile) {
+                 const Corner<false> corner = {place.batch, place.head, place.first + warp_row(),
+                                               step * STEP};
+                 if (!corner.sees_nothing())
+                     work(corner, key_tile, value_tile);
+             });
     }
 
     // Writes one number for each of the warp's queries, of which a lane has row(0) and row(2).
@@ -284,7 +306,8 @@ struct Attention {
     static HELPER void store_numbers(To to, Place place, int kind, const float (&numbers)[2]) {
         const int half = threadIdx.x % 4, first = place.first + warp_row();
         if (half < 2 && first < QUERIES)
-            to(place.batch, place.head, kind, first + row(2 * half)) = half ? numbers[1] : numbers[0];
+            to(place.batch, place.head, kind, first + row(2 * half)) =
+                half ? numbers[1] : numbers[0];
     }
 };
 
@@ -303,7 +326,8 @@ HELPER void attend(float scale, double dropout, Q queries, K keys, V values, Mas
     const auto work = [&](typename A::template Corner<false> corner, T *key_tile, T *value_tile) {
         auto s = corner.scores(own, key_tile, scale, mask);
         float fade[2] = {largest[0], largest[1]};
-        A::template each<A::STEP>([&](int j, int i) { largest[i / 2] = fmaxf(largest[i / 2], s.at[j][i]); });
+        A::template each<A::STEP>(
+            [&](int j, int i) { largest[i / 2] = fmaxf(largest[i / 2], s.at[j][i]); });
         for (int half = 0; half < 2; half++) {
             largest[half] = A::row_max(largest[half]);
             base[half] = largest[half] == -INF ? 0 : largest[half];
@@ -348,7 +372,8 @@ HELPER void attend_query_grad(float scale, double dropout, Q queries, K keys, V 
     const auto square = A::template dots<16>(own_grad, A::tile(2 * A::ROWS + A::warp_row()));
     float base[2], share[2], dot[2];
     for (int half = 0; half < 2; half++) {
-        const int r = A::row(0), query = min(place.first + A::warp_row() + 8 * half + r, A::QUERIES - 1);
+        const int r = A::row(0),
+                  query = min(place.first + A::warp_row() + 8 * half + r, A::QUERIES - 1);
         const float *pair = square.at[half] + 2 * half;
         dot[half] = __shfl_sync(~0u, r % 2 ? pair[1] : pair[0], 4 * r + r / 2);
         base[half] = statistics(place.batch, place.head, 0, query);
@@ -363,7 +388,8 @@ HELPER void attend_query_grad(float scale, double dropout, Q queries, K keys, V 
         const auto weight_grads = A::template dots<A::STEP>(own_grad, value_tile);
         A::template each<A::STEP>([&](int j, int i) {
             const float weight_grad = corner.dropped(weight_grads.at[j][i], j, i, dropout, noise);
-            s.at[j][i] = quick_exp(s.at[j][i] - base[i / 2]) * share[i / 2] * (weight_grad - dot[i / 2]);
+            s.at[j][i] =
+                quick_exp(s.at[j][i] - base[i / 2]) * share[i / 2] * (weight_grad - dot[i / 2]);
         });
         A::add_weighted(sums, s, key_tile);
     };
@@ -405,7 +431,8 @@ HELPER void attend_key_grad(float scale, double dropout, Q queries, K keys, V va
         auto grads = A::template dots<A::STEP>(own_values, grad_tile);
         A::template each<A::STEP>([&](int j, int i) {
             const float base = corner.number_of_query(statistics, 0, j, i);
-            const float weight = quick_exp(s.at[j][i] - base) * corner.number_of_query(statistics, 1, j, i);
+            const float weight =
+                quick_exp(s.at[j][i] - base) * corner.number_of_query(statistics, 1, j, i);
             const float weight_grad = corner.dropped(grads.at[j][i], j, i, dropout, noise);
             s.at[j][i] = corner.dropped(weight, j, i, dropout, noise);
             grads.at[j][i] = weight * (weight_grad - corner.number_of_query(output_dots, 0, j, i));
