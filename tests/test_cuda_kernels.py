@@ -37,8 +37,9 @@ FAMILIES = {
             "precise.exp() + precise.float()",
             "tall.T * tall[:, 0]",
             "dense[picks]",
+            "broad.T.contiguous() + 1",
         ],
-        ["4 elements at a time", "2 elements at a time", "Pack<bool, 4>", "Pack<double, 2>"],
+        ["A transposition", "4 elements at a time", "2 elements at a time", "Pack<bool, 4>", "Pack<double, 2>"],
     ),
     "integers": (
         [

@@ -31,6 +31,8 @@ static const char *team_summary(const KernelWriter *w) {
     case TEAM_SCATTERING:
         return source_format(s, "%d threads walk along each row, and divide its targets", m->lanes);
     }
+    if (m->patch_threads)
+        return "A transposition: each warp takes a patch that is dense both ways";
     return m->inner ? "A thread for each row" : "Threads share nothing";
 }
 
@@ -42,6 +44,21 @@ static void write_summary(const KernelWriter *w) {
                w->plan.keeps_any ? ", kept in registers between passes" : "");
 }
 
+static void write_patch_place(const KernelWriter *w, const char *thread) {
+    Source *s = w->source;
+    const Mapping *m = &w->mapping;
+    const char *type = index_type(w);
+    int64_t length = w->kernel->axes[w->kernel->axis_count - 1].extent;
+    source_put(s, "const %s patch = (%s) / %d;", type, thread, WARP_THREADS);
+    source_put(s, "const %s down = patch / %" PRId64 " * %d + threadIdx.x %% %d / %d;", type,
+               m->patches_across, WARP_THREADS / m->patch_threads, WARP_THREADS, m->patch_threads);
+    source_put(s, "const %s across = (patch %% %" PRId64 " * %d + threadIdx.x %% %d) * %d;", type,
+               m->patches_across, m->patch_threads, m->patch_threads, m->width);
+    source_put(s, "if (down >= %" PRId64 " || across >= %" PRId64 ")", m->rows / length, length);
+    source_put(s, "    return;");
+    source_put(s, "const %s row = down * %" PRId64 " + across;", type, length);
+}
+
 /* Declares `row`, and `lane` where a row has several. Threads past the end leave, or lack `live`.
  */
 static void write_thread_place(KernelWriter *w) {
@@ -51,6 +68,10 @@ static void write_thread_place(KernelWriter *w) {
     if (!m->is_narrow)
         block = source_format(s, "i64(%s)", block);
     const char *thread = source_format(s, "%s * %d + threadIdx.x", block, m->grid.threads);
+    if (m->patch_threads) {
+        write_patch_place(w, thread);
+        return;
+    }
     int rows = rows_in_block(m), row_width = m->inner ? 1 : m->width;
     bool has_excess = m->grid.blocks * m->grid.threads > m->rows / row_width * m->lanes;
 
@@ -203,7 +224,9 @@ static void write_row_results(const KernelWriter *w) {
 }
 
 Grid write_loop_kernel(Source *s, const Kernel *kernel, bool is_member) {
-    KernelWriter w = {.source = s, .kernel = kernel, .mapping = map_kernel(kernel, is_member)};
+    Mapping mapping = map_kernel(s->ctx->arena, kernel, is_member);
+    kernel = mapping.kernel;
+    KernelWriter w = {.source = s, .kernel = kernel, .mapping = mapping};
     w.plan = plan_passes(s->ctx->arena, kernel, &w.mapping);
     write_summary(&w);
     if (is_member)

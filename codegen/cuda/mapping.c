@@ -3,10 +3,13 @@
 
 #include <stdlib.h>
 
+#include "codegen/cuda/transpose.h"
+
 enum {
     MOST_LANES = 512,         /* a block of these leaves each thread 128 registers */
     BUSY_THREADS = 128 << 10, /* about what keeps a large GPU's memory busy */
     MOST_PACKED = 8,
+    SECTOR_BYTES = 32,           /* the least that a GPU moves */
     FEWEST_PACKED_POINTS = 2048, /* below this, more threads are better than wider ones */
     LONGEST_LONE_ROW = 8,
     STEPS_WANTED = 4,
@@ -44,12 +47,11 @@ bool access_is_packed(const Kernel *kernel, const Access *access, int width) {
     return width > 1 && access_is_packed_along(kernel, access, kernel->axis_count - 1, width);
 }
 
-/* The loads and then the stores, by number; NULL for an expression that is no load. */
-static int memory_access_limit(const Kernel *kernel) {
+int memory_access_limit(const Kernel *kernel) {
     return kernel->exprs.count + kernel->stores.count;
 }
 
-static const Access *memory_access(const Kernel *kernel, int number) {
+const Access *memory_access(const Kernel *kernel, int number) {
     if (number >= kernel->exprs.count)
         return &kernel->stores.items[number - kernel->exprs.count].access;
     const Expr *expr = &kernel->exprs.items[number];
@@ -85,6 +87,19 @@ static int choose_width(const Kernel *kernel, const Mapping *m) {
                          !packs_every_dense_access(kernel, width)))
         width /= 2;
     return width;
+}
+
+/* A patch is a sector wide, and the rest of its warp goes down the other side's dense axis. */
+static void map_transposition(const Kernel *kernel, Mapping *m) {
+    int last = kernel->axis_count - 1, least_bytes = PACK_BYTES;
+    for (int i = 0; i < memory_access_limit(kernel); i++) {
+        const Access *access = memory_access(kernel, i);
+        if (access && access->index.strides[last] == 1)
+            least_bytes = MIN(least_bytes, dtype_bytes(kernel->params.items[access->param].dtype));
+    }
+    m->width = choose_width(kernel, m);
+    m->patch_threads = MIN(SECTOR_BYTES / (m->width * least_bytes), WARP_THREADS / 4);
+    m->patches_across = ceil_div(kernel->axes[last].extent, m->patch_threads * m->width);
 }
 
 /* Whether more of the memory that the passes touch is dense from row to row than along a row. */
@@ -184,6 +199,11 @@ static void map_sequence(const Kernel *kernel, Mapping *m) {
 
 static Grid choose_grid(const Mapping *m) {
     int64_t threads = (m->inner ? m->rows : m->rows / m->width) * m->lanes;
+    if (m->patch_threads) {
+        int64_t lines = m->rows / m->kernel->axes[m->kernel->axis_count - 1].extent;
+        threads =
+            ceil_div(lines, WARP_THREADS / m->patch_threads) * m->patches_across * WARP_THREADS;
+    }
     int block = (int)MIN(round_up(threads, WARP_THREADS), BLOCK_THREADS);
     if (m->is_member)
         block = BLOCK_THREADS;
@@ -212,8 +232,11 @@ bool indices_fit_int(const Kernel *kernel) {
     return is_narrow;
 }
 
-Mapping map_kernel(const Kernel *kernel, bool is_member) {
-    Mapping m = {.is_member = is_member,
+Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member) {
+    const Kernel *transposition = orient_transposition(arena, kernel);
+    kernel = transposition ? transposition : kernel;
+    Mapping m = {.kernel = kernel,
+                 .is_member = is_member,
                  .inner = kernel_axes_of(kernel, AXIS_INNER),
                  .lanes = 1,
                  .width = 1};
@@ -221,7 +244,9 @@ Mapping map_kernel(const Kernel *kernel, bool is_member) {
     m.rows = kernel_points(kernel, m.outer);
     m.columns = kernel_points(kernel, m.inner);
 
-    if (!m.inner)
+    if (transposition)
+        map_transposition(kernel, &m);
+    else if (!m.inner)
         m.width = choose_width(kernel, &m);
     else if (kernel->kind == KERNEL_SEQUENCE || has_dynamic_store(kernel))
         map_sequence(kernel, &m);
@@ -235,6 +260,7 @@ Mapping map_kernel(const Kernel *kernel, bool is_member) {
     m.unroll = m.steps > MOST_KEPT_STEPS && body_cost(kernel) * m.width <= CHEAP_COST ? 4 : 1;
     m.may_keep = kernel->pass_count > 1 && m.steps <= MOST_KEPT_STEPS &&
                  body_cost(kernel) * m.steps * m.width <= MOST_UNROLLED_COST;
-    m.is_narrow = indices_fit_int(kernel) && MAX(m.rows * m.lanes, m.columns) <= INT32_MAX / 2;
+    m.is_narrow = indices_fit_int(kernel) &&
+                  MAX(m.grid.blocks * m.grid.threads, MAX(m.rows, m.columns)) <= INT32_MAX / 2;
     return m;
 }

@@ -18,7 +18,8 @@ typedef enum {
 } Team;
 
 typedef struct {
-    bool is_member; /* of a joined kernel, whose blocks have BLOCK_THREADS */
+    const Kernel *kernel; /* the one that was given, or a copy with its axes in another order */
+    bool is_member;       /* of a joined kernel, whose blocks have BLOCK_THREADS */
     AxisSet outer, inner;
     int64_t rows, columns;
     Team team;
@@ -26,18 +27,24 @@ typedef struct {
     Grid grid;
     /* A thread takes `width` neighbours at once along the kernel's last axis. */
     int width;
-    int64_t steps;  /* how often a lane does that in a pass */
-    int unroll;     /* steps that are written out together, so that their loads overlap */
-    bool may_keep;  /* rows are short enough for later passes to find values in registers */
-    bool is_narrow; /* every index fits an int */
+    /* For a transposition, a warp takes a patch: so many threads along the last axis. Else 0. */
+    int patch_threads;
+    int64_t patches_across; /* the last axis */
+    int64_t steps;          /* how often a lane does that in a pass */
+    int unroll;             /* steps that are written out together, so that their loads overlap */
+    bool may_keep;          /* rows are short enough for later passes to find values in registers */
+    bool is_narrow;         /* every index fits an int */
 } Mapping;
 
-Mapping map_kernel(const Kernel *kernel, bool is_member);
+Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member);
 
 enum { PACK_BYTES = 16 }; /* the widest access, and the most that a parameter is aligned to */
 
 /* Whether `width` neighbours along an axis, or along the last one, can move in one access. */
 bool access_is_packed_along(const Kernel *kernel, const Access *access, int axis, int width);
 bool access_is_packed(const Kernel *kernel, const Access *access, int width);
+/* The loads and then the stores, by number; NULL for an expression that is no load. */
+int memory_access_limit(const Kernel *kernel);
+const Access *memory_access(const Kernel *kernel, int number);
 bool indices_fit_int(const Kernel *kernel);
 bool expr_has_access(const Expr *expr);
