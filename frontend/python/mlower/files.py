@@ -1,0 +1,94 @@
+"""Lays a description out as text, has the compiler look it over, and writes it with its weights."""
+
+import json
+import os
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from mlower.errors import ExportError
+from mlower.statements import Origins
+
+WIDTH = 120
+
+
+def lay_out(value: Any, indent: str = "", key: str = "") -> str:
+    """JSON with a line for each statement, and for each layer that holds no others."""
+    flat = json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, dict | list):
+        return flat
+    items = list(value.values()) if isinstance(value, dict) else value
+    is_leaf = "type" in value and not any(
+        isinstance(item, dict | list) and len(str(item)) > 40 for item in items
+    )
+    if (
+        key not in ("modules", "forward")
+        and '"forward"' not in flat
+        and (is_leaf or len(indent + key + flat) < WIDTH)
+    ):
+        return flat
+    inner = indent + "  "
+    if isinstance(value, list):
+        rows, brackets = [lay_out(item, inner) for item in value], "[]"
+    else:
+        rows = [f"{lay_out(k)}: {lay_out(v, inner, k)}" for k, v in value.items()]
+        brackets = "{}"
+    return f"{brackets[0]}\n{inner}" + f",\n{inner}".join(rows) + f"\n{indent}{brackets[1]}"
+
+
+def find_compiler() -> str | None:
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    return os.environ.get("MLOWER") or shutil.which("mlower", path=folders)
+
+
+def check_model(model: Mapping[str, Any], origins: Origins, folder: Path) -> None:
+    """Raises the first error that the compiler finds in these modules, at its line of Python."""
+    compiler = find_compiler()
+    if not compiler:
+        warnings.warn(
+            "the `mlower` command was not found, so the export is unchecked", stacklevel=4
+        )
+        return
+    text, path = lay_out(model), folder / "model.json"
+    path.write_text(text, encoding="utf-8")
+    command = [compiler, "check", str(path), "--diagnostics", "json", "--allow", "no-gradient"]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
+    if done.returncode not in (0, 1):
+        raise ExportError(f"`mlower check` ended with status {done.returncode}: {done.stderr}")
+    for error in json.loads(done.stdout):
+        row = text.split("\n")[error["line"] - 1].strip(" ,") if error["line"] else ""
+        statement = json.loads(row).strip() if row.startswith('"') and '": ' not in row else row
+        if error["severity"] == "error" and error["code"] != "no-gradient":
+            message = f"{error['message']}, in `{statement[:200]}`"
+            raise ExportError(message, origins.get(statement))
+
+
+def write_files(
+    path: Path,
+    model: Mapping[str, Any],
+    training: Mapping[str, Any],
+    weights: Mapping[str, torch.Tensor],
+    origins: Origins,
+) -> None:
+    """Both files or neither. Mistakes in `training` are the user's own, for `mlower check`."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mlower-") as name:
+        folder = Path(name)
+        check_model(model, origins, folder)
+        (folder / "description").write_text(lay_out({**model, **training}) + "\n", encoding="utf-8")
+        # safetensors refuses tensors that share memory, as tied ones do.
+        copies = {
+            k: v.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for k, v in weights.items()
+        }
+        save_file(copies, folder / "weights", metadata={"format": "pt"})
+        shutil.copymode(folder / "description", folder / "weights")
+        (folder / "weights").replace(path.with_suffix(".safetensors"))
+        (folder / "description").replace(path)

@@ -1,0 +1,104 @@
+"""The tree as a description's `model` and `modules`: one module for all instances that are alike."""
+
+import itertools
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from mlower.forwards import Forward
+from mlower.layers import layer_class
+from mlower.literals import dtype_name, empty_like, literal, tensor_literal
+from mlower.tree import Kind, Path, Place
+
+Json = dict[str, Any]
+
+
+def layer_argument(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [layer_argument(item) for item in value]
+    is_plain = isinstance(value, int | str) or isinstance(value, float) and math.isfinite(value)
+    return value if is_plain else literal(value)
+
+
+def with_repeats(layers: list[Any]) -> list[Any]:
+    items = []
+    for layer, group in itertools.groupby(layers):
+        count = len(list(group))
+        is_repeated = count > 1 and isinstance(layer, dict)
+        items += [layer | {"repeat": count}] if is_repeated else [layer] * count
+    return items
+
+
+@dataclass
+class ModuleWriter:
+    forwards: dict[int, Forward]
+    used: set[Path]  # the tensors that some forward reads
+    stay_in_evaluation: set[int]
+    modules: dict[str, Json] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)  # by class and definition
+    parameters: dict[str, torch.Tensor] = field(default_factory=dict)  # those declared as such
+
+    def layer(self, place: Place, is_frozen: bool = False) -> Any:
+        """`is_frozen` says that a layer above has `"requires_grad": false`."""
+        if place.kind is Kind.LIST:
+            return with_repeats([self.layer(child, is_frozen) for child in place.children.values()])
+        parameters = place.named("parameters")
+        settings: Json = {}
+        if parameters and not is_frozen and not any(p.requires_grad for p in parameters.values()):
+            settings["requires_grad"], is_frozen = False, True
+        if place.kind is Kind.BUILT_IN:
+            self.parameters |= parameters
+            return self.built_in(place) | settings
+        layers = {name: self.layer(child, is_frozen) for name, child in place.children.items()}
+        if place.kind is Kind.SEQUENTIAL:
+            return {"type": "Sequential", "layers": with_repeats(list(layers.values()))} | settings
+        return {"type": self.define(place, layers, is_frozen)} | settings
+
+    def built_in(self, place: Place) -> Json:
+        layer: Json = {"type": layer_class(place.holder).__name__}
+        layer |= {name: layer_argument(value) for name, value in place.arguments.items()}
+        for tensor in place.named("parameters", "buffers").values():
+            if tensor.dtype not in (torch.float32, torch.int64):
+                layer["dtype"] = dtype_name(tensor.dtype)
+        if id(place.holder) in self.stay_in_evaluation:
+            layer["training"] = False
+        return layer
+
+    def ties(self) -> dict[str, str]:
+        first: dict[int, str] = {}
+        for name, tensor in self.parameters.items():
+            first.setdefault(id(tensor), name)
+        return {k: first[id(v)] for k, v in self.parameters.items() if first[id(v)] != k}
+
+    def define(self, place: Place, layers: Json, is_frozen: bool) -> str:
+        # Only a whole layer can be frozen. A buffer has the same name, and is not trained either.
+        parameters = {k: v for k, v in place.parameters.items() if v.requires_grad or is_frozen}
+        buffers = {k: v for k, v in place.parameters.items() if k not in parameters} | place.buffers
+        state = {k: v for k, v in place.state.items() if (*place.path, k) in self.used}
+        self.parameters |= {".".join((*place.path, k)): v for k, v in parameters.items()}
+        forward = self.forwards.get(id(place.holder), Forward([], []))
+        definition = {
+            "layers": layers,
+            "parameters": {name: empty_like(tensor) for name, tensor in parameters.items()},
+            "buffers": {name: empty_like(tensor) for name, tensor in buffers.items()},
+            "state": {name: tensor_literal(tensor) for name, tensor in state.items()},
+            "tie": {} if place.path else self.ties(),
+            "inputs": forward.inputs,
+            "forward": forward.lines,
+        }
+        return self.name(place, {key: value for key, value in definition.items() if value})
+
+    def name(self, place: Place, definition: Json) -> str:
+        stem = type(place.holder).__name__
+        if not isinstance(place.holder, nn.Module) or hasattr(nn, stem):
+            stem = f"Own{stem[0].upper()}{stem[1:]}"
+        key = stem + json.dumps(definition)
+        if key not in self.names:
+            candidates = itertools.chain([stem], (f"{stem}_{i}" for i in itertools.count(2)))
+            self.names[key] = next(name for name in candidates if name not in self.modules)
+            self.modules[self.names[key]] = definition
+        return self.names[key]

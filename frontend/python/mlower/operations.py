@@ -1,0 +1,218 @@
+"""Spells ATen operations as PyTorch's users write them. Most follow from their schemas."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from mlower.errors import ExportError
+
+# What a description has no use for. Devices are left to inference.
+DROPPED = {"device", "layout", "pin_memory", "non_blocking", "implicit", "sparse_grad"}
+DROPPED |= {"cudnn_enable", "cudnn_enabled", "generator", "path"}
+# Written even at their defaults, so that training and evaluation read alike.
+ALWAYS_WRITTEN = {"dropout_p"}
+
+OPERATORS = {
+    "add": "{} + {}", "sub": "{} - {}", "rsub": "{1} - {0}", "mul": "{} * {}", "div": "{} / {}",
+    "floor_divide": "{} // {}", "remainder": "{} % {}", "pow": "{} ** {}", "matmul": "{} @ {}",
+    "eq": "{} == {}", "ne": "{} != {}", "lt": "{} < {}", "le": "{} <= {}", "gt": "{} > {}",
+    "ge": "{} >= {}", "__and__": "{} & {}", "__or__": "{} | {}", "__xor__": "{} ^ {}",
+    "__lshift__": "{} << {}", "__rshift__": "{} >> {}", "neg": "-{}", "bitwise_not": "~{}",
+    "numpy_T": "{}.T", "mT": "{}.mT", "mH": "{}.mH", "real": "{}.real", "imag": "{}.imag",
+}  # fmt: skip
+
+RENAMED = {
+    "_unsafe_view": "reshape", "_conj": "conj", "log_sigmoid": "logsigmoid", "im2col": "F.unfold",
+    "col2im": "F.fold", "cross_entropy_loss": "cross_entropy", "nll_loss_nd": "nll_loss",
+    "__iand__": "bitwise_and_", "__ior__": "bitwise_or_", "__ixor__": "bitwise_xor_",
+    "unsafe_split": "split", "unsafe_chunk": "chunk", "split_with_sizes": "split",
+}  # fmt: skip
+
+# Methods too, but they read better as functions.
+FUNCTIONS = {"addmm", "baddbmm", "bmm", "maximum", "minimum", "atan2", "outer", "where"}
+ACTIVATIONS = {"relu", "softmax", "log_softmax", "prelu", "hardshrink"}
+TAKE_SIZES_ONE_BY_ONE = {"view", "reshape", "expand", "permute", "repeat", "einsum"}
+INTERPOLATIONS = {
+    "upsample_nearest": "nearest", "_upsample_nearest_exact": "nearest-exact",
+    "upsample_linear": "linear", "upsample_bilinear": "bilinear", "upsample_bicubic": "bicubic",
+    "upsample_trilinear": "trilinear",
+}  # fmt: skip
+NO_END = 2**63 - 1
+
+
+class Operation:
+    """A node, with its arguments by name. `write` turns any of them into source text."""
+
+    def __init__(self, node: Any, write: Callable[[Any], str]) -> None:
+        self.node, self.write = node, write
+        self.schema = node.target._schema
+        self.name = self.schema.name.removeprefix("aten::")
+        names = [argument.name for argument in self.schema.arguments]
+        self.given = {a.name: a.default_value for a in self.schema.arguments}
+        self.given |= dict(zip(names, node.args, strict=False)) | node.kwargs
+
+    def __getitem__(self, name: str) -> str:
+        return self.write(self.given[name])
+
+    def example(self, name: str) -> Any:
+        return self.given[name].meta["val"]
+
+    def call(self, function: str, *positional: str, **keywords: str) -> str:
+        """Takes the names of arguments, and leaves out the keywords that are None."""
+        words = [self[name] for name in positional]
+        words += [
+            f"{k}={self[name]}" for k, name in keywords.items() if self.given[name] is not None
+        ]
+        return f"{function}({', '.join(words)})"
+
+    def is_written(self, argument: Any) -> bool:
+        value = self.given[argument.name]
+        if argument.name in DROPPED or value is torch.preserve_format:
+            return False
+        if not argument.has_default_value() or argument.name in ALWAYS_WRITTEN:
+            return True
+        return bool(value != argument.default_value) or isinstance(value, torch.fx.Node)
+
+    def words(self) -> list[str]:
+        """Arguments that have defaults go by keyword."""
+        words = []
+        for argument in filter(self.is_written, self.schema.arguments):
+            name, value = argument.name, self.given[argument.name]
+            if name == "reduction" and isinstance(value, int):
+                value = ("none", "mean", "sum")[value]
+            if argument.has_default_value() or argument.kwarg_only:
+                words.append(f"{name}={self.write(value)}")
+            elif self.name in TAKE_SIZES_ONE_BY_ONE and isinstance(value, list) and value:
+                words += map(self.write, value)
+            else:
+                words.append(self.write(value))
+        return words
+
+
+def subscript(operation: Operation, item: str) -> str:
+    axis = operation.given["dim"] % operation.example("self").dim()
+    is_last = axis > 1 and axis == operation.example("self").dim() - 1
+    return f"{operation['self']}[{'..., ' if is_last else ':, ' * axis}{item}]"
+
+
+def spell_slice(operation: Operation) -> str:
+    bounds = zip(("start", "end", "step"), (0, NO_END, 1), strict=True)
+    parts = ["" if operation.given[k] in (None, usual) else operation[k] for k, usual in bounds]
+    return subscript(operation, ":".join(parts)) if any(parts) else operation["self"]
+
+
+def spell_index(operation: Operation) -> str:
+    items = [":" if i is None else operation.write(i) for i in operation.given["indices"]]
+    return f"{operation['self']}[{', '.join(items)}]"
+
+
+def spell_index_put(operation: Operation) -> str:
+    if operation.given["accumulate"]:
+        return spell_from_schema(operation)
+    return f"{spell_index(operation)} = {operation['values']}"
+
+
+def spell_conversion(operation: Operation) -> str:
+    dtype, source = operation.node.meta["val"].dtype, operation["self"]
+    if dtype != operation.example("self").dtype:
+        return f"{source}.to({operation.write(dtype)})"
+    return f"{source}.clone()" if operation.given.get("copy", True) else source
+
+
+def spell_dropout(operation: Operation) -> str:
+    function = operation.name.rstrip("_")
+    if function == "feature_dropout":
+        function = f"dropout{operation.example(first_name(operation)).dim() - 2}d"
+    text = operation.call(f"F.{function}", first_name(operation), "p", "train")
+    return f"{text[:-1]}, inplace=True)" if operation.name.endswith("_") else text
+
+
+def spell_embedding(operation: Operation) -> str:
+    if operation.given["scale_grad_by_freq"]:
+        raise ExportError("mlower does not have `scale_grad_by_freq`")
+    padding = {"padding_idx": "padding_idx"} if operation.given["padding_idx"] >= 0 else {}
+    return operation.call("F.embedding", "indices", "weight", **padding)
+
+
+def spell_normalization(operation: Operation) -> str:
+    mode = "training" if operation.name == "batch_norm" else "use_input_stats"
+    names = ("input", "running_mean", "running_var", "weight", "bias", mode, "momentum", "eps")
+    return operation.call(f"F.{operation.name}", *names)
+
+
+def spell_interpolation(operation: Operation) -> str:
+    keywords = {"size": "output_size", "scale_factor": "scale_factors"}
+    if "align_corners" in operation.given:
+        keywords["align_corners"] = "align_corners"
+    text = operation.call("F.interpolate", "input", **keywords)
+    return f"{text[:-1]}, mode={INTERPOLATIONS[operation.name[:-2]]!r})"
+
+
+def spell_grid_sample(operation: Operation) -> str:
+    mode = ("bilinear", "nearest", "bicubic")[operation.given["interpolation_mode"]]
+    padding = ("zeros", "border", "reflection")[operation.given["padding_mode"]]
+    text = operation.call("F.grid_sample", "input", "grid", align_corners="align_corners")
+    return f"{text[:-1]}, mode={mode!r}, padding_mode={padding!r})"
+
+
+def first_name(operation: Operation) -> str:
+    return str(operation.schema.arguments[0].name)
+
+
+def spell_from_schema(operation: Operation) -> str:
+    name, words = RENAMED.get(operation.name, operation.name), operation.words()
+    if name in OPERATORS and len(words) == OPERATORS[name].count("{"):
+        return OPERATORS[name].format(*words)
+    family, _, rest = name.partition("_")
+    is_method = hasattr(torch.Tensor, name) and first_name(operation) == "self"
+    if family in ("linalg", "special", "fft"):
+        name = f"torch.{family}.{rest}"
+    elif is_method and name not in FUNCTIONS | ACTIVATIONS:
+        name = f"{words.pop(0)}.{name}"
+    elif hasattr(F, name) and not name.startswith("_"):
+        name = f"F.{name}"
+    elif name.endswith("_") and hasattr(F, name[:-1]):
+        name, words = f"F.{name[:-1]}", [*words, "inplace=True"]
+    elif hasattr(torch, name) and not name.startswith("_"):
+        name = f"torch.{name}"
+    elif not name.startswith("F."):
+        raise ExportError(f"mlower does not have the operation `{operation.node.target}`")
+    return f"{name}({', '.join(words)})"
+
+
+SPELLERS: dict[str, Callable[[Operation], str]] = {
+    "alias": lambda operation: operation["self"],
+    "lift_fresh_copy": lambda operation: f"{operation['self']}.clone()",
+    "slice": spell_slice,
+    "select": lambda operation: subscript(operation, operation["index"]),
+    "index": spell_index,
+    "index_put_": spell_index_put,
+    "to": spell_conversion,
+    "_to_copy": spell_conversion,
+    "type_as": lambda operation: spell_conversion(operation).removesuffix(".clone()"),
+    "embedding": spell_embedding,
+    "batch_norm": spell_normalization,
+    "instance_norm": spell_normalization,
+    "grid_sampler": spell_grid_sample,
+}
+SPELLERS |= {
+    name + suffix: spell_dropout
+    for name in ("dropout", "feature_dropout", "alpha_dropout")
+    for suffix in ("", "_")
+}
+SPELLERS |= {f"{name}{rank}d": spell_interpolation for name in INTERPOLATIONS for rank in (1, 2, 3)}
+
+
+def spell(node: Any, write: Callable[[Any], str], is_written_through: bool) -> str:
+    """An expression, or an assignment to a subscript."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        raise ExportError(f"a description cannot hold `{node.target}`")
+    operation = Operation(node, write)
+    if operation.name == "view" and "dtype" in operation.given:
+        raise ExportError("mlower cannot view a tensor as another type")
+    # The tracer leaves out a `contiguous()` that copies nothing, and mlower's strides may differ.
+    if operation.name == "view" and not is_written_through:
+        operation.name = "reshape"
+    return SPELLERS.get(operation.name, spell_from_schema)(operation)

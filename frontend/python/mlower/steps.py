@@ -1,0 +1,289 @@
+"""Turns a trace into a flat list of steps, each with the module calls that it is inside."""
+
+import inspect
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export.graph_signature import OutputKind
+from torch.utils import _pytree as pytree
+
+from mlower.errors import ExportError, Line, model_line
+from mlower.literals import SYMBOLIC, literal, tensor_literal
+from mlower.operations import spell
+from mlower.trace import MARK, Event, Slot, Trace
+from mlower.tree import Kind, Path, Place
+
+CHECKS = ("aten._assert", "aten.sym_constrain")
+STACK_FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor that a step makes or, if it has `paths`, a tensor or a module of the tree."""
+
+    name: str  # a suggestion
+    paths: list[Path] = field(default_factory=list)
+    constant: str | None = None  # the expression for a tensor that belongs to no module
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a module that is not built in."""
+
+    place: Place
+    line: Line | None
+    arguments: dict[Value, str]  # forward's names for them
+
+
+@dataclass(eq=False)
+class Step:
+    """`targets = source`. In both, `_0` and so on stand for `outputs` and for `inputs`."""
+
+    source: str
+    inputs: list[Value]
+    outputs: list[Value]
+    targets: str = "_0"
+    has_effect: bool = False
+    has_gradient: bool = True
+    line: Line | None = None
+    calls: tuple[Call, ...] = ()
+
+
+@dataclass
+class Flow:
+    inputs: list[Value]
+    steps: list[Step]
+    outputs: list[Value]
+
+
+def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """The tracer hands back other objects over the same memory."""
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def tree_values(root: Place) -> dict[Any, Value]:
+    """By a module's id, and by a tensor's identity."""
+    values: dict[Any, Value] = {}
+
+    def add(key: Any, path: Path, is_tied: bool) -> None:
+        value = values.setdefault(key, Value(path[-1] if path else "model"))
+        # Buffers cannot be tied, so one copy does all the work: that which PyTorch loads last.
+        value.paths = [*value.paths, path] if is_tied else [path]
+
+    for place in root.walk():
+        add(id(place.holder), place.path, not place.named("buffers", "state"))
+        for name, tensor in (place.parameters | place.buffers | place.state).items():
+            add(identity(tensor), (*place.path, name), name in place.parameters)
+    return values
+
+
+def node_line(node: Any) -> Line | None:
+    frames = reversed(STACK_FRAME.findall(node.meta.get("stack_trace") or ""))
+    return model_line((file, int(number), function) for file, number, function in frames)
+
+
+def storage_of(node: Any) -> int | None:
+    value = node.meta.get("val")
+    return value.untyped_storage()._cdata if torch.is_tensor(value) else None
+
+
+def writes_first_argument(node: Any) -> bool:
+    arguments = node.target._schema.arguments if hasattr(node.target, "_schema") else []
+    return bool(arguments and arguments[0].alias_info and arguments[0].alias_info.is_write)
+
+
+def placeholder(values: list[Value], value: Value) -> str:
+    values.append(value)
+    return f"_{len(values) - 1}"
+
+
+def structure(contents: Any, write: Any) -> str:
+    if isinstance(contents, tuple | list):
+        return f"({''.join(f'{structure(item, write)}, ' for item in contents)})"
+    return str(write(contents))
+
+
+class Reader:
+    def __init__(self, trace: Trace, tree: dict[Any, Value]) -> None:
+        self.trace, self.tree = trace, tree
+        self.values: dict[Any, Any] = {}  # by node: a Value, a list of them, or a size
+        self.steps: list[Step] = []
+        self.calls: list[Call] = []
+        self.layers: list[Step] = []  # the calls of built-in layers that are under way
+        self.has_gradient = True
+        graphs = [module.graph for module in trace.program.graph_module.modules()]
+        self.written = {storage_of(n) for g in graphs for n in g.nodes if writes_first_argument(n)}
+
+    def lookup(self, argument: Any) -> Any:
+        return torch.fx.map_arg(argument, self.values.__getitem__)
+
+    def add_step(self, source: str, inputs: list[Value], line: Line | None) -> Step:
+        step = Step(source, inputs, [], line=line, calls=tuple(self.calls))
+        step.has_gradient = self.has_gradient
+        self.steps.append(step)
+        return step
+
+    def write(self, argument: Any, inputs: list[Value]) -> str:
+        value = self.values[argument] if isinstance(argument, torch.fx.Node) else argument
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(self.write(item, inputs) for item in value)}]"
+        if isinstance(value, Value):
+            return value.constant or placeholder(inputs, value)
+        return literal(value)
+
+    def start_layer(self, event: Event, tensors: list[Value]) -> None:
+        inputs = [self.tree[id(event.place.holder)]]
+
+        def write(item: Any) -> str:
+            return self.write(tensors[item.index] if isinstance(item, Slot) else item, inputs)
+
+        args, kwargs = event.contents
+        words = [structure(item, write) for item in args]
+        words += [f"{key}={structure(item, write)}" for key, item in kwargs.items()]
+        step = self.add_step(f"_0({', '.join(words)})", inputs, event.line)
+        step.has_effect = bool(event.place.buffers or event.place.arguments.get("inplace"))
+        self.layers.append(step)
+
+    def end_layer(self, step: Step, event: Event, nodes: Sequence[Any]) -> None:
+        def target(item: Any) -> str:
+            value = Value(event.place.path[-1])
+            if isinstance(item, Slot):
+                self.values[nodes[item.index]] = value
+            return placeholder(step.outputs, value)
+
+        step.targets = structure(event.contents, target)
+
+    def start_call(self, event: Event, tensors: list[Value]) -> None:
+        module, (args, kwargs) = event.place.holder, event.contents
+        parameters = inspect.signature(module.forward).parameters.values()
+        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        given = dict(zip([*names, *["x"] * len(args)], args, strict=False)) | kwargs
+        arguments: dict[Value, str] = {}
+        for name in sorted(
+            given, key=lambda name: names.index(name) if name in names else len(names)
+        ):
+            for leaf in pytree.tree_leaves(given[name]):
+                if isinstance(leaf, Slot):
+                    arguments.setdefault(tensors[leaf.index], name)
+        self.calls.append(Call(event.place, event.line, arguments))
+
+    def read_mark(self, node: Any) -> None:
+        event, nodes = self.trace.events[node.args[0]], node.args[1]
+        if self.layers and event.is_start:
+            self.layers.append(self.layers[-1])
+        elif self.layers:
+            step = self.layers.pop()
+            if not self.layers:
+                self.end_layer(step, event, nodes)
+        elif not event.is_start:
+            self.calls.pop()
+        elif event.place.kind is Kind.BUILT_IN:
+            self.start_layer(event, self.lookup(nodes))
+        else:
+            self.start_call(event, self.lookup(nodes))
+
+    def read_operation(self, node: Any) -> Any:
+        inputs: list[Value] = []
+        first = self.lookup(node.args[0]) if node.args else None
+        name = getattr(node.target, "_opname", "")
+        if name == "lift_fresh_copy" and first.constant:
+            source = first.constant
+        elif name == "detach_" and node.args[0].target is torch.ops.aten.lift_fresh_copy.default:
+            return first
+        else:
+            source = spell(node, lambda x: self.write(x, inputs), storage_of(node) in self.written)
+        if source == "_0":
+            return inputs[0]
+        step = self.add_step(source, inputs, node_line(node))
+        # Batch statistics are written in place, though the schemas do not say so.
+        step.has_effect = writes_first_argument(node) or name in ("batch_norm", "instance_norm")
+        if writes_first_argument(node):
+            return first
+        result = node.meta["val"]
+        if torch.is_tensor(result):
+            step.outputs = [Value(name)]
+            return step.outputs[0]
+        step.targets = structure(result, lambda _: placeholder(step.outputs, Value(name)))
+        return step.outputs
+
+    def read_region(self, node: Any) -> Any:
+        """The tracer puts what is under `no_grad` or `autocast` in a graph of its own."""
+        at = next(i for i, arg in enumerate(node.args) if getattr(arg, "op", "") == "get_attr")
+        outer = self.has_gradient
+        if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
+            self.has_gradient = node.args[0]
+        elif node.args[2]:
+            raise ExportError("a description has no autocast; build it with `--precision bf16`")
+        graph = getattr(node.graph.owning_module, node.args[at].target).graph
+        results = self.read_graph(graph, node.args[at + 1 :])
+        self.has_gradient = outer
+        return results
+
+    def read_node(self, node: Any) -> None:
+        higher_order = torch.ops.higher_order
+        result = node.meta.get("val")
+        if node.target is MARK:
+            self.read_mark(node)
+        elif node.target in (
+            higher_order.wrap_with_set_grad_enabled,
+            higher_order.wrap_with_autocast,
+        ):
+            self.values[node] = self.read_region(node)
+        elif isinstance(result, (*SYMBOLIC, int, float)):
+            literal(result)  # refuses a size that depends on data, at the line that made it
+            self.values[node] = result
+        elif node.target is operator.getitem and self.values[node.args[0]]:
+            self.values[node] = self.values[node.args[0]][node.args[1]]
+        elif self.layers or str(node.target).startswith(CHECKS):
+            self.values[node] = None
+        else:
+            self.values[node] = self.read_operation(node)
+
+    def read_graph(self, graph: Any, arguments: Sequence[Any]) -> Any:
+        self.values.update(
+            zip(graph.find_nodes(op="placeholder"), self.lookup(arguments), strict=True)
+        )
+        for node in graph.nodes:
+            if node.op == "call_function":
+                try:
+                    self.read_node(node)
+                except ExportError as error:
+                    raise ExportError(str(error), node_line(node)) from None
+        return self.lookup(graph.output_node().args[0])
+
+
+def live_steps(steps: Sequence[Step], outputs: Sequence[Value]) -> Iterator[Step]:
+    """Last first."""
+    needed = set(outputs)
+    for step in reversed(steps):
+        if step.has_effect or needed.intersection(step.outputs):
+            needed.update(step.inputs)
+            yield step
+
+
+def read_flow(trace: Trace, tree: dict[Any, Value], input_names: Sequence[str]) -> Flow:
+    program, inputs = trace.program, [Value(name) for name in input_names]
+    stored, given = program.state_dict | program.constants, iter(inputs)
+    arguments = []
+    for spec in program.graph_signature.input_specs:
+        tensor = stored.get(spec.target)
+        if tensor is None:
+            arguments.append(next(given))
+        else:
+            arguments.append(
+                tree.get(identity(tensor)) or Value("", constant=tensor_literal(tensor))
+            )
+
+    reader, outputs = Reader(trace, tree), []
+    results = reader.read_graph(program.graph, arguments)
+    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            outputs.append(result)
+        else:
+            buffer = tree[identity(stored[spec.target])]
+            reader.add_step("_0.copy_(_1)", [buffer, result], None).has_effect = True
+    return Flow(inputs, list(live_steps(reader.steps, outputs))[::-1], outputs)

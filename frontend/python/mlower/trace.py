@@ -1,0 +1,272 @@
+"""Runs `torch.export` on the model, with marks in the graph where each module's call begins and ends."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils import _pytree as pytree
+
+from mlower.errors import ExportError, Line, model_line
+from mlower.tree import MODULE_INTERNALS, Kind, Place
+
+PROBED_BATCHES = (*range(2, 66), 256, 1024)
+
+
+@torch.library.custom_op("mlower::mark", mutates_args=(), device_types="cpu")
+def mark(event: int, tensors: list[torch.Tensor]) -> None:
+    """Does nothing, and stays in the graph."""
+
+
+mark.register_fake(lambda event, tensors: None)
+MARK = torch.fx.node.has_side_effect(torch.ops.mlower.mark.default)
+
+
+@dataclass
+class Event:
+    """A call's start, with its arguments, or its end, with its result. Tensors are `Slot`s."""
+
+    place: Place
+    is_start: bool
+    contents: Any
+    line: Line | None
+
+
+@dataclass
+class Slot:
+    index: int  # among the mark's tensors
+
+
+@dataclass
+class Trace:
+    program: Any = None
+    events: list[Event] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    returns_as_is: bool = True  # the outputs are all that forward returns, with no nesting
+    in_evaluation: set[int] = field(default_factory=set)  # the ids of such modules
+
+
+def line_of(frames: Iterator[tuple[Any, int]]) -> Line | None:
+    return model_line((f.f_code.co_filename, number, f.f_code.co_name) for f, number in frames)
+
+
+def current_line() -> Line | None:
+    return line_of(traceback.walk_stack(inspect.currentframe()))
+
+
+def add_event(trace: Trace, place: Place, is_start: bool, contents: Any) -> None:
+    tensors: list[torch.Tensor] = []
+
+    def to_slot(tensor: torch.Tensor) -> Slot:
+        tensors.append(tensor)
+        return Slot(len(tensors) - 1)
+
+    contents = pytree.tree_map_only(torch.Tensor, to_slot, contents)
+    trace.events.append(Event(place, is_start, contents, current_line()))
+    # The tracer sees only the calls that have a tensor.
+    mark(len(trace.events) - 1, tensors or [torch.empty(0)])
+
+
+def watch(trace: Trace, place: Place) -> None:
+    def before(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        add_event(trace, place, True, (args, kwargs))
+        if place.kind is not Kind.BUILT_IN:
+            return None
+        # If a layer returned its argument itself, the tracer would take the two for one.
+        return pytree.tree_map_only(torch.Tensor, torch.ops.aten.alias, (args, kwargs))
+
+    def after(module: nn.Module, args: Any, result: Any) -> None:
+        add_event(trace, place, False, result if place.kind is Kind.BUILT_IN else None)
+
+    place.holder.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+    place.holder.register_forward_hook(after)
+
+
+@contextlib.contextmanager
+def borrowed(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Undoes all that is done to these modules' attributes, hooks and modes."""
+    saved = [dict(vars(module)) for module in modules]
+    for module in modules:
+        for name in MODULE_INTERNALS & vars(module).keys():
+            vars(module)[name] = copy.copy(vars(module)[name])
+    try:
+        yield
+    finally:
+        for module, attributes in zip(modules, saved, strict=True):
+            vars(module).clear()
+            vars(module).update(attributes)
+
+
+def flatten_cache(name: str, value: Any) -> dict[str, Any]:
+    """A Transformers cache becomes an output for each layer's keys and values."""
+    if not hasattr(value, "layers"):
+        return {name: value}
+    return {
+        f"{name}_{index}_{part}": getattr(layer, part)
+        for index, layer in enumerate(value.layers)
+        for part in ("keys", "values")
+    }
+
+
+def name_results(result: Any, names: Sequence[str] | None) -> dict[str, Any]:
+    if isinstance(result, Mapping):
+        if missing := [name for name in names or () if name not in result]:
+            raise ExportError(f"forward returns {list(result)}, and no `{missing[0]}`")
+        chosen = names or [name for name in result if torch.is_tensor(result[name])]
+        return {k: v for name in chosen for k, v in flatten_cache(name, result[name]).items()}
+    values = [value for value in pytree.tree_leaves(result) if value is not None]
+    if not names:
+        names = ["output"] if len(values) == 1 else [f"output_{i}" for i in range(len(values))]
+    if len(names) != len(values):
+        raise ExportError(f"forward returns {len(values)} values, and `outputs` has {len(names)}")
+    return dict(zip(names, values, strict=True))
+
+
+class Harness(nn.Module):
+    """Takes and returns flat tuples of tensors, and registers every module for the tracer."""
+
+    def __init__(self, modules: Sequence[nn.Module], run: Any) -> None:
+        super().__init__()
+        self.parts, self.run = nn.ModuleList(modules), run
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.run(tensors)
+
+
+@dataclass
+class Tracer:
+    root: Place
+    inputs: Mapping[str, torch.Tensor]
+    outputs: Sequence[str] | None
+    needs_gradients: bool
+
+    def call_model(self, trace: Trace, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        model = self.root.holder
+        arguments: dict[str, Any] = dict(zip(self.inputs, tensors, strict=True))
+        parameters = inspect.signature(model.forward).parameters
+        is_positional = len(tensors) == 1 and not arguments.keys() <= parameters.keys()
+        positional = [arguments.popitem()[1]] if is_positional else []
+        if hasattr(getattr(model, "config", None), "use_cache") and "use_cache" in parameters:
+            arguments["use_cache"] = "past_key_values" in (self.outputs or ())
+        result = model(*positional, **arguments)
+        named = name_results(result, self.outputs)
+        for name, value in named.items():
+            if not torch.is_tensor(value):
+                raise ExportError(f"the output `{name}` is {type(value).__name__}, not a tensor")
+        trace.outputs = list(named)
+        trace.returns_as_is = torch.is_tensor(result) or all(map(torch.is_tensor, result))
+        return tuple(named.values())
+
+    def prepare(self, trace: Trace, places: Sequence[Place]) -> Harness:
+        for place in places:
+            # As buffers, tensor attributes may be written and assigned.
+            for name in place.state.keys() & vars(place.holder).keys():
+                place.holder.register_buffer(name, vars(place.holder).pop(name), persistent=False)
+            if place is not self.root:
+                watch(trace, place)
+        inside = {id(child) for place in places for child in place.holder.children()}
+        tops = [place.holder for place in places if id(place.holder) not in inside]
+        return Harness(tops, functools.partial(self.call_model, trace))
+
+    def run(self, training: bool, batch: int | None) -> Trace:
+        """`batch`, unless it is None, is the size of the first axes that are left symbolic."""
+        trace = Trace()
+        by_module = {id(p.holder): p for p in self.root.walk() if isinstance(p.holder, nn.Module)}
+        places = list(by_module.values())
+        # Copies, as the tracer takes one tensor given twice for one input.
+        examples = tuple(
+            t.detach().clone(memory_format=torch.contiguous_format) for t in self.inputs.values()
+        )
+        axes = tuple(
+            {0: torch.export.Dim.AUTO} if t.shape[:1] == (batch,) else {} for t in examples
+        )
+        with borrowed([place.holder for place in places]), self.tracing(batch):
+            harness = self.prepare(trace, places).train(training)
+            trace.in_evaluation = {id(p.holder) for p in places if not p.holder.training}
+            trace.program = torch.export.export(
+                harness, examples, dynamic_shapes=(axes,), strict=False
+            )
+        return trace
+
+    @contextlib.contextmanager
+    def tracing(self, batch: int | None) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            # By default, the tracer takes a size of 1 for a constant.
+            stack.enter_context(shape_config.patch(backed_size_oblivious=batch == 1))
+            if self.needs_gradients:
+                apply = classmethod(refuse_own_backward)
+                stack.enter_context(mock.patch.object(torch.autograd.Function, "apply", apply))
+            try:
+                yield
+            except ExportError:
+                raise
+            except Exception as error:
+                raise explain(error) from error
+
+    def both_modes(self) -> tuple[Trace, Trace]:
+        """In training, then in evaluation: for any batch size, unless the model depends on it."""
+        batch = next((len(tensor) for tensor in self.inputs.values() if tensor.dim()), None)
+        with contextlib.suppress(ExportError):
+            if (
+                takes_any_batch(training := self.run(True, batch))
+                and takes_any_batch(evaluation := self.run(False, batch))
+                and first_axes(training) == first_axes(evaluation)
+            ):
+                return training, evaluation
+        return self.run(True, None), self.run(False, None)
+
+
+def refuse_own_backward(function: type, *args: Any, **kwargs: Any) -> None:
+    raise ExportError(
+        f"`{function.__name__}` has a backward of its own, which a description cannot hold; write "
+        "it with tensor operations, such as `x + (f(x) - x).detach()`",
+        current_line(),
+    )
+
+
+def explain(error: Exception) -> ExportError:
+    line = line_of(reversed(list(traceback.walk_tb(error.__traceback__))))
+    if isinstance(error, GuardOnDataDependentSymNode):
+        reason = "this depends on a tensor's contents, and control flow and shapes are fixed"
+        return ExportError(f"{reason}; use `torch.where` or `masked_fill`", line)
+    summary = str(error).strip().partition("\n")[0]
+    return ExportError(f"tracing failed with {type(error).__name__}: {summary}", line)
+
+
+def input_nodes(trace: Trace) -> list[Any]:
+    names = trace.program.graph_signature.user_inputs
+    return [node for node in trace.program.graph.nodes if node.name in names]
+
+
+def batch_sizes(trace: Trace) -> list[Any]:
+    """For each input, its symbolic first axis, or None."""
+    sizes = [next(iter(node.meta["val"].shape), None) for node in input_nodes(trace)]
+    return [s if isinstance(s, torch.SymInt) and s.node.expr.is_Symbol else None for s in sizes]
+
+
+def first_axes(trace: Trace) -> list[bool]:
+    return [size is not None for size in batch_sizes(trace)]
+
+
+def takes_any_batch(trace: Trace) -> bool:
+    """Whether the tracer made no assumption that some batch size would break."""
+    size = next((size for size in batch_sizes(trace) if size is not None), None)
+    guards = [] if size is None else [guard.expr for guard in size.node.shape_env.guards]
+    return size is None or all(
+        guard.xreplace(dict.fromkeys(guard.free_symbols, batch))
+        for guard in guards
+        for batch in PROBED_BATCHES
+    )
