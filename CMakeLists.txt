@@ -16,7 +16,7 @@ endif()
 
 option(MLOWER_TESTS "Build the test programs" ${MLOWER_IS_TOP_LEVEL})
 option(MLOWER_WERROR "Treat compiler warnings as errors" OFF)
-option(MLOWER_STATIC "Link LLVM and cJSON in, for machines that have neither" OFF)
+option(MLOWER_STATIC "Link LLVM in, for machines that lack it" OFF)
 set(MLOWER_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 set(CMAKE_C_STANDARD 11)

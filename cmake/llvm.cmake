@@ -29,8 +29,11 @@ if(MLOWER_STATIC)
   separate_arguments(llvm_libraries UNIX_COMMAND "${llvm_archives}")
   list(TRANSFORM llvm_libraries PREPEND ${llvm_folder}/)
   # Of the libraries that LLVM was built with, these are the ones that its code generator uses.
-  list(APPEND llvm_libraries -l:libzstd.a -l:libz.a -l:libtinfo.a -l:libstdc++.a m
-                             -static-libgcc -Wl,--gc-sections)
+  foreach(name zstd z tinfo)
+    find_library(MLOWER_LIB_${name} NAMES lib${name}.a lib${name}.so.1 lib${name}.so.6 REQUIRED)
+    list(APPEND llvm_libraries ${MLOWER_LIB_${name}})
+  endforeach()
+  list(APPEND llvm_libraries -l:libstdc++.a m -static-libgcc -Wl,--gc-sections)
 else()
   llvm_config(llvm_libraries --link-shared --libfiles)
 endif()

@@ -12,18 +12,27 @@ configure_file(docs/mlower.1.in mlower.1 @ONLY)
 
 # An LLVM outside the loader's own folders stays within reach, before and after the install.
 set_target_properties(mlower PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
-install(TARGETS mlower DESTINATION bin)
-install(DIRECTORY ${PROJECT_BINARY_DIR}/${package_folder}/ DESTINATION ${package_folder})
-install(FILES frontend/description.schema.json DESTINATION share/mlower OPTIONAL)
-install(DIRECTORY examples DESTINATION share/mlower)
-install(FILES ${PROJECT_BINARY_DIR}/mlower.1 DESTINATION share/man/man1)
-install(FILES README.md DESTINATION share/doc/mlower)
-install(DIRECTORY docs DESTINATION share/doc/mlower FILES_MATCHING PATTERN *.md)
+
+# In a wheel, the prefix is the virtual environment that pip installs it into.
+set(bin bin)
+set(share share)
+if(SKBUILD)
+  set(bin ${SKBUILD_SCRIPTS_DIR})
+  set(share ${SKBUILD_DATA_DIR}/share)
+endif()
+
+install(TARGETS mlower DESTINATION ${bin})
+install(DIRECTORY ${PROJECT_BINARY_DIR}/${package_folder}/ DESTINATION ${share}/cmake/mlower)
+install(FILES frontend/description.schema.json DESTINATION ${share}/mlower)
+install(DIRECTORY examples DESTINATION ${share}/mlower)
+install(FILES ${PROJECT_BINARY_DIR}/mlower.1 DESTINATION ${share}/man/man1)
+install(FILES README.md DESTINATION ${share}/doc/mlower)
+install(DIRECTORY docs DESTINATION ${share}/doc/mlower FILES_MATCHING PATTERN *.md)
 
 # The notices are those of the very libraries that were linked, as their packages give them.
 function(install_notice name file)
   if(EXISTS ${file})
-    install(FILES ${file} DESTINATION share/doc/mlower/notices RENAME ${name}.txt)
+    install(FILES ${file} DESTINATION ${share}/doc/mlower/notices RENAME ${name}.txt)
   elseif(MLOWER_STATIC)
     message(WARNING "${file} is missing: add the notice of ${name} before you distribute this build")
   endif()

@@ -61,12 +61,17 @@ install_build_tools() {
     install_packages gcc libc6-dev cmake ninja-build libcjson-dev
 }
 
-# install_python REQUIREMENTS: into one virtual environment, which every checkout shares.
-install_python() {
+# One virtual environment, which every checkout shares.
+create_venv() {
     if [[ ! -x $venv/bin/pip ]]; then
         install_packages python3 python3-venv
         python3 -m venv "$venv"
     fi
+}
+
+# install_python REQUIREMENTS
+install_python() {
+    create_venv
     "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$1"
     export PATH=$venv/bin:$PATH
 }

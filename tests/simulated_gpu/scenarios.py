@@ -10,7 +10,8 @@ from pathlib import Path
 import client
 from client import Blas, Gpu
 
-FAULTS, SOUND = {}, {}
+FAULTS: dict = {}
+SOUND: dict = {}
 RAMP = list(range(64))
 
 

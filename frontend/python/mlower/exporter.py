@@ -91,7 +91,7 @@ def export(
     batch = next((len(inputs[name]) for name in inputs if follows_batch[name]), None)
 
     origins: Origins = {}
-    description = {"mlower": 1} | ({"consts": {BATCH: batch}} if batch else {})
+    description: Json = {"mlower": 1} | ({"consts": {BATCH: batch}} if batch else {})
     description |= write_modules(root, list(inputs), traces, origins)
     description["inputs"] = {k: write_port(v, follows_batch[k]) for k, v in inputs.items()}
     description["outputs"] = traces[0].outputs

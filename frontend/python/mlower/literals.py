@@ -81,6 +81,8 @@ def tensor_literal(tensor: torch.Tensor) -> str:
     dtype, shape, flat = tensor.dtype, literal(tensor.shape), tensor.flatten()
     if not tensor.any():
         return factory("zeros", dtype, shape)
+    if (tensor == 1).all():
+        return factory("ones", dtype, shape)
     if (tensor == flat[0]).all():
         return factory("full", dtype, shape, numbers(flat[0].numpy()), usual=None)
     if dtype == torch.int64 and torch.equal(flat, torch.arange(len(flat))):

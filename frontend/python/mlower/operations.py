@@ -157,6 +157,13 @@ def spell_grid_sample(operation: Operation) -> str:
     return f"{text[:-1]}, mode={mode!r}, padding_mode={padding!r})"
 
 
+def spell_weight_norm(operation: Operation) -> str:
+    rank, kept = operation.example("v").dim(), operation.given["dim"]
+    axes = [axis for axis in range(rank) if kept == -1 or axis != kept % rank]
+    norm = f"{operation['v']}.norm(dim={axes}, keepdim=True)" if axes else f"{operation['v']}.abs()"
+    return f"{operation['v']} * ({operation['g']} / {norm})"
+
+
 def first_name(operation: Operation) -> str:
     return str(operation.schema.arguments[0].name)
 
@@ -195,6 +202,7 @@ SPELLERS: dict[str, Callable[[Operation], str]] = {
     "embedding": spell_embedding,
     "batch_norm": spell_normalization,
     "instance_norm": spell_normalization,
+    "_weight_norm": spell_weight_norm,
     "grid_sampler": spell_grid_sample,
 }
 SPELLERS |= {
@@ -205,14 +213,24 @@ SPELLERS |= {
 SPELLERS |= {f"{name}{rank}d": spell_interpolation for name in INTERPOLATIONS for rank in (1, 2, 3)}
 
 
-def spell(node: Any, write: Callable[[Any], str], is_written_through: bool) -> str:
-    """An expression, or an assignment to a subscript."""
+def storage_of(node: Any) -> int | None:
+    value = node.meta.get("val")
+    return value.untyped_storage()._cdata if torch.is_tensor(value) else None
+
+
+def spell(node: Any, write: Callable[[Any], str], written: set[int | None]) -> str:
+    """An expression, or an assignment to a subscript. `written` has the storages that change."""
     if not isinstance(node.target, torch._ops.OpOverload):
         raise ExportError(f"a description cannot hold `{node.target}`")
     operation = Operation(node, write)
     if operation.name == "view" and "dtype" in operation.given:
         raise ExportError("mlower cannot view a tensor as another type")
-    # The tracer leaves out a `contiguous()` that copies nothing, and mlower's strides may differ.
-    if operation.name == "view" and not is_written_through:
-        operation.name = "reshape"
+    # Whether these copy depends on strides, which may differ in mlower. Only a write can tell.
+    if operation.name in ("view", "reshape", "flatten", "contiguous"):
+        storages = {storage_of(node), storage_of(node.args[0])}
+        if storages & written:
+            return spell_from_schema(operation) + (".clone()" if len(storages) > 1 else "")
+        if operation.name == "contiguous":
+            return operation["self"]
+        operation.name = operation.name.replace("view", "reshape")
     return SPELLERS.get(operation.name, spell_from_schema)(operation)

@@ -14,6 +14,7 @@ from mlower.tree import Place, is_name
 RESERVED = {"self", "torch", "F", "nn", "math", "device", "getattr", "float", "min", "max", BATCH}
 LOOP_VARIABLE = "each"
 LONGEST_OPERAND = 70
+AUGMENTED = {"add_": "+=", "sub_": "-=", "mul_": "*=", "div_": "/="}
 ASSIGNMENT = re.compile(r"(\w+(?:, \w+)*)(?:: [^=]+)? [-+*/]?= ")
 LIST_ITEM = re.compile(r"(self(?:\.\w+|\[\d+\])*)\[(\d+)\]\(")
 
@@ -38,6 +39,12 @@ def fill(template: str, operands: Sequence[str]) -> str:
 def assigned_names(line: Line | None) -> list[str]:
     match = ASSIGNMENT.match(line.text) if line else None
     return match[1].split(", ") if match else []
+
+
+def calls_list_item(step: Step | None) -> bool:
+    """Such a step may be one turn of a loop, so it gets a statement to itself."""
+    paths = step.inputs[0].paths if step and step.source.startswith("_0(") else []
+    return any(path[-1].isdigit() for path in paths)
 
 
 def spell_member(place: Place, value: Value) -> str | None:
@@ -85,11 +92,14 @@ class Writer:
         self.uses.subtract(reads)
         self.names = {value: name for value, name in self.names.items() if self.uses[value]}
         wishes = assigned_names(step.line)
-        if len(wishes) != len(step.outputs):
+        user = self.users.get(step.outputs[0]) if step.outputs else None
+        if not wishes and user and calls_list_item(user):
+            wishes = assigned_names(user.line)
+        if len(wishes) < len(step.outputs):
             wishes = [value.name for value in step.outputs]
         targets = [
             self.declare(value, wish) if self.uses[value] else "_"
-            for value, wish in zip(step.outputs, wishes, strict=True)
+            for value, wish in zip(step.outputs, wishes, strict=False)
         ]
         if any(target != "_" for target in targets):
             source = ast.unparse(ast.parse(f"{fill(step.targets, targets)} = {source}"))
@@ -107,6 +117,8 @@ class Writer:
         if step.has_effect or step.targets != "_0" or self.uses[step.outputs[0]] != 1:
             return False
         user = self.users.get(step.outputs[0])
+        if calls_list_item(step) or calls_list_item(user):
+            return False
         if user is None:
             return step.has_gradient
         is_named = user.line != step.line and assigned_names(step.line)
@@ -141,12 +153,16 @@ def indented(lines: Sequence[str]) -> list[str]:
 
 
 def as_assignment(source: str) -> str:
-    """`x[0].copy_(y)` was `x[0] = y`."""
+    """`x[0].copy_(y)` was `x[0] = y`, and `x.add_(y)` most likely `x += y`."""
     match ast.parse(source).body[0]:
         case ast.Expr(
             ast.Call(ast.Attribute(ast.Subscript() as target, "copy_" | "fill_"), [value])
         ):
             return f"{ast.unparse(target)} = {ast.unparse(value)}"
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), method), [value], [])) if (
+            method in AUGMENTED
+        ):
+            return f"{name} {AUGMENTED[method]} {ast.unparse(value)}"
     return source
 
 

@@ -2,23 +2,21 @@
 
 import inspect
 import operator
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
-from mlower.errors import ExportError, Line, model_line
+from mlower.errors import ExportError, Line
 from mlower.literals import SYMBOLIC, literal, tensor_literal
-from mlower.operations import spell
-from mlower.trace import MARK, Event, Slot, Trace
+from mlower.operations import spell, storage_of
+from mlower.trace import MARK, Event, Slot, Trace, node_line
 from mlower.tree import Kind, Path, Place
 
 CHECKS = ("aten._assert", "aten.sym_constrain")
-STACK_FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
+SHORT_NAMES = {"scaled_dot_product_attention": "attention", "lift_fresh_copy": "constant"}
 
 
 @dataclass(eq=False)
@@ -27,6 +25,7 @@ class Value:
 
     name: str  # a suggestion
     paths: list[Path] = field(default_factory=list)
+    is_saved: bool = False  # in the weights file
     constant: str | None = None  # the expression for a tensor that belongs to no module
 
 
@@ -78,17 +77,8 @@ def tree_values(root: Place) -> dict[Any, Value]:
         add(id(place.holder), place.path, not place.named("buffers", "state"))
         for name, tensor in (place.parameters | place.buffers | place.state).items():
             add(identity(tensor), (*place.path, name), name in place.parameters)
+            values[identity(tensor)].is_saved = name not in place.state
     return values
-
-
-def node_line(node: Any) -> Line | None:
-    frames = reversed(STACK_FRAME.findall(node.meta.get("stack_trace") or ""))
-    return model_line((file, int(number), function) for file, number, function in frames)
-
-
-def storage_of(node: Any) -> int | None:
-    value = node.meta.get("val")
-    return value.untyped_storage()._cdata if torch.is_tensor(value) else None
 
 
 def writes_first_argument(node: Any) -> bool:
@@ -126,6 +116,22 @@ class Reader:
         step.has_gradient = self.has_gradient
         self.steps.append(step)
         return step
+
+    def keep(self, value: Value) -> Value:
+        """The same contents, whatever is assigned to the tree later."""
+        if not value.paths:
+            return value
+        step = self.add_step("_0.clone()", [value], None)
+        step.outputs = [Value(value.name)]
+        return step.outputs[0]
+
+    def assign(self, changes: Mapping[Value, Value]) -> None:
+        """State that nothing reads is only a note that forward leaves, and is dropped."""
+        read = {value for step in self.steps for value in step.inputs}
+        kept = {old: self.keep(new) for old, new in changes.items() if old.is_saved or old in read}
+        for old, new in kept.items():
+            inputs = [old]
+            self.add_step(f"_0 = {self.write(new, inputs)}", inputs, None).has_effect = True
 
     def write(self, argument: Any, inputs: list[Value]) -> str:
         value = self.values[argument] if isinstance(argument, torch.fx.Node) else argument
@@ -188,14 +194,14 @@ class Reader:
 
     def read_operation(self, node: Any) -> Any:
         inputs: list[Value] = []
-        first = self.lookup(node.args[0]) if node.args else None
+        first = self.lookup(next(iter(node.args), None))
         name = getattr(node.target, "_opname", "")
         if name == "lift_fresh_copy" and first.constant:
             source = first.constant
         elif name == "detach_" and node.args[0].target is torch.ops.aten.lift_fresh_copy.default:
             return first
         else:
-            source = spell(node, lambda x: self.write(x, inputs), storage_of(node) in self.written)
+            source = spell(node, lambda x: self.write(x, inputs), self.written)
         if source == "_0":
             return inputs[0]
         step = self.add_step(source, inputs, node_line(node))
@@ -205,7 +211,7 @@ class Reader:
             return first
         result = node.meta["val"]
         if torch.is_tensor(result):
-            step.outputs = [Value(name)]
+            step.outputs = [Value(SHORT_NAMES.get(name, name))]
             return step.outputs[0]
         step.targets = structure(result, lambda _: placeholder(step.outputs, Value(name)))
         return step.outputs
@@ -278,12 +284,17 @@ def read_flow(trace: Trace, tree: dict[Any, Value], input_names: Sequence[str]) 
                 tree.get(identity(tensor)) or Value("", constant=tensor_literal(tensor))
             )
 
-    reader, outputs = Reader(trace, tree), []
+    reader = Reader(trace, tree)
     results = reader.read_graph(program.graph, arguments)
-    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
-        if spec.kind is OutputKind.USER_OUTPUT:
-            outputs.append(result)
-        else:
-            buffer = tree[identity(stored[spec.target])]
-            reader.add_step("_0.copy_(_1)", [buffer, result], None).has_effect = True
+    outputs, new_values = list(results[: len(trace.outputs)]), results[len(trace.outputs) :]
+    if trace.assigned:
+        outputs = [reader.keep(value) for value in outputs]
+        members = {path: value for value in tree.values() for path in value.paths}
+        reader.assign(
+            {
+                members[path]: new
+                for path, new in zip(trace.assigned, new_values, strict=True)
+                if path in members
+            }
+        )
     return Flow(inputs, list(live_steps(reader.steps, outputs))[::-1], outputs)

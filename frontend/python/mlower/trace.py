@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from mlower.errors import ExportError, Line, model_line
-from mlower.tree import MODULE_INTERNALS, Kind, Place
+from mlower.tree import MODULE_INTERNALS, Kind, Path, Place
 
 PROBED_BATCHES = (*range(2, 66), 256, 1024)
 
@@ -52,6 +53,7 @@ class Trace:
     program: Any = None
     events: list[Event] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
+    assigned: list[Path] = field(default_factory=list)  # buffers; their values follow the outputs
     returns_as_is: bool = True  # the outputs are all that forward returns, with no nesting
     in_evaluation: set[int] = field(default_factory=set)  # the ids of such modules
 
@@ -62,6 +64,26 @@ def line_of(frames: Iterator[tuple[Any, int]]) -> Line | None:
 
 def current_line() -> Line | None:
     return line_of(traceback.walk_stack(inspect.currentframe()))
+
+
+class LineRecorder(torch.overrides.TorchFunctionMode):
+    """Gives each node its line. The tracer's own record leaves out all functions but `forward`."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch.fx.traceback.annotate({"line": current_line()}):
+            return function(*args, **kwargs or {})
+
+
+def node_line(node: Any) -> Line | None:
+    line: Line | None = node.meta.get("custom", {}).get("line")
+    return line
+
+
+def symbolic_len(sized: Any) -> Any:
+    """Python's own must give an int, which would fix the batch size."""
+    return sized.shape[0] if torch.is_tensor(sized) and sized.dim() else len(sized)
 
 
 def add_event(trace: Trace, place: Place, is_start: bool, contents: Any) -> None:
@@ -132,6 +154,32 @@ def name_results(result: Any, names: Sequence[str] | None) -> dict[str, Any]:
     return dict(zip(names, values, strict=True))
 
 
+def attributes(root: Place) -> dict[tuple[Place, str], Any]:
+    """The buffers and numbers of every module."""
+    return {
+        (place, name): value
+        for place in root.walk()
+        if isinstance(place.holder, nn.Module)
+        for name, value in (vars(place.holder) | place.holder._buffers).items()
+        if isinstance(value, int | float) or name in place.buffers or name in place.state
+    }
+
+
+def take_assignments(root: Place, before: Mapping[tuple[Place, str], Any]) -> dict[Path, Any]:
+    """What forward has assigned to buffers, which the tracer would lose. It is undone."""
+    assigned = {}
+    for (place, name), new in attributes(root).items():
+        old, path = before.get((place, name), new), (*place.path, name)
+        if torch.is_tensor(old) and torch.is_tensor(new):
+            if new is not old:
+                place.holder._buffers[name], assigned[path] = old, new
+        elif type(new) is not type(old) or new != old:
+            raise ExportError(
+                f"forward changes `{'.'.join(path)}`; what changes from step to step must be a tensor"
+            )
+    return assigned
+
+
 class Harness(nn.Module):
     """Takes and returns flat tuples of tensors, and registers every module for the tracer."""
 
@@ -158,14 +206,17 @@ class Tracer:
         positional = [arguments.popitem()[1]] if is_positional else []
         if hasattr(getattr(model, "config", None), "use_cache") and "use_cache" in parameters:
             arguments["use_cache"] = "past_key_values" in (self.outputs or ())
-        result = model(*positional, **arguments)
+        before = attributes(self.root)
+        with torch.fx.traceback.preserve_node_meta(), LineRecorder():
+            result = model(*positional, **arguments)
+        assigned = take_assignments(self.root, before)
         named = name_results(result, self.outputs)
         for name, value in named.items():
             if not torch.is_tensor(value):
                 raise ExportError(f"the output `{name}` is {type(value).__name__}, not a tensor")
-        trace.outputs = list(named)
+        trace.outputs, trace.assigned = list(named), list(assigned)
         trace.returns_as_is = torch.is_tensor(result) or all(map(torch.is_tensor, result))
-        return tuple(named.values())
+        return (*named.values(), *assigned.values())
 
     def prepare(self, trace: Trace, places: Sequence[Place]) -> Harness:
         for place in places:
@@ -206,8 +257,12 @@ class Tracer:
             warnings.simplefilter("ignore")
             # By default, the tracer takes a size of 1 for a constant.
             stack.enter_context(shape_config.patch(backed_size_oblivious=batch == 1))
+            for place in self.root.walk():
+                source = sys.modules.get(type(place.holder).__module__)
+                if source and not (hasattr(source, "len") or source.__name__.startswith("torch.")):
+                    stack.enter_context(mock.patch.object(source, "len", symbolic_len, create=True))
             if self.needs_gradients:
-                apply = classmethod(refuse_own_backward)
+                apply: Any = classmethod(refuse_own_backward)
                 stack.enter_context(mock.patch.object(torch.autograd.Function, "apply", apply))
             try:
                 yield

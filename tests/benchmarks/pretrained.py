@@ -1,0 +1,150 @@
+"""Times exported, pretrained models beside PyTorch and ONNX Runtime. The models are downloaded.
+
+    python pretrained.py [distilgpt2] [minilm] [resnet18]
+
+distilgpt2 is fine-tuned, and its losses are held against PyTorch's first. The others infer at batch
+1. The ratio is the faster PyTorch's time over mlower's.
+"""
+
+import argparse
+import copy
+import subprocess
+import tempfile
+from pathlib import Path
+
+import mlower
+import onnxruntime
+import timm
+import torch
+import torch._inductor.config
+import torch.nn.functional as F
+from race import best_step_times
+from safetensors.torch import save_file
+from support import MLOWER, losses, run
+from transformers import AutoModel, AutoModelForCausalLM
+
+BATCH, LENGTH, CHECKED_STEPS, RATE = 4, 128, 20, 5e-5
+
+
+def binary_runner(folder, *words):
+    run(MLOWER, "build", folder / "net.json", "-o", folder / "net")
+    command = [folder / "net", *words, "--weights", folder / "net.safetensors"]
+    command += ["--threads", str(torch.get_num_threads())]
+
+    def steps(count, *flags):
+        subprocess.run([*command, "--steps", str(count), *flags], check=True, capture_output=True)
+
+    return steps
+
+
+def trainer(model, data, compiled):
+    model = copy.deepcopy(model).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+
+    def loss_of(ids, labels):
+        return F.cross_entropy(model(ids, use_cache=False).logits.flatten(0, 1), labels.flatten())
+
+    function = torch.compile(loss_of) if compiled else loss_of
+
+    def steps(count):
+        curve = []
+        for step in range(count):
+            start = step % CHECKED_STEPS * BATCH
+            loss = function(*(tensor[start : start + BATCH] for tensor in data.values()))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            curve.append(loss.item())
+        return torch.tensor(curve)
+
+    return steps
+
+
+def distilgpt2(folder):
+    no_dropout = {"resid_pdrop": 0, "attn_pdrop": 0, "embd_pdrop": 0}
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **no_dropout)
+    tokens = torch.randint(0, 5000, (CHECKED_STEPS * BATCH, LENGTH + 1))
+    data = {"input_ids": tokens[:, :-1].contiguous(), "labels": tokens[:, 1:].contiguous()}
+    save_file(data, folder / "data.safetensors")
+    mlower.export(
+        model,
+        folder / "net.json",
+        inputs={"input_ids": data["input_ids"][:BATCH]},
+        outputs=["logits"],
+        targets={"labels": data["labels"][:BATCH]},
+        loss="F.cross_entropy(logits.flatten(0, 1), labels.flatten())",
+        optimizers=[torch.optim.AdamW(model.parameters(), lr=RATE)],
+    )
+    ours = binary_runner(folder, "train", "--data", folder / "data.safetensors")
+    eager = trainer(model, data, compiled=False)
+    ours(CHECKED_STEPS, "--log", folder / "log.jsonl")
+    gap = (losses(folder / "log.jsonl") - eager(CHECKED_STEPS)).abs().max()
+    print(f"distilgpt2: over {CHECKED_STEPS} steps, losses differ by at most {gap:.1e}", flush=True)
+    assert gap < 1e-3
+    return {"eager": eager, "compile": trainer(model, data, compiled=True), "mlower": ours}
+
+
+def repeater(function):
+    def steps(count):
+        with torch.inference_mode():
+            for _ in range(count):
+                function()
+
+    return steps
+
+
+def inference_runners(model, inputs, output, folder):
+    mlower.export(model.eval(), folder / "net.json", inputs=inputs, outputs=[output])
+    torch.onnx.export(model, (), folder / "net.onnx", kwargs=inputs, verbose=False)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    onnx = onnxruntime.InferenceSession(folder / "net.onnx", settings)
+    arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
+    compiled = torch.compile(model.to(memory_format=torch.channels_last))
+    return {
+        "eager": repeater(lambda: model(**inputs)),
+        "compile": repeater(lambda: compiled(**inputs)),
+        "onnxruntime": repeater(lambda: onnx.run(None, arrays)),
+        "mlower": binary_runner(folder, "bench", "--infer"),
+    }
+
+
+def minilm(folder):
+    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", use_cache=False)
+    model.pooler = None
+    ids = torch.randint(1000, 9000, (1, LENGTH))
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    return inference_runners(model, inputs, "last_hidden_state", folder)
+
+
+def resnet18(folder):
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    return inference_runners(model, {"x": torch.randn(1, 3, 224, 224)}, "logits", folder)
+
+
+MODELS = {"distilgpt2": distilgpt2, "minilm": minilm, "resnet18": resnet18}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=3, help="0: only see that all of it runs")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    torch.set_flush_denormal(True)
+    for name in args.models:
+        torch._inductor.config.freezing = name != "distilgpt2"
+        with tempfile.TemporaryDirectory() as folder:
+            runners = MODELS[name](Path(folder))
+            for runner in runners.values():
+                runner(1)
+            if not args.rounds:
+                continue
+            times = best_step_times(runners, args.rounds)
+        ratio = min(times["eager"], times["compile"]) / times["mlower"]
+        row = "  ".join(f"{key} {value * 1e3:.2f} ms" for key, value in times.items())
+        print(f"{name:12} ratio {ratio:.2f}  {row}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
