@@ -11,17 +11,19 @@ from torch import nn
 from mlower.errors import ExportError
 from mlower.files import write_files
 from mlower.forwards import write_forwards
-from mlower.literals import BATCH, dtype_name
+from mlower.literals import BATCH, dtype_name, size_expression
 from mlower.modules import Json, ModuleWriter
 from mlower.optimizers import write_optimizer
 from mlower.statements import RESERVED, Origins
 from mlower.steps import read_flow, tree_values
-from mlower.trace import Trace, Tracer, first_axes
+from mlower.trace import Trace, Tracer, first_axes, output_rows
 from mlower.tree import Kind, Place, is_name, read_tree
 
 
-def write_port(example: torch.Tensor, follows_batch: bool) -> Json:
-    port: Json = {"shape": [BATCH, *example.shape[1:]] if follows_batch else list(example.shape)}
+def write_port(example: torch.Tensor, rows: Mapping[int, Any]) -> Json:
+    """`rows` has the expressions for those sizes of a first axis that follow the batch size."""
+    port: Json = {"shape": [rows.get(size, size) for size in example.shape[:1]]}
+    port["shape"] += example.shape[1:]
     if example.dtype != torch.float32:
         port["dtype"] = dtype_name(example.dtype)
     if example.dtype in (torch.int64, torch.int32, torch.uint8) and example.numel():
@@ -89,14 +91,18 @@ def export(
         raise ExportError("forward returns other values in training; pick some with `outputs`")
     follows_batch = dict(zip(inputs, first_axes(traces[0]), strict=True))
     batch = next((len(inputs[name]) for name in inputs if follows_batch[name]), None)
+    rows = {count: size_expression(size) for count, size in output_rows(traces[0]).items()}
+    rows |= {batch: BATCH} if batch else {}
 
     origins: Origins = {}
     description: Json = {"mlower": 1} | ({"consts": {BATCH: batch}} if batch else {})
     description |= write_modules(root, list(inputs), traces, origins)
-    description["inputs"] = {k: write_port(v, follows_batch[k]) for k, v in inputs.items()}
+    description["inputs"] = {
+        k: write_port(v, rows if follows_batch[k] else {}) for k, v in inputs.items()
+    }
     description["outputs"] = traces[0].outputs
     training = {
-        "targets": {k: write_port(v, v.shape[:1] == (batch,)) for k, v in targets.items()},
+        "targets": {k: write_port(v, rows) for k, v in targets.items()},
         "loss": loss if loss is None or isinstance(loss, str) else list(loss),
         "metrics": dict(metrics or {}),
         "optimizers": [optimizer for optimizer in written if optimizer],

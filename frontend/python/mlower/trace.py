@@ -316,6 +316,13 @@ def first_axes(trace: Trace) -> list[bool]:
     return [size is not None for size in batch_sizes(trace)]
 
 
+def output_rows(trace: Trace) -> dict[int, Any]:
+    """The outputs' first axes that follow the batch size: by their size in the example."""
+    results = [node.meta["val"] for node in trace.program.graph.output_node().args[0]]
+    sizes = [result.shape[0] for result in results if result.dim()]
+    return {size.node.hint: size for size in sizes if isinstance(size, torch.SymInt)}
+
+
 def takes_any_batch(trace: Trace) -> bool:
     """Whether the tracer made no assumption that some batch size would break."""
     size = next((size for size in batch_sizes(trace) if size is not None), None)
