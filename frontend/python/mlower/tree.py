@@ -86,7 +86,7 @@ def is_registered(holder: Any, name: str) -> bool:
 def classify(place: Place) -> None:
     holder, names = place.holder, list(place.children)
     arguments = built_in_arguments(holder) if isinstance(holder, nn.Module) else None
-    if arguments is not None:
+    if arguments is not None and not place.named("state"):
         place.kind, place.arguments = Kind.BUILT_IN, arguments
     elif place.parameters or place.buffers or place.state:
         return
