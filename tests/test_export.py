@@ -269,7 +269,7 @@ class StraightThrough(torch.autograd.Function):
 REFUSED = {
     "item": (lambda self, x: x * x.sum().item(), "contents"),
     "mask": (lambda self, x: x[x > 0], "contents|data"),
-    "operation": (lambda self, x: torch.linalg.slogdet(x[:, :2])[1], "slogdet"),
+    "operation": (lambda self, x: torch.special.airy_ai(x), "airy_ai"),
     "half": (lambda self, x: x.half().float(), "float16"),
     "backward": (lambda self, x: StraightThrough.apply(x), "backward of its own"),
     "exception": (lambda self, x: x.view(5), "tracing failed"),

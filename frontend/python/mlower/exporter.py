@@ -47,6 +47,7 @@ def write_modules(
         used = {
             path for value in values + flows[0].outputs + flows[1].outputs for path in value.paths
         }
+        used |= {call.place.path for flow in flows for step in flow.steps for call in step.calls}
     writer = ModuleWriter(forwards, used, traces[0].in_evaluation)
     model = writer.layer(root)
     return ({"modules": writer.modules} if writer.modules else {}) | {"model": model}

@@ -36,7 +36,7 @@ def with_repeats(layers: list[Any]) -> list[Any]:
 @dataclass
 class ModuleWriter:
     forwards: dict[int, Forward]
-    used: set[Path]  # the tensors that some forward reads
+    used: set[Path]  # the tensors and modules that some forward uses
     stay_in_evaluation: set[int]
     modules: dict[str, Json] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)  # by class and definition
@@ -53,10 +53,17 @@ class ModuleWriter:
         if place.kind is Kind.BUILT_IN:
             self.parameters |= parameters
             return self.built_in(place) | settings
-        layers = {name: self.layer(child, is_frozen) for name, child in place.children.items()}
+        children = {k: child for k, child in place.children.items() if not self.is_idle(child)}
+        layers = {name: self.layer(child, is_frozen) for name, child in children.items()}
         if place.kind is Kind.SEQUENTIAL:
             return {"type": "Sequential", "layers": with_repeats(list(layers.values()))} | settings
         return {"type": self.define(place, layers, is_frozen)} | settings
+
+    def is_idle(self, place: Place) -> bool:
+        """A plain container with no weights, and nothing that a forward uses."""
+        if isinstance(place.holder, nn.Module) or place.named("parameters", "buffers"):
+            return False
+        return not any(path[: len(place.path)] == place.path for path in self.used)
 
     def built_in(self, place: Place) -> Json:
         layer: Json = {"type": layer_class(place.holder).__name__}

@@ -88,18 +88,20 @@ class Writer:
             texts.append(text)
         return texts
 
+    def wishes(self, step: Step) -> list[str]:
+        """What goes into a loop gets the name that the loop gives it, so that all turns are alike."""
+        user = self.users.get(step.outputs[0]) if step.outputs else None
+        feeds_loop = user and calls_list_item(user) and user.inputs[1:2] == step.outputs
+        names = assigned_names(user.line) if user and feeds_loop else []
+        names = names or assigned_names(step.line)
+        return names if len(names) >= len(step.outputs) else [v.name for v in step.outputs]
+
     def emit(self, step: Step, source: str, reads: Sequence[Value]) -> None:
         self.uses.subtract(reads)
         self.names = {value: name for value, name in self.names.items() if self.uses[value]}
-        wishes = assigned_names(step.line)
-        user = self.users.get(step.outputs[0]) if step.outputs else None
-        if not wishes and user and calls_list_item(user):
-            wishes = assigned_names(user.line)
-        if len(wishes) < len(step.outputs):
-            wishes = [value.name for value in step.outputs]
         targets = [
             self.declare(value, wish) if self.uses[value] else "_"
-            for value, wish in zip(step.outputs, wishes, strict=False)
+            for value, wish in zip(step.outputs, self.wishes(step), strict=False)
         ]
         if any(target != "_" for target in targets):
             source = ast.unparse(ast.parse(f"{fill(step.targets, targets)} = {source}"))
