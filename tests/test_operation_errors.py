@@ -93,7 +93,7 @@ REFUSED = {
     "unsupported": [
         ("F.embedding(ids, a, max_norm=1)", "max_norm"),
         ("torch.linalg.norm(a, 2)", "order 2"),
-        ("torch.complex(a, b).prod()", "complex"),
+        ("torch.complex(a, b).asin()", "complex"),
         ("a.view(torch.int32)", "dtype"),
     ],
     "loss-broadcast": [

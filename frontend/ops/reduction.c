@@ -15,11 +15,7 @@ static Object reduced_result(Tracer *t, Value *reduced, AxisSet axes, ScalarType
 
 /* Sums and products of integers and bools are int64, unless `dtype` says otherwise. */
 static ScalarType accumulated_type(Tracer *t, const Tensor *x) {
-    ScalarType dtype =
-        dtype_arg(t, "dtype", floating_type(x->dtype) == x->dtype ? x->dtype : DT_I64);
-    if (is_complex_type(dtype) && row_data(t) != FOLD_SUM)
-        fail(t, CODE_UNSUPPORTED, "is not supported for complex tensors");
-    return dtype;
+    return dtype_arg(t, "dtype", floating_type(x->dtype) == x->dtype ? x->dtype : DT_I64);
 }
 
 static Fold fold_for(Fold fold, ScalarType dtype) {
@@ -31,6 +27,9 @@ static Fold fold_for(Fold fold, ScalarType dtype) {
 static Object accumulate(Tracer *t) {
     Tensor *x = tensor_arg(t, "input");
     ScalarType dtype = accumulated_type(t, x);
+    if (is_complex_type(dtype) && row_data(t) == FOLD_PRODUCT)
+        return invoke(t, "_complex_prod",
+                      OBJECTS(TENSOR(tensor_cast(t, x, dtype)), arg(t, "dim"), arg(t, "keepdim")));
     AxisSet axes = reduced_axes(t, x);
     Value *total = ir_reduce(t->b, read_as(t, x, dtype), axes, fold_for(row_data(t), dtype));
     return reduced_result(t, total, axes, dtype);
@@ -80,6 +79,10 @@ static Object cumulate(Tracer *t) {
     Tensor *x = tensor_arg(t, "input");
     ScalarType dtype = accumulated_type(t, x);
     int axis = axis_arg(t, "dim", x->shape.rank);
+    if (is_complex_type(dtype) && row_data(t) == FOLD_PRODUCT)
+        return invoke(t, "_complex_cumprod", OBJECTS(TENSOR(tensor_cast(t, x, dtype)), INT(axis)));
+    if (row_data(t) != FOLD_SUM)
+        require_dtype(t, dtype, TAKES_ANY);
     Value *scanned = ir_scan(t->b, read_with_axis(t, x, dtype), axis, fold_for(row_data(t), dtype));
     return result_shaped_like(t, scanned, x, dtype);
 }
