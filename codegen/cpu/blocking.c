@@ -164,13 +164,36 @@ static int64_t bytes_to_next_unit(const Tiling *t, const Access *operand) {
     return stride_of(operand, __builtin_popcount(batch) - 1) * t->element_bytes;
 }
 
-static void plan_operands(Tiling *t) {
-    t->right_ahead = t->packs_right ? bytes_to_next_unit(t, t->right) : bytes_ahead(t, t->right);
-    /* One copy or prefetch in each step covers a strip only if its rows lie side by side. */
+/* `width` is how many adjacent elements a unit takes of it at each inner point. */
+static Stream stream_of(const Tiling *t, const Access *operand, int64_t width) {
+    if (t->depth == 1 || operand_bytes(t, operand) < t->target->l2_bytes * 2 / 4)
+        return (Stream){0};
+    int64_t bytes = t->depth_chunk * stride_of(operand, t->depth_axis) * t->element_bytes;
+    int64_t steps = t->strips / t->row_blocks * (t->panels / t->column_blocks) * t->depth_block;
+    bool is_dense = bytes <= 2 * width * t->depth_block * t->element_bytes;
+    if (!is_dense || bytes < steps)
+        return (Stream){0};
+    return (Stream){bytes, MIN(CACHE_LINE_BYTES, ceil_div(bytes, steps))};
+}
+
+static void plan_right(Tiling *t) {
+    if (stride_of(t->right, t->column_axis) == 1)
+        t->right_stream = stream_of(t, t->right, t->block_columns);
+    if (!t->right_stream.pace)
+        t->right_ahead =
+            t->packs_right ? bytes_to_next_unit(t, t->right) : bytes_ahead(t, t->right);
+}
+
+/* One copy or prefetch in each step covers a strip only if its rows lie side by side. */
+static void plan_left(Tiling *t) {
     if (stride_of(t->left, t->row_axis) != 1)
         return;
     t->packs_left = is_scattered(t, t->left) && t->depth_block > 2 * STREAMED_DEPTH &&
                     t->panels / t->column_blocks >= MIN_REUSE;
+    if (t->block_strips >= t->strips_per_line)
+        t->left_stream = stream_of(t, t->left, t->rows);
+    if (t->left_stream.pace)
+        return;
     t->left_ahead = bytes_to_next_unit(t, t->left);
     if (!t->left_ahead)
         t->left_ahead = bytes_ahead(t, t->left);
@@ -203,6 +226,7 @@ static void plan_epilogue(Tiling *t) {
 void choose_blocks(Tiling *t) {
     cut_into_units(t);
     cut_depth(t);
-    plan_operands(t);
+    plan_left(t);
+    plan_right(t);
     plan_epilogue(t);
 }

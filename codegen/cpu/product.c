@@ -27,6 +27,7 @@ typedef struct {
     /* Of the block of the inner axes. */
     Range depth;
     Ssa resumes, is_last;
+    Ssa upcoming[2]; /* the next blocks of `left` and `right`, where they are streams */
 } ProductEmitter;
 
 static Ssa operand_address(const ProductEmitter *p, const Point *point, const Access *access) {
@@ -112,6 +113,7 @@ static Tile describe_tile(const ProductEmitter *p, int64_t rows, int64_t columns
         .copies_left = t->packs_left && is_first,
         .left_ahead = reads_copy ? 0 : t->left_ahead,
         .right_ahead = t->packs_right ? 0 : t->right_ahead,
+        .paces = {t->left_stream.pace, t->right_stream.pace},
         .loop_count = p->kernel->axis_count - t->depth_axis,
     };
     const Affine *right = t->packs_right ? &p->packed_layout : &t->right->index;
@@ -179,16 +181,45 @@ static void prefetch_epilogue(const ProductEmitter *p, Point corner, Ssa column)
     branch_end(p->e, &last);
 }
 
+/* The first point of the unit and the inner block, in the line that is bound. */
+static Point block_corner(const ProductEmitter *p) {
+    Point corner = p->point;
+    if (p->t.depth_axis < p->kernel->axis_count)
+        point_bind(&corner, p->t.depth_axis, p->depth.begin);
+    point_bind(&corner, p->t.column_axis, p->columns.begin);
+    return corner;
+}
+
+/* Each call takes up the prefetches where the one before has left them. */
+static void call_next_tile(ProductEmitter *p, Ssa function, TileCall call) {
+    const Stream *streams[] = {&p->t.left_stream, &p->t.right_stream};
+    for (int i = 0; i < 2; i++) {
+        call.upcoming[i] = p->upcoming[i] ? p->upcoming[i] : LLVMGetPoison(LLVMTypeOf(call.left));
+        if (p->upcoming[i])
+            p->upcoming[i] =
+                element_after(p->e, DT_U8, p->upcoming[i], streams[i]->pace * p->t.depth_block);
+    }
+    call_tile(p->e, function, &call);
+}
+
+static void start_streams(ProductEmitter *p) {
+    const Tiling *t = &p->t;
+    Point corner = block_corner(p);
+    if (t->left_stream.pace)
+        p->upcoming[0] = element_after(p->e, DT_U8, operand_address(p, &corner, t->left),
+                                       t->left_stream.block_bytes);
+    if (t->right_stream.pace)
+        p->upcoming[1] = element_after(p->e, DT_U8, operand_address(p, &corner, t->right),
+                                       t->right_stream.block_bytes);
+}
+
 /* `sums` is where the strip has its first row, in the unit's first column. */
-static void emit_tiles(const ProductEmitter *p, Range rows, Ssa sums) {
+static void emit_tiles(ProductEmitter *p, Range rows, Ssa sums) {
     Emitter *e = p->e;
     const Tiling *t = &p->t;
-    Point corner = p->point;
+    Point corner = block_corner(p);
     if (t->row_axis >= 0)
         point_bind(&corner, t->row_axis, rows.begin);
-    if (t->depth_axis < p->kernel->axis_count)
-        point_bind(&corner, t->depth_axis, p->depth.begin);
-    point_bind(&corner, t->column_axis, p->columns.begin);
     TileCall call = {
         .left = operand_address(p, &corner, t->left),
         .right = t->packs_right ? p->packed : operand_address(p, &corner, t->right),
@@ -200,16 +231,16 @@ static void emit_tiles(const ProductEmitter *p, Range rows, Ssa sums) {
     Range columns = p->columns;
     if (t->packs_left) {
         prefetch_epilogue(p, corner, columns.begin);
-        call_tile(e, tile_for_strip(p, rows, t->panel_columns, true), &call);
+        call_next_tile(p, tile_for_strip(p, rows, t->panel_columns, true), call);
         call.left = p->left_copy;
         columns.begin = index_plus(e, columns.begin, t->panel_columns);
     }
-    Loop panel = loop_begin(e, columns, t->panel_columns, NOTHING_CARRIED);
+    Loop panel = loop_begin(e, columns, t->panel_columns, (Carried){p->upcoming, 2});
     Ssa column = index_subtract(e, panel.index, p->columns.begin);
     call.right = moved(p, call.right, column, t->packs_right ? t->depth_block : 1);
     call.sums = moved(p, call.sums, column, 1);
     prefetch_epilogue(p, corner, panel.index);
-    call_tile(e, tile_for_panel(p, rows, panel.index), &call);
+    call_next_tile(p, tile_for_panel(p, rows, panel.index), call);
     loop_end(e, &panel);
 }
 
@@ -259,7 +290,8 @@ static void emit_strips(ProductEmitter *p) {
     const Tiling *t = &p->t;
     if (t->packs_right)
         emit_packing(p);
-    Loop strip = loop_begin(e, p->strips, 1, NOTHING_CARRIED);
+    start_streams(p);
+    Loop strip = loop_begin(e, p->strips, 1, (Carried){p->upcoming, 2});
     Ssa line = strip.index;
     Ssa in_line = t->line_axes ? index_take_digit(e, &line, t->strips_per_line) : line;
     point_bind_digits(&p->point, t->line_axes, &line);

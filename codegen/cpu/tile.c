@@ -1,12 +1,12 @@
 #include "codegen/cpu/tile.h"
 
-enum { LEFT, RIGHT, SUMS, COPY, FIRST_EXTENT, RESUMES, TILE_PARAMS };
+enum { LEFT, RIGHT, SUMS, COPY, UPCOMING, FIRST_EXTENT = UPCOMING + 2, RESUMES, TILE_PARAMS };
 
 /* In steps: about as long as a load from L2 takes. */
 enum { COPY_LOOKAHEAD = 6 };
 
 /* What the loops carry: the addresses that they advance, and then the sums, by rows. */
-enum { AT_LEFT, AT_RIGHT, AT_COPY, FIRST_SUM };
+enum { AT_LEFT, AT_RIGHT, AT_COPY, AT_UPCOMING, FIRST_SUM = AT_UPCOMING + 2 };
 
 typedef struct {
     Emitter *e;
@@ -74,17 +74,31 @@ static void prefetch_ahead(Emitter *e, Ssa address, int64_t bytes) {
         emit_prefetch(e, element_after(e, DT_U8, address, bytes));
 }
 
+static void emit_prefetches(TileEmitter *t, Ssa left, Ssa right) {
+    Emitter *e = t->e;
+    const Tile *tile = t->tile;
+    prefetch_ahead(e, left, tile->left_ahead);
+    prefetch_ahead(e, right, tile->right_ahead);
+    if (tile->copies_left) {
+        int64_t soon = COPY_LOOKAHEAD * tile->loops[tile->loop_count - 1].left_stride + t->rows - 1;
+        prefetch_ahead(e, left, soon * dtype_bytes(t->dtype));
+    }
+    for (int i = 0; i < 2; i++) {
+        Ssa *upcoming = &t->state[AT_UPCOMING + i];
+        if (!*upcoming)
+            continue;
+        emit_prefetch(e, *upcoming);
+        *upcoming = element_after(e, DT_U8, *upcoming, tile->paces[i]);
+    }
+}
+
 /* A unit stride is free in an address; any other is cheaper as an address that the loop moves. */
 static void emit_loops(TileEmitter *t, int depth, Ssa left, Ssa right) {
     Emitter *e = t->e;
     if (depth == t->tile->loop_count) {
-        prefetch_ahead(e, left, t->tile->left_ahead);
-        prefetch_ahead(e, right, t->tile->right_ahead);
-        if (t->tile->copies_left) {
-            int64_t soon = COPY_LOOKAHEAD * t->tile->loops[depth - 1].left_stride + t->rows - 1;
-            prefetch_ahead(e, left, soon * dtype_bytes(t->dtype));
+        emit_prefetches(t, left, right);
+        if (t->tile->copies_left)
             copy_left(t, left);
-        }
         emit_step(t, left, right);
         return;
     }
@@ -126,8 +140,8 @@ static void emit_results(TileEmitter *t, Ssa sums, Ssa resumes) {
 }
 
 static void tile_params(Emitter *e, LLVMTypeRef *params) {
-    params[LEFT] = params[RIGHT] = params[SUMS] = params[COPY] =
-        LLVMPointerTypeInContext(e->context, 0);
+    for (int i = 0; i < FIRST_EXTENT; i++)
+        params[i] = LLVMPointerTypeInContext(e->context, 0);
     params[FIRST_EXTENT] = value_type(e, DT_I64, 1);
     params[RESUMES] = value_type(e, DT_BOOL, 1);
 }
@@ -147,6 +161,8 @@ static Ssa define_tile(Emitter *e, const Tile *tile) {
     for (int i = 0; i < t.rows * t.vectors; i++)
         t.sums[i] = LLVMConstNull(value_type(e, t.dtype, t.lanes));
     t.state[AT_COPY] = tile->copies_left ? LLVMGetParam(function, COPY) : NULL;
+    for (int i = 0; i < 2; i++)
+        t.state[AT_UPCOMING + i] = tile->paces[i] ? LLVMGetParam(function, UPCOMING + i) : NULL;
     emit_loops(&t, 0, LLVMGetParam(function, LEFT), LLVMGetParam(function, RIGHT));
     emit_results(&t, LLVMGetParam(function, SUMS), LLVMGetParam(function, RESUMES));
     LLVMBuildRetVoid(e->builder);
@@ -168,7 +184,7 @@ void call_tile(Emitter *e, Ssa function, const TileCall *call) {
     tile_params(e, params);
     LLVMTypeRef type =
         LLVMFunctionType(LLVMVoidTypeInContext(e->context), params, TILE_PARAMS, false);
-    Ssa args[] = {call->left, call->right,        call->sums,
-                  call->copy, call->first_extent, call->resumes};
+    Ssa args[] = {call->left,        call->right,       call->sums,         call->copy,
+                  call->upcoming[0], call->upcoming[1], call->first_extent, call->resumes};
     LLVMBuildCall2(e->builder, type, function, args, TILE_PARAMS, "");
 }

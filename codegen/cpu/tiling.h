@@ -4,6 +4,15 @@
 #include "codegen/cpu/point.h"
 
 /*
+ * An operand whose blocks follow each other in memory. The first tile would wait for all of a block
+ * and the others for none, so they share the prefetch of the next one evenly.
+ */
+typedef struct {
+    int64_t block_bytes;
+    int64_t pace; /* bytes in each step of a tile; 0 for no such prefetch */
+} Stream;
+
+/*
  * Here a row axis is one along which `right` stays the same, and a column axis one along which
  * `left` does, whichever the kernel calls so. A strip is the rows of one tile, a panel its columns.
  */
@@ -37,6 +46,8 @@ typedef struct {
 
     bool packs_left;                 /* a strip at a time, by the tile of the first panel */
     int64_t left_ahead, right_ahead; /* whatever reads the operand prefetches this many bytes on */
+
+    Stream left_stream, right_stream;
 
     int epilogue_lanes;
     bool prefetches_epilogue;
