@@ -30,11 +30,15 @@ static const char *default_output(const Request *request, const Program *program
 
 static LinkKind link_kind(const Request *request) {
     const char *extension = strrchr(request->output, '.');
+    bool is_object = extension && strcmp(extension, ".o") == 0;
+    if (request->frontend.is_distributed && is_object)
+        fail_at(request->ctx, CODE_UNSUPPORTED, (Span){0},
+                "`--distributed` links a whole program through `mpicc`, and makes no object file");
     if (request->frontend.is_distributed)
         return LINK_DISTRIBUTED;
     if (request->emit == EMIT_SHARED)
         return LINK_SHARED;
-    if (extension && strcmp(extension, ".o") == 0)
+    if (is_object)
         return LINK_OBJECT;
     return request->emit == EMIT_LIB ? LINK_ARCHIVE : LINK_EXECUTABLE;
 }

@@ -108,6 +108,11 @@ def test_colour_is_for_terminals(no_colour, tmp_path):
     os.close(terminal)
 
 
+def test_distributed_makes_no_object_file():
+    done = attempt(MLOWER, "build", LINE, "--distributed", "-o", "line.o")
+    assert done.returncode == 1 and "error[unsupported]" in done.stderr
+
+
 def test_dump_after_every_pass():
     stages = re.findall(r"^; after (\w+)$", run(MLOWER, "dump", LINE, "--after=all").stdout, re.M)
     assert stages == ["frontend", *pass_names()]
