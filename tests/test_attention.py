@@ -1,5 +1,6 @@
 """Attention in one piece, as tf32 and bf16 get it, against PyTorch on the simulated GPU."""
 
+import json
 import re
 
 import pytest
@@ -126,3 +127,11 @@ def test_memory_is_linear_in_the_length(tmp_path):
     dump = run(MLOWER, "dump", write(doc, tmp_path), *flags).stdout
     scratch = max(map(int, re.findall(r"scratch cuda:0 bytes=(\d+)", dump)))
     assert 1 << 24 < scratch < 1 << 29
+
+
+def test_accesses_fill_their_sectors_and_miss_each_others_banks(tmp_path):
+    doc = model([attention(128, 128, 64, CAUSAL, heads=(1, 1))])
+    case, file = Case(doc, tmp_path, flags=["--precision", "bf16"]), tmp_path / "traffic.json"
+    counters(case, "train", *case.files, "--steps", 1, SIMULATED_GPU_TRAFFIC=file)
+    kernels = [v for k, v in json.loads(file.read_text()).items() if k.startswith("attend")]
+    assert [(k["used_bytes"] / k["sector_bytes"], k["bank_conflicts"]) for k in kernels] == [(1, 0)] * 3
