@@ -229,8 +229,10 @@ static Object compare_sequences(Tracer *t, Operator op, const Sequence *x, const
 static Object compare(Tracer *t, Operator op, Object x, Object y) {
     if (is_real(x) && is_real(y))
         return BOOL(holds(op, exact(x), exact(y)));
-    if (x.kind == OBJ_STRING && y.kind == OBJ_STRING)
-        return BOOL(holds(op, strcmp(x.string, y.string), 0));
+    if (x.kind == OBJ_STRING && y.kind == OBJ_STRING) {
+        int order = strcmp(x.string, y.string);
+        return BOOL(holds(op, order, 0));
+    }
     if (is_sequence(x) && x.kind == y.kind)
         return compare_sequences(t, op, x.sequence, y.sequence);
     if (op != OPERATOR_EQ && op != OPERATOR_NE)

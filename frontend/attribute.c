@@ -142,6 +142,8 @@ static const char *help_for_variable(Tracer *t, const char *name, const NearMiss
     const Statement *only = frame->prefix ? NULL : frame->body->statements.items[0];
     if (frame->self && table_get(&frame->self->member_table, name))
         return arena_printf(t->arena, "write `self.%s`", name);
+    if (!strcmp(name, "np") || !strcmp(name, "numpy"))
+        return "use `math` on numbers, and `torch` on tensors";
     if (!strcmp(name, "null"))
         return "in an expression, write `None`";
     if (!strcmp(name, "true") || !strcmp(name, "false"))

@@ -182,6 +182,10 @@ static Object type_as(Tracer *t) {
     return TENSOR(convert(t, tensor_arg(t, "input"), other->dtype, beside(other), ".type_as()"));
 }
 
+static Object device_of_constructor(const char *name) {
+    return STRING(strstr(name, ".cuda.") ? "cuda" : "cpu");
+}
+
 /* `torch.FloatTensor(x)`, from a tensor, from data, or from sizes. */
 static Object old_constructor(Tracer *t) {
     const Sequence *data = sequence_arg(t, "data");
@@ -193,7 +197,7 @@ static Object old_constructor(Tracer *t) {
         first = invoke(t, "torch.empty", data->count, data->items);
     Tensor *x = is_tensor(first) ? tensor_cast(t, first.tensor, row_data(t))
                                  : tensor_from_data(t, first, row_data(t));
-    return TENSOR(convert(t, x, x->dtype, STRING("cpu"), t->at.subject));
+    return TENSOR(convert(t, x, x->dtype, device_of_constructor(t->at.subject), t->at.subject));
 }
 
 static Object type(Tracer *t) {
@@ -206,7 +210,8 @@ static Object type(Tracer *t) {
     const Overloads *old = named && named->kind == OBJ_FUNCTION ? named->callable->overloads : NULL;
     if (!old || old->overloads.items[0]->run != old_constructor)
         fail(t, CODE_BAD_ARGUMENT, "takes a dtype, not %s", describe(t, wanted));
-    return TENSOR(convert(t, x, old->overloads.items[0]->data, STRING("cpu"), old->name));
+    return TENSOR(
+        convert(t, x, old->overloads.items[0]->data, device_of_constructor(old->name), old->name));
 }
 
 static Object from_data(Tracer *t) {
@@ -273,12 +278,13 @@ const Operation conversion_operations[] = {
     {"cdouble(input: Tensor)", METHOD | OWN_ORDER, to_type, DT_C128},
     {"type(input: Tensor, dtype, non_blocking: bool = False)", METHOD | OWN_ORDER, type, 0},
     {"type_as(input: Tensor, other: Tensor)", METHOD | OWN_ORDER, type_as, 0},
-    {"BoolTensor(*data)", TORCH, old_constructor, DT_BOOL},
-    {"ByteTensor(*data)", TORCH, old_constructor, DT_U8},
-    {"IntTensor(*data)", TORCH, old_constructor, DT_I32},
-    {"LongTensor(*data)", TORCH, old_constructor, DT_I64},
-    {"FloatTensor|Tensor(*data)", TORCH, old_constructor, DT_F32},
-    {"DoubleTensor(*data)", TORCH, old_constructor, DT_F64},
+    {"BoolTensor(*data)", TORCH | TORCH_CUDA, old_constructor, DT_BOOL},
+    {"ByteTensor(*data)", TORCH | TORCH_CUDA, old_constructor, DT_U8},
+    {"IntTensor(*data)", TORCH | TORCH_CUDA, old_constructor, DT_I32},
+    {"LongTensor(*data)", TORCH | TORCH_CUDA, old_constructor, DT_I64},
+    {"FloatTensor(*data)", TORCH | TORCH_CUDA, old_constructor, DT_F32},
+    {"Tensor(*data)", TORCH, old_constructor, DT_F32},
+    {"DoubleTensor(*data)", TORCH | TORCH_CUDA, old_constructor, DT_F64},
     {"tensor(data, *, dtype: dtype = None)", TORCH | FACTORY, from_data, 0},
     {"new_tensor(input: Tensor, data, *, dtype: dtype = None)", METHOD | LIKE, from_data, 0},
     {"as_tensor(data, dtype: dtype = None, device: device = None)", TORCH | OWN_ORDER, as_tensor,

@@ -42,7 +42,8 @@ static Object look_up(Tracer *t, const Node *node) {
     if (!strcmp(node->name, "device"))
         return (Object){.kind = OBJ_DEVICE, .device = t->program->home};
     const Object *found = in_user_code(t) ? NULL : library_find(t, "private", node->name);
-    if (found || (found = library_find(t, "python", node->name)))
+    found = found ? found : library_find(t, "python", node->name);
+    if (found)
         return *found;
     if (!in_user_code(t))
         internal_error(t->ctx, "%s:%d: `%s` is not defined", frame->body->file, node->span.line,

@@ -195,8 +195,8 @@ Object call_object(Tracer *t, Object callee, Arguments arguments);
 Object call_overloads(Tracer *t, const Overloads *overloads, Arguments arguments);
 Arguments positional(Tracer *t, int count, const Object *values);
 Arguments with_receiver(Tracer *t, Object receiver, Arguments arguments);
-/* Writes an operation's result into `x`, as `add_` does. */
-void write_in_place(Tracer *t, Object x, Object result);
+/* Writes an operation's result into `target`, as `add_` does. */
+void write_in_place(Tracer *t, Object target, Object result);
 
 /* bind.c */
 

@@ -57,15 +57,14 @@ static void skip_space(Scanner *s) {
     for (;;) {
         while (peek(s) == ' ' || peek(s) == '\t' || peek(s) == '\n')
             advance(s);
-        char *start = s->text + s->offset, *end;
-        if (start[0] == '/' && start[1] == '/')
-            end = start + strcspn(start, "\n");
-        else if (start[0] != '/' || start[1] != '*')
+        char *start = s->text + s->offset;
+        if (start[0] != '/' || (start[1] != '/' && start[1] != '*'))
             return;
-        else if ((end = strstr(start + 2, "*/")))
-            end += 2;
-        else
+        bool is_block = start[1] == '*';
+        char *end = is_block ? strstr(start + 2, "*/") : strchrnul(start, '\n');
+        if (!end)
             slip(s, here(s), "this comment is never closed", "end it with `*/`");
+        end += is_block ? 2 : 0;
         while (s->text + s->offset < end)
             advance(s);
         memset(start, ' ', (size_t)(end - start));
@@ -77,10 +76,9 @@ static long escaped_unit(const char *text) {
     char digits[5] = {0};
     if (strncmp(text, "\\u", 2) != 0)
         return -1;
-    for (int i = 0; i < 4; i++)
-        if (!isxdigit((unsigned char)(digits[i] = text[2 + i])))
-            return -1;
-    return strtol(digits, NULL, 16);
+    for (int i = 0; i < 4 && isxdigit((unsigned char)text[2 + i]); i++)
+        digits[i] = text[2 + i];
+    return digits[3] ? strtol(digits, NULL, 16) : -1;
 }
 
 static int escape_length(Scanner *s) {
@@ -152,6 +150,8 @@ static _Noreturn void unexpected(Scanner *s, const char *wanted) {
         help = "JSON strings take straight double quotes";
     else if (*text == '#')
         help = "a comment starts with `//`";
+    else if (*text == '`')
+        help = "remove the Markdown fence around the JSON";
     else if (*text == '(')
         help = "JSON writes a tuple in square brackets";
     else if (*text == '*' || *text == '+' || *text == '/')

@@ -173,10 +173,12 @@ static size_t symbol_length(const char *text) {
         "**=", "//=", "<<=", ">>=", "...", "**", "//", "<<", ">>", "<=", ">=", "==",
         "!=",  "+=",  "-=",  "*=",  "/=",  "%=", "@=", "&=", "|=", "^=", "->", ":=",
     };
+    if (!strchr("()[]{},:;.=+-*/%@&|^~<>!", *text))
+        return 0;
     for (int i = 0; i < COUNT_OF(long_symbols); i++)
         if (*text == *long_symbols[i] && !strncmp(text, long_symbols[i], strlen(long_symbols[i])))
             return strlen(long_symbols[i]);
-    return strchr("()[]{},:;.=+-*/%@&|^~<>", *text) ? 1 : 0;
+    return *text != '!';
 }
 
 static void match_brackets(Lexer *lexer, Token token) {
@@ -194,9 +196,15 @@ static void match_brackets(Lexer *lexer, Token token) {
                    *closes, open);
 }
 
+static const char *help_for_character(const char *text) {
+    if (!strncmp(text, "\xc2\xa0", 2))
+        return "this is a no-break space: type an ordinary one";
+    return *text == '!' ? "Python spells it `not`" : NULL;
+}
+
 static void lex_token(Lexer *lexer, Token *token) {
     const char *text = lexer->cursor;
-    size_t length;
+    size_t name_bytes = name_length(text), symbol_bytes = symbol_length(text);
     token->kind = TOKEN_CONSTANT;
     if (isdigit((unsigned char)text[*text == '.'])) {
         token->value = lex_number(lexer);
@@ -206,20 +214,20 @@ static void lex_token(Lexer *lexer, Token *token) {
             advance(lexer);
         }
         token->value = lex_string(lexer);
-    } else if ((length = name_length(text))) {
-        if (length > MAX_NAME_BYTES)
+    } else if (name_bytes) {
+        if (name_bytes > MAX_NAME_BYTES)
             lexer_fail(lexer, CODE_LIMIT, token->span, NULL, "this name is longer than %d bytes",
                        MAX_NAME_BYTES);
         token->kind = TOKEN_NAME;
-        advance_to(lexer, text + length);
-    } else if ((length = symbol_length(text))) {
+        advance_to(lexer, text + name_bytes);
+    } else if (symbol_bytes) {
         token->kind = TOKEN_SYMBOL;
-        advance_to(lexer, text + length);
+        advance_to(lexer, text + symbol_bytes);
         match_brackets(lexer, *token);
     } else {
         advance(lexer);
         token->span.length = MAX(1, lexer->place.column - token->span.column);
-        lexer_fail(lexer, CODE_SYNTAX, token->span, *text == '!' ? "Python spells it `not`" : NULL,
+        lexer_fail(lexer, CODE_SYNTAX, token->span, help_for_character(text),
                    "the character `%.*s` has no meaning here", (int)(lexer->cursor - text), text);
     }
     token->length = (int)MIN(lexer->cursor - text, MAX_NAME_BYTES);

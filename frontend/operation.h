@@ -65,49 +65,50 @@
 
 typedef enum {
     /* Where the name is found. */
-    TORCH = 1 << 0,      /* torch.name(x) */
-    FUNCTIONAL = 1 << 1, /* F.name(x) */
-    METHOD = 1 << 2,     /* x.name() */
-    PROPERTY = 1 << 3,   /* x.name */
-    LINALG = 1 << 4,     /* torch.linalg.name(x) */
-    SPECIAL = 1 << 5,    /* torch.special.name(x) */
-    FFT = 1 << 6,        /* torch.fft.name(x) */
-    INTERNAL = 1 << 7,   /* name(x), in .torch files alone */
-    NN = 1 << 8,         /* nn.name(x) */
-    MATH = 1 << 9,       /* math.name(x) */
-    PYTHON = 1 << 10,    /* name(x) */
-    LIST = 1 << 11,      /* a method of lists and tuples */
+    TORCH = 1 << 0,          /* torch.name(x) */
+    FUNCTIONAL = 1 << 1,     /* F.name(x) */
+    METHOD = 1 << 2,         /* x.name() */
+    PROPERTY = 1 << 3,       /* x.name */
+    LINALG = 1 << 4,         /* torch.linalg.name(x) */
+    SPECIAL = 1 << 5,        /* torch.special.name(x) */
+    FFT = 1 << 6,            /* torch.fft.name(x) */
+    INTERNAL = 1 << 7,       /* name(x), in .torch files alone */
+    NN = 1 << 8,             /* nn.name(x) */
+    MATH = 1 << 9,           /* math.name(x) */
+    PYTHON = 1 << 10,        /* name(x) */
+    LIST = 1 << 11,          /* a method of lists and tuples */
+    MODULE = 1 << 12,        /* a method of modules */
+    INIT = 1 << 13,          /* nn.init.name(x) */
+    DISTRIBUTIONS = 1 << 14, /* torch.distributions.name(x) */
+    TORCH_CUDA = 1 << 15,    /* torch.cuda.name(x) */
 
     /*
      * Also as `name_`, which writes the result into the first argument. A parameter called
      * `inplace` does the same when it is true, with no flag. Either way the body only computes a
      * result.
      */
-    INPLACE = 1 << 12,
+    INPLACE = 1 << 16,
     /* Only as `name_`: `fill`, `normal`. */
-    INPLACE_ONLY = 1 << 13,
+    INPLACE_ONLY = 1 << 17,
 
     /*
      * Also takes `device`, `requires_grad`, `layout`, `pin_memory`, `memory_format` and
      * `generator`, and places the result. With no `device`, a LIKE result follows the first
      * argument's.
      */
-    FACTORY = 1 << 14,
-    LIKE = 1 << 15,
+    FACTORY = 1 << 18,
+    LIKE = 1 << 19,
 
     /*
      * The memory order of a result that is no alias of an argument. With none of these, it is
      * contiguous.
      */
-    POINTWISE = 1 << 16,     /* that of the tensor arguments */
-    CHANNELS_LAST = 1 << 17, /* channels last if the first argument is */
-    OWN_ORDER = 1 << 18,     /* as the body left it */
+    POINTWISE = 1 << 20,     /* that of the tensor arguments */
+    CHANNELS_LAST = 1 << 21, /* channels last if the first argument is */
+    OWN_ORDER = 1 << 22,     /* as the body left it */
 
-    MODULE = 1 << 19, /* a method of modules */
-    REFUSED =
-        1 << 20, /* the row only says why it cannot be: it gets no arguments, and is not listed */
-    INIT = 1 << 21,          /* nn.init.name(x) */
-    DISTRIBUTIONS = 1 << 22, /* torch.distributions.name(x) */
+    /* The row only says why it cannot be: it gets no arguments, and is not listed. */
+    REFUSED = 1 << 23,
 } Forms;
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* What the parser's two halves share: parse_expression.c and parse_statement.c. */
+/* What the rules of parse_expression.c and parse_statement.c share. */
 #pragma once
 
 #include "frontend/lexer.h"
@@ -20,6 +20,7 @@ Token take(Parser *p);
 bool looking_at(const Parser *p, const char *spelling);
 bool accept_token(Parser *p, const char *spelling);
 void expect(Parser *p, const char *spelling);
+bool at_keyword(const Parser *p);
 const char *expect_name(Parser *p);
 _Noreturn void expected(Parser *p, const char *what);
 /* Valid Python that the language lacks. */

@@ -5,11 +5,11 @@
 
 /* Offers each word of `words`, and tells whether one of them is the word that is sought. */
 static bool offer_words(Tracer *t, NearMiss *search, const char *words) {
-    for (size_t length; (length = strcspn(words, " ")); words += length + (words[length] == ' '))
+    for (size_t length; (length = strcspn(words, " ")); words += length + (words[length] == ' ')) {
         if (!strncmp(words, search->word, length) && !search->word[length])
             return true;
-        else
-            near_miss_offer(search, arena_string(t->arena, words, length));
+        near_miss_offer(search, arena_string(t->arena, words, length));
+    }
     return false;
 }
 
