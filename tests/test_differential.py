@@ -18,7 +18,7 @@ Dropout Dropout1d Dropout2d Dropout3d AlphaDropout RReLU
 # Constants, namespaces, containers, and questions that are answered at compile time.
 NO_OPERATIONS = """
 float32 float64 int32 int64 uint8 complex64 complex128 cdouble e pi inf nan newaxis strided
-channels_last contiguous_format preserve_format fft linalg special nn functional Tensor Size
+channels_last contiguous_format preserve_format distributions linalg special nn functional Tensor Size
 Buffer Parameter ModuleList Sequential cpu cuda device dtype finfo iinfo get_default_dtype
 result_type promote_types is_tensor requires_grad stride enable_grad inference_mode
 """

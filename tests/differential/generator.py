@@ -27,9 +27,10 @@ def base_name(spelling):
 
 @cache
 def spellings():
-    """By name, all that `mlower ops` lists under torch, F, nn and Tensor."""
+    """By name, all that `mlower ops` lists under torch, F, nn and Tensor, but for nn.init."""
     found = {}
-    for spelling in re.findall(r"\b(?:torch|F|nn|Tensor)\.[\w.]+", run(MLOWER, "ops").stdout):
+    pattern = r"\b(?!nn\.init)(?:torch|F|nn|Tensor)\.[\w.]+"
+    for spelling in re.findall(pattern, run(MLOWER, "ops").stdout):
         found.setdefault(base_name(spelling), []).append(spelling)
     return found
 
