@@ -35,11 +35,25 @@ static bool is_streamed(const Tiling *t, const Access *operand) {
            is_beyond_caches(t->target, step * t->depth);
 }
 
+/* The elements of L2 that a block of `right` may take. */
+static int64_t block_room(const Tiling *t) {
+    return t->target->l2_bytes / 2 / t->element_bytes;
+}
+
+/* With one or two panels the rows of `left` set the pace, and come fastest when they are read
+ * whole. */
+static bool takes_whole_rows(const Tiling *t) {
+    return step_bytes(t, t->left) == t->element_bytes && t->panels < MIN_REUSE &&
+           t->depth * t->columns <= block_room(t) * 3 / 2;
+}
+
 /* The inner points for which what the tiles read again and again stays in L1. */
 static int64_t deepest_block(const Tiling *t) {
     int64_t l1_bytes = t->target->l1_bytes, left_step = step_bytes(t, t->left);
     int64_t depth = l1_bytes / (MAX_TILE_ROWS * t->element_bytes);
-    if (is_streamed(t, t->left) || is_streamed(t, t->right))
+    if (takes_whole_rows(t))
+        depth = t->depth;
+    else if (is_streamed(t, t->left) || is_streamed(t, t->right))
         depth = STREAMED_DEPTH;
     else if (!t->packs_right && is_scattered(t, t->right))
         depth = SCATTERED_DEPTH / 2;
@@ -48,11 +62,6 @@ static int64_t deepest_block(const Tiling *t) {
     else if (left_step >= CACHE_LINE_BYTES && t->panels < MIN_REUSE)
         depth = l1_bytes * 3 / 4 / (left_step + t->columns * t->element_bytes);
     return MAX(1, MIN(depth, t->depth));
-}
-
-/* The elements of L2 that a block of `right` may take. */
-static int64_t block_room(const Tiling *t) {
-    return t->target->l2_bytes / 2 / t->element_bytes;
 }
 
 static Tiling with_blocks(Tiling t, int64_t row_blocks, int64_t column_blocks) {
@@ -132,7 +141,9 @@ static void cut_into_units(Tiling *t) {
 /* Takes inner axes whole from the last one on, and the first that does not fit in even chunks. */
 static void cut_depth(Tiling *t) {
     const Kernel *kernel = t->kernel;
-    int64_t limit = MAX(1, MIN(deepest_block(t), block_room(t) / t->block_columns));
+    int64_t limit = deepest_block(t);
+    if (!takes_whole_rows(t))
+        limit = MAX(1, MIN(limit, block_room(t) / t->block_columns));
     t->depth_chunk = t->depth_block = t->depth_blocks = 1;
     t->depth_axis = kernel->axis_count;
     for (int64_t below = 1; below < t->depth && below <= limit;) {
@@ -164,34 +175,51 @@ static int64_t bytes_to_next_unit(const Tiling *t, const Access *operand) {
     return stride_of(operand, __builtin_popcount(batch) - 1) * t->element_bytes;
 }
 
-/* `width` is how many adjacent elements a unit takes of it at each inner point. */
-static Stream stream_of(const Tiling *t, const Access *operand, int64_t width) {
-    if (t->depth == 1 || operand_bytes(t, operand) < t->target->l2_bytes * 2 / 4)
-        return (Stream){0};
-    int64_t bytes = t->depth_chunk * stride_of(operand, t->depth_axis) * t->element_bytes;
-    int64_t steps = t->strips / t->row_blocks * (t->panels / t->column_blocks) * t->depth_block;
-    bool is_dense = bytes <= 2 * width * t->depth_block * t->element_bytes;
-    if (!is_dense || bytes < steps)
+static int64_t panels_per_block(const Tiling *t) {
+    return t->panels / t->column_blocks;
+}
+
+/* Each piece of `elements` serves this many `tiles`. One that serves very many needs no help. */
+static Stream stream_of(const Tiling *t, const Access *operand, int64_t elements, int64_t tiles) {
+    int64_t bytes = elements * t->element_bytes, steps = tiles * t->depth_block;
+    if (bytes < steps || operand_bytes(t, operand) < t->target->l2_bytes / 2)
         return (Stream){0};
     return (Stream){bytes, MIN(CACHE_LINE_BYTES, ceil_div(bytes, steps))};
 }
 
+/* The span of a piece that is `width` wide along `axis`, or 0 if it has wide gaps. */
+static int64_t dense_span(const Tiling *t, const Access *operand, int axis, int64_t width) {
+    if (t->depth == 1)
+        return 0;
+    if (stride_of(operand, axis) == 1) {
+        int64_t span = t->depth_chunk * stride_of(operand, t->depth_axis);
+        return span <= 2 * width * t->depth_block ? span : 0;
+    }
+    bool has_dense_rows =
+        step_bytes(t, operand) == t->element_bytes && stride_of(operand, axis) == t->depth;
+    return has_dense_rows && t->depth_blocks == 1 ? width * t->depth : 0;
+}
+
 static void plan_right(Tiling *t) {
-    if (stride_of(t->right, t->column_axis) == 1)
-        t->right_stream = stream_of(t, t->right, t->block_columns);
+    int64_t span = dense_span(t, t->right, t->column_axis, t->block_columns);
+    t->right_stream = stream_of(t, t->right, span, t->strips / t->row_blocks * panels_per_block(t));
     if (!t->right_stream.pace)
         t->right_ahead =
             t->packs_right ? bytes_to_next_unit(t, t->right) : bytes_ahead(t, t->right);
 }
 
-/* One copy or prefetch in each step covers a strip only if its rows lie side by side. */
 static void plan_left(Tiling *t) {
-    if (stride_of(t->left, t->row_axis) != 1)
+    if (stride_of(t->left, t->row_axis) != 1) {
+        int64_t strip = t->line_axes ? 0 : dense_span(t, t->left, t->row_axis, t->tile_rows);
+        t->left_stream = stream_of(t, t->left, strip, panels_per_block(t));
         return;
+    }
+    /* The rows of a strip lie side by side, so one copy or prefetch in each step covers them. */
     t->packs_left = is_scattered(t, t->left) && t->depth_block > 2 * STREAMED_DEPTH &&
-                    t->panels / t->column_blocks >= MIN_REUSE;
+                    panels_per_block(t) >= MIN_REUSE;
     if (t->block_strips >= t->strips_per_line)
-        t->left_stream = stream_of(t, t->left, t->rows);
+        t->left_stream = stream_of(t, t->left, dense_span(t, t->left, t->row_axis, t->rows),
+                                   t->strips / t->row_blocks * panels_per_block(t));
     if (t->left_stream.pace)
         return;
     t->left_ahead = bytes_to_next_unit(t, t->left);

@@ -205,12 +205,15 @@ static void call_next_tile(ProductEmitter *p, Ssa function, TileCall call) {
 static void start_streams(ProductEmitter *p) {
     const Tiling *t = &p->t;
     Point corner = block_corner(p);
+    if (t->row_axis >= 0 && !t->line_axes)
+        point_bind(&corner, t->row_axis,
+                   share_of(p->e, p->strips.begin, t->strips, t->rows, 1).begin);
     if (t->left_stream.pace)
         p->upcoming[0] = element_after(p->e, DT_U8, operand_address(p, &corner, t->left),
-                                       t->left_stream.block_bytes);
+                                       t->left_stream.piece_bytes);
     if (t->right_stream.pace)
         p->upcoming[1] = element_after(p->e, DT_U8, operand_address(p, &corner, t->right),
-                                       t->right_stream.block_bytes);
+                                       t->right_stream.piece_bytes);
 }
 
 /* `sums` is where the strip has its first row, in the unit's first column. */

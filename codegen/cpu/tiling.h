@@ -4,11 +4,11 @@
 #include "codegen/cpu/point.h"
 
 /*
- * An operand whose blocks follow each other in memory. The first tile would wait for all of a block
+ * An operand whose pieces follow each other in memory. The first tile would wait for all of a piece
  * and the others for none, so they share the prefetch of the next one evenly.
  */
 typedef struct {
-    int64_t block_bytes;
+    int64_t piece_bytes;
     int64_t pace; /* bytes in each step of a tile; 0 for no such prefetch */
 } Stream;
 
