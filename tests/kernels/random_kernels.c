@@ -289,6 +289,7 @@ static void make_kernel(Bench *bench) {
     case KERNEL_PRODUCT: make_product(m); break;
     case KERNEL_SORT: make_sort(m); break;
     case KERNEL_JOINED:
+    case KERNEL_ATTENTION:
     case KERNEL_ALL_REDUCE:
     case KERNEL_AWAIT: break;
     }
