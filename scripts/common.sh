@@ -3,6 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/mlower/venv
+cores=$(env -u OMP_NUM_THREADS nproc) # which nproc would otherwise report
 
 fail() {
     echo "$(basename "$0"): $*" >&2
@@ -87,5 +88,5 @@ find_cuda() {
 # build FOLDER [CMAKE OPTIONS]
 build() {
     CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$root/$1" --log-level=WARNING "${@:2}"
-    cmake --build "$root/$1" --parallel "$(nproc)"
+    cmake --build "$root/$1" --parallel "$cores"
 }
