@@ -67,11 +67,23 @@ static Value *narrow_attention(Builder *b, const Value *value) {
     return ir_cast(b, ir_value(b, value->op, type, value->attr, value->arg_count, args), DT_F32);
 }
 
+/* Such a join loses nothing in bf16. */
+static bool joins_widened_parts(const Value *value) {
+    for (int i = 0; i < value->arg_count; i++) {
+        const Value *part = value->args[i];
+        if (!is_widened(part->op == OP_VIEW ? part->args[0] : part))
+            return false;
+    }
+    return value->op == OP_CONCAT;
+}
+
 static Value *narrow_product(Builder *b, Value *value, void *leads_to_product) {
     if (value_is_attention(value))
         return narrow_attention(b, value);
     if (value->op == OP_SECOND_RESULT)
         return ir_cast(b, ir_second_result(b, narrowed(b, value->args[0])), DT_F32);
+    if (joins_widened_parts(value))
+        return ir_cast(b, narrowed(b, value), DT_F32);
     if (value->op != OP_MATMUL || value->args[0]->type.dtype != DT_F32 ||
         !takes_tensor_cores(value, PRECISION_BF16))
         return value;

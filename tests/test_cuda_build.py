@@ -99,6 +99,32 @@ def test_unknown_architecture(tmp_path):
     assert done.returncode == 1 and "`sm_11`" in done.stderr and "sm_90" in done.stderr
 
 
+def test_tensor_cores_need_sm_80(tmp_path):
+    flags = ["--device", "cuda", "--precision", "bf16", "--arch", "sm_75", "-o", tmp_path / "model"]
+    done = attempt(MLOWER, "build", DIGITS, *flags)
+    assert done.returncode == 1 and "error[unsupported]: sm_75 has no tf32 or bf16" in done.stderr
+
+
+def training_step(workload, **consts):
+    """The launches of a workload in bf16, and the bytes of its temporaries."""
+    model, sizes = WORKLOADS[workload]
+    flags = ["--precision", "bf16", *settings(sizes["cuda"] | consts)]
+    step = dump(MODELS / f"{model}.json", "ir", *flags).split("entry train")[1].split("\n}")[0]
+    return re.findall(r"launch (.*)", step), int(re.search(r"scratch cuda:0 bytes=(\d+)", step)[1])
+
+
+def test_cost_of_gpt2():
+    (launches, scratch), (fewer, _) = training_step("gpt"), training_step("gpt", depth=6)
+    assert len(launches) - len(fewer) <= 6 * 30
+    assert sum(".exp_avg" in launch for launch in launches) <= 5
+    assert scratch < 4 << 30
+
+
+def test_convolutions_store_no_windows():
+    """Those of one layer alone would take 288 MiB, and there are nineteen layers."""
+    assert training_step("resnet")[1] < 2 << 30
+
+
 def test_builds_repeat(tmp_path):
     for name in ("first", "second"):
         (tmp_path / name).mkdir()
@@ -125,11 +151,13 @@ def assembler_log(source, architecture):
 
 @pytest.mark.large
 @pytest.mark.parametrize(
-    ("workload", "architecture"), [("gpt", "sm_90"), ("resnet", "sm_80"), ("gcn", "sm_100")]
+    ("workload", "precision", "architecture"),
+    [("gpt", "bf16", "sm_90"), ("resnet", "tf32", "sm_80"), ("gcn", "fp32", "sm_100")],
 )
-def test_no_kernel_spills(workload, architecture):
+def test_no_kernel_spills(workload, precision, architecture):
     model, sizes = WORKLOADS[workload]
-    source = dump(MODELS / f"{model}.json", "cuda", *settings(sizes["cuda"]))
+    flags = ["--precision", precision, *settings(sizes["cuda"])]
+    source = dump(MODELS / f"{model}.json", "cuda", *flags)
     pattern = r"Function properties for (\w+)\n.* (\d+) bytes spill stores"
     spills = dict(re.findall(pattern, assembler_log(source, architecture)))
     assert len(spills) >= source.count("__global__")

@@ -39,7 +39,13 @@ FAMILIES = {
             "dense[picks]",
             "broad.T.contiguous() + 1",
         ],
-        ["A transposition", "4 elements at a time", "2 elements at a time", "Pack<bool, 4>", "Pack<double, 2>"],
+        [
+            "A transposition",
+            "4 elements at a time",
+            "2 elements at a time",
+            "Pack<bool, 4>",
+            "Pack<double, 2>",
+        ],
     ),
     "integers": (
         [

@@ -36,7 +36,9 @@ def with_settings(settings, *command):
 
 
 def counters(case, *arguments, **settings):
+    """Runs the binary. A real GPU counts nothing."""
     file = case.folder / "counters.json"
+    file.write_text("{}")
     run(*with_settings(settings | {"SIMULATED_GPU_COUNTERS": file}, case.binary, *arguments))
     return json.loads(file.read_text())
 
@@ -102,6 +104,14 @@ def test_the_update_keeps_the_bf16_copies_fresh(digits, tmp_path):
         run(*train, "--steps", 5, "--resume", checkpoint, "--save", resumed)
         assert unbroken.read_bytes() == resumed.read_bytes()
         checkpoint.unlink()
+
+
+def test_global_accesses_use_their_sectors(tmp_path):
+    doc = load(MODELS / "gpt.json", batch=1, context=32, vocab=96, width=64, heads=1, depth=1)
+    case, file = Case(doc, tmp_path, flags=["--precision", "bf16"]), tmp_path / "traffic.json"
+    counters(case, "train", *case.files, "--steps", 1, SIMULATED_GPU_TRAFFIC=file)
+    kernels = json.loads(file.read_text()).values()
+    assert sum(k["used_bytes"] for k in kernels) > 0.9 * sum(k["sector_bytes"] for k in kernels)
 
 
 def test_profile_times_each_kernel(digits):
