@@ -288,7 +288,6 @@ static void make_kernel(Bench *bench) {
     case KERNEL_SEQUENCE: make_sequence(m); break;
     case KERNEL_PRODUCT: make_product(m); break;
     case KERNEL_SORT: make_sort(m); break;
-    case KERNEL_ATTENTION:
     case KERNEL_JOINED:
     case KERNEL_ATTENTION:
     case KERNEL_ALL_REDUCE:
