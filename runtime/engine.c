@@ -152,7 +152,7 @@ static bool start(MlrtEngine *engine, const MlrtEngine *original) {
     if (model->gpu && !mlrt_uploads_create(engine))
         return false;
     engine->pool =
-        mlrt_pool_create(engine->settings.threads, model->task_scratch_bytes, engine->error);
+        mlrt_pool_create(&engine->arena, engine->settings.threads, model->task_scratch_bytes);
     return engine->pool != NULL;
 }
 
@@ -195,7 +195,7 @@ static void release_gpus(MlrtEngine *engine, bool owns_weights) {
 void mlrt_engine_destroy(MlrtEngine *engine) {
     if (!engine)
         return;
-    mlrt_pool_destroy(engine->pool);
+    mlrt_pool_stop(engine->pool);
     bool owns_weights = engine->shared && atomic_fetch_sub(&engine->shared->users, 1) == 1;
     if (engine->frame.gpu)
         release_gpus(engine, owns_weights);

@@ -16,7 +16,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "runtime/base.h"
 #include "runtime/machine.h"
 
 enum {
@@ -59,7 +58,6 @@ struct MlrtPool {
     atomic_bool is_stopping;
     int thread_count, started_count;
     double spin_seconds;
-    MlrtArena arena;
 
     alignas(LINE_PAIR) uint64_t delegated; /* the portions that workers have ever claimed */
     Thread threads[];                      /* the first is the caller */
@@ -244,19 +242,15 @@ static bool start_workers(MlrtPool *pool, MlrtError *error) {
            mlrt_fail(error, "cannot start %d threads: %s", pool->thread_count, strerror(status));
 }
 
-MlrtPool *mlrt_pool_create(int threads, int64_t scratch_bytes, MlrtError *error) {
+MlrtPool *mlrt_pool_create(MlrtArena *arena, int threads, int64_t scratch_bytes) {
     int cpus = mlrt_cpu_count();
     threads = MIN(threads > 0 ? threads : cpus, MLRT_MAX_THREADS);
     int64_t stride = mlrt_round_up(scratch_bytes, 4 * MLRT_KIB);
-    MlrtArena arena = {.error = error};
-    char *scratch = mlrt_allocate_pages(&arena, stride * threads);
+    char *scratch = mlrt_allocate_pages(arena, stride * threads);
     MlrtPool *pool =
-        (MlrtPool *)mlrt_allocate_pages(&arena, (int64_t)(sizeof *pool + threads * sizeof(Thread)));
-    if (!scratch || !pool) {
-        mlrt_arena_free(&arena);
+        (MlrtPool *)mlrt_allocate_pages(arena, (int64_t)(sizeof *pool + threads * sizeof(Thread)));
+    if (!scratch || !pool)
         return NULL;
-    }
-    pool->arena = arena;
     pool->thread_count = threads;
     pool->started_count = 1;
     /* With too few cores, a thread that spins keeps one that has work from running. */
@@ -265,21 +259,19 @@ MlrtPool *mlrt_pool_create(int threads, int64_t scratch_bytes, MlrtError *error)
         pool->threads[i].pool = pool;
         pool->threads[i].scratch = scratch + i * stride;
     }
-    if (start_workers(pool, error))
+    if (start_workers(pool, arena->error))
         return pool;
-    mlrt_pool_destroy(pool);
+    mlrt_pool_stop(pool);
     return NULL;
 }
 
-void mlrt_pool_destroy(MlrtPool *pool) {
+void mlrt_pool_stop(MlrtPool *pool) {
     if (!pool)
         return;
     atomic_store(&pool->is_stopping, true);
     announce(pool, 0);
     for (int i = 1; i < pool->started_count; i++)
         pthread_join(pool->threads[i].id, NULL);
-    MlrtArena arena = pool->arena;
-    mlrt_arena_free(&arena);
 }
 
 int mlrt_pool_threads(const MlrtPool *pool) {

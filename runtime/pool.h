@@ -2,15 +2,16 @@
 #pragma once
 
 #include "runtime/abi.h"
-#include "runtime/error.h"
+#include "runtime/base.h"
 
 enum { MLRT_MAX_THREADS = 1024 };
 
 typedef struct MlrtPool MlrtPool;
 
 /* `threads` counts the caller of `mlrt_pool_run`; 0 means one for each CPU. NULL on failure. */
-MlrtPool *mlrt_pool_create(int threads, int64_t scratch_bytes, MlrtError *error);
-void mlrt_pool_destroy(MlrtPool *pool);
+MlrtPool *mlrt_pool_create(MlrtArena *arena, int threads, int64_t scratch_bytes);
+/* Ends the workers, before the arena is freed. */
+void mlrt_pool_stop(MlrtPool *pool);
 int mlrt_pool_threads(const MlrtPool *pool);
 
 /* Runs every task of these independent jobs once. One thread at a time calls it. */

@@ -27,6 +27,10 @@ HOLD_AGAINST_HEADERS = """
 #include "driver.def"
 #include "cublas.def"
 #include "nvrtc.def"
+#if __has_include(<nccl.h>)
+#include <nccl.h>
+#include "nccl.def"
+#endif
 """
 
 

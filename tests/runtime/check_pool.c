@@ -70,13 +70,15 @@ int main(int argc, char **argv) {
         return 2;
     static Tally tallies[MAX_JOBS];
     MlrtError error = {0};
-    MlrtPool *pool = mlrt_pool_create((int)strtol(argv[1], NULL, 10), sizeof(int64_t), &error);
+    MlrtArena arena = {.error = &error};
+    MlrtPool *pool = mlrt_pool_create(&arena, (int)strtol(argv[1], NULL, 10), sizeof(int64_t));
     long rounds = strtol(argv[2], NULL, 10);
     bool is_right = pool != NULL;
     if (is_right && argc > 3)
         time_rounds(pool, rounds);
     for (long round = 0; is_right && argc == 3 && round < rounds; round++)
         is_right = check_round(pool, (uint64_t)round, tallies);
-    mlrt_pool_destroy(pool);
+    mlrt_pool_stop(pool);
+    mlrt_arena_free(&arena);
     return !is_right;
 }
