@@ -211,6 +211,16 @@ def test_state_has_its_values_and_lasts(tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "y")["output"], expected)
 
 
+def test_devices_are_left_to_inference(tmp_path):
+    def forward(self, x):
+        return x.cuda() + torch.ones(6, device="cuda:1") + x.to("cuda", torch.float64).cpu()
+
+    doc = described(Function(forward), tmp_path, inputs={"x": torch.ones(2, 6)})
+    assert doc["modules"]["Function"]["forward"][-1] == (
+        "return fc + torch.ones([6]) + fc.to(torch.float64)"
+    )
+
+
 def test_blocks_share_a_module_and_become_a_loop(tmp_path):
     def forward(self, x):
         for block in self.blocks:

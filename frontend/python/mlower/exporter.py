@@ -76,7 +76,7 @@ def export(
 
     `inputs` and `targets` are examples, for their shapes and types. `outputs` names what forward
     returns, or picks by key from a dictionary. `loss` and `metrics` are written as they are given.
-    The model is left as it was. Raises `ExportError`, and writes nothing, if it cannot be described.
+    The model is left as it was. If it cannot be described, this raises `ExportError`.
     """
     targets = targets or {}
     check_examples(inputs, targets)

@@ -1,5 +1,6 @@
 """Lays a description out as text, has the compiler look it over, and writes it with its weights."""
 
+import difflib
 import json
 import os
 import shutil
@@ -68,7 +69,9 @@ def check_model(model: Mapping[str, Any], origins: Origins, folder: Path) -> Non
         statement = json.loads(row).strip() if row.startswith('"') and '": ' not in row else row
         if error["severity"] == "error" and error["code"] != "no-gradient":
             message = f"{error['message']}, in `{statement[:200]}`"
-            raise ExportError(message, origins.get(statement))
+            # A loop, or the merging of the two modes, may have reworded the statement a little.
+            nearest = difflib.get_close_matches(statement, origins, n=1)
+            raise ExportError(message, origins[nearest[0]] if nearest else None)
 
 
 def write_files(

@@ -128,7 +128,7 @@ def merge_modes(training: Sequence[str], evaluation: Sequence[str]) -> list[str]
 def write_forwards(
     root: Place, flows: Sequence[Flow], tree: dict[object, Value], origins: Origins
 ) -> dict[int, Forward]:
-    """From the flows of training and of evaluation. A root that is not a plain chain becomes OWN."""
+    """From the flows of training and evaluation. A root that is no plain chain becomes OWN."""
     inlined: set[int] = set()
     while True:
         count = len(inlined)

@@ -1,4 +1,4 @@
-"""The tree as a description's `model` and `modules`: one module for all instances that are alike."""
+"""The tree as a description's `model` and `modules`: one module for all like instances."""
 
 import itertools
 import json

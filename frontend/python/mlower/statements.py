@@ -1,4 +1,4 @@
-"""Writes the steps of one call as statements, with the lines and names of the model's own source."""
+"""Writes the steps of one call as statements, with the lines and names of the model's source."""
 
 import ast
 import collections
@@ -89,7 +89,7 @@ class Writer:
         return texts
 
     def wishes(self, step: Step) -> list[str]:
-        """What goes into a loop gets the name that the loop gives it, so that all turns are alike."""
+        """What goes into a loop gets the name that the loop gives it, to make its turns alike."""
         user = self.users.get(step.outputs[0]) if step.outputs else None
         feeds_loop = user and calls_list_item(user) and user.inputs[1:2] == step.outputs
         names = assigned_names(user.line) if user and feeds_loop else []

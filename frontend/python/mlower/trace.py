@@ -1,4 +1,4 @@
-"""Runs `torch.export` on the model, with marks in the graph where each module's call begins and ends."""
+"""Runs `torch.export`, and marks in the graph where each module's call starts and ends."""
 
 import contextlib
 import copy
@@ -24,7 +24,7 @@ from mlower.tree import MODULE_INTERNALS, Kind, Path, Place
 PROBED_BATCHES = (*range(2, 66), 256, 1024)
 
 
-@torch.library.custom_op("mlower::mark", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("mlower::mark", mutates_args=())
 def mark(event: int, tensors: list[torch.Tensor]) -> None:
     """Does nothing, and stays in the graph."""
 
@@ -74,6 +74,24 @@ class LineRecorder(torch.overrides.TorchFunctionMode):
     ) -> Any:
         with torch.fx.traceback.annotate({"line": current_line()}):
             return function(*args, **kwargs or {})
+
+
+class OneDevice(torch.overrides.TorchFunctionMode):
+    """Keeps every tensor on one device, so that a model traces whatever devices its code names."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (torch.Tensor.cuda, torch.Tensor.cpu):
+            return args[0]
+        if function is torch.Tensor.to and args[1:] and type(args[1]) in (str, int, torch.device):
+            args = (args[0], self.device, *args[2:])
+        keywords = {k: self.device if k == "device" else v for k, v in (kwargs or {}).items()}
+        return function(*args, **keywords)
 
 
 def node_line(node: Any) -> Line | None:
@@ -174,9 +192,7 @@ def take_assignments(root: Place, before: Mapping[tuple[Place, str], Any]) -> di
             if new is not old:
                 place.holder._buffers[name], assigned[path] = old, new
         elif type(new) is not type(old) or new != old:
-            raise ExportError(
-                f"forward changes `{'.'.join(path)}`; what changes from step to step must be a tensor"
-            )
+            raise ExportError(f"forward changes `{'.'.join(path)}`; keep such a number in a buffer")
     return assigned
 
 
@@ -198,6 +214,10 @@ class Tracer:
     outputs: Sequence[str] | None
     needs_gradients: bool
 
+    @property
+    def device(self) -> torch.device:
+        return next((each.device for each in self.root.holder.parameters()), torch.device("cpu"))
+
     def call_model(self, trace: Trace, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         model = self.root.holder
         arguments: dict[str, Any] = dict(zip(self.inputs, tensors, strict=True))
@@ -207,7 +227,12 @@ class Tracer:
         if hasattr(getattr(model, "config", None), "use_cache") and "use_cache" in parameters:
             arguments["use_cache"] = "past_key_values" in (self.outputs or ())
         before = attributes(self.root)
-        with torch.fx.traceback.preserve_node_meta(), LineRecorder():
+        with (
+            torch.fx.traceback.preserve_node_meta(),
+            LineRecorder(),
+            OneDevice(self.device),
+            self.device,
+        ):
             result = model(*positional, **arguments)
         assigned = take_assignments(self.root, before)
         named = name_results(result, self.outputs)
@@ -236,7 +261,8 @@ class Tracer:
         places = list(by_module.values())
         # Copies, as the tracer takes one tensor given twice for one input.
         examples = tuple(
-            t.detach().clone(memory_format=torch.contiguous_format) for t in self.inputs.values()
+            t.detach().to(self.device).clone(memory_format=torch.contiguous_format)
+            for t in self.inputs.values()
         )
         axes = tuple(
             {0: torch.export.Dim.AUTO} if t.shape[:1] == (batch,) else {} for t in examples
