@@ -73,7 +73,7 @@ max min argmax argmin: OP({t}{one('', f', {dim}', f', {dim}, True')})
 aminmax: OP({x}.detach(), dim={dim})
 count_nonzero: OP({t}, {one(None, dim)})
 sum_to_size: OP({x}, {broadcastable()})
-cumsum cummax cummin: OP({t}, {dim})
+cumsum cummax cummin: OP({t} * 1, {dim})
 softmax log_softmax softmin logcumsumexp: OP({x} * {number}, {dim})
 norm vector_norm: OP({x}, {one(1, 2, 3, 'math.inf')}, {dim}, {flag})
 matrix_norm: OP({x3}, {one(1, -1, 'math.inf', repr('fro'))})
@@ -177,7 +177,7 @@ index: {x3}[{index(a, k, 1)}, :, {index(c, g)}]
 write: {t}[{slices}] {one('=', '+=', '*=')} {one(number, 2, f'{like}[{slices}].cos()', f'{t}[{slices}] * 2')}
 write: {t}[{bools(*s)}] = {upto(3, 0)}
 write: {x}.transpose(0, {dim})[{distinct(upto(size))}] {one('=', '+=')} {f()}
-write: {x} {one('+=', '-=', '*=')} {y}.sin()
+write: target = {x}\ntarget {one('+=', '-=', '*=')} {y}.sin()
 write: copied = {x} * 1\npart = copied[{slices}]\npart.mul_({number}).add_({f()})\ncopied + part.mean()
 copy: OP({t}, {other} * 1)
 fill: OP({t}, {upto(3, 0)})
