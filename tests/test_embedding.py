@@ -187,6 +187,7 @@ def configure(source, out, prefix, generator="Ninja"):
     return attempt("cmake", "-G", generator, "-S", source, "-B", out, *flags)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("generator", ["Ninja", "Unix Makefiles"])
 def test_cmake_rebuilds_what_changed_and_only_that(prefix, generator, tmp_path):
     source, out = tmp_path / "a folder", tmp_path / "the build"
@@ -220,6 +221,7 @@ def test_cmake_refuses_a_bad_call(prefix, tmp_path):
     assert done.returncode == 1 and "`one` has unknown arguments: WEIGHT" in done.stderr
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("tool", ["cmake", "make"])
 def test_example(prefix, tool, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from support import DEVICE, MLOWER, attempt, losses, run
 from torch import nn
 
+pytestmark = pytest.mark.large
 defaults = pytest.fixture(autouse=True)(plain_defaults)
 
 

@@ -15,7 +15,7 @@ from differential.operands import Operands
 from differential.program import Program, execute, is_real_or_complex, results
 from differential.templates import COMMON, TEMPLATES
 
-DTYPES = (torch.float32, torch.float64, torch.complex64)
+DTYPES: tuple[torch.dtype, ...] = (torch.float32, torch.float64, torch.complex64)
 DTYPES += (torch.int64, torch.int32, torch.uint8, torch.bool)
 MOST_ELEMENTS, LARGEST = 40_000, 1e4
 REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError, AttributeError)
