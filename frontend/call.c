@@ -60,11 +60,22 @@ static void finish_in_place(Tracer *t, Object target, Object result) {
     *target.tensor = *result.tensor;
 }
 
+/* PyTorch's test: strides grow from the channels outwards, with gaps or not, on axes of size 1 too.
+ */
 static bool is_channels_last(Object x, int rank) {
+    if (!is_tensor(x) || x.tensor->shape.rank != rank || (rank != 4 && rank != 5))
+        return false;
+    const View *view = &x.tensor->view;
     int order[MAX_RANK];
     channels_last_order(rank, order);
-    return is_tensor(x) && x.tensor->shape.rank == rank && (rank == 4 || rank == 5) &&
-           tensor_has_order(x.tensor, order) && !tensor_is_contiguous(x.tensor);
+    int64_t least = 1;
+    for (int i = rank - 1; i >= 0; i--) {
+        int axis = order[i];
+        if (view->strides[axis] < least || (axis == 0 && least == view->strides[1]))
+            return false;
+        least = view->strides[axis] * view->shape.dims[axis];
+    }
+    return true;
 }
 
 /* Lays out a new result as its row says. Buffers from `first_new` on were made by the call. */
