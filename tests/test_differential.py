@@ -24,6 +24,7 @@ result_type promote_types is_tensor requires_grad stride enable_grad inference_m
 """
 
 
+@pytest.mark.large
 def test_the_generator_reaches_every_deterministic_operation():
     reached = set()
     for seed, name in enumerate(TEMPLATES):
@@ -35,7 +36,11 @@ def test_the_generator_reaches_every_deterministic_operation():
 
 
 @pytest.mark.numeric
-@pytest.mark.parametrize(("seeds", "fuses"), [(range(12), True), (range(12, 16), False)], ids=str)
+@pytest.mark.parametrize(
+    ("seeds", "fuses"),
+    [(range(12), True), pytest.param(range(12, 16), False, marks=pytest.mark.large)],
+    ids=str,
+)
 def test_random_programs(seeds, fuses, tmp_path):
     reports = check([generate(seed)[0] for seed in seeds], tmp_path, fuses)
     assert not reports, "\n".join(reports)
@@ -64,6 +69,7 @@ torch.maximum(a, b)
 torch.minimum(a, b)
 a.clamp(0, 1)
 a.sqrt().floor()
+F.gaussian_nll_loss(t[0, 0], t[0, 1], t[1, 0])
 torch.where(a > 0, a.log(), b)
 a.amax(1) + b.amin(1)
 t.amax(1) + t.amin(1) + t.max() + t.min(1).values

@@ -139,6 +139,7 @@ def assert_keeps_the_rules(nodes, values, inserts):
             pairs += [(*pair, node) for pair in zip(node.args, value.args, strict=True)]
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("first_seed", [0, 100])
 def test_accepts_exactly_what_can_be_placed(first_seed, tmp_path):
     devices, verdicts = ["cpu", HOME, "cuda:1"], []
