@@ -98,22 +98,6 @@ Shape shape_arg(Tracer *t, const char *name) {
     return shape;
 }
 
-Shape expanded_arg(Tracer *t, const char *name, int count) {
-    Shape numbers = ints_arg(t, name);
-    if (numbers.rank != 1 && numbers.rank != count)
-        fail(t, CODE_BAD_ARGUMENT, "takes one number or %d for `%s`, not %d", count, name,
-             numbers.rank);
-    Shape expanded = {.rank = count};
-    for (int i = 0; i < count; i++) {
-        expanded.dims[i] = numbers.dims[numbers.rank == 1 ? 0 : i];
-        if (expanded.dims[i] > MAX_TENSOR_ELEMENTS || expanded.dims[i] < -MAX_TENSOR_ELEMENTS)
-            fail(t, CODE_LIMIT,
-                 "is given %" PRId64 " for `%s`, which is more than any tensor holds",
-                 expanded.dims[i], name);
-    }
-    return expanded;
-}
-
 int row_data(Tracer *t) {
     return t->at.frame->row_data;
 }

@@ -136,8 +136,6 @@ AxisSet axes_arg(Tracer *t, const char *name, int rank);
 Shape ints_arg(Tracer *t, const char *name);
 /* Of `ints`: none negative, and within the limits. */
 Shape shape_arg(Tracer *t, const char *name);
-/* Of `ints`: `count` numbers, or one that stands for all, as for a stride. */
-Shape expanded_arg(Tracer *t, const char *name, int count);
 int row_data(Tracer *t);
 
 /* Calls "torch.add", "F.linear", "Tensor.sum" or "_helper": `invoke(t, name, OBJECTS(x, y))`. */

@@ -20,6 +20,8 @@ from support import HERE, PROBE_RATE, Case, agree, run
 pytestmark = pytest.mark.numeric
 
 CASES_IN_A_BUILD = 12
+# These unroll into many kernels, of the kinds that the other families have too.
+LARGE_FAMILIES = ("distributions", "fourier", "linalg")
 PARAMETERS = {
     "a": "torch.randn(5, 7)",
     "b": "torch.randn(5, 7)",
@@ -157,9 +159,11 @@ def all_cases():
     for path in sorted((HERE / "operations").glob("*.txt")):
         lines = path.read_text().splitlines()
         cases = [(f"{path.stem}{number}", line) for number, line in enumerate(lines, 1)]
+        marks = [pytest.mark.large] if path.stem in LARGE_FAMILIES else []
         for i, (name, line) in enumerate(cases):
             first = i - i % CASES_IN_A_BUILD
-            yield pytest.param(name, line, tuple(cases[first : first + CASES_IN_A_BUILD]), id=name)
+            neighbours = tuple(cases[first : first + CASES_IN_A_BUILD])
+            yield pytest.param(name, line, neighbours, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("name", "line", "neighbours"), list(all_cases()))
