@@ -33,7 +33,8 @@ static void write_run(Source *s, const Run *run) {
 
 Grid write_joined_kernel(Source *s, const Kernel *kernel, const int64_t *member_blocks) {
     source_put(s, "// %d independent kernels in one launch.", kernel->members.count);
-    source_put(s, "extern \"C\" __global__ __launch_bounds__(%d) void %s(", BLOCK_THREADS,
+    /* With no count of blocks, ptxas may spill registers to fit more of them. */
+    source_put(s, "extern \"C\" __global__ __launch_bounds__(%d, 2) void %s(", BLOCK_THREADS,
                kernel->name);
     source_put(s, "    const __grid_constant__ Arguments<%d> args)", kernel->params.count);
     source_put(s, "{");
