@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c ops/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 file(GLOB texts CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.txt ops/*.torch layers/*.torch)
 list(REMOVE_ITEM texts CMakeLists.txt)
 

@@ -1,5 +1,5 @@
 /* The parser's hold on the tokens, its errors, and the names that a body mentions. */
-#include "frontend/parser.h"
+#include "frontend/syntax/parser.h"
 
 #include <string.h>
 
@@ -8,7 +8,7 @@
 const OperatorInfo *operator_info(Operator op) {
     static const OperatorInfo table[] = {
 #define OPERATOR(name, ...) {__VA_ARGS__},
-#include "frontend/operators.def"
+#include "frontend/syntax/operators.def"
 #undef OPERATOR
     };
     return &table[op];

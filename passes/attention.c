@@ -3,9 +3,9 @@
  * tensor cores, and otherwise the plain products and softmax. Also the former's gradient.
  */
 #include "ir/rewrite.h"
-#include "passes/decompose.h"
+#include "passes/autodiff/gradients.h"
+#include "passes/decompose/decompose.h"
 #include "passes/flow.h"
-#include "passes/gradients.h"
 #include "passes/passes.h"
 
 enum { LONGEST_SEQUENCE = 1 << 24 };

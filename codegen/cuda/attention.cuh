@@ -264,7 +264,7 @@ struct Attention {
             return i % 2 ? pair.y : pair.x;
         }
 
-        // `x` after dropout, with the numbers that passes/decompose_random.c gives the plain form.
+        // `x` after dropout, with the numbers that passes/decompose/random.c gives the plain form.
         template <typename Noise>
         HELPER float dropped(float x, int j, int i, double dropout, Noise noise) const {
             if constexpr (!is_given<Noise>) {

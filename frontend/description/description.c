@@ -1,0 +1,269 @@
+/* The top of a description: its version, name, device, consts and sizes, and the order of work. */
+#include "frontend/description/description.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "frontend/frontend.h"
+#include "frontend/syntax/source.h"
+
+enum { FORMAT_VERSION = 1 };
+
+static void check_version(Tracer *t, const Json *json) {
+    const Json *version = json_get(json, "mlower");
+    if (!version)
+        reject_at(t, json->span, CODE_MISSING_KEY, "start a description with `\"mlower\": 1`",
+                  "the description needs the key `mlower`");
+    expect_kind(t, version, JSON_INT, "the format's version");
+    if (version->integer != FORMAT_VERSION)
+        reject_at(t, json_span(version), CODE_UNSUPPORTED,
+                  version->integer > FORMAT_VERSION ? "update mlower" : NULL,
+                  "this description has format %" PRId64 ", and this mlower reads format %d",
+                  version->integer, FORMAT_VERSION);
+}
+
+static const char *c_identifier(Tracer *t, const char *text, size_t length) {
+    Text name = {.arena = t->arena};
+    if (length == 0 || isdigit((unsigned char)*text))
+        text_append(&name, length ? "model_" : "model");
+    for (size_t i = 0; i < length; i++)
+        if (!is_utf8_continuation(text[i]))
+            text_append_bytes(&name, isalnum((unsigned char)text[i]) ? text + i : "_", 1);
+    return text_string(&name);
+}
+
+static void read_name(Tracer *t, void *pointer) {
+    const Json *json = optional_member(t, pointer, "name", JSON_STRING);
+    const char *file = strrchr(t->ctx->path, '/') ? strrchr(t->ctx->path, '/') + 1 : t->ctx->path;
+    const char *dot = strrchr(file, '.');
+    const char *name = json ? c_identifier(t, json->string, strnlen(json->string, MAX_NAME_BYTES))
+                            : c_identifier(t, file, dot ? (size_t)(dot - file) : strlen(file));
+    if (json && strcmp(name, json->string) != 0)
+        reject_at(t, json->span, CODE_BAD_VALUE, arena_printf(t->arena, "write `%s`", name),
+                  "`name` starts the C symbols, so it must be a C identifier");
+    t->program->name = name;
+}
+
+static void read_home(Tracer *t, const Json *json, const char *option) {
+    const Json *device = json_get(json, "device");
+    Device declared = device ? read_device(t, device, NULL) : DEVICE_CPU;
+    point_at(t, (Span){0});
+    t->program->home = option ? parse_device(t, option) : declared;
+    if (device && !option)
+        t->program->home_span = json_span(device);
+}
+
+static _Noreturn void reject_const(Tracer *t, const Json *consts, const char *name, Span span,
+                                   const char *where) {
+    NearMiss search = {.word = name};
+    Text all = {.arena = t->arena};
+    JSON_EACH (known, consts) {
+        near_miss_offer(&search, known->key);
+        text_printf(&all, "%s%s", all.length ? ", " : "the consts are: ", known->key);
+    }
+    reject_at(t, span, CODE_UNKNOWN_NAME,
+              suggestion(t, &search, all.length ? clipped(t, all.data) : NULL),
+              "%s names `%s`, which is not one of `consts`", where, clipped(t, name));
+}
+
+/* `consts`, with the members that `--set` replaces. Those have no place in the source. */
+static const Json *apply_settings(Tracer *t, const Json *consts, Strings settings) {
+    Json *result = NEW(t->arena, Json);
+    result->kind = JSON_OBJECT;
+    JSON_EACH (member, consts)
+        VEC_PUSH(t->arena, result->items, member);
+    VEC_EACH (setting, settings) {
+        size_t length = strcspn(*setting, "=");
+        const char *name = arena_string(t->arena, *setting, length);
+        const char *value = *setting + length + ((*setting)[length] == '=');
+        if (!json_get(consts, name))
+            reject_const(t, consts, name, (Span){0}, "`--set`");
+        value = !strcmp(value, "true") ? "True" : !strcmp(value, "false") ? "False" : value;
+        Json replacement = {JSON_STRING, .key = name, .string = value};
+        VEC_EACH (member, result->items)
+            if (!strcmp((*member)->key, name))
+                *member = arena_copy(t->arena, &replacement, sizeof replacement);
+    }
+    return result;
+}
+
+static void read_loss(Tracer *t, void *pointer) {
+    Description *description = pointer;
+    const Json *loss = json_get(description->json, "loss");
+    if (loss && loss->kind == JSON_ARRAY) {
+        description->loss =
+            parse_function_body(t->ctx, NULL, string_array(t, description->json, "loss"));
+    } else if (loss) {
+        expect_kind(t, loss, JSON_STRING, "`loss`");
+        description->loss = expression_body(t, loss);
+    }
+}
+
+static bool has_size(SizeValues values, int64_t value) {
+    VEC_EACH (other, values)
+        if (*other == value)
+            return true;
+    return false;
+}
+
+/* The declared value first. */
+static SizeValues read_size_values(Tracer *t, const Model *model, const Json *json) {
+    const Variable *declared = scope_find(model->consts, json->key);
+    if (!declared)
+        reject_const(t, model->description->consts, json->key, json->key_span, "`sizes`");
+    if (declared->state == FAILED)
+        abandon(t);
+    if (declared->value.kind != OBJ_INT)
+        reject_at(t, json->key_span, CODE_BAD_VALUE, NULL, "a size must be an int, and `%s` is %s",
+                  json->key, describe(t, declared->value));
+    expect_kind(t, json, JSON_ARRAY, "the further values of a size");
+    SizeValues values = {0};
+    VEC_PUSH(t->arena, values, declared->value.integer);
+    JSON_EACH (item, json) {
+        int64_t value = evaluate_int(t, item, model->consts);
+        if (!has_size(values, value) && values.count <= MAX_SIZES)
+            VEC_PUSH(t->arena, values, value);
+    }
+    return values;
+}
+
+/* Each combination; the declared one stays first. */
+static void read_sizes(Tracer *t, void *pointer) {
+    const Model *model = pointer;
+    Program *program = t->program;
+    const Json *sizes = optional_member(t, model->description->json, "sizes", JSON_OBJECT);
+    JSON_EACH (json, sizes) {
+        SizeValues values = read_size_values(t, model, json);
+        int earlier = program->sizes.count;
+        if (earlier * values.count > MAX_SIZES || program->size_names.count == MAX_SIZES)
+            reject_at(t, json->key_span, CODE_LIMIT, NULL, "`sizes` has more than %d combinations",
+                      MAX_SIZES);
+        for (int i = earlier; i < earlier * values.count; i++) {
+            SizeValues copy = {0};
+            VEC_EACH (value, program->sizes.items[i % earlier])
+                VEC_PUSH(t->arena, copy, *value);
+            VEC_PUSH(t->arena, program->sizes, copy);
+        }
+        for (int i = 0; i < program->sizes.count; i++)
+            VEC_PUSH(t->arena, program->sizes.items[i], values.items[i / earlier]);
+        VEC_PUSH(t->arena, program->size_names, json->key);
+    }
+}
+
+typedef struct {
+    Model *model;
+    const Model *declared;
+} Instance;
+
+static void make_model(Tracer *t, void *pointer) {
+    const Instance *instance = pointer;
+    make_layers(t, instance->model);
+    declare_globals(t, instance->model, instance->declared);
+    store_first_values(t, instance->model);
+}
+
+static void add_optimizers(Tracer *t, void *model) {
+    read_optimizers(t, model);
+}
+
+static void add_entries(Tracer *t, void *model) {
+    trace_entries(t, model);
+}
+
+static void trace_size(Tracer *t, Model *model, const Model *declared) {
+    const Program *program = t->program;
+    start_setup(t);
+    Scope *consts = new_scope(t, NULL);
+    for (int i = 0; i < program->size_names.count; i++)
+        scope_set(t, consts, program->size_names.items[i],
+                  (Variable){SET, INT(program->sizes.items[model->size].items[i])});
+    define_names(t, consts, model->description->consts);
+    model->consts = consts;
+    if (model == declared)
+        attempt(t, read_sizes, model);
+    if (!attempt(t, make_model, &(Instance){model, declared})) {
+        model->root = NULL;
+        model->is_whole = false;
+    }
+    if (model == declared)
+        attempt(t, add_optimizers, model);
+    attempt(t, add_entries, model);
+}
+
+/* Says what the source cannot show: the `--set` that is wrong, or the size at which it fails. */
+static void add_circumstances(Tracer *t, int size, const FrontendOptions *options) {
+    const Program *program = t->program;
+    VEC_EACH (diagnostic, t->ctx->diagnostics) {
+        for (int i = 0; size > 0 && (*diagnostic)->is_error && i < program->size_names.count; i++)
+            add_note(t->ctx, *diagnostic, (Span){0}, "with `%s` at %" PRId64 ", from `sizes`",
+                     program->size_names.items[i], program->sizes.items[size].items[i]);
+        for (int i = 0; !(*diagnostic)->span.line && i < options->settings.count; i++)
+            add_note(t->ctx, *diagnostic, (Span){0}, "with `--set %s`",
+                     clipped(t, options->settings.items[i]));
+    }
+}
+
+static int compare_places(const void *left, const void *right) {
+    const Diagnostic *a = *(Diagnostic *const *)left, *b = *(Diagnostic *const *)right;
+    if (a->span.line != b->span.line)
+        return a->span.line - b->span.line;
+    return a->span.column != b->span.column ? a->span.column - b->span.column
+                                            : strcmp(a->message, b->message);
+}
+
+static Description read_top(Tracer *t, const Json *json, const FrontendOptions *options) {
+    static const char keys[] =
+        "mlower $schema name consts sizes modules model device inputs outputs "
+        "targets loss metrics optimizers clip_grad_norm";
+    expect_kind(t, json, JSON_OBJECT, "a description");
+    check_version(t, json);
+    if (!check_keys(t, json, keys, "a description"))
+        abandon(t);
+    required_member(t, json, "model", "the description");
+    required_member(t, json, "inputs", "the description");
+    attempt(t, read_name, (void *)json);
+    t->program->is_distributed = options->is_distributed;
+    read_home(t, json, options->device);
+    Description description = {
+        .json = json,
+        .consts =
+            apply_settings(t, optional_member(t, json, "consts", JSON_OBJECT), options->settings),
+        .module_types.arena = t->arena,
+    };
+    read_module_types(t, &description);
+    description.has_broken_loss = !attempt(t, read_loss, &description);
+    return description;
+}
+
+Program *read_description(Context *ctx, const void *bytes, size_t length,
+                          const FrontendOptions *options) {
+    ctx->stage = "frontend";
+    decode_source(ctx, bytes, length);
+    const Json *json = json_parse(ctx);
+    Tracer *t = new_tracer(ctx);
+    t->library = (Library *)(options->library ? options->library : load_library(ctx));
+    if (options->step_limit)
+        t->step_limit = options->step_limit;
+    t->uses_tensor_cores = options->uses_tensor_cores;
+    Description description = read_top(t, json, options);
+    Model declared = {.description = &description};
+    trace_size(t, &declared, &declared);
+    int size = 0;
+    while (!ctx->error_count && size + 1 < t->program->sizes.count)
+        trace_size(t, &(Model){.description = &description, .size = ++size}, &declared);
+    if (!ctx->error_count && t->failure_count)
+        internal_error(ctx, "a part of the description failed with no message");
+    if (!ctx->error_count)
+        return t->program;
+    add_circumstances(t, size, options);
+    qsort(ctx->diagnostics.items, (size_t)ctx->diagnostics.count, sizeof(Diagnostic *),
+          compare_places);
+    abandon(t);
+}
+
+Program *load_description(Context *ctx, const FrontendOptions *options) {
+    Text bytes = read_source_file(ctx);
+    return read_description(ctx, text_string(&bytes), bytes.length, options);
+}

@@ -1,0 +1,327 @@
+/* Reads `optimizers`: each group's settings, its parameters, and its learning rate. */
+#include <math.h>
+#include <string.h>
+
+#include "frontend/description/description.h"
+
+enum { MAX_NAMED_PARAMETERS = 3 };
+
+typedef struct {
+    const Json *optimizer;
+    const Json *own; /* an item of `groups`; the optimizer itself if it has none */
+} Group;
+
+typedef struct {
+    const Model *model;
+    VEC(Group) groups; /* beside the program's */
+    const Json *json;  /* the optimizer that is being read */
+    int index;
+    Table by_name;          /* of parameters, under each of their names */
+    const Json **chosen_by; /* by global: the pattern that put it in its group */
+} Reader;
+
+typedef VEC(Stored *) Parameters;
+
+static const Json *group_key(Group group, const char *key) {
+    const Json *own = json_get(group.own, key);
+    return own ? own : json_get(group.optimizer, key);
+}
+
+static OptimizerKind read_kind(Tracer *t, const Json *optimizer) {
+    const Json *type = required_member(t, optimizer, "type", "an optimizer");
+    expect_kind(t, type, JSON_STRING, "`type`");
+    NearMiss search = {.word = type->string};
+    for (OptimizerKind kind = 0; kind < OPTIMIZER_COUNT; kind++) {
+        if (!strcmp(type->string, optimizer_name(kind)))
+            return kind;
+        near_miss_offer(&search, optimizer_name(kind));
+    }
+    static const char all[] = "the types are SGD, Adam, AdamW, RMSprop, Adagrad and Adadelta";
+    bool is_real = is_real_name("torch.optim", type->string);
+    reject_at(t, type->span, is_real ? CODE_UNSUPPORTED : CODE_UNKNOWN_NAME,
+              is_real ? all : suggestion(t, &search, all), "mlower has no optimizer `%s`",
+              clipped(t, type->string));
+}
+
+static const char *known_keys(Tracer *t, OptimizerKind kind, const char *extra) {
+    Text keys = {.arena = t->arena};
+    double unused;
+    for (Hyper hyper = 0; hyper < HYPER_COUNT; hyper++)
+        if (hyper != HYPER_BETA2 && optimizer_default(kind, hyper, &unused))
+            text_printf(&keys, "%s ", hyper == HYPER_BETA1 ? "betas" : hyper_name(hyper));
+    text_printf(&keys, "%sname params exclude fused foreach capturable differentiable", extra);
+    return text_string(&keys);
+}
+
+static bool is_flag(Hyper hyper) {
+    return hyper == HYPER_MAXIMIZE || hyper == HYPER_NESTEROV || hyper == HYPER_AMSGRAD ||
+           hyper == HYPER_CENTERED || hyper == HYPER_DECOUPLED_WEIGHT_DECAY;
+}
+
+static double read_beta(Tracer *t, const Json *json, const Scope *consts, int index) {
+    Object betas = evaluate_json(t, json, consts);
+    Object beta =
+        is_sequence(betas) && betas.sequence->count == 2 ? betas.sequence->items[index] : NONE;
+    if (!is_real(beta) || !(real_part(beta) >= 0 && real_part(beta) < 1))
+        reject(t, CODE_BAD_VALUE, NULL, "`betas` must be two numbers in [0, 1), not %s",
+               describe(t, betas));
+    return real_part(beta);
+}
+
+static void check_setting(Tracer *t, const char *name, double value, double most) {
+    if (!(value >= 0 && value <= most && isfinite(value)))
+        reject(t, CODE_BAD_VALUE, NULL, "`%s` must be %s, not %s", name,
+               most == 1 ? "from 0 to 1" : "0 or more", object_text(t, FLOAT(value)));
+}
+
+static void read_hypers(Tracer *t, Group group, const Scope *consts, OptimizerGroup *out) {
+    for (Hyper hyper = 0; hyper < HYPER_COUNT; hyper++) {
+        bool is_beta = hyper == HYPER_BETA1 || hyper == HYPER_BETA2;
+        const Json *json = group_key(group, is_beta ? "betas" : hyper_name(hyper));
+        double *value = &out->hyper[hyper];
+        if (!optimizer_default(out->kind, hyper, value) || !json || hyper == HYPER_LR)
+            continue;
+        *value = is_beta          ? read_beta(t, json, consts, hyper == HYPER_BETA2)
+                 : is_flag(hyper) ? evaluate_flag(t, json, consts)
+                                  : evaluate_real(t, json, consts);
+        check_setting(t, json->key, *value, hyper == HYPER_RHO ? 1 : INFINITY);
+    }
+    if (out->hyper[HYPER_NESTEROV] && (!out->hyper[HYPER_MOMENTUM] || out->hyper[HYPER_DAMPENING]))
+        reject_at(t, json_span(group_key(group, "nesterov")), CODE_BAD_VALUE, NULL,
+                  "`nesterov` needs a `momentum` above 0, and no `dampening`");
+    const Json *differentiable = group_key(group, "differentiable");
+    if (differentiable && evaluate_flag(t, differentiable, consts))
+        reject(t, CODE_UNSUPPORTED, NULL, "mlower cannot differentiate through an optimizer");
+}
+
+static GroupFlag read_flag(Tracer *t, const Json *json, const Scope *consts) {
+    if (!json || is_none(evaluate_json(t, json, consts)))
+        return (GroupFlag){.says = SAYS_NOTHING};
+    return (GroupFlag){evaluate_flag(t, json, consts) ? SAYS_TRUE : SAYS_FALSE, json_span(json)};
+}
+
+static void add_group(Tracer *t, Reader *reader, Group group, OptimizerKind kind,
+                      const char *name) {
+    const Scope *consts = reader->model->consts;
+    const Json *own_name = optional_member(t, group.own, "name", JSON_STRING);
+    OptimizerGroup out = {
+        .name = own_name ? clipped(t, own_name->string) : name,
+        .kind = kind,
+        .fused = read_flag(t, group_key(group, "fused"), consts),
+        .foreach = read_flag(t, group_key(group, "foreach"), consts),
+        .span = own_name ? json_span(own_name) : group.own->span,
+    };
+    string_array(t, group.own, "params");
+    string_array(t, group.own, "exclude");
+    read_hypers(t, group, consts, &out);
+    VEC_PUSH(t->arena, t->program->groups, out);
+    VEC_PUSH(t->arena, reader->groups, group);
+}
+
+static void read_optimizer(Tracer *t, void *pointer) {
+    Reader *reader = pointer;
+    const Json *json = reader->json;
+    expect_kind(t, json, JSON_OBJECT, "an optimizer");
+    OptimizerKind kind = read_kind(t, json);
+    const char *what = arena_printf(t->arena, "`%s`", optimizer_name(kind));
+    bool are_known = check_keys(t, json, known_keys(t, kind, "type groups "), what);
+    const Json *groups = optional_member(t, json, "groups", JSON_ARRAY);
+    JSON_EACH (group, groups)
+        are_known &= check_keys(t, group, known_keys(t, kind, ""), "a group");
+    if (!are_known)
+        abandon(t);
+    string_array(t, json, "params");
+    string_array(t, json, "exclude");
+    const Json *own_name = optional_member(t, json, "name", JSON_STRING);
+    const char *name = own_name ? clipped(t, own_name->string)
+                                : arena_printf(t->arena, "optimizers[%d]", reader->index);
+    if (!groups)
+        add_group(t, reader, (Group){json, json}, kind, name);
+    else if (groups->items.count == 0)
+        reject_at(t, json_span(groups), CODE_BAD_VALUE, "leave the key out for one group",
+                  "`groups` is empty");
+    for (int i = 0; groups && i < groups->items.count; i++)
+        add_group(t, reader, (Group){json, groups->items.items[i]}, kind,
+                  arena_printf(t->arena, "%s.groups[%d]", name, i));
+}
+
+static bool has_matching_name(Tracer *t, const Stored *stored, const char *pattern) {
+    VEC_EACH (alias, stored->aliases)
+        if (matches_pattern(t, pattern, *alias))
+            return true;
+    return matches_pattern(t, pattern, stored->name);
+}
+
+/* Sets `marks`, by global, to `mark` for each parameter that matches. False if none does. */
+static bool mark_matches(Tracer *t, const Reader *reader, const char *pattern, const Json *mark,
+                         const Json **marks) {
+    const Stored *named = strpbrk(pattern, "*?[") ? NULL : table_get(&reader->by_name, pattern);
+    if (named) {
+        marks[named->global->index] = mark;
+        return true;
+    }
+    bool has_match = false;
+    VEC_EACH (stored, reader->model->stored) {
+        if ((*stored)->kind == GLOBAL_PARAMETER && has_matching_name(t, *stored, pattern)) {
+            marks[(*stored)->global->index] = mark;
+            has_match = true;
+        }
+    }
+    return has_match;
+}
+
+/* By global: what puts it in the group, or NULL. */
+static const Json **choose_parameters(Tracer *t, const Reader *reader, Group group,
+                                      bool *is_sound) {
+    const Json **marks = NEW_ARRAY(t->arena, const Json *, t->program->globals.count);
+    spend(t, t->program->globals.count);
+    if (!group_key(group, "params"))
+        mark_matches(t, reader, "*", group.own, marks);
+    for (int excludes = 0; excludes < 2; excludes++) {
+        const Json *patterns = group_key(group, excludes ? "exclude" : "params");
+        JSON_EACH (pattern, patterns) {
+            if (mark_matches(t, reader, pattern->string, excludes ? NULL : pattern, marks))
+                continue;
+            error_at(t, pattern->span, CODE_PATTERN_MATCHES_NOTHING,
+                     parameter_help(t, reader->model->root, pattern->string),
+                     "`%s` matches no parameter", clipped(t, pattern->string));
+            *is_sound = false;
+        }
+    }
+    return marks;
+}
+
+/* "`a`, `b` and `c` are". */
+static const char *list_parameters(Tracer *t, Parameters parameters) {
+    Text text = {.arena = t->arena};
+    int count = parameters.count, shown = MIN(count, MAX_NAMED_PARAMETERS);
+    for (int i = 0; i < shown; i++)
+        text_printf(&text, "%s`%s`",
+                    i == 0           ? ""
+                    : i + 1 == count ? " and "
+                                     : ", ",
+                    parameters.items[i]->name);
+    if (count > shown)
+        text_printf(&text, " and %d more", count - shown);
+    text_append(&text, count == 1 ? " is" : " are");
+    return text_string(&text);
+}
+
+static void fill_group(Tracer *t, Reader *reader, int index, const Json **marks) {
+    Parameters taken = {0};
+    VEC_EACH (stored, reader->model->stored) {
+        Global *global = (*stored)->global;
+        if (!marks[global->index] || !is_trainable(*stored))
+            continue;
+        if (global->group < 0) {
+            global->group = index;
+            reader->chosen_by[global->index] = marks[global->index];
+        } else if (!taken.count || taken.items[0]->global->group == global->group) {
+            VEC_PUSH(t->arena, taken, *stored);
+        }
+    }
+    if (taken.count == 0)
+        return;
+    const Global *first = taken.items[0]->global;
+    const char *earlier = t->program->groups.items[first->group].name;
+    Diagnostic *error = error_at(t, marks[first->index]->span, CODE_PARAMETER_IN_TWO_GROUPS,
+                                 "narrow `params` in one of the groups, or give it an `exclude`",
+                                 "%s in both `%s` and `%s`", list_parameters(t, taken), earlier,
+                                 t->program->groups.items[index].name);
+    add_note(t->ctx, error, reader->chosen_by[first->index]->span, "`%s` takes `%s` here", earlier,
+             first->name);
+}
+
+static void assign_parameters(Tracer *t, void *pointer) {
+    Reader *reader = pointer;
+    reader->chosen_by = NEW_ARRAY(t->arena, const Json *, t->program->globals.count);
+    VEC_EACH (stored, reader->model->stored) {
+        if ((*stored)->kind == GLOBAL_PARAMETER)
+            table_set(&reader->by_name, (*stored)->name, *stored);
+        VEC_EACH (alias, (*stored)->aliases)
+            table_set(&reader->by_name, *alias, *stored);
+    }
+    bool is_sound = true;
+    for (int i = 0; i < reader->groups.count; i++) {
+        const Json **marks = choose_parameters(t, reader, reader->groups.items[i], &is_sound);
+        if (is_sound)
+            fill_group(t, reader, i, marks);
+    }
+    Parameters left = {0};
+    VEC_EACH (stored, reader->model->stored)
+        if (is_trainable(*stored) && (*stored)->global->group < 0)
+            VEC_PUSH(t->arena, left, *stored);
+    if (is_sound && left.count)
+        error_at(t, left.items[0]->settings.span, CODE_PARAMETER_IN_NO_GROUP,
+                 "add a pattern to an optimizer's `params`, or freeze the layer with "
+                 "`\"requires_grad\": false`",
+                 "%s trainable, but in no optimizer's group", list_parameters(t, left));
+}
+
+static Object evaluate_rate(Tracer *t, const Json *json, const Scope *consts) {
+    static const struct {
+        const char *name;
+        Control control;
+    } counters[] = {
+        {"step", CONTROL_STEP}, {"epoch", CONTROL_EPOCH}, {"total_steps", CONTROL_TOTAL_STEPS}};
+    Scope *scope = new_scope(t, consts);
+    point_at(t, json->span);
+    mark_origin(t);
+    for (int i = 0; i < COUNT_OF(counters) && json->kind == JSON_STRING; i++) {
+        VEC_PUSH(t->arena, scope->names, counters[i].name); /* for near misses */
+        /* A const that is called `total_steps` is what its author means by that name. */
+        if (body_slot(expression_body(t, json), counters[i].name) < 0 ||
+            (counters[i].control != CONTROL_STEP && scope_find(consts, counters[i].name)))
+            continue;
+        Value *counter = ir_cast(t->b, ir_control(t->b, counters[i].control), DT_F64);
+        scope_set(t, scope, counters[i].name, (Variable){SET, scheduled(counter)});
+    }
+    Object rate = evaluate_json(t, json, scope);
+    if (!is_real(rate) && !is_scheduled(rate))
+        reject(t, CODE_BAD_VALUE, NULL, "`lr` must be a number, not %s", describe(t, rate));
+    if (is_real(rate))
+        check_setting(t, "lr", real_part(rate), INFINITY);
+    return rate;
+}
+
+static void trace_rate(Tracer *t, void *pointer) {
+    const Reader *reader = pointer;
+    OptimizerGroup *group = &t->program->groups.items[reader->index];
+    const Json *json = group_key(reader->groups.items[reader->index], "lr");
+    point_at(t, group->span);
+    Object rate =
+        json ? evaluate_rate(t, json, reader->model->consts) : FLOAT(group->hyper[HYPER_LR]);
+    ir_output(t->b, group->name, scheduled_value(t, rate));
+}
+
+static void read_clipping(Tracer *t, void *pointer) {
+    const Model *model = pointer;
+    const Json *json = json_get(model->description->json, "clip_grad_norm");
+    if (!json || is_none(evaluate_json(t, json, model->consts)))
+        return;
+    t->program->clips = true;
+    t->program->clip_norm = evaluate_real(t, json, model->consts);
+    t->program->clip_span = json_span(json);
+    if (!(t->program->clip_norm > 0))
+        reject(t, CODE_BAD_VALUE, "leave the key out, or make it null, for no clipping",
+               "`clip_grad_norm` must be above 0");
+}
+
+void read_optimizers(Tracer *t, const Model *model) {
+    const Json *json = model->description->json;
+    const Json *optimizers = optional_member(t, json, "optimizers", JSON_ARRAY);
+    if (!json_get(json, "loss") || !optimizers || optimizers->items.count == 0)
+        return;
+    Reader reader = {.model = model, .by_name.arena = t->arena};
+    bool is_whole = model->is_whole;
+    for (; reader.index < optimizers->items.count; reader.index++) {
+        reader.json = optimizers->items.items[reader.index];
+        is_whole &= attempt(t, read_optimizer, &reader);
+    }
+    attempt(t, read_clipping, (void *)model);
+    if (is_whole)
+        attempt(t, assign_parameters, &reader);
+    start_function(t, program_add_function(t->program, ENTRY_SCHEDULE, 0));
+    for (reader.index = 0; reader.index < reader.groups.count; reader.index++)
+        attempt(t, trace_rate, &reader);
+}

@@ -1,0 +1,347 @@
+/* Python's built-in functions, and the methods of lists. Iterators are lists. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "frontend/description/module.h"
+
+static Object range(Tracer *t) {
+    bool has_start = has_arg(t, "stop");
+    int64_t start = has_start ? int_arg(t, "start") : 0, step = int_arg(t, "step");
+    int64_t stop = int_arg(t, has_start ? "stop" : "start");
+    if (step == 0)
+        fail(t, CODE_BAD_ARGUMENT, "cannot have a step of 0");
+    __int128 count = ((__int128)stop - start + step + (step > 0 ? -1 : 1)) / step;
+    return new_range(t, (Range){start, step, (int64_t)MIN(MAX(count, 0), INT64_MAX)});
+}
+
+static Object len(Tracer *t) {
+    return INT(length_of(t, arg(t, "obj")));
+}
+
+static Object list(Tracer *t) {
+    Object items = list_of(t, arg(t, "iterable"));
+    items.kind = row_data(t);
+    return items;
+}
+
+static Object slice(Tracer *t) {
+    const Sequence *given = sequence_arg(t, "bounds");
+    if (given->count < 1 || given->count > 3)
+        fail(t, CODE_BAD_ARGUMENT, "takes 1 to 3 arguments, not %d", given->count);
+    Object result = new_tuple(t, 3, NULL);
+    for (int i = 0; i < given->count; i++)
+        result.sequence->items[i + (given->count == 1)] = given->items[i];
+    result.kind = OBJ_SLICE;
+    return result;
+}
+
+static Object enumerate(Tracer *t) {
+    Object items = list_of(t, arg(t, "iterable"));
+    for (int i = 0; i < items.sequence->count; i++) {
+        Object *item = &items.sequence->items[i];
+        *item =
+            new_tuple(t, OBJECTS(apply_binary(t, OPERATOR_ADD, arg(t, "start"), INT(i)), *item));
+    }
+    return items;
+}
+
+static Object zip(Tracer *t) {
+    const Sequence *iterables = sequence_arg(t, "iterables");
+    int64_t shortest = iterables->count ? INT64_MAX : 0, longest = 0;
+    VEC_EACH (iterable, *iterables) {
+        shortest = MIN(shortest, length_of(t, *iterable));
+        longest = MAX(longest, length_of(t, *iterable));
+    }
+    if (shortest != longest && bool_arg(t, "strict"))
+        fail(t, CODE_BAD_ARGUMENT, "is strict, and is given different lengths");
+    Object rows = new_list(t, shortest, NULL);
+    for (int i = 0; i < shortest; i++) {
+        Object row = rows.sequence->items[i] = new_tuple(t, iterables->count, NULL);
+        for (int j = 0; j < iterables->count; j++)
+            row.sequence->items[j] = item_at(t, iterables->items[j], i);
+    }
+    return rows;
+}
+
+static void reverse_items(Sequence *list) {
+    for (int i = 0, j = list->count - 1; i < j; i++, j--) {
+        Object item = list->items[i];
+        list->items[i] = list->items[j];
+        list->items[j] = item;
+    }
+}
+
+static Object reversed(Tracer *t) {
+    Object items = list_of(t, arg(t, "sequence"));
+    reverse_items(items.sequence);
+    return items;
+}
+
+static Object sort_key(Tracer *t, Object item) {
+    return has_arg(t, "key") ? call_object(t, arg(t, "key"), positional(t, 1, &item)) : item;
+}
+
+static Object precedes(Tracer *t, Operator op, Object x, Object y) {
+    spend(t, 1);
+    return apply_binary(t, op, sort_key(t, x), sort_key(t, y));
+}
+
+/* By insertion, since a comparison may abandon, and qsort would then leak. */
+static Object sorted(Tracer *t) {
+    Object result = list_of(t, arg(t, "iterable"));
+    Operator op = bool_arg(t, "reverse") ? OPERATOR_GT : OPERATOR_LT;
+    Object *items = result.sequence->items;
+    for (int i = 1; i < result.sequence->count; i++) {
+        Object item = items[i];
+        int place = i;
+        for (; place > 0 && is_true(t, precedes(t, op, item, items[place - 1])); place--)
+            items[place] = items[place - 1];
+        items[place] = item;
+    }
+    return result;
+}
+
+static Object extreme(Tracer *t) {
+    const Sequence *items = sequence_arg(t, "values");
+    if (items->count == 1)
+        items = list_of(t, items->items[0]).sequence;
+    if (items->count == 0 && !has_arg(t, "default"))
+        fail(t, CODE_BAD_ARGUMENT, "is given nothing to choose from");
+    Object best = items->count ? items->items[0] : arg(t, "default");
+    for (int i = 1; i < items->count; i++) {
+        Object item = items->items[i], is_better = precedes(t, row_data(t), item, best);
+        if (is_tensor(is_better))
+            fail_with_help(t, CODE_DATA_DEPENDENT,
+                           "use `torch.maximum`, `torch.minimum` or `clamp`",
+                           "is Python's, and cannot choose by a tensor's contents");
+        if (is_scheduled(is_better))
+            best = scheduled_choice(t, is_better, item, best);
+        else if (is_true(t, is_better))
+            best = item;
+    }
+    return best;
+}
+
+static Object fold(Tracer *t) {
+    Object iterable = arg(t, "iterable"), total = arg(t, "start");
+    for (int64_t i = 0; i < length_of(t, iterable); i++)
+        total = apply_binary(t, row_data(t), total, item_at(t, iterable, i));
+    return total;
+}
+
+/* `any` looks for a true item, and `all` for a false one. */
+static Object quantify(Tracer *t) {
+    Object iterable = arg(t, "iterable");
+    for (int64_t i = 0; i < length_of(t, iterable); i++)
+        if (is_true(t, item_at(t, iterable, i)) == row_data(t))
+            return BOOL(row_data(t));
+    return BOOL(!row_data(t));
+}
+
+static Object absolute(Tracer *t) {
+    Object x = arg(t, "x");
+    if (is_tensor(x))
+        return invoke(t, "torch.abs", OBJECTS(x));
+    if (is_integer(x))
+        return apply_unary(t, x.integer < 0 ? OPERATOR_NEG : OPERATOR_PLUS, x);
+    return x.kind == OBJ_COMPLEX ? FLOAT(hypot(x.real, x.imag))
+                                 : invoke(t, "math.fabs", OBJECTS(x));
+}
+
+static Object power(Tracer *t) {
+    return apply_binary(t, OPERATOR_POW, arg(t, "base"), arg(t, "exp"));
+}
+
+static Object divmod(Tracer *t) {
+    Object x = arg(t, "x"), y = arg(t, "y"), quotient = apply_binary(t, OPERATOR_FLOOR_DIV, x, y);
+    return new_tuple(t, OBJECTS(quotient, apply_binary(t, OPERATOR_MOD, x, y)));
+}
+
+/* `int` and `float` read strings too: `float('inf')`. */
+static Object number_arg(Tracer *t) {
+    Object x = arg(t, "x");
+    if (x.kind != OBJ_STRING)
+        return real_arg(t, "x");
+    char *end;
+    double number = strtod(x.string, &end);
+    if (end == x.string || end[strspn(end, " ")] || strpbrk(x.string, "xX("))
+        fail(t, CODE_BAD_ARGUMENT, "cannot read a number in %s", describe(t, x));
+    return FLOAT(number);
+}
+
+static Object to_int(Tracer *t) {
+    return invoke(t, "math.trunc", OBJECTS(number_arg(t)));
+}
+
+static Object to_float(Tracer *t) {
+    Object x = number_arg(t);
+    return is_scheduled(x) ? x : FLOAT(real_part(x));
+}
+
+static Object to_complex(Tracer *t) {
+    return COMPLEX(float_arg(t, "real"), float_arg(t, "imag"));
+}
+
+static Object to_bool(Tracer *t) {
+    Object x = arg(t, "x");
+    return is_scheduled(x) ? scheduled_binary(t, OPERATOR_NE, x, INT(0)) : BOOL(is_true(t, x));
+}
+
+static Object to_string(Tracer *t) {
+    return STRING(object_text(t, arg(t, "object")));
+}
+
+static Object round_number(Tracer *t) {
+    Object x = real_arg(t, "number");
+    int64_t digits = has_arg(t, "ndigits") ? int_arg(t, "ndigits") : 0;
+    if (digits < 0 || (is_scheduled(x) && digits))
+        fail(t, CODE_UNSUPPORTED, "cannot round this to %s digits", object_text(t, INT(digits)));
+    if (is_scheduled(x))
+        return scheduled(ir_unary(t->b, OP_ROUND, x.scheduled));
+    if (is_integer(x))
+        return INT(x.integer);
+    if (!has_arg(t, "ndigits"))
+        return INT(truncate_to_int(t, nearbyint(x.real)));
+    return FLOAT(strtod(arena_printf(t->arena, "%.*f", (int)MIN(digits, 400), x.real), NULL));
+}
+
+static bool is_instance(Tracer *t, Object x, Object type) {
+    static const struct {
+        const char *name;
+        ObjectKind kind;
+    } types[] = {
+        {"bool", OBJ_BOOL},   {"int", OBJ_BOOL},        {"int", OBJ_INT},
+        {"float", OBJ_FLOAT}, {"complex", OBJ_COMPLEX}, {"str", OBJ_STRING},
+        {"list", OBJ_LIST},   {"tuple", OBJ_TUPLE},     {"torch.Tensor", OBJ_TENSOR},
+    };
+    if (type.kind == OBJ_CLASS)
+        return x.kind == OBJ_MODULE && x.module->class == type.class;
+    bool is_known = false, matches = false;
+    for (int i = 0; i < COUNT_OF(types) && type.kind == OBJ_FUNCTION; i++) {
+        if (!strcmp(type.callable->overloads->name, types[i].name)) {
+            is_known = true;
+            matches |= x.kind == types[i].kind;
+        }
+    }
+    if (!is_known)
+        fail(t, CODE_UNSUPPORTED, "cannot test for %s", describe(t, type));
+    return matches;
+}
+
+static Object isinstance(Tracer *t) {
+    Object x = arg(t, "obj"), types = arg(t, "types");
+    if (types.kind != OBJ_TUPLE)
+        return BOOL(is_instance(t, x, types));
+    VEC_EACH (type, *types.sequence)
+        if (is_instance(t, x, *type))
+            return BOOL(true);
+    return BOOL(false);
+}
+
+static Object getattr(Tracer *t) {
+    const Sequence *fallback = sequence_arg(t, "default");
+    Object owner = arg(t, "obj"), value;
+    if (fallback->count == 0)
+        return get_attribute(t, owner, arg(t, "name").string);
+    return find_attribute(t, owner, arg(t, "name").string, &value) ? value : fallback->items[0];
+}
+
+static Object hasattr(Tracer *t) {
+    Object value;
+    return BOOL(find_attribute(t, arg(t, "obj"), arg(t, "name").string, &value));
+}
+
+static Object setattr(Tracer *t) {
+    set_attribute(t, arg(t, "obj"), arg(t, "name").string, arg(t, "value"));
+    return NONE;
+}
+
+static Object named_tuple(Tracer *t) {
+    const Sequence *items = sequence_arg(t, "items");
+    return new_named_tuple(t, arg(t, "fields").string, items->count, items->items);
+}
+
+static Object append(Tracer *t) {
+    sequence_append(t, mutable_list(t, arg(t, "self")), arg(t, "object"));
+    return NONE;
+}
+
+static Object extend(Tracer *t) {
+    mutable_list(t, arg(t, "self"));
+    apply_update(t, OPERATOR_ADD, arg(t, "self"), arg(t, "iterable"));
+    return NONE;
+}
+
+static Object insert(Tracer *t) {
+    Sequence *items = mutable_list(t, arg(t, "self"));
+    int64_t index = int_arg(t, "index");
+    index = index < 0 ? MAX(index + items->count, 0) : MIN(index, items->count);
+    splice(t, items, index, 0, new_tuple(t, OBJECTS(arg(t, "object"))).sequence);
+    return NONE;
+}
+
+/* `next` takes an iterator's first item away. */
+static Object pop(Tracer *t) {
+    Sequence *items = mutable_list(t, arg_at(t, 0));
+    int64_t index = wrap_index(t, has_arg(t, "index") ? arg(t, "index") : INT(0), items->count);
+    Object item = items->items[index];
+    splice(t, items, index, 1, &(Sequence){0});
+    return item;
+}
+
+static Object reverse(Tracer *t) {
+    Sequence *items = mutable_list(t, arg(t, "self"));
+    spend(t, items->count);
+    reverse_items(items);
+    return NONE;
+}
+
+static Object index_of(Tracer *t) {
+    const Sequence *items = sequence_arg(t, "self");
+    for (int i = 0; i < items->count; i++)
+        if (is_true(t, precedes(t, OPERATOR_EQ, items->items[i], arg(t, "value"))))
+            return INT(i);
+    fail(t, CODE_BAD_ARGUMENT, "does not find %s", describe(t, arg(t, "value")));
+}
+
+const Operation builtin_operations[] = {
+    {"range(start: int, stop: int = None, step: int = 1)", PYTHON, range, 0},
+    {"len(obj)", PYTHON, len, 0},
+    {"list|iter(iterable=())", PYTHON, list, OBJ_LIST},
+    {"tuple(iterable=())", PYTHON, list, OBJ_TUPLE},
+    {"next(iterator)", PYTHON, pop, 0},
+    {"slice(*bounds)", PYTHON, slice, 0},
+    {"enumerate(iterable, start: int = 0)", PYTHON, enumerate, 0},
+    {"zip(*iterables, strict: bool = False)", PYTHON, zip, 0},
+    {"reversed(sequence)", PYTHON, reversed, 0},
+    {"sorted(iterable, *, key=None, reverse: bool = False)", PYTHON, sorted, 0},
+    {"min(*values, key=None, default=None)", PYTHON, extreme, OPERATOR_LT},
+    {"max(*values, key=None, default=None)", PYTHON, extreme, OPERATOR_GT},
+    {"sum(iterable, start=0)", PYTHON, fold, OPERATOR_ADD},
+    {"prod(iterable, *, start=1)", MATH, fold, OPERATOR_MUL},
+    {"any(iterable)", PYTHON, quantify, true},
+    {"all(iterable)", PYTHON, quantify, false},
+    {"abs(x)", PYTHON, absolute, 0},
+    {"pow(base, exp)", PYTHON, power, 0},
+    {"divmod(x, y)", PYTHON, divmod, 0},
+    {"round(number, ndigits: int = None)", PYTHON, round_number, 0},
+    {"int(x=0)", PYTHON, to_int, 0},
+    {"float(x=0)", PYTHON, to_float, 0},
+    {"complex(real: float = 0, imag: float = 0)", PYTHON, to_complex, 0},
+    {"bool(x=False)", PYTHON, to_bool, 0},
+    {"str(object='')", PYTHON, to_string, 0},
+    {"isinstance(obj, types)", PYTHON, isinstance, 0},
+    {"getattr(obj, name: str, *default)", PYTHON, getattr, 0},
+    {"hasattr(obj, name: str)", PYTHON, hasattr, 0},
+    {"setattr(obj, name: str, value)", PYTHON, setattr, 0},
+    {"named_tuple(fields: str, *items)", INTERNAL, named_tuple, 0},
+    {"append(self, object)", LIST, append, 0},
+    {"extend(self, iterable)", LIST, extend, 0},
+    {"insert(self, index: int, object)", LIST, insert, 0},
+    {"pop(self, index: int = -1)", LIST, pop, 0},
+    {"reverse(self)", LIST, reverse, 0},
+    {"copy(iterable)", LIST, list, OBJ_LIST},
+    {"index(self, value)", LIST, index_of, 0},
+    {0},
+};

@@ -1,0 +1,241 @@
+/* Evaluates expressions. */
+#include <string.h>
+
+#include "frontend/description/module.h"
+
+Scope *new_scope(Tracer *t, const Scope *outer) {
+    Scope *scope = NEW(t->arena, Scope);
+    *scope = (Scope){.variables.arena = t->arena, .outer = outer};
+    return scope;
+}
+
+void scope_set(Tracer *t, Scope *scope, const char *name, Variable variable) {
+    table_set(&scope->variables, name, arena_copy(t->arena, &variable, sizeof variable));
+    VEC_PUSH(t->arena, scope->names, name);
+}
+
+Variable *scope_find(const Scope *scope, const char *name) {
+    Variable *variable = NULL;
+    for (; scope && !variable; scope = scope->outer)
+        variable = table_get(&scope->variables, name);
+    return variable;
+}
+
+void point_at_node(Tracer *t, const Node *node) {
+    if (in_user_code(t)) {
+        t->at.span = node->span;
+        t->at.focus = node->focus;
+    }
+}
+
+static Object look_up(Tracer *t, const Node *node) {
+    const Frame *frame = t->at.frame;
+    const Variable *variable = frame_slot(t, node->slot);
+    if (variable->state == UNSET)
+        variable = scope_find(frame->scope, node->name);
+    if (variable && variable->state == FAILED)
+        abandon(t);
+    if (variable)
+        return variable->value;
+    if (frame->self && !strcmp(node->name, "self"))
+        return MODULE_OBJECT(frame->self);
+    if (!strcmp(node->name, "device"))
+        return (Object){.kind = OBJ_DEVICE, .device = t->program->home};
+    const Object *found = in_user_code(t) ? NULL : library_find(t, "private", node->name);
+    found = found ? found : library_find(t, "python", node->name);
+    if (found)
+        return *found;
+    if (!in_user_code(t))
+        internal_error(t->ctx, "%s:%d: `%s` is not defined", frame->body->file, node->span.line,
+                       node->name);
+    point_at_node(t, node);
+    reject_unknown_variable(t, node->name);
+}
+
+bool evaluate_condition(Tracer *t, const Node *node) {
+    Object condition = evaluate(t, node);
+    point_at_node(t, node);
+    return is_true(t, condition);
+}
+
+static Object evaluate_format(Tracer *t, const Node *node) {
+    Text text = {.arena = t->arena};
+    VEC_EACH (item, node->items) {
+        const char *part = object_text(t, evaluate(t, *item));
+        spend(t, (int64_t)strlen(part));
+        text_append(&text, part);
+    }
+    return STRING(text_string(&text));
+}
+
+static const Sequence *evaluate_star(Tracer *t, const Node *star) {
+    Object iterable = evaluate(t, star->left);
+    point_at_node(t, star);
+    return list_of(t, iterable).sequence;
+}
+
+static Object evaluate_items(Tracer *t, const Node *node, ObjectKind kind) {
+    Object result = new_tuple(t, node->items.count, NULL);
+    Sequence *sequence = result.sequence;
+    sequence->count = 0;
+    VEC_EACH (item, node->items) {
+        if ((*item)->kind == NODE_STAR)
+            splice(t, sequence, sequence->count, 0, evaluate_star(t, *item));
+        else
+            sequence_append(t, sequence, evaluate(t, *item));
+    }
+    result.kind = kind;
+    return result;
+}
+
+typedef struct {
+    int slot;
+    Variable variable;
+} SavedVariable;
+
+typedef VEC(SavedVariable) SavedVariables;
+
+static void save_targets(Tracer *t, const Node *target, SavedVariables *saved) {
+    if (target->kind == NODE_NAME)
+        VEC_PUSH(t->arena, *saved, (SavedVariable){target->slot, *frame_slot(t, target->slot)});
+    else if (target->kind == NODE_STAR)
+        save_targets(t, target->left, saved);
+    VEC_EACH (item, target->items)
+        save_targets(t, *item, saved);
+}
+
+static void run_clauses(Tracer *t, const Node *node, int index, Sequence *results) {
+    if (index == node->items.count) {
+        sequence_append(t, results, evaluate(t, node->left));
+        return;
+    }
+    const Node *clause = node->items.items[index];
+    descend(t);
+    if (clause->kind == NODE_FOR) {
+        Object iterable = evaluate(t, clause->right);
+        point_at_node(t, clause->right);
+        for (int64_t i = 0; i < length_of(t, iterable); i++) {
+            assign(t, clause->left, item_at(t, iterable, i), false);
+            run_clauses(t, node, index + 1, results);
+            point_at_node(t, clause->right);
+        }
+    } else if (evaluate_condition(t, clause)) {
+        run_clauses(t, node, index + 1, results);
+    }
+    t->at.depth--;
+}
+
+/* Its variables are its own. A generator is evaluated at once too. */
+static Object evaluate_comprehension(Tracer *t, const Node *node) {
+    SavedVariables saved = {0};
+    VEC_EACH (clause, node->items)
+        if ((*clause)->kind == NODE_FOR)
+            save_targets(t, (*clause)->left, &saved);
+    Object results = new_list(t, 0, NULL);
+    run_clauses(t, node, 0, results.sequence);
+    VEC_EACH (before, saved)
+        *frame_slot(t, before->slot) = before->variable;
+    return results;
+}
+
+static Object evaluate_call(Tracer *t, const Node *node) {
+    Object callee = evaluate(t, node->left);
+    Argument room[4];
+    Arguments arguments = {room, 0, COUNT_OF(room)};
+    VEC_EACH (item, node->items) {
+        if ((*item)->kind == NODE_STAR) {
+            const Sequence *values = evaluate_star(t, *item);
+            VEC_EACH (value, *values)
+                VEC_PUSH(t->arena, arguments, (Argument){.value = *value});
+        } else {
+            bool is_keyword = (*item)->kind == NODE_KEYWORD;
+            Object value = evaluate(t, is_keyword ? (*item)->left : *item);
+            VEC_PUSH(t->arena, arguments,
+                     (Argument){.keyword = is_keyword ? (*item)->name : NULL, .value = value});
+        }
+    }
+    point_at_node(t, node);
+    return call_object(t, callee, arguments);
+}
+
+static Object evaluate_comparison(Tracer *t, const Node *node) {
+    Object left = evaluate(t, node->left), result = BOOL(true);
+    VEC_EACH (link, node->items) {
+        if (!is_scheduled(result) && !is_true(t, result))
+            break;
+        Object right = evaluate(t, (*link)->right);
+        point_at_node(t, node);
+        Object holds = apply_binary(t, (*link)->op, left, right);
+        result = is_scheduled(result) ? scheduled_choice(t, result, holds, result) : holds;
+        left = right;
+    }
+    return result;
+}
+
+/* `and`, `or`, `not` and `a if c else b`. A schedule computes both sides, and then chooses. */
+static Object evaluate_choice(Tracer *t, const Node *node) {
+    const Node *test = node->kind == NODE_CONDITIONAL ? node->items.items[0] : node->left;
+    Object condition = evaluate(t, test), sides[2] = {condition, condition};
+    point_at_node(t, test);
+    for (int side = 0; side < 2; side++) {
+        if (!is_scheduled(condition) && is_true(t, condition) != side)
+            continue;
+        if (node->kind == NODE_NOT)
+            sides[side] = BOOL(!side);
+        else if (node->kind == NODE_CONDITIONAL)
+            sides[side] = evaluate(t, side ? node->left : node->right);
+        else if (side == (node->kind == NODE_AND))
+            sides[side] = evaluate(t, node->right);
+        if (!is_scheduled(condition))
+            return sides[side];
+    }
+    point_at_node(t, node);
+    return scheduled_choice(t, condition, sides[1], sides[0]);
+}
+
+/* A node that works on the values of `left`, and of `right` if it has one. */
+static Object evaluate_operation(Tracer *t, const Node *node) {
+    Object left = evaluate(t, node->left), right = node->right ? evaluate(t, node->right) : NONE;
+    point_at_node(t, node);
+    switch (node->kind) {
+    case NODE_ATTRIBUTE: return get_attribute(t, left, node->name);
+    case NODE_SUBSCRIPT: return subscript(t, left, right);
+    case NODE_UNARY: return apply_unary(t, node->op, left);
+    default: return apply_binary(t, node->op, left, right);
+    }
+}
+
+static Object evaluate_node(Tracer *t, const Node *node) {
+    switch (node->kind) {
+    case NODE_CONSTANT: return node->constant;
+    case NODE_NAME: return look_up(t, node);
+    case NODE_FORMAT: return evaluate_format(t, node);
+    case NODE_TUPLE: return evaluate_items(t, node, OBJ_TUPLE);
+    case NODE_LIST: return evaluate_items(t, node, OBJ_LIST);
+    case NODE_SLICE: return evaluate_items(t, node, OBJ_SLICE);
+    case NODE_COMPREHENSION: return evaluate_comprehension(t, node);
+    case NODE_CALL: return evaluate_call(t, node);
+    case NODE_COMPARE: return evaluate_comparison(t, node);
+    case NODE_ATTRIBUTE:
+    case NODE_SUBSCRIPT:
+    case NODE_UNARY:
+    case NODE_BINARY: return evaluate_operation(t, node);
+    case NODE_NOT:
+    case NODE_AND:
+    case NODE_OR:
+    case NODE_CONDITIONAL: return evaluate_choice(t, node);
+    case NODE_FOR:
+    case NODE_STAR:
+    case NODE_KEYWORD: break;
+    }
+    internal_error(t->ctx, "a part of an expression is evaluated by itself");
+}
+
+Object evaluate(Tracer *t, const Node *node) {
+    descend(t);
+    Object result = evaluate_node(t, node);
+    if (result.kind == OBJ_STRING) /* pays for whatever will read it */
+        spend(t, (int64_t)strlen(result.string) / 16);
+    t->at.depth--;
+    return result;
+}

@@ -1,0 +1,244 @@
+/* The insides of the evaluator, with a section for each of its files. */
+#pragma once
+
+#include "frontend/operation.h"
+#include "frontend/syntax/syntax.h"
+
+typedef struct Variable {
+    enum {
+        UNSET,
+        SET,
+        FAILED /* its mistake has been reported: a use abandons in silence */
+    } state;
+    Object value;
+} Variable;
+
+/* Consts, a module's args, `index`: the names that a body sees beside its own. */
+typedef struct Scope {
+    Table variables;
+    Strings names;
+    const struct Scope *outer;
+} Scope;
+
+typedef struct Frame {
+    const Body *body;
+    int base; /* of its variables in `Tracer.slots` */
+    const Scope *scope;
+    struct Module *self;  /* of the user's statements; built-in ones take it as an argument */
+    const char *path;     /* of `self` */
+    const char *prefix;   /* of its bindings, as "blocks.0.forward"; NULL to make none */
+    const Origin *caller; /* NULL for the outermost */
+    int row_data;
+    Object result;
+    Span result_span;
+} Frame;
+
+typedef struct {
+    const char *keyword; /* or NULL */
+    Object value;
+    Span span; /* of a layer's key; else nowhere */
+} Argument;
+
+typedef VEC(Argument) Arguments;
+
+typedef struct Range {
+    int64_t start, step, count;
+} Range;
+
+/* One overload: a row, or a function of a .torch file. */
+typedef struct {
+    const char *name;
+    const Body *body;
+    Forms forms;
+    Object (*run)(Tracer *t); /* NULL when the body has statements */
+    int data;
+} Definition;
+
+/* All that one name stands for. */
+typedef struct {
+    const char *name; /* as messages show it: "F.relu", "view" */
+    VEC(const Definition *) overloads;
+    bool is_in_place, is_method, is_property;
+} Overloads;
+
+typedef struct Callable {
+    const Overloads *overloads;
+    bool is_bound;
+    Object receiver;
+} Callable;
+
+/* tracer.c */
+
+/* With an empty program, and no library yet. */
+Tracer *new_tracer(Context *ctx);
+/* Runs `body`. False if it failed, and then the evaluator is where it was before. */
+bool attempt(Tracer *t, void (*body)(Tracer *, void *), void *argument);
+/* These take a whole sentence, where `fail` takes one that lacks its subject. `help` may be NULL.
+ */
+_Noreturn void reject(Tracer *t, Code code, const char *help, const char *format, ...)
+    PRINTF_LIKE(4, 5);
+Diagnostic *error_at(Tracer *t, Span span, Code code, const char *help, const char *format, ...)
+    PRINTF_LIKE(5, 6);
+_Noreturn void reject_at(Tracer *t, Span span, Code code, const char *help, const char *format, ...)
+    PRINTF_LIKE(5, 6);
+/* "did you mean `x`?", or `otherwise` when nothing is near. */
+const char *suggestion(Tracer *t, const NearMiss *search, const char *otherwise);
+/* The start of a text that may be too long for a message. */
+const char *clipped(Tracer *t, const char *text);
+
+/* Counts work against the limits. */
+void spend(Tracer *t, int64_t steps);
+/* Guards recursion. Pair it with `t->at.depth--`. */
+void descend(Tracer *t);
+void point_at(Tracer *t, Span span);
+/* Makes the user's current expression the origin of the values that follow. */
+void mark_origin(Tracer *t);
+void start_function(Tracer *t, Function *function);
+void start_setup(Tracer *t);
+void start_random_sites(Tracer *t, const char *name);
+
+static inline bool in_user_code(const Tracer *t) {
+    return !t->at.frame || !t->at.frame->body->file;
+}
+
+static inline bool in_setup(const Tracer *t) {
+    return t->b->function == t->setup;
+}
+
+/* object.c */
+
+/* Like `describe`, but only the kind: "a tuple". */
+const char *kind_name(Object x);
+bool is_iterable(Object x);
+int64_t length_of(Tracer *t, Object iterable);
+Object item_at(Tracer *t, Object iterable, int64_t index);
+/* The items of any iterable, in a new list. */
+Object list_of(Tracer *t, Object iterable);
+Object new_range(Tracer *t, Range range);
+Range slice_range(Tracer *t, Object slice, int64_t length);
+/* An index counted from the front; fails if it is out of range. */
+int64_t wrap_index(Tracer *t, Object index, int64_t length);
+Object subscript(Tracer *t, Object container, Object index);
+void set_subscript(Tracer *t, Object container, Object index, Object value);
+/* Fails unless this is a list that may be changed now. */
+Sequence *mutable_list(Tracer *t, Object list);
+/* Replaces `count` items from `start` on with all of `items`. */
+void splice(Tracer *t, Sequence *list, int64_t start, int64_t count, const Sequence *items);
+
+/* arithmetic.c */
+
+bool is_true(Tracer *t, Object x);
+Object apply_unary(Tracer *t, Operator op, Object x);
+Object apply_binary(Tracer *t, Operator op, Object x, Object y);
+/* `x op= y`, in place where Python's is. */
+Object apply_update(Tracer *t, Operator op, Object x, Object y);
+int64_t truncate_to_int(Tracer *t, double number);
+
+/* schedule.c */
+
+static inline bool is_scheduled(Object x) {
+    return x.kind == OBJ_SCHEDULED;
+}
+
+Object scheduled(Value *value);
+Value *scheduled_value(Tracer *t, Object number);
+Object scheduled_binary(Tracer *t, Operator op, Object x, Object y);
+Object scheduled_choice(Tracer *t, Object condition, Object if_true, Object if_false);
+Object scheduled_item(Tracer *t, Object sequence, Object index);
+
+/* evaluate.c */
+
+Scope *new_scope(Tracer *t, const Scope *outer);
+void scope_set(Tracer *t, Scope *scope, const char *name, Variable variable);
+Variable *scope_find(const Scope *scope, const char *name); /* or NULL */
+Object evaluate(Tracer *t, const Node *node);
+/* Makes a node of the user's the current expression. */
+void point_at_node(Tracer *t, const Node *node);
+bool evaluate_condition(Tracer *t, const Node *node);
+
+static inline Variable *frame_slot(const Tracer *t, int slot) {
+    return &t->slots.items[t->at.frame->base + slot];
+}
+
+/* execute.c */
+
+/* Enters a frame that has its `body`. Leave it by putting `t->at` back. */
+void push_frame(Tracer *t, Frame *frame);
+Object run_frame(Tracer *t);
+/* Runs a body that has no parameters. */
+Object run_body(Tracer *t, const Body *body, const Scope *scope);
+/* With `binds`, a tensor that goes to a variable gets a binding. */
+void assign(Tracer *t, const Node *target, Object value, bool binds);
+void bind_tensor(Tracer *t, const char *name, const Tensor *x);
+
+/* attribute.c */
+
+Object get_attribute(Tracer *t, Object owner, const char *name);
+bool find_attribute(Tracer *t, Object owner, const char *name, Object *value);
+void set_attribute(Tracer *t, Object owner, const char *name, Object value);
+/* A name that is missing in ten places is one mistake. */
+void abandon_if_reported(Tracer *t, const char *space, const char *name);
+_Noreturn void reject_unknown_variable(Tracer *t, const char *name);
+
+/* library.c */
+
+/* `space` is "torch", "F", "Tensor", "list", "python", "private" and so on. NULL if not there.
+ * With no `space`, the name is a dotted one. */
+const Object *library_find(const Tracer *t, const char *space, const char *name);
+void library_offer(const Tracer *t, const char *space, NearMiss *search);
+/* Whether PyTorch or Python has this name, be it in the library or not. */
+bool is_real_name(const char *space, const char *name);
+
+/* call.c */
+
+Object call_object(Tracer *t, Object callee, Arguments arguments);
+Object call_overloads(Tracer *t, const Overloads *overloads, Arguments arguments);
+Arguments positional(Tracer *t, int count, const Object *values);
+Arguments with_receiver(Tracer *t, Object receiver, Arguments arguments);
+/* Writes an operation's result into `target`, as `add_` does. */
+void write_in_place(Tracer *t, Object target, Object result);
+
+/* bind.c */
+
+/* The keywords that an operation takes without listing them. */
+typedef struct {
+    Object out, device;
+} Extras;
+
+/* Fills the current frame's parameters, or fails with the reason. */
+void bind_arguments(Tracer *t, Arguments arguments);
+/* Enters `frame` for the first overload that takes these arguments, or fails with the reason. */
+const Definition *bind_overload(Tracer *t, const Overloads *overloads, Arguments arguments,
+                                Frame *frame, Extras *extras);
+
+/* convert.c */
+
+/* From a string, a GPU's number or a device. */
+Object to_device(Tracer *t, Object device);
+Tensor *tensor_place(Tracer *t, Tensor *x, Object device, const char *spelling);
+/* Reads "cpu", "cuda" or "cuda:N", or fails. */
+Device parse_device(Tracer *t, const char *name);
+
+/* facts.c */
+
+typedef struct Facts {
+    bool is_tracked; /* a gradient flows through it to a trainable parameter */
+    Device device;   /* that it is bound to; DEVICE_NONE if it is free, DEVICE_END if to several */
+} Facts;
+
+/* Of a value of the function that is being built. */
+Facts value_facts(Tracer *t, const Value *value);
+
+/* math.c */
+
+/* An argument that is a real number, known now or scheduled. */
+Object real_arg(Tracer *t, const char *name);
+
+/* indexing.c */
+
+/* `x[index] op= y`. */
+void tensor_index_update(Tracer *t, Tensor *x, Object index, Operator op, Object y);
+
+/* The evaluator's own families of rows. */
+extern const Operation builtin_operations[], math_operations[], module_operations[],
+    conversion_operations[], tensor_operations[];

@@ -1,0 +1,346 @@
+/* `x[index]` and `x[index] = value`: ints and slices make a view, and tensors then pick from it. */
+#include <inttypes.h>
+
+#include "frontend/evaluator/evaluator.h"
+#include "frontend/tensor/storage.h"
+
+/* An index, once its ints, slices and new axes have been applied. */
+typedef struct {
+    Tensor *base;
+    Tensor *pickers[MAX_RANK]; /* by axis of `base`: integer tensors, or a mask at its first axis */
+    int picker_count;
+    Tensor *mask;
+    int mask_axis;
+} Selection;
+
+/* How integer tensors pick: along one axis, into which all the picked axes are merged. */
+typedef struct {
+    Tensor *ordered; /* an alias of the base, with the picked axes side by side */
+    Value *source, *index;
+    int axis;
+    Shape result;
+} Picking;
+
+static const char mask_help[] =
+    "keep the shape: `torch.where(mask, x, 0)` or `x.masked_fill(~mask, "
+    "0)`; a mean over the mask is `(x * mask).sum() / mask.sum()`";
+
+static bool is_mask(Object x) {
+    return is_tensor(x) && (x.tensor->dtype == DT_BOOL || x.tensor->dtype == DT_U8);
+}
+
+/* PyTorch reads `x[[rows, columns]]` as `x[rows, columns]`. */
+static bool stands_for_tuple(Object index) {
+    if (index.kind != OBJ_LIST || index.sequence->count >= 32)
+        return index.kind == OBJ_TUPLE;
+    VEC_EACH (item, *index.sequence)
+        if (!is_number(*item))
+            return true;
+    return false;
+}
+
+static int count_axes_used(Tracer *t, const Sequence *items) {
+    int count = 0, ellipsis_count = 0;
+    VEC_EACH (item, *items) {
+        ellipsis_count += item->kind == OBJ_ELLIPSIS;
+        if (item->kind != OBJ_ELLIPSIS && !is_none(*item))
+            count += is_mask(*item) ? item->tensor->shape.rank : 1;
+    }
+    if (ellipsis_count > 1)
+        reject(t, CODE_BAD_VALUE, NULL, "an index can have only one `...`");
+    return count;
+}
+
+static View with_new_axis(Tracer *t, View view, int axis) {
+    for (int i = view.shape.rank; i > axis; i--)
+        view.strides[i] = view.strides[i - 1];
+    view.strides[axis] = 0;
+    view.shape = shape_insert(view.shape, axis, 1);
+    check_shape(t, view.shape);
+    return view;
+}
+
+static View without_axis(View view, int axis) {
+    for (int i = axis; i < view.shape.rank; i++)
+        view.strides[i] = view.strides[i + 1];
+    view.shape = shape_remove(view.shape, AXIS(axis));
+    return view;
+}
+
+/* A list is checked now, and a list of bools becomes the places where it is true. */
+static Tensor *picker_from_list(Tracer *t, Object list, int64_t size) {
+    const Sequence *items = list_of(t, list).sequence;
+    Object places = new_list(t, 0, NULL);
+    bool is_bools = items->count > 0;
+    VEC_EACH (item, *items)
+        is_bools &= item->kind == OBJ_BOOL;
+    if (is_bools && items->count != size)
+        reject(t, CODE_SHAPE_MISMATCH, NULL, "this mask has %d items, for an axis of size %" PRId64,
+               items->count, size);
+    for (int i = 0; i < items->count; i++) {
+        Object item = items->items[i];
+        if (!is_bools)
+            sequence_append(t, places.sequence,
+                            is_number(item) ? INT(wrap_index(t, item, size)) : item);
+        else if (item.integer)
+            sequence_append(t, places.sequence, INT(i));
+    }
+    Tensor *picker = tensor_from_data(t, places, places.sequence->count ? DT_UNSET : DT_I64);
+    if (picker->dtype == DT_BOOL)
+        reject(t, CODE_UNSUPPORTED, NULL, "a mask of nested lists must be made a tensor first");
+    return picker;
+}
+
+static void add_picker(Tracer *t, Selection *selection, Shape shape, int axis, Tensor *picker) {
+    if (is_mask(TENSOR(picker))) {
+        for (int i = 0; i < picker->shape.rank; i++)
+            if (picker->shape.dims[i] != shape.dims[axis + i])
+                reject(t, CODE_SHAPE_MISMATCH, NULL,
+                       "a mask of shape %s does not fit a tensor of shape %s from dim %d on",
+                       shape_text(t->arena, picker->shape), shape_text(t->arena, shape), axis);
+        selection->mask = picker;
+        selection->mask_axis = axis;
+    } else if (picker->dtype != DT_I64 && picker->dtype != DT_I32) {
+        reject(t, CODE_DTYPE_MISMATCH, "convert it with `.long()`",
+               "an index is an integer tensor or a mask, not %s", describe(t, TENSOR(picker)));
+    }
+    selection->pickers[axis] = picker;
+    selection->picker_count++;
+}
+
+static Selection select_basic(Tracer *t, Tensor *x, Object index) {
+    mark_origin(t);
+    Selection selection = {0};
+    const Sequence *items =
+        stands_for_tuple(index) ? index.sequence : &(Sequence){.items = &index, .count = 1};
+    int used = count_axes_used(t, items), axis = 0;
+    if (used > x->shape.rank)
+        reject(t, CODE_INDEX_OUT_OF_RANGE, NULL,
+               "this takes %d dimension%s of a tensor of shape %s", used, used == 1 ? "" : "s",
+               shape_text(t->arena, x->shape));
+    View view = x->view;
+    VEC_EACH (item, *items) {
+        int64_t size = view.shape.dims[axis];
+        if (item->kind == OBJ_ELLIPSIS) {
+            axis += x->shape.rank - used;
+        } else if (is_none(*item)) {
+            view = with_new_axis(t, view, axis++);
+        } else if (item->kind == OBJ_SLICE) {
+            Range range = slice_range(t, *item, size);
+            if (range.step < 0)
+                reject(t, CODE_BAD_VALUE, "reverse it with `.flip(dim)`",
+                       "a tensor's slice cannot have a negative step");
+            view = view_slice(view, axis++, range.start, range.count, range.step);
+        } else if (is_tensor(*item)) {
+            add_picker(t, &selection, view.shape, axis, item->tensor);
+            axis += is_mask(*item) ? item->tensor->shape.rank : 1;
+        } else if (is_sequence(*item) || item->kind == OBJ_RANGE) {
+            add_picker(t, &selection, view.shape, axis++, picker_from_list(t, *item, size));
+        } else if (item->kind == OBJ_BOOL) {
+            reject(t, CODE_UNSUPPORTED, NULL, "a tensor cannot be indexed with `True` or `False`");
+        } else {
+            view = without_axis(view_slice(view, axis, wrap_index(t, *item, size), 1, 1), axis);
+        }
+    }
+    selection.base = tensor_alias(t, x, view);
+    return selection;
+}
+
+/*
+ * The axis before which the picked elements go. That is where the pickers stand if they are side by
+ * side, and else the front. One with no dimensions counts as an int, which is simply gone.
+ */
+static int place_of_picks(const Selection *selection) {
+    int first = -1, first_scalar = -1;
+    bool has_gap = false;
+    for (int axis = 0; axis < selection->base->shape.rank; axis++) {
+        const Tensor *picker = selection->pickers[axis];
+        if (!picker)
+            has_gap = first >= 0;
+        else if (picker->shape.rank == 0)
+            first_scalar = first_scalar < 0 ? axis : first_scalar;
+        else if (has_gap)
+            return 0;
+        else
+            first = first < 0 ? axis : first;
+    }
+    return first >= 0 ? first : first_scalar;
+}
+
+static Value *checked_index(Tracer *t, Tensor *picker, int64_t size) {
+    Builder *b = t->b;
+    if (size == 0 && shape_count(picker->shape) > 0)
+        reject(t, CODE_INDEX_OUT_OF_RANGE, NULL, "this picks from an axis of size 0");
+    Value *index = ir_check(b, ir_cast(b, tensor_read(t, picker), DT_I64), -size, size);
+    Value *from_end = ir_binary_number(b, OP_ADD, index, (double)size);
+    return ir_select(b, ir_binary_number(b, OP_LT, index, 0), from_end, index);
+}
+
+/* Each pick's place in the merged axes, in the shape that the pickers broadcast to. */
+static Value *merged_index(Tracer *t, const Selection *selection) {
+    Builder *b = t->b;
+    Value *merged = NULL;
+    for (int axis = 0; axis < selection->base->shape.rank; axis++) {
+        if (!selection->pickers[axis])
+            continue;
+        int64_t size = selection->base->shape.dims[axis];
+        Value *index = checked_index(t, selection->pickers[axis], size);
+        if (merged) {
+            Shape shape = broadcast_shapes(t, merged->type.shape, index->type.shape);
+            merged = ir_broadcast(b, ir_binary_number(b, OP_MUL, merged, (double)size), shape);
+            index = ir_add(b, merged, ir_broadcast(b, index, shape));
+        }
+        merged = index;
+    }
+    return merged;
+}
+
+static void append_dim(Tracer *t, Shape *shape, int64_t size) {
+    shape->dims[shape->rank++] = size;
+    check_shape(t, *shape);
+}
+
+static Picking plan_picking(Tracer *t, const Selection *selection) {
+    const Tensor *base = selection->base;
+    Value *index = merged_index(t, selection);
+    Picking picking = {0};
+    Shape source = SCALAR_SHAPE;
+    int order[MAX_RANK], count = 0, place = place_of_picks(selection);
+    for (int axis = 0; axis < base->shape.rank; axis++) {
+        if (axis == place) {
+            picking.axis = source.rank;
+            append_dim(t, &source, 1);
+            for (int picked = 0; picked < base->shape.rank; picked++)
+                if (selection->pickers[picked])
+                    source.dims[picking.axis] *= base->shape.dims[order[count++] = picked];
+            for (int i = 0; i < index->type.shape.rank; i++)
+                append_dim(t, &picking.result, index->type.shape.dims[i]);
+        }
+        if (!selection->pickers[axis]) {
+            append_dim(t, &source, base->shape.dims[order[count++] = axis]);
+            append_dim(t, &picking.result, base->shape.dims[axis]);
+        }
+    }
+    picking.ordered = tensor_alias(t, base, view_permute(base->view, order));
+    View spread = {.shape = stored_shape(source, base->dtype)};
+    picking.source = ir_reshape(t->b, tensor_read(t, picking.ordered), spread.shape);
+    spread.shape.dims[picking.axis] = shape_count(index->type.shape);
+    spread.strides[picking.axis] = 1;
+    picking.index = ir_view(t->b, index, spread);
+    return picking;
+}
+
+static Tensor *pick(Tracer *t, const Picking *picking) {
+    ScalarType dtype = picking->ordered->dtype;
+    Value *picked = ir_gather(t->b, picking->source, picking->index, picking->axis);
+    return tensor_of_type(t, ir_reshape(t->b, picked, stored_shape(picking->result, dtype)), dtype);
+}
+
+Tensor *tensor_index(Tracer *t, Tensor *x, Object index) {
+    Selection selection = select_basic(t, x, index);
+    if (selection.picker_count == 0)
+        return selection.base;
+    if (selection.mask)
+        reject(t, CODE_DATA_DEPENDENT, mask_help,
+               "the shape of this depends on the mask's contents, but shapes are fixed while "
+               "compiling");
+    Picking picking = plan_picking(t, &selection);
+    Tensor *result = pick(t, &picking);
+    bool are_scalars = true;
+    for (int axis = 0; axis < MAX_RANK; axis++)
+        are_scalars &= !selection.pickers[axis] || selection.pickers[axis]->shape.rank == 0;
+    if (are_scalars && in_user_code(t)) /* PyTorch waits for their values, and makes a view */
+        tensor_link(t, result, x);
+    return result;
+}
+
+/* What is assigned, less the leading axes of size 1 that the target has no room for. */
+static Object assigned_operand(Tracer *t, Object value, const Tensor *target, int rank) {
+    if (is_sequence(value))
+        value = TENSOR(tensor_from_data(t, value, target->dtype));
+    if (is_number(value))
+        return value;
+    if (!is_tensor(value))
+        reject(t, CODE_BAD_VALUE, NULL, "%s cannot be written into a tensor", describe(t, value));
+    View view = value.tensor->view;
+    while (view.shape.rank > rank && view.shape.dims[0] == 1)
+        view = without_axis(view, 0);
+    return view.shape.rank == value.tensor->shape.rank
+               ? value
+               : TENSOR(tensor_alias(t, value.tensor, view));
+}
+
+static Value *read_assigned(Tracer *t, Object value, const Tensor *target, Shape shape) {
+    value = assigned_operand(t, value, target, shape.rank);
+    if (is_tensor(value) && !broadcasts_to(value.tensor->shape, shape))
+        reject(t, CODE_SHAPE_MISMATCH, NULL, "a value of shape %s cannot fill a part of shape %s",
+               shape_text(t->arena, value.tensor->shape), shape_text(t->arena, shape));
+    return read_operand(t, value, target->dtype, shape);
+}
+
+static void put_picked(Tracer *t, const Picking *picking, Object value, bool accumulate) {
+    Tensor *target = picking->ordered;
+    Value *update = ir_reshape(t->b, read_assigned(t, value, target, picking->result),
+                               picking->index->type.shape);
+    Fold fold = !accumulate ? FOLD_REPLACE : target->dtype == DT_BOOL ? FOLD_MAX : FOLD_SUM;
+    Value *all = ir_scatter(t->b, picking->source, picking->index, update, picking->axis, fold);
+    tensor_write(t, target, ir_reshape(t->b, all, stored_shape(target->shape, target->dtype)));
+}
+
+/* A value for `x[mask]`, which must be the same for each true element, lined up with all of x. */
+static Object spread_over_mask(Tracer *t, const Selection *selection, Object value) {
+    int mask_rank = selection->mask->shape.rank, rank = selection->base->shape.rank;
+    value = assigned_operand(t, value, selection->base, rank - mask_rank + 1);
+    View view = is_tensor(value) ? value.tensor->view : (View){0};
+    int axis = view.shape.rank - (rank - selection->mask_axis - mask_rank) - 1;
+    if (selection->picker_count > 1 || (axis >= 0 && view.shape.dims[axis] != 1))
+        reject(t, CODE_DATA_DEPENDENT,
+               "compute a whole tensor, and write `torch.where(mask, y, x)`",
+               "which element goes where depends on the mask's contents");
+    if (axis < 0)
+        return value;
+    view = without_axis(view, axis);
+    for (int i = 0; i < mask_rank; i++)
+        view = with_new_axis(t, view, axis);
+    return TENSOR(tensor_alias(t, value.tensor, view));
+}
+
+static void put_masked(Tracer *t, const Selection *selection, Object value) {
+    Tensor *target = selection->base;
+    Value *update = read_assigned(t, value, target, target->shape);
+    View spread = {.shape = update->type.shape}, whole = view_whole(selection->mask->shape);
+    for (int i = 0; i < whole.shape.rank; i++)
+        spread.strides[selection->mask_axis + i] = whole.strides[i];
+    Value *mask = ir_view(t->b, ir_cast(t->b, tensor_read(t, selection->mask), DT_BOOL), spread);
+    tensor_write(t, target, ir_select(t->b, mask, update, tensor_read(t, target)));
+}
+
+void tensor_index_update(Tracer *t, Tensor *x, Object index, Operator op, Object y) {
+    Selection selection = select_basic(t, x, index);
+    if (selection.picker_count == 0) {
+        Object result = apply_update(t, op, TENSOR(selection.base), y);
+        if (result.tensor != selection.base)
+            tensor_index_put(t, x, index, result, false);
+    } else if (selection.mask) {
+        Object copy = TENSOR(tensor_copy(t, selection.base));
+        put_masked(t, &selection, apply_update(t, op, copy, spread_over_mask(t, &selection, y)));
+    } else {
+        Picking picking = plan_picking(t, &selection);
+        put_picked(t, &picking, apply_update(t, op, TENSOR(pick(t, &picking)), y), false);
+    }
+}
+
+void tensor_index_put(Tracer *t, Tensor *x, Object index, Object value, bool accumulate) {
+    Selection selection = select_basic(t, x, index);
+    if (selection.picker_count > 0 && !selection.mask) {
+        Picking picking = plan_picking(t, &selection);
+        put_picked(t, &picking, value, accumulate);
+    } else if (accumulate) {
+        tensor_index_update(t, x, index, OPERATOR_ADD, value);
+    } else if (selection.mask) {
+        put_masked(t, &selection, spread_over_mask(t, &selection, value));
+    } else {
+        Tensor *target = selection.base;
+        tensor_write(t, target, read_assigned(t, value, target, target->shape));
+    }
+}

@@ -1,0 +1,191 @@
+/* PyTorch's rules for an operation's operands: promotion, broadcasting and memory order. */
+#include <inttypes.h>
+
+#include "frontend/evaluator/evaluator.h"
+#include "frontend/tensor/storage.h"
+
+ScalarType promote_types(ScalarType a, ScalarType b) {
+    if (a == DT_UNSET || b == DT_UNSET)
+        return MAX(a, b);
+    DType wider = MAX(real_type(a), real_type(b));
+    return is_complex_type(a) || is_complex_type(b) ? complex_type(wider) : (ScalarType)wider;
+}
+
+static int category(ScalarType type) {
+    return type == DT_UNSET ? 0 : type == DT_BOOL ? 1 : type < DT_F32 ? 2 : type < DT_C64 ? 3 : 4;
+}
+
+/* A weaker operand, as a scalar beside a matrix, counts only if it is of a higher category. */
+static ScalarType promote_with_weaker(ScalarType strong, ScalarType weak) {
+    if (category(weak) <= category(strong))
+        return strong;
+    return is_float_type(strong) ? complex_type((DType)strong) : weak;
+}
+
+static ScalarType number_type(Object x) {
+    return x.kind == OBJ_BOOL ? DT_BOOL : x.kind == OBJ_INT ? DT_I64 : is_real(x) ? DT_F32 : DT_C64;
+}
+
+ScalarType result_type(int count, const Object *operands) {
+    ScalarType tensors = DT_UNSET, scalars = DT_UNSET, numbers = DT_UNSET;
+    for (const Object *x = operands; x < operands + count; x++) {
+        if (is_number(*x))
+            numbers = promote_types(numbers, number_type(*x));
+        else if (is_tensor(*x) && x->tensor->shape.rank == 0)
+            scalars = promote_types(scalars, x->tensor->dtype);
+        else if (is_tensor(*x))
+            tensors = promote_types(tensors, x->tensor->dtype);
+    }
+    return promote_with_weaker(tensors, promote_with_weaker(scalars, numbers));
+}
+
+ScalarType floating_type(ScalarType type) {
+    return type < DT_F32 ? DT_F32 : type;
+}
+
+bool can_cast(ScalarType from, ScalarType to) {
+    return category(from) <= category(to);
+}
+
+void check_shape(Tracer *t, Shape shape) {
+    if (shape.rank > MAX_TENSOR_RANK)
+        reject(t, CODE_LIMIT, NULL, "a tensor may have %d dimensions, and this needs %d",
+               MAX_TENSOR_RANK, shape.rank);
+    int64_t count = 1;
+    for (int i = 0; i < shape.rank; i++) {
+        if (shape.dims[i] < 0)
+            fail(t, CODE_BAD_ARGUMENT, "cannot make a tensor of shape %s: a size is negative",
+                 shape_text(t->arena, shape));
+        if (__builtin_mul_overflow(count, MAX(shape.dims[i], 1), &count) ||
+            count > MAX_TENSOR_ELEMENTS)
+            reject(t, CODE_LIMIT, NULL,
+                   "a tensor may have %" PRId64 " elements, and one of shape %s has more",
+                   MAX_TENSOR_ELEMENTS, shape_text(t->arena, shape));
+    }
+}
+
+int wrap_axis(Tracer *t, int64_t dim, int rank) {
+    int count = MAX(rank, 1);
+    if (dim < -count || dim >= count)
+        fail(t, CODE_INDEX_OUT_OF_RANGE, "takes a dim from %d to %d here, not %" PRId64, -count,
+             count - 1, dim);
+    return (int)(dim < 0 ? dim + count : dim);
+}
+
+Shape broadcast_shapes(Tracer *t, Shape a, Shape b) {
+    Shape result = a.rank >= b.rank ? a : b;
+    const Shape *shorter = a.rank >= b.rank ? &b : &a;
+    for (int i = 0; i < shorter->rank; i++) {
+        int64_t *size = &result.dims[result.rank - shorter->rank + i];
+        if (*size != shorter->dims[i] && *size != 1 && shorter->dims[i] != 1)
+            fail(t, CODE_SHAPE_MISMATCH, "cannot broadcast shapes %s and %s together",
+                 shape_text(t->arena, a), shape_text(t->arena, b));
+        *size = *size == 1 ? shorter->dims[i] : *size;
+    }
+    check_shape(t, result);
+    return result;
+}
+
+Shape result_shape(Tracer *t, int count, const Object *operands) {
+    Shape shape = SCALAR_SHAPE;
+    for (int i = 0; i < count; i++)
+        if (is_tensor(operands[i]))
+            shape = broadcast_shapes(t, shape, operands[i].tensor->shape);
+    return shape;
+}
+
+bool broadcasts_to(Shape from, Shape to) {
+    for (int i = 1; i <= from.rank; i++)
+        if (i > to.rank ||
+            (from.dims[from.rank - i] != 1 && from.dims[from.rank - i] != to.dims[to.rank - i]))
+            return false;
+    return true;
+}
+
+static Value *read_as(Tracer *t, const Tensor *x, ScalarType dtype) {
+    Builder *b = t->b;
+    DType parts = real_type(dtype);
+    if (is_complex_type(x->dtype) == is_complex_type(dtype))
+        return ir_cast(b, tensor_read(t, x), parts);
+    if (is_complex_type(dtype)) {
+        Value *real = ir_cast(b, tensor_read(t, x), parts);
+        return tensor_read(t, tensor_from_parts(t, real, ir_full(b, real->type, 0)));
+    }
+    Value *real = ir_cast(b, tensor_read(t, tensor_part(t, x, 0)), parts);
+    if (dtype != DT_BOOL)
+        return real;
+    return ir_binary(b, OP_OR, real, ir_cast(b, tensor_read(t, tensor_part(t, x, 1)), DT_BOOL));
+}
+
+Tensor *tensor_cast(Tracer *t, Tensor *x, ScalarType dtype) {
+    if (x->dtype == dtype)
+        return x;
+    Tensor *result = tensor_arrange_like(t, tensor_of_type(t, read_as(t, x, dtype), dtype), x);
+    result->storage->buffer->is_empty = x->storage->buffer->is_empty;
+    return result;
+}
+
+Scalar number_scalar(Tracer *t, Object number, ScalarType dtype) {
+    if (!is_number(number) || (imag_part(number) != 0 && !is_complex_type(dtype)))
+        fail(t, CODE_DTYPE_MISMATCH, "cannot convert %s to %s", describe(t, number),
+             scalar_type_name(dtype));
+    return is_integer(number) ? scalar_from_int(real_type(dtype), number.integer)
+                              : scalar_from_double(real_type(dtype), number.real);
+}
+
+Value *read_operand(Tracer *t, Object operand, ScalarType dtype, Shape shape) {
+    if (is_tensor(operand)) {
+        if (!broadcasts_to(operand.tensor->shape, shape))
+            fail(t, CODE_SHAPE_MISMATCH, "cannot broadcast shape %s to %s",
+                 shape_text(t->arena, operand.tensor->shape), shape_text(t->arena, shape));
+        return ir_broadcast(t->b, read_as(t, operand.tensor, dtype), stored_shape(shape, dtype));
+    }
+    Type type = {real_type(dtype), shape};
+    Value *real = ir_constant(t->b, type, number_scalar(t, operand, dtype));
+    if (!is_complex_type(dtype))
+        return real;
+    return tensor_read(t, tensor_from_parts(t, real, ir_full(t->b, type, imag_part(operand))));
+}
+
+/* Positive if the first operand that steps along both axes has `a` outside `b`; 0 if none says. */
+static int compare_axes(Shape shape, int count, const Object *operands, int a, int b) {
+    for (int i = 0; i < count && shape.dims[a] > 1 && shape.dims[b] > 1; i++) {
+        if (!broadcasts_to(operands[i].tensor->shape, shape))
+            continue;
+        View view = view_broadcast(operands[i].tensor->view, shape);
+        if (view.strides[a] && view.strides[b] && view.strides[a] != view.strides[b])
+            return view.strides[a] > view.strides[b] ? 1 : -1;
+    }
+    return 0;
+}
+
+void pointwise_order(Shape shape, int count, const Object *operands, int *order) {
+    for (int i = 0; i < shape.rank; i++)
+        order[i] = i;
+    /* An insertion sort from the inside out, which looks past the axes that say nothing. */
+    for (int first = shape.rank - 2; first >= 0 && count > 0; first--) {
+        int place = first;
+        for (int other = first + 1; other < shape.rank; other++) {
+            int verdict = compare_axes(shape, count, operands, order[place], order[other]);
+            if (verdict > 0)
+                break;
+            if (verdict < 0) {
+                int axis = order[place];
+                order[place] = order[other];
+                order[other] = axis;
+                place = other;
+            }
+        }
+    }
+}
+
+Tensor *tensor_arrange_like(Tracer *t, Tensor *result, Tensor *x) {
+    int order[MAX_RANK];
+    pointwise_order(result->shape, OBJECTS(TENSOR(x)), order);
+    return tensor_arrange(t, result, order);
+}
+
+void channels_last_order(int rank, int *order) {
+    for (int i = 0; i < rank; i++)
+        order[i] = i == 0 ? 0 : i == rank - 1 ? 1 : i + 1;
+}

@@ -1,0 +1,337 @@
+/* Reads and writes of tensors, as operations on the SSA values that their storages hold. */
+#include "frontend/tensor/storage.h"
+
+#include "frontend/description/module.h"
+
+/* A tensor's last read, which holds until its storage changes. */
+typedef struct Reading {
+    const Value *base;
+    Value *value;
+} Reading;
+
+typedef struct Family {
+    int64_t writes;
+    Span link; /* of the last copy that joined */
+} Family;
+
+Shape stored_shape(Shape shape, ScalarType dtype) {
+    return is_complex_type(dtype) ? shape_insert(shape, shape.rank, 2) : shape;
+}
+
+static View stored_view(const Tensor *x) {
+    View view = x->view;
+    if (is_complex_type(x->dtype))
+        view.strides[view.shape.rank] = 1;
+    view.shape = stored_shape(view.shape, x->dtype);
+    return view;
+}
+
+static View without_pair_axis(View view) {
+    view.shape.rank--;
+    view.shape.dims[view.shape.rank] = view.strides[view.shape.rank] = 0;
+    return view;
+}
+
+static Tensor *make_tensor(Tracer *t, Storage *storage, View view, ScalarType dtype) {
+    check_shape(t, view.shape);
+    spend(t, 1);
+    Tensor *x = NEW(t->arena, Tensor);
+    x->view = view;
+    x->dtype = dtype;
+    x->storage = storage;
+    x->last_read = NEW(t->arena, Reading);
+    return x;
+}
+
+static Storage *make_storage(Tracer *t, Buffer *buffer, Value *value) {
+    return arena_copy(t->arena, &(Storage){buffer, value, buffer->latest}, sizeof(Storage));
+}
+
+Tensor *tensor_of_type(Tracer *t, Value *value, ScalarType dtype) {
+    Buffer *buffer = NEW(t->arena, Buffer);
+    *buffer = (Buffer){.latest = value, .function = t->b->function, .number = t->buffer_count++};
+    bool is_complex = is_complex_type(dtype);
+    check_shape(t, is_complex ? shape_remove(value->type.shape, AXIS(value->type.shape.rank - 1))
+                              : value->type.shape);
+    View view = view_whole(value->type.shape);
+    return make_tensor(t, make_storage(t, buffer, value),
+                       is_complex ? without_pair_axis(view) : view,
+                       is_complex ? complex_type(value->type.dtype) : (int)value->type.dtype);
+}
+
+Tensor *tensor_new(Tracer *t, Value *value) {
+    return tensor_of_type(t, value, value->type.dtype);
+}
+
+Tensor *tensor_from_pairs(Tracer *t, Value *pairs) {
+    return tensor_of_type(t, pairs, complex_type(pairs->type.dtype));
+}
+
+Tensor *tensor_from_parts(Tracer *t, Value *real, Value *imag) {
+    Shape shape = real->type.shape, column = shape_insert(shape, shape.rank, 1);
+    Value *parts[] = {ir_reshape(t->b, real, column), ir_reshape(t->b, imag, column)};
+    return tensor_from_pairs(t, ir_concat(t->b, 2, parts, shape.rank));
+}
+
+Tensor *tensor_load(Tracer *t, const Stored *stored) {
+    mark_origin(t);
+    Tensor *x = tensor_of_type(t, ir_load(t->b, stored->global), stored->first->dtype);
+    x->storage->buffer->stored = stored;
+    return x;
+}
+
+static bool is_tracked(Tracer *t, const Value *value) {
+    return value_facts(t, value).is_tracked;
+}
+
+static Value *detached(Tracer *t, Value *value, const Origin *cut) {
+    if (!is_tracked(t, value))
+        return value;
+    return ir_unary(&(Builder){.function = t->b->function, .origin = cut}, OP_DETACH, value);
+}
+
+/* New contents under the history of the old: what a write does when autograd does not see it. */
+static Value *with_history(Tracer *t, Value *contents, Value *old) {
+    if (!is_tracked(t, old))
+        return detached(t, contents, t->b->origin);
+    return ir_binary(t->b, OP_SURROGATE, contents, old);
+}
+
+static void import_one(Tracer *t, const Value *value) {
+    if (value->op == OP_RANDOM && t->b->function->kind != ENTRY_INIT &&
+        t->b->function->kind != ENTRY_RESET)
+        reject(t, CODE_UNSUPPORTED, "declare it under `buffers`",
+               "forward cannot use a random tensor that is a const or a module's argument");
+    Value **args = NEW_ARRAY(t->arena, Value *, value->arg_count);
+    for (int i = 0; i < value->arg_count; i++)
+        args[i] = t->imported[value->args[i]->id];
+    Builder builder = {.function = t->b->function, .origin = value->origin};
+    t->imported[value->id] = ir_clone(&builder, value, args);
+}
+
+/* Makes a value of the setup again, with all that it depends on, in the current entry point. */
+static Value *import(Tracer *t, Value *root) {
+    if (!t->imported)
+        t->imported = NEW_ARRAY(t->arena, Value *, t->setup->values.count);
+    if (t->imported[root->id])
+        return t->imported[root->id];
+    Values stack = {0};
+    VEC_PUSH(t->arena, stack, root);
+    while (stack.count) {
+        const Value *value = VEC_LAST(stack);
+        int height = stack.count;
+        for (int i = value->arg_count - 1; i >= 0; i--)
+            if (!t->imported[value->args[i]->id])
+                VEC_PUSH(t->arena, stack, value->args[i]);
+        if (stack.count > height)
+            continue;
+        if (!t->imported[value->id])
+            import_one(t, value);
+        stack.count--;
+    }
+    return t->imported[root->id];
+}
+
+void tensor_link(Tracer *t, Tensor *copy, const Tensor *x) {
+    Buffer *buffer = x->storage->buffer;
+    if (buffer->function != t->b->function)
+        return;
+    if (!buffer->family)
+        buffer->family = NEW(t->arena, Family);
+    buffer->family->link = t->at.span;
+    copy->storage->buffer->family = buffer->family;
+    copy->storage->buffer->family_writes = buffer->family_writes;
+}
+
+static void check_family(Tracer *t, const Buffer *buffer) {
+    if (!buffer->family || buffer->family_writes == buffer->family->writes)
+        return;
+    Diagnostic *error =
+        error_at(t, t->at.focus, CODE_UNSUPPORTED, "add `.clone()` there, to make it a copy",
+                 "this reads a tensor after a write to what may be an alias of it");
+    add_note(t->ctx, error, buffer->family->link, "PyTorch may give an alias here, mlower a copy");
+    abandon(t);
+}
+
+/* All of the storage, as it is now. */
+static Value *storage_value(Tracer *t, Storage *storage) {
+    Buffer *buffer = storage->buffer;
+    if (buffer->function != t->b->function)
+        return import(t, buffer->latest);
+    check_family(t, buffer);
+    if (storage->seen != buffer->latest) {
+        storage->value = with_history(t, buffer->latest, storage->value);
+        storage->seen = buffer->latest;
+    }
+    return storage->value;
+}
+
+Value *tensor_peek(Tracer *t, const Tensor *x) {
+    Value *base = storage_value(t, x->storage);
+    if (x->last_read->base != base)
+        *x->last_read = (Reading){base, ir_view(t->b, base, stored_view(x))};
+    return x->last_read->value;
+}
+
+Device tensor_device(Tracer *t, const Tensor *x) {
+    Device device = value_facts(t, storage_value(t, x->storage)).device;
+    return device == DEVICE_END ? DEVICE_NONE : device;
+}
+
+void tensor_pin(Tracer *t, Tensor *x, const char *spelling) {
+    Storage *storage = x->storage;
+    if (!storage->buffer->stored)
+        storage->value = ir_place(t->b, storage_value(t, storage), tensor_device(t, x), spelling);
+}
+
+Value *tensor_read(Tracer *t, const Tensor *x) {
+    Value *value = tensor_peek(t, x);
+    return t->at.no_grad ? detached(t, value, t->at.no_grad) : value;
+}
+
+bool tensor_requires_grad(Tracer *t, const Tensor *x) {
+    const Stored *stored = x->storage->buffer->stored;
+    if (stored && stored->current == x && is_trainable(stored))
+        return true;
+    return is_tracked(t, storage_value(t, x->storage));
+}
+
+void reject_parameter_write(Tracer *t, const Stored *parameter) {
+    const char *dims = shape_text(t->arena, parameter->first->shape);
+    const char *help = arena_printf(
+        t->arena,
+        "for scratch space, make a tensor in forward with `torch.empty(%s)`; to keep values "
+        "between steps, declare it under `buffers` or `state`",
+        dims);
+    t->at.declaration = (Span){0};
+    Diagnostic *error = error_at(t, t->at.focus, CODE_PARAMETER_WRITE, help,
+                                 "this writes into the parameter `%s`, which only an optimizer "
+                                 "may change",
+                                 parameter->name);
+    add_note(t->ctx, error, parameter->settings.span, "`%s` is declared here", parameter->name);
+    abandon(t);
+}
+
+static void check_writable(Tracer *t, const Tensor *x) {
+    const Buffer *buffer = x->storage->buffer;
+    if (buffer->stored && buffer->stored->kind == GLOBAL_PARAMETER)
+        reject_parameter_write(t, buffer->stored);
+    if (buffer->function != t->b->function)
+        reject(t, CODE_UNSUPPORTED, "declare it under `buffers` or `state`",
+               "forward cannot write into a tensor that is a const or a module's argument");
+    if (!view_is_injective(stored_view(x)))
+        reject(t, CODE_BAD_VALUE, "`.clone()` it first",
+               "this writes into a tensor whose elements share memory, as after `expand`");
+}
+
+/* The view that lays `x`'s elements out as they lie in its storage, if they are all of it. */
+static bool inverse_view(View view, Shape whole, View *inverse) {
+    if (shape_count(view.shape) != shape_count(whole) || shape_count(whole) == 0)
+        return false;
+    int order[MAX_RANK];
+    for (int i = 0; i < view.shape.rank; i++) {
+        int place = i;
+        for (; place > 0 && view.strides[order[place - 1]] < view.strides[i]; place--)
+            order[place] = order[place - 1];
+        order[place] = i;
+    }
+    *inverse = view_permute(view_whole(view.shape), order);
+    return view_is_contiguous(view_permute(view, order));
+}
+
+void tensor_write(Tracer *t, Tensor *x, Value *value) {
+    check_writable(t, x);
+    Storage *storage = x->storage;
+    Buffer *buffer = storage->buffer;
+    Value *old = storage_value(t, storage);
+    View view = stored_view(x), inverse;
+    /* A write to all of it stays an insert, which ties the new contents to the old device. */
+    if (inverse_view(view, old->type.shape, &inverse)) {
+        value = ir_reshape(t->b, ir_view(t->b, value, inverse), old->type.shape);
+        view = view_whole(old->type.shape);
+    }
+    value = ir_insert(t->b, old, view, value);
+    if (t->at.no_grad)
+        value = with_history(t, value, old);
+    storage->seen = storage->value = buffer->latest = value;
+    buffer->is_empty = false;
+    if (buffer->family)
+        buffer->family_writes = ++buffer->family->writes;
+}
+
+static Storage *detached_storage(Tracer *t, Storage *storage, const Origin *cut) {
+    if (storage->buffer->function != t->b->function)
+        return storage;
+    return make_storage(t, storage->buffer, detached(t, storage_value(t, storage), cut));
+}
+
+Tensor *tensor_detach(Tracer *t, const Tensor *x) {
+    return make_tensor(t, detached_storage(t, x->storage, t->b->origin), x->view, x->dtype);
+}
+
+static Tensor *alias_of_type(Tracer *t, const Tensor *x, View view, ScalarType dtype) {
+    Storage *storage = t->at.no_grad ? detached_storage(t, x->storage, t->at.no_grad) : x->storage;
+    return make_tensor(t, storage, view, dtype);
+}
+
+Tensor *tensor_alias(Tracer *t, const Tensor *x, View view) {
+    return alias_of_type(t, x, view, x->dtype);
+}
+
+Tensor *tensor_part(Tracer *t, const Tensor *x, int part) {
+    View view = x->view;
+    view.offset += part;
+    return alias_of_type(t, x, view, real_type(x->dtype));
+}
+
+Tensor *tensor_as_real(Tracer *t, const Tensor *x) {
+    return alias_of_type(t, x, stored_view(x), real_type(x->dtype));
+}
+
+Tensor *tensor_as_complex(Tracer *t, const Tensor *x) {
+    if (x->view.strides[x->shape.rank - 1] != 1)
+        x = tensor_copy(t, x);
+    return alias_of_type(t, x, without_pair_axis(x->view), complex_type(x->dtype));
+}
+
+Tensor *tensor_copy(Tracer *t, const Tensor *x) {
+    return tensor_of_type(t, tensor_read(t, x), x->dtype);
+}
+
+Tensor *tensor_reshape(Tracer *t, const Tensor *x, Shape shape) {
+    View view;
+    check_shape(t, shape);
+    if (view_reshape(x->view, shape, &view))
+        return tensor_alias(t, x, view);
+    return tensor_of_type(t, ir_reshape(t->b, tensor_read(t, x), stored_shape(shape, x->dtype)),
+                          x->dtype);
+}
+
+bool tensor_is_contiguous(const Tensor *x) {
+    return view_is_contiguous(stored_view(x));
+}
+
+Tensor *tensor_contiguous(Tracer *t, Tensor *x) {
+    return tensor_is_contiguous(x) ? x : tensor_copy(t, x);
+}
+
+bool tensor_has_order(const Tensor *x, const int *order) {
+    Tensor permuted = *x;
+    permuted.view = view_permute(x->view, order);
+    return tensor_is_contiguous(&permuted);
+}
+
+Tensor *tensor_arrange(Tracer *t, Tensor *x, const int *order) {
+    if (tensor_has_order(x, order))
+        return x;
+    int rank = x->shape.rank, with_pair[MAX_RANK], inverse[MAX_RANK];
+    for (int i = 0; i < rank; i++)
+        inverse[with_pair[i] = order[i]] = i;
+    with_pair[rank] = rank;
+    Value *value = tensor_read(t, x);
+    Tensor *arranged = tensor_of_type(t, ir_permute(t->b, value, with_pair), x->dtype);
+    arranged->view = view_permute(arranged->view, inverse);
+    /* The permuted value is needed only if someone takes another view, or writes. */
+    *arranged->last_read = (Reading){arranged->storage->value, value};
+    return arranged;
+}

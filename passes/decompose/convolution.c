@@ -1,0 +1,252 @@
+/*
+ * The three convolutions as matrix products over overlapping views of a padded, channels-last
+ * image. The CPU reads those views in place, so it needs no im2col buffer.
+ */
+#include "passes/decompose/decompose.h"
+
+/* A pixel axis of a product's operand: `count` places, `step` pixels apart. */
+typedef struct {
+    int64_t count, step;
+} Run;
+
+/* Along one pixel axis, output j and tap t meet pixel `first + j * outputs.step + t * taps.step`.
+ */
+typedef struct {
+    int64_t first;
+    Run outputs, taps;
+} Walk;
+
+typedef struct {
+    int rank; /* the number of pixel axes */
+    int64_t groups;
+    Walk walks[MAX_WINDOW_RANK];
+} Geometry;
+
+/* [n, pixels..., channels], with zeros around the pixels. */
+typedef struct {
+    Value *value;
+    int64_t before[MAX_RANK];
+} Image;
+
+static View with_axis(View view, int64_t count, int64_t stride) {
+    view.strides[view.shape.rank] = stride;
+    view.shape.dims[view.shape.rank++] = count;
+    return view;
+}
+
+/* The axes from `first` up to `end` go to the back. */
+static Value *move_to_back(Builder *b, Value *x, int first, int end) {
+    int order[MAX_RANK], rank = x->type.shape.rank, count = end - first;
+    for (int i = 0; i < rank; i++)
+        order[i] = i < first ? i : i < rank - count ? i + count : first + i - (rank - count);
+    return ir_permute(b, x, order);
+}
+
+static Value *channels_first(Builder *b, Value *x) {
+    return move_to_back(b, x, 1, x->type.shape.rank - 1);
+}
+
+static Image padded_image(Builder *b, Value *x, const int64_t *before, const int64_t *after) {
+    Image image = {0};
+    int64_t behind[MAX_RANK] = {0};
+    for (int i = 0; i + 2 < x->type.shape.rank; i++) {
+        image.before[i + 1] = MAX(before[i], 0);
+        behind[i + 1] = MAX(after[i], 0);
+    }
+    image.value = ir_pad(b, move_to_back(b, x, 1, 2), image.before, behind, (Scalar){0});
+    return image;
+}
+
+/* [group, n, outputs..., taps..., channel] */
+static View window_view(const Image *image, const Geometry *geometry) {
+    View whole = view_whole(image->value->type.shape), view = {0};
+    int64_t channels = whole.shape.dims[geometry->rank + 1] / geometry->groups;
+    view = with_axis(view, geometry->groups, channels);
+    view = with_axis(view, whole.shape.dims[0], whole.strides[0]);
+    for (int i = 0; i < geometry->rank; i++) {
+        const Walk *walk = &geometry->walks[i];
+        view.offset += (walk->first + image->before[i + 1]) * whole.strides[i + 1];
+        view = with_axis(view, walk->outputs.count, walk->outputs.step * whole.strides[i + 1]);
+    }
+    for (int i = 0; i < geometry->rank; i++) {
+        Run taps = geometry->walks[i].taps;
+        view = with_axis(view, taps.count, taps.step * whole.strides[i + 1]);
+    }
+    return with_axis(view, channels, 1);
+}
+
+static Value *windows(Builder *b, const Image *image, const Geometry *geometry) {
+    return ir_view(b, image->value, window_view(image, geometry));
+}
+
+/* [group, n, pixels..., channel] */
+static Value *grouped_pixels(Builder *b, const Image *image, Geometry geometry) {
+    for (int i = 0; i < geometry.rank; i++)
+        geometry.walks[i] = (Walk){.outputs = {geometry.walks[i].outputs.count, 1}, .taps = {1, 0}};
+    Value *x = windows(b, image, &geometry);
+    AxisSet taps = ALL_AXES(geometry.rank) << (geometry.rank + 2);
+    return ir_reshape(b, x, shape_remove(x->type.shape, taps));
+}
+
+/* [group, taps..., in, out], of a weight [out, in, taps...] or of a view of one. */
+static Value *grouped_weight(Builder *b, Value *weight, View view, int64_t groups) {
+    int64_t outs = view.shape.dims[0] / groups;
+    View grouped = with_axis((View){.offset = view.offset}, groups, outs * view.strides[0]);
+    for (int i = 2; i < view.shape.rank; i++)
+        grouped = with_axis(grouped, view.shape.dims[i], view.strides[i]);
+    grouped = with_axis(grouped, view.shape.dims[1], view.strides[1]);
+    return ir_view(b, weight, with_axis(grouped, outs, view.strides[0]));
+}
+
+/*
+ * A product batched over the groups. With one channel in a group there is no matrix to speak of,
+ * and a sum of elementwise products lets the groups fill the vectors.
+ */
+static Value *grouped_product(Builder *b, Value *x, Value *y, int inner_rank) {
+    Shape first = x->type.shape, second = y->type.shape;
+    if (first.dims[0] == 1 || shape_count(shape_remove(second, ALL_AXES(1 + inner_rank))) > 1)
+        return ir_matmul(b, x, y, 1, inner_rank);
+    Shape result = matmul_result_shape(first, second, 1, inner_rank);
+    Shape spread = shape_reduced(first, ALL_AXES(first.rank - inner_rank) & ~AXIS(0));
+    Value *terms = ir_mul(b, x, ir_broadcast(b, ir_reshape(b, y, spread), first));
+    AxisSet inner = ALL_AXES(inner_rank) << (first.rank - inner_rank);
+    return ir_reshape(b, ir_reduce(b, terms, inner, FOLD_SUM), result);
+}
+
+/* From [group, n, pixels..., channel] to [n, pixels..., channels]. */
+static Value *join_groups(Builder *b, Value *x) {
+    int rank = x->type.shape.rank, order[MAX_RANK];
+    for (int i = 0; i < rank; i++)
+        order[i] = i < rank - 2 ? i + 1 : i == rank - 2 ? 0 : i;
+    Shape joined = shape_remove(x->type.shape, AXIS(0));
+    joined.dims[rank - 2] *= x->type.shape.dims[0];
+    return ir_reshape(b, ir_permute(b, x, order), joined);
+}
+
+static Geometry geometry_of(const Window *window, Shape weight, Shape result) {
+    Geometry geometry = {.rank = weight.rank - 2, .groups = window->groups};
+    for (int i = 0; i < geometry.rank; i++)
+        geometry.walks[i] = (Walk){-window->pad_before[i],
+                                   {result.dims[i + 2], window->stride[i]},
+                                   {weight.dims[i + 2], window->dilation[i]}};
+    return geometry;
+}
+
+static Value *forward(Builder *b, Value *x, Value *weight, const Window *window, Shape result) {
+    Geometry geometry = geometry_of(window, weight->type.shape, result);
+    Image image = padded_image(b, x, window->pad_before, window->pad_after);
+    weight = grouped_weight(b, weight, view_whole(weight->type.shape), window->groups);
+    Value *y = grouped_product(b, windows(b, &image, &geometry), weight, geometry.rank + 1);
+    return channels_first(b, join_groups(b, y));
+}
+
+static Value *weight_gradient(Builder *b, Value *grad, Value *x, const Window *window, Shape weight,
+                              const Table *padded) {
+    static const int64_t none[MAX_WINDOW_RANK];
+    Geometry geometry = geometry_of(window, weight, grad->type.shape);
+    int rank = geometry.rank;
+    Image image = padded_image(b, x, window->pad_before, window->pad_after);
+    /* Reading the copy that the image's gradient made saves storing the gradient twice. */
+    const Image *shared = table_find(padded, &grad, sizeof grad);
+    Image grads = shared ? *shared : padded_image(b, grad, none, none);
+    Value *patches = move_to_back(b, windows(b, &image, &geometry), 1, rank + 2);
+    Value *sums = grouped_product(b, patches, grouped_pixels(b, &grads, geometry), rank + 1);
+    int order[MAX_RANK] = {0, rank + 2, rank + 1};
+    for (int i = 0; i < rank; i++)
+        order[i + 3] = i + 1;
+    return ir_reshape(b, ir_permute(b, sums, order), weight);
+}
+
+/* Where no two windows share a pixel, one product gives all of their gradients. Otherwise NULL. */
+static Value *spread_over_windows(Builder *b, Value *grad, Value *weight, const Window *window,
+                                  Type type) {
+    static const int64_t none[MAX_WINDOW_RANK];
+    Geometry geometry = geometry_of(window, weight->type.shape, grad->type.shape);
+    Image image = padded_image(b, ir_full(b, type, 0), window->pad_before, window->pad_after);
+    View places = window_view(&image, &geometry);
+    if (!view_is_injective(places))
+        return NULL;
+    Image grads = padded_image(b, grad, none, none);
+    weight = grouped_weight(b, weight, view_whole(weight->type.shape), window->groups);
+    weight = move_to_back(b, weight, 1, geometry.rank + 2);
+    Value *patches = grouped_product(b, grouped_pixels(b, &grads, geometry), weight, 1);
+    Value *sums = ir_insert(b, ir_full(b, image.value->type, 0), places, patches);
+    for (int i = 1; i <= geometry.rank; i++)
+        sums = ir_slice(b, sums, i, image.before[i], type.shape.dims[i + 1]);
+    return sums;
+}
+
+/*
+ * The pixels at `phase` modulo the stride are reached by evenly spaced taps alone, so their
+ * gradient is a convolution of stride 1 with those taps, reversed. False if no tap reaches them.
+ */
+static bool walk_phase(const Window *window, int axis, int64_t phase, int64_t pixels, Walk *walk,
+                       View *weight) {
+    int64_t stride = window->stride[axis], dilation = window->dilation[axis], spacing = 1;
+    int64_t reach = phase + window->pad_before[axis], last = weight->shape.dims[axis + 2] - 1;
+    while (last >= 0 && (reach - last * dilation) % stride != 0)
+        last--;
+    if (last < 0 || phase >= pixels)
+        return false;
+    while (spacing * dilation % stride != 0)
+        spacing++;
+    *walk = (Walk){(reach - last * dilation) / stride,
+                   {ceil_div(pixels - phase, stride), 1},
+                   {last / spacing + 1, spacing * dilation / stride}};
+    *weight = view_slice(*weight, axis + 2, last, walk->taps.count, -spacing);
+    return true;
+}
+
+static Value *sum_by_phases(Builder *b, Value *grad, Value *weight, const Window *window, Type type,
+                            Table *padded) {
+    Geometry geometry = {.rank = type.shape.rank - 2, .groups = window->groups};
+    int64_t before[MAX_WINDOW_RANK] = {0}, after[MAX_WINDOW_RANK] = {0}, phases = 1;
+    for (int i = 0; i < geometry.rank; i++) {
+        int64_t span = window->dilation[i] * (weight->type.shape.dims[i + 2] - 1);
+        int64_t last_pixel = type.shape.dims[i + 2] - 1 + window->pad_before[i];
+        before[i] = (span - window->pad_before[i]) / window->stride[i];
+        after[i] = last_pixel / window->stride[i] - (grad->type.shape.dims[i + 2] - 1);
+        phases *= window->stride[i];
+    }
+    Image grads = padded_image(b, grad, before, after);
+    *table_slot(padded, &grad, sizeof grad) = arena_copy(padded->arena, &grads, sizeof grads);
+
+    Value *sums = ir_full(b, move_to_back(b, ir_full(b, type, 0), 1, 2)->type, 0);
+    for (int64_t phase = 0; phase < phases; phase++) {
+        View taps = view_whole(weight->type.shape), places = view_whole(sums->type.shape);
+        int axis = 0;
+        for (int64_t rest = phase; axis < geometry.rank; rest /= window->stride[axis++]) {
+            int64_t stride = window->stride[axis];
+            Walk *walk = &geometry.walks[axis];
+            if (!walk_phase(window, axis, rest % stride, type.shape.dims[axis + 2], walk, &taps))
+                break;
+            places = view_slice(places, axis + 1, rest % stride, walk->outputs.count, stride);
+        }
+        if (axis < geometry.rank)
+            continue;
+        Value *reversed = grouped_weight(b, weight, taps, window->groups);
+        reversed = move_to_back(b, reversed, geometry.rank + 1, geometry.rank + 2);
+        Value *part =
+            grouped_product(b, windows(b, &grads, &geometry), reversed, geometry.rank + 1);
+        sums = ir_insert(b, sums, places, join_groups(b, part));
+    }
+    return sums;
+}
+
+Value *decompose_convolution(Builder *b, const Value *convolution, Table *padded) {
+    Value *x = convolution->args[0], *y = convolution->args[1];
+    const Window *window = &convolution->attr.window;
+    Type type = convolution->type;
+    if (shape_count(x->type.shape) == 0 || shape_count(y->type.shape) == 0)
+        return ir_full(b, type, 0);
+    Shape weight = (convolution->op == OP_CONV_WEIGHT_GRAD ? convolution : y)->type.shape;
+    Shape result = (convolution->op == OP_CONV ? convolution : x)->type.shape;
+    if (suits_winograd(convolution->device, window, weight, result))
+        return decompose_winograd(b, convolution);
+    if (convolution->op == OP_CONV)
+        return forward(b, x, y, window, type.shape);
+    if (convolution->op == OP_CONV_WEIGHT_GRAD)
+        return weight_gradient(b, x, y, window, type.shape, padded);
+    Value *sums = spread_over_windows(b, x, y, window, type);
+    return channels_first(b, sums ? sums : sum_by_phases(b, x, y, window, type, padded));
+}

@@ -1,0 +1,157 @@
+/*
+ * Wide 3x3 convolutions on the CPU by Winograd's F(2x2, 3x3) (Lavin and Gray, 2016): 16 products
+ * for each 2x2 tile of outputs in place of 36. Larger tiles would save more, but lose digits, and
+ * would spread a NaN beyond its window. This one does neither.
+ */
+#include "passes/decompose/decompose.h"
+
+enum {
+    TILE = 2,
+    TAPS = 3,
+    SPAN = 4, /* of the pixels under a tile, and of a transformed tile */
+    /* Below these, moving the transformed tiles costs more than the products saved. */
+    LEAST_CHANNELS = 32,
+    LEAST_TILES = 16,
+};
+
+typedef int Transform[SPAN][SPAN];
+
+static const Transform of_pixels = {{1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, 1, 0, -1}};
+static const Transform of_gradients = {{1, 0}, {1, 1}, {1, -1}, {0, -1}};
+static const double of_taps[SPAN][TAPS] = {{1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}};
+
+bool suits_winograd(Device device, const Window *window, Shape weight, Shape result) {
+    if (device != DEVICE_CPU || weight.rank != 4 || window->groups != 1)
+        return false;
+    for (int i = 0; i < 2; i++)
+        if (weight.dims[i] < LEAST_CHANNELS || weight.dims[i + 2] != TAPS ||
+            window->stride[i] != 1 || window->dilation[i] != 1 || result.dims[i + 2] < SPAN)
+            return false;
+    return result.dims[0] * ceil_div(result.dims[2], TILE) * ceil_div(result.dims[3], TILE) >=
+           LEAST_TILES;
+}
+
+/* A sum of the terms, each taken with the sign in `signs`. */
+static Value *signed_sum(Builder *b, const int *signs, Value *const *terms) {
+    Value *sum = NULL;
+    for (int sign = 1; sign >= -1; sign -= 2) {
+        for (int i = 0; i < SPAN; i++) {
+            if (signs[i] == sign && sum)
+                sum = ir_binary(b, sign > 0 ? OP_ADD : OP_SUB, sum, terms[i]);
+            else if (signs[i] == sign)
+                sum = sign > 0 ? terms[i] : ir_unary(b, OP_NEG, terms[i]);
+        }
+    }
+    return sum;
+}
+
+/* From [n, channels, y, x] to [16, tiles, channels], for tiles over `span` pixels each way. */
+static Value *transformed_tiles(Builder *b, Value *x, const int64_t *before, Shape result,
+                                const Transform transform, int span) {
+    Shape shape = x->type.shape;
+    int64_t tiles[2], front[MAX_RANK] = {0}, back[MAX_RANK] = {0};
+    for (int i = 0; i < 2; i++) {
+        tiles[i] = ceil_div(result.dims[i + 2], TILE);
+        front[i + 1] = before[i];
+        back[i + 1] = (tiles[i] - 1) * TILE + span - before[i] - shape.dims[i + 2];
+    }
+    Value *image = ir_pad(b, ir_permute(b, x, (int[]){0, 2, 3, 1}), front, back, (Scalar){0});
+    Value *halfway[SPAN][SPAN] = {0}, *parts[SPAN * SPAN];
+    for (int column = 0; column < span; column++) {
+        Value *pixels[SPAN] = {0};
+        View view = view_slice(view_whole(image->type.shape), 2, column, tiles[1], TILE);
+        for (int row = 0; row < span; row++)
+            pixels[row] = ir_view(b, image, view_slice(view, 1, row, tiles[0], TILE));
+        for (int row = 0; row < SPAN; row++)
+            halfway[row][column] = signed_sum(b, transform[row], pixels);
+    }
+    for (int i = 0; i < SPAN * SPAN; i++)
+        parts[i] = signed_sum(b, transform[i % SPAN], halfway[i / SPAN]);
+    Shape flat = SHAPE(SPAN * SPAN, shape.dims[0] * tiles[0] * tiles[1], shape.dims[1]);
+    return ir_reshape(b, ir_concat(b, SPAN * SPAN, parts, 0), flat);
+}
+
+/* [16, 9]: takes a 3x3 kernel to its transformed tile. */
+static Value *tap_matrix(Builder *b, DType dtype) {
+    Type type = {dtype, SHAPE(SPAN * SPAN, TAPS * TAPS)};
+    void *data = arena_alloc(builder_context(b)->arena, (size_t)type_bytes(type));
+    for (int i = 0; i < SPAN * SPAN; i++)
+        for (int j = 0; j < TAPS * TAPS; j++)
+            scalar_write(
+                dtype, data, i * TAPS * TAPS + j,
+                (Scalar){.real = of_taps[i / SPAN][j / TAPS] * of_taps[i % SPAN][j % TAPS]});
+    return ir_literal(b, type, data);
+}
+
+/* Output i of a tile is m[i] + m[i + 1] + m[i + 2] for i = 0, and m[i] - m[i + 1] - m[i + 2] for 1.
+ */
+static Value *output_along(Builder *b, Value *const *terms, int axis) {
+    Type type = terms[0]->type;
+    void *signs = arena_alloc(builder_context(b)->arena, TILE * sizeof(double));
+    for (int i = 0; i < TILE; i++)
+        scalar_write(type.dtype, signs, i, (Scalar){.real = i ? -1 : 1});
+    View along = {.shape = type.shape};
+    along.strides[axis] = 1;
+    Value *sign = ir_view(b, ir_literal(b, (Type){type.dtype, SHAPE(TILE)}, signs), along);
+    return ir_add(b, terms[0], ir_mul(b, sign, ir_add(b, terms[1], terms[2])));
+}
+
+/* From [16, tiles, channels] to `result`. It is elementwise, so what follows fuses with it. */
+static Value *untransformed(Builder *b, Value *sums, Shape result) {
+    int64_t channels = result.dims[1], plane = shape_count(sums->type.shape) / (SPAN * SPAN);
+    int64_t high = ceil_div(result.dims[2], TILE), wide = ceil_div(result.dims[3], TILE);
+    View view = {SHAPE(result.dims[0], high, TILE, wide, TILE, channels),
+                 0,
+                 {high * wide * channels, wide * channels, SPAN * plane, channels, plane, 1}};
+    Value *rows[TAPS], *columns[TAPS];
+    for (int row = 0; row < TAPS; row++) {
+        for (int column = 0; column < TAPS; column++) {
+            view.offset = (row * SPAN + column) * plane;
+            columns[column] = ir_view(b, sums, view);
+        }
+        rows[row] = output_along(b, columns, 4);
+    }
+    View pixels = view_whole(SHAPE(result.dims[0], high * TILE, wide * TILE, channels));
+    for (int i = 0; i < 2; i++)
+        pixels = view_slice(pixels, i + 1, 0, result.dims[i + 2], 1);
+    return ir_view(b, output_along(b, rows, 2), view_permute(pixels, (int[]){0, 3, 1, 2}));
+}
+
+/* `taps` views the weight as [y, x, in, out]. */
+static Value *convolve(Builder *b, Value *x, const int64_t *before, Value *weight, View taps,
+                       Shape result) {
+    Value *tiles = transformed_tiles(b, x, before, result, of_pixels, SPAN);
+    Value *matrix = ir_reshape(b, tap_matrix(b, x->type.dtype), SHAPE(SPAN * SPAN, TAPS, TAPS));
+    Value *kernels = ir_matmul(b, matrix, ir_view(b, weight, taps), 0, 2);
+    return untransformed(b, ir_matmul(b, tiles, kernels, 1, 1), result);
+}
+
+/* It shares the image's tiles with the forward pass. */
+static Value *weight_gradient(Builder *b, Value *grad, Value *x, const Window *window,
+                              Shape weight) {
+    Shape result = grad->type.shape;
+    Value *tiles = transformed_tiles(b, x, window->pad_before, result, of_pixels, SPAN);
+    Value *grads = transformed_tiles(b, grad, (int64_t[]){0, 0}, result, of_gradients, TILE);
+    Value *sums = ir_matmul(b, ir_permute(b, grads, (int[]){0, 2, 1}), tiles, 1, 1);
+    Value *taps =
+        ir_matmul(b, ir_permute(b, sums, (int[]){1, 2, 0}), tap_matrix(b, x->type.dtype), 0, 1);
+    return ir_reshape(b, taps, weight);
+}
+
+Value *decompose_winograd(Builder *b, const Value *convolution) {
+    Value *x = convolution->args[0], *y = convolution->args[1];
+    const Window *window = &convolution->attr.window;
+    Shape shape = convolution->type.shape;
+    if (convolution->op == OP_CONV_WEIGHT_GRAD)
+        return weight_gradient(b, x, y, window, shape);
+    View taps = view_whole(y->type.shape);
+    if (convolution->op == OP_CONV)
+        return convolve(b, x, window->pad_before, y, view_permute(taps, (int[]){2, 3, 1, 0}),
+                        shape);
+    int64_t before[2];
+    for (int i = 0; i < 2; i++) {
+        before[i] = TAPS - 1 - window->pad_before[i];
+        taps = view_slice(taps, i + 2, TAPS - 1, TAPS, -1);
+    }
+    return convolve(b, x, before, y, view_permute(taps, (int[]){2, 3, 0, 1}), shape);
+}

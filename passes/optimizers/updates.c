@@ -1,0 +1,171 @@
+#include "passes/optimizers/updates.h"
+
+static bool is_adam(const OptimizerGroup *group) {
+    return group->kind == OPTIMIZER_ADAM || group->kind == OPTIMIZER_ADAMW;
+}
+
+static bool has(const OptimizerGroup *group, Hyper hyper) {
+    return group->hyper[hyper] != 0;
+}
+
+static Value *scaled(Builder *b, Value *x, double number) {
+    return ir_binary_number(b, OP_MUL, x, number);
+}
+
+static Value *one_minus(Builder *b, Value *x) {
+    return ir_sub(b, ir_full(b, x->type, 1), x);
+}
+
+static Value *bias_correction(Builder *b, double beta, Value *step) {
+    return one_minus(b, ir_binary(b, OP_POW, ir_full(b, step->type, beta), step));
+}
+
+Factors work_out_factors(Builder *b, const OptimizerGroup *group, Value *rate, Value *step) {
+    const double *hyper = group->hyper;
+    Factors factors = {.of[FACTOR_RATE] = rate};
+    Value *one = ir_full(b, step->type, 1);
+    if (is_adam(group)) {
+        factors.of[FACTOR_RATE] = ir_div(b, rate, bias_correction(b, hyper[HYPER_BETA1], step));
+        Value *root = ir_unary(b, OP_SQRT, bias_correction(b, hyper[HYPER_BETA2], step));
+        factors.of[FACTOR_CORRECTION] = ir_div(b, one, root);
+        bool decouples = group->kind == OPTIMIZER_ADAMW || has(group, HYPER_DECOUPLED_WEIGHT_DECAY);
+        if (decouples && has(group, HYPER_WEIGHT_DECAY))
+            factors.of[FACTOR_SHRINK] = one_minus(b, scaled(b, rate, hyper[HYPER_WEIGHT_DECAY]));
+    } else if (group->kind == OPTIMIZER_ADAGRAD) {
+        Value *decay = scaled(b, ir_sub(b, step, one), hyper[HYPER_LR_DECAY]);
+        factors.of[FACTOR_RATE] = ir_div(b, rate, ir_add(b, one, decay));
+    } else if (group->kind == OPTIMIZER_SGD && has(group, HYPER_DAMPENING)) {
+        Value *dampened = ir_full(b, step->type, 1 - hyper[HYPER_DAMPENING]);
+        factors.of[FACTOR_INTAKE] = ir_select(b, ir_binary(b, OP_EQ, step, one), one, dampened);
+    }
+    return factors;
+}
+
+int optimizer_states(const OptimizerGroup *group, const char *names[MOST_STATES]) {
+    int count = 0;
+    switch (group->kind) {
+    case OPTIMIZER_SGD:
+        if (has(group, HYPER_MOMENTUM))
+            names[count++] = "momentum_buffer";
+        break;
+    case OPTIMIZER_ADAM:
+    case OPTIMIZER_ADAMW:
+        names[count++] = "exp_avg";
+        names[count++] = "exp_avg_sq";
+        if (has(group, HYPER_AMSGRAD))
+            names[count++] = "max_exp_avg_sq";
+        break;
+    case OPTIMIZER_RMSPROP:
+        names[count++] = "square_avg";
+        if (has(group, HYPER_CENTERED))
+            names[count++] = "grad_avg";
+        if (has(group, HYPER_MOMENTUM))
+            names[count++] = "momentum_buffer";
+        break;
+    case OPTIMIZER_ADAGRAD: names[count++] = "sum"; break;
+    case OPTIMIZER_ADADELTA:
+        names[count++] = "square_avg";
+        names[count++] = "acc_delta";
+        break;
+    case OPTIMIZER_COUNT: break;
+    }
+    return count;
+}
+
+double optimizer_first_state(const OptimizerGroup *group) {
+    return group->kind == OPTIMIZER_ADAGRAD ? group->hyper[HYPER_INITIAL_ACCUMULATOR_VALUE] : 0;
+}
+
+/* One parameter's step. The functions that take it return the direction, which the rate scales. */
+typedef struct {
+    Builder *b;
+    const OptimizerGroup *group;
+    const Factors *factors;
+    Value *gradient;
+    Value **states;
+} Step;
+
+static Value *times(const Step *s, Value *x, Factor factor) {
+    Value *scalar = s->factors->of[factor];
+    return scalar ? ir_mul(s->b, x, ir_broadcast(s->b, scalar, x->type.shape)) : x;
+}
+
+static Value *plus_epsilon(const Step *s, Value *x) {
+    return ir_binary_number(s->b, OP_ADD, x, s->group->hyper[HYPER_EPS]);
+}
+
+static Value *average(const Step *s, Value *mean, Value *x, Hyper keep) {
+    double share = 1 - s->group->hyper[keep];
+    return ir_add(s->b, mean, scaled(s->b, ir_sub(s->b, x, mean), share));
+}
+
+static Value *average_square(const Step *s, Value *mean, Value *x, Hyper keep) {
+    double kept = s->group->hyper[keep];
+    return ir_add(s->b, scaled(s->b, mean, kept), ir_mul(s->b, scaled(s->b, x, 1 - kept), x));
+}
+
+static Value *with_momentum(const Step *s, Value *buffer, Value *x) {
+    return ir_add(s->b, scaled(s->b, buffer, s->group->hyper[HYPER_MOMENTUM]), x);
+}
+
+static Value *sgd_direction(const Step *s) {
+    if (!has(s->group, HYPER_MOMENTUM))
+        return s->gradient;
+    s->states[0] = with_momentum(s, s->states[0], times(s, s->gradient, FACTOR_INTAKE));
+    return has(s->group, HYPER_NESTEROV) ? with_momentum(s, s->states[0], s->gradient)
+                                         : s->states[0];
+}
+
+static Value *adam_direction(const Step *s) {
+    s->states[0] = average(s, s->states[0], s->gradient, HYPER_BETA1);
+    Value *square = s->states[1] = average_square(s, s->states[1], s->gradient, HYPER_BETA2);
+    if (has(s->group, HYPER_AMSGRAD))
+        square = s->states[2] = ir_binary(s->b, OP_MAX, s->states[2], square);
+    Value *root = times(s, ir_unary(s->b, OP_SQRT, square), FACTOR_CORRECTION);
+    return ir_div(s->b, s->states[0], plus_epsilon(s, root));
+}
+
+static Value *rmsprop_direction(const Step *s) {
+    Value **state = s->states;
+    Value *square = *state = average_square(s, *state, s->gradient, HYPER_ALPHA);
+    if (has(s->group, HYPER_CENTERED)) {
+        state++;
+        *state = average(s, *state, s->gradient, HYPER_ALPHA);
+        square = ir_sub(s->b, square, ir_mul(s->b, *state, *state));
+    }
+    Value *direction = ir_div(s->b, s->gradient, plus_epsilon(s, ir_unary(s->b, OP_SQRT, square)));
+    if (has(s->group, HYPER_MOMENTUM)) {
+        state++;
+        direction = *state = with_momentum(s, *state, direction);
+    }
+    return direction;
+}
+
+static Value *adagrad_direction(const Step *s) {
+    s->states[0] = ir_add(s->b, s->states[0], ir_mul(s->b, s->gradient, s->gradient));
+    return ir_div(s->b, s->gradient, plus_epsilon(s, ir_unary(s->b, OP_SQRT, s->states[0])));
+}
+
+static Value *adadelta_direction(const Step *s) {
+    s->states[0] = average_square(s, s->states[0], s->gradient, HYPER_RHO);
+    Value *ratio = ir_div(s->b, plus_epsilon(s, s->states[1]), plus_epsilon(s, s->states[0]));
+    Value *delta = ir_mul(s->b, ir_unary(s->b, OP_SQRT, ratio), s->gradient);
+    s->states[1] = average_square(s, s->states[1], delta, HYPER_RHO);
+    return delta;
+}
+
+Value *update_weight(Builder *b, const OptimizerGroup *group, const Factors *factors, Value *weight,
+                     Value *gradient, Value **states) {
+    static Value *(*const directions[OPTIMIZER_COUNT])(const Step *) = {
+        [OPTIMIZER_SGD] = sgd_direction,         [OPTIMIZER_ADAM] = adam_direction,
+        [OPTIMIZER_ADAMW] = adam_direction,      [OPTIMIZER_RMSPROP] = rmsprop_direction,
+        [OPTIMIZER_ADAGRAD] = adagrad_direction, [OPTIMIZER_ADADELTA] = adadelta_direction,
+    };
+    if (has(group, HYPER_MAXIMIZE))
+        gradient = ir_unary(b, OP_NEG, gradient);
+    if (has(group, HYPER_WEIGHT_DECAY) && !factors->of[FACTOR_SHRINK])
+        gradient = ir_add(b, gradient, scaled(b, weight, group->hyper[HYPER_WEIGHT_DECAY]));
+    Step s = {b, group, factors, gradient, states};
+    Value *change = times(&s, directions[group->kind](&s), FACTOR_RATE);
+    return ir_sub(b, times(&s, weight, FACTOR_SHRINK), change);
+}
