@@ -53,7 +53,9 @@ static void open_body(Source *s, const Kernel *kernel) {
 }
 
 void source_open_kernel(Source *s, const Kernel *kernel, int threads) {
-    source_put(s, "extern \"C\" __global__ __launch_bounds__(%d) void %s(", threads, kernel->name);
+    /* Left to choose, ptxas spills a few of attention's registers to fit one more block. */
+    source_put(s, "extern \"C\" __global__ __launch_bounds__(%d%s) void %s(", threads,
+               kernel->kind == KERNEL_ATTENTION ? ", 2" : "", kernel->name);
     open_body(s, kernel);
 }
 
