@@ -7,7 +7,7 @@ import pytest
 import torch
 from binaries import description, loaded
 from support import DEVICE, MLOWER, Case, agree, build, run, write
-from test_cuda_runtime import counters
+from test_cuda_runtime import SIMULATE, counters, with_settings
 
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="about GPU kernels")
 
@@ -141,8 +141,10 @@ def test_memory_is_linear_in_the_length(tmp_path):
 
 def test_accesses_fill_their_sectors_and_miss_each_others_banks(tmp_path):
     doc = model([attention(128, 128, 64, CAUSAL, heads=(1, 1))])
-    case, file = Case(doc, tmp_path, flags=["--precision", "bf16"]), tmp_path / "traffic.json"
-    counters(case, "train", *case.files, "--steps", 1, SIMULATED_GPU_TRAFFIC=file)
+    flags = ["--device", "cuda", "--precision", "bf16", "--arch", "sm_90"]
+    case, file = Case(doc, tmp_path, flags=flags), tmp_path / "traffic.json"
+    train = [SIMULATE, case.binary, "train", *case.files, "--steps", 1]
+    run(*with_settings({"SIMULATED_GPU_TRAFFIC": file}, *train))
     kernels = [v for k, v in json.loads(file.read_text()).items() if k.startswith("attend")]
     assert [kernel["bank_conflicts"] for kernel in kernels] == [0, 0, 0]
     assert all(kernel["used_bytes"] >= 0.9 * kernel["sector_bytes"] for kernel in kernels)

@@ -232,6 +232,8 @@ class Reader:
     def read_node(self, node: Any) -> None:
         higher_order = torch.ops.higher_order
         result = node.meta.get("val")
+        for size in result.shape if torch.is_tensor(result) else ():
+            literal(size)  # refuses a size that depends on data, at the line that made it
         if node.target is MARK:
             self.read_mark(node)
         elif node.target in (
@@ -240,7 +242,7 @@ class Reader:
         ):
             self.values[node] = self.read_region(node)
         elif isinstance(result, (*SYMBOLIC, int, float)):
-            literal(result)  # refuses a size that depends on data, at the line that made it
+            literal(result)  # likewise
             self.values[node] = result
         elif node.target is operator.getitem and self.values[node.args[0]]:
             self.values[node] = self.values[node.args[0]][node.args[1]]

@@ -346,7 +346,8 @@ def output_rows(trace: Trace) -> dict[int, Any]:
     """The outputs' first axes that follow the batch size: by their size in the example."""
     results = [node.meta["val"] for node in trace.program.graph.output_node().args[0]]
     sizes = [result.shape[0] for result in results if result.dim()]
-    return {size.node.hint: size for size in sizes if isinstance(size, torch.SymInt)}
+    symbolic = [size for size in sizes if isinstance(size, torch.SymInt)]
+    return {size.node.hint: size for size in symbolic if size.node.hint is not None}
 
 
 def takes_any_batch(trace: Trace) -> bool:
