@@ -38,9 +38,23 @@ static bool check_image(MlrtGpu *gpu, const MlrtGpuImage *image) {
                      image ? ", and the driver is too old to compile its PTX" : "", architecture);
 }
 
+/* Each has a launch at least. Room for all is made at the start, as a step may not allocate. */
+static size_t most_stretches(const MlrtModel *model) {
+    int64_t count = model->init.launch_count + model->init_optimizer.launch_count +
+                    model->reset.launch_count + model->prepare.launch_count +
+                    model->train.launch_count + model->accumulate.launch_count +
+                    model->update.launch_count;
+    for (int64_t i = 0; i < model->size_count; i++)
+        count += model->sizes[i].infer.launch_count + model->sizes[i].eval.launch_count;
+    return (size_t)count + 1;
+}
+
 void mlrt_open_kernels(MlrtGpu *gpu) {
     const MlrtModel *model = gpu->model;
     MlrtQueue *queue = gpu->current;
+    queue->stretches = calloc(most_stretches(model), sizeof *queue->stretches);
+    if (!queue->stretches)
+        mlrt_fail(gpu->error, "out of memory");
     const MlrtGpuImage *image = choose_image(model, queue->facts.architecture);
     if (model->gpu_image_count == 0 || !check_image(gpu, image) ||
         !MLRT_CUDA(gpu, cuModuleLoadData, &queue->module, image->data))
@@ -90,17 +104,12 @@ void mlrt_gpu_launch(MlrtFrame *frame, int64_t launch, int64_t kernel, void *con
     mlrt_stop_timing(gpu, launch, start);
 }
 
-/* NULL if there is no memory for a new one: the stretch then goes without a graph. */
 static MlrtStretch *find_stretch(MlrtQueue *queue, MlrtDriver body) {
     for (int i = 0; i < queue->stretch_count; i++)
         if (queue->stretches[i].body == body)
             return &queue->stretches[i];
-    MlrtStretch *grown = realloc(queue->stretches, sizeof *grown * (queue->stretch_count + 1));
-    if (!grown)
-        return NULL;
-    queue->stretches = grown;
-    grown[queue->stretch_count] = (MlrtStretch){.body = body};
-    return &grown[queue->stretch_count++];
+    queue->stretches[queue->stretch_count] = (MlrtStretch){.body = body};
+    return &queue->stretches[queue->stretch_count++];
 }
 
 /* A graph cannot end with a sum still under way. */
@@ -137,8 +146,6 @@ static CUgraphExec graph_for(MlrtFrame *frame, MlrtDriver body) {
     if (!gpu->uses_graphs || gpu->seconds || gpu->error->failed)
         return NULL;
     MlrtStretch *stretch = find_stretch(gpu->current, body);
-    if (!stretch)
-        return NULL;
     if (!stretch->graph) {
         int64_t earlier_runs = stretch->runs++;
         if (earlier_runs >= 1 && earlier_runs <= CAPTURE_ATTEMPTS)
