@@ -152,6 +152,27 @@ static void clones_infer_at_once(void) {
         pthread_join(threads[i], NULL);
 }
 
+static float first_output(line_model *model) {
+    float y[LINE_Y_LENGTH];
+    CHECK(line_infer(model, x, y, NULL) == 0);
+    return y[0];
+}
+
+/* Inference reads a packed copy of the weight, which every kind of change must renew. */
+static void packed_weights_stay_fresh(void) {
+    line_model *model = known(), *clone;
+    CHECK(line_clone(&clone, model) == 0 && line_save_weights(model, "known") == 0);
+    CHECK(first_output(clone) == 8 && first_output(model) == 8);
+    CHECK(line_set_lr_scale(model, 0.5) == 0 && line_train_step(model, x, wanted, NULL) == 0);
+    CHECK(first_output(clone) == 5.75f && first_output(model) == 5.75f);
+    CHECK(line_load_weights(model, "known") == 0);
+    CHECK(first_output(clone) == 8 && first_output(model) == 8);
+    CHECK(line_set(clone, "fc.weight", (float[]){2, 2}, 2 * sizeof(float)) == 0);
+    CHECK(first_output(model) == 9 && first_output(clone) == 9);
+    line_destroy(clone);
+    line_destroy(model);
+}
+
 int main(void) {
     first_values_follow_the_seed();
     infers_with_state_and_sizes();
@@ -160,5 +181,6 @@ int main(void) {
     fails_with_a_message();
     steps_leave_no_trace();
     clones_infer_at_once();
+    packed_weights_stay_fresh();
     return EXIT_SUCCESS;
 }
