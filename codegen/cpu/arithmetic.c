@@ -140,7 +140,7 @@ Ssa emit_elementwise(Emitter *e, Op op, DType result, DType operand, const Ssa *
 Ssa emit_fold(Emitter *e, Fold fold, DType dtype, Ssa so_far, Ssa next) {
     if (fold == FOLD_REPLACE)
         return next;
-    return emit_elementwise(e, fold_op(fold), dtype, dtype, (Ssa[]){next, so_far});
+    return emit_elementwise(e, fold_op(fold), dtype, dtype, (Ssa[3]){next, so_far});
 }
 
 Ssa contract_product(Emitter *e, Ssa product, Ssa addend) {
