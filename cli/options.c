@@ -46,7 +46,7 @@ static const struct {
     [OPTION_DEVICE] = {GROUP_COMPILE, "device", "DEVICE", "the home device: cpu, cuda or cuda:N"},
     [OPTION_SET] = {GROUP_COMPILE, "set", "NAME=VALUE", "replace a const; may be repeated"},
     [OPTION_PRECISION] = {GROUP_COMPILE | GROUP_OPT, "precision", "fp32|tf32|bf16",
-                          "of a GPU's products"},
+                          "of a GPU's matmuls"},
     [OPTION_TRANSFERS] = {GROUP_COMPILE | GROUP_OPT, "transfers", "error|insert",
                           "where two devices meet"},
     [OPTION_CPU] = {GROUP_COMPILE, "cpu", "NAME", "such as x86-64-v3; default: this machine's"},

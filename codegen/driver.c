@@ -9,14 +9,14 @@
 
 enum { PART_WORDS = 1024, JOB_WORDS = sizeof(MlrtJob) / 8 };
 
-typedef enum { STEP_JOBS, STEP_STRETCH, STEP_GPU_LAUNCH, STEP_COPY, STEP_COLLECTIVE } StepKind;
+typedef enum { STEP_JOBS, STEP_SEGMENT, STEP_GPU_LAUNCH, STEP_COPY, STEP_COLLECTIVE } StepKind;
 
 /* One call into the runtime, for the launches in [first, end). */
 typedef struct {
     StepKind kind;
     int first, end;
     int stack_words;
-    LLVMValueRef body; /* of a stretch */
+    LLVMValueRef body; /* of a segment */
 } Step;
 
 typedef VEC(Step) Steps;
@@ -75,11 +75,11 @@ static void emit_jobs(Part *part, const Step *step) {
     module_call(m, module_import(m, "mlrt_run_jobs", "vppw"), args);
 }
 
-static void emit_stretch(Part *part, const Step *step) {
+static void emit_segment(Part *part, const Step *step) {
     Module *m = part->m;
     int device = runtime_device(part->launches[step->first].device);
     LLVMValueRef args[] = {part->frame, module_word(m, device), step->body};
-    module_call(m, module_import(m, "mlrt_gpu_stretch", "vpwp"), args);
+    module_call(m, module_import(m, "mlrt_gpu_segment", "vpwp"), args);
 }
 
 static void emit_gpu_launch(Part *part, const Step *step) {
@@ -136,7 +136,7 @@ static LLVMValueRef define_part(Module *m, const char *name, const Launch *launc
     for (const Step *step = first; step < end; step++) {
         switch (step->kind) {
         case STEP_JOBS: emit_jobs(&part, step); break;
-        case STEP_STRETCH: emit_stretch(&part, step); break;
+        case STEP_SEGMENT: emit_segment(&part, step); break;
         case STEP_GPU_LAUNCH: emit_gpu_launch(&part, step); break;
         case STEP_COPY: emit_copy(&part, step); break;
         case STEP_COLLECTIVE: emit_collective(&part, step); break;
@@ -176,7 +176,7 @@ static Step jobs_from(const Schedule *schedule, int first) {
 }
 
 /* The kernels from `first` on that run on one GPU. */
-static Step stretch_from(Module *m, const char *name, const Schedule *schedule, int first) {
+static Step segment_from(Module *m, const char *name, const Schedule *schedule, int first) {
     const Launch *launches = schedule->launches.items;
     Steps body = {0};
     int end = first;
@@ -188,8 +188,8 @@ static Step stretch_from(Module *m, const char *name, const Schedule *schedule, 
         VEC_PUSH(m->arena, body,
                  (Step){kind, end, end + 1, .stack_words = launches[end].args.count});
     }
-    const char *body_name = arena_printf(m->arena, "%s.stretch%d", name, first);
-    return (Step){STEP_STRETCH, first, end, .body = define_steps(m, body_name, launches, body)};
+    const char *body_name = arena_printf(m->arena, "%s.segment%d", name, first);
+    return (Step){STEP_SEGMENT, first, end, .body = define_steps(m, body_name, launches, body)};
 }
 
 LLVMValueRef define_driver(Module *m, const Function *function) {
@@ -202,7 +202,7 @@ LLVMValueRef define_driver(Module *m, const Function *function) {
         if (!launch->kernel)
             VEC_PUSH(m->arena, steps, (Step){.kind = STEP_COPY, .first = i, .end = i + 1});
         else if (device_is_gpu(launch->device))
-            VEC_PUSH(m->arena, steps, stretch_from(m, name, schedule, i));
+            VEC_PUSH(m->arena, steps, segment_from(m, name, schedule, i));
         else if (kernel_is_collective(launch->kernel))
             VEC_PUSH(m->arena, steps, (Step){.kind = STEP_COLLECTIVE, .first = i, .end = i + 1});
         else

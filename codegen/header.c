@@ -44,7 +44,7 @@ static const char opening[] =
     "typedef struct {\n"
     "    size_t size;   /* sizeof(mlower_options), as the struct may grow */\n"
     "    int threads;   /* 0: the CPUs that the process may use */\n"
-    "    uint64_t seed; /* of first values and random operations */\n"
+    "    uint64_t seed; /* of initial values and random operations */\n"
     "} mlower_options;\n"
     "#endif\n"
     "\n"
@@ -72,7 +72,7 @@ static const char closing[] =
     "/* Chooses one of the description's `sizes` for @_infer, such as \"batch\" and 1. */\n"
     "int @_set_size(@_model *model, const char *name, int64_t value);\n"
     "\n"
-    "/* Takes `state` back to its first values. */\n"
+    "/* Takes `state` back to its initial values. */\n"
     "int @_reset(@_model *model);\n"
     "\n"
     "/* Parameters and buffers, as a safetensors file with `state_dict` names. */\n"
@@ -174,7 +174,7 @@ void print_header(const Program *program, bool has_weights, Text *out) {
         VEC_PUSH(out->arena, outputs, declare_port(h, port, true));
 
     text_printf(out, "\n/*\n * Makes a handle, with %s.\n",
-                has_weights ? "the embedded weights" : "first values from the seed");
+                has_weights ? "the embedded weights" : "initial values from the seed");
     print_template(h, lifetime);
 
     print_template(h,

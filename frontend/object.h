@@ -30,7 +30,7 @@ typedef enum {
     OBJ_CLASS, /* a built-in layer, as `nn.Softmax` */
     OBJ_NAMESPACE,
     OBJ_FUNCTION,
-    OBJ_SCHEDULED, /* a number that depends on `step`, in a learning rate */
+    OBJ_RUNTIME_NUMBER, /* a number that depends on `step`, in a learning rate */
 } ObjectKind;
 
 typedef struct {
@@ -60,7 +60,7 @@ struct Object {
         struct Module *module;
         const struct Class *class;
         const struct Callable *callable;
-        Value *scheduled;
+        Value *runtime_number;
     };
 };
 

@@ -30,12 +30,12 @@ struct Tracer {
     VEC(struct Variable) slots; /* of all frames */
     Table expressions;          /* the parsed form of each JSON string */
     Table unknown_names;        /* each is reported once */
-    int64_t step_count, step_limit, layer_count, earlier_value_count, buffer_count;
+    int64_t step_count, step_limit, layer_count, earlier_value_count, allocation_count;
     int failure_count; /* of attempts, with those whose mistake was reported before */
     bool is_exhausted; /* a limit was reached: nothing more is tried */
     uint64_t site;     /* of the last random draw */
 
-    Function *setup;         /* first values and other constructor arguments; no entry point */
+    Function *setup;         /* initial values and other constructor arguments; no entry point */
     Value **imported;        /* by id in `setup`: the copy in the function that is being built */
     VEC(struct Facts) facts; /* by id in that function */
 };

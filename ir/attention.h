@@ -1,5 +1,5 @@
 /*
- * Attention in one piece, for a GPU's tensor cores: a forward operation and two for its gradients.
+ * Flash attention, for a GPU's tensor cores: a forward operation and two for its gradients.
  * None of them stores the scores, so memory is linear in the length.
  */
 #pragma once

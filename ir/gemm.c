@@ -42,15 +42,15 @@ static Matrix matrix_of(const Kernel *kernel, const Access *access, int down, in
     return matrix;
 }
 
-static bool is_single_or_narrow(DType dtype) {
+static bool is_f32_or_bf16(DType dtype) {
     return dtype == DT_F32 || dtype == DT_BF16;
 }
 
 /* BLAS rounds once, at the end. */
 static const Expr *behind_rounding(const Kernel *kernel, int id) {
     const Expr *exprs = kernel->exprs.items, *expr = &exprs[id];
-    while (expr->kind == EXPR_ELEMENTWISE && expr->op == OP_CAST &&
-           is_single_or_narrow(expr->dtype) && is_single_or_narrow(exprs[expr->args[0]].dtype))
+    while (expr->kind == EXPR_ELEMENTWISE && expr->op == OP_CAST && is_f32_or_bf16(expr->dtype) &&
+           is_f32_or_bf16(exprs[expr->args[0]].dtype))
         expr = &exprs[expr->args[0]];
     return expr;
 }
@@ -58,14 +58,14 @@ static const Expr *behind_rounding(const Kernel *kernel, int id) {
 /* An activation is never taken: cuBLASLt's ReLU turns a NaN into 0, and its GELU is approximate. */
 static bool find_bias(const Kernel *kernel, int m_axis, Gemm *gemm) {
     const Expr *result = behind_rounding(kernel, kernel->stores.items[0].value);
-    if (result->kind == EXPR_PRODUCT)
+    if (result->kind == EXPR_MATMUL)
         return true;
     if (result->kind != EXPR_ELEMENTWISE || result->op != OP_ADD || result->dtype != DT_F32 ||
         m_axis < 0 || gemm->batch > 1)
         return false;
     for (int side = 0; side < 2; side++) {
         const Expr *bias = behind_rounding(kernel, result->args[side]);
-        if (behind_rounding(kernel, result->args[!side])->kind == EXPR_PRODUCT &&
+        if (behind_rounding(kernel, result->args[!side])->kind == EXPR_MATMUL &&
             bias->kind == EXPR_LOAD && bias->dtype == gemm->c.dtype && bias->access.dynamic < 0 &&
             bias->axes == AXIS(m_axis) && stride_of(&bias->access, m_axis) == 1)
             gemm->bias = &bias->access;
@@ -74,11 +74,11 @@ static bool find_bias(const Kernel *kernel, int m_axis, Gemm *gemm) {
 }
 
 bool gemm_of_kernel(const Kernel *kernel, Gemm *gemm) {
-    if (kernel->kind != KERNEL_PRODUCT || kernel->stores.count != 1)
+    if (kernel->kind != KERNEL_MATMUL || kernel->stores.count != 1)
         return false;
-    const Expr *product = kernel_product(kernel);
-    const Access *left = &kernel->exprs.items[product->args[0]].access;
-    const Access *right = &kernel->exprs.items[product->args[1]].access;
+    const Expr *matmul = kernel_matmul(kernel);
+    const Access *left = &kernel->exprs.items[matmul->args[0]].access;
+    const Access *right = &kernel->exprs.items[matmul->args[1]].access;
     const Access *result = &kernel->stores.items[0].access;
     int row = axis_with_role(kernel, AXIS_ROW), column = axis_with_role(kernel, AXIS_COLUMN);
     int k = axis_with_role(kernel, AXIS_INNER);

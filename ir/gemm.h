@@ -1,4 +1,4 @@
-/* A product kernel as one call of BLAS: C[m, n] = A[m, k] B[k, n] + bias[m], all column-major. */
+/* A matmul kernel as one call of BLAS: C[m, n] = A[m, k] B[k, n] + bias[m], all column-major. */
 #pragma once
 
 #include "ir/kernel.h"
@@ -17,7 +17,7 @@ typedef struct {
     const Access *bias; /* or NULL. It is dense, and has C's type */
 } Gemm;
 
-/* False if the kernel is no product, or its strides or its epilogue need a kernel of our own. */
+/* False if the kernel is no matmul, or its strides or its epilogue need a kernel of our own. */
 bool gemm_of_kernel(const Kernel *kernel, Gemm *gemm);
 
 /* The bytes, up to 16, that the start of each of a matrix's columns is a multiple of. */

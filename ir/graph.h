@@ -31,7 +31,7 @@ typedef struct {
     Span span;        /* its declaration */
     Span device_span; /* the `device` key that placed it; nowhere if it follows the home device */
     int group;        /* the optimizer group of a trainable parameter, else -1 */
-    bool needs_file;  /* its first value is `torch.empty` */
+    bool needs_file;  /* its initial value is `torch.empty` */
     int size;         /* for state: the one of `Program.sizes` that it belongs to */
     int index;        /* in `Program.globals` */
     int64_t offset;   /* in its region; set by the memory pass */
@@ -123,8 +123,8 @@ typedef struct {
 
 typedef enum {
     /* Made by the frontend. */
-    ENTRY_INIT,     /* stores the first values of parameters and buffers */
-    ENTRY_RESET,    /* stores the first values of all state */
+    ENTRY_INIT,     /* stores the initial values of parameters and buffers */
+    ENTRY_RESET,    /* stores the initial values of all state */
     ENTRY_INFER,    /* for each size: inputs to outputs */
     ENTRY_EVAL,     /* for each size: outputs are the loss, if there is one, then the metrics */
     ENTRY_TRAIN,    /* output 0 is the loss; the passes add the gradients and the update */

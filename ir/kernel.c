@@ -30,16 +30,16 @@ View affine_view(const Kernel *kernel, const Affine *index) {
     return view;
 }
 
-const Expr *kernel_product(const Kernel *kernel) {
+const Expr *kernel_matmul(const Kernel *kernel) {
     VEC_EACH (expr, kernel->exprs)
-        if (expr->kind == EXPR_PRODUCT)
+        if (expr->kind == EXPR_MATMUL)
             return expr;
     return NULL;
 }
 
-/* Forward has two products of this size. Each gradient works the weights out again. */
+/* Forward has two matmuls of this size. Each gradient works the weights out again. */
 static double attention_flops(const AttentionKernel *kernel) {
-    static const int products[] = {
+    static const int matmuls[] = {
         [ATTENTION_FORWARD] = 2, [ATTENTION_QUERY_GRAD] = 3, [ATTENTION_KEY_GRAD] = 4};
     Shape queries = kernel->roles[ATTENTION_QUERIES].view.shape;
     double keys = (double)kernel->roles[ATTENTION_KEYS].view.shape.dims[2],
@@ -48,7 +48,7 @@ static double attention_flops(const AttentionKernel *kernel) {
         double square = MIN(keys, length);
         keys = square - square * (square - 1) / 2 / length;
     }
-    return 2 * products[kernel->part] * (double)shape_count(queries) * keys;
+    return 2 * matmuls[kernel->part] * (double)shape_count(queries) * keys;
 }
 
 double kernel_flops(const Kernel *kernel) {
@@ -56,9 +56,9 @@ double kernel_flops(const Kernel *kernel) {
     VEC_EACH (member, kernel->members)
         flops += kernel_flops(*member);
     VEC_EACH (expr, kernel->exprs) {
-        if (!dtype_is_float(expr->dtype) && expr->kind != EXPR_PRODUCT)
+        if (!dtype_is_float(expr->dtype) && expr->kind != EXPR_MATMUL)
             continue;
-        if (expr->kind == EXPR_PRODUCT)
+        if (expr->kind == EXPR_MATMUL)
             flops += 2 * (double)kernel_points(kernel, ALL_AXES(kernel->axis_count));
         else if (expr->kind == EXPR_REDUCE)
             flops += (double)kernel_points(kernel, kernel->exprs.items[expr->args[0]].axes);

@@ -23,16 +23,16 @@ typedef enum {
     /* As KERNEL_LOOP, with one pass that visits the inner axes in order: scans and scatters. */
     KERNEL_SEQUENCE,
     /*
-     * One EXPR_PRODUCT of two loads, summed over the inner axes; all other expressions, and all
+     * One EXPR_MATMUL of two loads, summed over the inner axes; all other expressions, and all
      * stores, are its epilogue and do not vary along those. Any role may have no axis, or several.
      * On a GPU it is one cuBLAS call if ir/gemm.h finds one, as it must for f64.
      */
-    KERNEL_PRODUCT,
+    KERNEL_MATMUL,
     /* Rows (outer) of dense keys (inner) in parameter 0, to their i64 order in parameter 1. */
     KERNEL_SORT,
     /* On a GPU: independent loops, the `members`, side by side. It has their parameters in turn. */
     KERNEL_JOINED,
-    /* Likewise independent products that are the same cuBLAS call but for their addresses. */
+    /* Likewise independent matmuls that are the same cuBLAS call but for their addresses. */
     KERNEL_BATCHED,
     /* No axes and no expressions: `attention` says what it does. Only on a GPU. */
     KERNEL_ATTENTION,
@@ -43,8 +43,8 @@ typedef enum {
 } KernelKind;
 
 typedef enum {
-    AXIS_OUTER,  /* in a product: a batch axis */
-    AXIS_ROW,    /* an outer axis of a product along which its second operand stays the same */
+    AXIS_OUTER,  /* in a matmul: a batch axis */
+    AXIS_ROW,    /* an outer axis of a matmul along which its second operand stays the same */
     AXIS_COLUMN, /* likewise for its first operand */
     AXIS_INNER,
 } AxisRole;
@@ -76,9 +76,9 @@ typedef enum {
     EXPR_ELEMENTWISE, /* op, args */
     /* args[0] if in [low, high). Otherwise 0, and it is written atomically to the i64 at access. */
     EXPR_CHECK,
-    EXPR_REDUCE,  /* fold of args[0] over all inner axes */
-    EXPR_SCAN,    /* fold of args[0] over the inner points so far, this one included */
-    EXPR_PRODUCT, /* sum of args[0] * args[1] over all inner axes */
+    EXPR_REDUCE, /* fold of args[0] over all inner axes */
+    EXPR_SCAN,   /* fold of args[0] over the inner points so far, this one included */
+    EXPR_MATMUL, /* sum of args[0] * args[1] over all inner axes */
 } ExprKind;
 
 typedef struct {
@@ -138,8 +138,8 @@ int64_t kernel_points(const Kernel *kernel, AxisSet axes);
 AxisSet affine_axes(const Affine *index);
 /* The elements that an index visits, as a view with the kernel's axes. */
 View affine_view(const Kernel *kernel, const Affine *index);
-/* The one EXPR_PRODUCT of a KERNEL_PRODUCT. */
-const Expr *kernel_product(const Kernel *kernel);
+/* The one EXPR_MATMUL of a KERNEL_MATMUL. */
+const Expr *kernel_matmul(const Kernel *kernel);
 
 /* What one launch costs at the least. */
 double kernel_flops(const Kernel *kernel);

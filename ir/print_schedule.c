@@ -43,7 +43,7 @@ static void print_expr(const Expr *expr, Text *out) {
         break;
     case EXPR_REDUCE: text_printf(out, "reduce %s", fold_name(expr->fold)); break;
     case EXPR_SCAN: text_printf(out, "scan %s", fold_name(expr->fold)); break;
-    case EXPR_PRODUCT: text_append(out, "product"); break;
+    case EXPR_MATMUL: text_append(out, "matmul"); break;
     }
     for (int i = 0; i < expr->arg_count; i++)
         text_printf(out, "%se%d", i ? ", " : " ", expr->args[i]);
@@ -51,7 +51,7 @@ static void print_expr(const Expr *expr, Text *out) {
 }
 
 void print_kernel(const Kernel *kernel, Text *out) {
-    static const char *const kinds[] = {"loop",    "sequence",  "product",    "sort", "joined",
+    static const char *const kinds[] = {"loop",    "sequence",  "matmul",     "sort", "joined",
                                         "batched", "attention", "all_reduce", "await"};
     static const char *const roles[] = {"", "row ", "column ", "inner "};
     text_printf(out, "kernel %s %s(", kinds[kernel->kind], kernel->name);

@@ -13,7 +13,7 @@ enum { MAX_RANK = 14 };
  */
 typedef enum { DT_BOOL, DT_U8, DT_I32, DT_I64, DT_F32, DT_F64, DT_BF16, DT_COUNT } DType;
 
-/* What the operands of a GPU's float32 products are rounded to. */
+/* What the operands of a GPU's float32 matmuls are rounded to. */
 typedef enum { PRECISION_FP32, PRECISION_TF32, PRECISION_BF16 } Precision;
 
 int dtype_bytes(DType dtype);

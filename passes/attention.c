@@ -1,6 +1,6 @@
 /*
- * Settles each OP_MAY_ATTEND of a placed program: attention in one piece on a GPU that may use its
- * tensor cores, and otherwise the plain products and softmax. Also the former's gradient.
+ * Settles each OP_MAY_ATTEND of a placed program: flash attention on a GPU that may use its
+ * tensor cores, and otherwise the plain matmuls and softmax. Also the former's gradient.
  */
 #include "ir/rewrite.h"
 #include "passes/autodiff/gradients.h"

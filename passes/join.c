@@ -1,6 +1,6 @@
 /*
  * Joins a GPU's independent loops into one launch: the optimizer's steps, the sums for clipping,
- * the borders of a padding. Small products of one shape become one cuBLAS call likewise. It walks
+ * the borders of a padding. Small matmuls of one shape become one cuBLAS call likewise. It walks
  * backwards, and lets each launch wait as long as those that need it allow, until it meets others.
  * No launch passes a copy, or the work of another device.
  */
@@ -116,7 +116,7 @@ static int new_slot(Joiner *j, bool takes_loops) {
     return j->slots.count - 1;
 }
 
-static int slot_for_product(Joiner *j, const Gemm *gemm, int first) {
+static int slot_for_matmul(Joiner *j, const Gemm *gemm, int first) {
     Ints *family = family_of(j, gemm);
     int chosen = -1;
     for (int i = family->count - 1;
@@ -141,22 +141,22 @@ static int slot_for_loop(Joiner *j, const Launch *launch, int first) {
 /* The slot from `first` on that runs latest and has room, or else a new one. */
 static int choose_slot(Joiner *j, const Launch *launch, int first) {
     Gemm gemm;
-    bool is_product = can_batch(j, launch->kernel, &gemm);
-    if (!is_product && !can_join(launch))
+    bool is_matmul = can_batch(j, launch->kernel, &gemm);
+    if (!is_matmul && !can_join(launch))
         return new_slot(j, false);
     if (!can_wait_long(launch))
         first = MAX(first, j->slots.count - 1);
-    return is_product ? slot_for_product(j, &gemm, first) : slot_for_loop(j, launch, first);
+    return is_matmul ? slot_for_matmul(j, &gemm, first) : slot_for_loop(j, launch, first);
 }
 
 static void fill_slots(Joiner *j, const Schedule *schedule) {
     Touched *touched = NEW_ARRAY(&j->arena, Touched, schedule->buffers.count);
-    int stretch_start = 0;
+    int segment_start = 0;
     for (int i = schedule->launches.count - 1; i >= 0; i--) {
         const Launch *launch = &schedule->launches.items[i];
         if (j->slots.count && (!launch[1].kernel || launch[1].device != launch->device))
-            stretch_start = j->slots.count;
-        int first = MAX(stretch_start, (int)last_dependency(launch, touched));
+            segment_start = j->slots.count;
+        int first = MAX(segment_start, (int)last_dependency(launch, touched));
         int chosen = choose_slot(j, launch, first);
         Slot *slot = &j->slots.items[chosen];
         slot->distinct += !has_kernel(slot, launch->kernel);

@@ -69,7 +69,7 @@ static Layout layout_of(const Value *value, Layout *layouts) {
     switch (value->op) {
     case OP_CONSTANT:
     case OP_IOTA: return row_major(LAYOUT_FREE);
-    case OP_MATMUL: return row_major(LAYOUT_OF_PRODUCT);
+    case OP_MATMUL: return row_major(LAYOUT_OF_MATMUL);
     case OP_ATTENTION:
     case OP_ATTENTION_QUERY_GRAD:
     case OP_ATTENTION_KEY_GRAD:
@@ -82,18 +82,18 @@ static Layout layout_of(const Value *value, Layout *layouts) {
         /* Channels-last parts stay so. Others can be written in row-major order at no cost. */
         Layout layout = strongest_operand(value, layouts);
         Shape part = value->args[0]->type.shape;
-        bool follows = layout.strength == LAYOUT_OF_PRODUCT && part.dims[value->attr.axis] > 1 &&
+        bool follows = layout.strength == LAYOUT_OF_MATMUL && part.dims[value->attr.axis] > 1 &&
                        layout.order[part.rank - 1] != part.rank - 1;
         return follows ? layout : row_major(LAYOUT_OF_MEMORY);
     }
     case OP_INSERT: {
-        /* Padding keeps what a product gave; any other part comes in the order that is asked for.
+        /* Padding keeps what a matmul gave; any other part comes in the order that is asked for.
          */
         const Value *base = value->args[0], *part = value->args[1];
         if (base->op != OP_CONSTANT)
             return layouts[base->id];
         bool follows = part->type.shape.rank == base->type.shape.rank &&
-                       layouts[part->id].strength == LAYOUT_OF_PRODUCT;
+                       layouts[part->id].strength == LAYOUT_OF_MATMUL;
         return follows ? layouts[part->id] : row_major(LAYOUT_OF_MEMORY);
     }
     default: return row_major(LAYOUT_OF_MEMORY);

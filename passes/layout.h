@@ -6,7 +6,7 @@
 
 #include "ir/graph.h"
 
-typedef enum { LAYOUT_FREE, LAYOUT_OF_MEMORY, LAYOUT_OF_PRODUCT } LayoutStrength;
+typedef enum { LAYOUT_FREE, LAYOUT_OF_MEMORY, LAYOUT_OF_MATMUL } LayoutStrength;
 
 typedef struct {
     uint8_t order[MAX_RANK]; /* the axes, slowest first */
@@ -20,5 +20,5 @@ Layout *choose_layouts(Arena *arena, const Function *function);
 Layout layout_with_fastest(int rank, int axis);
 /* Where each element lies in a dense buffer. */
 View layout_view(Layout layout, Shape shape);
-/* Attention's results have their heads side by side, as the next product wants them. */
+/* Attention's results have their heads side by side, as the next matmul wants them. */
 Layout attention_layout(void);

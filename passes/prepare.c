@@ -1,6 +1,6 @@
 /*
  * Moves what inference computes from the weights alone into ENTRY_PREPARE, which the runtime calls
- * whenever they have changed: batch norm's scales, and matrices in the order that products read.
+ * whenever they have changed: batch norm's scales, and matrices in the order that matmuls read.
  * Training takes its bf16 copies of the parameters from there too, and keeps them up to date.
  */
 #include "ir/rewrite.h"
@@ -15,7 +15,7 @@ enum { WIDE_PANEL = 32, NARROW_PANEL = 16 };
 
 /* A value that depends on no batch. */
 typedef struct {
-    Value *twin;          /* the same value in ENTRY_PREPARE */
+    Value *hoisted_copy;  /* the same value in ENTRY_PREPARE */
     int64_t weight_bytes; /* of the largest weight behind it; 0 if there is none */
     bool is_computed;     /* by more than views */
 } Fixed;
@@ -24,7 +24,7 @@ typedef struct {
     Function *prepare;
     bool *changes;   /* by global: inference stores to it */
     Global **copies; /* by global: the bf16 copy that training reads */
-    Table twins, derived;
+    Table hoisted, derived;
     Text key;
     Fixed *fixed; /* by id, for the function under way */
     int id_limit;
@@ -35,7 +35,8 @@ static bool is_inference(const Function *function) {
 }
 
 static Fixed *fixed_of(const Preparer *p, const Value *value) {
-    return value->id < p->id_limit && p->fixed[value->id].twin ? &p->fixed[value->id] : NULL;
+    return value->id < p->id_limit && p->fixed[value->id].hoisted_copy ? &p->fixed[value->id]
+                                                                       : NULL;
 }
 
 static bool is_fixed(const Preparer *p, const Value *value) {
@@ -44,7 +45,7 @@ static bool is_fixed(const Preparer *p, const Value *value) {
         return global->kind != GLOBAL_STATE && !p->changes[global->index];
     }
     if (value->op == OP_CAST && value->args[0]->type.dtype == DT_BF16)
-        return false; /* the narrow form is the one to keep */
+        return false; /* the bf16 form is the one to keep */
     for (int i = 0; i < value->arg_count; i++)
         if (!fixed_of(p, value->args[i]))
             return false;
@@ -52,55 +53,56 @@ static bool is_fixed(const Preparer *p, const Value *value) {
            !value_is_sink(value);
 }
 
-/* The entry points share their twins, and so their derived globals. */
-static Value *interned(Preparer *p, Value *twin) {
-    write_value_key(&p->key, twin);
-    void **slot = table_slot(&p->twins, p->key.data, p->key.length);
-    return *slot = *slot ? *slot : twin;
+/* The entry points share their hoisted, and so their derived globals. */
+static Value *interned(Preparer *p, Value *hoisted_copy) {
+    write_value_key(&p->key, hoisted_copy);
+    void **slot = table_slot(&p->hoisted, p->key.data, p->key.length);
+    return *slot = *slot ? *slot : hoisted_copy;
 }
 
-static void add_twin(Preparer *p, const Value *value) {
+static void add_hoisted_copy(Preparer *p, const Value *value) {
     Fixed fixed = {.weight_bytes = value->op == OP_LOAD ? type_bytes(value->type) : 0};
     Value **args = NEW_ARRAY(p->key.arena, Value *, value->arg_count);
     for (int i = 0; i < value->arg_count; i++) {
         const Fixed *operand = fixed_of(p, value->args[i]);
-        args[i] = operand->twin;
+        args[i] = operand->hoisted_copy;
         fixed.weight_bytes = MAX(fixed.weight_bytes, operand->weight_bytes);
         fixed.is_computed |= operand->is_computed || value->op != OP_VIEW;
     }
     Builder prepare = builder_like(p->prepare, value);
-    fixed.twin = interned(p, ir_clone(&prepare, value, args));
+    fixed.hoisted_copy = interned(p, ir_clone(&prepare, value, args));
     p->fixed[value->id] = fixed;
 }
 
-static Value *load_derived(Preparer *p, const Builder *b, Value *twin) {
+static Value *load_derived(Preparer *p, const Builder *b, Value *hoisted_copy) {
     Program *program = p->prepare->program;
-    void **slot = table_slot(&p->derived, &twin, sizeof twin);
+    void **slot = table_slot(&p->derived, &hoisted_copy, sizeof hoisted_copy);
     if (!*slot) {
         const char *name = arena_printf(program->ctx->arena, "derived.%zu", p->derived.count);
-        *slot = program_add_global(program, name, GLOBAL_DERIVED, twin->type, twin->device);
-        Builder store = builder_like(p->prepare, twin);
-        ir_store(&store, *slot, twin);
+        *slot = program_add_global(program, name, GLOBAL_DERIVED, hoisted_copy->type,
+                                   hoisted_copy->device);
+        Builder store = builder_like(p->prepare, hoisted_copy);
+        ir_store(&store, *slot, hoisted_copy);
     }
-    Builder load = builder_like(b->function, twin);
+    Builder load = builder_like(b->function, hoisted_copy);
     return ir_load(&load, *slot);
 }
 
-/* One row is a set of dot products, which read the weight best as it is. */
-static bool wants_packed_weight(const Preparer *p, const Value *product) {
-    const Value *x = product->args[0], *y = product->args[1];
+/* One row is a set of dot matmuls, which read the weight best as it is. */
+static bool wants_packed_weight(const Preparer *p, const Value *matmul) {
+    const Value *x = matmul->args[0], *y = matmul->args[1];
     const Fixed *fixed = fixed_of(p, y);
-    int batch = product->attr.matmul.batch_rank, inner = product->attr.matmul.inner_rank;
+    int batch = matmul->attr.matmul.batch_rank, inner = matmul->attr.matmul.inner_rank;
     AxisSet rows = ALL_AXES(x->type.shape.rank - inner) & ~ALL_AXES(batch);
-    return product->device == DEVICE_CPU && fixed && fixed->weight_bytes &&
+    return matmul->device == DEVICE_CPU && fixed && fixed->weight_bytes &&
            (y->op != OP_VIEW || view_is_injective(value_view(y))) &&
            y->type.shape.rank == batch + inner + 1 && x->type.shape.rank + 2 <= MAX_RANK &&
            shape_count(shape_remove(x->type.shape, ~rows)) > 1;
 }
 
 /* Stores the weight as [panel, inner..., column], so that a register tile reads one dense run. */
-static Value *with_packed_weight(Preparer *p, Builder *b, const Value *product) {
-    Shape shape = product->args[1]->type.shape;
+static Value *with_packed_weight(Preparer *p, Builder *b, const Value *matmul) {
+    Shape shape = matmul->args[1]->type.shape;
     int axis = shape.rank - 1, order[MAX_RANK], back[MAX_RANK];
     int64_t columns = shape.dims[axis];
     int64_t width = columns % WIDE_PANEL == 0     ? WIDE_PANEL
@@ -110,21 +112,22 @@ static Value *with_packed_weight(Preparer *p, Builder *b, const Value *product) 
         order[i] = i == 0 ? axis : i <= axis ? i - 1 : i;
         back[order[i]] = i;
     }
-    Builder prepare = builder_like(p->prepare, product->args[1]);
+    Builder prepare = builder_like(p->prepare, matmul->args[1]);
     View panels = view_permute(view_split(view_whole(shape), (AxisSplit){axis, width}), order);
-    Value *twin = interned(p, ir_view(&prepare, fixed_of(p, product->args[1])->twin, panels));
-    Value *weight = ir_permute(b, load_derived(p, b, twin), back);
-    Value *result = ir_matmul(b, product->args[0], weight, product->attr.matmul.batch_rank,
-                              product->attr.matmul.inner_rank);
-    return ir_reshape(b, result, product->type.shape);
+    Value *hoisted_copy =
+        interned(p, ir_view(&prepare, fixed_of(p, matmul->args[1])->hoisted_copy, panels));
+    Value *weight = ir_permute(b, load_derived(p, b, hoisted_copy), back);
+    Value *result = ir_matmul(b, matmul->args[0], weight, matmul->attr.matmul.batch_rank,
+                              matmul->attr.matmul.inner_rank);
+    return ir_reshape(b, result, matmul->type.shape);
 }
 
 /* A GPU's convolutions read their weights as [taps..., in, out]. */
-static bool wants_turned_weight(const Preparer *p, const Value *product) {
-    const Value *y = product->args[1];
+static bool wants_transposed_weight(const Preparer *p, const Value *matmul) {
+    const Value *y = matmul->args[1];
     const Fixed *fixed = fixed_of(p, y);
-    return device_is_gpu(product->device) && fixed && fixed->weight_bytes && y->op == OP_VIEW &&
-           product->attr.matmul.inner_rank > 1 && view_is_injective(value_view(y));
+    return device_is_gpu(matmul->device) && fixed && fixed->weight_bytes && y->op == OP_VIEW &&
+           matmul->attr.matmul.inner_rank > 1 && view_is_injective(value_view(y));
 }
 
 static Value *prepared_operand(Preparer *p, Builder *b, Value *operand) {
@@ -134,20 +137,20 @@ static Value *prepared_operand(Preparer *p, Builder *b, Value *operand) {
         type_bytes(base->type) > MAX(MOST_GROWTH * fixed->weight_bytes, SMALL_BYTES))
         return operand;
     Builder beside = builder_like(b->function, operand);
-    Value *kept = load_derived(p, b, fixed->twin);
+    Value *kept = load_derived(p, b, fixed->hoisted_copy);
     return base == operand ? kept : ir_clone(&beside, operand, &kept);
 }
 
 static Value *prepare_value(Builder *b, Value *value, void *state) {
     Preparer *p = state;
     if (is_fixed(p, value)) {
-        add_twin(p, value);
+        add_hoisted_copy(p, value);
         return value;
     }
     if (value->op == OP_MATMUL && wants_packed_weight(p, value))
         return with_packed_weight(p, b, value);
-    if (value->op == OP_MATMUL && wants_turned_weight(p, value))
-        value->args[1] = load_derived(p, b, fixed_of(p, value->args[1])->twin);
+    if (value->op == OP_MATMUL && wants_transposed_weight(p, value))
+        value->args[1] = load_derived(p, b, fixed_of(p, value->args[1])->hoisted_copy);
     for (int i = 0; i < value->arg_count; i++)
         value->args[i] = prepared_operand(p, b, value->args[i]);
     return value;
@@ -166,9 +169,9 @@ static Value *read_copy(Builder *b, Value *value, void *state) {
     Preparer *p = state;
     if (!is_bf16_copy(value))
         return value;
-    add_twin(p, value->args[0]);
-    add_twin(p, value);
-    Value *load = load_derived(p, b, fixed_of(p, value)->twin);
+    add_hoisted_copy(p, value->args[0]);
+    add_hoisted_copy(p, value);
+    Value *load = load_derived(p, b, fixed_of(p, value)->hoisted_copy);
     p->copies[value->args[0]->attr.global->index] = load->attr.global;
     return load;
 }
@@ -200,7 +203,7 @@ void prepare_weights(Program *program, const PassOptions *options) {
         .prepare = program_add_function(program, ENTRY_PREPARE, 0),
         .changes = NEW_ARRAY(&arena, bool, program->globals.count),
         .copies = NEW_ARRAY(&arena, Global *, program->globals.count),
-        .twins.arena = &arena,
+        .hoisted.arena = &arena,
         .derived.arena = &arena,
         .key.arena = &arena,
     };

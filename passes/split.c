@@ -12,24 +12,23 @@ typedef struct {
     int64_t least_length;   /* of one partial sum */
     int64_t least_elements; /* of one piece, over all results */
     int64_t most_pieces;
-} Appetite;
+} SplitLimits;
 
 /* By device, and by whether the sum runs along memory (rows) or across it (columns). */
-static const Appetite cpu_rows = {16, 8192, 16384, 64}, cpu_columns = {1024, 64, 16384, 32};
-static const Appetite gpu_rows = {128, 4096, 4096, 1024}, gpu_columns = {32768, 128, 4096, 512};
+static const SplitLimits cpu_rows = {16, 8192, 16384, 64}, cpu_columns = {1024, 64, 16384, 32};
+static const SplitLimits gpu_rows = {128, 4096, 4096, 1024}, gpu_columns = {32768, 128, 4096, 512};
 /* Long rows side by side: a piece has no more of them than a prefetcher can follow. */
-static const Appetite cpu_wide_columns = {INT64_MAX, 16, 1 << 17, 256};
-static const Appetite cpu_products = {1 << 15, 256, 1 << 18, 16};
-/* Tasks that cut the result of a deep product would each fetch and pack the same large operand. */
-static const Appetite cpu_deep_products = {1 << 22, 1024, 1 << 18, 4};
-static const Appetite gpu_products = {1 << 21, 512, 1 << 20, 256};
+static const SplitLimits cpu_wide_columns = {INT64_MAX, 16, 1 << 17, 256};
+static const SplitLimits cpu_matmuls = {1 << 15, 256, 1 << 18, 16};
+/* Tasks that cut the result of a deep matmul would each fetch and pack the same large operand. */
+static const SplitLimits cpu_deep_matmuls = {1 << 22, 1024, 1 << 18, 4};
+static const SplitLimits gpu_matmuls = {1 << 21, 512, 1 << 20, 256};
 
-static int64_t wanted_pieces(const Appetite *appetite, int64_t results, int64_t length) {
-    if (results >= appetite->enough_results)
+static int64_t wanted_pieces(const SplitLimits *limits, int64_t results, int64_t length) {
+    if (results >= limits->enough_results)
         return 1;
-    int64_t pieces =
-        MIN(length / appetite->least_length, results * length / appetite->least_elements);
-    return MAX(1, MIN(pieces, appetite->most_pieces));
+    int64_t pieces = MIN(length / limits->least_length, results * length / limits->least_elements);
+    return MAX(1, MIN(pieces, limits->most_pieces));
 }
 
 static int64_t divisor_up_to(int64_t number, int64_t most) {
@@ -110,12 +109,12 @@ static Value *split_reduce(Builder *b, Value *value, Layout layout, bool is_vari
     for (int i = 0; i < shape.rank; i++)
         if (shape.dims[layout.order[i]] > 1)
             is_row = axes & AXIS(layout.order[i]);
-    const Appetite *appetite = device_is_gpu(value->device) ? (is_row ? &gpu_rows : &gpu_columns)
-                                                            : (is_row ? &cpu_rows : &cpu_columns);
+    const SplitLimits *limits = device_is_gpu(value->device) ? (is_row ? &gpu_rows : &gpu_columns)
+                                                             : (is_row ? &cpu_rows : &cpu_columns);
     int64_t results = shape_count(value->type.shape);
-    if (appetite == &cpu_columns && results >= appetite->enough_results)
-        appetite = &cpu_wide_columns;
-    int64_t wanted = wanted_pieces(appetite, results, shape_count(shape) / results);
+    if (limits == &cpu_columns && results >= limits->enough_results)
+        limits = &cpu_wide_columns;
+    int64_t wanted = wanted_pieces(limits, results, shape_count(shape) / results);
     if (wanted == 1 || shape.rank == MAX_RANK)
         return value;
 
@@ -150,14 +149,14 @@ static Value *pieces_first(Builder *b, Value *x, int axis, int64_t pieces) {
     return ir_permute(b, cut_axis(b, x, axis, pieces), order);
 }
 
-static Value *split_product(Builder *b, Value *value, const Appetite *appetite) {
+static Value *split_matmul(Builder *b, Value *value, const SplitLimits *limits) {
     Value *x = value->args[0], *y = value->args[1];
     int batch = value->attr.matmul.batch_rank, inner = value->attr.matmul.inner_rank;
     int x_rank = x->type.shape.rank, y_rank = y->type.shape.rank, cut = 0;
     int64_t length = shape_count(shape_remove(x->type.shape, ALL_AXES(x_rank - inner)));
     int64_t results = shape_count(value->type.shape);
-    int64_t wanted = wanted_pieces(appetite, results, length);
-    wanted = MIN(wanted, ceil_div(2 * appetite->enough_results, results));
+    int64_t wanted = wanted_pieces(limits, results, length);
+    wanted = MIN(wanted, ceil_div(2 * limits->enough_results, results));
     if (wanted == 1 || x_rank + y_rank - batch - inner == MAX_RANK)
         return value;
     while (y->type.shape.dims[batch + cut] == 1)
@@ -191,22 +190,21 @@ static Value *split_scatter(Builder *b, Value *scatter) {
                      ir_reshape(b, ir_reduce(b, partial, AXIS(axis), fold), shape));
 }
 
-static bool is_deep_and_uncached(const Value *product) {
+static bool is_deep_and_uncached(const Value *matmul) {
     enum { DEPTH_RATIO = 8, CACHED_BYTES = 8 << 20 };
-    Shape x = product->args[0]->type.shape;
-    int64_t depth =
-        shape_count(shape_remove(x, ALL_AXES(x.rank - product->attr.matmul.inner_rank)));
-    int64_t widest = MAX(shape_count(x), shape_count(product->args[1]->type.shape)) / depth;
+    Shape x = matmul->args[0]->type.shape;
+    int64_t depth = shape_count(shape_remove(x, ALL_AXES(x.rank - matmul->attr.matmul.inner_rank)));
+    int64_t widest = MAX(shape_count(x), shape_count(matmul->args[1]->type.shape)) / depth;
     return depth >= DEPTH_RATIO * widest &&
-           depth * widest * dtype_bytes(product->type.dtype) > CACHED_BYTES;
+           depth * widest * dtype_bytes(matmul->type.dtype) > CACHED_BYTES;
 }
 
-/* cuBLAS cuts its own sums. A generated product, over windows that are no matrix, does not. */
-static bool is_generated(const Value *product, Precision precision) {
-    const Value *x = product->args[0];
-    if (!may_be_generated(product, precision) || x->op != OP_VIEW)
+/* cuBLAS cuts its own sums. A generated matmul, over windows that are no matrix, does not. */
+static bool is_generated(const Value *matmul, Precision precision) {
+    const Value *x = matmul->args[0];
+    if (!may_be_generated(matmul, precision) || x->op != OP_VIEW)
         return false;
-    int inner = product->attr.matmul.inner_rank;
+    int inner = matmul->attr.matmul.inner_rank;
     View terms = {.shape.rank = inner};
     for (int i = 0, axis = x->type.shape.rank - inner; i < inner; i++, axis++) {
         terms.shape.dims[i] = x->type.shape.dims[axis];
@@ -234,13 +232,12 @@ static Value *split_value(Builder *b, Value *value, void *state) {
     if (value->op != OP_MATMUL || value->type.dtype == DT_BF16)
         return value;
     if (value->device == DEVICE_CPU)
-        return split_product(b, value,
-                             shape_count(value->type.shape) >= cpu_products.enough_results &&
-                                     is_deep_and_uncached(value)
-                                 ? &cpu_deep_products
-                                 : &cpu_products);
-    return is_generated(value, splitter->precision) ? split_product(b, value, &gpu_products)
-                                                    : value;
+        return split_matmul(b, value,
+                            shape_count(value->type.shape) >= cpu_matmuls.enough_results &&
+                                    is_deep_and_uncached(value)
+                                ? &cpu_deep_matmuls
+                                : &cpu_matmuls);
+    return is_generated(value, splitter->precision) ? split_matmul(b, value, &gpu_matmuls) : value;
 }
 
 void split_sums(Program *program, const PassOptions *options) {

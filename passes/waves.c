@@ -1,7 +1,7 @@
 /*
  * Reorders launches within their dependencies. On the CPU, independent ones are gathered into waves
  * that share one round of the thread pool. Across devices, each device's work is gathered into as
- * few stretches as the copies allow, with the host's first.
+ * few segments as the copies allow, with the host's first.
  */
 #include "passes/waves.h"
 
@@ -23,7 +23,7 @@ typedef struct {
     int64_t level;
     int turn;
     double work;
-} Rank;
+} LaunchOrder;
 
 static bool writes(const Launch *launch, int i) {
     return launch->kernel ? launch->kernel->params.items[i].is_written : i == 0;
@@ -65,17 +65,17 @@ static int64_t next_level_in_lane(const Launch *launch, int64_t after) {
 }
 
 static int by_level(const void *a, const void *b) {
-    const Rank *first = a, *second = b;
+    const LaunchOrder *first = a, *second = b;
     if (first->level != second->level)
         return first->level < second->level ? -1 : 1;
     return first->turn - second->turn;
 }
 
-static void join_waves(Launch *launches, const Rank *ranks, int count) {
+static void join_waves(Launch *launches, const LaunchOrder *orders, int count) {
     for (int start = 0, end = 0; start < count; start = end) {
         double work = 0;
-        for (; end < count && ranks[end].level == ranks[start].level; end++)
-            work += ranks[end].work;
+        for (; end < count && orders[end].level == orders[start].level; end++)
+            work += orders[end].work;
         for (int i = start + 1; i < end; i++)
             launches[i].joins_previous = work >= LEAST_WAVE_WORK;
     }
@@ -89,30 +89,31 @@ static void order_launches(Arena *arena, Schedule *schedule) {
         is_all_cpu &= launches[i].kernel && launches[i].device == DEVICE_CPU;
 
     Touched *touched = NEW_ARRAY(arena, Touched, schedule->buffers.count);
-    Rank *ranks = NEW_ARRAY(arena, Rank, count);
+    LaunchOrder *orders = NEW_ARRAY(arena, LaunchOrder, count);
     int64_t top = 0;
     for (int i = 0; i < count; i++) {
         const Launch *launch = &launches[i];
-        Rank rank = {last_dependency(launch, touched), i, 0};
+        LaunchOrder order = {last_dependency(launch, touched), i, 0};
         if (is_all_cpu) {
-            rank.work =
+            order.work =
                 kernel_bytes(launch->kernel) + kernel_flops(launch->kernel) / FLOPS_PER_BYTE;
             /* An await does too, so that the sum has time to run. */
-            bool keeps_turn = rank.work > MOST_MOVABLE_WORK || launch->kernel->kind == KERNEL_AWAIT;
-            rank.level = MAX(rank.level + 1, keeps_turn ? top : top - MOST_WAVES_BACK);
+            bool keeps_turn =
+                order.work > MOST_MOVABLE_WORK || launch->kernel->kind == KERNEL_AWAIT;
+            order.level = MAX(order.level + 1, keeps_turn ? top : top - MOST_WAVES_BACK);
         } else {
-            rank.level = next_level_in_lane(launch, rank.level);
+            order.level = next_level_in_lane(launch, order.level);
         }
-        top = MAX(top, rank.level);
-        touch(launch, rank.level, touched);
-        ranks[i] = rank;
+        top = MAX(top, order.level);
+        touch(launch, order.level, touched);
+        orders[i] = order;
     }
-    qsort(ranks, (size_t)count, sizeof *ranks, by_level);
+    qsort(orders, (size_t)count, sizeof *orders, by_level);
     const Launch *old = arena_copy(arena, launches, sizeof *launches * (size_t)count);
     for (int i = 0; i < count; i++)
-        launches[i] = old[ranks[i].turn];
+        launches[i] = old[orders[i].turn];
     if (is_all_cpu)
-        join_waves(launches, ranks, count);
+        join_waves(launches, orders, count);
 }
 
 void gather_waves(Program *program, const PassOptions *options) {

@@ -33,7 +33,7 @@ typedef enum {
     MLRT_REGION_COUNT
 } MlrtRegion;
 
-/* Set on every device before a call. `batch` is 0 for the entry points that make first values. */
+/* Set on every device before a call. `batch` is 0 for the entry points that make initial values. */
 typedef struct {
     int64_t seed, batch, step, epoch, total_steps;
     double lr_scale, gradient_scale;
@@ -52,7 +52,7 @@ typedef struct {
     MlrtTensor tensor;
     int64_t kind, device, region, offset;
     int64_t is_trainable;
-    int64_t needs_file; /* it has no first value, and must come from a weights file */
+    int64_t needs_file; /* it has no initial value, and must come from a weights file */
     int64_t size;       /* for state: which of `MlrtModel.sizes` it belongs to */
     int64_t alias_count;
     const char *const *aliases;
@@ -152,7 +152,7 @@ typedef struct {
 enum { MLRT_MOST_GPU_ARGUMENTS = 512 };
 
 typedef struct {
-    const char *name; /* in the images. A product has one only to add its bias, if cuBLAS cannot */
+    const char *name; /* in the images. A matmul has one only to add its bias, if cuBLAS cannot */
     int64_t blocks, threads, shared_bytes;
     int64_t takes_table; /* its one parameter is the array of the launch's arguments */
     MlrtGemm gemm;
@@ -219,7 +219,7 @@ typedef struct {
 /* Runs all tasks of these jobs, which are independent, and returns when they are done. */
 void mlrt_run_jobs(MlrtFrame *frame, const MlrtJob *jobs, int64_t job_count);
 
-/* Starts to sum `count` floats over the ranks, in place. On a GPU, it is called in a stretch. */
+/* Starts to sum `count` floats over the ranks, in place. On a GPU, it is called in a segment. */
 void mlrt_all_reduce(MlrtFrame *frame, int64_t launch, int64_t device, void *data, int64_t count,
                      int64_t dtype);
 /* Later work on the device sees all sums that were started there. */
@@ -228,7 +228,7 @@ void mlrt_await(MlrtFrame *frame, int64_t launch, int64_t device);
 extern const struct MlrtGpuBackend mlrt_cuda_backend;
 
 /* Queues `body`, a run of `mlrt_gpu_launch` calls on one GPU. It is captured once as a graph. */
-void mlrt_gpu_stretch(MlrtFrame *frame, int64_t device, MlrtDriver body);
+void mlrt_gpu_segment(MlrtFrame *frame, int64_t device, MlrtDriver body);
 void mlrt_gpu_launch(MlrtFrame *frame, int64_t launch, int64_t kernel, void *const *args,
                      int64_t arg_count);
 /* Ordered with the work on both devices. It waits only when `to` is on the host. */

@@ -201,7 +201,7 @@ bool mlrt_check_loss(MlrtEngine *engine, double loss) {
     return append_source_line(engine, &engine->model->loss_line);
 }
 
-bool mlrt_make_first_values(MlrtEngine *engine, const MlrtEntry *entry) {
+bool mlrt_make_initial_values(MlrtEngine *engine, const MlrtEntry *entry) {
     if (entry->driver) {
         MlrtControl control = engine->control;
         engine->control = (MlrtControl){.seed = control.seed, .lr_scale = 1, .gradient_scale = 1};
@@ -214,6 +214,6 @@ bool mlrt_make_first_values(MlrtEngine *engine, const MlrtEntry *entry) {
 bool mlrt_start_optimizer(MlrtEngine *engine) {
     if (!engine->has_optimizer_state && engine->settings.trains)
         engine->has_optimizer_state =
-            mlrt_make_first_values(engine, &engine->model->init_optimizer);
+            mlrt_make_initial_values(engine, &engine->model->init_optimizer);
     return !engine->error->failed;
 }

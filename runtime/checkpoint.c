@@ -181,7 +181,7 @@ bool mlrt_restore_checkpoint(MlrtEngine *engine, const MlrtCheckpoint *checkpoin
     const MlrtModel *model = engine->model;
     engine->control.seed = checkpoint->position.seed;
     /* For the state of a size that the checkpoint lacks. */
-    mlrt_make_first_values(engine, &model->reset);
+    mlrt_make_initial_values(engine, &model->reset);
     for (int64_t i = 0; i < model->global_count; i++)
         if (checkpoint->arrays[i])
             mlrt_set_global(engine, &model->globals[i], checkpoint->arrays[i]);

@@ -86,7 +86,7 @@ int64_t mlrt_faulty_index(const MlrtEngine *engine, const MlrtCall *call);
 bool mlrt_check_loss(MlrtEngine *engine, double loss);
 
 /* Calls `init`, `reset` or `init_optimizer`, with random numbers from the seed alone. */
-bool mlrt_make_first_values(MlrtEngine *engine, const MlrtEntry *entry);
+bool mlrt_make_initial_values(MlrtEngine *engine, const MlrtEntry *entry);
 /* Gives the optimizer its first state, unless it has one. */
 bool mlrt_start_optimizer(MlrtEngine *engine);
 

@@ -33,7 +33,7 @@ uint32_t mlrt_checksum_around(const MlrtFile *file, const char *stored);
 
 /* Sets a global from an array of its shape. */
 bool mlrt_set_global(MlrtEngine *engine, const MlrtGlobal *global, const MlrtArray *array);
-/* Fails if a parameter whose first value is `torch.empty` has not been set. */
+/* Fails if a parameter whose initial value is `torch.empty` has not been set. */
 bool mlrt_check_values(MlrtEngine *engine);
 /* A trainable parameter that holds a NaN, or NULL. */
 const MlrtGlobal *mlrt_find_nan(MlrtEngine *engine);

@@ -5,10 +5,10 @@
  * for its slot only when it wants the results, up to MLRT_SLOTS - 1 calls later:
  *
  *     upload(control); upload, move or upload_ahead + move (each input);
- *     driver(frame);   which calls mlrt_gpu_stretch, mlrt_gpu_launch and mlrt_gpu_copy
+ *     driver(frame);   which calls mlrt_gpu_segment, mlrt_gpu_launch and mlrt_gpu_copy
  *     download(outputs); download(fault words); mark(slot);
  *
- * Regions never move once they are allocated, so a captured stretch stays valid.
+ * Regions never move once they are allocated, so a captured segment stays valid.
  */
 #pragma once
 
@@ -66,7 +66,7 @@ typedef struct MlrtGpuBackend {
     void (*wait)(MlrtGpu *gpu, int slot);
 
     /*
-     * While `seconds` is not NULL, stretches run without graphs, and the time of each launch and
+     * While `seconds` is not NULL, segments run without graphs, and the time of each launch and
      * copy is added to `seconds[launch]` by the time that `wait` returns.
      */
     void (*profile)(MlrtGpu *gpu, double *seconds);
@@ -74,7 +74,7 @@ typedef struct MlrtGpuBackend {
     /* Every rank prepares, and one makes the `id`; then all join, which waits for the others. */
     void (*prepare_group)(MlrtGpu *gpu, MlrtGroupId *id);
     void (*join_group)(MlrtGpu *gpu, const MlrtGroupId *id, int rank, int count);
-    /* `mlrt_all_reduce` and `mlrt_await`, inside a stretch. */
+    /* `mlrt_all_reduce` and `mlrt_await`, inside a segment. */
     void (*start_sum)(MlrtGpu *gpu, int64_t launch, void *data, int64_t count, int64_t dtype);
     void (*finish_sums)(MlrtGpu *gpu);
 } MlrtGpuBackend;

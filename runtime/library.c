@@ -79,7 +79,7 @@ int mlrt_create(MlrtHandle **result, const MlrtOptions *options, const MlrtModel
     else
         handle->engine = mlrt_engine_create(model, settings, NULL, &handle->error);
     if (handle->engine && mlrt_set_weights(handle->engine, &(MlrtWeightSources){0}))
-        mlrt_make_first_values(handle->engine, &model->reset);
+        mlrt_make_initial_values(handle->engine, &model->reset);
     return finish_creating(handle);
 }
 
@@ -102,7 +102,7 @@ int mlrt_clone(MlrtHandle **copy, const MlrtHandle *original) {
         handle->is_clone = true;
         handle->engine = mlrt_engine_create(engine->model, settings, engine, &handle->error);
         if (handle->engine)
-            mlrt_make_first_values(handle->engine, &engine->model->reset);
+            mlrt_make_initial_values(handle->engine, &engine->model->reset);
     }
     pthread_rwlock_unlock(&engine->shared->lock);
     return handle ? finish_creating(handle) : 1;
@@ -307,7 +307,7 @@ int mlrt_set_lr_scale(MlrtHandle *handle, double scale) {
 int mlrt_reset(MlrtHandle *handle) {
     if (!enter(handle, READS))
         return 1;
-    mlrt_make_first_values(handle->engine, &handle->engine->model->reset);
+    mlrt_make_initial_values(handle->engine, &handle->engine->model->reset);
     return leave(handle);
 }
 

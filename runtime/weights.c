@@ -169,7 +169,7 @@ static bool take_array(Loader *loader, const MlrtGlobal *global, const MlrtArray
         mlrt_fail(error, "%s: `%s` has shape %s, but the model's is %s", array->path, stored->name,
                   mlrt_shape_phrase(stored).text, mlrt_shape_phrase(wanted).text);
         return loader->sources->warn &&
-               mlrt_error_append(error, "\nhelp: to keep its first values, add --fresh '%s'",
+               mlrt_error_append(error, "\nhelp: to keep its initial values, add --fresh '%s'",
                                  wanted->name);
     }
     if (!mlrt_array_check(array, wanted->dtype, error))
@@ -222,7 +222,7 @@ static bool check_complete(Loader *loader, const char *files) {
         mlrt_error_append(error, "\nnote: the model has no %s", finish_list(&loader->extras));
     return loader->sources->warn &&
            mlrt_error_append(error, "\nhelp: --rename OLD=NEW replaces a prefix, and --fresh "
-                                    "PATTERN keeps first values");
+                                    "PATTERN keeps initial values");
 }
 
 static void warn_of_unused(Loader *loader, const char *files) {
@@ -264,16 +264,16 @@ static bool read_files(Loader *loader) {
 static void apply(MlrtEngine *engine, const MlrtArray **arrays) {
     const MlrtModel *model = engine->model;
     MlrtShared *shared = engine->shared;
-    bool needs_first_values = false;
+    bool needs_initial_values = false;
     shared->lacking_count = 0;
     for (int64_t i = 0; i < model->global_count; i++) {
         bool is_left = mlrt_is_weight(&model->globals[i]) && !arrays[i];
-        needs_first_values |= is_left;
+        needs_initial_values |= is_left;
         shared->lacks_value[i] = is_left && model->globals[i].needs_file;
         shared->lacking_count += shared->lacks_value[i];
     }
-    if (needs_first_values)
-        mlrt_make_first_values(engine, &model->init);
+    if (needs_initial_values)
+        mlrt_make_initial_values(engine, &model->init);
     for (int64_t i = 0; i < model->global_count; i++)
         if (arrays[i])
             mlrt_set_global(engine, &model->globals[i], arrays[i]);

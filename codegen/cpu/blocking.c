@@ -1,4 +1,4 @@
-/* Fits a tiled product to the caches and the cores: its blocks, and what it copies or prefetches.
+/* Fits a tiled matmul to the caches and the cores: its blocks, and what it copies or prefetches.
  */
 #include "codegen/cpu/kernels.h"
 #include "codegen/cpu/lanes.h"
@@ -15,7 +15,7 @@ enum {
     /* How deep a block may be, when its inner points lie far apart in an operand. */
     STREAMED_DEPTH = 32,
     SCATTERED_DEPTH = 256,
-    /* However much work further units repeat, a product that is worth it gets this many. */
+    /* However much work further units repeat, a matmul that is worth it gets this many. */
     MIN_UNITS = 4,
     LONG_UNIT_CYCLES = 3000000,
 };
@@ -27,7 +27,7 @@ static int64_t operand_bytes(const Tiling *t, const Access *operand) {
     return kernel_points(t->kernel, affine_axes(&operand->index)) * t->element_bytes;
 }
 
-/* Read across long rows, and hardly reused: the product goes as fast as memory gives it. */
+/* Read across long rows, and hardly reused: the matmul goes as fast as memory gives it. */
 static bool is_streamed(const Tiling *t, const Access *operand) {
     bool is_reused = operand == t->left ? t->panels >= MIN_REUSE : t->packs_right;
     int64_t step = step_bytes(t, operand);
@@ -92,7 +92,7 @@ static double column_block_cycles(const Tiling *t) {
     return cycles + (is_streamed(t, t->right) ? STREAM_START * (double)t->depth : 0);
 }
 
-/* The share of its time that a product loses to reading operands again, and to uneven units. */
+/* The share of its time that a matmul loses to reading operands again, and to uneven units. */
 static double waste_of(const Tiling *t) {
     double repeated = row_block_cycles(t) * (double)t->row_blocks +
                       column_block_cycles(t) * (double)t->column_blocks;
@@ -166,7 +166,7 @@ static int64_t bytes_ahead(const Tiling *t, const Access *operand) {
     return is_far ? 2 * CACHE_LINE_BYTES : 0;
 }
 
-/* Where each unit is a whole small product, it fetches the operands of the next one. */
+/* Where each unit is a whole small matmul, it fetches the operands of the next one. */
 static int64_t bytes_to_next_unit(const Tiling *t, const Access *operand) {
     AxisSet batch = kernel_axes_of(t->kernel, AXIS_OUTER);
     bool is_whole = t->row_blocks * t->column_blocks * t->depth_blocks == 1;
@@ -232,7 +232,7 @@ static const Store *direct_store(const Tiling *t) {
     const Store *store = kernel->stores.items;
     bool is_plain = kernel->stores.count == 1 && store->access.dynamic < 0 &&
                     store->fold == FOLD_REPLACE &&
-                    &kernel->exprs.items[store->value] == kernel_product(kernel);
+                    &kernel->exprs.items[store->value] == kernel_matmul(kernel);
     return is_plain && stride_of(&store->access, t->column_axis) == 1 ? store : NULL;
 }
 

@@ -27,7 +27,7 @@ typedef struct {
 
 static CpuKernel emit_body(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
     switch (kernel->kind) {
-    case KERNEL_PRODUCT: return emit_product_kernel(e, kernel, frame);
+    case KERNEL_MATMUL: return emit_matmul_kernel(e, kernel, frame);
     case KERNEL_SORT: return emit_sort_kernel(e, kernel, frame);
     case KERNEL_ATTENTION:
     case KERNEL_ALL_REDUCE:
@@ -110,7 +110,7 @@ static void compile_on_all_cores(Compilation *c) {
         pthread_join(threads[i], NULL);
 }
 
-/* Products of one shape go to one module, where they share their register tiles. */
+/* Matmuls of one shape go to one module, where they share their register tiles. */
 static void deal_kernels(Arena *arena, const Plan *plan, Compilation *c) {
     int count = 0, turn = 0;
     VEC_EACH (kernel, plan->kernels)
@@ -126,7 +126,7 @@ static void deal_kernels(Arena *arena, const Plan *plan, Compilation *c) {
             shape[axis] = kernel->axes[axis].extent;
         void *own = NULL;
         void **home =
-            kernel->kind == KERNEL_PRODUCT ? table_slot(&homes, shape, sizeof shape) : &own;
+            kernel->kind == KERNEL_MATMUL ? table_slot(&homes, shape, sizeof shape) : &own;
         if (!*home)
             *home = &c->modules[turn++ % c->module_count];
         Module *module = *home;

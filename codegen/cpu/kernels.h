@@ -9,9 +9,9 @@ typedef struct {
     Ssa task, scratch;
 } KernelFrame;
 
-/* Also takes sequences, and products that suit no register tile. */
+/* Also takes sequences, and matmuls that suit no register tile. */
 CpuKernel emit_loop_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
-CpuKernel emit_product_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
+CpuKernel emit_matmul_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_sort_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 
 /* Into how many tasks to cut work that takes about this long. */

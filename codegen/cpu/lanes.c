@@ -45,7 +45,7 @@ double expr_cost(const CpuTarget *target, const Expr *expr, Lanes lanes) {
     case EXPR_CHECK: return 5 * registers;
     case EXPR_REDUCE:
     case EXPR_SCAN:
-    case EXPR_PRODUCT: break;
+    case EXPR_MATMUL: break;
     }
     return op_info(fold_op(expr->fold))->cost * registers;
 }

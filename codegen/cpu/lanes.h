@@ -17,5 +17,5 @@ int unroll_limit(const CpuTarget *target, const Kernel *kernel, int axis);
 double expr_cost(const CpuTarget *target, const Expr *expr, Lanes lanes);
 
 static inline bool expr_is_fold(const Expr *expr) {
-    return expr->kind == EXPR_REDUCE || expr->kind == EXPR_SCAN || expr->kind == EXPR_PRODUCT;
+    return expr->kind == EXPR_REDUCE || expr->kind == EXPR_SCAN || expr->kind == EXPR_MATMUL;
 }

@@ -18,7 +18,7 @@ enum {
 typedef struct {
     bool *wanted;   /* for each expression: the pass evaluates it */
     bool *reloaded; /* or reads it from scratch */
-} Pass;
+} RowPass;
 
 typedef struct {
     Emitter *e;
@@ -26,7 +26,7 @@ typedef struct {
     Point point;
     AxisSet inner;
     int first_inner, pass_count;
-    Pass *passes;
+    RowPass *passes;
 
     Ssa scratch;
     int64_t scratch_bytes;
@@ -49,7 +49,7 @@ static bool is_folded_in(const Expr *expr, int pass) {
 
 /* A parameter that is read is written in the last pass, so that all see its old contents. */
 static int pass_of_store(const Nest *n, const Store *store) {
-    if (n->kernel->kind == KERNEL_PRODUCT || store->pass >= n->pass_count)
+    if (n->kernel->kind == KERNEL_MATMUL || store->pass >= n->pass_count)
         return n->pass_count;
     return n->kernel->params.items[store->access.param].is_read ? n->pass_count - 1 : store->pass;
 }
@@ -132,10 +132,10 @@ static void plan_passes(Nest *n) {
     for (int i = 0; i < count; i++)
         evaluated_in[i] = n->kept_in[i] = -1;
     lay_out_kept_values(n);
-    n->passes = NEW_ARRAY(arena, Pass, n->pass_count);
+    n->passes = NEW_ARRAY(arena, RowPass, n->pass_count);
     for (int index = 0; index < n->pass_count; index++) {
-        Pass *pass = &n->passes[index];
-        *pass = (Pass){NEW_ARRAY(arena, bool, count), NEW_ARRAY(arena, bool, count)};
+        RowPass *pass = &n->passes[index];
+        *pass = (RowPass){NEW_ARRAY(arena, bool, count), NEW_ARRAY(arena, bool, count)};
         want_results(n, index, pass->wanted);
         for (int i = count - 1; i >= 0; i--) {
             const Expr *expr = &n->kernel->exprs.items[i];
@@ -322,7 +322,7 @@ CpuKernel emit_loop_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *
         .kernel = kernel,
         .point = point_create(e, kernel, frame->params, choice.lanes),
         .inner = kernel_axes_of(kernel, AXIS_INNER),
-        .pass_count = kernel->kind == KERNEL_PRODUCT ? 1 : kernel->pass_count,
+        .pass_count = kernel->kind == KERNEL_MATMUL ? 1 : kernel->pass_count,
         .scratch = frame->scratch,
     };
     n.first_inner = kernel->axis_count - __builtin_popcount(n.inner);

@@ -96,12 +96,12 @@ typedef struct {
     Block block;
     Ssa address;
     Ssa row_offsets, lane_offsets; /* a dynamic index that differs between rows, or within them */
-} Place;
+} LaneAddresses;
 
-static Place place_of(const Point *p, const Access *access, AxisSet axes) {
+static LaneAddresses place_of(const Point *p, const Access *access, AxisSet axes) {
     Emitter *e = p->e;
-    Place place = {.dtype = p->kernel->params.items[access->param].dtype,
-                   .block = lanes_block(p->lanes, axes, &access->index)};
+    LaneAddresses place = {.dtype = p->kernel->params.items[access->param].dtype,
+                           .block = lanes_block(p->lanes, axes, &access->index)};
     place.address = point_address(p, place.dtype, p->params[access->param], &access->index);
     if (access->dynamic < 0)
         return place;
@@ -118,12 +118,12 @@ static Place place_of(const Point *p, const Access *access, AxisSet axes) {
     return place;
 }
 
-static Ssa row_address(Emitter *e, const Place *place, int row) {
+static Ssa row_address(Emitter *e, const LaneAddresses *place, int row) {
     Ssa start = element_after(e, place->dtype, place->address, row * place->block.major.stride);
     return element_address(e, place->dtype, start, take_lanes(e, place->row_offsets, row, 1));
 }
 
-static Ssa load_place(Emitter *e, const Place *place) {
+static Ssa load_place(Emitter *e, const LaneAddresses *place) {
     Block block = place->block;
     if (place->lane_offsets)
         return gather_block(e, place->dtype, place->address, block, place->lane_offsets);
@@ -137,7 +137,7 @@ static Ssa load_place(Emitter *e, const Place *place) {
     return concatenate(e, rows, block.major.width);
 }
 
-static void store_place(Emitter *e, const Place *place, Ssa value) {
+static void store_place(Emitter *e, const LaneAddresses *place, Ssa value) {
     Block block = place->block;
     if (place->lane_offsets)
         scatter_block(e, place->dtype, place->address, block, place->lane_offsets, value);
@@ -151,7 +151,7 @@ static void store_place(Emitter *e, const Place *place, Ssa value) {
 
 void point_store(const Point *p, const Store *store) {
     AxisSet axes = access_axes(p->kernel, &store->access) | expr_at(p, store->value)->axes;
-    Place place = place_of(p, &store->access, axes);
+    LaneAddresses place = place_of(p, &store->access, axes);
     Ssa value = point_value(p, store->value, axes);
     if (store->fold != FOLD_REPLACE)
         value = emit_fold(p->e, store->fold, place.dtype, load_place(p->e, &place), value);
@@ -261,15 +261,15 @@ void point_fold(Point *p, int expr) {
     AxisSet axes = accumulator_axes(p, fold);
     Ssa *total = &p->accumulators[expr];
     Ssa term = emit_cast(e, dtype, fold->dtype, point_value(p, fold->args[0], axes));
-    bool is_product = fold->kind == EXPR_PRODUCT;
-    if (is_product)
+    bool is_matmul = fold->kind == EXPR_MATMUL;
+    if (is_matmul)
         term = LLVMBuildFMul(e->builder, term, point_value(p, fold->args[1], axes), "");
     Block here = lanes_block(p->lanes, axes, NULL);
     Block whole = {accumulator_run(p, here.major, p->lanes.major, p->full_lanes.major.width),
                    accumulator_run(p, here.minor, p->lanes.minor, p->full_lanes.minor.width)};
     if (here.major.count < whole.major.count || here.minor.count < whole.minor.count)
         term = pad(e, term, here, whole, dtype, fold_identity(fold->fold, dtype));
-    bool contracts = fold->fold == FOLD_SUM && (is_product || is_private_product(p, fold->args[0]));
+    bool contracts = fold->fold == FOLD_SUM && (is_matmul || is_private_product(p, fold->args[0]));
     Ssa sum = contracts ? contract_product(e, term, *total) : NULL;
     *total = sum ? sum : emit_fold(e, fold->fold, dtype, *total, term);
 }
@@ -317,7 +317,7 @@ static Ssa evaluate(Point *p, int index) {
     case EXPR_CONSTANT: return scalar_constant(p->e, expr->dtype, 1, expr->scalar);
     case EXPR_INDEX: return evaluate_index(p, expr);
     case EXPR_LOAD: {
-        Place place = place_of(p, &expr->access, expr->axes);
+        LaneAddresses place = place_of(p, &expr->access, expr->axes);
         return load_place(p->e, &place);
     }
     case EXPR_ELEMENTWISE: return evaluate_elementwise(p, expr);
@@ -326,7 +326,7 @@ static Ssa evaluate(Point *p, int index) {
         point_fold(p, index);
         return emit_cast(p->e, expr->dtype, accumulator_dtype(expr), p->accumulators[index]);
     case EXPR_REDUCE:
-    case EXPR_PRODUCT: break;
+    case EXPR_MATMUL: break;
     }
     return NULL;
 }

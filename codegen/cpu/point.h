@@ -54,7 +54,7 @@ void point_evaluate(Point *p, const bool *wanted);
 Ssa point_value(const Point *p, int expr, AxisSet axes);
 void point_store(const Point *p, const Store *store);
 
-/* A reduction, scan or product: before its pass, at each inner point, and after its pass. */
+/* A reduction, scan or matmul: before its pass, at each inner point, and after its pass. */
 void point_start_fold(Point *p, int expr);
 void point_fold(Point *p, int expr);
 void point_finish_fold(Point *p, int expr);

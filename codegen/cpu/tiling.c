@@ -1,4 +1,4 @@
-/* Tries each way to lay a register tile on a product's axes, and keeps the fastest by a guess. */
+/* Tries each way to lay a register tile on a matmul's axes, and keeps the fastest by a guess. */
 #include "codegen/cpu/tiling.h"
 
 #include "codegen/cpu/lanes.h"
@@ -146,17 +146,17 @@ static void try_axes(Tiling t, AxisSet rows, AxisSet columns, Tiling *best) {
 }
 
 bool choose_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *tiling) {
-    const Expr *product = kernel_product(kernel);
-    const Access *first = &kernel->exprs.items[product->args[0]].access;
-    const Access *second = &kernel->exprs.items[product->args[1]].access;
+    const Expr *matmul = kernel_matmul(kernel);
+    const Access *first = &kernel->exprs.items[matmul->args[0]].access;
+    const Access *second = &kernel->exprs.items[matmul->args[1]].access;
     if (first->dynamic >= 0 || second->dynamic >= 0)
         return false;
     Tiling t = {
         .target = target,
         .kernel = kernel,
-        .dtype = product->dtype,
-        .lanes = native_lanes(target, product->dtype),
-        .element_bytes = dtype_bytes(product->dtype),
+        .dtype = matmul->dtype,
+        .lanes = native_lanes(target, matmul->dtype),
+        .element_bytes = dtype_bytes(matmul->dtype),
         .depth = kernel_points(kernel, kernel_axes_of(kernel, AXIS_INNER)),
         .left = first,
         .right = second,

@@ -1,4 +1,4 @@
-/* Decides how a product is cut into register tiles, cache blocks and tasks. */
+/* Decides how a matmul is cut into register tiles, cache blocks and tasks. */
 #pragma once
 
 #include "codegen/cpu/point.h"
@@ -54,7 +54,7 @@ typedef struct {
     const Store *direct_store; /* the whole epilogue, if tiles can write its place themselves */
 } Tiling;
 
-/* False when no tile fits the product. */
+/* False when no tile fits the matmul. */
 bool choose_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *tiling);
 /* Fills in the rest. */
 void choose_blocks(Tiling *t);

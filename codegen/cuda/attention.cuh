@@ -62,8 +62,8 @@ struct Attention {
 
     template <int N, typename Visit> static HELPER void each(Visit visit) {
 #pragma unroll
-        for (int place = 0; place < N / 2; place++)
-            visit(place / 4, place % 4);
+        for (int position = 0; position < N / 2; position++)
+            visit(position / 4, position % 4);
     }
 
     // Over the four lanes that share a row.
@@ -83,12 +83,12 @@ struct Attention {
         return (T *)attention_tiles + first_row * PITCH;
     }
 
-    struct Place {
+    struct BlockPosition {
         int batch, head, first;
     };
 
     // Under a causal mask, the blocks with the most work start first.
-    template <int HEAD_COUNT, int LENGTH, bool LAST_FIRST> static HELPER Place place_of_block() {
+    template <int HEAD_COUNT, int LENGTH, bool LAST_FIRST> static HELPER BlockPosition position_of_block() {
         constexpr int PARTS = (LENGTH + ROWS - 1) / ROWS;
         const int part = blockIdx.x % PARTS, head = blockIdx.x / PARTS;
         return {head / HEAD_COUNT, head % HEAD_COUNT,
@@ -97,16 +97,16 @@ struct Attention {
 
     // Starts to copy COUNT rows to a tile. Those past LENGTH become zeros.
     template <int COUNT, int LENGTH, typename From>
-    static HELPER void fetch(T *to, From from, Place place) {
+    static HELPER void fetch(T *to, From from, BlockPosition position) {
         constexpr int PIECES = WIDTH / PIECE, ALL = COUNT * PIECES;
 #pragma unroll
         for (int turn = 0; turn < ALL; turn += 32 * WARPS) {
             const int piece = turn + threadIdx.x, r = piece / PIECES, c = piece % PIECES * PIECE;
             const bool exists =
-                (LENGTH % COUNT == 0 || place.first + r < LENGTH) && (SIZE == WIDTH || c < SIZE);
+                (LENGTH % COUNT == 0 || position.first + r < LENGTH) && (SIZE == WIDTH || c < SIZE);
             if (ALL % (32 * WARPS) == 0 || piece < ALL)
                 copy_async(to + r * PITCH + c,
-                           exists ? &from(place.batch, place.head, place.first + r, c) : from.start,
+                           exists ? &from(position.batch, position.head, position.first + r, c) : from.start,
                            exists);
         }
     }
@@ -195,7 +195,7 @@ struct Attention {
 
     // Scales a warp's rows, and writes them through its own rows of a tile, 16 bytes a lane.
     template <int LENGTH, typename To>
-    static HELPER void store(To to, Place place, T *own, const Sums<WIDTH> &sums, float upper_scale,
+    static HELPER void store(To to, BlockPosition position, T *own, const Sums<WIDTH> &sums, float upper_scale,
                              float lower_scale) {
         each<WIDTH>([&](int j, int i) {
             const float scale = i < 2 ? upper_scale : lower_scale;
@@ -212,9 +212,9 @@ struct Attention {
         for (int turn = 0; turn < 16 * PIECES; turn += 32) {
             const int piece = turn + threadIdx.x % 32, r = piece / PIECES,
                       c = piece % PIECES * PIECE;
-            const int position = place.first + warp_row() + r;
+            const int position = position.first + warp_row() + r;
             if (r < 16 && position < LENGTH)
-                *(uint4 *)&to(place.batch, place.head, position, c) =
+                *(uint4 *)&to(position.batch, position.head, position, c) =
                     *(uint4 *)(own + r * PITCH + c);
         }
     }
@@ -285,16 +285,16 @@ struct Attention {
 
     // The walk of a block of queries along the keys that it can see.
     template <typename Keys, typename Values, typename Work>
-    static HELPER void walk_keys(T *tiles, Place place, Keys keys, Values values, Work work) {
-        const int seen = CAUSAL ? min(KEYS, place.first + ROWS) : KEYS;
+    static HELPER void walk_keys(T *tiles, BlockPosition position, Keys keys, Values values, Work work) {
+        const int seen = CAUSAL ? min(KEYS, position.first + ROWS) : KEYS;
         const auto fetch_step = [&](int step, T *key_tile, T *value_tile) {
-            const Place from = {place.batch, place.head / GROUP, step * STEP};
+            const BlockPosition from = {position.batch, position.head / GROUP, step * STEP};
             fetch<STEP, KEYS>(key_tile, keys, from);
             fetch<STEP, KEYS>(value_tile, values, from);
         };
         walk(tiles, (seen + STEP - 1) / STEP, fetch_step,
              [&](int step, T *key_tile, T *value_tile) {
-                 const Corner<false> corner = {place.batch, place.head, place.first + warp_row(),
+                 const Corner<false> corner = {position.batch, position.head, position.first + warp_row(),
                                                step * STEP};
                  if (!corner.sees_nothing())
                      work(corner, key_tile, value_tile);
@@ -303,10 +303,10 @@ struct Attention {
 
     // Writes one number for each of the warp's queries, of which a lane has row(0) and row(2).
     template <typename To>
-    static HELPER void store_numbers(To to, Place place, int kind, const float (&numbers)[2]) {
-        const int half = threadIdx.x % 4, first = place.first + warp_row();
+    static HELPER void store_numbers(To to, BlockPosition position, int kind, const float (&numbers)[2]) {
+        const int half = threadIdx.x % 4, first = position.first + warp_row();
         if (half < 2 && first < QUERIES)
-            to(place.batch, place.head, kind, first + row(2 * half)) =
+            to(position.batch, position.head, kind, first + row(2 * half)) =
                 half ? numbers[1] : numbers[0];
     }
 };
@@ -318,9 +318,9 @@ template <typename A, typename Q, typename K, typename V, typename Mask, typenam
 HELPER void attend(float scale, double dropout, Q queries, K keys, V values, Mask mask, Noise noise,
                    O output, Statistics statistics) {
     typedef typename A::T T;
-    const auto place = A::template place_of_block<A::HEADS, A::QUERIES, A::CAUSAL>();
+    const auto position = A::template position_of_block<A::HEADS, A::QUERIES, A::CAUSAL>();
     const auto own = A::tile(A::warp_row());
-    A::template fetch<A::ROWS, A::QUERIES>(A::tile(0), queries, place);
+    A::template fetch<A::ROWS, A::QUERIES>(A::tile(0), queries, position);
     typename A::template Sums<A::WIDTH> sums;
     float largest[2] = {-INF, -INF}, base[2] = {}, total[2] = {};
     const auto work = [&](typename A::template Corner<false> corner, T *key_tile, T *value_tile) {
@@ -342,15 +342,15 @@ HELPER void attend(float scale, double dropout, Q queries, K keys, V values, Mas
         });
         A::add_weighted(sums, s, value_tile);
     };
-    A::walk_keys(A::tile(A::ROWS), place, keys, values, work);
+    A::walk_keys(A::tile(A::ROWS), position, keys, values, work);
     for (float &sum : total) {
         sum = A::row_sum(sum);
         sum = sum == 0 ? 0 : 1 / sum;
     }
     // These two stay apart: beside a mask of -1e9, a logarithm of the sum would be lost.
-    A::store_numbers(statistics, place, 0, base);
-    A::store_numbers(statistics, place, 1, total);
-    A::template store<A::QUERIES>(output, place, own, sums, total[0], total[1]);
+    A::store_numbers(statistics, position, 0, base);
+    A::store_numbers(statistics, position, 1, total);
+    A::template store<A::QUERIES>(output, position, own, sums, total[0], total[1]);
 }
 
 //@ attend_query_grad
@@ -361,25 +361,25 @@ HELPER void attend_query_grad(float scale, double dropout, Q queries, K keys, V 
                               Noise noise, G output_grad, Statistics statistics, O output,
                               Result query_grad, Dots output_dots) {
     typedef typename A::T T;
-    const auto place = A::template place_of_block<A::HEADS, A::QUERIES, A::CAUSAL>();
+    const auto position = A::template position_of_block<A::HEADS, A::QUERIES, A::CAUSAL>();
     const auto own = A::tile(A::warp_row()), own_grad = A::tile(A::ROWS + A::warp_row());
-    A::template fetch<A::ROWS, A::QUERIES>(A::tile(0), queries, place);
-    A::template fetch<A::ROWS, A::QUERIES>(A::tile(A::ROWS), output_grad, place);
-    A::template fetch<A::ROWS, A::QUERIES>(A::tile(2 * A::ROWS), output, place);
+    A::template fetch<A::ROWS, A::QUERIES>(A::tile(0), queries, position);
+    A::template fetch<A::ROWS, A::QUERIES>(A::tile(A::ROWS), output_grad, position);
+    A::template fetch<A::ROWS, A::QUERIES>(A::tile(2 * A::ROWS), output, position);
     A::await_tiles();
 
-    // d is a diagonal of the same product as p's gradient, so the two cancel where they should.
+    // d is a diagonal of the same matmul as p's gradient, so the two cancel where they should.
     const auto square = A::template dots<16>(own_grad, A::tile(2 * A::ROWS + A::warp_row()));
     float base[2], share[2], dot[2];
     for (int half = 0; half < 2; half++) {
         const int r = A::row(0),
-                  query = min(place.first + A::warp_row() + 8 * half + r, A::QUERIES - 1);
+                  query = min(position.first + A::warp_row() + 8 * half + r, A::QUERIES - 1);
         const float *pair = square.at[half] + 2 * half;
         dot[half] = __shfl_sync(~0u, r % 2 ? pair[1] : pair[0], 4 * r + r / 2);
-        base[half] = statistics(place.batch, place.head, 0, query);
-        share[half] = statistics(place.batch, place.head, 1, query);
+        base[half] = statistics(position.batch, position.head, 0, query);
+        share[half] = statistics(position.batch, position.head, 1, query);
     }
-    A::store_numbers(output_dots, place, 0, dot);
+    A::store_numbers(output_dots, position, 0, dot);
     __syncthreads();
 
     typename A::template Sums<A::WIDTH> sums;
@@ -393,8 +393,8 @@ HELPER void attend_query_grad(float scale, double dropout, Q queries, K keys, V 
         });
         A::add_weighted(sums, s, key_tile);
     };
-    A::walk_keys(A::tile(2 * A::ROWS), place, keys, values, work);
-    A::template store<A::QUERIES>(query_grad, place, own, sums, scale, scale);
+    A::walk_keys(A::tile(2 * A::ROWS), position, keys, values, work);
+    A::template store<A::QUERIES>(query_grad, position, own, sums, scale, scale);
 }
 
 //@ attend_key_grad
@@ -405,15 +405,15 @@ HELPER void attend_key_grad(float scale, double dropout, Q queries, K keys, V va
                             Noise noise, G output_grad, Statistics statistics, Dots output_dots,
                             KeyGrad key_grad, ValueGrad value_grad) {
     typedef typename A::T T;
-    const auto place = A::template place_of_block<A::KEY_HEADS, A::KEYS, false>();
+    const auto position = A::template position_of_block<A::KEY_HEADS, A::KEYS, false>();
     const auto own = A::tile(A::warp_row()), own_values = A::tile(A::ROWS + A::warp_row());
-    A::template fetch<A::ROWS, A::KEYS>(A::tile(0), keys, place);
-    A::template fetch<A::ROWS, A::KEYS>(A::tile(A::ROWS), values, place);
+    A::template fetch<A::ROWS, A::KEYS>(A::tile(0), keys, position);
+    A::template fetch<A::ROWS, A::KEYS>(A::tile(A::ROWS), values, position);
 
-    const int skipped = A::CAUSAL ? place.first / A::STEP : 0;
+    const int skipped = A::CAUSAL ? position.first / A::STEP : 0;
     const int steps = (A::QUERIES + A::STEP - 1) / A::STEP - skipped;
     const auto place_of_step = [&](int step) {
-        return typename A::Place{place.batch, place.head * A::GROUP + step % A::GROUP,
+        return typename A::BlockPosition{position.batch, position.head * A::GROUP + step % A::GROUP,
                                  (skipped + step / A::GROUP) * A::STEP};
     };
     const auto fetch_step = [&](int step, T *query_tile, T *grad_tile) {
@@ -424,7 +424,7 @@ HELPER void attend_key_grad(float scale, double dropout, Q queries, K keys, V va
     const auto work = [&](int step, T *query_tile, T *grad_tile) {
         const auto from = place_of_step(step);
         const typename A::template Corner<true> corner = {from.batch, from.head, from.first,
-                                                          place.first + A::warp_row()};
+                                                          position.first + A::warp_row()};
         if (corner.sees_nothing())
             return;
         auto s = corner.scores(own, query_tile, scale, mask);
@@ -441,6 +441,6 @@ HELPER void attend_key_grad(float scale, double dropout, Q queries, K keys, V va
         A::add_weighted(key_sums, grads, query_tile);
     };
     A::walk(A::tile(2 * A::ROWS), steps * A::GROUP, fetch_step, work);
-    A::template store<A::KEYS>(key_grad, place, own, key_sums, scale, scale);
-    A::template store<A::KEYS>(value_grad, place, own_values, value_sums, 1, 1);
+    A::template store<A::KEYS>(key_grad, position, own, key_sums, scale, scale);
+    A::template store<A::KEYS>(value_grad, position, own_values, value_sums, 1, 1);
 }

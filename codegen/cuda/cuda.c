@@ -9,8 +9,8 @@
 #include "codegen/cuda/gemm.h"
 #include "codegen/cuda/joined.h"
 #include "codegen/cuda/loop.h"
+#include "codegen/cuda/matmul.h"
 #include "codegen/cuda/nvrtc.h"
-#include "codegen/cuda/product.h"
 #include "codegen/cuda/sort.h"
 
 enum { LONGEST_QUOTE = 160 };
@@ -65,8 +65,8 @@ static Grid write_function(ProgramWriter *w, const Kernel *kernel, const MlrtGem
         return write_joined_kernel(s, kernel, w->member_blocks);
     if (kernel->kind == KERNEL_ATTENTION)
         return write_attention_kernel(s, kernel);
-    if (kernel->kind == KERNEL_PRODUCT)
-        return write_product_kernel(s, kernel, w->precision);
+    if (kernel->kind == KERNEL_MATMUL)
+        return write_matmul_kernel(s, kernel, w->precision);
     write_domain(s, kernel);
     return kernel->kind == KERNEL_SORT ? write_sort_kernel(s, kernel)
                                        : write_loop_kernel(s, kernel, false);

@@ -1,4 +1,4 @@
-/* The CUDA back end: kernels become CUDA C, which NVRTC compiles, and products cuBLAS calls. */
+/* The CUDA back end: kernels become CUDA C, which NVRTC compiles, and matmuls cuBLAS calls. */
 #pragma once
 
 #include "ir/schedule.h"

@@ -2,9 +2,9 @@
 
 #include "ir/gemm.h"
 
-Kernel *epilogue_of(Arena *arena, const Kernel *product) {
-    Kernel *loop = arena_copy(arena, product, sizeof *product);
-    AxisSet inner = kernel_axes_of(product, AXIS_INNER);
+Kernel *epilogue_of(Arena *arena, const Kernel *matmul) {
+    Kernel *loop = arena_copy(arena, matmul, sizeof *matmul);
+    AxisSet inner = kernel_axes_of(matmul, AXIS_INNER);
     loop->kind = KERNEL_LOOP;
     loop->pass_count = 0;
     loop->axis_count -= __builtin_popcount(inner);
@@ -16,7 +16,7 @@ Kernel *epilogue_of(Arena *arena, const Kernel *product) {
         expr->passes = 0;
         if (expr->axes & inner)
             *expr = (Expr){EXPR_CONSTANT, expr->dtype, .access.dynamic = -1};
-        else if (expr->kind == EXPR_PRODUCT)
+        else if (expr->kind == EXPR_MATMUL)
             expr->arg_count = 0;
     }
     VEC_EACH (store, loop->stores)
@@ -39,10 +39,10 @@ static int add_cast(Arena *arena, Kernel *loop, int operand, DType dtype) {
                     (Expr){EXPR_ELEMENTWISE, dtype, OP_CAST, .arg_count = 1, .args = {operand}});
 }
 
-Kernel *bias_addition(Arena *arena, const Kernel *product) {
+Kernel *bias_addition(Arena *arena, const Kernel *matmul) {
     Gemm gemm;
-    gemm_of_kernel(product, &gemm);
-    Kernel *loop = epilogue_of(arena, product);
+    gemm_of_kernel(matmul, &gemm);
+    Kernel *loop = epilogue_of(arena, matmul);
     Store *store = &loop->stores.items[0];
     loop->params.items = arena_copy(arena, loop->params.items, sizeof(Param) * loop->params.count);
     loop->params.items[gemm.c.param].is_read = true;

@@ -1,9 +1,9 @@
-/* What a product kernel does with its sums, as a loop kernel over its results. */
+/* What a matmul kernel does with its sums, as a loop kernel over its results. */
 #pragma once
 
 #include "ir/kernel.h"
 
-/* The EXPR_PRODUCT stays, with no operands. */
-Kernel *epilogue_of(Arena *arena, const Kernel *product);
+/* The EXPR_MATMUL stays, with no operands. */
+Kernel *epilogue_of(Arena *arena, const Kernel *matmul);
 /* For a cuBLAS call with a bias: adds it to the sums, which it finds where the results go. */
-Kernel *bias_addition(Arena *arena, const Kernel *product);
+Kernel *bias_addition(Arena *arena, const Kernel *matmul);

@@ -1,4 +1,4 @@
-/* Describes a product, or a batch of equal ones, to the runtime's cuBLAS. */
+/* Describes a matmul, or a batch of equal ones, to the runtime's cuBLAS. */
 #include "codegen/cuda/gemm.h"
 
 #include <inttypes.h>
@@ -23,7 +23,7 @@ static void check_limits(Context *ctx, const Kernel *kernel, const Gemm *gemm) {
     for (int i = 0; i < COUNT_OF(sizes); i++)
         if (sizes[i] > INT32_MAX)
             fail_at(ctx, CODE_LIMIT, kernel->origin->span,
-                    "this matrix product has a side of %" PRId64
+                    "this matrix multiplication has a side of %" PRId64
                     " elements, and the limit on a GPU is %d",
                     sizes[i], INT32_MAX);
 }

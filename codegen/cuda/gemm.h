@@ -1,4 +1,4 @@
-/* Products go to cuBLAS. */
+/* Matmuls go to cuBLAS. */
 #pragma once
 
 #include "codegen/cuda/cuda.h"

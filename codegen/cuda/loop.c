@@ -14,7 +14,7 @@ static bool lanes_cooperate(const Mapping *m) {
     return m->team != TEAM_ALONE && m->team != TEAM_SCATTERING;
 }
 
-static int packs_in_block(const Mapping *m) {
+static int vectors_in_block(const Mapping *m) {
     return m->grid.threads / m->lanes;
 }
 
@@ -26,7 +26,7 @@ static const char *team_summary(const KernelWriter *w) {
     case TEAM_ADJACENT: return source_format(s, "%d neighbouring threads share a row", m->lanes);
     case TEAM_SPACED:
         return source_format(s, "A block takes %d neighbouring rows, with %d threads for each",
-                             packs_in_block(m) * m->width, m->lanes);
+                             vectors_in_block(m) * m->width, m->lanes);
     case TEAM_SCANNING: return "A warp walks along each row";
     case TEAM_SCATTERING:
         return source_format(s, "%d threads walk along each row, and divide its targets", m->lanes);
@@ -60,7 +60,7 @@ static void write_patch_place(const KernelWriter *w, const char *thread) {
 }
 
 /* The same, for a thread that takes one element at a time. */
-static KernelWriter unpacked(const KernelWriter *w) {
+static KernelWriter scalar_writer(const KernelWriter *w) {
     KernelWriter single = *w;
     single.mapping.width = 1;
     single.guard = NULL;
@@ -78,15 +78,15 @@ static const bool *row_values(const KernelWriter *w, int passes) {
     return marked;
 }
 
-/* In a loop over one axis, the threads after those with packs take an element each. */
+/* In a loop over one axis, the threads after those with vectors take an element each. */
 static void write_last_rows(const KernelWriter *w, const char *thread) {
     Source *s = w->source;
     const Mapping *m = &w->mapping;
-    KernelWriter single = unpacked(w);
-    int64_t packs = m->rows / m->width;
-    source_put(s, "if (%s >= %" PRId64 ") {", thread, packs);
+    KernelWriter single = scalar_writer(w);
+    int64_t vectors = m->rows / m->width;
+    source_put(s, "if (%s >= %" PRId64 ") {", thread, vectors);
     source_put(s, "const %s row = %s + %" PRId64 ";", index_type(w), thread,
-               packs * (m->width - 1));
+               vectors * (m->width - 1));
     source_put(s, "if (row < %" PRId64 ") {", m->rows);
     write_point(&single, row_values(w, 0), 0);
     source_close(s);
@@ -100,14 +100,14 @@ static void write_thread_place(KernelWriter *w) {
     Source *s = w->source;
     const Mapping *m = &w->mapping;
     const char *type = index_type(w), *block = m->is_member ? "block" : "blockIdx.x";
-    if (!m->is_narrow)
+    if (!m->has_int_indices)
         block = source_format(s, "i64(%s)", block);
     const char *thread = source_format(s, "%s * %d + threadIdx.x", block, m->grid.threads);
     if (m->patch_threads) {
         write_patch_place(w, thread);
         return;
     }
-    int packs = packs_in_block(m), row_width = rows_in_pack(m);
+    int vectors = vectors_in_block(m), row_width = rows_in_vector(m);
     bool has_excess = m->grid.blocks * m->grid.threads > m->rows / row_width * m->lanes;
 
     switch (m->team) {
@@ -127,9 +127,9 @@ static void write_thread_place(KernelWriter *w) {
         break;
     case TEAM_SPACED:
         source_put(s, "const %s row = %s * %d + threadIdx.x %% %d%s;", type, block,
-                   packs * row_width, packs,
+                   vectors * row_width, vectors,
                    row_width > 1 ? source_format(s, " * %d", row_width) : "");
-        source_put(s, "const int lane = threadIdx.x / %d;", packs);
+        source_put(s, "const int lane = threadIdx.x / %d;", vectors);
         break;
     case TEAM_SCATTERING:
         source_put(s, "const %s thread = %s;", type, thread);
@@ -186,7 +186,7 @@ static const char *open_column_loop(const KernelWriter *w) {
     const char *type = index_type(w);
     const char *inside =
         source_format(s, "%scolumn < %" PRId64, w->guard ? "live && " : "", m->columns - m->tail);
-    int width = columns_in_pack(m), stride = lanes_cooperate(m) ? m->lanes * width : width;
+    int width = columns_in_vector(m), stride = lanes_cooperate(m) ? m->lanes * width : width;
     const char *first = !lanes_cooperate(m) ? "0"
                         : width > 1         ? source_format(s, "lane * %d", width)
                                             : "lane";
@@ -215,7 +215,7 @@ static const char *open_column_loop(const KernelWriter *w) {
 static void write_last_columns(const KernelWriter *w, int pass) {
     Source *s = w->source;
     const Mapping *m = &w->mapping;
-    KernelWriter single = unpacked(w);
+    KernelWriter single = scalar_writer(w);
     source_put(s, "if (%slane < %d) {", w->guard ? "live && " : "", m->tail);
     source_put(s, "const %s column = %" PRId64 " + lane;", index_type(w), m->columns - m->tail);
     write_point(&single, w->plan.computes[pass], pass);
@@ -232,7 +232,7 @@ static void write_joins(const KernelWriter *w, int pass) {
         bool is_held = is_held_for_each_row(w, expr);
         const char *total = source_format(s, "%s%s", is_held ? "" : "&", expr_variable(w, id));
         source_put(s, "join_lanes<%d, %d%s>(%s, %s);", m->lanes,
-                   m->team == TEAM_SPACED ? packs_in_block(m) : 1,
+                   m->team == TEAM_SPACED ? vectors_in_block(m) : 1,
                    is_held ? source_format(s, ", %d", m->width) : "", total,
                    scalar_fold_function(s, expr->fold, expr->dtype));
     }

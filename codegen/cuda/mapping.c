@@ -6,15 +6,15 @@
 #include "codegen/cuda/transpose.h"
 
 enum {
-    MOST_LANES = 512,            /* a block of these leaves each thread 128 registers */
-    BUSY_THREADS = 128 << 10,    /* about what keeps a large GPU's memory busy */
-    SECTOR_BYTES = 32,           /* the least that a GPU moves */
-    FEWEST_PACKED_POINTS = 2048, /* below this, more threads are better than wider ones */
+    MOST_LANES = 512,                /* a block of these leaves each thread 128 registers */
+    BUSY_THREADS = 128 << 10,        /* about what keeps a large GPU's memory busy */
+    SECTOR_BYTES = 32,               /* the least that a GPU moves */
+    FEWEST_VECTORIZED_POINTS = 2048, /* below this, more threads are better than wider ones */
     LONGEST_LONE_ROW = 8,
     LONGEST_LONE_COLUMN = 32,
-    FEWEST_PACKED_ROWS = 256,
-    MOST_PACKED_ROWS = 4,
-    MOST_PACKS_IN_BLOCK = 16, /* the totals of a block's warps then fit `partial_totals` */
+    FEWEST_VECTORIZED_ROWS = 256,
+    MOST_VECTORIZED_ROWS = 4,
+    MOST_VECTORS_IN_BLOCK = 16, /* the totals of a block's warps then fit `partial_totals` */
     ENOUGH_BLOCKS = 128,
     STEPS_WANTED = 4,
     MOST_KEPT_STEPS = 8,
@@ -35,37 +35,38 @@ bool expr_has_access(const Expr *expr) {
     return expr->kind == EXPR_LOAD || expr->kind == EXPR_INDEX || expr->kind == EXPR_CHECK;
 }
 
-int packed_partner(const Mapping *m, int number) {
-    return m->width > 1 ? partner_along(m->kernel, number, m->pack_axis, m->width) : -1;
+int vectorized_partner(const Mapping *m, int number) {
+    return m->width > 1 ? partner_along(m->kernel, number, m->vector_axis, m->width) : -1;
 }
 
-bool access_is_packed(const Mapping *m, const Access *access) {
-    return m->width > 1 && starts_packs(m->kernel, access, m->pack_axis, m->width);
+bool access_is_vectorized(const Mapping *m, const Access *access) {
+    return m->width > 1 && starts_vectors(m->kernel, access, m->vector_axis, m->width);
 }
 
-int columns_in_pack(const Mapping *m) {
-    return m->width > 1 && m->inner & AXIS(m->pack_axis) ? m->width : 1;
+int columns_in_vector(const Mapping *m) {
+    return m->width > 1 && m->inner & AXIS(m->vector_axis) ? m->width : 1;
 }
 
-int rows_in_pack(const Mapping *m) {
-    return m->width / columns_in_pack(m);
+int rows_in_vector(const Mapping *m) {
+    return m->width / columns_in_vector(m);
 }
 
 /* A long axis that is all that a loop walks may end in a tail, such as a vocabulary of odd size. */
 static int choose_width(const Kernel *kernel, const Mapping *m) {
-    if (m->rows * m->columns < FEWEST_PACKED_POINTS)
+    if (m->rows * m->columns < FEWEST_VECTORIZED_POINTS)
         return 1;
-    bool may_have_tail = (m->inner ? m->inner : m->outer) == AXIS(m->pack_axis) &&
-                         kernel->axes[m->pack_axis].extent >= FEWEST_PACKED_POINTS;
-    return (may_have_tail ? widest_aligned_pack : widest_pack)(kernel, m->pack_axis);
+    bool may_have_tail = (m->inner ? m->inner : m->outer) == AXIS(m->vector_axis) &&
+                         kernel->axes[m->vector_axis].extent >= FEWEST_VECTORIZED_POINTS;
+    return (may_have_tail ? widest_aligned_vector : widest_vector)(kernel, m->vector_axis);
 }
 
-/* The threads that fill a sector along the pack's axis, in every access that is dense along it. */
+/* The threads that fill a sector along the vector's axis, in every access that is dense along it.
+ */
 static int threads_in_sector(const Kernel *kernel, const Mapping *m) {
-    int least_bytes = PACK_BYTES;
+    int least_bytes = VECTOR_BYTES;
     for (int i = 0; i < memory_access_limit(kernel); i++) {
         const Access *access = memory_access(kernel, i);
-        if (access && access->index.strides[m->pack_axis] == 1)
+        if (access && access->index.strides[m->vector_axis] == 1)
             least_bytes = MIN(least_bytes, dtype_bytes(kernel->params.items[access->param].dtype));
     }
     return SECTOR_BYTES / (m->width * least_bytes);
@@ -75,7 +76,7 @@ static int threads_in_sector(const Kernel *kernel, const Mapping *m) {
 static void map_transposition(const Kernel *kernel, Mapping *m) {
     m->width = choose_width(kernel, m);
     m->patch_threads = MIN(threads_in_sector(kernel, m), WARP_THREADS / 4);
-    m->patches_across = ceil_div(kernel->axes[m->pack_axis].extent, m->patch_threads * m->width);
+    m->patches_across = ceil_div(kernel->axes[m->vector_axis].extent, m->patch_threads * m->width);
 }
 
 /* Whether more of the memory that the passes touch is dense from row to row than along a row. */
@@ -107,40 +108,40 @@ static void map_dense_rows(const Kernel *kernel, Mapping *m) {
     m->width = choose_width(kernel, m);
     /* A thread that made several accesses to a short row would leave gaps in each. */
     bool is_window =
-        m->inner != AXIS(m->pack_axis) && kernel->axes[m->pack_axis].extent < LONGEST_LONE_ROW;
+        m->inner != AXIS(m->vector_axis) && kernel->axes[m->vector_axis].extent < LONGEST_LONE_ROW;
     if (is_window ? m->columns <= LONGEST_LONE_COLUMN : m->columns / m->width <= 2)
         return;
     /* A few steps each, but a whole warp for coalescing, and more lanes when rows are scarce. */
-    int64_t packs = m->columns / m->width;
-    int64_t lanes = MAX(ceil_div(packs, STEPS_WANTED), MIN(packs, WARP_THREADS));
+    int64_t vectors = m->columns / m->width;
+    int64_t lanes = MAX(ceil_div(vectors, STEPS_WANTED), MIN(vectors, WARP_THREADS));
     if (m->rows * lanes < BUSY_THREADS / 4)
-        lanes = MAX(lanes, packs / 2);
+        lanes = MAX(lanes, vectors / 2);
     m->team = TEAM_ADJACENT;
     m->lanes = (int)power_of_two_above(MIN(lanes, m->is_member ? BLOCK_THREADS : MOST_LANES));
 }
 
 /* Where rows are scarce, a block takes a sector's worth, so that there are more blocks. */
-static int spaced_packs_in_block(const Mapping *m) {
-    int64_t packs = m->rows / m->width;
-    int most = m->width > 1 ? MOST_PACKS_IN_BLOCK : WARP_THREADS;
-    int64_t wanted = MAX(packs / ENOUGH_BLOCKS, threads_in_sector(m->kernel, m));
-    return (int)power_of_two_above(MIN(packs, MIN(wanted, most)));
+static int spaced_vectors_in_block(const Mapping *m) {
+    int64_t vectors = m->rows / m->width;
+    int most = m->width > 1 ? MOST_VECTORS_IN_BLOCK : WARP_THREADS;
+    int64_t wanted = MAX(vectors / ENOUGH_BLOCKS, threads_in_sector(m->kernel, m));
+    return (int)power_of_two_above(MIN(vectors, MIN(wanted, most)));
 }
 
 static void map_dense_columns(const Kernel *kernel, Mapping *m) {
-    m->pack_axis = __builtin_popcount(m->outer) - 1;
-    if (m->rows >= FEWEST_PACKED_ROWS)
-        m->width = MIN(choose_width(kernel, m), MOST_PACKED_ROWS);
+    m->vector_axis = __builtin_popcount(m->outer) - 1;
+    if (m->rows >= FEWEST_VECTORIZED_ROWS)
+        m->width = MIN(choose_width(kernel, m), MOST_VECTORIZED_ROWS);
     /* Long columns are shared even when there are threads enough: short sums round less. */
     int64_t lanes = MAX(2 * BUSY_THREADS * m->width / m->rows, m->columns / BLOCK_THREADS);
     if (lanes < 2 || m->columns <= LONGEST_LONE_COLUMN)
         return;
-    int packs = spaced_packs_in_block(m);
+    int vectors = spaced_vectors_in_block(m);
     int threads = m->width > 1 || m->is_member ? BLOCK_THREADS : MOST_LANES;
-    lanes = MIN(MAX(lanes, BLOCK_THREADS / packs), m->columns / LONGEST_LONE_ROW);
-    lanes = m->is_member ? threads : MAX(lanes, WARP_THREADS / packs);
+    lanes = MIN(MAX(lanes, BLOCK_THREADS / vectors), m->columns / LONGEST_LONE_ROW);
+    lanes = m->is_member ? threads : MAX(lanes, WARP_THREADS / vectors);
     m->team = TEAM_SPACED;
-    m->lanes = (int)power_of_two_above(MIN(lanes, threads / packs));
+    m->lanes = (int)power_of_two_above(MIN(lanes, threads / vectors));
 }
 
 static int count_exprs(const Kernel *kernel, ExprKind kind) {
@@ -186,7 +187,7 @@ static void map_sequence(const Kernel *kernel, Mapping *m) {
 }
 
 static Grid choose_grid(const Mapping *m) {
-    int64_t threads = m->rows / rows_in_pack(m) * m->lanes + (m->inner ? 0 : m->tail);
+    int64_t threads = m->rows / rows_in_vector(m) * m->lanes + (m->inner ? 0 : m->tail);
     if (m->patch_threads) {
         int64_t lines = m->rows / m->kernel->axes[m->kernel->axis_count - 1].extent;
         threads =
@@ -196,7 +197,7 @@ static Grid choose_grid(const Mapping *m) {
     if (m->is_member)
         block = BLOCK_THREADS;
     else if (m->team == TEAM_SPACED)
-        block = spaced_packs_in_block(m) * m->lanes;
+        block = spaced_vectors_in_block(m) * m->lanes;
     else if (m->team == TEAM_ADJACENT && m->lanes > WARP_THREADS)
         block = m->lanes;
     return (Grid){.blocks = ceil_div(threads, block), .threads = block};
@@ -214,7 +215,7 @@ static int choose_unroll(const Kernel *kernel, const Mapping *m) {
 }
 
 /* Half the range is left over for the threads and steps that go past the end. */
-static bool affine_is_narrow(const Kernel *kernel, const Affine *index) {
+static bool affine_fits_int(const Kernel *kernel, const Affine *index) {
     double reach = (double)llabs(index->offset);
     for (int axis = 0; axis < kernel->axis_count; axis++)
         reach += (double)llabs(index->strides[axis]) * (double)kernel->axes[axis].extent;
@@ -222,13 +223,13 @@ static bool affine_is_narrow(const Kernel *kernel, const Affine *index) {
 }
 
 bool indices_fit_int(const Kernel *kernel) {
-    bool is_narrow = true;
+    bool has_int_indices = true;
     VEC_EACH (expr, kernel->exprs)
         if (expr_has_access(expr))
-            is_narrow &= affine_is_narrow(kernel, &expr->access.index);
+            has_int_indices &= affine_fits_int(kernel, &expr->access.index);
     VEC_EACH (store, kernel->stores)
-        is_narrow &= affine_is_narrow(kernel, &store->access.index);
-    return is_narrow;
+        has_int_indices &= affine_fits_int(kernel, &store->access.index);
+    return has_int_indices;
 }
 
 Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member) {
@@ -239,7 +240,7 @@ Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member) {
                  .inner = kernel_axes_of(kernel, AXIS_INNER),
                  .lanes = 1,
                  .width = 1,
-                 .pack_axis = kernel->axis_count - 1};
+                 .vector_axis = kernel->axis_count - 1};
     m.outer = ALL_AXES(kernel->axis_count) & ~m.inner;
     m.rows = kernel_points(kernel, m.outer);
     m.columns = kernel_points(kernel, m.inner);
@@ -255,13 +256,14 @@ Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member) {
     else
         map_dense_rows(kernel, &m);
 
-    m.tail = m.width > 1 ? (int)(kernel->axes[m.pack_axis].extent % m.width) : 0;
+    m.tail = m.width > 1 ? (int)(kernel->axes[m.vector_axis].extent % m.width) : 0;
     m.grid = choose_grid(&m);
-    m.steps = ceil_div(m.columns, columns_in_pack(&m) * m.lanes);
+    m.steps = ceil_div(m.columns, columns_in_vector(&m) * m.lanes);
     m.unroll = choose_unroll(kernel, &m);
     m.may_keep = kernel->pass_count > 1 && !m.tail && m.steps <= MOST_KEPT_STEPS &&
                  body_cost(kernel) * m.steps * m.width <= MOST_UNROLLED_COST;
-    m.is_narrow = indices_fit_int(kernel) && MAX(m.grid.blocks * m.grid.threads * rows_in_pack(&m),
-                                                 MAX(m.rows, m.columns)) <= INT32_MAX / 2;
+    m.has_int_indices =
+        indices_fit_int(kernel) && MAX(m.grid.blocks * m.grid.threads * rows_in_vector(&m),
+                                       MAX(m.rows, m.columns)) <= INT32_MAX / 2;
     return m;
 }

@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "codegen/cuda/packs.h"
 #include "codegen/cuda/source.h"
+#include "codegen/cuda/vectors.h"
 
 enum { BLOCK_THREADS = 256 };
 
@@ -27,7 +27,7 @@ typedef struct {
     int lanes; /* threads for each row */
     Grid grid;
     /* A thread takes `width` neighbours at once along this axis: the last, or the last outer. */
-    int width, pack_axis;
+    int width, vector_axis;
     int tail; /* the elements that are left at its end, and go one by one */
     /* For a transposition, a warp takes a patch: so many threads along the last axis. Else 0. */
     int patch_threads;
@@ -35,17 +35,17 @@ typedef struct {
     int64_t steps;          /* how often a lane does that in a pass */
     int unroll;             /* steps that are written out together, so that their loads overlap */
     bool may_keep;          /* rows are short enough for later passes to find values in registers */
-    bool is_narrow;         /* every index fits an int */
+    bool has_int_indices;   /* every index fits an int */
 } Mapping;
 
 Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member);
 
 /* The neighbours that a thread takes are either rows or columns. The other of these gives 1. */
-int rows_in_pack(const Mapping *m);
-int columns_in_pack(const Mapping *m);
-/* As `starts_packs` and `partner_along`, for the mapping's axis and width. */
-bool access_is_packed(const Mapping *m, const Access *access);
-int packed_partner(const Mapping *m, int number);
+int rows_in_vector(const Mapping *m);
+int columns_in_vector(const Mapping *m);
+/* As `starts_vectors` and `partner_along`, for the mapping's axis and width. */
+bool access_is_vectorized(const Mapping *m, const Access *access);
+int vectorized_partner(const Mapping *m, int number);
 
 bool indices_fit_int(const Kernel *kernel);
 bool expr_has_access(const Expr *expr);

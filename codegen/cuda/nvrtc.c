@@ -137,7 +137,7 @@ static void compile_all(Compilation *jobs, int count) {
     }
 }
 
-/* One of a program's products: its cubin, PTX or log. The last two count their NUL. */
+/* One of a program's matmuls: its cubin, PTX or log. The last two count their NUL. */
 static Text fetch(Arena *arena, nvrtcProgram program, nvrtcResult (*size)(nvrtcProgram, size_t *),
                   nvrtcResult (*get)(nvrtcProgram, char *)) {
     Text text = {.arena = arena};

@@ -1,6 +1,6 @@
 /*
  * Writes the body of a kernel. With a width above 1 it has four parts: what the neighbours share,
- * packed loads, a loop over the neighbours that the compiler unrolls, and packed stores.
+ * vectorized loads, a loop over the neighbours that the compiler unrolls, and vectorized stores.
  */
 #include "codegen/cuda/point.h"
 
@@ -14,11 +14,11 @@ static const Expr *expr_at(const KernelWriter *w, int id) {
 }
 
 const char *index_type(const KernelWriter *w) {
-    return w->mapping.is_narrow ? "int" : "i64";
+    return w->mapping.has_int_indices ? "int" : "i64";
 }
 
 bool differs_among_neighbours(const KernelWriter *w, AxisSet axes) {
-    return w->mapping.width > 1 && (axes & AXIS(w->mapping.pack_axis));
+    return w->mapping.width > 1 && (axes & AXIS(w->mapping.vector_axis));
 }
 
 bool is_held_for_each_row(const KernelWriter *w, const Expr *expr) {
@@ -69,7 +69,7 @@ static void add_term(const KernelWriter *w, Text *sum, const char *variable, int
     else if (factor < 0)
         text_append(sum, "-");
     long long size = llabs(factor);
-    const char *suffix = w->mapping.is_narrow ? "" : "ll";
+    const char *suffix = w->mapping.has_int_indices ? "" : "ll";
     if (!variable)
         text_printf(sum, "%lld%s", size, suffix);
     else if (size == 1)
@@ -97,7 +97,7 @@ static Text affine_text(const KernelWriter *w, const Affine *index, Neighbour ne
     add_axes(w, &sum, index, w->mapping.outer);
     add_axes(w, &sum, index, w->mapping.inner);
     if (neighbour == NEIGHBOUR_V && w->mapping.width > 1)
-        add_term(w, &sum, "v", index->strides[w->mapping.pack_axis]);
+        add_term(w, &sum, "v", index->strides[w->mapping.vector_axis]);
     add_term(w, &sum, NULL, index->offset);
     return sum;
 }
@@ -117,7 +117,7 @@ static const char *expr_stem(const Expr *expr) {
     case EXPR_CHECK: return "checked";
     case EXPR_REDUCE: return fold_name(expr->fold);
     case EXPR_SCAN: return "scan";
-    case EXPR_PRODUCT: break;
+    case EXPR_MATMUL: break;
     }
     return "product";
 }
@@ -149,37 +149,37 @@ static const char *element_text(const KernelWriter *w, const Access *access, Nei
 /* How the `memory_access` of some number moves all of a thread's neighbours at once. */
 typedef struct {
     bool is_owner;                     /* of two partners, the first moves both */
-    const char *name, *type, *address; /* the pack's; NULL if there is none */
+    const char *name, *type, *address; /* the vector's; NULL if there is none */
     const char *element;               /* that of neighbour `v` */
-} Pack;
+} Vector;
 
-static Pack pack_of(const KernelWriter *w, int number) {
+static Vector vector_of(const KernelWriter *w, int number) {
     Source *s = w->source;
     const Kernel *kernel = w->kernel;
     const Access *access = memory_access(kernel, number);
-    int store = number - kernel->exprs.count, partner = packed_partner(&w->mapping, number);
-    if (!access || (partner < 0 && !access_is_packed(&w->mapping, access)) ||
+    int store = number - kernel->exprs.count, partner = vectorized_partner(&w->mapping, number);
+    if (!access || (partner < 0 && !access_is_vectorized(&w->mapping, access)) ||
         (store >= 0 && kernel->stores.items[store].fold != FOLD_REPLACE))
-        return (Pack){0};
+        return (Vector){0};
     Access start = *access;
     start.index.offset &= partner < 0 ? ~0 : ~1;
     /* Partners that are loaded may be wanted in different passes; the compiler merges their loads.
      */
     int owner = store >= 0 && partner >= 0 ? MIN(number, partner) : number;
-    Pack pack = {
+    Vector vector = {
         .is_owner = owner == number,
-        .name = store < 0 ? source_format(s, "pack_%d", owner)
+        .name = store < 0 ? source_format(s, "vector_%d", owner)
                           : source_format(s, "result_%d", owner - kernel->exprs.count),
-        .type =
-            source_format(s, "Pack<%s, %d>", source_type(kernel->params.items[access->param].dtype),
-                          w->mapping.width * (partner < 0 ? 1 : 2)),
+        .type = source_format(s, "Vector<%s, %d>",
+                              source_type(kernel->params.items[access->param].dtype),
+                              w->mapping.width * (partner < 0 ? 1 : 2)),
         .address = element_text(w, &start, FIRST_NEIGHBOUR),
     };
-    pack.element = source_format(s, "%s.at[%s]", pack.name,
-                                 partner < 0                ? "v"
-                                 : access->index.offset & 1 ? "2 * v + 1"
-                                                            : "2 * v");
-    return pack;
+    vector.element = source_format(s, "%s.at[%s]", vector.name,
+                                   partner < 0                ? "v"
+                                   : access->index.offset & 1 ? "2 * v + 1"
+                                                              : "2 * v");
+    return vector;
 }
 
 static const char *guarded(const KernelWriter *w, const char *value) {
@@ -220,15 +220,16 @@ static const char *definition_text(const KernelWriter *w, int id) {
         return sum_text(&sum);
     }
     case EXPR_LOAD: {
-        Pack pack = pack_of(w, id);
-        return pack.name ? pack.element : guarded(w, element_text(w, &expr->access, NEIGHBOUR_V));
+        Vector vector = vector_of(w, id);
+        return vector.name ? vector.element
+                           : guarded(w, element_text(w, &expr->access, NEIGHBOUR_V));
     }
     case EXPR_ELEMENTWISE:
         return scalar_operation(w->source, expr->op, expr->dtype,
                                 expr_at(w, expr->args[expr->arg_count - 1])->dtype, args);
     case EXPR_CHECK: return guarded(w, check_text(w, expr, args[0]));
     case EXPR_SCAN: return scan_text(w, id, args[0]);
-    case EXPR_PRODUCT: return w->mapping.width > 1 ? "sums.at[v]" : "sums.at[0]";
+    case EXPR_MATMUL: return w->mapping.width > 1 ? "sums.at[v]" : "sums.at[0]";
     case EXPR_CONSTANT:
     case EXPR_REDUCE: break;
     }
@@ -254,7 +255,7 @@ static void write_folds(const KernelWriter *w, int pass) {
         if (!is_folded_in(expr, pass))
             continue;
         const char *total = value_text(w, id);
-        bool is_shared = rows_in_pack(&w->mapping) > 1 && !is_held_for_each_row(w, expr);
+        bool is_shared = rows_in_vector(&w->mapping) > 1 && !is_held_for_each_row(w, expr);
         source_put(
             w->source, "%s%s = %s;", is_shared ? "if (v == 0) " : "", total,
             scalar_fold(w->source, expr->fold, expr->dtype, total, value_text(w, expr->args[0])));
@@ -268,35 +269,37 @@ static void write_stores(const KernelWriter *w, int pass) {
         const Store *store = &kernel->stores.items[i];
         if (store_pass(kernel, store) != pass)
             continue;
-        Pack pack = pack_of(w, kernel->exprs.count + i);
-        const char *place = pack.name ? pack.element : element_text(w, &store->access, NEIGHBOUR_V);
+        Vector vector = vector_of(w, kernel->exprs.count + i);
+        const char *place =
+            vector.name ? vector.element : element_text(w, &store->access, NEIGHBOUR_V);
         source_put(s, "%s%s = %s;", w->guard ? source_format(s, "if (%s) ", w->guard) : "", place,
                    scalar_fold(s, store->fold, kernel->params.items[store->access.param].dtype,
                                place, value_text(w, store->value)));
     }
 }
 
-static void write_packed_loads(const KernelWriter *w, const bool *marked) {
+static void write_vectorized_loads(const KernelWriter *w, const bool *marked) {
     for (int id = 0; id < w->kernel->exprs.count; id++) {
-        Pack pack = marked[id] ? pack_of(w, id) : (Pack){0};
-        if (!pack.name)
+        Vector vector = marked[id] ? vector_of(w, id) : (Vector){0};
+        if (!vector.name)
             continue;
-        const char *value = source_format(w->source, "*(const %s *)&%s", pack.type, pack.address);
+        const char *value =
+            source_format(w->source, "*(const %s *)&%s", vector.type, vector.address);
         if (w->guard)
-            value = source_format(w->source, "%s ? %s : %s{}", w->guard, value, pack.type);
-        source_put(w->source, "const auto %s = %s;", pack.name, value);
+            value = source_format(w->source, "%s ? %s : %s{}", w->guard, value, vector.type);
+        source_put(w->source, "const auto %s = %s;", vector.name, value);
     }
 }
 
 static void write_neighbours(const KernelWriter *w, const bool *marked, int pass) {
     Source *s = w->source;
-    VEC(Pack) results = {0};
+    VEC(Vector) results = {0};
     for (int i = 0; i < w->kernel->stores.count; i++) {
-        Pack pack = pack_of(w, w->kernel->exprs.count + i);
-        if (pack.is_owner && store_pass(w->kernel, &w->kernel->stores.items[i]) == pass)
-            VEC_PUSH(s->ctx->arena, results, pack);
+        Vector vector = vector_of(w, w->kernel->exprs.count + i);
+        if (vector.is_owner && store_pass(w->kernel, &w->kernel->stores.items[i]) == pass)
+            VEC_PUSH(s->ctx->arena, results, vector);
     }
-    write_packed_loads(w, marked);
+    write_vectorized_loads(w, marked);
     VEC_EACH (result, results)
         source_put(s, "%s %s;", result->type, result->name);
     for (int id = 0; id < w->kernel->exprs.count; id++) {
@@ -347,7 +350,7 @@ void write_point(const KernelWriter *w, const bool *marked, int pass) {
         if (marked[id] && !differs)
             write_definition(w, id);
     }
-    int width = is_in_pass ? w->mapping.width : rows_in_pack(&w->mapping);
+    int width = is_in_pass ? w->mapping.width : rows_in_vector(&w->mapping);
     if (any_differs || (pass >= 0 && width > 1)) {
         write_neighbours(w, marked, pass);
     } else if (pass >= 0) {

@@ -5,8 +5,8 @@
 
 /*
  * The statements find their place in `row` and `column`, and in `step`, which counts a lane's
- * columns when values are kept. With a width above 1, `v` runs over the neighbours. A product's
- * epilogue finds theirs in the Pack `sums`.
+ * columns when values are kept. With a width above 1, `v` runs over the neighbours. A matmul's
+ * epilogue finds theirs in the Vector `sums`.
  */
 typedef struct {
     Source *source;
@@ -20,7 +20,7 @@ typedef struct {
 const char *index_type(const KernelWriter *w);
 /* Whether something that varies along `axes` differs among a thread's neighbours. */
 bool differs_among_neighbours(const KernelWriter *w, AxisSet axes);
-/* Whether it is the same along a row, and differs among the rows of a thread's pack. */
+/* Whether it is the same along a row, and differs among the rows of a thread's vector. */
 bool is_held_for_each_row(const KernelWriter *w, const Expr *expr);
 /* The variable that holds an expression; of one that is kept or held, its array. */
 const char *expr_variable(const KernelWriter *w, int id);

@@ -7,7 +7,7 @@
 __asm__(".pushsection .rodata\n"
         "cuda_prelude:\n"
         ".incbin \"" MLOWER_CUDA_FOLDER "/prelude.cuh\"\n"
-        ".incbin \"" MLOWER_CUDA_FOLDER "/product.cuh\"\n"
+        ".incbin \"" MLOWER_CUDA_FOLDER "/matmul.cuh\"\n"
         ".incbin \"" MLOWER_CUDA_FOLDER "/attention.cuh\"\n"
         ".byte 0\n"
         ".popsection\n");

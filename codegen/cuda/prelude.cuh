@@ -23,9 +23,9 @@ HELPER float to_float(bf16 x) {
     return __uint_as_float(unsigned(x) << 16);
 }
 
-//@ Pack
+//@ Vector
 // N neighbours that move in one access.
-template <typename T, int N> struct alignas(N * sizeof(T)) Pack {
+template <typename T, int N> struct alignas(N * sizeof(T)) Vector {
     T at[N];
 };
 
@@ -269,7 +269,7 @@ HELPER unsigned to_tf32(float x) {
 }
 
 //@ multiply_add
-// A warp adds a product to 16 x 8 sums: of 16 terms in bf16, or of 8 in tf32 if T is float.
+// A warp adds a matmul to 16 x 8 sums: of 16 terms in bf16, or of 8 in tf32 if T is float.
 template <typename T>
 HELPER void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
 #define MULTIPLY_ADD(shape, type)                                                                  \

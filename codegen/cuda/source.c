@@ -54,7 +54,7 @@ static void open_body(Source *s, const Kernel *kernel) {
 
 void source_open_kernel(Source *s, const Kernel *kernel, int threads) {
     /* Left to choose, ptxas spills a few of a tile's registers to fit one more block. */
-    bool has_tiles = kernel->kind == KERNEL_ATTENTION || kernel->kind == KERNEL_PRODUCT;
+    bool has_tiles = kernel->kind == KERNEL_ATTENTION || kernel->kind == KERNEL_MATMUL;
     source_put(s, "extern \"C\" __global__ __launch_bounds__(%d%s) void %s(", threads,
                has_tiles ? ", 2" : "", kernel->name);
     open_body(s, kernel);

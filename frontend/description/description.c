@@ -161,7 +161,7 @@ static void make_model(Tracer *t, void *pointer) {
     const Instance *instance = pointer;
     make_layers(t, instance->model);
     declare_globals(t, instance->model, instance->declared);
-    store_first_values(t, instance->model);
+    store_initial_values(t, instance->model);
 }
 
 static void add_optimizers(Tracer *t, void *model) {

@@ -62,10 +62,10 @@ void define_names(Tracer *t, Scope *scope, const Json *object);
 
 /* Checks and parses all of `modules`, used or not. */
 void read_module_types(Tracer *t, Description *description);
-/* Sets `model->root`, with first values in the setup function. */
+/* Sets `model->root`, with initial values in the setup function. */
 void make_layers(Tracer *t, Model *model);
 
-/* first_values.c */
+/* initial_values.c */
 
 /* What a module's definition does to its whole tree, once that is made. */
 void apply_ties(Tracer *t, Module *module, const Json *ties);
@@ -74,8 +74,8 @@ void apply_init(Tracer *t, Module *module, const Json *init, Table *matched);
 void convert_module(Tracer *t, Module *module, ScalarType dtype);
 /* Names each stored tensor and gives it a global; `declared` is the model at the first size. */
 void declare_globals(Tracer *t, Model *model, const Model *declared);
-/* Adds to the program's entry points for first values. */
-void store_first_values(Tracer *t, const Model *model);
+/* Adds to the program's entry points for initial values. */
+void store_initial_values(Tracer *t, const Model *model);
 
 bool matches_pattern(Tracer *t, const char *pattern, const char *name);
 /* For a name that is none of the module's parameters: the nearest that is, or the first few. */

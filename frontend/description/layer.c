@@ -121,7 +121,7 @@ static void make_part(Tracer *t, void *pointer) {
     Object first = evaluate_json(t, json, part->site.scope);
     if (!is_tensor(first))
         reject(t, CODE_BAD_VALUE, "write an expression such as \"torch.zeros(3)\"",
-               "the first value of `%s` must be a tensor, not %s", json->key, describe(t, first));
+               "the initial value of `%s` must be a tensor, not %s", json->key, describe(t, first));
     mark_origin(t);
     make_stored(t, member, part->kind, first.tensor);
     t->at.settings = outer;

@@ -54,7 +54,7 @@ void module_append(Tracer *t, Module *list, Object layer) {
 void make_stored(Tracer *t, Member *member, GlobalKind kind, const Tensor *first) {
     Stored *stored = NEW(t->arena, Stored);
     *stored = (Stored){.kind = kind, .settings = *t->at.settings, .first = tensor_copy(t, first)};
-    stored->first->storage->buffer->is_empty = first->storage->buffer->is_empty;
+    stored->first->storage->allocation->is_empty = first->storage->allocation->is_empty;
     *member = (Member){.name = member->name, .variable.state = SET, .stored = stored};
 }
 
@@ -142,10 +142,10 @@ static void replace_stored(Tracer *t, Stored *stored, Object value) {
 void set_module_attribute(Tracer *t, Module *module, const char *name, Object value) {
     Member *member = table_get(&module->member_table, name);
     if (module->is_under_construction) {
-        const Buffer *buffer = is_tensor(value) ? value.tensor->storage->buffer : NULL;
+        const Allocation *allocation = is_tensor(value) ? value.tensor->storage->allocation : NULL;
         member = module_member(t, module, name);
-        if (buffer && buffer->is_declared)
-            make_stored(t, member, buffer->declared_kind, value.tensor);
+        if (allocation && allocation->is_declared)
+            make_stored(t, member, allocation->declared_kind, value.tensor);
         else
             *member = (Member){.name = name, .variable = {SET, value}};
     } else if (member && member->variable.state == FAILED) {
@@ -272,10 +272,10 @@ static Object declare(Tracer *t) {
                        "cannot freeze one parameter");
     const Tensor *data = tensor_arg(t, "data");
     Tensor *x = tensor_copy(t, data);
-    Buffer *buffer = x->storage->buffer;
-    buffer->is_empty = data->storage->buffer->is_empty;
-    buffer->is_declared = true;
-    buffer->declared_kind = row_data(t);
+    Allocation *allocation = x->storage->allocation;
+    allocation->is_empty = data->storage->allocation->is_empty;
+    allocation->is_declared = true;
+    allocation->declared_kind = row_data(t);
     return TENSOR(x);
 }
 

@@ -277,7 +277,7 @@ static Object evaluate_rate(Tracer *t, const Json *json, const Scope *consts) {
         scope_set(t, scope, counters[i].name, (Variable){SET, scheduled(counter)});
     }
     Object rate = evaluate_json(t, json, scope);
-    if (!is_real(rate) && !is_scheduled(rate))
+    if (!is_real(rate) && !is_runtime_number(rate))
         reject(t, CODE_BAD_VALUE, NULL, "`lr` must be a number, not %s", describe(t, rate));
     if (is_real(rate))
         check_setting(t, "lr", real_part(rate), INFINITY);

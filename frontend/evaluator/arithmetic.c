@@ -34,7 +34,7 @@ bool is_true(Tracer *t, Object x) {
                "with `&`, `|` and `~`",
                "this condition depends on a tensor's contents, but conditions are decided while "
                "compiling");
-    if (is_scheduled(x))
+    if (is_runtime_number(x))
         reject(t, CODE_DATA_DEPENDENT, "choose with `a if condition else b`",
                "this condition changes from step to step, but is needed while compiling");
     if (is_number(x))
@@ -189,7 +189,7 @@ static bool is_same(Tracer *t, Object x, Object y) {
     case OBJ_MODULE: return x.module == y.module;
     case OBJ_CLASS: return x.class == y.class;
     case OBJ_FUNCTION: return x.callable == y.callable;
-    case OBJ_SCHEDULED: return x.scheduled == y.scheduled;
+    case OBJ_RUNTIME_NUMBER: return x.runtime_number == y.runtime_number;
     }
     return false;
 }
@@ -250,7 +250,7 @@ static Object contains(Tracer *t, Object container, Object x) {
     for (int64_t i = 0; i < length_of(t, container); i++) {
         Object item = item_at(t, container, i);
         Object is_equal = is_same(t, x, item) ? BOOL(true) : apply_binary(t, OPERATOR_EQ, x, item);
-        if (is_scheduled(is_equal))
+        if (is_runtime_number(is_equal))
             found = scheduled_choice(t, is_equal, is_equal, found);
         else if (is_true(t, is_equal))
             return BOOL(true);
@@ -281,7 +281,7 @@ Object apply_binary(Tracer *t, Operator op, Object x, Object y) {
         return contains(t, y, x);
     if (op == OPERATOR_NOT_IN)
         return apply_binary(t, OPERATOR_EQ, contains(t, y, x), BOOL(false));
-    if (is_scheduled(x) || is_scheduled(y))
+    if (is_runtime_number(x) || is_runtime_number(y))
         return scheduled_binary(t, op, x, y);
     if ((is_tensor(x) || is_tensor(y)) && is_operand(x) && is_operand(y))
         return invoke_operator(t, op, OBJECTS(x, y));
@@ -307,7 +307,7 @@ Object apply_unary(Tracer *t, Operator op, Object x) {
         return invoke_operator(t, op, OBJECTS(x));
     if (op == OPERATOR_INVERT && is_integer(x))
         return INT(~x.integer);
-    if (op == OPERATOR_INVERT || !(is_number(x) || is_scheduled(x)))
+    if (op == OPERATOR_INVERT || !(is_number(x) || is_runtime_number(x)))
         reject(t, CODE_BAD_VALUE, NULL, "`%s` does not work on %s", operator_info(op)->spelling,
                kind_name(x));
     if (x.kind == OBJ_COMPLEX)

@@ -115,7 +115,7 @@ static Object extreme(Tracer *t) {
             fail_with_help(t, CODE_DATA_DEPENDENT,
                            "use `torch.maximum`, `torch.minimum` or `clamp`",
                            "is Python's, and cannot choose by a tensor's contents");
-        if (is_scheduled(is_better))
+        if (is_runtime_number(is_better))
             best = scheduled_choice(t, is_better, item, best);
         else if (is_true(t, is_better))
             best = item;
@@ -176,7 +176,7 @@ static Object to_int(Tracer *t) {
 
 static Object to_float(Tracer *t) {
     Object x = number_arg(t);
-    return is_scheduled(x) ? x : FLOAT(real_part(x));
+    return is_runtime_number(x) ? x : FLOAT(real_part(x));
 }
 
 static Object to_complex(Tracer *t) {
@@ -185,7 +185,7 @@ static Object to_complex(Tracer *t) {
 
 static Object to_bool(Tracer *t) {
     Object x = arg(t, "x");
-    return is_scheduled(x) ? scheduled_binary(t, OPERATOR_NE, x, INT(0)) : BOOL(is_true(t, x));
+    return is_runtime_number(x) ? scheduled_binary(t, OPERATOR_NE, x, INT(0)) : BOOL(is_true(t, x));
 }
 
 static Object to_string(Tracer *t) {
@@ -195,10 +195,10 @@ static Object to_string(Tracer *t) {
 static Object round_number(Tracer *t) {
     Object x = real_arg(t, "number");
     int64_t digits = has_arg(t, "ndigits") ? int_arg(t, "ndigits") : 0;
-    if (digits < 0 || (is_scheduled(x) && digits))
+    if (digits < 0 || (is_runtime_number(x) && digits))
         fail(t, CODE_UNSUPPORTED, "cannot round this to %s digits", object_text(t, INT(digits)));
-    if (is_scheduled(x))
-        return scheduled(ir_unary(t->b, OP_ROUND, x.scheduled));
+    if (is_runtime_number(x))
+        return scheduled(ir_unary(t->b, OP_ROUND, x.runtime_number));
     if (is_integer(x))
         return INT(x.integer);
     if (!has_arg(t, "ndigits"))

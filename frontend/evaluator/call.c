@@ -47,15 +47,15 @@ void write_in_place(Tracer *t, Object target, Object result) {
 /* `x.t_()` and `x.detach_()` change what x is; the others change what it holds. */
 static void finish_in_place(Tracer *t, Object target, Object result) {
     if (!is_tensor(target) || !is_tensor(result) ||
-        target.tensor->storage->buffer != result.tensor->storage->buffer) {
+        target.tensor->storage->allocation != result.tensor->storage->allocation) {
         write_in_place(t, target, result);
         return;
     }
-    const Buffer *buffer = target.tensor->storage->buffer;
-    if (buffer->stored && buffer->stored->kind == GLOBAL_PARAMETER &&
-        target.tensor == buffer->stored->current)
-        reject_parameter_write(t, buffer->stored);
-    if (buffer->function != t->b->function)
+    const Allocation *allocation = target.tensor->storage->allocation;
+    if (allocation->stored && allocation->stored->kind == GLOBAL_PARAMETER &&
+        target.tensor == allocation->stored->current)
+        reject_parameter_write(t, allocation->stored);
+    if (allocation->function != t->b->function)
         fail(t, CODE_UNSUPPORTED, "cannot change a tensor that is a module's argument");
     *target.tensor = *result.tensor;
 }
@@ -84,7 +84,7 @@ static Object arrange(Tracer *t, Object result, Forms forms, Arguments arguments
     if (is_sequence(result) && result.sequence->count && is_tensor(result.sequence->items[0]))
         VEC_EACH (item, *result.sequence)
             *item = arrange(t, *item, forms, arguments, first_new);
-    if (!is_tensor(result) || result.tensor->storage->buffer->number < first_new)
+    if (!is_tensor(result) || result.tensor->storage->allocation->number < first_new)
         return result;
     int order[MAX_RANK], rank = result.tensor->shape.rank;
     Object operands[4];
@@ -126,7 +126,7 @@ Object call_overloads(Tracer *t, const Overloads *overloads, Arguments arguments
     Object first = frame.body->parameters.count ? arg_at(t, 0) : NONE;
     bool is_in_place = overloads->is_in_place ||
                        (forms & TENSOR_FORMS && has_arg(t, "inplace") && bool_arg(t, "inplace"));
-    int64_t first_new = t->buffer_count;
+    int64_t first_new = t->allocation_count;
 
     Object result = definition->run ? definition->run(t) : run_frame(t);
     if (is_in_place) {
@@ -141,7 +141,7 @@ Object call_overloads(Tracer *t, const Overloads *overloads, Arguments arguments
         if (!(forms & OWN_ORDER))
             result = arrange(t, result, forms, arguments, first_new);
         if (is_tensor(result) && forms & (FACTORY | LIKE) && strstr(definition->name, "empty"))
-            result.tensor->storage->buffer->is_empty = true;
+            result.tensor->storage->allocation->is_empty = true;
     }
     t->at = before;
     return result;

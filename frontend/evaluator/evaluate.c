@@ -161,12 +161,12 @@ static Object evaluate_call(Tracer *t, const Node *node) {
 static Object evaluate_comparison(Tracer *t, const Node *node) {
     Object left = evaluate(t, node->left), result = BOOL(true);
     VEC_EACH (link, node->items) {
-        if (!is_scheduled(result) && !is_true(t, result))
+        if (!is_runtime_number(result) && !is_true(t, result))
             break;
         Object right = evaluate(t, (*link)->right);
         point_at_node(t, node);
         Object holds = apply_binary(t, (*link)->op, left, right);
-        result = is_scheduled(result) ? scheduled_choice(t, result, holds, result) : holds;
+        result = is_runtime_number(result) ? scheduled_choice(t, result, holds, result) : holds;
         left = right;
     }
     return result;
@@ -178,7 +178,7 @@ static Object evaluate_choice(Tracer *t, const Node *node) {
     Object condition = evaluate(t, test), sides[2] = {condition, condition};
     point_at_node(t, test);
     for (int side = 0; side < 2; side++) {
-        if (!is_scheduled(condition) && is_true(t, condition) != side)
+        if (!is_runtime_number(condition) && is_true(t, condition) != side)
             continue;
         if (node->kind == NODE_NOT)
             sides[side] = BOOL(!side);
@@ -186,7 +186,7 @@ static Object evaluate_choice(Tracer *t, const Node *node) {
             sides[side] = evaluate(t, side ? node->left : node->right);
         else if (side == (node->kind == NODE_AND))
             sides[side] = evaluate(t, node->right);
-        if (!is_scheduled(condition))
+        if (!is_runtime_number(condition))
             return sides[side];
     }
     point_at_node(t, node);

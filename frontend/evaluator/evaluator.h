@@ -136,8 +136,8 @@ int64_t truncate_to_int(Tracer *t, double number);
 
 /* schedule.c */
 
-static inline bool is_scheduled(Object x) {
-    return x.kind == OBJ_SCHEDULED;
+static inline bool is_runtime_number(Object x) {
+    return x.kind == OBJ_RUNTIME_NUMBER;
 }
 
 Object scheduled(Value *value);

@@ -10,7 +10,7 @@ Object real_arg(Tracer *t, const char *name) {
         fail_with_help(t, CODE_DATA_DEPENDENT,
                        "leave it a tensor, and use its methods, such as `.long()` or `.sqrt()`",
                        "needs a tensor's contents, which are not known while compiling");
-    if (!is_real(x) && !is_scheduled(x))
+    if (!is_real(x) && !is_runtime_number(x))
         fail(t, CODE_BAD_ARGUMENT, "takes a real number, not %s", describe(t, x));
     return x;
 }
@@ -23,7 +23,7 @@ static Object checked(Tracer *t, double result, double x, double y) {
 
 /* An elementwise operation of the IR; `y` is None for one that has one operand. */
 static Object compute(Tracer *t, Op op, Object x, Object y) {
-    if (is_scheduled(x) || is_scheduled(y)) {
+    if (is_runtime_number(x) || is_runtime_number(y)) {
         Value *first = scheduled_value(t, x);
         return scheduled(is_none(y) ? ir_unary(t->b, op, first)
                                     : ir_binary(t->b, op, first, scheduled_value(t, y)));
@@ -46,7 +46,7 @@ static Object to_whole(Tracer *t) {
     if (is_integer(x))
         return INT(x.integer);
     x = compute(t, row_data(t), x, NONE);
-    return is_scheduled(x) ? x : INT(truncate_to_int(t, x.real));
+    return is_runtime_number(x) ? x : INT(truncate_to_int(t, x.real));
 }
 
 static Object logarithm(Tracer *t) {
@@ -65,7 +65,7 @@ enum { TAN, ASIN, ACOS, SINH, COSH, ASINH, ACOSH, ATANH, ERFC, GAMMA, LGAMMA, CB
 
 static double fixed_arg(Tracer *t, const char *name) {
     Object x = real_arg(t, name);
-    if (is_scheduled(x))
+    if (is_runtime_number(x))
         fail(t, CODE_UNSUPPORTED, "cannot take a number that changes from step to step");
     return real_part(x);
 }
@@ -105,10 +105,10 @@ static Object isqrt(Tracer *t) {
 }
 
 static Object factorial(Tracer *t) {
-    Object product = INT(1);
+    Object matmul = INT(1);
     for (int64_t factor = natural_arg(t); factor > 1; factor--)
-        product = apply_binary(t, OPERATOR_MUL, product, INT(factor));
-    return product;
+        matmul = apply_binary(t, OPERATOR_MUL, matmul, INT(factor));
+    return matmul;
 }
 
 static Object gcd(Tracer *t) {

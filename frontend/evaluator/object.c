@@ -190,7 +190,7 @@ Object subscript(Tracer *t, Object container, Object index) {
     if (is_tensor(container))
         return TENSOR(tensor_index(t, container.tensor, index));
     int64_t length = length_of(t, container);
-    if (is_scheduled(index))
+    if (is_runtime_number(index))
         return scheduled_item(t, container, index);
     if (index.kind == OBJ_SLICE)
         return slice_items(t, container, slice_range(t, index, length));
@@ -245,7 +245,7 @@ const char *kind_name(Object x) {
         [OBJ_CLASS] = "a type of layer",
         [OBJ_NAMESPACE] = "a namespace",
         [OBJ_FUNCTION] = "a function",
-        [OBJ_SCHEDULED] = "a number that changes from step to step",
+        [OBJ_RUNTIME_NUMBER] = "a number that changes from step to step",
     };
     return is_module_list(x) ? "a list of layers" : names[x.kind];
 }

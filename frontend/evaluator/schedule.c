@@ -5,13 +5,13 @@
 #include "frontend/evaluator/evaluator.h"
 
 Object scheduled(Value *value) {
-    return (Object){.kind = OBJ_SCHEDULED, .scheduled = value};
+    return (Object){.kind = OBJ_RUNTIME_NUMBER, .runtime_number = value};
 }
 
 Value *scheduled_value(Tracer *t, Object number) {
     mark_origin(t);
-    if (is_scheduled(number))
-        return number.scheduled;
+    if (is_runtime_number(number))
+        return number.runtime_number;
     if (!is_real(number))
         reject(t, CODE_BAD_VALUE, NULL, "a schedule computes with real numbers, not with %s",
                kind_name(number));

@@ -1,4 +1,4 @@
-/* Offers the passes attention in one piece, beside its plain form. */
+/* Offers the passes flash attention, beside its plain form. */
 #include "frontend/ops/support.h"
 
 static Value *read_or_nothing(Tracer *t, const char *name) {

@@ -1,6 +1,6 @@
 /*
  * cJSON builds the tree, but keeps no positions and says nothing of why it fails. So one scan comes
- * first: it names the usual slips, blanks out comments and trailing commas, and lists where each
+ * first: it names the usual mistakes, blanks out comments and trailing commas, and lists where each
  * key and value starts. That list and cJSON's tree are then walked in step.
  */
 #include "frontend/syntax/json.h"
@@ -46,7 +46,7 @@ static void advance(Scanner *s) {
     }
 }
 
-static _Noreturn void slip(Scanner *s, Span span, const char *message, const char *help) {
+static _Noreturn void fail_syntax(Scanner *s, Span span, const char *message, const char *help) {
     Diagnostic *error = report_error(s->ctx, CODE_SYNTAX, span, "%s", message);
     if (help)
         add_help(s->ctx, error, "%s", help);
@@ -63,7 +63,7 @@ static void skip_space(Scanner *s) {
         bool is_block = start[1] == '*';
         char *end = is_block ? strstr(start + 2, "*/") : strchrnul(start, '\n');
         if (!end)
-            slip(s, here(s), "this comment is never closed", "end it with `*/`");
+            fail_syntax(s, here(s), "this comment is never closed", "end it with `*/`");
         end += is_block ? 2 : 0;
         while (s->text + s->offset < end)
             advance(s);
@@ -91,8 +91,8 @@ static int escape_length(Scanner *s) {
     if ((unit & 0xfc00) == 0xd800 && (escaped_unit(text + 6) & 0xfc00) == 0xdc00)
         return 12;
     if (unit >= 0)
-        slip(s, here(s), "this escape is not a character of text", NULL);
-    slip(s, here(s), "JSON has no such escape", "write a backslash as `\\\\`");
+        fail_syntax(s, here(s), "this escape is not a character of text", NULL);
+    fail_syntax(s, here(s), "JSON has no such escape", "write a backslash as `\\\\`");
 }
 
 static void scan_string(Scanner *s) {
@@ -100,8 +100,8 @@ static void scan_string(Scanner *s) {
     advance(s);
     while (peek(s) != '"') {
         if (peek(s) == '\0' || peek(s) == '\n')
-            slip(s, start, "this string has no closing quote on its line",
-                 "a long statement may go on in the next string while a bracket is open");
+            fail_syntax(s, start, "this string has no closing quote on its line",
+                        "a long statement may go on in the next string while a bracket is open");
         for (int count = peek(s) == '\\' ? escape_length(s) : 1; count > 0; count--)
             advance(s);
     }
@@ -140,8 +140,8 @@ static void scan_word(Scanner *s) {
     memcpy(word, start, (size_t)span.length);
     if (!is_json_number(word) && strcmp(word, "true") != 0 && strcmp(word, "false") != 0 &&
         strcmp(word, "null") != 0)
-        slip(s, span, arena_printf(s->ctx->arena, "`%s` is not a JSON value", word),
-             help_for_word(word));
+        fail_syntax(s, span, arena_printf(s->ctx->arena, "`%s` is not a JSON value", word),
+                    help_for_word(word));
 }
 
 static _Noreturn void unexpected(Scanner *s, const char *wanted) {
@@ -158,7 +158,7 @@ static _Noreturn void unexpected(Scanner *s, const char *wanted) {
         help = "put names and expressions in double quotes";
     else if (!strncmp(text, "\xc2\xa0", 2))
         help = "this is a no-break space: type an ordinary one";
-    slip(s, here(s), arena_printf(s->ctx->arena, "expected %s", wanted), help);
+    fail_syntax(s, here(s), arena_printf(s->ctx->arena, "expected %s", wanted), help);
 }
 
 static void scan_value(Scanner *s, int depth);
@@ -213,10 +213,10 @@ static void scan_items(Scanner *s, int depth) {
                 *comma = ' ';
         } else if (isalnum((unsigned char)peek(s)) && s->column == after_value.column &&
                    s->line == after_value.line) {
-            slip(s, here(s), "the string ends before this",
-                 "inside a statement, put strings in single quotes");
+            fail_syntax(s, here(s), "the string ends before this",
+                        "inside a statement, put strings in single quotes");
         } else if (strchr("\"{[-", peek(s)) || isalnum((unsigned char)peek(s))) {
-            slip(s, after_value, "a comma is missing here", NULL);
+            fail_syntax(s, after_value, "a comma is missing here", NULL);
         } else if (peek(s) != close) {
             unexpected(s, close == '}' ? "a comma or `}`" : "a comma or `]`");
         }
@@ -316,13 +316,14 @@ const Json *json_parse(Context *ctx) {
     Scanner s = {.ctx = ctx, .text = text, .line = 1, .column = 1};
     skip_space(&s);
     if (peek(&s) == '\0')
-        slip(&s, (Span){1, 1, 1}, "the file is empty",
-             "a description is one JSON object, with the keys `mlower`, `model` and `inputs`");
+        fail_syntax(
+            &s, (Span){1, 1, 1}, "the file is empty",
+            "a description is one JSON object, with the keys `mlower`, `model` and `inputs`");
     scan_value(&s, 0);
     skip_space(&s);
     if (peek(&s) != '\0')
-        slip(&s, here(&s), "the description has ended before this",
-             "look for a bracket that closes too early");
+        fail_syntax(&s, here(&s), "the description has ended before this",
+                    "look for a bracket that closes too early");
 
     s.tree = cJSON_Parse(text);
     if (!s.tree)

@@ -29,7 +29,7 @@ Object to_device(Tracer *t, Object device) {
 }
 
 Tensor *tensor_place(Tracer *t, Tensor *x, Object device, const char *spelling) {
-    if (in_setup(t)) /* a first value is made where its layer is */
+    if (in_setup(t)) /* an initial value is made where its layer is */
         return x;
     Value *value = tensor_read(t, x);
     value = device.beside ? ir_place_beside(t->b, value, tensor_peek(t, device.beside), spelling)
@@ -122,7 +122,7 @@ static Tensor *convert(Tracer *t, Tensor *x, ScalarType dtype, Object device,
             tensor_pin(t, x, spelling);
         return x;
     }
-    if (device.beside && device.beside->storage->buffer == x->storage->buffer)
+    if (device.beside && device.beside->storage->allocation == x->storage->allocation)
         return tensor_cast(t, x, dtype);
     Tensor *sent = element_bytes(dtype) < element_bytes(x->dtype) ? tensor_cast(t, x, dtype) : x;
     Tensor *result = tensor_cast(t, tensor_place(t, sent, device, spelling), dtype);

@@ -121,7 +121,7 @@ Tensor *tensor_cast(Tracer *t, Tensor *x, ScalarType dtype) {
     if (x->dtype == dtype)
         return x;
     Tensor *result = tensor_arrange_like(t, tensor_of_type(t, read_as(t, x, dtype), dtype), x);
-    result->storage->buffer->is_empty = x->storage->buffer->is_empty;
+    result->storage->allocation->is_empty = x->storage->allocation->is_empty;
     return result;
 }
 

@@ -43,18 +43,19 @@ static Tensor *make_tensor(Tracer *t, Storage *storage, View view, ScalarType dt
     return x;
 }
 
-static Storage *make_storage(Tracer *t, Buffer *buffer, Value *value) {
-    return arena_copy(t->arena, &(Storage){buffer, value, buffer->latest}, sizeof(Storage));
+static Storage *make_storage(Tracer *t, Allocation *allocation, Value *value) {
+    return arena_copy(t->arena, &(Storage){allocation, value, allocation->latest}, sizeof(Storage));
 }
 
 Tensor *tensor_of_type(Tracer *t, Value *value, ScalarType dtype) {
-    Buffer *buffer = NEW(t->arena, Buffer);
-    *buffer = (Buffer){.latest = value, .function = t->b->function, .number = t->buffer_count++};
+    Allocation *allocation = NEW(t->arena, Allocation);
+    *allocation =
+        (Allocation){.latest = value, .function = t->b->function, .number = t->allocation_count++};
     bool is_complex = is_complex_type(dtype);
     check_shape(t, is_complex ? shape_remove(value->type.shape, AXIS(value->type.shape.rank - 1))
                               : value->type.shape);
     View view = view_whole(value->type.shape);
-    return make_tensor(t, make_storage(t, buffer, value),
+    return make_tensor(t, make_storage(t, allocation, value),
                        is_complex ? without_pair_axis(view) : view,
                        is_complex ? complex_type(value->type.dtype) : (int)value->type.dtype);
 }
@@ -76,7 +77,7 @@ Tensor *tensor_from_parts(Tracer *t, Value *real, Value *imag) {
 Tensor *tensor_load(Tracer *t, const Stored *stored) {
     mark_origin(t);
     Tensor *x = tensor_of_type(t, ir_load(t->b, stored->global), stored->first->dtype);
-    x->storage->buffer->stored = stored;
+    x->storage->allocation->stored = stored;
     return x;
 }
 
@@ -133,35 +134,36 @@ static Value *import(Tracer *t, Value *root) {
 }
 
 void tensor_link(Tracer *t, Tensor *copy, const Tensor *x) {
-    Buffer *buffer = x->storage->buffer;
-    if (buffer->function != t->b->function)
+    Allocation *allocation = x->storage->allocation;
+    if (allocation->function != t->b->function)
         return;
-    if (!buffer->family)
-        buffer->family = NEW(t->arena, Family);
-    buffer->family->link = t->at.span;
-    copy->storage->buffer->family = buffer->family;
-    copy->storage->buffer->family_writes = buffer->family_writes;
+    if (!allocation->family)
+        allocation->family = NEW(t->arena, Family);
+    allocation->family->link = t->at.span;
+    copy->storage->allocation->family = allocation->family;
+    copy->storage->allocation->family_writes = allocation->family_writes;
 }
 
-static void check_family(Tracer *t, const Buffer *buffer) {
-    if (!buffer->family || buffer->family_writes == buffer->family->writes)
+static void check_family(Tracer *t, const Allocation *allocation) {
+    if (!allocation->family || allocation->family_writes == allocation->family->writes)
         return;
     Diagnostic *error =
         error_at(t, t->at.focus, CODE_UNSUPPORTED, "add `.clone()` there, to make it a copy",
                  "this reads a tensor after a write to what may be an alias of it");
-    add_note(t->ctx, error, buffer->family->link, "PyTorch may give an alias here, mlower a copy");
+    add_note(t->ctx, error, allocation->family->link,
+             "PyTorch may give an alias here, mlower a copy");
     abandon(t);
 }
 
 /* All of the storage, as it is now. */
 static Value *storage_value(Tracer *t, Storage *storage) {
-    Buffer *buffer = storage->buffer;
-    if (buffer->function != t->b->function)
-        return import(t, buffer->latest);
-    check_family(t, buffer);
-    if (storage->seen != buffer->latest) {
-        storage->value = with_history(t, buffer->latest, storage->value);
-        storage->seen = buffer->latest;
+    Allocation *allocation = storage->allocation;
+    if (allocation->function != t->b->function)
+        return import(t, allocation->latest);
+    check_family(t, allocation);
+    if (storage->seen != allocation->latest) {
+        storage->value = with_history(t, allocation->latest, storage->value);
+        storage->seen = allocation->latest;
     }
     return storage->value;
 }
@@ -180,7 +182,7 @@ Device tensor_device(Tracer *t, const Tensor *x) {
 
 void tensor_pin(Tracer *t, Tensor *x, const char *spelling) {
     Storage *storage = x->storage;
-    if (!storage->buffer->stored)
+    if (!storage->allocation->stored)
         storage->value = ir_place(t->b, storage_value(t, storage), tensor_device(t, x), spelling);
 }
 
@@ -190,7 +192,7 @@ Value *tensor_read(Tracer *t, const Tensor *x) {
 }
 
 bool tensor_requires_grad(Tracer *t, const Tensor *x) {
-    const Stored *stored = x->storage->buffer->stored;
+    const Stored *stored = x->storage->allocation->stored;
     if (stored && stored->current == x && is_trainable(stored))
         return true;
     return is_tracked(t, storage_value(t, x->storage));
@@ -213,10 +215,10 @@ void reject_parameter_write(Tracer *t, const Stored *parameter) {
 }
 
 static void check_writable(Tracer *t, const Tensor *x) {
-    const Buffer *buffer = x->storage->buffer;
-    if (buffer->stored && buffer->stored->kind == GLOBAL_PARAMETER)
-        reject_parameter_write(t, buffer->stored);
-    if (buffer->function != t->b->function)
+    const Allocation *allocation = x->storage->allocation;
+    if (allocation->stored && allocation->stored->kind == GLOBAL_PARAMETER)
+        reject_parameter_write(t, allocation->stored);
+    if (allocation->function != t->b->function)
         reject(t, CODE_UNSUPPORTED, "declare it under `buffers` or `state`",
                "forward cannot write into a tensor that is a const or a module's argument");
     if (!view_is_injective(stored_view(x)))
@@ -242,7 +244,7 @@ static bool inverse_view(View view, Shape whole, View *inverse) {
 void tensor_write(Tracer *t, Tensor *x, Value *value) {
     check_writable(t, x);
     Storage *storage = x->storage;
-    Buffer *buffer = storage->buffer;
+    Allocation *allocation = storage->allocation;
     Value *old = storage_value(t, storage);
     View view = stored_view(x), inverse;
     /* A write to all of it stays an insert, which ties the new contents to the old device. */
@@ -253,16 +255,16 @@ void tensor_write(Tracer *t, Tensor *x, Value *value) {
     value = ir_insert(t->b, old, view, value);
     if (t->at.no_grad)
         value = with_history(t, value, old);
-    storage->seen = storage->value = buffer->latest = value;
-    buffer->is_empty = false;
-    if (buffer->family)
-        buffer->family_writes = ++buffer->family->writes;
+    storage->seen = storage->value = allocation->latest = value;
+    allocation->is_empty = false;
+    if (allocation->family)
+        allocation->family_writes = ++allocation->family->writes;
 }
 
 static Storage *detached_storage(Tracer *t, Storage *storage, const Origin *cut) {
-    if (storage->buffer->function != t->b->function)
+    if (storage->allocation->function != t->b->function)
         return storage;
-    return make_storage(t, storage->buffer, detached(t, storage_value(t, storage), cut));
+    return make_storage(t, storage->allocation, detached(t, storage_value(t, storage), cut));
 }
 
 Tensor *tensor_detach(Tracer *t, const Tensor *x) {

@@ -4,7 +4,7 @@
 #include "frontend/tensor.h"
 
 /* The memory that aliases share. */
-typedef struct Buffer {
+typedef struct Allocation {
     Value *latest;
     const Function *function; /* that its values are in */
     int64_t number;           /* in order of creation */
@@ -15,23 +15,23 @@ typedef struct Buffer {
 
     /*
      * `x.to(device)` is x itself or a copy, depending on devices that may not be known yet. So
-     * after a write to one of the buffers in such a family, the others cannot be read.
+     * after a write to one of the allocations in such a family, the others cannot be read.
      */
     struct Family *family; /* or NULL */
-    int64_t family_writes; /* how many of them this buffer has seen */
-} Buffer;
+    int64_t family_writes; /* how many of them this allocation has seen */
+} Allocation;
 
-/* A buffer with one history of gradients. `detach` makes another over the same buffer. */
+/* A allocation with one history of gradients. `detach` makes another over the same allocation. */
 typedef struct Storage {
-    Buffer *buffer;
+    Allocation *allocation;
     Value *value;
-    const Value *seen; /* `buffer->latest` when `value` was last brought up to date */
+    const Value *seen; /* `allocation->latest` when `value` was last brought up to date */
 } Storage;
 
 /* The contents, with their history even under `no_grad`. */
 Value *tensor_peek(Tracer *t, const Tensor *x);
 Tensor *tensor_detach(Tracer *t, const Tensor *x);
-/* A contiguous tensor with the same contents, in a buffer of its own. */
+/* A contiguous tensor with the same contents, in a allocation of its own. */
 Tensor *tensor_copy(Tracer *t, const Tensor *x);
 /* The device that it is bound to, if that is plain already; else DEVICE_NONE. */
 Device tensor_device(Tracer *t, const Tensor *x);
@@ -40,7 +40,7 @@ void tensor_pin(Tracer *t, Tensor *x, const char *spelling);
 /* Notes that PyTorch's `copy` may be an alias of `x`. */
 void tensor_link(Tracer *t, Tensor *copy, const Tensor *x);
 _Noreturn void reject_parameter_write(Tracer *t, const struct Stored *parameter);
-/* A parameter or buffer, as the entry point finds it. */
+/* A parameter or allocation, as the entry point finds it. */
 Tensor *tensor_load(Tracer *t, const struct Stored *stored);
 /* The shape of a value that holds a tensor of this shape and type. */
 Shape stored_shape(Shape shape, ScalarType dtype);

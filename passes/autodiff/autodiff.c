@@ -13,7 +13,7 @@ typedef struct {
     const bool *active;
     int *pending; /* by id: the uses that have yet to give their share */
     Sums *sums;
-    Products *products;
+    Matmuls *matmuls;
     const Binding **names; /* by id */
 } Backward;
 
@@ -79,7 +79,7 @@ static void pass_back(Backward *back, Value *value) {
     else if (value->op == OP_GATHER)
         contribute_gathered(back->sums, value, gradient);
     else if (value->op == OP_MATMUL)
-        contribute_products(back->products, &b, value, gradient);
+        contribute_matmuls(back->matmuls, &b, value, gradient);
     else
         apply_rules(back, value, gradient);
 }
@@ -121,7 +121,7 @@ static void add_backward(Function *train) {
         .names = NEW_ARRAY(arena, const Binding *, forward.count),
     };
     back.sums = sums_create(train, back.active);
-    back.products = products_create(train, back.active, back.sums);
+    back.matmuls = matmuls_create(train, back.active, back.sums);
     VEC_EACH (binding, train->bindings)
         if (!back.names[binding->value->id])
             back.names[binding->value->id] = binding;

@@ -32,11 +32,11 @@ void settle(Sums *sums, Value *x);
 /* For a settled value. NULL for a view whose users gave all to its base. */
 Value *gradient_of(Sums *sums, Value *x);
 
-/* products.c: the gradients of OP_MATMUL. */
-typedef struct Products Products;
+/* matmuls.c: the gradients of OP_MATMUL. */
+typedef struct Matmuls Matmuls;
 
-Products *products_create(Function *function, const bool *active, Sums *sums);
-void contribute_products(Products *products, Builder *b, const Value *matmul, Value *gradient);
+Matmuls *matmuls_create(Function *function, const bool *active, Sums *sums);
+void contribute_matmuls(Matmuls *matmuls, Builder *b, const Value *matmul, Value *gradient);
 
 /* attention.c: the gradient of an OP_ATTENTION for its queries, keys or values. */
 Value *attention_gradient(Builder *b, Value *y, int operand, Value *dy);

@@ -1,10 +1,10 @@
 /*
- * The three convolutions as matrix products over overlapping views of a padded, channels-last
- * image. The CPU reads those views in place, so it needs no im2col buffer.
+ * The three convolutions as matrix multiplications over overlapping views of a padded,
+ * channels-last image. The CPU reads those views in place, so it needs no im2col buffer.
  */
 #include "passes/decompose/decompose.h"
 
-/* A pixel axis of a product's operand: `count` places, `step` pixels apart. */
+/* A pixel axis of a matmul's operand: `count` places, `step` pixels apart. */
 typedef struct {
     int64_t count, step;
 } Run;
@@ -116,8 +116,8 @@ static Value *grouped_weight(Builder *b, Value *weight, View view, int64_t group
     return ir_view(b, weight, with_axis(grouped, outs, view.strides[0]));
 }
 
-/* The same product as a sum over [group, column, rows..., inner...]. */
-static Value *product_by_loops(Builder *b, Value *x, Value *y, int inner_rank) {
+/* The same matmul as a sum over [group, column, rows..., inner...]. */
+static Value *matmul_by_loops(Builder *b, Value *x, Value *y, int inner_rank) {
     Shape first = x->type.shape, result = matmul_result_shape(first, y->type.shape, 1, inner_rank);
     int64_t columns = shape_count(shape_remove(y->type.shape, ALL_AXES(1 + inner_rank)));
     Shape domain = shape_insert(first, 1, columns);
@@ -130,13 +130,13 @@ static Value *product_by_loops(Builder *b, Value *x, Value *y, int inner_rank) {
 }
 
 /*
- * A product batched over the groups. With one channel in a group there is no matrix to speak of,
+ * A matmul batched over the groups. With one channel in a group there is no matrix to speak of,
  * and a sum of elementwise products lets the groups fill the vectors.
  */
-static Value *grouped_product(Builder *b, Value *x, Value *y, int inner_rank, bool by_loops) {
+static Value *grouped_matmul(Builder *b, Value *x, Value *y, int inner_rank, bool by_loops) {
     bool has_one_column = shape_count(shape_remove(y->type.shape, ALL_AXES(1 + inner_rank))) == 1;
     return by_loops || (x->type.shape.dims[0] > 1 && has_one_column)
-               ? product_by_loops(b, x, y, inner_rank)
+               ? matmul_by_loops(b, x, y, inner_rank)
                : ir_matmul(b, x, y, 1, inner_rank);
 }
 
@@ -164,8 +164,8 @@ static Value *forward(Builder *b, Value *x, Value *weight, const Window *window,
     Geometry geometry = geometry_of(b, window, weight->type.shape, result);
     Image image = padded_image(b, x, window->pad_before, window->pad_after, &geometry);
     weight = grouped_weight(b, weight, view_whole(weight->type.shape), window->groups);
-    Value *y = grouped_product(b, windows(b, &image, &geometry), weight, geometry.rank + 1,
-                               geometry.is_thin);
+    Value *y = grouped_matmul(b, windows(b, &image, &geometry), weight, geometry.rank + 1,
+                              geometry.is_thin);
     return channels_first(b, join_groups(b, y));
 }
 
@@ -179,15 +179,15 @@ static Value *weight_gradient(Builder *b, Value *grad, Value *x, const Window *w
     const Image *shared = table_find(padded, &grad, sizeof grad);
     Image grads = shared ? *shared : padded_image(b, grad, none, none, &geometry);
     Value *patches = move_to_back(b, windows(b, &image, &geometry), 1, rank + 2);
-    Value *sums = grouped_product(b, patches, grouped_pixels(b, &grads, geometry), rank + 1,
-                                  geometry.is_thin);
+    Value *sums =
+        grouped_matmul(b, patches, grouped_pixels(b, &grads, geometry), rank + 1, geometry.is_thin);
     int order[MAX_RANK] = {0, rank + 2, rank + 1};
     for (int i = 0; i < rank; i++)
         order[i + 3] = i + 1;
     return ir_reshape(b, ir_permute(b, sums, order), weight);
 }
 
-/* Where no two windows share a pixel, one product gives all of their gradients. Otherwise NULL. */
+/* Where no two windows share a pixel, one matmul gives all of their gradients. Otherwise NULL. */
 static Value *spread_over_windows(Builder *b, Value *grad, Value *weight, const Window *window,
                                   Type type) {
     static const int64_t none[MAX_WINDOW_RANK];
@@ -201,7 +201,7 @@ static Value *spread_over_windows(Builder *b, Value *grad, Value *weight, const 
     weight = grouped_weight(b, weight, view_whole(weight->type.shape), window->groups);
     weight = move_to_back(b, weight, 1, geometry.rank + 2);
     Value *patches =
-        grouped_product(b, grouped_pixels(b, &grads, geometry), weight, 1, geometry.is_thin);
+        grouped_matmul(b, grouped_pixels(b, &grads, geometry), weight, 1, geometry.is_thin);
     Value *sums = ir_insert(b, ir_full(b, image.value->type, 0), places, patches);
     for (int i = 1; i <= geometry.rank; i++)
         sums = ir_slice(b, sums, i, image.before[i], type.shape.dims[i + 1]);
@@ -260,8 +260,8 @@ static Value *sum_by_phases(Builder *b, Value *grad, Value *weight, const Window
             continue;
         Value *reversed = grouped_weight(b, weight, taps, window->groups);
         reversed = move_to_back(b, reversed, geometry.rank + 1, geometry.rank + 2);
-        Value *part = grouped_product(b, windows(b, &grads, &geometry), reversed, geometry.rank + 1,
-                                      geometry.is_thin);
+        Value *part = grouped_matmul(b, windows(b, &grads, &geometry), reversed, geometry.rank + 1,
+                                     geometry.is_thin);
         sums = ir_insert(b, sums, places, join_groups(b, part));
     }
     return sums;

@@ -1,5 +1,5 @@
 /*
- * Wide 3x3 convolutions on the CPU by Winograd's F(2x2, 3x3) (Lavin and Gray, 2016): 16 products
+ * Wide 3x3 convolutions on the CPU by Winograd's F(2x2, 3x3) (Lavin and Gray, 2016): 16 matmuls
  * for each 2x2 tile of outputs in place of 36. Larger tiles would save more, but lose digits, and
  * would spread a NaN beyond its window. This one does neither.
  */
@@ -9,7 +9,7 @@ enum {
     TILE = 2,
     TAPS = 3,
     SPAN = 4, /* of the pixels under a tile, and of a transformed tile */
-    /* Below these, moving the transformed tiles costs more than the products saved. */
+    /* Below these, moving the transformed tiles costs more than the matmuls saved. */
     LEAST_CHANNELS = 32,
     LEAST_TILES = 16,
 };

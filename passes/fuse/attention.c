@@ -1,4 +1,4 @@
-/* The launches of attention in one piece, which merge with no others. */
+/* The launches of flash attention, which merge with no others. */
 #include "passes/fuse/fuser.h"
 
 enum { PIECE_BYTES = 16 };
@@ -16,37 +16,37 @@ static bool is_used(const Value *value, AttentionRole role) {
     return role != ATTENTION_NOISE || value->attr.attention.dropout > 0;
 }
 
-static Place operand_place(Fuser *f, Value *operand, AttentionRole role) {
-    Place place = place_of(f, operand);
+static BufferView operand_buffer_view(Fuser *f, Value *operand, AttentionRole role) {
+    BufferView place = buffer_view_of(f, operand);
     bool suits = role == ATTENTION_MASK || role == ATTENTION_NOISE ||
                  has_dense_aligned_rows(place.view, operand->type.dtype);
     return suits ? place : store_row_major(f, operand);
 }
 
 /* The gradients of queries, keys and values that were cut from one tensor go back into one. */
-static Place result_place(Fuser *f, const Value *value, const Value *result, Type type,
-                          bool is_by_head) {
-    Place wanted;
+static BufferView result_buffer_view(Fuser *f, const Value *value, const Value *result, Type type,
+                                     bool is_by_head) {
+    BufferView wanted;
     if (is_by_head && result && find_destination(f, result, &wanted) &&
         has_dense_aligned_rows(wanted.view, type.dtype))
         return wanted;
     View view = is_by_head ? layout_view(attention_layout(), type.shape) : view_whole(type.shape);
-    return (Place){scratch_buffer(f, value->device, type_bytes(type)), view};
+    return (BufferView){scratch_buffer(f, value->device, type_bytes(type)), view};
 }
 
 static void give_role(Fuser *f, Draft *draft, AttentionKernel *kernel, AttentionRole role,
-                      Place place, DType dtype) {
+                      BufferView place, DType dtype) {
     int index = kernel->roles[role].param = draft_param(f->arena, draft, place.buffer, dtype);
     kernel->roles[role].view = place.view;
     Param *param = &draft->kernel.params.items[index];
     *(role >= ATTENTION_RESULT ? &param->is_written : &param->is_read) = true;
 }
 
-Place emit_attention(Fuser *f, const Value *value) {
-    Place places[ATTENTION_GRADIENT_OPERANDS] = {0};
+BufferView emit_attention(Fuser *f, const Value *value) {
+    BufferView places[ATTENTION_GRADIENT_OPERANDS] = {0};
     for (int role = 0; role < value->arg_count; role++)
         if (is_used(value, role))
-            places[role] = operand_place(f, value->args[role], role);
+            places[role] = operand_buffer_view(f, value->args[role], role);
 
     AttentionKernel *kernel = NEW(f->sharing->program->ctx->arena, AttentionKernel);
     kernel->attention = value->attr.attention;
@@ -62,12 +62,12 @@ Place emit_attention(Fuser *f, const Value *value) {
             kernel->roles[role].param = -1;
 
     Type second = second_result_type(value);
-    Place result = result_place(f, value, value, value->type, true);
-    Place other = result_place(f, value, f->facts[value->id].second_result, second,
-                               kernel->part == ATTENTION_KEY_GRAD);
+    BufferView result = result_buffer_view(f, value, value, value->type, true);
+    BufferView other = result_buffer_view(f, value, f->facts[value->id].second_result, second,
+                                          kernel->part == ATTENTION_KEY_GRAD);
     give_role(f, draft, kernel, ATTENTION_RESULT, result, value->type.dtype);
     give_role(f, draft, kernel, ATTENTION_SECOND_RESULT, other, second.dtype);
-    f->facts[value->id].second_place = arena_copy(f->arena, &other, sizeof other);
+    f->facts[value->id].second_buffer_view = arena_copy(f->arena, &other, sizeof other);
     schedule_draft(f, draft);
     return result;
 }

@@ -1,25 +1,26 @@
 /* A concat is one buffer, into which each part is copied, unless it was made there. */
 #include "passes/fuse/fuser.h"
 
-static Place concat_place(Fuser *f, const Value *concat) {
-    Place **reserved = &f->facts[concat->id].reserved;
+static BufferView concat_buffer_view(Fuser *f, const Value *concat) {
+    BufferView **reserved = &f->facts[concat->id].reserved;
     if (!*reserved) {
-        Place place = natural_place(f, concat);
+        BufferView place = natural_buffer_view(f, concat);
         place.buffer->is_written_in_parts = true;
         *reserved = arena_copy(f->arena, &place, sizeof place);
     }
     return **reserved;
 }
 
-static Place part_place(Fuser *f, const Value *concat, const Value *part, int64_t start) {
-    Place whole = concat_place(f, concat);
+static BufferView part_buffer_view(Fuser *f, const Value *concat, const Value *part,
+                                   int64_t start) {
+    BufferView whole = concat_buffer_view(f, concat);
     int axis = concat->attr.axis;
-    return (Place){whole.buffer,
-                   view_slice(whole.view, axis, start, part->type.shape.dims[axis], 1)};
+    return (BufferView){whole.buffer,
+                        view_slice(whole.view, axis, start, part->type.shape.dims[axis], 1)};
 }
 
 /* Turns the place of a view into that of its base, if the view only permutes and reshapes it. */
-static bool undo_view(const Value *view, Place *place) {
+static bool undo_view(const Value *view, BufferView *place) {
     View strides = value_view(view);
     int order[MAX_RANK];
     for (int axis = 0; axis < strides.shape.rank; axis++) {
@@ -34,7 +35,8 @@ static bool undo_view(const Value *view, Place *place) {
            view_reshape(view_permute(place->view, order), base, &place->view);
 }
 
-static bool find_destination_within(Fuser *f, const Value *value, Place *place, int views_left) {
+static bool find_destination_within(Fuser *f, const Value *value, BufferView *place,
+                                    int views_left) {
     const ValueFacts *facts = &f->facts[value->id];
     const Value *user = facts->last_user;
     if (facts->data_users != 1)
@@ -47,24 +49,24 @@ static bool find_destination_within(Fuser *f, const Value *value, Place *place, 
     int64_t start = 0;
     for (int i = 0; user->args[i] != value; i++)
         start += user->args[i]->type.shape.dims[user->attr.axis];
-    *place = part_place(f, user, value, start);
+    *place = part_buffer_view(f, user, value, start);
     return true;
 }
 
-bool find_destination(Fuser *f, const Value *value, Place *place) {
+bool find_destination(Fuser *f, const Value *value, BufferView *place) {
     return !f->sharing->options->no_fusion &&
            find_destination_within(f, value, place, MOST_VIEWS_FOLLOWED);
 }
 
-Place emit_concat(Fuser *f, const Value *concat) {
+BufferView emit_concat(Fuser *f, const Value *concat) {
     int64_t start = 0;
     for (int i = 0; i < concat->arg_count; i++) {
         Value *part = concat->args[i];
-        Place wanted = part_place(f, concat, part, start);
-        const Place *found = f->facts[behind_views(part)->id].place;
+        BufferView wanted = part_buffer_view(f, concat, part, start);
+        const BufferView *found = f->facts[behind_views(part)->id].place;
         if (!found || found->buffer != wanted.buffer)
             write_value(f, part, wanted);
         start += part->type.shape.dims[concat->attr.axis];
     }
-    return concat_place(f, concat);
+    return concat_buffer_view(f, concat);
 }

@@ -184,8 +184,8 @@ static void derive_exprs(Kernel *kernel, AxisSet inner) {
                 expr->passes = MAX(expr->passes, kernel->exprs.items[operand].passes);
             }
         }
-        if (expr->kind == EXPR_REDUCE || expr->kind == EXPR_PRODUCT) {
-            expr->axes |= expr->kind == EXPR_PRODUCT ? ALL_AXES(kernel->axis_count) : 0;
+        if (expr->kind == EXPR_REDUCE || expr->kind == EXPR_MATMUL) {
+            expr->axes |= expr->kind == EXPR_MATMUL ? ALL_AXES(kernel->axis_count) : 0;
             expr->axes &= ~inner;
             expr->passes += inner != 0;
         } else if (expr->kind == EXPR_SCAN) {

@@ -14,11 +14,11 @@ static Draft *draft_between(Fuser *f, const Value *value, KernelKind kind, Buffe
     return draft;
 }
 
-static Place emit_sort(Fuser *f, const Value *sort) {
+static BufferView emit_sort(Fuser *f, const Value *sort) {
     Value *x = sort->args[0];
     Shape shape = x->type.shape;
     View rows = layout_view(layout_with_fastest(shape.rank, sort->attr.axis), shape);
-    Place keys = new_place(f, x, rows), order = new_place(f, sort, rows);
+    BufferView keys = new_buffer_view(f, x, rows), order = new_buffer_view(f, sort, rows);
     write_value(f, x, keys);
     Draft *draft = draft_between(f, sort, KERNEL_SORT, (Buffer *[]){keys.buffer, order.buffer}, 1);
     Kernel *kernel = &draft->kernel;
@@ -31,8 +31,9 @@ static Place emit_sort(Fuser *f, const Value *sort) {
     return order;
 }
 
-static Place emit_copy(Fuser *f, const Value *copy) {
-    Place from = place_of(f, copy->args[0]), to = new_place(f, copy, view_whole(copy->type.shape));
+static BufferView emit_copy(Fuser *f, const Value *copy) {
+    BufferView from = buffer_view_of(f, copy->args[0]),
+               to = new_buffer_view(f, copy, view_whole(copy->type.shape));
     if (!view_is_contiguous(from.view))
         from = store_row_major(f, copy->args[0]);
     Draft *draft = draft_between(f, copy, KERNEL_LOOP, (Buffer *[]){to.buffer, from.buffer}, 0);
@@ -42,7 +43,7 @@ static Place emit_copy(Fuser *f, const Value *copy) {
     return to;
 }
 
-static Place emit_collective(Fuser *f, const Value *value, KernelKind kind, Place place) {
+static BufferView emit_collective(Fuser *f, const Value *value, KernelKind kind, BufferView place) {
     Draft *draft = new_draft(f, value, kind);
     Kernel *kernel = &draft->kernel;
     draft_param(f->arena, draft, place.buffer, value->type.dtype);
@@ -53,14 +54,14 @@ static Place emit_collective(Fuser *f, const Value *value, KernelKind kind, Plac
     return place;
 }
 
-static Place emit_all_reduce(Fuser *f, const Value *sum) {
-    Place place = natural_place(f, sum);
+static BufferView emit_all_reduce(Fuser *f, const Value *sum) {
+    BufferView place = natural_buffer_view(f, sum);
     place.buffer->is_written_in_parts = true;
     int64_t start = 0;
     for (int i = 0; i < sum->arg_count; i++) {
         View part = view_whole(sum->args[i]->type.shape);
         part.offset = start;
-        write_value(f, sum->args[i], (Place){place.buffer, part});
+        write_value(f, sum->args[i], (BufferView){place.buffer, part});
         start += shape_count(part.shape);
     }
     return emit_collective(f, sum, KERNEL_ALL_REDUCE, place);
@@ -83,12 +84,12 @@ static bool find_box(const Value *insert, int64_t *starts) {
 static void fill(Fuser *f, const Value *constant, Buffer *buffer, View view) {
     Value shaped = *constant;
     shaped.type.shape = view.shape;
-    write_value(f, &shaped, (Place){buffer, view});
+    write_value(f, &shaped, (BufferView){buffer, view});
 }
 
 /* Only the borders are filled, so that the kernel which makes the part can write it directly. */
-static Place emit_padding(Fuser *f, const Value *insert, const int64_t *starts) {
-    Place place = natural_place(f, insert);
+static BufferView emit_padding(Fuser *f, const Value *insert, const int64_t *starts) {
+    BufferView place = natural_buffer_view(f, insert);
     place.buffer->is_written_in_parts = true;
     Shape part = insert->args[1]->type.shape;
     View rest = place.view;
@@ -100,13 +101,13 @@ static Place emit_padding(Fuser *f, const Value *insert, const int64_t *starts) 
              view_slice(rest, axis, end, rest.shape.dims[axis] - end, 1));
         rest = view_slice(rest, axis, starts[axis], part.dims[axis], 1);
     }
-    write_value(f, insert->args[1], (Place){place.buffer, rest});
+    write_value(f, insert->args[1], (BufferView){place.buffer, rest});
     return place;
 }
 
 /* The base's own memory, if nothing needs the base after this write. */
-static bool take_over_base(Fuser *f, const Value *write, Place *place) {
-    const Value *owner = find_place(f, write->args[0], place);
+static bool take_over_base(Fuser *f, const Value *write, BufferView *place) {
+    const Value *owner = find_buffer_view(f, write->args[0], place);
     if (!owner || f->facts[owner->id].last_need > write->id || !view_is_injective(place->view) ||
         type_bytes(write->type) != place->buffer->bytes)
         return false;
@@ -115,17 +116,17 @@ static bool take_over_base(Fuser *f, const Value *write, Place *place) {
            (global && global == f->facts[write->id].ends_in && view_is_contiguous(place->view));
 }
 
-static Place emit_write(Fuser *f, Value *write) {
+static BufferView emit_write(Fuser *f, Value *write) {
     Value *base = write->args[0];
     bool is_insert = write->op == OP_INSERT;
     int64_t starts[MAX_RANK];
     if (is_insert && base->op == OP_CONSTANT && find_box(write, starts))
         return emit_padding(f, write, starts);
 
-    Place place;
+    BufferView place;
     View target = view_whole(write->type.shape), view = is_insert ? value_view(write) : target;
     if (!take_over_base(f, write, &place) || !view_compose(place.view, view, &target)) {
-        place = natural_place(f, write);
+        place = natural_buffer_view(f, write);
         if (!view_compose(place.view, view, &target)) {
             place.view = view_whole(write->type.shape);
             target = view;
@@ -133,38 +134,39 @@ static Place emit_write(Fuser *f, Value *write) {
         write_value(f, base, place);
     }
     Value *written = is_insert ? write->args[1] : write;
-    Draft *draft = draft_of_value(f, written, (Place){place.buffer, target}, !is_insert);
+    Draft *draft = draft_of_value(f, written, (BufferView){place.buffer, target}, !is_insert);
     if (draft_races(draft)) {
         discard_draft(f, draft);
         for (int i = 1; i < write->arg_count; i++)
             store_row_major(f, write->args[i]);
-        draft = draft_of_value(f, written, (Place){place.buffer, target}, !is_insert);
+        draft = draft_of_value(f, written, (BufferView){place.buffer, target}, !is_insert);
     }
     place.buffer->is_written_in_parts = false;
     schedule_draft(f, draft);
     return place;
 }
 
-static Place emit_root(Fuser *f, Value *value) {
+static BufferView emit_root(Fuser *f, Value *value) {
     switch (value->op) {
     case OP_INPUT:
     case OP_LOAD:
     case OP_CONTROL:
-    case OP_LITERAL: return (Place){source_buffer(f, value), view_whole(value->type.shape)};
-    case OP_MATMUL: return emit_product(f, value);
+    case OP_LITERAL: return (BufferView){source_buffer(f, value), view_whole(value->type.shape)};
+    case OP_MATMUL: return emit_matmul(f, value);
     case OP_ARGSORT: return emit_sort(f, value);
     case OP_ATTENTION:
     case OP_ATTENTION_QUERY_GRAD:
     case OP_ATTENTION_KEY_GRAD: return emit_attention(f, value);
-    case OP_SECOND_RESULT: return *f->facts[value->args[0]->id].second_place;
+    case OP_SECOND_RESULT: return *f->facts[value->args[0]->id].second_buffer_view;
     case OP_COPY: return emit_copy(f, value);
     case OP_ALL_REDUCE: return emit_all_reduce(f, value);
-    case OP_AWAIT: return emit_collective(f, value, KERNEL_AWAIT, place_of(f, value->args[0]));
+    case OP_AWAIT:
+        return emit_collective(f, value, KERNEL_AWAIT, buffer_view_of(f, value->args[0]));
     case OP_CONCAT: return emit_concat(f, value);
     case OP_INSERT:
     case OP_SCATTER: return emit_write(f, value);
     default: {
-        Place place = natural_place(f, value);
+        BufferView place = natural_buffer_view(f, value);
         place.buffer->yields_to_reader = f->facts[value->id].readers == 1;
         schedule_draft(f, draft_of_value(f, value, place, true));
         return place;
@@ -172,14 +174,14 @@ static Place emit_root(Fuser *f, Value *value) {
     }
 }
 
-static bool fills_its_buffer(const Value *value, Place place) {
+static bool fills_its_buffer(const Value *value, BufferView place) {
     return place.buffer->bytes == type_bytes(value->type) && view_is_contiguous(place.view);
 }
 
 static void emit_output(Fuser *f, const Value *output) {
     Value *x = output->args[0];
-    Place place;
-    if (!find_place(f, x, &place) || place.buffer->region != REGION_SCRATCH ||
+    BufferView place;
+    if (!find_buffer_view(f, x, &place) || place.buffer->region != REGION_SCRATCH ||
         !fills_its_buffer(x, place))
         place = store_row_major(f, x);
     f->function->schedule->outputs.items[output->attr.port] = place.buffer;
@@ -192,19 +194,20 @@ static void emit_output(Fuser *f, const Value *output) {
 static void emit_stores(Fuser *f, Values stores) {
     VEC_EACH (store, stores) {
         Value *x = (*store)->args[0];
-        Place place;
-        bool is_there = find_place(f, x, &place) && place.buffer->global == (*store)->attr.global &&
-                        fills_its_buffer(x, place);
+        BufferView place;
+        bool is_there = find_buffer_view(f, x, &place) &&
+                        place.buffer->global == (*store)->attr.global && fills_its_buffer(x, place);
         if (!is_there)
             write_value(
-                f, x, (Place){global_buffer(f, (*store)->attr.global), view_whole(x->type.shape)});
+                f, x,
+                (BufferView){global_buffer(f, (*store)->attr.global), view_whole(x->type.shape)});
     }
 }
 
 static void hold_for_store(Fuser *f, const Value *store) {
     Value *x = store->args[0];
-    Place place;
-    const Value *owner = find_place(f, x, &place);
+    BufferView place;
+    const Value *owner = find_buffer_view(f, x, &place);
     bool is_safe = owner && (!place.buffer->global || (place.buffer->global == store->attr.global &&
                                                        fills_its_buffer(x, place)));
     if (!is_safe && x->op != OP_CONSTANT)
@@ -221,7 +224,7 @@ void emit_function(Fuser *f) {
             hold_for_store(f, value);
             VEC_PUSH(f->arena, stores, value);
         } else if (f->facts[value->id].is_root) {
-            set_place(f, value, emit_root(f, value));
+            set_buffer_view(f, value, emit_root(f, value));
         }
     }
     emit_stores(f, stores);

@@ -115,7 +115,7 @@ static void write_key(Text *key, const Kernel *kernel) {
 static const char *word_for(const Expr *expr, int *weight) {
     *weight = 100;
     switch (expr->kind) {
-    case EXPR_PRODUCT: return "matmul";
+    case EXPR_MATMUL: return "matmul";
     case EXPR_REDUCE: return expr->fold == FOLD_PRODUCT ? "prod" : fold_name(expr->fold);
     case EXPR_SCAN: return "scan";
     case EXPR_CHECK: return "check";

@@ -16,7 +16,7 @@
 typedef struct {
     Buffer *buffer;
     View view;
-} Place;
+} BufferView;
 
 typedef struct {
     bool is_root;
@@ -26,13 +26,13 @@ typedef struct {
     int data_users;
     const Value *last_user;
     const Value *second_result;
-    bool has_siblings;     /* a GPU's product that is likely to be batched with others */
+    bool has_siblings;     /* a GPU's matmul that is likely to be batched with others */
     int last_need;         /* the id of the last value whose kernel reads this one */
     const Global *ends_in; /* the global that it is stored to, perhaps after more writes */
-    Place *place;          /* once it is in memory */
-    Place *second_place;
-    Place *turned;   /* a copy of a weight, with another axis fastest */
-    Place *reserved; /* for a concat into which a part has been written ahead */
+    BufferView *place;     /* once it is in memory */
+    BufferView *second_buffer_view;
+    BufferView *transposed; /* a copy of a weight, with another axis fastest */
+    BufferView *reserved;   /* for a concat into which a part has been written ahead */
 } ValueFacts;
 
 /* The launches that touch a buffer last. */
@@ -77,16 +77,16 @@ Buffer *fault_buffer(Fuser *f, const Value *check);
 
 /* places.c */
 enum { MOST_VIEWS_FOLLOWED = 4 };
-void set_place(Fuser *f, const Value *value, Place place);
-Place new_place(Fuser *f, const Value *value, View view);
+void set_buffer_view(Fuser *f, const Value *value, BufferView place);
+BufferView new_buffer_view(Fuser *f, const Value *value, View view);
 /* In the layout that was chosen for it. */
-Place natural_place(Fuser *f, const Value *value);
-void write_value(Fuser *f, Value *value, Place place);
+BufferView natural_buffer_view(Fuser *f, const Value *value);
+void write_value(Fuser *f, Value *value, BufferView place);
 /* Follows views to a value that is in memory. NULL if there is none, or no one view reaches it. */
-Value *find_place(Fuser *f, Value *value, Place *place);
+Value *find_buffer_view(Fuser *f, Value *value, BufferView *place);
 /* Where a value lies; it is stored first, if need be. */
-Place place_of(Fuser *f, Value *value);
-Place store_row_major(Fuser *f, Value *value);
+BufferView buffer_view_of(Fuser *f, Value *value);
+BufferView store_row_major(Fuser *f, Value *value);
 /* Stores a value that a kernel cannot index; at last in row-major order, which any index can reach.
  */
 void store_obstacle(Fuser *f, Value *value);
@@ -94,21 +94,22 @@ void store_obstacle(Fuser *f, Value *value);
 /* emit.c */
 void emit_function(Fuser *f);
 
-/* products.c */
-Place emit_product(Fuser *f, const Value *product);
+/* matmuls.c */
+BufferView emit_matmul(Fuser *f, const Value *matmul);
 
 /* concats.c */
-Place emit_concat(Fuser *f, const Value *concat);
+BufferView emit_concat(Fuser *f, const Value *concat);
 /* Where a concat wants this value, if that is all that it is for. */
-bool find_destination(Fuser *f, const Value *value, Place *place);
+bool find_destination(Fuser *f, const Value *value, BufferView *place);
 
 /* attention.c */
-Place emit_attention(Fuser *f, const Value *value);
+BufferView emit_attention(Fuser *f, const Value *value);
 
 /* inline.c */
 /* A kernel that writes `value` to `place`. A root is computed; any other value is copied. */
-Draft *draft_of_value(Fuser *f, Value *value, Place place, bool computes_root);
-Draft *draft_of_product(Fuser *f, const Value *product, Place x, Place y, Place result);
+Draft *draft_of_value(Fuser *f, Value *value, BufferView place, bool computes_root);
+Draft *draft_of_matmul(Fuser *f, const Value *matmul, BufferView x, BufferView y,
+                       BufferView result);
 
 /* order.c */
 Draft *new_draft(Fuser *f, const Value *value, KernelKind kind);

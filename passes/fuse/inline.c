@@ -78,7 +78,7 @@ static View across(View view, Shape shape, int axis) {
 }
 
 static int inline_gather(Inliner *in, Value *gather, View position) {
-    Place source = place_of(in->f, gather->args[0]);
+    BufferView source = buffer_view_of(in->f, gather->args[0]);
     int axis = gather->attr.axis;
     View index = follow(in, gather, across(source.view, gather->type.shape, axis), position);
     Access access = access_to(in, source.buffer, gather->type.dtype, index);
@@ -117,7 +117,7 @@ static int inline_operation(Inliner *in, Value *value, View position) {
 }
 
 static int inline_value(Inliner *in, Value *value, View position) {
-    const Place *place = in->f->facts[value->id].place;
+    const BufferView *place = in->f->facts[value->id].place;
     if (must_restart(in))
         return 0;
     if (!place || value->op == OP_CONSTANT)
@@ -126,7 +126,7 @@ static int inline_value(Inliner *in, Value *value, View position) {
 }
 
 /* The store of a root whose kernel runs over its operand's elements, or of any other value. */
-static Store store_of(Inliner *in, Value *value, Op op, Place place, View position) {
+static Store store_of(Inliner *in, Value *value, Op op, BufferView place, View position) {
     Store store = {.fold = FOLD_REPLACE};
     int dynamic = -1;
     View view = place.view;
@@ -150,7 +150,7 @@ static Store store_of(Inliner *in, Value *value, Op op, Place place, View positi
     return store;
 }
 
-Draft *draft_of_value(Fuser *f, Value *value, Place place, bool computes_root) {
+Draft *draft_of_value(Fuser *f, Value *value, BufferView place, bool computes_root) {
     Op op = computes_root ? value->op : OP_VIEW;
     bool is_sequence = op == OP_SCAN || op == OP_SCATTER;
     AxisSet inner = op == OP_REDUCE ? value->attr.axes : is_sequence ? AXIS(value->attr.axis) : 0;
@@ -178,10 +178,11 @@ Draft *draft_of_value(Fuser *f, Value *value, Place place, bool computes_root) {
     }
 }
 
-Draft *draft_of_product(Fuser *f, const Value *product, Place x, Place y, Place result) {
-    Draft *draft = new_draft(f, product, KERNEL_PRODUCT);
+Draft *draft_of_matmul(Fuser *f, const Value *matmul, BufferView x, BufferView y,
+                       BufferView result) {
+    Draft *draft = new_draft(f, matmul, KERNEL_MATMUL);
     Kernel *kernel = &draft->kernel;
-    int batch = product->attr.matmul.batch_rank, inner = product->attr.matmul.inner_rank;
+    int batch = matmul->attr.matmul.batch_rank, inner = matmul->attr.matmul.inner_rank;
     int outer = result.view.shape.rank, first_column = x.view.shape.rank - inner;
     View views[] = {{.offset = x.view.offset}, {.offset = y.view.offset}, result.view};
     kernel->axis_count = outer + inner;
@@ -207,10 +208,10 @@ Draft *draft_of_product(Fuser *f, const Value *product, Place x, Place y, Place 
     views[0].shape = views[1].shape = views[2].shape = domain;
 
     Inliner in = {f, draft, .split.axis = -1};
-    DType dtype = product->type.dtype;
-    Expr sum = {EXPR_PRODUCT, dtype, .arg_count = 2, .access = no_access};
-    sum.args[0] = add_load(&in, x.buffer, product->args[0]->type.dtype, views[0]);
-    sum.args[1] = add_load(&in, y.buffer, product->args[1]->type.dtype, views[1]);
+    DType dtype = matmul->type.dtype;
+    Expr sum = {EXPR_MATMUL, dtype, .arg_count = 2, .access = no_access};
+    sum.args[0] = add_load(&in, x.buffer, matmul->args[0]->type.dtype, views[0]);
+    sum.args[1] = add_load(&in, y.buffer, matmul->args[1]->type.dtype, views[1]);
     Store store = {.value = add_expr(&in, sum), .fold = FOLD_REPLACE};
     store.access = access_to(&in, result.buffer, dtype, views[2]);
     VEC_PUSH(f->arena, kernel->stores, store);

@@ -8,7 +8,7 @@
 
 #include "ir/gemm.h"
 
-/* A register tile needs this much of the fastest row and column axes of a product. */
+/* A register tile needs this much of the fastest row and column axes of a matmul. */
 enum { LEAST_TILE_ROWS = 8, LEAST_TILE_COLUMNS = 16 };
 
 enum { LEAST_TRANSPOSED = 4096 };
@@ -144,23 +144,23 @@ static int64_t fastest_extent(const Kernel *kernel, AxisRole role) {
     return extent;
 }
 
-static bool keeps_its_tile(const Kernel *merged, const Kernel *product) {
+static bool keeps_its_tile(const Kernel *merged, const Kernel *matmul) {
     return fastest_extent(merged, AXIS_ROW) >=
-               MIN(fastest_extent(product, AXIS_ROW), LEAST_TILE_ROWS) &&
+               MIN(fastest_extent(matmul, AXIS_ROW), LEAST_TILE_ROWS) &&
            fastest_extent(merged, AXIS_COLUMN) >=
-               MIN(fastest_extent(product, AXIS_COLUMN), LEAST_TILE_COLUMNS);
+               MIN(fastest_extent(matmul, AXIS_COLUMN), LEAST_TILE_COLUMNS);
 }
 
-/* A product reads its operands at every point, so its epilogue cannot overwrite them. */
+/* A matmul reads its operands at every point, so its epilogue cannot overwrite them. */
 static bool overwrites_an_operand(const Kernel *kernel) {
-    const Expr *product = kernel_product(kernel);
+    const Expr *matmul = kernel_matmul(kernel);
     for (int i = 0; i < 2; i++)
-        if (kernel->params.items[kernel->exprs.items[product->args[i]].access.param].is_written)
+        if (kernel->params.items[kernel->exprs.items[matmul->args[i]].access.param].is_written)
             return true;
     return false;
 }
 
-/* A call has one result, so the product's own store goes. Tensor cores want it no worse aligned. */
+/* A call has one result, so the matmul's own store goes. Tensor cores want it no worse aligned. */
 static bool stays_one_call(Arena *arena, Draft *merged, const Gemm *before, Draft *spare) {
     Kernel *kernel = &merged->kernel;
     if (kernel->stores.count != 2)
@@ -199,9 +199,9 @@ static bool transposes_its_sums(const Kernel *merged, const Kernel *sums) {
 bool draft_merge(Arena *arena, const Draft *first, const Draft *second, Draft *merged,
                  Draft *spare) {
     const Kernel *a = &first->kernel, *b = &second->kernel;
-    bool is_product = a->kind == KERNEL_PRODUCT;
+    bool is_matmul = a->kind == KERNEL_MATMUL;
     if (first->is_copy || second->is_copy || first->device != second->device ||
-        b->kind != KERNEL_LOOP || (!is_product && a->kind != KERNEL_LOOP))
+        b->kind != KERNEL_LOOP || (!is_matmul && a->kind != KERNEL_LOOP))
         return false;
     Gemm gemm;
     bool is_call = a->on_gpu && gemm_of_kernel(a, &gemm);
@@ -211,7 +211,7 @@ bool draft_merge(Arena *arena, const Draft *first, const Draft *second, Draft *m
     AxisSet all = ALL_AXES(MAX_AXES), inner = kernel_axes_of(a, AXIS_INNER);
     int64_t points = kernel_points(b, all);
     bool is_per_result = points == kernel_points(a, ~inner) && !kernel_axes_of(b, AXIS_INNER);
-    if (!is_per_result && (is_product || points != kernel_points(a, all)))
+    if (!is_per_result && (is_matmul || points != kernel_points(a, all)))
         return false;
 
     draft_assign(arena, merged, first);
@@ -220,14 +220,14 @@ bool draft_merge(Arena *arena, const Draft *first, const Draft *second, Draft *m
     if (!align(&pairing) || !splice(arena, merged, spare))
         return false;
     draft_tidy(merged);
-    if (is_product &&
+    if (is_matmul &&
         (!keeps_its_tile(&merged->kernel, a) || overwrites_an_operand(&merged->kernel)))
         return false;
-    if (is_product && a->on_gpu &&
+    if (is_matmul && a->on_gpu &&
         !(is_call ? stays_one_call(arena, merged, &gemm, spare)
                   : results_coalesce(&merged->kernel, AXIS_COLUMN)))
         return false;
-    if (!is_product && a->on_gpu && is_per_result && transposes_its_sums(&merged->kernel, a))
+    if (!is_matmul && a->on_gpu && is_per_result && transposes_its_sums(&merged->kernel, a))
         return false;
     return !draft_races(merged);
 }

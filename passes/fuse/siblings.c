@@ -1,6 +1,6 @@
 /*
- * Finds a GPU's small products that the join pass can make one call of: those of one shape, with as
- * many products before them. They take no epilogue, which would keep them apart.
+ * Finds a GPU's small matmuls that the join pass can make one call of: those of one shape, with as
+ * many matmuls before them. They take no epilogue, which would keep them apart.
  */
 #include "passes/fuse/fuser.h"
 #include "passes/join.h"
@@ -8,15 +8,14 @@
 /* Two calls with epilogues are no more launches than a batch and a loop. */
 enum { FEWEST_SIBLINGS = 3 };
 
-static int *family_size(Fuser *f, Table *families, const Value *product, int depth) {
-    Shape x = product->args[0]->type.shape, result = product->type.shape;
-    int64_t terms =
-        shape_count(shape_remove(x, ALL_AXES(x.rank - product->attr.matmul.inner_rank)));
-    if (product->device == DEVICE_CPU ||
+static int *family_size(Fuser *f, Table *families, const Value *matmul, int depth) {
+    Shape x = matmul->args[0]->type.shape, result = matmul->type.shape;
+    int64_t terms = shape_count(shape_remove(x, ALL_AXES(x.rank - matmul->attr.matmul.inner_rank)));
+    if (matmul->device == DEVICE_CPU ||
         2 * (double)shape_count(result) * (double)terms > MOST_BATCHED_FLOPS)
         return NULL;
-    int64_t key[] = {depth, product->device, product->type.dtype,
-                     terms, shape_count(x),  shape_count(result)};
+    int64_t key[] = {depth, matmul->device, matmul->type.dtype,
+                     terms, shape_count(x), shape_count(result)};
     void **slot = table_slot(families, key, sizeof key);
     return *slot = *slot ? *slot : NEW(f->arena, int);
 }

@@ -25,7 +25,7 @@ typedef struct {
     Factors as[DT_COUNT];
 } GroupScalars;
 
-/* The making of one entry point. */
+/* Builds the update of one entry point. */
 typedef struct {
     Function *function;
     Value **stored;            /* by global: what it is to hold in the end, or NULL */
@@ -33,7 +33,7 @@ typedef struct {
     Value *steps[DEVICE_END];
     GroupScalars *scalars; /* by group, then device */
     Values checks;         /* of indices, where a bad one has to stop the stores */
-} Making;
+} StepBuilder;
 
 typedef struct {
     Program *program;
@@ -82,9 +82,9 @@ static void find_trained(Optimizers *o) {
         add_states(o, init, t);
 }
 
-/* Takes the function's stores out of it, until `finish_making` puts them back. */
-static Making start_making(const Optimizers *o, Function *function) {
-    Making m = {
+/* Takes the function's stores out of it, until `finish_step` puts them back. */
+static StepBuilder start_step(const Optimizers *o, Function *function) {
+    StepBuilder m = {
         .function = function,
         .stored = NEW_ARRAY(o->arena, Value *, o->program->globals.count),
         .scalars = NEW_ARRAY(o->arena, GroupScalars, o->program->groups.count * DEVICE_END),
@@ -127,7 +127,7 @@ static Value **inline_schedule(const Optimizers *o, Builder b) {
     return rates;
 }
 
-static const Factors *exact_factors(const Optimizers *o, Making *m, Builder *b, int group) {
+static const Factors *exact_factors(const Optimizers *o, StepBuilder *m, Builder *b, int group) {
     Factors *factors = &m->scalars[group * DEVICE_END + b->device].exact;
     if (!m->steps[b->device]) {
         Value *done = ir_cast(b, ir_control(b, CONTROL_STEP), DT_F64);
@@ -159,7 +159,7 @@ static Device counting_device(const Optimizers *o, const Global *parameter) {
     return o->program->is_foreach ? DEVICE_CPU : parameter->device;
 }
 
-static const Factors *factors_for(const Optimizers *o, Making *m, const Global *parameter) {
+static const Factors *factors_for(const Optimizers *o, StepBuilder *m, const Global *parameter) {
     DType dtype = parameter->type.dtype;
     Factors *factors = &m->scalars[parameter->group * DEVICE_END + parameter->device].as[dtype];
     if (factors->of[FACTOR_RATE])
@@ -175,7 +175,7 @@ static const Factors *factors_for(const Optimizers *o, Making *m, const Global *
 }
 
 /* The factors go before all else, so that the host's are on their way when a GPU starts. */
-static void prepend_factors(const Optimizers *o, Making *m) {
+static void prepend_factors(const Optimizers *o, StepBuilder *m) {
     Values *values = &m->function->values, rest = *values;
     *values = (Values){0};
     VEC_EACH (t, o->trained)
@@ -223,7 +223,7 @@ static void clip(const Optimizers *o, Function *function, Value **gradients) {
     }
 }
 
-static void step_parameter(const Optimizers *o, Making *m, const Trained *t, Value *gradient) {
+static void step_parameter(const Optimizers *o, StepBuilder *m, const Trained *t, Value *gradient) {
     Builder b = builder_for(o, m->function, t->parameter);
     Value *states[MOST_STATES], **weight = &m->stored[t->parameter->index];
     for (int i = 0; i < t->state_count; i++)
@@ -237,7 +237,7 @@ static void step_parameter(const Optimizers *o, Making *m, const Trained *t, Val
 }
 
 /* Consumes the gradients in `m->stored`. */
-static void add_step(const Optimizers *o, Making *m) {
+static void add_step(const Optimizers *o, StepBuilder *m) {
     prepend_factors(o, m);
     Value **gradients = NEW_ARRAY(o->arena, Value *, o->trained.count);
     for (int i = 0; i < o->trained.count; i++) {
@@ -258,7 +258,7 @@ static Value *passes_check(Function *function, Value *check) {
 }
 
 /* Whether the batch is sound; NULL if a store is on another device, which would have to wait. */
-static Value *find_gate(const Optimizers *o, const Making *m) {
+static Value *find_gate(const Optimizers *o, const StepBuilder *m) {
     Value *loss = find_loss(m->function)->args[0];
     VEC_EACH (global, o->program->globals)
         if (m->stored[(*global)->index] && (*global)->device != loss->device)
@@ -273,7 +273,7 @@ static Value *find_gate(const Optimizers *o, const Making *m) {
 }
 
 /* Where there is a gate and it is false, every global keeps what it had. */
-static void finish_making(const Optimizers *o, const Making *m, Value *gate) {
+static void finish_step(const Optimizers *o, const StepBuilder *m, Value *gate) {
     VEC_EACH (item, o->program->globals) {
         Global *global = *item;
         Value *value = m->stored[global->index];
@@ -288,7 +288,7 @@ static void finish_making(const Optimizers *o, const Making *m, Value *gate) {
 }
 
 /* Turns the gradients in `m->stored` into means over the batches of a step, on all ranks. */
-static void average(const Optimizers *o, Making *m) {
+static void average(const Optimizers *o, StepBuilder *m) {
     VEC_EACH (t, o->trained) {
         Builder b = builder_for(o, m->function, t->parameter);
         Value *sum = m->stored[t->sum->index];
@@ -301,11 +301,11 @@ static void average(const Optimizers *o, Making *m) {
 }
 
 static void make_train(const Optimizers *o, Function *train) {
-    Making m = start_making(o, train);
+    StepBuilder m = start_step(o, train);
     if (o->program->is_distributed)
         average(o, &m);
     add_step(o, &m);
-    finish_making(o, &m, find_gate(o, &m));
+    finish_step(o, &m, find_gate(o, &m));
     VEC_EACH (t, o->trained) {
         Builder b = {.function = train};
         ir_bind(&b, arena_printf(o->arena, "%s.step", t->parameter->name),
@@ -317,17 +317,17 @@ static void make_train(const Optimizers *o, Function *train) {
 }
 
 static void make_accumulate(const Optimizers *o, Function *accumulate) {
-    Making m = start_making(o, accumulate);
+    StepBuilder m = start_step(o, accumulate);
     VEC_EACH (t, o->trained) {
         Value **gradient = &m.stored[t->sum->index];
         Builder b = builder_like(accumulate, *gradient);
         *gradient = ir_add(&b, ir_load(&b, t->sum), *gradient);
     }
-    finish_making(o, &m, find_gate(o, &m));
+    finish_step(o, &m, find_gate(o, &m));
 }
 
 static void make_update(const Optimizers *o, Function *update) {
-    Making m = start_making(o, update);
+    StepBuilder m = start_step(o, update);
     VEC_EACH (t, o->trained) {
         Builder b = builder_for(o, update, t->parameter);
         m.stored[t->sum->index] = ir_load(&b, t->sum);
@@ -338,7 +338,7 @@ static void make_update(const Optimizers *o, Function *update) {
         Builder b = builder_for(o, update, t->parameter);
         m.stored[t->sum->index] = ir_full(&b, t->sum->type, 0);
     }
-    finish_making(o, &m, NULL);
+    finish_step(o, &m, NULL);
 }
 
 void add_optimizers(Program *program, const PassOptions *options) {

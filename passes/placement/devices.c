@@ -76,7 +76,7 @@ static void place_beside(Placement *p, const Value *value) {
 
 static void bind_values(Placement *p, Conflicts *conflicts) {
     const Function *function = p->function;
-    /* First values are made where they are stored, as `module.to` would move them. */
+    /* Initial values are made where they are stored, as `module.to` would move them. */
     bool heeds_pins = function->kind != ENTRY_INIT && function->kind != ENTRY_RESET;
     VEC_EACH (item, function->values) {
         const Value *value = *item;

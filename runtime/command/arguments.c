@@ -41,7 +41,7 @@ static const Option options[] = {
     {"steps", "N", BENCH, COUNT, AT(steps), "how many steps to time (default: 100)", 1, MAX_STEPS},
     {"epochs", "N", TRAIN, COUNT, AT(epochs), "stop after N passes over the data (default: 1)", 0, MAX_STEPS},
     {"weights", "W", RUNNING, LIST, AT(weights.paths), "safetensors weights; may be repeated", 0, 0},
-    {"fresh", "PATTERN", RUNNING, LIST, AT(weights.fresh), "keep first values for the names that match", 0, 0},
+    {"fresh", "PATTERN", RUNNING, LIST, AT(weights.fresh), "keep initial values for the names that match", 0, 0},
     {"rename", "OLD=NEW", RUNNING, LIST, AT(weights.renames), "replace a prefix of the names in the weights", 0, 0},
     {"save", "W", TRAIN, PATH, AT(save), "write the weights here at the end", 0, 0},
     {"log", "F", TRAIN, PATH, AT(log), "write one JSON line for each step", 0, 0},
@@ -68,7 +68,7 @@ static const struct {
     [MLRT_TRAIN] = {"train", " --data D", "train the model"},
     [MLRT_INFER] = {"infer", " --data D --out F", "write the model's outputs for the data"},
     [MLRT_EVAL] = {"eval", " --data D", "print the mean loss and metrics"},
-    [MLRT_BENCH] = {"bench", "", "time steps over made-up batches"},
+    [MLRT_BENCH] = {"bench", "", "time steps over synthetic batches"},
     [MLRT_INFO] = {"info", "", "show inputs, outputs, parameters, launches, devices and memory"},
 };
 
@@ -171,7 +171,7 @@ static bool parse_options(MlrtArena *arena, int argc, char **argv, MlrtArguments
         const Option *option = &options[(code < FIRST_CODE ? optopt : code) - FIRST_CODE];
         if (code == '?')
             return mlrt_fail(arena->error, "--%s takes no value", option->name);
-        /* `--save --shuffle` is a slip, not a file's name. */
+        /* `--save --shuffle` is a mistake, not a file's name. */
         if (code == ':' || (option->value && !*optarg) ||
             (optarg == argv[at + 1] && optarg && !strncmp(optarg, "--", 2)))
             return mlrt_fail(arena->error, "--%s needs a value", option->name);

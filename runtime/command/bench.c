@@ -1,4 +1,4 @@
-/* `bench`: the time of a step, over made-up batches. */
+/* `bench`: the time of a step, over synthetic batches. */
 #include <inttypes.h>
 #include <math.h>
 
@@ -39,7 +39,7 @@ static bool make_up_input(Bench *bench, int64_t index) {
     char *data = mlrt_allocate_pages(&command->arena, bench->batches * bytes);
     double numbers[BLOCK];
     MlrtArray block = {.tensor = {.name = input->tensor.name, .dtype = MLRT_F64},
-                       .path = "the made-up data",
+                       .path = "the synthetic data",
                        .data = (const char *)numbers};
     uint64_t key = mlrt_hash(command->arguments.seed.value, (uint64_t)index);
     for (int64_t first = 0; first < count && !command->error.failed; first += BLOCK) {
@@ -59,7 +59,8 @@ static bool collect(Bench *bench) {
     const MlrtCall *call = mlrt_collect(engine);
     if (engine->error->failed) {
         if (mlrt_faulty_index(engine, call))
-            mlrt_error_append(engine->error, "\nhelp: an input's `range` bounds its made-up data");
+            mlrt_error_append(engine->error,
+                              "\nhelp: an input's `range` bounds its synthetic data");
         return mlrt_error_prepend(engine->error, "step %" PRId64 ": ", call->control->step + 1);
     }
     if (call->entry == &engine->model->train && !isfinite(call->scalars[0]) &&
@@ -148,7 +149,7 @@ bool mlrt_bench_command(MlrtCommand *command) {
     if (mlrt_is_leader(command))
         print_times(command, steps, first, later);
     if (bench.first_bad_step)
-        mlrt_note(command, "the loss on the made-up data was not finite at step %" PRId64,
+        mlrt_note(command, "the loss on the synthetic data was not finite at step %" PRId64,
                   bench.first_bad_step);
     return !arguments->profile || profile(&bench, steps);
 }

@@ -29,7 +29,7 @@ void mlrt_print_help(const MlrtCommand *command);
 bool mlrt_start_engine(MlrtCommand *command, MlrtSettings settings);
 /* Gives the engine the weights that the arguments name, and its first state. */
 bool mlrt_start_model(MlrtCommand *command);
-/* Both of those, for `infer` and `eval`, which refuse to run with first values. */
+/* Both of those, for `infer` and `eval`, which refuse to run with initial values. */
 bool mlrt_start_inference(MlrtCommand *command);
 
 /* Of several ranks, the leader alone prints these. */

@@ -87,7 +87,7 @@ bool mlrt_validate(MlrtEvaluation *evaluation) {
     MlrtArena arena = {.error = engine->error};
     char *copy = mlrt_allocate_pages(&arena, exchange_regions(engine, NULL, false));
     exchange_regions(engine, copy, false);
-    bool is_whole = mlrt_make_first_values(engine, &engine->model->reset) && evaluate(evaluation);
+    bool is_whole = mlrt_make_initial_values(engine, &engine->model->reset) && evaluate(evaluation);
     exchange_regions(engine, copy, true);
     engine->control = control;
     mlrt_arena_free(&arena);

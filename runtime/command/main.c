@@ -46,7 +46,7 @@ bool mlrt_start_model(MlrtCommand *command) {
         return false;
     if (command->arguments.verb != MLRT_BENCH && !mlrt_check_values(engine))
         return false;
-    return mlrt_make_first_values(engine, &command->model->reset) && mlrt_start_optimizer(engine);
+    return mlrt_make_initial_values(engine, &command->model->reset) && mlrt_start_optimizer(engine);
 }
 
 static bool has_weights(const MlrtCommand *command) {

@@ -15,7 +15,7 @@ static int64_t next_gpu(const MlrtGpu *gpu, int64_t device) {
 #define EACH_GPU(device, gpu)                                                                      \
     for (int64_t(device) = next_gpu(gpu, MLRT_CPU); (device); (device) = next_gpu(gpu, device))
 
-static bool has_products(const MlrtModel *model) {
+static bool has_matmuls(const MlrtModel *model) {
     for (int64_t i = 0; i < model->gpu_kernel_count; i++)
         if (model->gpu_kernels[i].gemm.batch)
             return true;
@@ -47,7 +47,7 @@ static bool load_libraries(MlrtGpu *gpu) {
                          "help: check CUDA_VISIBLE_DEVICES, or change `--device` and the "
                          "description's `device` keys",
                          (int)absent - 1, count, count == 1 ? "" : "s");
-    return !has_products(gpu->model) ||
+    return !has_matmuls(gpu->model) ||
            mlrt_load_cublas(&gpu->cublas, gpu->driver.version, gpu->error);
 }
 
@@ -77,8 +77,8 @@ static void open_queue(MlrtGpu *gpu, int64_t device) {
         MLRT_CUDA(gpu, cuEventCreate, &queue->marks[slot], CU_EVENT_DISABLE_TIMING);
     mlrt_open_kernels(gpu);
     mlrt_open_staging(gpu);
-    if (has_products(gpu->model))
-        mlrt_open_products(gpu);
+    if (has_matmuls(gpu->model))
+        mlrt_open_matmuls(gpu);
     mlrt_leave(gpu);
 }
 
@@ -100,7 +100,7 @@ static void close_queue(MlrtGpu *gpu, int64_t device) {
     mlrt_close_kernels(gpu);
     if (device == MLRT_RANKS_GPU)
         mlrt_close_sums(gpu); /* after the graphs that use them */
-    mlrt_close_products(gpu);
+    mlrt_close_matmuls(gpu);
     mlrt_close_staging(gpu);
     for (int slot = 0; slot < MLRT_SLOTS; slot++)
         if (queue->marks[slot])

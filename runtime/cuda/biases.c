@@ -1,6 +1,6 @@
-/* Products with a bias, through cuBLASLt. Each is planned at the start, as a step may not allocate.
+/* Matmuls with a bias, through cuBLASLt. Each is planned at the start, as a step may not allocate.
  */
-#include "runtime/cuda/products.h"
+#include "runtime/cuda/matmuls.h"
 
 static void describe_layout(MlrtGpu *gpu, cublasLtMatrixLayout_t *layout, const MlrtMatrix *matrix,
                             int64_t rows, int64_t columns) {
@@ -9,13 +9,13 @@ static void describe_layout(MlrtGpu *gpu, cublasLtMatrixLayout_t *layout, const 
                 (uint64_t)(matrix->is_transposed ? rows : columns), matrix->leading);
 }
 
-static void set_option(MlrtGpu *gpu, const MlrtProduct *product, int option, int32_t value) {
-    MLRT_CUBLAS(gpu, cublasLtMatmulDescSetAttribute, product->operation, option, &value,
+static void set_option(MlrtGpu *gpu, const MlrtMatmul *matmul, int option, int32_t value) {
+    MLRT_CUBLAS(gpu, cublasLtMatmulDescSetAttribute, matmul->operation, option, &value,
                 sizeof value);
 }
 
-static void set_bias(MlrtGpu *gpu, const MlrtProduct *product, uintptr_t address) {
-    MLRT_CUBLAS(gpu, cublasLtMatmulDescSetAttribute, product->operation,
+static void set_bias(MlrtGpu *gpu, const MlrtMatmul *matmul, uintptr_t address) {
+    MLRT_CUBLAS(gpu, cublasLtMatmulDescSetAttribute, matmul->operation,
                 CUBLASLT_MATMUL_DESC_BIAS_POINTER, &address, sizeof address);
 }
 
@@ -26,10 +26,10 @@ static void set_alignment(MlrtGpu *gpu, cublasLtMatmulPreference_t limits, int o
 }
 
 /* Finding none is no failure. */
-static void find_algorithm(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtProduct *product) {
-    const MlrtProducts *products = gpu->current->products;
+static void find_algorithm(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmul) {
+    const MlrtMatmuls *matmuls = gpu->current->matmuls;
     cublasLtMatmulPreference_t limits = NULL;
-    uint64_t workspace = products->workspace_bytes;
+    uint64_t workspace = matmuls->workspace_bytes;
     if (!MLRT_CUBLAS(gpu, cublasLtMatmulPreferenceCreate, &limits))
         return;
     MLRT_CUBLAS(gpu, cublasLtMatmulPreferenceSetAttribute, limits,
@@ -39,53 +39,51 @@ static void find_algorithm(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtProduct *prod
     set_alignment(gpu, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, &gemm->c);
     set_alignment(gpu, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, &gemm->c);
     /* The search reads only the alignment off this address, and many launches share the plan. */
-    set_bias(gpu, product, (uintptr_t)gemm->bias.alignment);
+    set_bias(gpu, matmul, (uintptr_t)gemm->bias.alignment);
 
     cublasLtMatmulHeuristicResult_t best = {0};
     int found = 0;
-    product->has_algorithm =
-        !gpu->error->failed &&
-        gpu->cublas.cublasLtMatmulAlgoGetHeuristic(products->light, product->operation, product->a,
-                                                   product->b, product->c, product->c, limits, 1,
-                                                   &best, &found) == CUBLAS_STATUS_SUCCESS &&
-        found > 0 && best.state == CUBLAS_STATUS_SUCCESS;
-    product->algorithm = best.algo;
+    matmul->has_algorithm = !gpu->error->failed &&
+                            gpu->cublas.cublasLtMatmulAlgoGetHeuristic(
+                                matmuls->light, matmul->operation, matmul->a, matmul->b, matmul->c,
+                                matmul->c, limits, 1, &best, &found) == CUBLAS_STATUS_SUCCESS &&
+                            found > 0 && best.state == CUBLAS_STATUS_SUCCESS;
+    matmul->algorithm = best.algo;
     gpu->cublas.cublasLtMatmulPreferenceDestroy(limits);
 }
 
-void mlrt_plan_biased_product(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtProduct *product) {
-    MlrtProducts *products = gpu->current->products;
-    if (!products->light)
-        MLRT_CUBLAS(gpu, cublasLtCreate, &products->light);
-    MLRT_CUBLAS(gpu, cublasLtMatmulDescCreate, &product->operation, mlrt_compute_type(gemm),
+void mlrt_plan_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmul) {
+    MlrtMatmuls *matmuls = gpu->current->matmuls;
+    if (!matmuls->light)
+        MLRT_CUBLAS(gpu, cublasLtCreate, &matmuls->light);
+    MLRT_CUBLAS(gpu, cublasLtMatmulDescCreate, &matmul->operation, mlrt_compute_type(gemm),
                 CUDA_R_32F);
-    set_option(gpu, product, CUBLASLT_MATMUL_DESC_TRANSA, mlrt_matrix_operation(&gemm->a));
-    set_option(gpu, product, CUBLASLT_MATMUL_DESC_TRANSB, mlrt_matrix_operation(&gemm->b));
-    set_option(gpu, product, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    describe_layout(gpu, &product->a, &gemm->a, gemm->m, gemm->k);
-    describe_layout(gpu, &product->b, &gemm->b, gemm->k, gemm->n);
-    describe_layout(gpu, &product->c, &gemm->c, gemm->m, gemm->n);
-    find_algorithm(gpu, gemm, product);
+    set_option(gpu, matmul, CUBLASLT_MATMUL_DESC_TRANSA, mlrt_matrix_operation(&gemm->a));
+    set_option(gpu, matmul, CUBLASLT_MATMUL_DESC_TRANSB, mlrt_matrix_operation(&gemm->b));
+    set_option(gpu, matmul, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    describe_layout(gpu, &matmul->a, &gemm->a, gemm->m, gemm->k);
+    describe_layout(gpu, &matmul->b, &gemm->b, gemm->k, gemm->n);
+    describe_layout(gpu, &matmul->c, &gemm->c, gemm->m, gemm->n);
+    find_algorithm(gpu, gemm, matmul);
 }
 
-void mlrt_drop_biased_product(MlrtGpu *gpu, const MlrtProduct *product) {
-    const cublasLtMatrixLayout_t layouts[] = {product->a, product->b, product->c};
+void mlrt_drop_biased_matmul(MlrtGpu *gpu, const MlrtMatmul *matmul) {
+    const cublasLtMatrixLayout_t layouts[] = {matmul->a, matmul->b, matmul->c};
     for (size_t i = 0; i < sizeof layouts / sizeof(cublasLtMatrixLayout_t); i++)
         if (layouts[i])
             gpu->cublas.cublasLtMatrixLayoutDestroy(layouts[i]);
-    if (product->operation)
-        gpu->cublas.cublasLtMatmulDescDestroy(product->operation);
+    if (matmul->operation)
+        gpu->cublas.cublasLtMatmulDescDestroy(matmul->operation);
 }
 
-void mlrt_queue_biased_product(MlrtGpu *gpu, const MlrtGemm *gemm, const MlrtProduct *product,
-                               void *const *args) {
+void mlrt_queue_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, const MlrtMatmul *matmul,
+                              void *const *args) {
     static const float zero = 0, one = 1;
-    const MlrtProducts *products = gpu->current->products;
+    const MlrtMatmuls *matmuls = gpu->current->matmuls;
     char *result = mlrt_matrix_address(&gemm->c, args);
-    set_bias(gpu, product, (uintptr_t)mlrt_matrix_address(&gemm->bias, args));
-    MLRT_CUBLAS(gpu, cublasLtMatmul, products->light, product->operation, &one,
-                mlrt_matrix_address(&gemm->a, args), product->a,
-                mlrt_matrix_address(&gemm->b, args), product->b, &zero, result, product->c, result,
-                product->c, &product->algorithm, products->workspace, products->workspace_bytes,
-                gpu->current->stream);
+    set_bias(gpu, matmul, (uintptr_t)mlrt_matrix_address(&gemm->bias, args));
+    MLRT_CUBLAS(gpu, cublasLtMatmul, matmuls->light, matmul->operation, &one,
+                mlrt_matrix_address(&gemm->a, args), matmul->a, mlrt_matrix_address(&gemm->b, args),
+                matmul->b, &zero, result, matmul->c, result, matmul->c, &matmul->algorithm,
+                matmuls->workspace, matmuls->workspace_bytes, gpu->current->stream);
 }

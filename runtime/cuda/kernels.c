@@ -1,4 +1,4 @@
-/* Loads a model's kernels onto a GPU, launches them, and replays each stretch as a graph. */
+/* Loads a model's kernels onto a GPU, launches them, and replays each segment as a graph. */
 #include <stdlib.h>
 
 #include "runtime/cuda/queue.h"
@@ -39,7 +39,7 @@ static bool check_image(MlrtGpu *gpu, const MlrtGpuImage *image) {
 }
 
 /* Each has a launch at least. Room for all is made at the start, as a step may not allocate. */
-static size_t most_stretches(const MlrtModel *model) {
+static size_t most_segments(const MlrtModel *model) {
     int64_t count = model->init.launch_count + model->init_optimizer.launch_count +
                     model->reset.launch_count + model->prepare.launch_count +
                     model->train.launch_count + model->accumulate.launch_count +
@@ -52,8 +52,8 @@ static size_t most_stretches(const MlrtModel *model) {
 void mlrt_open_kernels(MlrtGpu *gpu) {
     const MlrtModel *model = gpu->model;
     MlrtQueue *queue = gpu->current;
-    queue->stretches = calloc(most_stretches(model), sizeof *queue->stretches);
-    if (!queue->stretches)
+    queue->segments = calloc(most_segments(model), sizeof *queue->segments);
+    if (!queue->segments)
         mlrt_fail(gpu->error, "out of memory");
     const MlrtGpuImage *image = choose_image(model, queue->facts.architecture);
     if (model->gpu_image_count == 0 || !check_image(gpu, image) ||
@@ -74,12 +74,12 @@ void mlrt_open_kernels(MlrtGpu *gpu) {
 
 void mlrt_close_kernels(MlrtGpu *gpu) {
     MlrtQueue *queue = gpu->current;
-    for (int i = 0; i < queue->stretch_count; i++)
-        if (queue->stretches[i].graph)
-            gpu->driver.cuGraphExecDestroy(queue->stretches[i].graph);
+    for (int i = 0; i < queue->segment_count; i++)
+        if (queue->segments[i].graph)
+            gpu->driver.cuGraphExecDestroy(queue->segments[i].graph);
     if (queue->module)
         gpu->driver.cuModuleUnload(queue->module);
-    free(queue->stretches);
+    free(queue->segments);
     free(queue->functions);
 }
 
@@ -97,17 +97,17 @@ void mlrt_gpu_launch(MlrtFrame *frame, int64_t launch, int64_t kernel, void *con
                      int64_t arg_count) {
     MlrtGpu *gpu = frame->gpu;
     double start = mlrt_start_timing(gpu);
-    if (!gpu->model->gpu_kernels[kernel].gemm.batch || !mlrt_queue_product(gpu, kernel, args))
+    if (!gpu->model->gpu_kernels[kernel].gemm.batch || !mlrt_queue_matmul(gpu, kernel, args))
         queue_kernel(gpu, kernel, args, arg_count);
     mlrt_stop_timing(gpu, launch, start);
 }
 
-static MlrtStretch *find_stretch(MlrtQueue *queue, MlrtDriver body) {
-    for (int i = 0; i < queue->stretch_count; i++)
-        if (queue->stretches[i].body == body)
-            return &queue->stretches[i];
-    queue->stretches[queue->stretch_count] = (MlrtStretch){.body = body};
-    return &queue->stretches[queue->stretch_count++];
+static MlrtSegment *find_segment(MlrtQueue *queue, MlrtDriver body) {
+    for (int i = 0; i < queue->segment_count; i++)
+        if (queue->segments[i].body == body)
+            return &queue->segments[i];
+    queue->segments[queue->segment_count] = (MlrtSegment){.body = body};
+    return &queue->segments[queue->segment_count++];
 }
 
 /* A graph cannot end with a sum still under way. */
@@ -136,23 +136,23 @@ static CUgraphExec capture(MlrtFrame *frame, MlrtDriver body) {
 }
 
 /*
- * A stretch's first run is plain launches, and counts like any other. That lets cuBLAS load its
+ * A segment's first run is plain launches, and counts like any other. That lets cuBLAS load its
  * code outside a capture, and spares a graph for what runs only once.
  */
 static CUgraphExec graph_for(MlrtFrame *frame, MlrtDriver body) {
     MlrtGpu *gpu = frame->gpu;
     if (!gpu->uses_graphs || gpu->seconds || gpu->error->failed)
         return NULL;
-    MlrtStretch *stretch = find_stretch(gpu->current, body);
-    if (!stretch->graph) {
-        int64_t earlier_runs = stretch->runs++;
+    MlrtSegment *segment = find_segment(gpu->current, body);
+    if (!segment->graph) {
+        int64_t earlier_runs = segment->runs++;
         if (earlier_runs >= 1 && earlier_runs <= CAPTURE_ATTEMPTS)
-            stretch->graph = capture(frame, body);
+            segment->graph = capture(frame, body);
     }
-    return stretch->graph;
+    return segment->graph;
 }
 
-void mlrt_gpu_stretch(MlrtFrame *frame, int64_t device, MlrtDriver body) {
+void mlrt_gpu_segment(MlrtFrame *frame, int64_t device, MlrtDriver body) {
     MlrtGpu *gpu = frame->gpu;
     MlrtQueue *queue = mlrt_enter(gpu, device);
     CUgraphExec graph = graph_for(frame, body);

@@ -8,7 +8,7 @@ typedef struct {
     MlrtDriver body;
     int64_t runs; /* before it had a graph */
     CUgraphExec graph;
-} MlrtStretch;
+} MlrtSegment;
 
 enum { MLRT_STAGING_CHUNKS = 4 };
 
@@ -31,11 +31,11 @@ typedef struct {
     MlrtStaging staging;
 
     CUmodule module;
-    CUfunction *functions;         /* by kernel */
-    struct MlrtProducts *products; /* NULL for a model that has none */
+    CUfunction *functions;       /* by kernel */
+    struct MlrtMatmuls *matmuls; /* NULL for a model that has none */
 
-    MlrtStretch *stretches;
-    int stretch_count;
+    MlrtSegment *segments;
+    int segment_count;
 } MlrtQueue;
 
 /* The one GPU that a distributed model uses. */
@@ -89,10 +89,10 @@ char *mlrt_allocate_on_gpu(MlrtGpu *gpu, int64_t bytes);
 void mlrt_open_kernels(MlrtGpu *gpu);
 void mlrt_close_kernels(MlrtGpu *gpu);
 
-void mlrt_open_products(MlrtGpu *gpu);
-void mlrt_close_products(MlrtGpu *gpu);
+void mlrt_open_matmuls(MlrtGpu *gpu);
+void mlrt_close_matmuls(MlrtGpu *gpu);
 /* False if the kernel has a bias that is yet to be added. */
-bool mlrt_queue_product(MlrtGpu *gpu, int64_t kernel, void *const *args);
+bool mlrt_queue_matmul(MlrtGpu *gpu, int64_t kernel, void *const *args);
 
 void mlrt_start_gpu_sum(MlrtGpu *gpu, int64_t launch, void *data, int64_t count, int64_t dtype);
 void mlrt_finish_gpu_sums(MlrtGpu *gpu);

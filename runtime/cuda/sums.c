@@ -1,6 +1,6 @@
 /*
  * Sums over ranks, through NCCL. They run on a stream of their own, which forks from the queue and
- * joins it again within the stretch, so that they overlap backward and are a part of its graph.
+ * joins it again within the segment, so that they overlap backward and are a part of its graph.
  */
 #include <string.h>
 

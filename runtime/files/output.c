@@ -29,21 +29,21 @@ static bool open_folder(MlrtOutputFile *file) {
     return file->folder >= 0 || fail_because(file, errno);
 }
 
-static void name_draft(MlrtOutputFile *file) {
+static void name_temporary(MlrtOutputFile *file) {
     uint64_t unique = mlrt_hash((uint64_t)(mlrt_now() * 1e9), (uint64_t)syscall(SYS_gettid));
-    snprintf(file->draft, sizeof file->draft, ".%.200s.%016llx", file->name,
+    snprintf(file->temporary, sizeof file->temporary, ".%.200s.%016llx", file->name,
              (unsigned long long)unique);
 }
 
 /* A file with no name vanishes if the process is killed. Not every file system has them. */
-static bool open_draft(MlrtOutputFile *file) {
+static bool open_temporary(MlrtOutputFile *file) {
     if (!access("/proc/self/fd", X_OK))
         file->descriptor = openat(file->folder, ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
     if (file->descriptor >= 0)
         return true;
-    name_draft(file);
+    name_temporary(file);
     file->descriptor =
-        openat(file->folder, file->draft, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
+        openat(file->folder, file->temporary, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
     return file->descriptor >= 0 || fail_because(file, errno);
 }
 
@@ -51,7 +51,7 @@ bool mlrt_output_open(MlrtOutputFile *file, const char *path, MlrtError *error) 
     *file = (MlrtOutputFile){.path = path, .error = error, .folder = -1, .descriptor = -1};
     struct stat old;
     if (stat(path, &old))
-        return open_folder(file) && open_draft(file);
+        return open_folder(file) && open_temporary(file);
     if (S_ISCHR(old.st_mode)) {
         file->is_device = true;
         file->descriptor = open(path, O_WRONLY | O_CLOEXEC | O_NOCTTY);
@@ -63,7 +63,7 @@ bool mlrt_output_open(MlrtOutputFile *file, const char *path, MlrtError *error) 
                          S_ISDIR(old.st_mode) ? "a folder" : "a pipe or a device");
     if (access(path, W_OK))
         return fail_because(file, errno);
-    if (!open_folder(file) || !open_draft(file))
+    if (!open_folder(file) || !open_temporary(file))
         return false;
     fchmod(file->descriptor, old.st_mode & 0777); /* some file systems have no permissions */
     return true;
@@ -84,22 +84,22 @@ bool mlrt_output_write(MlrtOutputFile *file, int64_t offset, const void *data, i
 static bool replace_target(MlrtOutputFile *file) {
     if (fsync(file->descriptor))
         return false;
-    if (!*file->draft) {
-        name_draft(file);
+    if (!*file->temporary) {
+        name_temporary(file);
         if (linkat(AT_FDCWD, mlrt_phrase("/proc/self/fd/%d", file->descriptor).text, file->folder,
-                   file->draft, AT_SYMLINK_FOLLOW))
+                   file->temporary, AT_SYMLINK_FOLLOW))
             return false;
     }
-    if (renameat(file->folder, file->draft, file->folder, file->name))
+    if (renameat(file->folder, file->temporary, file->folder, file->name))
         return false;
-    *file->draft = '\0';
+    *file->temporary = '\0';
     fsync(file->folder); /* if this fails, a power cut brings back the old file, still whole */
     return true;
 }
 
 void mlrt_output_drop(MlrtOutputFile *file) {
-    if (*file->draft)
-        unlinkat(file->folder, file->draft, 0);
+    if (*file->temporary)
+        unlinkat(file->folder, file->temporary, 0);
     if (file->descriptor >= 0)
         close(file->descriptor);
     if (file->folder >= 0)

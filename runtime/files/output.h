@@ -9,9 +9,9 @@ typedef struct {
     const char *path; /* as it was given */
     MlrtError *error;
     int folder, descriptor;
-    bool is_device;           /* such as /dev/null, which is written where it is */
-    char name[NAME_MAX + 1];  /* of the target in `folder`, with links followed */
-    char draft[NAME_MAX + 1]; /* of the new file, or "" while it has none */
+    bool is_device;               /* such as /dev/null, which is written where it is */
+    char name[NAME_MAX + 1];      /* of the target in `folder`, with links followed */
+    char temporary[NAME_MAX + 1]; /* of the new file, or "" while it has none */
 } MlrtOutputFile;
 
 /* Whatever it returns, `mlrt_output_close` or `mlrt_output_drop` must follow. */

@@ -1,4 +1,4 @@
-"""PYTHONPATH=tests python -m differential FIRST_SEED COUNT; MLOWER_DEVICE picks the back end."""
+"""PYTHONPATH=tests:tests/harness python -m differential FIRST_SEED COUNT; MLOWER_DEVICE picks the back end."""
 
 import argparse
 import sys

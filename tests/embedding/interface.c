@@ -55,7 +55,7 @@ static float bias(line_model *model) {
     return value;
 }
 
-static void first_values_follow_the_seed(void) {
+static void initial_values_follow_the_seed(void) {
     line_model *a = seeded(1), *b = seeded(1), *c = seeded(2);
     CHECK(bias(a) == bias(b) && bias(a) != bias(c));
     line_destroy(a);
@@ -174,7 +174,7 @@ static void packed_weights_stay_fresh(void) {
 }
 
 int main(void) {
-    first_values_follow_the_seed();
+    initial_values_follow_the_seed();
     infers_with_state_and_sizes();
     trains();
     saves_and_resumes();

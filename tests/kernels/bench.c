@@ -65,7 +65,7 @@ int add_expr(Bench *bench, Trial *trial, Expr expr) {
         depend_on(kernel, &expr, expr.args[i]);
     if (expr.kind == EXPR_LOAD && expr.access.dynamic >= 0)
         depend_on(kernel, &expr, expr.access.dynamic);
-    if (expr.kind == EXPR_REDUCE || expr.kind == EXPR_PRODUCT) {
+    if (expr.kind == EXPR_REDUCE || expr.kind == EXPR_MATMUL) {
         expr.axes &= ~inner;
         expr.passes++;
     }

@@ -87,7 +87,7 @@ void run_gpu_trial(Bench *bench, const Trial *trial) {
     /* One body launches every trial, so it must not become a graph; a profile sees to that. */
     double seconds = 0;
     backend->profile(frame->gpu, &seconds);
-    mlrt_gpu_stretch(frame, DEVICE, launch);
+    mlrt_gpu_segment(frame, DEVICE, launch);
     backend->profile(frame->gpu, NULL);
     for (int i = 0; i < trial->buffers.count; i++) {
         const Guarded *buffer = &trial->buffers.items[i];

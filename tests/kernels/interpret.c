@@ -59,7 +59,7 @@ static Scalar evaluate(Interpreter *in, int index) {
             return args[0];
         scalar_write(DT_I64, in->results[expr->access.param], expr->access.index.offset, args[0]);
         return (Scalar){.integer = 0};
-    case EXPR_PRODUCT: args[0] = op_evaluate(OP_MUL, expr->dtype, expr->dtype, args); break;
+    case EXPR_MATMUL: args[0] = op_evaluate(OP_MUL, expr->dtype, expr->dtype, args); break;
     case EXPR_REDUCE:
     case EXPR_SCAN: break;
     }
@@ -70,7 +70,7 @@ static Scalar evaluate(Interpreter *in, int index) {
 static void visit_point(Interpreter *in, int pass) {
     for (int i = 0; i < in->kernel->exprs.count; i++) {
         const Expr *expr = &in->kernel->exprs.items[i];
-        bool is_sum = expr->kind == EXPR_REDUCE || expr->kind == EXPR_PRODUCT;
+        bool is_sum = expr->kind == EXPR_REDUCE || expr->kind == EXPR_MATMUL;
         if (is_sum ? expr->passes == pass + 1 : expr->passes <= pass)
             in->values[i] = evaluate(in, i);
     }

@@ -236,8 +236,8 @@ static void make_sequence(Maker *m) {
     add_store(m->bench, m->trial, place, value, fold);
 }
 
-/* On a GPU, only generated products take any strides: they need f32 and a sum. */
-static void make_product(Maker *m) {
+/* On a GPU, only generated matmuls take any strides: they need f32 and a sum. */
+static void make_matmul(Maker *m) {
     bool on_gpu = m->bench->on_gpu;
     int64_t points = one_in(m, 6) ? 2000000 : 200000;
     add_axes(m, AXIS_OUTER, ONE_OF(m, 0, 0, 0, 1), 10);
@@ -245,10 +245,10 @@ static void make_product(Maker *m) {
     add_axes(m, AXIS_COLUMN, ONE_OF(m, 0, 1, 1, 1, 1, 1, 2), points / ONE_OF(m, 10, 100, 1000));
     add_axes(m, AXIS_INNER, ONE_OF(m, on_gpu, 1, 1, 1, 1, 2, 3), points);
     DType dtype = one_in(m, 3) && !on_gpu ? DT_F64 : DT_F32;
-    Expr product = {EXPR_PRODUCT, dtype, .arg_count = 2};
-    product.args[0] = new_load(m, dtype, m->all & ~kernel_axes_of(m->kernel, AXIS_COLUMN));
-    product.args[1] = new_load(m, dtype, m->all & ~kernel_axes_of(m->kernel, AXIS_ROW));
-    int sums = add_expr(m->bench, m->trial, product);
+    Expr matmul = {EXPR_MATMUL, dtype, .arg_count = 2};
+    matmul.args[0] = new_load(m, dtype, m->all & ~kernel_axes_of(m->kernel, AXIS_COLUMN));
+    matmul.args[1] = new_load(m, dtype, m->all & ~kernel_axes_of(m->kernel, AXIS_ROW));
+    int sums = add_expr(m->bench, m->trial, matmul);
     m->usable &= ~m->inner;
     bool has_epilogue = one_in(m, 2);
     if (has_epilogue) {
@@ -278,7 +278,7 @@ static void make_kernel(Bench *bench) {
     Maker maker = {.bench = bench}, *m = &maker;
     int64_t roll = random_below(bench, 20);
     KernelKind kind = roll < 9    ? KERNEL_LOOP
-                      : roll < 16 ? KERNEL_PRODUCT
+                      : roll < 16 ? KERNEL_MATMUL
                       : roll < 19 ? KERNEL_SEQUENCE
                                   : KERNEL_SORT;
     m->trial = add_trial(bench, kind);
@@ -286,7 +286,7 @@ static void make_kernel(Bench *bench) {
     switch (kind) {
     case KERNEL_LOOP: make_loop(m); break;
     case KERNEL_SEQUENCE: make_sequence(m); break;
-    case KERNEL_PRODUCT: make_product(m); break;
+    case KERNEL_MATMUL: make_matmul(m); break;
     case KERNEL_SORT: make_sort(m); break;
     case KERNEL_JOINED:
     case KERNEL_BATCHED:

@@ -1,7 +1,7 @@
 /* What the stand-ins for cuBLAS and cuBLASLt share. */
 #pragma once
 
-#include "tests/simulated_gpu/driver/product.h"
+#include "tests/simulated_gpu/driver/matmul.h"
 
 #pragma GCC visibility push(default)
 #include <cublasLt.h>

@@ -1,4 +1,4 @@
-/* The stand-in for libcublas.so.13: it reads a call's arguments, and hands the product to the
+/* The stand-in for libcublas.so.13: it reads a call's arguments, and hands the matmul to the
  * simulated driver. */
 #include "tests/simulated_gpu/blas.h"
 
@@ -65,15 +65,15 @@ static Matrix stored(Operand operand, int rows, int columns) {
 
 Precision precision_of(const char *call, cudaDataType type, cublasComputeType_t compute) {
     if (type == CUDA_R_32F && compute == CUBLAS_COMPUTE_32F)
-        return PRODUCT_F32;
+        return MATMUL_F32;
     if (type == CUDA_R_32F && compute == CUBLAS_COMPUTE_32F_FAST_TF32)
-        return PRODUCT_TF32;
+        return MATMUL_TF32;
     if (type == CUDA_R_32F && compute == CUBLAS_COMPUTE_32F_FAST_16BF)
-        return PRODUCT_BF16;
+        return MATMUL_BF16;
     if (type == CUDA_R_16BF && compute == CUBLAS_COMPUTE_32F)
-        return PRODUCT_BF16;
+        return MATMUL_BF16;
     if (type == CUDA_R_64F && compute == CUBLAS_COMPUTE_64F)
-        return PRODUCT_F64;
+        return MATMUL_F64;
     FAULT("%s: data type %d with compute type %d is not simulated", call, type, compute);
 }
 
@@ -86,19 +86,19 @@ static cublasStatus_t multiply(const char *call, const Blas *blas, int m, int n,
     if (a.type != b.type || (a.type != c.type && !widens) || algorithm != CUBLAS_GEMM_DEFAULT)
         FAULT("%s: this mix of types, or chosen algorithms, are not simulated", call);
     bool wide = c.type == CUDA_R_64F;
-    Product product = {.a = stored(a, m, k),
-                       .b = stored(b, k, n),
-                       .c = stored(c, m, n),
-                       .batch = batch,
-                       .alpha = wide ? *(const double *)alpha : *(const float *)alpha,
-                       .beta = wide ? *(const double *)beta : *(const float *)beta,
-                       .precision = precision_of(call, a.type, compute)};
+    Matmul matmul = {.a = stored(a, m, k),
+                     .b = stored(b, k, n),
+                     .c = stored(c, m, n),
+                     .batch = batch,
+                     .alpha = wide ? *(const double *)alpha : *(const float *)alpha,
+                     .beta = wide ? *(const double *)beta : *(const float *)beta,
+                     .precision = precision_of(call, a.type, compute)};
     /* cuBLAS cannot see a table's addresses, and for tensor cores it assumes this of them. */
-    if (c.is_table && (product.precision == PRODUCT_TF32 || product.precision == PRODUCT_BF16))
-        product.a.alignment = product.b.alignment = product.c.alignment = k % 8 == 0   ? 16
-                                                                          : k % 2 == 0 ? 4
-                                                                                       : 0;
-    bool done = simulated_gpu_multiply(call, blas, &product) == CUDA_SUCCESS;
+    if (c.is_table && (matmul.precision == MATMUL_TF32 || matmul.precision == MATMUL_BF16))
+        matmul.a.alignment = matmul.b.alignment = matmul.c.alignment = k % 8 == 0   ? 16
+                                                                       : k % 2 == 0 ? 4
+                                                                                    : 0;
+    bool done = simulated_gpu_multiply(call, blas, &matmul) == CUDA_SUCCESS;
     return done ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
 }
 

@@ -1,5 +1,5 @@
 /*
- * The stand-in for cuBLASLt, as far as a product with a bias goes. Its one algorithm needs all the
+ * The stand-in for cuBLASLt, as far as a matmul with a bias goes. Its one algorithm needs all the
  * alignment and workspace that the search for it was promised.
  */
 #include "tests/simulated_gpu/blas.h"
@@ -170,7 +170,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
         FAULT("%s: only a bias, a C that is D and a chosen algorithm are simulated", __func__);
     Demands demands;
     memcpy(&demands, algorithm, sizeof demands);
-    Product product = {
+    Matmul matmul = {
         .a = matrix_at(A, a, operation->transa, demands.a_alignment),
         .b = matrix_at(B, b, operation->transb, demands.b_alignment),
         .c = matrix_at(D, d, CUBLAS_OP_N, MAX(demands.c_alignment, demands.d_alignment)),
@@ -178,17 +178,17 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
         .alpha = *(const float *)alpha,
         .beta = *(const float *)beta,
         .precision = precision_of(__func__, ((const Layout *)a)->type, operation->compute)};
-    product.bias = (Matrix){.address = operation->bias,
-                            .rows = product.c.rows,
-                            .columns = 1,
-                            .leading = product.c.rows,
-                            .element_bytes = product.c.element_bytes,
-                            .alignment = demands.bias_alignment};
-    if (height(&product.a) != product.c.rows || width(&product.b) != product.c.columns ||
-        width(&product.a) != height(&product.b) || workspace_bytes < demands.workspace_bytes ||
+    matmul.bias = (Matrix){.address = operation->bias,
+                           .rows = matmul.c.rows,
+                           .columns = 1,
+                           .leading = matmul.c.rows,
+                           .element_bytes = matmul.c.element_bytes,
+                           .alignment = demands.bias_alignment};
+    if (height(&matmul.a) != matmul.c.rows || width(&matmul.b) != matmul.c.columns ||
+        width(&matmul.a) != height(&matmul.b) || workspace_bytes < demands.workspace_bytes ||
         (uintptr_t)workspace % 256)
         return CUBLAS_STATUS_INVALID_VALUE;
     Blas blas = {((const Blas *)handle)->context, stream, (uintptr_t)workspace, workspace_bytes};
-    bool done = simulated_gpu_multiply(__func__, &blas, &product) == CUDA_SUCCESS;
+    bool done = simulated_gpu_multiply(__func__, &blas, &matmul) == CUDA_SUCCESS;
     return done ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
 }

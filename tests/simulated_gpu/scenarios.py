@@ -269,7 +269,7 @@ def workspace_set_before_the_stream(gpu):
     blas.multiply((2, 2, 2), (x, 2), (x, 2), (x + 64, 2))
 
 
-def product_fault(name, words, a=(0, 4, 0), c=(128, 4, 8), **options):
+def matmul_fault(name, words, a=(0, 4, 0), c=(128, 4, 8), **options):
     """A 4 by 3 matrix times a 3 by 2, at offsets of an arena whose first half is written."""
 
     def scenario(gpu):
@@ -277,20 +277,20 @@ def product_fault(name, words, a=(0, 4, 0), c=(128, 4, 8), **options):
         gpu.cuMemsetD8Async(x, 0, 128, gpu.stream)
         Blas(gpu).multiply((4, 2, 3), (x + a[0], *a[1:]), (x, 3, 0), (x + c[0], *c[1:]), **options)
 
-    FAULTS[f"product_{name}"] = (scenario, [words])
+    FAULTS[f"matmul_{name}"] = (scenario, [words])
 
 
-product_fault("leading_dimension", "leading dimension of A is 3, but it has 4 rows", a=(0, 3))
-product_fault("out_of_bounds", "out of bounds: C", c=(200, 4, 8), batch=2)
-product_fault("misaligned", "misaligned: A", a=(2, 4))
-product_fault("of_uninitialized", "uninitialized read: A", a=(84, 4), c=(160, 4))
-product_fault("adds_to_uninitialized", "uninitialized read: C", scales=(1, 1))
-product_fault("in_place", "C overlaps", c=(32, 4))
-product_fault("outputs_overlap", "C overlaps", c=(128, 4, 7), batch=2)
+matmul_fault("leading_dimension", "leading dimension of A is 3, but it has 4 rows", a=(0, 3))
+matmul_fault("out_of_bounds", "out of bounds: C", c=(200, 4, 8), batch=2)
+matmul_fault("misaligned", "misaligned: A", a=(2, 4))
+matmul_fault("of_uninitialized", "uninitialized read: A", a=(84, 4), c=(160, 4))
+matmul_fault("adds_to_uninitialized", "uninitialized read: C", scales=(1, 1))
+matmul_fault("in_place", "C overlaps", c=(32, 4))
+matmul_fault("outputs_overlap", "C overlaps", c=(128, 4, 7), batch=2)
 
 
 @fault("misaligned: A")
-def product_from_a_table_needs_alignment_for_tensor_cores(gpu):
+def matmul_from_a_table_needs_alignment_for_tensor_cores(gpu):
     x, z = gpu.upload([1] * 20), gpu.empty(16)
     a, b, c = (gpu.upload([address], "Q") for address in (x + 4, x, z))
     blas, one, zero, f32 = Blas(gpu), byref(c_float(1)), byref(c_float(0)), client.R_32F
@@ -300,7 +300,7 @@ def product_from_a_table_needs_alignment_for_tensor_cores(gpu):
 
 
 @fault("misaligned: A")
-def light_product_takes_256_bytes_of_alignment_for_granted(gpu):
+def light_matmul_takes_256_bytes_of_alignment_for_granted(gpu):
     x, z, blas = gpu.upload([1] * 8), gpu.empty(4), Blas(gpu)
     light, limits = blas.make("cublasLtCreate"), blas.make("cublasLtMatmulPreferenceCreate")
     operation = blas.make("cublasLtMatmulDescCreate", client.COMPUTE_32F, client.R_32F)
@@ -459,7 +459,7 @@ def threads_capture_side_by_side(gpu):
     assert results == [[i + 1 for i in RAMP]] * 3
 
 
-def check_product(gpu, sizes, flips, code, compute):
+def check_matmul(gpu, sizes, flips, code, compute):
     """Two members that share B, with padded columns, and with the two C interleaved."""
     m, n, k = sizes
     lda, ldb = (k if flips[0] else m) + 1, (n if flips[1] else k) + 2
@@ -479,16 +479,16 @@ def check_product(gpu, sizes, flips, code, compute):
 
 
 @sound
-def products_of_every_layout(gpu):
+def matmuls_of_every_layout(gpu):
     random.seed(0)
     for sizes in ((19, 6, 3), (1, 5, 2), (3, 1, 300), (2, 261, 1), (3, 2, 0)):
         for flips in ((0, 0), (0, 1), (1, 0), (1, 1)):
-            check_product(gpu, sizes, flips, "f", client.COMPUTE_32F)
-            check_product(gpu, sizes, flips, "d", client.COMPUTE_64F)
+            check_matmul(gpu, sizes, flips, "f", client.COMPUTE_32F)
+            check_matmul(gpu, sizes, flips, "d", client.COMPUTE_64F)
 
 
 @sound
-def products_round_their_inputs(gpu):
+def matmuls_round_their_inputs(gpu):
     values = [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 2**-12]
     x, y, z = gpu.upload(values), gpu.upload([1 + 2**-20]), gpu.empty(16)
     for compute, wanted in (
@@ -500,7 +500,7 @@ def products_round_their_inputs(gpu):
 
 
 @sound
-def products_of_bf16(gpu):
+def matmuls_of_bf16(gpu):
     blas, a, b = (
         Blas(gpu),
         gpu.upload(bf16([1, 3, 9, 256, 256, 9]), "H"),
@@ -580,8 +580,8 @@ def multiply_has_nvidias_layouts(gpu):
 def matrices_load_as_fragments(gpu):
     rows = [[8 * r + c for c in range(8)] for r in range(31)] + [[0] * 8]
     plain = fragments(rows, 8, lambda g, t, i: (i // 2 * 8 + g, 2 * t + i % 2))
-    turned = fragments(rows, 8, lambda g, t, i: (i // 2 * 8 + 2 * t + i % 2, g))
-    mixed = [(turned if i % 8 < 4 else plain)[i] for i in range(256)]
+    transposed = fragments(rows, 8, lambda g, t, i: (i // 2 * 8 + 2 * t + i % 2, g))
+    mixed = [(transposed if i % 8 < 4 else plain)[i] for i in range(256)]
     function = gpu.make("cuModuleGetFunction", gpu.module, b"load_matrices")
     assert gpu.status("cuFuncSetAttribute", function, 8, 228 << 10) == 1
     gpu.cuFuncSetAttribute(function, 8, 512 * 130)

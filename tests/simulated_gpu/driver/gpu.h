@@ -29,8 +29,8 @@ typedef struct {
 // clang-format off
 #define COUNTERS(X)                                                                                \
     X(launches) X(graph_launches) X(graphs) X(kernels_run)                                         \
-    X(products) X(products_tf32) X(products_bf16) X(product_flops) X(mma_tf32) X(mma_bf16)         \
-    X(products_with_bias) X(products_from_tables)                                                  \
+    X(matmuls) X(matmuls_tf32) X(matmuls_bf16) X(matmul_flops) X(mma_tf32) X(mma_bf16)         \
+    X(matmuls_with_bias) X(matmuls_from_tables)                                                  \
     X(waits) X(waits_on_latest) X(allocations) X(allocated_bytes) X(pinned_allocations)            \
     X(unfreed_allocations) X(memsets) X(copies) X(bytes_to_device) X(bytes_to_host)                \
     X(bytes_on_device) X(bytes_between_devices) X(all_reduces) X(bytes_all_reduced)
@@ -49,7 +49,7 @@ typedef struct {
     Counters counters;
     Device devices[MAX_DEVICES];
     const char *call; /* the API function in progress */
-    const char *work; /* the kernel, product or copy that is running, or NULL */
+    const char *work; /* the kernel, matmul or copy that is running, or NULL */
 } Gpu;
 
 extern Gpu gpu;

@@ -35,7 +35,7 @@ Memory *memory_require(uint64_t address, size_t bytes, const char *what);
  */
 const char *memory_describe(uint64_t address);
 bool memory_is_reachable(const Memory *memory, const Device *from);
-/* Records an access by a copy or a product, and faults on a race. False if it read unwritten bytes.
+/* Records an access by a copy or a matmul, and faults on a race. False if it read unwritten bytes.
  */
 bool memory_track(Memory *memory, uint64_t address, size_t bytes, Access access, const char *what);
 

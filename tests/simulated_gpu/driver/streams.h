@@ -10,7 +10,7 @@ typedef struct {
     uint32_t count[MAX_STREAMS];
 } Clock;
 
-/* A kernel, product, copy or memset. Each is one block from allocate() that starts with this. */
+/* A kernel, matmul, copy or memset. Each is one block from allocate() that starts with this. */
 typedef struct Task {
     const char *name;
     size_t bytes; /* of the whole block */

@@ -1,0 +1,372 @@
+/*
+ * Emits a matmul around its register tiles:
+ *
+ *     for each unit of the task
+ *         for each block of the inner axes
+ *             pack the unit's panels of `right`, which then stay in L2
+ *             for each strip, whose part of `left` stays in L1
+ *                 call the tile for each panel
+ *                 after the last block, run the epilogue over the strip's sums
+ */
+#include "codegen/cpu/kernels.h"
+#include "codegen/cpu/lanes.h"
+#include "codegen/cpu/tile.h"
+#include "codegen/cpu/tiling.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    Emitter *e;
+    const Kernel *kernel;
+    Tiling t;
+    Point point;
+    Ssa packed, sums, left_copy; /* in scratch */
+    Affine packed_layout;        /* within a panel */
+    /* Of the unit. */
+    Range strips, columns;
+    /* Of the block of the inner axes. */
+    Range depth;
+    Ssa resumes, is_last;
+    Ssa upcoming[2]; /* the next blocks of `left` and `right`, where they are streams */
+} MatmulEmitter;
+
+static Ssa operand_address(const MatmulEmitter *p, const Point *point, const Access *access) {
+    return point_address(point, p->t.dtype, point->params[access->param], &access->index);
+}
+
+static Ssa moved(const MatmulEmitter *p, Ssa address, Ssa position, int64_t stride) {
+    return element_address(p->e, p->t.dtype, address, index_times(p->e, position, stride));
+}
+
+static void lay_out_panel(MatmulEmitter *p) {
+    int64_t stride = p->t.panel_columns;
+    p->packed_layout.strides[p->t.column_axis] = 1;
+    for (int axis = p->kernel->axis_count - 1; axis >= p->t.depth_axis; axis--) {
+        p->packed_layout.strides[axis] = stride;
+        stride *= p->kernel->axes[axis].extent;
+    }
+}
+
+static void pack_vector(const MatmulEmitter *p, const Point *point) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    AxisSet all = ALL_AXES(p->kernel->axis_count);
+    Block from = lanes_block(point->lanes, all, &t->right->index);
+    Block to = lanes_block(point->lanes, all, &p->packed_layout);
+    from.minor.width = to.minor.width = to.minor.count = t->lanes;
+
+    Point local = *point;
+    Ssa panel = index_subtract(e, point->positions[t->column_axis], p->columns.begin);
+    point_bind(&local, t->column_axis, index_take_digit(e, &panel, t->panel_columns));
+    if (t->depth_axis < p->kernel->axis_count)
+        point_bind(&local, t->depth_axis,
+                   index_subtract(e, point->positions[t->depth_axis], p->depth.begin));
+    Ssa source = operand_address(p, point, t->right);
+    if (t->right_ahead)
+        prefetch_block(e, t->dtype, element_after(e, DT_U8, source, t->right_ahead), from);
+    Ssa start = moved(p, p->packed, panel, t->depth_block * t->panel_columns);
+    store_block(e, t->dtype, point_address(&local, t->dtype, start, &p->packed_layout), to,
+                load_block(e, t->dtype, source, from));
+}
+
+/* Reads `right` in the order in which it lies in memory. */
+static void pack_axes(const MatmulEmitter *p, Point *point, AxisSet axes) {
+    if (!axes) {
+        pack_vector(p, point);
+        return;
+    }
+    const int64_t *strides = p->t.right->index.strides;
+    int slowest = __builtin_ctz(axes);
+    for (int axis = slowest; axis < p->kernel->axis_count; axis++)
+        if (axes & AXIS(axis) && llabs(strides[axis]) > llabs(strides[slowest]))
+            slowest = axis;
+    Sweep sweep = sweep_of(point, slowest);
+    if (slowest == p->t.column_axis || slowest == p->t.depth_axis)
+        sweep.range = slowest == p->t.column_axis ? p->columns : p->depth;
+    while (sweep_next(point, &sweep))
+        pack_axes(p, point, axes & ~AXIS(slowest));
+}
+
+static void emit_packing(const MatmulEmitter *p) {
+    Point point = p->point;
+    point.lanes = point.full_lanes = packing_lanes(&p->t);
+    AxisSet inner = ALL_AXES(p->kernel->axis_count) & ~ALL_AXES(p->t.depth_axis);
+    pack_axes(p, &point, inner | AXIS(p->t.column_axis));
+}
+
+static int64_t row_stride(const MatmulEmitter *p, const Access *access) {
+    return p->t.row_axis < 0 ? 0 : access->index.strides[p->t.row_axis];
+}
+
+static Tile describe_tile(const MatmulEmitter *p, int64_t rows, int64_t columns, bool is_first) {
+    const Tiling *t = &p->t;
+    bool reads_copy = t->packs_left && !is_first;
+    Tile tile = {
+        .dtype = t->dtype,
+        .rows = rows,
+        .columns = t->packs_right && !t->direct_store ? round_up(columns, t->lanes) : columns,
+        .left_row_stride = reads_copy ? 1 : row_stride(p, t->left),
+        .sums_row_stride =
+            t->direct_store ? row_stride(p, &t->direct_store->access) : t->block_columns,
+        .right_is_padded = t->packs_right,
+        .can_resume = t->depth_blocks > 1,
+        .copies_left = t->packs_left && is_first,
+        .left_ahead = reads_copy ? 0 : t->left_ahead,
+        .right_ahead = t->packs_right ? 0 : t->right_ahead,
+        .paces = {t->left_stream.pace, t->right_stream.pace},
+        .loop_count = p->kernel->axis_count - t->depth_axis,
+    };
+    const Affine *right = t->packs_right ? &p->packed_layout : &t->right->index;
+    for (int i = 0; i < tile.loop_count; i++) {
+        int axis = t->depth_axis + i;
+        int64_t extent = p->kernel->axes[axis].extent;
+        if (i == 0)
+            extent = extent % t->depth_chunk ? 0 : t->depth_chunk;
+        int64_t copy_stride = p->packed_layout.strides[axis] / t->panel_columns * rows;
+        tile.loops[i] = (TileLoop){
+            .extent = extent,
+            .left_stride = reads_copy ? copy_stride : t->left->index.strides[axis],
+            .right_stride = right->strides[axis],
+        };
+    }
+    return tile;
+}
+
+static Ssa tile_for_strip(const MatmulEmitter *p, Range rows, int64_t columns, bool is_first) {
+    Emitter *e = p->e;
+    Tile tall = describe_tile(p, p->t.tile_rows, columns, is_first);
+    if (p->t.rows % p->t.strips_per_line == 0)
+        return tile_function(e, &tall);
+    Tile low = describe_tile(p, tall.rows - 1, columns, is_first);
+    Ssa is_tall = index_compare(e, LLVMIntEQ, index_subtract(e, rows.end, rows.begin), tall.rows);
+    Ssa function = tile_function(e, &tall);
+    return emit_select(e, is_tall, function, tile_function(e, &low));
+}
+
+static Ssa tile_for_panel(const MatmulEmitter *p, Range rows, Ssa first_column) {
+    const Tiling *t = &p->t;
+    int64_t last_start = (t->panels - 1) * t->panel_columns;
+    Ssa last = tile_for_strip(p, rows, t->columns - last_start, false);
+    if (t->panels == 1 || t->columns % t->panel_columns == 0)
+        return last;
+    Ssa is_last = index_compare(p->e, LLVMIntEQ, first_column, last_start);
+    return emit_select(p->e, is_last, last, tile_for_strip(p, rows, t->panel_columns, false));
+}
+
+static void prefetch_tile_of(const MatmulEmitter *p, const Point *corner, const Access *access) {
+    const Tiling *t = &p->t;
+    if (access->dynamic >= 0 || access->index.strides[t->column_axis] != 1 ||
+        !row_stride(p, access) ||
+        affine_axes(&access->index) & kernel_axes_of(p->kernel, AXIS_INNER))
+        return;
+    DType dtype = p->kernel->params.items[access->param].dtype;
+    Ssa first = point_address(corner, dtype, corner->params[access->param], &access->index);
+    Block tile = {{.count = (int)t->tile_rows, .stride = row_stride(p, access)},
+                  {.count = (int)t->panel_columns, .stride = 1}};
+    prefetch_block(p->e, dtype, first, tile);
+}
+
+/* What the epilogue will read and write for a tile arrives while the tile is summed. */
+static void prefetch_epilogue(const MatmulEmitter *p, Point corner, Ssa column) {
+    if (!p->t.prefetches_epilogue)
+        return;
+    point_bind(&corner, p->t.column_axis, column);
+    Branch last = branch_begin(p->e, p->is_last, NOTHING_CARRIED);
+    VEC_EACH (expr, p->kernel->exprs)
+        if (expr->kind == EXPR_LOAD)
+            prefetch_tile_of(p, &corner, &expr->access);
+    VEC_EACH (store, p->kernel->stores)
+        if (!p->kernel->params.items[store->access.param].is_read)
+            prefetch_tile_of(p, &corner, &store->access);
+    branch_end(p->e, &last);
+}
+
+/* The first point of the unit and the inner block, in the line that is bound. */
+static Point block_corner(const MatmulEmitter *p) {
+    Point corner = p->point;
+    if (p->t.depth_axis < p->kernel->axis_count)
+        point_bind(&corner, p->t.depth_axis, p->depth.begin);
+    point_bind(&corner, p->t.column_axis, p->columns.begin);
+    return corner;
+}
+
+/* Each call takes up the prefetches where the one before has left them. */
+static void call_next_tile(MatmulEmitter *p, Ssa function, TileCall call) {
+    const Stream *streams[] = {&p->t.left_stream, &p->t.right_stream};
+    for (int i = 0; i < 2; i++) {
+        call.upcoming[i] = p->upcoming[i] ? p->upcoming[i] : LLVMGetPoison(LLVMTypeOf(call.left));
+        if (p->upcoming[i])
+            p->upcoming[i] =
+                element_after(p->e, DT_U8, p->upcoming[i], streams[i]->pace * p->t.depth_block);
+    }
+    call_tile(p->e, function, &call);
+}
+
+static void start_streams(MatmulEmitter *p) {
+    const Tiling *t = &p->t;
+    Point corner = block_corner(p);
+    if (t->row_axis >= 0 && !t->line_axes)
+        point_bind(&corner, t->row_axis,
+                   share_of(p->e, p->strips.begin, t->strips, t->rows, 1).begin);
+    if (t->left_stream.pace)
+        p->upcoming[0] = element_after(p->e, DT_U8, operand_address(p, &corner, t->left),
+                                       t->left_stream.piece_bytes);
+    if (t->right_stream.pace)
+        p->upcoming[1] = element_after(p->e, DT_U8, operand_address(p, &corner, t->right),
+                                       t->right_stream.piece_bytes);
+}
+
+/* `sums` is where the strip has its first row, in the unit's first column. */
+static void emit_tiles(MatmulEmitter *p, Range rows, Ssa sums) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    Point corner = block_corner(p);
+    if (t->row_axis >= 0)
+        point_bind(&corner, t->row_axis, rows.begin);
+    TileCall call = {
+        .left = operand_address(p, &corner, t->left),
+        .right = t->packs_right ? p->packed : operand_address(p, &corner, t->right),
+        .sums = t->direct_store ? operand_address(p, &corner, &t->direct_store->access) : sums,
+        .copy = p->left_copy,
+        .first_extent = index_subtract(e, p->depth.end, p->depth.begin),
+        .resumes = p->resumes,
+    };
+    Range columns = p->columns;
+    if (t->packs_left) {
+        prefetch_epilogue(p, corner, columns.begin);
+        call_next_tile(p, tile_for_strip(p, rows, t->panel_columns, true), call);
+        call.left = p->left_copy;
+        columns.begin = index_plus(e, columns.begin, t->panel_columns);
+    }
+    Loop panel = loop_begin(e, columns, t->panel_columns, (Carried){p->upcoming, 2});
+    Ssa column = index_subtract(e, panel.index, p->columns.begin);
+    call.right = moved(p, call.right, column, t->packs_right ? t->depth_block : 1);
+    call.sums = moved(p, call.sums, column, 1);
+    prefetch_epilogue(p, corner, panel.index);
+    call_next_tile(p, tile_for_panel(p, rows, panel.index), call);
+    loop_end(e, &panel);
+}
+
+static void emit_epilogue_row(MatmulEmitter *p, Ssa sums) {
+    Point *point = &p->point;
+    const Expr *matmul = kernel_matmul(p->kernel);
+    point_evaluate(point, NULL);
+    for (Sweep sweep = {.axis = p->t.column_axis, .range = p->columns};
+         sweep_next(point, &sweep);) {
+        Ssa column = index_subtract(p->e, point->positions[sweep.axis], p->columns.begin);
+        /* Rows of sums are padded to whole registers. */
+        LaneAxis lanes = point->lanes.minor;
+        Run run = {lanes.width, (int)MIN(lanes.width, round_up(lanes.count, p->t.lanes)), 1};
+        point_set(point, (int)(matmul - p->kernel->exprs.items),
+                  load_run(p->e, p->t.dtype, moved(p, sums, column, 1), run));
+        point_evaluate(point, NULL);
+        VEC_EACH (store, p->kernel->stores)
+            point_store(point, store);
+    }
+}
+
+static void emit_epilogue(MatmulEmitter *p, Range rows, Ssa sums) {
+    /* The operands vary along the inner axes, which keeps them from being evaluated. */
+    AxisSet bound = p->point.bound;
+    p->point.bound &= ~kernel_axes_of(p->kernel, AXIS_INNER);
+    Branch last = branch_begin(p->e, p->is_last, NOTHING_CARRIED);
+    point_evaluate(&p->point, NULL);
+    if (p->t.row_axis < 0) {
+        emit_epilogue_row(p, sums);
+    } else {
+        for (Sweep sweep = {.axis = p->t.row_axis, .range = rows}; sweep_next(&p->point, &sweep);) {
+            Ssa row = index_subtract(p->e, p->point.positions[sweep.axis], rows.begin);
+            emit_epilogue_row(p, moved(p, sums, row, p->t.block_columns));
+        }
+    }
+    branch_end(p->e, &last);
+    p->point.bound = bound;
+}
+
+/* Sums that must wait for a later block have a place for each strip; others share one. */
+static int64_t strip_sums_stride(const Tiling *t) {
+    return t->depth_blocks > 1 ? t->tile_rows * t->block_columns : 0;
+}
+
+static void emit_strips(MatmulEmitter *p) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    if (t->packs_right)
+        emit_packing(p);
+    start_streams(p);
+    Loop strip = loop_begin(e, p->strips, 1, (Carried){p->upcoming, 2});
+    Ssa line = strip.index;
+    Ssa in_line = t->line_axes ? index_take_digit(e, &line, t->strips_per_line) : line;
+    point_bind_digits(&p->point, t->line_axes, &line);
+    Range rows = share_of(e, in_line, t->strips_per_line, t->rows, 1);
+    Ssa sums =
+        moved(p, p->sums, index_subtract(e, strip.index, p->strips.begin), strip_sums_stride(t));
+    emit_tiles(p, rows, sums);
+    if (!t->direct_store)
+        emit_epilogue(p, rows, sums);
+    loop_end(e, &strip);
+}
+
+static void emit_depth_blocks(MatmulEmitter *p) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    Loop block = loop_begin(e, range_to(e, t->depth_blocks), 1, NOTHING_CARRIED);
+    p->resumes = index_compare(e, LLVMIntNE, block.index, 0);
+    p->is_last = index_compare(e, LLVMIntEQ, block.index, t->depth_blocks - 1);
+    p->depth = range_to(e, 1);
+    if (t->depth_axis < p->kernel->axis_count) {
+        int64_t extent = p->kernel->axes[t->depth_axis].extent,
+                chunks = ceil_div(extent, t->depth_chunk);
+        Ssa number = block.index;
+        p->depth =
+            share_of(e, index_take_digit(e, &number, chunks), chunks, extent, t->depth_chunk);
+        point_bind_digits(&p->point,
+                          kernel_axes_of(p->kernel, AXIS_INNER) & ALL_AXES(t->depth_axis), &number);
+    }
+    emit_strips(p);
+    loop_end(e, &block);
+}
+
+/* Neighbouring tasks have the same rows, as they do in the kernels before and after. */
+static void emit_units(MatmulEmitter *p, Ssa task) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    Loop unit = loop_begin(e, share_of(e, task, t->task_count, t->units, 1), 1, NOTHING_CARRIED);
+    AxisSet batch = kernel_axes_of(p->kernel, AXIS_OUTER);
+    Ssa number = unit.index;
+    Ssa column_block = index_take_digit(e, &number, t->column_blocks);
+    point_bind_digits(&p->point, t->batch_axes & ~batch, &number);
+    Ssa row_block = index_take_digit(e, &number, t->row_blocks);
+    point_bind_digits(&p->point, batch, &number);
+    p->columns = share_of(e, column_block, t->column_blocks, t->columns, t->panel_columns);
+    p->strips = share_of(e, row_block, t->row_blocks, t->strips, 1);
+    emit_depth_blocks(p);
+    loop_end(e, &unit);
+}
+
+/* Dot matmuls, and matmuls that only a batch axis makes wide, do better as plain reductions. */
+static bool suits_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *tiling) {
+    return choose_tiles(target, kernel, tiling) &&
+           tiling->cycles < choose_lanes(target, kernel).cycles;
+}
+
+CpuKernel emit_matmul_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
+    MatmulEmitter p = {.e = e, .kernel = kernel};
+    const Tiling *t = &p.t;
+    if (!suits_tiles(e->target, kernel, &p.t))
+        return emit_loop_kernel(e, kernel, frame);
+    choose_blocks(&p.t);
+    Lanes lanes = {NO_LANE_AXIS, {t->column_axis, t->epilogue_lanes, t->epilogue_lanes}};
+    p.point = point_create(e, kernel, frame->params, lanes);
+    lay_out_panel(&p);
+    int64_t packed = t->packs_right ? t->depth_block * t->block_columns : 0;
+    int64_t sums = t->direct_store ? 0
+                                   : MAX(t->block_strips * strip_sums_stride(t),
+                                         t->tile_rows * t->block_columns);
+    p.packed = frame->scratch;
+    p.sums = element_after(e, t->dtype, frame->scratch, packed);
+    p.left_copy = element_after(e, t->dtype, p.sums, sums);
+    int64_t left_copy = t->packs_left ? t->depth_block * t->tile_rows : 0;
+    emit_units(&p, frame->task);
+    return (CpuKernel){t->task_count, (packed + sums + left_copy) * dtype_bytes(t->dtype)};
+}

@@ -1,0 +1,210 @@
+/*
+ * A matmul whose operands are no plain matrices, such as a convolution's overlapping windows.
+ * `multiply_tile` of matmul.cuh does the work; this picks its tile, and tells it where things lie.
+ */
+#include "codegen/cuda/matmul.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "codegen/cuda/epilogue.h"
+#include "codegen/cuda/point.h"
+
+enum { THREADS = 128, SMALLEST_SIDE = 32, STAGES = 3, STEP_BYTES = 64, PADDING = 8 };
+/* The sums of a tile fill half of each thread's registers, or a quarter without tensor cores. */
+enum { LARGEST_TILE = 128 * 128, LARGEST_EXACT_TILE = 128 * 64, SMALL_TILE = 64 * 64 };
+/* With fewer tiles than this, smaller ones keep more of a large GPU busy. */
+enum { ENOUGH_TILES = 256 };
+
+typedef struct {
+    Source *source;
+    const Kernel *kernel;
+    bool has_int_indices;
+    const char *index_type;
+} Matmul;
+
+static int64_t role_points(const Kernel *kernel, AxisRole role) {
+    return kernel_points(kernel, kernel_axes_of(kernel, role));
+}
+
+/* -1 if no axis has the role. */
+static int fastest_axis(const Kernel *kernel, AxisRole role) {
+    AxisSet axes = kernel_axes_of(kernel, role);
+    return axes ? 31 - __builtin_clz(axes) : -1;
+}
+
+static int64_t step_along(const Kernel *kernel, const Access *access, AxisRole role) {
+    int axis = fastest_axis(kernel, role);
+    return axis >= 0 && access->index.strides[axis] ? llabs(access->index.strides[axis])
+                                                    : INT64_MAX;
+}
+
+static DType dtype_at(const Kernel *kernel, const Access *access) {
+    return kernel->params.items[access->param].dtype;
+}
+
+/* How many neighbours along the role's fastest axis can move at once: 16 bytes of them, or one. */
+static int width_along(const Kernel *kernel, const Access *access, AxisRole role) {
+    int axis = fastest_axis(kernel, role);
+    int width = VECTOR_BYTES / dtype_bytes(dtype_at(kernel, access));
+    return axis >= 0 && access_is_vectorized_along(kernel, access, axis, width) ? width : 1;
+}
+
+static bool has_dense_terms(const Kernel *kernel, const Access *access, AxisRole role) {
+    return step_along(kernel, access, AXIS_INNER) <= step_along(kernel, access, role);
+}
+
+static const char *operand_type(const Matmul *p, const Access *access, AxisRole role, int lines) {
+    const Kernel *kernel = p->kernel;
+    bool terms_are_dense = has_dense_terms(kernel, access, role);
+    bool is_vectorized = width_along(kernel, access, terms_are_dense ? AXIS_INNER : role) > 1;
+    View view = affine_view(kernel, &access->index);
+    view.shape = shape_reduced(view.shape, ~affine_axes(&access->index));
+    return source_format(p->source, "Operand<%s, %d, %s, %s>",
+                         source_type(dtype_at(kernel, access)), lines,
+                         terms_are_dense ? "true" : "false",
+                         !is_vectorized            ? "ONE_BY_ONE"
+                         : view_is_injective(view) ? "VECTORIZED"
+                                                   : "VECTORIZED_AND_CACHED");
+}
+
+/* The size of the Operand above. */
+static int operand_bytes(const Kernel *kernel, const Access *access, AxisRole role, int lines) {
+    return has_dense_terms(kernel, access, role) ? lines * (STEP_BYTES + VECTOR_BYTES)
+                                                 : (lines + PADDING) * STEP_BYTES;
+}
+
+static const char *const role_names[] = {
+    [AXIS_OUTER] = "batch", [AXIS_ROW] = "m", [AXIS_COLUMN] = "n", [AXIS_INNER] = "k"};
+
+/* The function from two positions to the address of their element. */
+static const char *finder(const Matmul *p, const Access *access, AxisRole first, AxisRole second) {
+    const Kernel *kernel = p->kernel;
+    Source *s = p->source;
+    Text sum = {.arena = s->ctx->arena};
+    text_append(&sum, source_param(s, kernel, access->param));
+    if (access->index.offset)
+        text_printf(&sum, " + %" PRId64, access->index.offset);
+    for (int axis = 0; axis < kernel->axis_count; axis++) {
+        int64_t stride = access->index.strides[axis];
+        AxisRole role = kernel->axes[axis].role;
+        if (!stride)
+            continue;
+        text_printf(
+            &sum, " %c %s", stride < 0 ? '-' : '+',
+            source_position(s, kernel, kernel_axes_of(kernel, role), axis, role_names[role]));
+        if (llabs(stride) != 1)
+            text_printf(&sum, " * %lld", llabs(stride));
+    }
+    return source_format(s, "[=](%s %s, %s %s) { return %s; }", p->index_type, role_names[first],
+                         p->index_type, role_names[second], sum.data);
+}
+
+static int side_for(int64_t points, int most) {
+    int side = SMALLEST_SIDE;
+    while (side < points && side < most)
+        side *= 2;
+    return side;
+}
+
+typedef struct {
+    int rows, columns;
+    int64_t down, across; /* how many there are */
+} Tile;
+
+static Tile tile_of_area(const Kernel *kernel, int area) {
+    int64_t rows = role_points(kernel, AXIS_ROW), columns = role_points(kernel, AXIS_COLUMN);
+    Tile tile = {.columns = side_for(columns, area == LARGEST_TILE ? 128 : 64)};
+    tile.rows = side_for(rows, area / MAX(tile.columns, 64));
+    tile.down = ceil_div(rows, tile.rows);
+    tile.across = ceil_div(columns, tile.columns);
+    return tile;
+}
+
+/* Larger tiles fetch less, but may be too few, or hang far over the result's edge. */
+static Tile choose_tile(const Kernel *kernel, bool is_exact) {
+    double results =
+        (double)role_points(kernel, AXIS_ROW) * (double)role_points(kernel, AXIS_COLUMN);
+    for (int area = is_exact ? LARGEST_EXACT_TILE : LARGEST_TILE;; area /= 2) {
+        Tile tile = tile_of_area(kernel, area);
+        int64_t count = tile.down * tile.across;
+        bool is_wasteful = (double)count * tile.rows * tile.columns > 1.25 * results;
+        if (area == SMALL_TILE ||
+            (count * role_points(kernel, AXIS_OUTER) >= ENOUGH_TILES && !is_wasteful))
+            return tile;
+    }
+}
+
+static KernelWriter epilogue_writer(const Matmul *p) {
+    Arena *arena = p->source->ctx->arena;
+    const Kernel *loop = epilogue_of(arena, p->kernel);
+    Mapping mapping = {.kernel = loop,
+                       .outer = ALL_AXES(loop->axis_count),
+                       .width = 1,
+                       .vector_axis = fastest_axis(p->kernel, AXIS_COLUMN),
+                       .has_int_indices = p->has_int_indices};
+    if (mapping.vector_axis >= 0)
+        mapping.width = MIN(widest_vector(loop, mapping.vector_axis),
+                            VECTOR_BYTES / dtype_bytes(kernel_matmul(loop)->dtype));
+    return (KernelWriter){.source = p->source,
+                          .kernel = loop,
+                          .mapping = mapping,
+                          .plan.is_kept = NEW_ARRAY(arena, bool, loop->exprs.count)};
+}
+
+static void write_epilogue(const Matmul *p, const KernelWriter *w) {
+    Source *s = p->source;
+    bool *all = NEW_ARRAY(s->ctx->arena, bool, w->kernel->exprs.count);
+    memset(all, true, (size_t)w->kernel->exprs.count);
+    source_put(s, "const auto finish = [=](%s m, %s n, const Vector<%s, %d> sums) {", p->index_type,
+               p->index_type, source_type(kernel_matmul(w->kernel)->dtype), w->mapping.width);
+    source_put(s, "const %s row = (batch * %" PRId64 " + m) * %" PRId64 " + n;", p->index_type,
+               role_points(p->kernel, AXIS_ROW), role_points(p->kernel, AXIS_COLUMN));
+    write_positions(w, w->mapping.outer);
+    write_point(w, all, 0);
+    s->depth--;
+    source_put(s, "};");
+}
+
+Grid write_matmul_kernel(Source *s, const Kernel *kernel, Precision precision) {
+    const Expr *matmul = kernel_matmul(kernel);
+    const Access *a = &kernel->exprs.items[matmul->args[0]].access;
+    const Access *b = &kernel->exprs.items[matmul->args[1]].access;
+    if (matmul->dtype == DT_F64 || !kernel_axes_of(kernel, AXIS_INNER))
+        internal_error(s->ctx, "%s has strides that cuBLAS cannot take", kernel->name);
+    int64_t batch = role_points(kernel, AXIS_OUTER), terms = role_points(kernel, AXIS_INNER);
+    int64_t rows = role_points(kernel, AXIS_ROW), columns = role_points(kernel, AXIS_COLUMN);
+    bool has_int_indices =
+        indices_fit_int(kernel) && MAX(batch * rows * columns, terms) <= INT32_MAX / 2;
+    bool is_exact = dtype_at(kernel, a) == DT_F32 && precision != PRECISION_TF32;
+    Matmul p = {s, kernel, has_int_indices, has_int_indices ? "int" : "i64"};
+    KernelWriter epilogue = epilogue_writer(&p);
+    Tile tile = choose_tile(kernel, is_exact);
+    int64_t tiles = tile.down * tile.across;
+    int shared_bytes = MAX(STAGES * (operand_bytes(kernel, a, AXIS_ROW, tile.rows) +
+                                     operand_bytes(kernel, b, AXIS_COLUMN, tile.columns)),
+                           tile.rows * (tile.columns + PADDING) * dtype_bytes(matmul->dtype));
+
+    source_put(s, "// Batches %s of rows %s by columns %s, summed over %s.",
+               source_extents(s, kernel, AXIS_OUTER), source_extents(s, kernel, AXIS_ROW),
+               source_extents(s, kernel, AXIS_COLUMN), source_extents(s, kernel, AXIS_INNER));
+    source_put(s, "// A block for each tile of %d x %d%s.", tile.rows, tile.columns,
+               is_exact ? "" : ", on tensor cores");
+    source_open_kernel(s, kernel, THREADS);
+    source_put(s, "const %s batch = blockIdx.x / %" PRId64 ", tile = blockIdx.x %% %" PRId64 ";",
+               p.index_type, tiles, tiles);
+    write_epilogue(&p, &epilogue);
+    source_put(s, "multiply_tile<%s, %s,", operand_type(&p, a, AXIS_ROW, tile.rows),
+               operand_type(&p, b, AXIS_COLUMN, tile.columns));
+    source_put(s, "              %s, %s, %d, %d, %s>(", is_exact ? "true" : "false",
+               source_type(matmul->dtype), epilogue.mapping.width, shared_bytes, p.index_type);
+    source_put(s,
+               "    tile / %" PRId64 " * %d, tile %% %" PRId64 " * %d, %" PRId64 ", %" PRId64
+               ", %" PRId64 ",",
+               tile.across, tile.rows, tile.across, tile.columns, rows, columns, terms);
+    source_put(s, "    %s,", finder(&p, a, AXIS_ROW, AXIS_INNER));
+    source_put(s, "    %s, finish);", finder(&p, b, AXIS_COLUMN, AXIS_INNER));
+    source_close(s);
+    return (Grid){.blocks = batch * tiles, .threads = THREADS, .shared_bytes = shared_bytes};
+}

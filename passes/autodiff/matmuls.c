@@ -1,0 +1,181 @@
+/*
+ * The gradients of matrix multiplications. Each is computed in the layout of the tensor that its
+ * operand views, so that no transpose follows it. When many matmuls of one shape share an operand,
+ * as in an unrolled recurrence, its gradient is one matmul over their concatenated factors.
+ */
+#include <stdlib.h>
+
+#include "passes/autodiff/gradients.h"
+
+/* The uses of one view as the same operand of matmuls of one shape. */
+typedef struct {
+    int count, waiting;
+    Value **lefts, **rights; /* in forward order */
+} Family;
+
+struct Matmuls {
+    Arena *arena;
+    const bool *active;
+    Sums *sums;
+    Table families;
+};
+
+/* left^T x right. Both have their axes in the order batch, summed, free. */
+typedef struct {
+    Value *left, *right;
+    int batch_rank, summed_rank;
+    Viewed target;
+} Matmul;
+
+static Family *family_of(Matmuls *matmuls, const Value *matmul, int operand) {
+    Viewed x = look_through_views(matmuls->sums, matmul->args[operand]);
+    int64_t key[6 + 3 * MAX_RANK] = {x.base->id,
+                                     operand,
+                                     matmul->attr.matmul.batch_rank,
+                                     matmul->attr.matmul.inner_rank,
+                                     x.view.offset,
+                                     x.view.shape.rank};
+    size_t length = 6;
+    for (int i = 0; i < x.view.shape.rank; i++) {
+        key[length++] = x.view.shape.dims[i];
+        key[length++] = x.view.strides[i];
+    }
+    for (int i = 0; i < matmul->type.shape.rank; i++)
+        key[length++] = matmul->type.shape.dims[i];
+    void **family = table_slot(&matmuls->families, key, length * sizeof *key);
+    if (!*family)
+        *family = NEW(matmuls->arena, Family);
+    return *family;
+}
+
+Matmuls *matmuls_create(Function *function, const bool *active, Sums *sums) {
+    Arena *arena = function->program->ctx->arena;
+    Matmuls *matmuls = NEW(arena, Matmuls);
+    *matmuls = (Matmuls){arena, active, sums, {.arena = arena}};
+    VEC_EACH (value, function->values)
+        for (int i = 0; (*value)->op == OP_MATMUL && active[(*value)->id] && i < 2; i++)
+            if (active[(*value)->args[i]->id])
+                family_of(matmuls, *value, i)->count++;
+    return matmuls;
+}
+
+static AxisSet axes_from(int first, int count) {
+    return ALL_AXES(count) << first;
+}
+
+/* Only these axes: the first set's, then the second's, then the third's. */
+static View regrouped(View view, AxisSet first, AxisSet second, AxisSet third) {
+    View result = {.offset = view.offset};
+    const AxisSet sets[] = {first, second, third};
+    for (int set = 0; set < COUNT_OF(sets); set++) {
+        for (int axis = 0; axis < view.shape.rank; axis++) {
+            if (!(sets[set] & AXIS(axis)))
+                continue;
+            result.strides[result.shape.rank] = view.strides[axis];
+            result.shape.dims[result.shape.rank++] = view.shape.dims[axis];
+        }
+    }
+    return result;
+}
+
+static Value *as_factor(Builder *b, Value *x, AxisSet batch, AxisSet summed) {
+    return ir_view(b, x, regrouped(view_whole(x->type.shape), batch, summed, ~(batch | summed)));
+}
+
+/* 0 if the view moves along none of these axes. */
+static int64_t least_stride(View view, AxisSet axes) {
+    int64_t least = 0;
+    for (int axis = 0; axis < view.shape.rank; axis++) {
+        int64_t stride = view.shape.dims[axis] > 1 ? llabs(view.strides[axis]) : 0;
+        if (axes & AXIS(axis) && stride && (!least || stride < least))
+            least = stride;
+    }
+    return least;
+}
+
+/* Batch axes along which the operand is broadcast are summed by the matmul itself. */
+static Matmul plan_matmul(Builder *b, const Value *matmul, int operand, Viewed x, Value *gradient) {
+    int batch_rank = matmul->attr.matmul.batch_rank, inner_rank = matmul->attr.matmul.inner_rank;
+    int row_rank = matmul->args[0]->type.shape.rank - batch_rank - inner_rank;
+    int column_rank = matmul->type.shape.rank - batch_rank - row_rank;
+    AxisSet broadcast = 0;
+    for (int axis = 0; axis < batch_rank; axis++)
+        if (x.view.strides[axis] == 0 && x.view.shape.dims[axis] > 1)
+            broadcast |= AXIS(axis);
+    AxisSet batch = ALL_AXES(batch_rank) & ~broadcast;
+    AxisSet rows = axes_from(batch_rank, row_rank);
+    AxisSet in_gradient = operand ? rows : axes_from(batch_rank + row_rank, column_rank);
+    AxisSet in_other = operand ? rows : axes_from(batch_rank + inner_rank, column_rank);
+    Value *own = as_factor(b, gradient, batch, broadcast | in_gradient);
+    Value *other = as_factor(b, matmul->args[1 - operand], batch, broadcast | in_other);
+
+    AxisSet inner = axes_from(batch_rank + (operand ? 0 : row_rank), inner_rank);
+    AxisSet outer = ~(ALL_AXES(batch_rank) | inner);
+    int64_t inner_stride = least_stride(x.view, inner), outer_stride = least_stride(x.view, outer);
+    bool inner_first = inner_stride && outer_stride ? inner_stride > outer_stride : operand;
+    x.view = inner_first ? regrouped(x.view, batch, inner, outer)
+                         : regrouped(x.view, batch, outer, inner);
+    return (Matmul){
+        .left = inner_first ? other : own,
+        .right = inner_first ? own : other,
+        .batch_rank = __builtin_popcount(batch),
+        .summed_rank = __builtin_popcount(broadcast | in_gradient),
+        .target = x,
+    };
+}
+
+static void emit_matmul(Matmuls *matmuls, Builder *b, Matmul matmul) {
+    AxisSet batch = ALL_AXES(matmul.batch_rank);
+    AxisSet summed = axes_from(matmul.batch_rank, matmul.summed_rank);
+    Value *left = as_factor(b, matmul.left, batch, ~(batch | summed));
+    Value *gradient = ir_matmul(b, left, matmul.right, matmul.batch_rank, matmul.summed_rank);
+    contribute_to_view(matmuls->sums, b, matmul.target, gradient);
+}
+
+/* Joining copies the factors, and saves a launch and a pass over the result for each. */
+static bool is_worth_joining(const Family *family, Matmul matmul) {
+    enum { LEAST_COUNT = 3, FACTORS_PER_RESULT = 8, ALWAYS_SMALL = 1 << 16 };
+    int64_t factors = shape_count(matmul.left->type.shape) + shape_count(matmul.right->type.shape);
+    int64_t result = shape_count(matmul.target.view.shape);
+    return family->count >= LEAST_COUNT &&
+           factors <= MAX(FACTORS_PER_RESULT * result, ALWAYS_SMALL);
+}
+
+static void join_family(Matmuls *matmuls, Builder *b, Family *family, Matmul matmul) {
+    int axis = matmul.batch_rank;
+    if (matmul.summed_rank == 0) {
+        matmul.left = ir_reshape(b, matmul.left, shape_insert(matmul.left->type.shape, axis, 1));
+        matmul.right = ir_reshape(b, matmul.right, shape_insert(matmul.right->type.shape, axis, 1));
+        matmul.summed_rank = 1;
+    }
+    if (!family->lefts) {
+        family->lefts = NEW_ARRAY(matmuls->arena, Value *, family->count);
+        family->rights = NEW_ARRAY(matmuls->arena, Value *, family->count);
+        family->waiting = family->count;
+    }
+    family->waiting--;
+    family->lefts[family->waiting] = matmul.left;
+    family->rights[family->waiting] = matmul.right;
+    if (family->waiting > 0)
+        return;
+    matmul.left = ir_concat(b, family->count, family->lefts, axis);
+    matmul.right = ir_concat(b, family->count, family->rights, axis);
+    emit_matmul(matmuls, b, matmul);
+}
+
+/* The weight's gradient comes last, so that its update may overwrite the weight. */
+void contribute_matmuls(Matmuls *matmuls, Builder *b, const Value *matmul, Value *gradient) {
+    int first = look_through_views(matmuls->sums, matmul->args[0]).base->op == OP_LOAD;
+    for (int i = 0; i < 2; i++) {
+        int operand = first ^ i;
+        if (!matmuls->active[matmul->args[operand]->id])
+            continue;
+        Viewed x = look_through_views(matmuls->sums, matmul->args[operand]);
+        Matmul planned = plan_matmul(b, matmul, operand, x, gradient);
+        Family *family = family_of(matmuls, matmul, operand);
+        if (is_worth_joining(family, planned))
+            join_family(matmuls, b, family, planned);
+        else
+            emit_matmul(matmuls, b, planned);
+    }
+}

@@ -1,0 +1,136 @@
+/* Matrix multiplications, through a cuBLAS handle of each queue's own. */
+#include "runtime/cuda/matmuls.h"
+
+#include <stdlib.h>
+
+bool mlrt_cublas_succeeded(MlrtGpu *gpu, const char *call, cublasStatus_t status) {
+    if (status == CUBLAS_STATUS_SUCCESS)
+        return true;
+    return mlrt_fail(gpu->error, "%s failed on cuda:%d: %s (%d)%s", call, gpu->current->number,
+                     gpu->cublas.cublasGetStatusString(status), status,
+                     status == CUBLAS_STATUS_ALLOC_FAILED ? MLRT_BUSY_GPU_HELP : "");
+}
+
+static void plan_matmuls(MlrtGpu *gpu, MlrtMatmuls *matmuls) {
+    int64_t addresses = 0;
+    for (int64_t i = 0; i < gpu->model->gpu_kernel_count; i++) {
+        const MlrtGemm *gemm = &gpu->model->gpu_kernels[i].gemm;
+        if (gemm->bias.element_bytes)
+            mlrt_plan_biased_matmul(gpu, gemm, &matmuls->by_kernel[i]);
+        matmuls->by_kernel[i].first_address = addresses;
+        addresses += gemm->members > 1 ? 3 * gemm->members * gemm->batch : 0;
+    }
+    if (addresses == 0)
+        return;
+    size_t bytes = (size_t)addresses * sizeof(void *);
+    matmuls->addresses = (void **)mlrt_allocate_on_gpu(gpu, (int64_t)bytes);
+    MLRT_CUDA(gpu, cuMemHostAlloc, (void **)&matmuls->host_addresses, bytes, 0);
+}
+
+/* With a workspace of ours, cuBLAS allocates nothing in a graph. The sizes are NVIDIA's advice. */
+void mlrt_open_matmuls(MlrtGpu *gpu) {
+    MlrtQueue *queue = gpu->current;
+    size_t kernels = (size_t)gpu->model->gpu_kernel_count;
+    MlrtMatmuls *matmuls = calloc(1, sizeof *matmuls + kernels * sizeof(MlrtMatmul));
+    queue->matmuls = matmuls;
+    if (!matmuls) {
+        mlrt_fail(gpu->error, "out of memory");
+        return;
+    }
+    matmuls->workspace_bytes = queue->facts.architecture >= 90 ? 32 << 20 : 4 << 20;
+    matmuls->workspace = mlrt_allocate_on_gpu(gpu, (int64_t)matmuls->workspace_bytes);
+    MLRT_CUBLAS(gpu, cublasCreate, &matmuls->cublas);
+    /* In this order: setting the stream discards the workspace. */
+    MLRT_CUBLAS(gpu, cublasSetStream, matmuls->cublas, queue->stream);
+    MLRT_CUBLAS(gpu, cublasSetWorkspace, matmuls->cublas, matmuls->workspace,
+                matmuls->workspace_bytes);
+    plan_matmuls(gpu, matmuls);
+}
+
+void mlrt_close_matmuls(MlrtGpu *gpu) {
+    MlrtMatmuls *matmuls = gpu->current->matmuls;
+    if (!matmuls)
+        return;
+    for (int64_t i = 0; i < gpu->model->gpu_kernel_count; i++)
+        mlrt_drop_biased_matmul(gpu, &matmuls->by_kernel[i]);
+    if (matmuls->light)
+        gpu->cublas.cublasLtDestroy(matmuls->light);
+    if (matmuls->cublas)
+        gpu->cublas.cublasDestroy(matmuls->cublas);
+    if (matmuls->workspace)
+        gpu->driver.cuMemFree(mlrt_device_pointer(matmuls->workspace));
+    if (matmuls->addresses)
+        gpu->driver.cuMemFree(mlrt_device_pointer(matmuls->addresses));
+    if (matmuls->host_addresses)
+        gpu->driver.cuMemFreeHost(matmuls->host_addresses);
+    free(matmuls);
+}
+
+/*
+ * Gives the addresses of every A, then of every B, then of every C, on the GPU. They go there on
+ * the launch's first run, which is never captured, and regions do not move.
+ */
+static void **address_table(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmul,
+                            void *const *args) {
+    const MlrtMatmuls *matmuls = gpu->current->matmuls;
+    void **table = matmuls->addresses + matmul->first_address;
+    if (matmul->has_addresses)
+        return table;
+    void **first = matmuls->host_addresses + matmul->first_address, **next = first;
+    const MlrtMatrix *matrices[] = {&gemm->a, &gemm->b, &gemm->c};
+    for (int i = 0; i < 3; i++)
+        for (int64_t member = 0; member < gemm->members; member++)
+            for (int64_t turn = 0; turn < gemm->batch; turn++)
+                *next++ = mlrt_matrix_address(matrices[i], args + member * gemm->member_arguments) +
+                          turn * matrices[i]->batch_stride * matrices[i]->element_bytes;
+    matmul->has_addresses = MLRT_CUDA(gpu, cuMemcpyHtoDAsync, mlrt_device_pointer(table), first,
+                                      (size_t)(next - first) * sizeof *first, gpu->current->stream);
+    return table;
+}
+
+/* The arguments that every form of the call starts with, and those of each matrix. */
+#define SHAPE_OF(gemm)                                                                             \
+    gpu->current->matmuls->cublas, mlrt_matrix_operation(&(gemm)->a),                              \
+        mlrt_matrix_operation(&(gemm)->b), (int)(gemm)->m, (int)(gemm)->n, (int)(gemm)->k
+#define LAYOUT_OF(matrix) mlrt_matrix_type(matrix), (int)(matrix)->leading
+
+static void queue_plain_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmul,
+                               void *const *args) {
+    static const float floats[] = {0, 1};
+    static const double doubles[] = {0, 1};
+    bool is_double = mlrt_matrix_type(&gemm->c) == CUDA_R_64F;
+    const void *zero = is_double ? (const void *)&doubles[0] : &floats[0];
+    const void *one = is_double ? (const void *)&doubles[1] : &floats[1];
+    const MlrtMatrix *a = &gemm->a, *b = &gemm->b, *c = &gemm->c;
+    cublasComputeType_t compute = mlrt_compute_type(gemm);
+    int64_t count = gemm->members * gemm->batch;
+
+    if (gemm->members > 1) {
+        void **table = address_table(gpu, gemm, matmul, args);
+        MLRT_CUBLAS(gpu, cublasGemmBatchedEx, SHAPE_OF(gemm), one, (const void *const *)table,
+                    LAYOUT_OF(a), (const void *const *)table + count, LAYOUT_OF(b), zero,
+                    table + 2 * count, LAYOUT_OF(c), (int)count, compute, CUBLAS_GEMM_DEFAULT);
+    } else if (count > 1) {
+        MLRT_CUBLAS(gpu, cublasGemmStridedBatchedEx, SHAPE_OF(gemm), one,
+                    mlrt_matrix_address(a, args), LAYOUT_OF(a), a->batch_stride,
+                    mlrt_matrix_address(b, args), LAYOUT_OF(b), b->batch_stride, zero,
+                    mlrt_matrix_address(c, args), LAYOUT_OF(c), c->batch_stride, (int)count,
+                    compute, CUBLAS_GEMM_DEFAULT);
+    } else {
+        MLRT_CUBLAS(gpu, cublasGemmEx, SHAPE_OF(gemm), one, mlrt_matrix_address(a, args),
+                    LAYOUT_OF(a), mlrt_matrix_address(b, args), LAYOUT_OF(b), zero,
+                    mlrt_matrix_address(c, args), LAYOUT_OF(c), compute, CUBLAS_GEMM_DEFAULT);
+    }
+}
+
+bool mlrt_queue_matmul(MlrtGpu *gpu, int64_t kernel, void *const *args) {
+    if (gpu->error->failed)
+        return true;
+    const MlrtGemm *gemm = &gpu->model->gpu_kernels[kernel].gemm;
+    MlrtMatmul *matmul = &gpu->current->matmuls->by_kernel[kernel];
+    if (matmul->has_algorithm)
+        mlrt_queue_biased_matmul(gpu, gemm, matmul, args);
+    else
+        queue_plain_matmul(gpu, gemm, matmul, args);
+    return matmul->has_algorithm || !gemm->bias.element_bytes;
+}

@@ -1,0 +1,109 @@
+"""A GPU's matmuls with their neighbours: biases, epilogues, final places and batches of siblings."""
+
+import re
+
+import pytest
+import torch
+from binaries import description, loaded
+from simulation import counters
+from support import DEVICE, MLOWER, PROBE_RATE, Case, run
+
+pytestmark = [pytest.mark.numeric, pytest.mark.skipif(DEVICE == "cpu", reason="about GPU kernels")]
+
+
+def exact_case(shapes, forward, folder, precision):
+    """Every number is -1, 0 or 1, so rounding loses nothing while sums stay small."""
+    parameters = {name: f"torch.randint(-1, 2, {shape}).float()" for name, shape in shapes.items()}
+    doc = description(
+        {"x": {"shape": [1], "dtype": "int64", "range": [1, 2]}},
+        [*(f"{name} = self.{name}" for name in shapes), "a = a * x", *forward],
+        {"parameters": parameters},
+        loss="(output.flatten() * (torch.arange(output.numel()) ** 2 % 7 % 3 - 1)).sum()",
+        optimizers=[{"type": "SGD", "lr": PROBE_RATE}],
+    )
+    return Case(doc, folder, flags=["--precision", precision], batches=1)
+
+
+def launches(case, entry):
+    dump = run(MLOWER, "dump", case.folder / "model.json", "--device", DEVICE, *case.flags).stdout
+    step = dump.split(f"entry {entry}")[1].split("\n}")[0]
+    return re.findall(r"launch (\w+?)_(?:line\d+_)?k\d+", step)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_cublas_adds_the_bias_or_a_kernel_does(precision, tmp_path):
+    shapes = {"a": [3, 7, 10], "w": [24, 10], "b": [24], "v": [5, 24], "c": [5]}
+    forward = ["return F.linear(F.linear(a, w, b), v, c)"]
+    case, out = exact_case(shapes, forward, tmp_path, precision), tmp_path / "out.safetensors"
+    case.check_outputs()
+    case.check_gradients(tolerance=1e-6)
+    assert [name.split("_")[0] for name in launches(case, "infer")[-2:]] == ["matmul"] * 2
+
+    infer = ["infer", *case.files, "--out", out]
+    if counted := counters(case, *infer):
+        fused = loaded(out)["output"]
+        refused = counters(case, *infer, SIMULATED_GPU_FAIL="cublasLtMatmulAlgoGetHeuristic")
+        assert (counted["matmuls_with_bias"], refused["matmuls_with_bias"]) == (2, 0)
+        assert torch.equal(loaded(out)["output"], fused)
+
+
+def test_a_relu_after_a_matmul_keeps_a_nan(tmp_path):
+    forward = ["return F.linear(a, w, b / (b * 0)).relu()"]
+    exact_case({"a": [4, 6], "w": [16, 6], "b": [16]}, forward, tmp_path, "fp32").check_outputs()
+
+
+def test_matmuls_write_into_their_final_place(tmp_path):
+    shapes = {"a": [8, 12], "w": [12, 16], "v": [20, 12]}
+    case = exact_case(shapes, ["return torch.cat([a @ w, (v @ a.T).T], 1)"], tmp_path, "fp32")
+    case.check_outputs()
+    assert launches(case, "infer")[-2:] == ["matmul", "matmul"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+def test_siblings_are_one_call(precision, tmp_path):
+    shapes = {"a": [4, 2, 8, 16]} | {f"w{i}": [2, 16, 24] for i in range(4)}
+    heads = ", ".join(f"(a[{i}] @ w{i}).relu()" for i in range(4))
+    case = exact_case(shapes, [f"return torch.stack([{heads}])"], tmp_path, precision)
+    case.check_outputs()
+    case.check_gradients(tolerance=1e-6)
+    assert [name for name in launches(case, "train") if "matmul" in name] == ["matmuls4"] * 3
+
+
+def test_misaligned_siblings_stay_off_a_batch_for_tensor_cores(tmp_path):
+    shapes = {"a": [8, 40], "w": [16, 24]}
+    heads = ", ".join(f"a[:, {i}:{i + 16}] @ w" for i in (1, 2, 3))
+    case = exact_case(shapes, [f"return torch.stack([{heads}])"], tmp_path, "tf32")
+    case.check_outputs()
+    assert launches(case, "infer").count("matmul") == 3
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_large_convolution_reads_its_windows_in_place(precision, tmp_path):
+    shapes = {"a": [4, 8, 32, 32], "w": [8, 8, 3, 3], "b": [8]}
+    forward = ["y = F.conv2d(a, w, b, padding=1).relu()", "return y.permute(0, 2, 3, 1)"]
+    case = exact_case(shapes, forward, tmp_path, precision)
+    case.check_outputs()
+    case.check_gradients(tolerance=1e-6)
+    assert launches(case, "infer")[-1].startswith("matmul_max")
+
+
+@pytest.mark.parametrize(("channels", "tile"), [(64, "256 x 64"), (128, "128 x 128")])
+def test_the_largest_tiles(channels, tile, tmp_path):
+    shapes = {"a": [1, 8, (1 << 22) // channels + 1], "w": [channels, 8, 2]}
+    case = exact_case(shapes, ["return F.conv1d(a, w).mT"], tmp_path, "bf16")
+    case.check_outputs()
+    flags = ["--device", DEVICE, *case.flags, "--format", "cuda"]
+    assert f"tile of {tile}" in run(MLOWER, "dump", tmp_path / "model.json", *flags).stdout
+
+
+def test_attention_needs_no_copy_on_either_side(tmp_path):
+    forward = [
+        "q, k, v = (a @ w).view(2, 9, 3, 2, 8).permute(2, 0, 3, 1, 4).unbind(0)",
+        "y = F.scaled_dot_product_attention(q, k, v, scale=0.05)",
+        "return y.transpose(1, 2).reshape(2, 9, 16) @ u",
+    ]
+    case = exact_case({"a": [2, 9, 4], "w": [4, 48], "u": [16, 8]}, forward, tmp_path, "bf16")
+    case.check_gradients(tolerance=2e-2)
+    step = launches(case, "train")
+    assert step[step.index("attend") + 1].startswith("matmul")
+    assert step[step.index("attend_key_grad") + 1].startswith("matmul")

@@ -1,0 +1,118 @@
+"""Each operation and built-in layer against PyTorch: values, result types and gradients.
+
+A case is a line of operations/*.txt. ` ;; ` separates its statements, and the last gives a tensor
+or a tuple of them. A line may open with a layer in JSON, which the statements call as `f`. Several
+cases share one build, each with parameters of its own.
+"""
+
+import functools
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+import torch
+from operation_cases import describe
+from reference import Reference
+from safetensors.torch import load_file
+from support import PROBE_RATE, TESTS, Case, agree, run
+
+pytestmark = pytest.mark.numeric
+
+CASES_IN_A_BUILD = 12
+# These unroll into many kernels, of the kinds that the other families have too.
+LARGE_FAMILIES = ("distributions", "fourier", "linalg")
+
+
+def with_loss(doc):
+    """Names the outputs, and adds a loss that weighs each of their elements at random."""
+    reference = Reference(doc)
+    batch = reference.batch(reference.sample(1), 0)
+    outputs = {
+        f"{name}_{i}": x
+        for name, case in reference.model.named_children()
+        for i, x in enumerate(case(**batch))
+    }
+    reals = [
+        f"torch.view_as_real({name})" if x.is_complex() else name
+        for name, x in outputs.items()
+        if x.requires_grad
+    ]
+    doc = doc | {"outputs": [*outputs]}
+    if reals:
+        size = 2 * max(x.numel() for x in outputs.values()) + len(reals)
+        doc["targets"] = {"weight": {"shape": [size]}}
+        doc["loss"] = [
+            f"flat = [x.flatten() for x in [{', '.join(reals)}]]",
+            "return sum((x * weight[i:i + len(x)]).sum() for i, x in enumerate(flat))",
+        ]
+        doc["optimizers"] = [{"type": "SGD", "lr": PROBE_RATE}]
+    return doc
+
+
+class Results:
+    """What mlower, PyTorch in float64 and PyTorch in float32 compute for some cases."""
+
+    def __init__(self, lines):
+        doc = with_loss(describe(lines))
+        with TemporaryDirectory() as folder:
+            self.case = case = Case(doc, Path(folder), batches=1)
+            run(case.binary, "infer", *case.files, "--out", case.folder / "out")
+            outputs = {name: x.clone() for name, x in load_file(case.folder / "out").items()}
+            trained = case.train(case.binary, 1)[0] if "loss" in doc else None
+        self.outputs = [outputs, *case.references(doc, self.infer)]
+        self.states = trained and [trained, *case.references(doc, self.step)]
+
+    def infer(self, reference):
+        reference.model.eval()
+        with torch.no_grad():
+            outputs = reference.forward(reference.batch(self.case.data, 0))
+        return {name: torch.atleast_1d(x).resolve_conj() for name, x in outputs.items()}
+
+    def step(self, reference):
+        reference.train_step(reference.batch(self.case.data, 0))
+        return reference.state()
+
+    def check_outputs(self, name):
+        got, exact, single = self.outputs
+        for key in exact:
+            if key.startswith(f"{name}_"):
+                assert got[key].dtype == single[key].dtype, key
+                agree(key, got[key], exact[key], single[key], 2e-5, floor=1e-6)
+
+    def check_step(self, name):
+        """One step of SGD shows each parameter's gradient, and each buffer's update."""
+        got, keys, _ = ([k for k in sorted(s) if k.startswith(f"{name}.")] for s in self.states)
+        assert got == keys, "the saved names are not the state_dict's"
+        moves = {key: [s[key].double() - self.case.start[key] for s in self.states] for key in keys}
+        sizes = [exact.nan_to_num(0, 0, 0).norm() for _, exact, _ in moves.values()]
+        for key, move in moves.items():
+            is_buffer = "running" in key or "tracked" in key
+            agree(f"change of {key}", *move, 1e-4, 1e-6 if is_buffer else 1e-5 + 1e-6 * max(sizes))
+
+
+@functools.lru_cache(maxsize=1)
+def shared_results(cases):
+    """None if the build fails: each case is then tried alone, so that the right one fails."""
+    try:
+        return Results(dict(cases))
+    except AssertionError:
+        return None
+
+
+def all_cases():
+    for path in sorted((TESTS / "operations").glob("*.txt")):
+        lines = path.read_text().splitlines()
+        cases = [(f"{path.stem}{number}", line) for number, line in enumerate(lines, 1)]
+        marks = [pytest.mark.large] if path.stem in LARGE_FAMILIES else []
+        for i, (name, line) in enumerate(cases):
+            first = i - i % CASES_IN_A_BUILD
+            neighbours = tuple(cases[first : first + CASES_IN_A_BUILD])
+            yield pytest.param(name, line, neighbours, id=name, marks=marks)
+
+
+@pytest.mark.parametrize(("name", "line", "neighbours"), list(all_cases()))
+def test_operation(name, line, neighbours):
+    results = shared_results(neighbours) or Results({name: line})
+    results.check_outputs(name)
+    if results.states:
+        results.check_step(name)
