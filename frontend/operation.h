@@ -50,9 +50,11 @@
  *     class Conv2d(_Conv)           one base; a class whose name starts with `_` is hidden
  *     nn.Buffer(x), nn.Linear(...)  assigned to an attribute in `__init__`, where parameters may
  *                                   still be written in place
- *     setattr(self, f"weight_l{i}", ...), getattr, hasattr, isinstance, str, any, all, sorted,
- * while raise ShapeMismatch(message, help)    any code of ir/diagnostics.def; `help` is optional,
- *                                           and the message starts with a verb, as for `fail`
+ *     setattr(self, f"weight_l{i}", ...), getattr, hasattr, isinstance, str, any, all, sorted
+ *     while loops
+ *     raise ShapeMismatch(message, help)
+ *                                   any code of ir/diagnostics.def; `help` is optional, and the
+ *                                   message starts with a verb, as for `fail`
  *     named_tuple("values indices", a, b)
  *
  * Tensor operators call `torch.add`, `sub`, `mul`, `div`, `floor_divide`, `remainder`, `pow`,
@@ -137,6 +139,13 @@ Shape ints_arg(Tracer *t, const char *name);
 /* Of `ints`: none negative, and within the limits. */
 Shape shape_arg(Tracer *t, const char *name);
 int row_data(Tracer *t);
+
+/* From a number or nested lists, as `torch.tensor`. DT_UNSET infers the type. */
+Tensor *tensor_from_data(Tracer *t, Object data, ScalarType dtype);
+/* `x[index]`, with any index that a description may write: a tuple of ints, slices, tensors... */
+Tensor *tensor_index(Tracer *t, Tensor *x, Object index);
+/* `x[index] = value`; with `accumulate`, as `index_put_` has it. */
+void tensor_index_put(Tracer *t, Tensor *x, Object index, Object value, bool accumulate);
 
 /* Calls "torch.add", "F.linear", "Tensor.sum" or "_helper": `invoke(t, name, OBJECTS(x, y))`. */
 Object invoke(Tracer *t, const char *name, int count, const Object *args);

@@ -25,8 +25,6 @@ Tensor *tensor_from_pairs(Tracer *t, Value *pairs);
 Tensor *tensor_from_parts(Tracer *t, Value *real, Value *imag);
 /* Whichever of the first two suits `dtype`: for operations that only move elements. */
 Tensor *tensor_of_type(Tracer *t, Value *value, ScalarType dtype);
-/* From a number or nested lists, as `torch.tensor`. DT_UNSET infers the type. */
-Tensor *tensor_from_data(Tracer *t, Object data, ScalarType dtype);
 
 /* Another view of the same storage; make it from `x->view`. */
 Tensor *tensor_alias(Tracer *t, const Tensor *x, View view);
@@ -47,11 +45,6 @@ Value *tensor_read(Tracer *t, const Tensor *x);
 void tensor_write(Tracer *t, Tensor *x, Value *value);
 /* Whether a gradient could flow from it to a trainable parameter. */
 bool tensor_requires_grad(Tracer *t, const Tensor *x);
-
-/* `x[index]`, with any index that a description may write: a tuple of ints, slices, tensors... */
-Tensor *tensor_index(Tracer *t, Tensor *x, Object index);
-/* `x[index] = value`; with `accumulate`, as `index_put_` has it. */
-void tensor_index_put(Tracer *t, Tensor *x, Object index, Object value, bool accumulate);
 
 /* Promotion and broadcasting. An operand is a tensor or a Python number. */
 

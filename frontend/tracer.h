@@ -6,9 +6,38 @@
 #include "frontend/object.h"
 #include "ir/build.h"
 
+typedef struct Variable {
+    enum {
+        UNSET,
+        SET,
+        FAILED /* its mistake has been reported: a use abandons in silence */
+    } state;
+    Object value;
+} Variable;
+
+/* Consts, a module's args, `index`: the names that a body sees beside its own. */
+typedef struct Scope {
+    Table variables;
+    Strings names;
+    const struct Scope *outer;
+} Scope;
+
+typedef struct Frame {
+    const struct Body *body;
+    int base; /* of its variables in `Tracer.slots` */
+    const Scope *scope;
+    struct Module *self;  /* of the user's statements; built-in ones take it as an argument */
+    const char *path;     /* of `self` */
+    const char *prefix;   /* of its bindings, as "blocks.0.forward"; NULL to make none */
+    const Origin *caller; /* NULL for the outermost */
+    int row_data;
+    Object result;
+    Span result_span;
+} Frame;
+
 /* Where the evaluator stands. It is put back as it was when a call ends, or fails. */
 typedef struct {
-    struct Frame *frame;
+    Frame *frame;
     int slot_count, depth;
     Span span, focus;    /* of the user's expression, and the part of it that errors point at */
     const char *subject; /* the built-in that the user called, while it runs */
@@ -27,9 +56,9 @@ struct Tracer {
     Program *program;
     struct Library *library;
     Position at;
-    VEC(struct Variable) slots; /* of all frames */
-    Table expressions;          /* the parsed form of each JSON string */
-    Table unknown_names;        /* each is reported once */
+    VEC(Variable) slots; /* of all frames */
+    Table expressions;   /* the parsed form of each JSON string */
+    Table unknown_names; /* each is reported once */
     int64_t step_count, step_limit, layer_count, earlier_value_count, allocation_count;
     int failure_count; /* of attempts, with those whose mistake was reported before */
     bool is_exhausted; /* a limit was reached: nothing more is tried */
@@ -54,3 +83,37 @@ _Noreturn void abandon(Tracer *t);
 
 /* Floats in [0, 1) or i64 in [0, 2^63), from a site of their own. */
 Value *draw_uniform(Tracer *t, Type type);
+
+/* The rest is for the evaluator, and not for operations. */
+
+/* With an empty program, and no library yet. */
+Tracer *new_tracer(Context *ctx);
+/* Runs `body`. False if it failed, and then the evaluator is where it was before. */
+bool attempt(Tracer *t, void (*body)(Tracer *, void *), void *argument);
+/* These take a whole sentence, where `fail` takes one that lacks its subject. `help` may be NULL.
+ */
+_Noreturn void reject(Tracer *t, Code code, const char *help, const char *format, ...)
+    PRINTF_LIKE(4, 5);
+Diagnostic *error_at(Tracer *t, Span span, Code code, const char *help, const char *format, ...)
+    PRINTF_LIKE(5, 6);
+_Noreturn void reject_at(Tracer *t, Span span, Code code, const char *help, const char *format, ...)
+    PRINTF_LIKE(5, 6);
+/* "did you mean `x`?", or `otherwise` when nothing is near. */
+const char *suggestion(Tracer *t, const NearMiss *search, const char *otherwise);
+/* The start of a text that may be too long for a message. */
+const char *clipped(Tracer *t, const char *text);
+
+/* Counts work against the limits. */
+void spend(Tracer *t, int64_t steps);
+/* Guards recursion. Pair it with `t->at.depth--`. */
+void descend(Tracer *t);
+void point_at(Tracer *t, Span span);
+/* Makes the user's current expression the origin of the values that follow. */
+void mark_origin(Tracer *t);
+void start_function(Tracer *t, Function *function);
+void start_setup(Tracer *t);
+void start_random_sites(Tracer *t, const char *name);
+
+static inline bool in_setup(const Tracer *t) {
+    return t->b->function == t->setup;
+}

@@ -1,7 +1,7 @@
 /* From the JSON tree to a program, with a section for each file that has a part in it. */
 #pragma once
 
-#include "frontend/description/module.h"
+#include "frontend/evaluator/module.h"
 
 /* An entry of `modules`. */
 typedef struct {

@@ -1,7 +1,7 @@
 /* Attributes, and what is said of a name that is not there. */
 #include <string.h>
 
-#include "frontend/description/module.h"
+#include "frontend/evaluator/module.h"
 
 /* Where the library keeps the attributes of an object; NULL if it has none. */
 static const char *space_of(Object x) {

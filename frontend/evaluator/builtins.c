@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "frontend/description/module.h"
+#include "frontend/evaluator/module.h"
 
 static Object range(Tracer *t) {
     bool has_start = has_arg(t, "stop");

@@ -1,7 +1,7 @@
 /* Calls, and what every operation gets without asking: writes in place, devices, memory order. */
 #include <string.h>
 
-#include "frontend/description/module.h"
+#include "frontend/evaluator/module.h"
 #include "frontend/tensor/storage.h"
 
 enum { TENSOR_FORMS = TORCH | FUNCTIONAL | METHOD | PROPERTY | LINALG | SPECIAL | FFT | POINTWISE };
@@ -78,7 +78,7 @@ static bool is_channels_last(Object x, int rank) {
     return true;
 }
 
-/* Lays out a new result as its row says. Buffers from `first_new` on were made by the call. */
+/* Lays out a new result as its row says. Allocations from `first_new` on were made by the call. */
 static Object arrange(Tracer *t, Object result, Forms forms, Arguments arguments,
                       int64_t first_new) {
     if (is_sequence(result) && result.sequence->count && is_tensor(result.sequence->items[0]))

@@ -1,7 +1,7 @@
 /* Evaluates expressions. */
 #include <string.h>
 
-#include "frontend/description/module.h"
+#include "frontend/evaluator/module.h"
 
 Scope *new_scope(Tracer *t, const Scope *outer) {
     Scope *scope = NEW(t->arena, Scope);

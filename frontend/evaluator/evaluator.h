@@ -4,35 +4,6 @@
 #include "frontend/operation.h"
 #include "frontend/syntax/syntax.h"
 
-typedef struct Variable {
-    enum {
-        UNSET,
-        SET,
-        FAILED /* its mistake has been reported: a use abandons in silence */
-    } state;
-    Object value;
-} Variable;
-
-/* Consts, a module's args, `index`: the names that a body sees beside its own. */
-typedef struct Scope {
-    Table variables;
-    Strings names;
-    const struct Scope *outer;
-} Scope;
-
-typedef struct Frame {
-    const Body *body;
-    int base; /* of its variables in `Tracer.slots` */
-    const Scope *scope;
-    struct Module *self;  /* of the user's statements; built-in ones take it as an argument */
-    const char *path;     /* of `self` */
-    const char *prefix;   /* of its bindings, as "blocks.0.forward"; NULL to make none */
-    const Origin *caller; /* NULL for the outermost */
-    int row_data;
-    Object result;
-    Span result_span;
-} Frame;
-
 typedef struct {
     const char *keyword; /* or NULL */
     Object value;
@@ -67,42 +38,8 @@ typedef struct Callable {
     Object receiver;
 } Callable;
 
-/* tracer.c */
-
-/* With an empty program, and no library yet. */
-Tracer *new_tracer(Context *ctx);
-/* Runs `body`. False if it failed, and then the evaluator is where it was before. */
-bool attempt(Tracer *t, void (*body)(Tracer *, void *), void *argument);
-/* These take a whole sentence, where `fail` takes one that lacks its subject. `help` may be NULL.
- */
-_Noreturn void reject(Tracer *t, Code code, const char *help, const char *format, ...)
-    PRINTF_LIKE(4, 5);
-Diagnostic *error_at(Tracer *t, Span span, Code code, const char *help, const char *format, ...)
-    PRINTF_LIKE(5, 6);
-_Noreturn void reject_at(Tracer *t, Span span, Code code, const char *help, const char *format, ...)
-    PRINTF_LIKE(5, 6);
-/* "did you mean `x`?", or `otherwise` when nothing is near. */
-const char *suggestion(Tracer *t, const NearMiss *search, const char *otherwise);
-/* The start of a text that may be too long for a message. */
-const char *clipped(Tracer *t, const char *text);
-
-/* Counts work against the limits. */
-void spend(Tracer *t, int64_t steps);
-/* Guards recursion. Pair it with `t->at.depth--`. */
-void descend(Tracer *t);
-void point_at(Tracer *t, Span span);
-/* Makes the user's current expression the origin of the values that follow. */
-void mark_origin(Tracer *t);
-void start_function(Tracer *t, Function *function);
-void start_setup(Tracer *t);
-void start_random_sites(Tracer *t, const char *name);
-
 static inline bool in_user_code(const Tracer *t) {
     return !t->at.frame || !t->at.frame->body->file;
-}
-
-static inline bool in_setup(const Tracer *t) {
-    return t->b->function == t->setup;
 }
 
 /* object.c */
@@ -218,16 +155,6 @@ Object to_device(Tracer *t, Object device);
 Tensor *tensor_place(Tracer *t, Tensor *x, Object device, const char *spelling);
 /* Reads "cpu", "cuda" or "cuda:N", or fails. */
 Device parse_device(Tracer *t, const char *name);
-
-/* facts.c */
-
-typedef struct Facts {
-    bool is_tracked; /* a gradient flows through it to a trainable parameter */
-    Device device;   /* that it is bound to; DEVICE_NONE if it is free, DEVICE_END if to several */
-} Facts;
-
-/* Of a value of the function that is being built. */
-Facts value_facts(Tracer *t, const Value *value);
 
 /* math.c */
 

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "frontend/description/module.h"
 #include "frontend/embedded.h"
+#include "frontend/evaluator/module.h"
 #include "frontend/frontend.h"
 
 #define FAMILY(name) extern const Operation name##_operations[];

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "frontend/description/module.h"
+#include "frontend/evaluator/module.h"
 
 enum { MAX_TEXT_BYTES = 1000 };
 

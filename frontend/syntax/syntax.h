@@ -122,7 +122,7 @@ typedef struct {
 } Parameter;
 
 /* A function, or an expression by itself as a function that returns it. */
-typedef struct {
+typedef struct Body {
     VEC(Parameter) parameters;
     Block statements;
     Strings names; /* every name that it mentions; a call has a slot for each */

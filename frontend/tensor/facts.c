@@ -1,5 +1,5 @@
-/* What the passes will find out about a value, as far as tracing must know it already. */
-#include "frontend/evaluator/evaluator.h"
+/* Derives the facts of each value from those of its operands, on demand. */
+#include "frontend/tensor/facts.h"
 
 static Facts derive(const Function *function, const Value *value, const Facts *earlier) {
     Facts facts = {0};

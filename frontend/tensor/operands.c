@@ -1,7 +1,6 @@
 /* PyTorch's rules for an operation's operands: promotion, broadcasting and memory order. */
 #include <inttypes.h>
 
-#include "frontend/evaluator/evaluator.h"
 #include "frontend/tensor/storage.h"
 
 ScalarType promote_types(ScalarType a, ScalarType b) {

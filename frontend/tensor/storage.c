@@ -1,7 +1,8 @@
 /* Reads and writes of tensors, as operations on the SSA values that their storages hold. */
 #include "frontend/tensor/storage.h"
 
-#include "frontend/description/module.h"
+#include "frontend/tensor/facts.h"
+#include "frontend/tensor/stored.h"
 
 /* A tensor's last read, which holds until its storage changes. */
 typedef struct Reading {

@@ -21,7 +21,7 @@ typedef struct Allocation {
     int64_t family_writes; /* how many of them this allocation has seen */
 } Allocation;
 
-/* A allocation with one history of gradients. `detach` makes another over the same allocation. */
+/* An allocation with one history of gradients. `detach` makes another over the same allocation. */
 typedef struct Storage {
     Allocation *allocation;
     Value *value;
@@ -31,7 +31,7 @@ typedef struct Storage {
 /* The contents, with their history even under `no_grad`. */
 Value *tensor_peek(Tracer *t, const Tensor *x);
 Tensor *tensor_detach(Tracer *t, const Tensor *x);
-/* A contiguous tensor with the same contents, in a allocation of its own. */
+/* A contiguous tensor with the same contents, in an allocation of its own. */
 Tensor *tensor_copy(Tracer *t, const Tensor *x);
 /* The device that it is bound to, if that is plain already; else DEVICE_NONE. */
 Device tensor_device(Tracer *t, const Tensor *x);
@@ -40,7 +40,7 @@ void tensor_pin(Tracer *t, Tensor *x, const char *spelling);
 /* Notes that PyTorch's `copy` may be an alias of `x`. */
 void tensor_link(Tracer *t, Tensor *copy, const Tensor *x);
 _Noreturn void reject_parameter_write(Tracer *t, const struct Stored *parameter);
-/* A parameter or allocation, as the entry point finds it. */
+/* A parameter or a buffer, as the entry point finds it. */
 Tensor *tensor_load(Tracer *t, const struct Stored *stored);
 /* The shape of a value that holds a tensor of this shape and type. */
 Shape stored_shape(Shape shape, ScalarType dtype);

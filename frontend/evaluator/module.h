@@ -2,29 +2,7 @@
 #pragma once
 
 #include "frontend/evaluator/evaluator.h"
-
-/* What holds for all that is inside a layer. */
-typedef struct Settings {
-    Device device;
-    Span device_span;
-    bool requires_grad;
-    bool stays_in_eval;
-    Span span; /* of the nearest declaration */
-} Settings;
-
-/* A parameter, a buffer, or state. */
-typedef struct Stored {
-    GlobalKind kind;
-    Settings settings;
-    Tensor *first;
-    const char *name; /* these three are set once the tree is whole */
-    Strings aliases;
-    Global *global;
-
-    const Function *entry; /* in which the next two were set */
-    Tensor *current;
-    const Value *loaded;
-} Stored;
+#include "frontend/tensor/stored.h"
 
 typedef struct {
     const char *name;
@@ -70,10 +48,6 @@ typedef VEC(NamedMember) NamedMembers;
 static inline bool is_module_list(Object x) {
     return x.kind == OBJ_MODULE &&
            (x.module->kind == MODULE_LIST || x.module->kind == MODULE_SEQUENTIAL);
-}
-
-static inline bool is_trainable(const Stored *stored) {
-    return stored->kind == GLOBAL_PARAMETER && stored->settings.requires_grad;
 }
 
 Module *new_module(Tracer *t, const char *type);

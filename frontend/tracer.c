@@ -1,8 +1,9 @@
 /* The evaluator's bookkeeping: its errors, its limits, and the origins of the values it makes. */
+#include "frontend/tracer.h"
+
 #include <inttypes.h>
 #include <string.h>
 
-#include "frontend/evaluator/evaluator.h"
 #include "frontend/syntax/source.h"
 
 enum { MAX_CALLER_NOTES = 3, CLIPPED_BYTES = 200 };

@@ -1,5 +1,5 @@
 /* Modules as statements meet them: their attributes, their calls, and the rows of `nn`. */
-#include "frontend/description/module.h"
+#include "frontend/evaluator/module.h"
 
 #include <string.h>
 
