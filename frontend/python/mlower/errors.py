@@ -1,17 +1,12 @@
-"""Places in the model's Python source, and the error that names one."""
+"""The package's exceptions. This module needs no PyTorch."""
 
 import linecache
-import os
-from collections.abc import Iterable
 from typing import NamedTuple
-
-import torch
-
-TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-OWN_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 class Line(NamedTuple):
+    """A place in Python source."""
+
     file: str
     number: int
 
@@ -20,20 +15,19 @@ class Line(NamedTuple):
         return linecache.getline(self.file, self.number).strip()
 
 
-class ExportError(Exception):
+class Error(Exception):
+    """Any failure of mlower, with the compiler's or the runtime's message."""
+
+
+class ExportError(Error):
     """The model cannot be written as a description. Nothing has been written."""
 
-    def __init__(self, message: str, line: Line | None = None) -> None:
-        if line:
-            message = f"{line.file}:{line.number}: {message}\n    {line.text}"
-        super().__init__(message)
+    def __init__(self, reason: str, line: Line | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.line = reason, line
 
-
-def model_line(frames: Iterable[tuple[str, int, str]]) -> Line | None:
-    """The first of these (file, line, function) that is a model's code, and not machinery."""
-    for file, number, function in frames:
-        is_layer = function == "forward" and file.startswith(TORCH_FOLDER + "nn")
-        is_library = file.startswith((TORCH_FOLDER, OWN_FOLDER, "<frozen", "<eval_with_key"))
-        if is_layer or not (is_library or os.path.basename(file) == "contextlib.py"):
-            return Line(file, number)
-    return None
+    def __str__(self) -> str:
+        if not self.line:
+            return self.reason
+        file = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in self.line.file)
+        return f"{file}:{self.line.number}: {self.reason}\n    {self.line.text}".rstrip()

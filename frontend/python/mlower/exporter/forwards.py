@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlower.statements import Origins, indented, spell_member, write_body
-from mlower.steps import Call, Flow, Step, Value
-from mlower.tree import Kind, Place
+from mlower.exporter.statements import Origins, indented, spell_member, write_body
+from mlower.exporter.steps import Call, Flow, Step, Value
+from mlower.exporter.tree import Kind, Place
 
 CONSTANT = re.compile(r"(?<![\w.])(True|False|\d+\.\d+(?:e-?\d+)?)(?![\w.])")
 

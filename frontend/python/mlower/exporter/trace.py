@@ -3,9 +3,7 @@
 import contextlib
 import copy
 import functools
-import inspect
 import sys
-import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,8 +16,10 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
-from mlower.errors import ExportError, Line, model_line
-from mlower.tree import MODULE_INTERNALS, Kind, Path, Place
+from mlower.errors import ExportError, Line
+from mlower.exporter.calling import Convention, name_results
+from mlower.exporter.source import current_line, raising_line
+from mlower.exporter.tree import MODULE_INTERNALS, Kind, Path, Place
 
 PROBED_BATCHES = (*range(2, 66), 256, 1024)
 
@@ -56,14 +56,6 @@ class Trace:
     assigned: list[Path] = field(default_factory=list)  # buffers; their values follow the outputs
     returns_as_is: bool = True  # the outputs are all that forward returns, with no nesting
     in_evaluation: set[int] = field(default_factory=set)  # the ids of such modules
-
-
-def line_of(frames: Iterator[tuple[Any, int]]) -> Line | None:
-    return model_line((f.f_code.co_filename, number, f.f_code.co_name) for f, number in frames)
-
-
-def current_line() -> Line | None:
-    return line_of(traceback.walk_stack(inspect.currentframe()))
 
 
 class LineRecorder(torch.overrides.TorchFunctionMode):
@@ -147,31 +139,6 @@ def borrowed(modules: Sequence[nn.Module]) -> Iterator[None]:
             vars(module).update(attributes)
 
 
-def flatten_cache(name: str, value: Any) -> dict[str, Any]:
-    """A Transformers cache becomes an output for each layer's keys and values."""
-    if not hasattr(value, "layers"):
-        return {name: value}
-    return {
-        f"{name}_{index}_{part}": getattr(layer, part)
-        for index, layer in enumerate(value.layers)
-        for part in ("keys", "values")
-    }
-
-
-def name_results(result: Any, names: Sequence[str] | None) -> dict[str, Any]:
-    if isinstance(result, Mapping):
-        if missing := [name for name in names or () if name not in result]:
-            raise ExportError(f"forward returns {list(result)}, and no `{missing[0]}`")
-        chosen = names or [name for name in result if torch.is_tensor(result[name])]
-        return {k: v for name in chosen for k, v in flatten_cache(name, result[name]).items()}
-    values = [value for value in pytree.tree_leaves(result) if value is not None]
-    if not names:
-        names = ["output"] if len(values) == 1 else [f"output_{i}" for i in range(len(values))]
-    if len(names) != len(values):
-        raise ExportError(f"forward returns {len(values)} values, and `outputs` has {len(names)}")
-    return dict(zip(names, values, strict=True))
-
-
 def attributes(root: Place) -> dict[tuple[Place, str], Any]:
     """The buffers and numbers of every module."""
     return {
@@ -210,8 +177,7 @@ class Harness(nn.Module):
 @dataclass
 class Tracer:
     root: Place
-    inputs: Mapping[str, torch.Tensor]
-    outputs: Sequence[str] | None
+    convention: Convention
     needs_gradients: bool
 
     @property
@@ -220,12 +186,6 @@ class Tracer:
 
     def call_model(self, trace: Trace, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         model = self.root.holder
-        arguments: dict[str, Any] = dict(zip(self.inputs, tensors, strict=True))
-        parameters = inspect.signature(model.forward).parameters
-        is_positional = len(tensors) == 1 and not arguments.keys() <= parameters.keys()
-        positional = [arguments.popitem()[1]] if is_positional else []
-        if hasattr(getattr(model, "config", None), "use_cache") and "use_cache" in parameters:
-            arguments["use_cache"] = "past_key_values" in (self.outputs or ())
         before = attributes(self.root)
         with (
             torch.fx.traceback.preserve_node_meta(),
@@ -233,14 +193,15 @@ class Tracer:
             OneDevice(self.device),
             self.device,
         ):
-            result = model(*positional, **arguments)
+            result = self.convention.call(
+                model, dict(zip(self.convention.inputs, tensors, strict=True))
+            )
         assigned = take_assignments(self.root, before)
-        named = name_results(result, self.outputs)
-        for name, value in named.items():
-            if not torch.is_tensor(value):
-                raise ExportError(f"the output `{name}` is {type(value).__name__}, not a tensor")
+        named = name_results(result, self.convention.outputs)
         trace.outputs, trace.assigned = list(named), list(assigned)
-        trace.returns_as_is = torch.is_tensor(result) or all(map(torch.is_tensor, result))
+        trace.returns_as_is = torch.is_tensor(result) or (
+            isinstance(result, tuple | list) and all(map(torch.is_tensor, result))
+        )
         return (*named.values(), *assigned.values())
 
     def prepare(self, trace: Trace, places: Sequence[Place]) -> Harness:
@@ -262,7 +223,7 @@ class Tracer:
         # Copies, as the tracer takes one tensor given twice for one input.
         examples = tuple(
             t.detach().to(self.device).clone(memory_format=torch.contiguous_format)
-            for t in self.inputs.values()
+            for t in self.convention.inputs.values()
         )
         axes = tuple(
             {0: torch.export.Dim.AUTO} if t.shape[:1] == (batch,) else {} for t in examples
@@ -299,7 +260,9 @@ class Tracer:
 
     def both_modes(self) -> tuple[Trace, Trace]:
         """In training, then in evaluation: for any batch size, unless the model depends on it."""
-        batch = next((len(tensor) for tensor in self.inputs.values() if tensor.dim()), None)
+        batch = next(
+            (len(tensor) for tensor in self.convention.inputs.values() if tensor.dim()), None
+        )
         with contextlib.suppress(ExportError):
             if (
                 takes_any_batch(training := self.run(True, batch))
@@ -319,7 +282,7 @@ def refuse_own_backward(function: type, *args: Any, **kwargs: Any) -> None:
 
 
 def explain(error: Exception) -> ExportError:
-    line = line_of(reversed(list(traceback.walk_tb(error.__traceback__))))
+    line = raising_line(error)
     if isinstance(error, GuardOnDataDependentSymNode):
         reason = "this depends on a tensor's contents, and control flow and shapes are fixed"
         return ExportError(f"{reason}; use `torch.where` or `masked_fill`", line)

@@ -1,23 +1,21 @@
-"""`export`: from a model to its tree, two traces, their steps, forwards, and the files."""
+"""From a model to its tree, two traces, their steps, and the description."""
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from mlower.errors import ExportError
-from mlower.files import write_files
-from mlower.forwards import write_forwards
-from mlower.literals import BATCH, dtype_name, size_expression
-from mlower.modules import Json, ModuleWriter
-from mlower.optimizers import write_optimizer
-from mlower.statements import RESERVED, Origins
-from mlower.steps import read_flow, tree_values
-from mlower.trace import Trace, Tracer, first_axes, output_rows
-from mlower.tree import Kind, Place, is_name, read_tree
+from mlower.exporter.arguments import Arguments
+from mlower.exporter.files import Exported
+from mlower.exporter.forwards import write_forwards
+from mlower.exporter.literals import BATCH, dtype_name, size_expression
+from mlower.exporter.modules import Json, ModuleWriter
+from mlower.exporter.optimizers import write_optimizer
+from mlower.exporter.statements import Origins
+from mlower.exporter.steps import read_flow, tree_values
+from mlower.exporter.trace import Trace, Tracer, first_axes, output_rows
+from mlower.exporter.tree import Kind, Place, read_tree
 
 
 def write_port(example: torch.Tensor, rows: Mapping[int, Any]) -> Json:
@@ -53,33 +51,9 @@ def write_modules(
     return ({"modules": writer.modules} if writer.modules else {}) | {"model": model}
 
 
-def check_examples(inputs: Mapping[str, Any], targets: Mapping[str, Any]) -> None:
-    for name, example in {**inputs, **targets}.items():
-        if not torch.is_tensor(example):
-            raise ExportError(f"the example of `{name}` is {type(example).__name__}, not a tensor")
-        if not is_name(name) or name in RESERVED or name != name.strip("_"):
-            raise ExportError(f"`{name}` cannot be the name of an input or a target")
-
-
-def export(
-    model: nn.Module,
-    path: str | os.PathLike[str],
-    inputs: Mapping[str, torch.Tensor],
-    outputs: Sequence[str] | None = None,
-    targets: Mapping[str, torch.Tensor] | None = None,
-    loss: str | Sequence[str] | None = None,
-    metrics: Mapping[str, str] | None = None,
-    optimizers: Sequence[torch.optim.Optimizer] = (),
-) -> None:
-    """
-    Writes the description to `path`, and the weights beside it with the suffix `.safetensors`.
-
-    `inputs` and `targets` are examples, for their shapes and types. `outputs` names what forward
-    returns, or picks by key from a dictionary. `loss` and `metrics` are written as they are given.
-    The model is left as it was. If it cannot be described, this raises `ExportError`.
-    """
-    targets = targets or {}
-    check_examples(inputs, targets)
+def describe(arguments: Arguments) -> Exported:
+    model, inputs, targets = arguments.model, arguments.inputs, arguments.targets
+    loss, metrics, optimizers = arguments.loss, arguments.metrics, arguments.optimizers
     root = read_tree(model)
     weights = root.named("parameters", "buffers")
     for tensor in weights.values():
@@ -87,7 +61,7 @@ def export(
     trainable = {k: v for k, v in root.named("parameters").items() if v.requires_grad}
     written = [write_optimizer(optimizer, trainable) for optimizer in optimizers]
 
-    traces = Tracer(root, inputs, outputs, needs_gradients=loss is not None).both_modes()
+    traces = Tracer(root, arguments.convention, needs_gradients=loss is not None).both_modes()
     if traces[0].outputs != traces[1].outputs:
         raise ExportError("forward returns other values in training; pick some with `outputs`")
     follows_batch = dict(zip(inputs, first_axes(traces[0]), strict=True))
@@ -108,4 +82,4 @@ def export(
         "metrics": dict(metrics or {}),
         "optimizers": [optimizer for optimizer in written if optimizer],
     }
-    write_files(Path(path), description, {k: v for k, v in training.items() if v}, weights, origins)
+    return Exported(description | {k: v for k, v in training.items() if v}, weights, origins)

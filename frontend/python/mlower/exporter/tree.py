@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mlower.layers import built_in_arguments
+from mlower.exporter.layers import built_in_arguments
 
 Path = tuple[str, ...]
 

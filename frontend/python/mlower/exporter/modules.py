@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from mlower.forwards import Forward
-from mlower.layers import layer_class
-from mlower.literals import dtype_name, empty_like, literal, tensor_literal
-from mlower.tree import Kind, Path, Place
+from mlower.exporter.forwards import Forward
+from mlower.exporter.layers import layer_class
+from mlower.exporter.literals import dtype_name, empty_like, literal, tensor_literal
+from mlower.exporter.tree import Kind, Path, Place
 
 Json = dict[str, Any]
 

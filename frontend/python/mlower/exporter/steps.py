@@ -10,10 +10,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from mlower.errors import ExportError, Line
-from mlower.literals import SYMBOLIC, literal, tensor_literal
-from mlower.operations import spell, storage_of
-from mlower.trace import MARK, Event, Slot, Trace, node_line
-from mlower.tree import Kind, Path, Place
+from mlower.exporter.literals import SYMBOLIC, literal, tensor_literal
+from mlower.exporter.operations import spell, storage_of
+from mlower.exporter.trace import MARK, Event, Slot, Trace, node_line
+from mlower.exporter.tree import Kind, Path, Place
 
 CHECKS = ("aten._assert", "aten.sym_constrain")
 SHORT_NAMES = {"scaled_dot_product_attention": "attention", "lift_fresh_copy": "constant"}
@@ -260,7 +260,7 @@ class Reader:
                 try:
                     self.read_node(node)
                 except ExportError as error:
-                    raise ExportError(str(error), node_line(node)) from None
+                    raise ExportError(error.reason, error.line or node_line(node)) from None
         return self.lookup(graph.output_node().args[0])
 
 

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 
 from mlower.errors import Line
-from mlower.literals import BATCH
-from mlower.steps import Step, Value
-from mlower.tree import Place, is_name
+from mlower.exporter.literals import BATCH
+from mlower.exporter.steps import Step, Value
+from mlower.exporter.tree import Place, is_name
 
 RESERVED = {"self", "torch", "F", "nn", "math", "device", "getattr", "float", "min", "max", BATCH}
 LOOP_VARIABLE = "each"

@@ -6,9 +6,8 @@ import os
 import shutil
 import subprocess
 import sysconfig
-import tempfile
 import warnings
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,16 @@ import torch
 from safetensors.torch import save_file
 
 from mlower.errors import ExportError
-from mlower.statements import Origins
+from mlower.exporter.statements import Origins
 
 WIDTH = 120
+
+
+@dataclass
+class Exported:
+    description: dict[str, Any]
+    weights: dict[str, torch.Tensor]  # the model's own tensors, not copies
+    origins: Origins
 
 
 def lay_out(value: Any, indent: str = "", key: str = "") -> str:
@@ -50,7 +56,7 @@ def find_compiler() -> str | None:
     return os.environ.get("MLOWER") or shutil.which("mlower", path=folders)
 
 
-def check_model(model: Mapping[str, Any], origins: Origins, folder: Path) -> None:
+def check_model(exported: Exported, path: Path) -> None:
     """Raises the first error that the compiler finds in these modules, at its line of Python."""
     compiler = find_compiler()
     if not compiler:
@@ -58,7 +64,9 @@ def check_model(model: Mapping[str, Any], origins: Origins, folder: Path) -> Non
             "the `mlower` command was not found, so the export is unchecked", stacklevel=4
         )
         return
-    text, path = lay_out(model), folder / "model.json"
+    training = ("targets", "loss", "metrics", "optimizers")
+    text = lay_out({k: v for k, v in exported.description.items() if k not in training})
+    origins = exported.origins
     path.write_text(text, encoding="utf-8")
     command = [compiler, "check", str(path), "--diagnostics", "json", "--allow", "no-gradient"]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
@@ -74,24 +82,17 @@ def check_model(model: Mapping[str, Any], origins: Origins, folder: Path) -> Non
             raise ExportError(message, origins[nearest[0]] if nearest else None)
 
 
-def write_files(
-    path: Path,
-    model: Mapping[str, Any],
-    training: Mapping[str, Any],
-    weights: Mapping[str, torch.Tensor],
-    origins: Origins,
-) -> None:
-    """Both files or neither. Mistakes in `training` are the user's own, for `mlower check`."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mlower-") as name:
-        folder = Path(name)
-        check_model(model, origins, folder)
-        (folder / "description").write_text(lay_out({**model, **training}) + "\n", encoding="utf-8")
-        # safetensors refuses tensors that share memory, as tied ones do.
-        copies = {
-            k: v.detach().cpu().clone(memory_format=torch.contiguous_format)
-            for k, v in weights.items()
-        }
-        save_file(copies, folder / "weights", metadata={"format": "pt"})
-        shutil.copymode(folder / "description", folder / "weights")
-        (folder / "weights").replace(path.with_suffix(".safetensors"))
-        (folder / "description").replace(path)
+def write_files(exported: Exported, path: Path) -> None:
+    path.write_text(lay_out(exported.description) + "\n", encoding="utf-8")
+    # safetensors refuses tensors that share memory, as tied ones do.
+    copies = {
+        k: v.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for k, v in exported.weights.items()
+    }
+    save_file(copies, path.with_suffix(".safetensors"), metadata={"format": "pt"})
+    shutil.copymode(path, path.with_suffix(".safetensors"))
+
+
+def publish(staged: Path, path: Path) -> None:
+    staged.with_suffix(".safetensors").replace(path.with_suffix(".safetensors"))
+    staged.replace(path)

@@ -1,0 +1,76 @@
+"""`export`: gathers its arguments, describes the model, checks the files, and publishes them."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from mlower.errors import ExportError
+from mlower.exporter.arguments import Arguments, Scorer, gather_arguments
+from mlower.exporter.description import describe
+from mlower.exporter.files import check_model, publish, write_files
+from mlower.exporter.source import current_line
+
+
+@contextlib.contextmanager
+def refusals() -> Iterator[None]:
+    """A refusal that has no line of its own gets that of the user's call."""
+    try:
+        yield
+    except ExportError as error:
+        raise ExportError(error.reason, error.line or current_line()) from None
+
+
+@contextlib.contextmanager
+def staged(arguments: Arguments, parent: Path | None = None) -> Iterator[Path]:
+    """The checked description, beside its weights in a temporary folder under `parent`."""
+    exported = describe(arguments)
+    with tempfile.TemporaryDirectory(dir=parent, prefix=".mlower-") as folder:
+        path = Path(folder) / "model.json"
+        check_model(exported, path)
+        write_files(exported, path)
+        yield path
+
+
+def export(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    inputs: Any,
+    outputs: Sequence[str] | None = None,
+    targets: Mapping[str, Any] | None = None,
+    loss: Scorer | None = None,
+    metrics: Mapping[str, Scorer] | None = None,
+    optimizers: Any = (),
+    *,
+    schedulers: Any = None,
+    total_steps: int | None = None,
+    clip_grad_norm: float | None = None,
+    verify: bool = True,
+) -> None:
+    """
+    Writes the description to `path`, and the weights beside it with the suffix `.safetensors`.
+
+    `inputs` and `targets` are examples, for their shapes and types. `outputs` names what forward
+    returns, or picks by key from a dictionary. The model is left as it was. If it cannot be
+    described, this raises `ExportError` and writes nothing.
+    """
+    with refusals():
+        arguments = gather_arguments(
+            model,
+            inputs,
+            outputs,
+            targets,
+            loss,
+            metrics,
+            optimizers,
+            schedulers=schedulers,
+            total_steps=total_steps,
+            clip_grad_norm=clip_grad_norm,
+            verify=verify,
+        )
+        with staged(arguments, Path(path).parent) as description:
+            publish(description, Path(path))

@@ -1,0 +1,120 @@
+"""The arguments of `export`, in one form."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from mlower.errors import ExportError, Line
+from mlower.exporter.calling import Convention, Tensors, flatten, read_convention, unflatten
+from mlower.exporter.source import current_line
+from mlower.exporter.statements import RESERVED
+from mlower.exporter.tree import is_name
+
+# A loss or a metric: an expression of the description, its statements, a function or a module.
+Scorer = str | Sequence[str] | Callable[..., Any]
+
+
+@dataclass
+class Arguments:
+    model: nn.Module
+    convention: Convention
+    target_examples: dict[str, Any]  # as they were given
+    loss: Scorer | None
+    metrics: dict[str, Scorer]
+    optimizers: list[torch.optim.Optimizer]
+    schedulers: list[Any] | None  # None if the argument was left out
+    total_steps: int | None
+    clip_grad_norm: float | None
+    verify: bool
+    line: Line | None  # of the user's call
+
+    @property
+    def inputs(self) -> Tensors:
+        return self.convention.inputs
+
+    @property
+    def targets(self) -> Tensors:
+        return flatten(self.target_examples)
+
+    def score(
+        self,
+        scorer: Callable[..., Any],
+        model: nn.Module,
+        tensors: Mapping[str, torch.Tensor],
+        outputs: Tensors,
+    ) -> Any:
+        """Calls a loss or a metric that is not text. `tensors` are the inputs and the targets."""
+        targets = unflatten(self.target_examples, tensors)
+        if isinstance(scorer, nn.Module) and type(scorer).__module__.startswith("torch.nn."):
+            if (len(outputs), len(targets)) != (1, 1):
+                raise ExportError(
+                    f"`{type(scorer).__name__}` needs one output and one target, and there are "
+                    f"{len(outputs)} and {len(targets)}; give a function that takes them by name"
+                )
+            return scorer(*outputs.values(), *targets.values())
+        known = {"model": model, **tensors, **unflatten(self.convention.examples, tensors)}
+        return call_by_name(scorer, known | targets | outputs)
+
+
+def call_by_name(function: Callable[..., Any], known: Mapping[str, Any]) -> Any:
+    signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+    positional, keywords = [], {}
+    for name, each in signature.parameters.items():
+        if each.kind == each.VAR_KEYWORD:
+            keywords |= {k: v for k, v in known.items() if k not in signature.parameters}
+        elif name in known and each.kind == each.POSITIONAL_ONLY:
+            positional.append(known[name])
+        elif name in known:
+            keywords[name] = known[name]
+        elif each.default is each.empty and each.kind != each.VAR_POSITIONAL:
+            raise ExportError(
+                f"a loss or a metric takes `{name}`, which is no input, output or target; name "
+                f"its arguments after these: {', '.join(known)}"
+            )
+    return function(*positional, **keywords)
+
+
+def as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def gather_arguments(
+    model: nn.Module,
+    inputs: Any,
+    outputs: Sequence[str] | None = None,
+    targets: Mapping[str, Any] | None = None,
+    loss: Scorer | None = None,
+    metrics: Mapping[str, Scorer] | None = None,
+    optimizers: Any = (),
+    *,
+    schedulers: Any = None,
+    total_steps: int | None = None,
+    clip_grad_norm: float | None = None,
+    verify: bool = True,
+) -> Arguments:
+    """Takes what `export` does, but for the path."""
+    if not isinstance(model, nn.Module):
+        raise ExportError(f"the model is {type(model).__name__}, not a `torch.nn.Module`")
+    if not isinstance(targets, Mapping | None):
+        raise ExportError('`targets` is a dictionary of examples, such as `{"label": label}`')
+    arguments = Arguments(
+        model=model,
+        convention=read_convention(model, inputs, outputs),
+        target_examples=dict(targets or {}),
+        loss=loss,
+        metrics=dict(metrics or {}),
+        optimizers=as_list(optimizers),
+        schedulers=None if schedulers is None else as_list(schedulers),
+        total_steps=total_steps,
+        clip_grad_norm=clip_grad_norm,
+        verify=verify,
+        line=current_line(),
+    )
+    for name in [*arguments.inputs, *arguments.targets]:
+        if not is_name(name) or name in RESERVED or name != name.strip("_"):
+            raise ExportError(f"`{name}` cannot be the name of an input or a target")
+    return arguments
