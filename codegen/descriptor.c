@@ -253,6 +253,8 @@ static LLVMValueRef describe_fault_sites(Module *m) {
     MlrtFaultSite *entry = record.items;
     VEC_EACH (site, plan->fault_sites) {
         *entry = (MlrtFaultSite){.low = site->low, .high = site->high};
+        if (site->message)
+            point_to_string(&record, &entry->message, site->message);
         fill_source_line(&record, &entry++->where, site->origin->span);
     }
     return record_finish(&record, "fault_sites");

@@ -96,6 +96,12 @@ Value *ir_store(Builder *b, Global *global, Value *x) {
     return of_one(b, OP_STORE, x->type.shape, (Attributes){.global = global}, x);
 }
 
+void ir_assert(Builder *b, Value *condition, const char *message) {
+    Value *all = ir_reduce(b, condition, ALL_AXES(condition->type.shape.rank), FOLD_MIN);
+    of_one(b, OP_ASSERT, SCALAR_SHAPE, (Attributes){.message = message},
+           ir_reshape(b, all, SCALAR_SHAPE));
+}
+
 Value *ir_place(Builder *b, Value *x, Device device, const char *spelling) {
     return of_one(b, OP_PLACE, x->type.shape, (Attributes){.pin = {device, spelling}}, x);
 }

@@ -32,6 +32,8 @@ Value *ir_random(Builder *b, Type type, uint64_t site);
 /* Adds an output port of this name. */
 Value *ir_output(Builder *b, const char *name, Value *x);
 Value *ir_store(Builder *b, Global *global, Value *x);
+/* Stops the run with this message unless every element of `condition` is true. */
+void ir_assert(Builder *b, Value *condition, const char *message);
 
 Value *ir_place(Builder *b, Value *x, Device device, const char *spelling);
 Value *ir_place_beside(Builder *b, Value *x, Value *other, const char *spelling);

@@ -74,6 +74,7 @@ static const Field attributes[][MOST_ATTRIBUTES + 1] = {
     [FORM_VIEW] = {IF_SET(Attributes, "offset", I64, view.offset),
                    ATTRIBUTE("strides", PER_AXIS, view.strides)},
     [FORM_RANGE] = {ATTRIBUTE("low", I64, range.low), ATTRIBUTE("high", I64, range.high)},
+    [FORM_MESSAGE] = {ATTRIBUTE("message", STRING, message)},
     [FORM_MATMUL] = {IF_SET(Attributes, "batch", INT, matmul.batch_rank),
                      ATTRIBUTE("inner", INT, matmul.inner_rank)},
     [FORM_WINDOW] = {ATTRIBUTE("stride", PER_WINDOW_AXIS, window.stride),

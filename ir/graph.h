@@ -87,6 +87,7 @@ typedef union {
     struct {
         int64_t low, high;
     } range;
+    const char *message;
     struct {
         int batch_rank, inner_rank;
     } matmul;
@@ -197,6 +198,11 @@ static inline bool value_is_attention(const Value *value) {
     return op_info(value->op)->form == FORM_ATTENTION && value->op != OP_MAY_ATTEND;
 }
 
+/* A sink that runs wherever its operand is, and so asks for no device. */
+static inline bool value_follows_operand(const Value *value) {
+    return value->op == OP_OUTPUT || value->op == OP_ASSERT;
+}
+
 static inline bool value_is_sink(const Value *value) {
-    return value->op == OP_OUTPUT || value->op == OP_STORE;
+    return value_follows_operand(value) || value->op == OP_STORE;
 }

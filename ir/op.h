@@ -33,6 +33,7 @@ typedef enum {
     FORM_COPY,
     FORM_VIEW,
     FORM_RANGE,
+    FORM_MESSAGE,
     FORM_MATMUL,
     FORM_WINDOW,
     FORM_ATTENTION,

@@ -14,7 +14,7 @@ typedef enum {
     REGION_GRADIENTS,
     REGION_CONSTANTS,
     REGION_CONTROL, /* Control c is at 8 * c */
-    REGION_FAULTS,  /* fault site i is an i64 at 8 * i: 0, or the index that was out of range */
+    REGION_FAULTS,  /* fault site i is an i64 at 8 * i: 0, or the number that failed its check */
     REGION_INPUTS,  /* on a GPU. The CPU reads inputs where the caller has them */
     REGION_SCRATCH, /* temporaries and outputs */
     REGION_COUNT
@@ -29,6 +29,7 @@ typedef struct {
     int port;                 /* for REGION_INPUTS */
     int id;                   /* in `Schedule.buffers` */
     bool is_written_in_parts; /* no two launches write the same element */
+    bool is_assertion_result; /* nothing reads it, but its store stays for the check's sake */
     bool yields_to_reader; /* one kernel reads it, and a cuBLAS call may store that one's result */
 } Buffer;
 
@@ -57,6 +58,7 @@ typedef struct Schedule {
 
 typedef struct {
     const Origin *origin;
+    const char *message; /* of an assertion; NULL for an index, which has a range */
     int64_t low, high;
 } FaultSite;
 

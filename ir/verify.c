@@ -195,6 +195,10 @@ static const char *operand_fault(const Value *value) {
                     type_equal(value->args[2]->type, (Type){type.dtype, y.shape}),
                 "the index or the update does not fit");
         break;
+    case OP_ASSERT:
+        REQUIRE(type_equal(x, (Type){.dtype = DT_BOOL}) && attr->message,
+                "it takes one bool, and a message");
+        break;
     case OP_CHECK:
         REQUIRE(type.dtype == DT_I64 && attr->range.low <= 0 &&
                     (attr->range.high > 0 || shape_count(type.shape) == 0),

@@ -236,6 +236,8 @@ static Value *simplify_value(Builder *b, Value *value, void *state) {
     if (!value_is_sink(value))
         return simplified(s, value);
     const Value *x = value->args[0];
+    if (value->op == OP_ASSERT)
+        return value_is_constant(x, 1) ? NULL : simplified(s, value);
     bool stores_its_load =
         value->op == OP_STORE && x->op == OP_LOAD && x->attr.global == value->attr.global;
     return stores_its_load ? NULL : value;

@@ -27,7 +27,7 @@ typedef enum {
     MLRT_REGION_GRADIENTS, /* needed only to accumulate; starts as zeros */
     MLRT_REGION_CONSTANTS, /* starts as `MlrtDevice.constants` */
     MLRT_REGION_CONTROL,   /* an MlrtControl */
-    MLRT_REGION_FAULTS,    /* an int64 for each fault site: 0, or the index that was out of range */
+    MLRT_REGION_FAULTS,    /* an int64 for each fault site: 0, or the number that failed it */
     MLRT_REGION_INPUTS,    /* GPUs alone */
     MLRT_REGION_SCRATCH,
     MLRT_REGION_COUNT
@@ -121,6 +121,7 @@ typedef struct {
 
 typedef struct {
     MlrtSourceLine where;
+    const char *message; /* of an assertion; NULL for an index, which has a range */
     int64_t low, high;
 } MlrtFaultSite;
 

@@ -147,9 +147,17 @@ static int64_t first_fault(const MlrtEngine *engine, const MlrtCall *call) {
     return -1;
 }
 
+static const MlrtFaultSite *site_of(const MlrtEngine *engine, int64_t word) {
+    return &engine->model->fault_sites[word % engine->model->fault_site_count];
+}
+
+bool mlrt_has_fault(const MlrtEngine *engine, const MlrtCall *call) {
+    return first_fault(engine, call) >= 0;
+}
+
 int64_t mlrt_faulty_index(const MlrtEngine *engine, const MlrtCall *call) {
     int64_t word = first_fault(engine, call);
-    return word < 0 ? 0 : call->faults[word];
+    return word < 0 || site_of(engine, word)->message ? 0 : call->faults[word];
 }
 
 static void clear_faults(MlrtEngine *engine) {
@@ -176,11 +184,14 @@ const MlrtCall *mlrt_collect(MlrtEngine *engine) {
         engine->model->gpu->wait(engine->frame.gpu, slot);
     int64_t word = engine->error->failed ? -1 : first_fault(engine, call);
     if (word >= 0) {
-        const MlrtFaultSite *site =
-            &engine->model->fault_sites[word % engine->model->fault_site_count];
+        const MlrtFaultSite *site = site_of(engine, word);
         clear_faults(engine);
-        mlrt_fail(engine->error, "index %" PRId64 " is out of the range [%" PRId64 ", %" PRId64 ")",
-                  call->faults[word], site->low, site->high);
+        if (site->message)
+            mlrt_fail(engine->error, "%s", site->message);
+        else
+            mlrt_fail(engine->error,
+                      "index %" PRId64 " is out of the range [%" PRId64 ", %" PRId64 ")",
+                      call->faults[word], site->low, site->high);
         append_source_line(engine, &site->where);
     }
     return call;

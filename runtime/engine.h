@@ -80,6 +80,8 @@ static inline bool mlrt_is_full(const MlrtEngine *engine) {
     return engine->submitted - engine->collected == engine->slot_count;
 }
 
+/* Whether an assertion or an index stopped a collected call. */
+bool mlrt_has_fault(const MlrtEngine *engine, const MlrtCall *call);
 /* The index that stopped a collected call, or 0. */
 int64_t mlrt_faulty_index(const MlrtEngine *engine, const MlrtCall *call);
 /* Fails, with the loss's source line, if it is not finite. */

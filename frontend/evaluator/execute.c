@@ -91,12 +91,37 @@ static void run_update(Tracer *t, const Statement *statement) {
         set_attribute(t, owner, target->name, value);
 }
 
+/* A bool; or a bool tensor, where `not`, `and` and `or` meet the contents of one. */
+static Object asserted_truth(Tracer *t, const Node *node) {
+    if (node->kind != NODE_NOT && node->kind != NODE_AND && node->kind != NODE_OR) {
+        Object value = evaluate(t, node);
+        point_at_node(t, node);
+        return is_tensor(value) ? invoke(t, "_truth", OBJECTS(value)) : BOOL(is_true(t, value));
+    }
+    descend(t);
+    Object truth = asserted_truth(t, node->left);
+    if (node->kind == NODE_NOT)
+        truth = is_tensor(truth) ? apply_unary(t, OPERATOR_INVERT, truth) : BOOL(!truth.integer);
+    else if (is_tensor(truth))
+        truth = apply_binary(t, node->kind == NODE_AND ? OPERATOR_AND : OPERATOR_OR, truth,
+                             asserted_truth(t, node->right));
+    else if (truth.integer == (node->kind == NODE_AND))
+        truth = asserted_truth(t, node->right);
+    t->at.depth--;
+    return truth;
+}
+
 static void run_assert(Tracer *t, const Statement *statement) {
-    if (evaluate_condition(t, statement->value))
+    Object truth = asserted_truth(t, statement->value);
+    if (!is_tensor(truth) && truth.integer)
         return;
     const char *message =
         statement->message ? clipped(t, object_text(t, evaluate(t, statement->message))) : NULL;
     point_at_node(t, statement->value);
+    if (is_tensor(truth)) {
+        invoke(t, "_assert_all", OBJECTS(truth, STRING(message ? message : "")));
+        return;
+    }
     reject(t, CODE_ASSERTION, NULL, "this assertion fails%s%s", message ? ": " : "",
            message ? message : "");
 }

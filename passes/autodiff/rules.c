@@ -258,6 +258,7 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_RANDOM:
     case OP_OUTPUT:
     case OP_STORE:
+    case OP_ASSERT:
     case OP_PLACE:
     case OP_DETACH:
     case OP_CHECK:

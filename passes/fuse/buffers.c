@@ -71,9 +71,15 @@ Buffer *source_buffer(Fuser *f, const Value *source) {
 Buffer *fault_buffer(Fuser *f, const Value *check) {
     Plan *plan = f->sharing->program->plan;
     Arena *lasting = f->sharing->program->ctx->arena;
-    FaultSite site = {check->origin, check->attr.range.low, check->attr.range.high};
-    int64_t key[] = {site.origin->span.line, site.origin->span.column, site.low, site.high};
-    void **slot = table_slot(&f->sharing->fault_sites, key, sizeof key);
+    FaultSite site =
+        check->op == OP_ASSERT
+            ? (FaultSite){check->origin, .message = check->attr.message}
+            : (FaultSite){check->origin, NULL, check->attr.range.low, check->attr.range.high};
+    int64_t numbers[] = {site.origin->span.line, site.origin->span.column, site.low, site.high};
+    Text key = {.arena = f->arena};
+    text_append_bytes(&key, numbers, sizeof numbers);
+    text_append(&key, site.message ? site.message : "");
+    void **slot = table_slot(&f->sharing->fault_sites, key.data, key.length);
     if (!*slot) {
         *slot = arena_copy(lasting, &plan->fault_sites.count, sizeof plan->fault_sites.count);
         VEC_PUSH(lasting, plan->fault_sites, site);

@@ -167,6 +167,7 @@ static BufferView emit_root(Fuser *f, Value *value) {
     case OP_SCATTER: return emit_write(f, value);
     default: {
         BufferView place = natural_buffer_view(f, value);
+        place.buffer->is_assertion_result = value->op == OP_ASSERT;
         place.buffer->yields_to_reader = f->facts[value->id].readers == 1;
         schedule_draft(f, draft_of_value(f, value, place, true));
         return place;

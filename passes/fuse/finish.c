@@ -20,7 +20,7 @@ static bool drop_unread_stores(Fuser *f, Draft *draft, const bool *is_read) {
     int kept = 0;
     for (int i = 0; i < kernel->stores.count; i++) {
         const Buffer *buffer = draft->buffers.items[kernel->stores.items[i].access.param];
-        if (buffer->region != REGION_SCRATCH || is_read[buffer->id])
+        if (buffer->region != REGION_SCRATCH || buffer->is_assertion_result || is_read[buffer->id])
             kernel->stores.items[kept++] = kernel->stores.items[i];
     }
     kernel->stores.count = kept;

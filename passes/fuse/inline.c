@@ -87,11 +87,26 @@ static int inline_gather(Inliner *in, Value *gather, View position) {
     return add_expr(in, (Expr){EXPR_LOAD, gather->type.dtype, .access = access});
 }
 
+static int add_unary(Inliner *in, Op op, DType dtype, int operand) {
+    return add_expr(in, (Expr){EXPR_ELEMENTWISE, dtype, op, .arg_count = 1, .args = {operand},
+                               .access = no_access});
+}
+
+/* An assertion checks that its count of failures is in [0, 1). */
+static int inline_assertion(Inliner *in, Value *assertion, View position) {
+    int fails = add_unary(in, OP_NOT, DT_BOOL, inline_value(in, assertion->args[0], position));
+    Expr check = {EXPR_CHECK, DT_I64, .arg_count = 1, .high = 1};
+    check.args[0] = add_unary(in, OP_CAST, DT_I64, fails);
+    check.access = access_to(in, fault_buffer(in->f, assertion), DT_I64, (View){0});
+    return add_unary(in, OP_CAST, DT_BOOL, add_expr(in, check));
+}
+
 static int inline_operation(Inliner *in, Value *value, View position) {
     Expr expr = {.dtype = value->type.dtype, .access = no_access};
     switch (value->op) {
     case OP_GATHER: return inline_gather(in, value, position);
     case OP_VIEW: return inline_view(in, value, position);
+    case OP_ASSERT: return inline_assertion(in, value, position);
     case OP_CONSTANT:
         expr.kind = EXPR_CONSTANT;
         expr.scalar = value->attr.scalar;

@@ -32,7 +32,7 @@ typedef struct {
     Value **rates[DEVICE_END]; /* by group */
     Value *steps[DEVICE_END];
     GroupScalars *scalars; /* by group, then device */
-    Values checks;         /* of indices, where a bad one has to stop the stores */
+    Values checks;         /* assertions and checks of indices, whose failure stops the stores */
 } StepBuilder;
 
 typedef struct {
@@ -92,7 +92,8 @@ static StepBuilder start_step(const Optimizers *o, Function *function) {
     const bool *live = find_live_values(function);
     int kept = 0;
     VEC_EACH (item, function->values) {
-        if ((*item)->op == OP_CHECK && live[(*item)->id] && o->is_library)
+        if ((*item)->op == OP_ASSERT ||
+            ((*item)->op == OP_CHECK && live[(*item)->id] && o->is_library))
             VEC_PUSH(o->arena, m.checks, *item);
         if ((*item)->op == OP_STORE)
             m.stored[(*item)->attr.global->index] = (*item)->args[0];
@@ -251,6 +252,8 @@ static void add_step(const Optimizers *o, StepBuilder *m) {
 }
 
 static Value *passes_check(Function *function, Value *check) {
+    if (check->op == OP_ASSERT)
+        return check->args[0];
     Builder b = builder_like(function, check);
     Value *is_kept = ir_binary(&b, OP_EQ, check, check->args[0]);
     return ir_reshape(&b, ir_reduce(&b, is_kept, ALL_AXES(check->type.shape.rank), FOLD_MIN),
@@ -267,8 +270,7 @@ static Value *find_gate(const Optimizers *o, const StepBuilder *m) {
     Value *size = ir_unary(&b, OP_ABS, ir_reshape(&b, loss, SCALAR_SHAPE));
     Value *gate = ir_binary_number(&b, OP_LT, size, INFINITY);
     VEC_EACH (check, m->checks)
-        if ((*check)->device == loss->device)
-            gate = ir_binary(&b, OP_AND, gate, passes_check(m->function, *check));
+        gate = ir_binary(&b, OP_AND, gate, ir_copy(&b, passes_check(m->function, *check), true));
     return gate;
 }
 

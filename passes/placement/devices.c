@@ -130,7 +130,7 @@ static void find_used_instances(Placement *p) {
     for (int id = function->values.count - 1; id >= 0; id--) {
         const Value *value = function->values.items[id];
         const Site *site = site_of(p, value);
-        if (value->op == OP_OUTPUT)
+        if (value_follows_operand(value))
             is_output[value->args[0]->id] = true;
         else if (site->device)
             instance_on(p, value, site->device);
@@ -189,7 +189,7 @@ static Value *fetch(Rebuild *r, Builder *b, const Value *user, const Value *oper
 
 static void rebuild_value(Rebuild *r, Function *function, const Value *value) {
     Placement *p = r->placement;
-    if (value->op == OP_OUTPUT)
+    if (value_follows_operand(value))
         instance_on(p, value, site_of(p, value->args[0])->instances->device);
     for (Instance *made = site_of(p, value)->instances; made; made = made->next) {
         Builder b = {function, value->origin, made->device};

@@ -33,7 +33,7 @@ static Net *find_nets(const Placement *p, const bool *live) {
     Net *nets = NEW_ARRAY(arena, Net, 2 * function->id_limit);
     VEC_EACH (item, function->values) {
         const Value *user = *item;
-        if (!live[user->id] || user->op == OP_OUTPUT)
+        if (!live[user->id] || value_follows_operand(user))
             continue;
         for (int i = 0; i < read_count(user); i++) {
             const Value *value = without_broadcast(user->args[i]);

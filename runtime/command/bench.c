@@ -58,7 +58,7 @@ static bool collect(Bench *bench) {
     MlrtEngine *engine = bench->command->engine;
     const MlrtCall *call = mlrt_collect(engine);
     if (engine->error->failed) {
-        if (mlrt_faulty_index(engine, call))
+        if (mlrt_has_fault(engine, call))
             mlrt_error_append(engine->error,
                               "\nhelp: an input's `range` bounds its synthetic data");
         return mlrt_error_prepend(engine->error, "step %" PRId64 ": ", call->control->step + 1);

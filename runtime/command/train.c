@@ -192,7 +192,7 @@ static const MlrtCall *collect_loss(Run *run, double *loss) {
     const MlrtCall *call = mlrt_collect(engine);
     int64_t index = mlrt_faulty_index(engine, call);
     /* Then other ranks wait inside a step that this one could not run, and cannot agree. */
-    bool is_broken = engine->error->failed && !index;
+    bool is_broken = engine->error->failed && !mlrt_has_fault(engine, call);
     *loss = call->entry == &engine->model->update ? 0 : call->scalars[0];
     if (!mlrt_check_loss(engine, *loss)) {
         MlrtBatch batch = mlrt_training_batch(&run->dataset, call->control->batch);
