@@ -17,7 +17,7 @@ void command_doctor(Request *request) {
     Text *out = &request->out;
     unsigned major, minor, patch;
     LLVMGetVersion(&major, &minor, &patch);
-    CpuTarget target = cpu_target(request->ctx, NULL);
+    CpuTarget target = cpu_target(request->ctx);
     text_printf(out, "mlower: %s\nLLVM: %u.%u.%u\n", MLOWER_VERSION, major, minor, patch);
     text_printf(out, "CPU: %s, with %d-bit vectors\n", target.name, 8 * target.vector_bytes);
     bool can_link = describe_linker(out);

@@ -23,24 +23,25 @@ static const char *stem(Arena *arena, const char *path) {
 
 static const char *default_output(const Request *request, const Program *program) {
     Arena *arena = request->ctx->arena;
-    if (request->emit == EMIT_EXE)
+    if (request->ctx->options.emit == EMIT_EXE)
         return stem(arena, request->ctx->path);
-    return arena_printf(arena, "lib%s.%s", program->name, request->emit == EMIT_LIB ? "a" : "so");
+    return arena_printf(arena, "lib%s.%s", program->name,
+                        request->ctx->options.emit == EMIT_LIB ? "a" : "so");
 }
 
 static LinkKind link_kind(const Request *request) {
     const char *extension = strrchr(request->output, '.');
     bool is_object = extension && strcmp(extension, ".o") == 0;
-    if (request->frontend.is_distributed && is_object)
+    if (request->ctx->options.is_distributed && is_object)
         fail_at(request->ctx, CODE_UNSUPPORTED, (Span){0},
                 "`--distributed` links a whole program through `mpicc`, and makes no object file");
-    if (request->frontend.is_distributed)
+    if (request->ctx->options.is_distributed)
         return LINK_DISTRIBUTED;
-    if (request->emit == EMIT_SHARED)
+    if (request->ctx->options.emit == EMIT_SHARED)
         return LINK_SHARED;
     if (is_object)
         return LINK_OBJECT;
-    return request->emit == EMIT_LIB ? LINK_ARCHIVE : LINK_EXECUTABLE;
+    return request->ctx->options.emit == EMIT_LIB ? LINK_ARCHIVE : LINK_EXECUTABLE;
 }
 
 /* DIR/NAME.h for DIR/libNAME.a, DIR/libNAME.so.1 and DIR/NAME.o: a build system can foretell it. */
@@ -62,7 +63,7 @@ static bool is_same_file(const char *a, const char *b) {
 
 static void check_output(const Request *request, const char *path) {
     Context *ctx = request->ctx;
-    if (is_same_file(path, ctx->path) || is_same_file(path, request->weights))
+    if (is_same_file(path, ctx->path) || is_same_file(path, request->ctx->options.weights))
         fail_at(ctx, CODE_FILE, (Span){0}, "cannot write `%s`: the build reads that file", path);
     check_target(ctx, path);
 }
@@ -105,7 +106,8 @@ static void write_depfile(Workspace *workspace, void *argument) {
     const Request *request = argument;
     Context *ctx = request->ctx;
     char compiler[PATH_MAX];
-    const char *needs[] = {ctx->path, request->weights, realpath(OWN_EXECUTABLE, compiler)};
+    const char *needs[] = {ctx->path, request->ctx->options.weights,
+                           realpath(OWN_EXECUTABLE, compiler)};
     Text rule = {.arena = ctx->arena};
     append_make_word(ctx, &rule, request->output);
     text_append(&rule, ":");
@@ -125,9 +127,9 @@ static void write_outputs(Workspace *workspace, void *argument) {
     Request *request = build->request;
     const char *file =
         link_model(workspace, &build->code.cpu, &build->code.host, link_kind(request));
-    if (request->emit != EMIT_EXE) {
+    if (request->ctx->options.emit != EMIT_EXE) {
         Text header = {.arena = request->ctx->arena};
-        print_header(build->program, request->weights, &header);
+        print_header(build->program, request->ctx->options.weights, &header);
         workspace_deliver(workspace, workspace_write_text(workspace, "header", &header),
                           header_path(request));
     }
@@ -137,7 +139,9 @@ static void write_outputs(Workspace *workspace, void *argument) {
 }
 
 void build_output(Request *request, Program *program) {
-    const Blob *weights = request->weights ? checked_weights(program, request->weights) : NULL;
+    const Blob *weights = request->ctx->options.weights
+                              ? checked_weights(program, request->ctx->options.weights)
+                              : NULL;
     run_lowering_passes(request, program);
     Build build = {request, program, generate_code(request, program, weights, CPU_OBJECT)};
     begin_stage(request, "link");
@@ -146,14 +150,14 @@ void build_output(Request *request, Program *program) {
 
 void command_build(Request *request) {
     Program *program = trace_description(request);
-    if (request->emit != EMIT_EXE)
+    if (request->ctx->options.emit != EMIT_EXE)
         check_library(program);
     run_checking_passes(request, program);
 
     if (!request->output)
         request->output = default_output(request, program);
     check_output(request, request->output);
-    if (request->emit != EMIT_EXE)
+    if (request->ctx->options.emit != EMIT_EXE)
         check_output(request, header_path(request));
     if (request->depfile)
         check_output(request, request->depfile);

@@ -12,7 +12,7 @@ enum { EXIT_USAGE = 2 };
 /* `--after` takes this for the program as the frontend leaves it. */
 #define FRONTEND_STAGE "frontend"
 
-typedef enum { EMIT_EXE, EMIT_LIB, EMIT_SHARED } Emit;
+typedef enum { DIAGNOSTICS_TEXT, DIAGNOSTICS_JSON } DiagnosticsFormat;
 typedef enum { FORMAT_IR, FORMAT_DOT, FORMAT_LLVM, FORMAT_ASM, FORMAT_CUDA, FORMAT_PTX } Format;
 
 typedef struct Command Command;
@@ -23,17 +23,11 @@ typedef struct {
     const Command *command;
     Strings operands;
 
-    FrontendOptions frontend;
-    PassOptions passes;
-    CudaOptions cuda;
-    const char *cpu;
-    bool json_diagnostics;
-
-    const char *output, *weights, *depfile;
-    Emit emit;
-    const char *after;
+    /* The options that do not change what is compiled. The others are the context's. */
+    const char *output, *depfile, *after;
     Format format;
-    VEC(const Pass *) chosen_passes;
+    Strings pass_names, allowed_codes;
+    DiagnosticsFormat diagnostics;
     bool as_json;
 
     bool times_stages;
@@ -41,15 +35,6 @@ typedef struct {
     Text out;       /* on its way to standard output */
     Strings launch; /* the program that takes this process over, and its arguments */
 } Request;
-
-/* A command takes the options of the groups that it names. */
-typedef enum {
-    GROUP_COMPILE = 1 << 0,
-    GROUP_BUILD = 1 << 1,
-    GROUP_EXPLAIN = 1 << 2,
-    GROUP_DUMP = 1 << 3,
-    GROUP_OPT = 1 << 4,
-} OptionGroup;
 
 enum { PASSES_ON = -1 };
 

@@ -1,6 +1,4 @@
 /* The commands that look inside a compilation: check, explain, dump and opt. */
-#include <errno.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "cli/cli.h"
@@ -13,8 +11,8 @@ enum { MAX_IR_BYTES = 1 << 30 };
 
 void command_check(Request *request) {
     run_checking_passes(request, trace_description(request));
-    if (request->cpu)
-        cpu_target(request->ctx, request->cpu);
+    if (request->ctx->options.cpu)
+        cpu_target(request->ctx);
 }
 
 void command_explain(Request *request) {
@@ -64,9 +62,9 @@ static void dump_cpu_code(Request *request, CpuFormat format) {
 /* Whoever asks for the GPU code of a description that names no GPU means `--device cuda`. */
 static Program *gpu_program(Request *request) {
     Program *program = scheduled_program(request);
-    if (uses_gpu(program) || request->frontend.device)
+    if (uses_gpu(program) || request->ctx->options.device)
         return program;
-    request->frontend.device = "cuda";
+    request->ctx->options.device = "cuda";
     return scheduled_program(request);
 }
 
@@ -76,22 +74,14 @@ void command_dump(Request *request) {
     case FORMAT_DOT: dump_graph(request); break;
     case FORMAT_LLVM: dump_cpu_code(request, CPU_LLVM_IR); break;
     case FORMAT_ASM: dump_cpu_code(request, CPU_ASSEMBLY); break;
-    case FORMAT_CUDA: cuda_print_source(gpu_program(request), &request->cuda, &request->out); break;
-    case FORMAT_PTX: cuda_print_ptx(gpu_program(request), &request->cuda, &request->out); break;
+    case FORMAT_CUDA: cuda_print_source(gpu_program(request), &request->out); break;
+    case FORMAT_PTX: cuda_print_ptx(gpu_program(request), &request->out); break;
     }
 }
 
 static const char *read_ir(Context *ctx) {
     Text text = {.arena = ctx->arena};
-    FILE *file = fopen(ctx->path, "r");
-    int error = file ? 0 : errno;
-    if (file) {
-        char chunk[1 << 16];
-        while (!feof(file) && !ferror(file) && text.length <= MAX_IR_BYTES)
-            text_append_bytes(&text, chunk, fread(chunk, 1, sizeof chunk, file));
-        error = ferror(file) ? errno : 0;
-        fclose(file);
-    }
+    int error = text_append_file(&text, ctx->path, MAX_IR_BYTES);
     if (error)
         fail_at(ctx, CODE_FILE, (Span){0}, "cannot read the file: %s", strerror(error));
     if (text.length > MAX_IR_BYTES)
@@ -104,7 +94,7 @@ void command_opt(Request *request) {
     begin_stage(request, "parse");
     ctx->source = read_ir(ctx);
     Program *program = parse_program(ctx);
-    VEC_EACH (pass, request->chosen_passes)
-        run_stage(request, *pass, program);
+    VEC_EACH (name, request->pass_names)
+        run_stage(request, pass_named(*name), program);
     print_program(program, &request->out);
 }

@@ -73,7 +73,7 @@ static bool wants_colour(void) {
 static void print_diagnostics(Request *request) {
     Context *ctx = request->ctx;
     Text text = {.arena = ctx->arena};
-    if (!request->json_diagnostics) {
+    if (request->diagnostics == DIAGNOSTICS_TEXT) {
         render_diagnostics(ctx, &text, wants_colour());
         fflush(stdout);
         fputs(text_string(&text), stderr);

@@ -42,37 +42,19 @@ static const char *cache_folder(Context *ctx) {
     return path;
 }
 
-static void add_word(Text *key, const char *word) {
-    text_quote(key, word ? word : "");
-}
-
-static void add_words(Text *key, Strings words) {
-    text_printf(key, "%d", words.count);
-    VEC_EACH (word, words)
-        add_word(key, *word);
-}
-
 static uint64_t build_key(const Request *request) {
     Context *ctx = request->ctx;
     struct stat compiler;
     if (stat(OWN_EXECUTABLE, &compiler) != 0)
         no_cache(ctx, arena_printf(ctx->arena, "`%s`: %s", OWN_EXECUTABLE, strerror(errno)));
-    CpuTarget target = cpu_target(ctx, request->cpu);
-    const PassOptions *passes = &request->passes;
+    CpuTarget target = cpu_target(ctx);
 
     Text key = {.arena = ctx->arena};
-    text_printf(&key, "%jd %jd %jd.%ld", (intmax_t)compiler.st_ino, (intmax_t)compiler.st_size,
-                (intmax_t)compiler.st_mtim.tv_sec, compiler.st_mtim.tv_nsec);
-    text_printf(&key, " %d %d %d %" PRId64 " ", request->cuda.precision, passes->insert_transfers,
-                passes->no_fusion, passes->buffer_gap);
-    text_printf(&key, "%d %d ", target.vector_bytes, request->frontend.is_distributed);
-    add_words(&key, request->frontend.settings);
-    add_words(&key, request->cuda.architectures);
-    add_word(&key, getenv("MLOWER_CUDA_ARCH"));
-    add_word(&key, request->frontend.device);
-    add_word(&key, target.name);
-    add_word(&key, target.features);
-    add_word(&key, basename(ctx->path));
+    text_printf(&key, "%jd %jd %jd.%ld %s %s ", (intmax_t)compiler.st_ino,
+                (intmax_t)compiler.st_size, (intmax_t)compiler.st_mtim.tv_sec,
+                compiler.st_mtim.tv_nsec, target.name, target.features);
+    options_write_key(&ctx->options, &key);
+    text_quote(&key, basename(ctx->path));
     text_append(&key, ctx->source);
     return hash_bytes(key.data, key.length);
 }

@@ -18,7 +18,7 @@ void begin_stage(Request *request, const char *name) {
 
 Program *trace_description(Request *request) {
     Context *ctx = request->ctx;
-    if (request->frontend.is_distributed && request->emit != EMIT_EXE) {
+    if (request->ctx->options.is_distributed && request->ctx->options.emit != EMIT_EXE) {
         add_help(
             ctx,
             report_error(ctx, CODE_UNSUPPORTED, (Span){0}, "a library cannot be `--distributed`"),
@@ -26,12 +26,12 @@ Program *trace_description(Request *request) {
         context_abandon(ctx);
     }
     begin_stage(request, FRONTEND_STAGE);
-    return load_description(ctx, &request->frontend);
+    return load_description(ctx);
 }
 
 void run_stage(Request *request, const Pass *pass, Program *program) {
     begin_stage(request, pass->name);
-    run_pass(pass, program, &request->passes);
+    run_pass(pass, program);
 }
 
 static int checking_pass_count(void) {
@@ -62,12 +62,12 @@ MachineCode generate_code(Request *request, const Program *program, const Blob *
                           CpuFormat format) {
     MachineCode code;
     CudaCode cuda;
-    CpuTarget target = cpu_target(request->ctx, request->cpu);
+    CpuTarget target = cpu_target(request->ctx);
     HostInput input = {program, &target, &code.cpu, .weights = weights,
-                       .is_library = request->emit != EMIT_EXE};
+                       .is_library = request->ctx->options.emit != EMIT_EXE};
     if (uses_gpu(program)) {
         begin_stage(request, "cuda");
-        cuda = cuda_compile(program, &request->cuda);
+        cuda = cuda_compile(program);
         input.cuda = &cuda;
     }
     begin_stage(request, "cpu");

@@ -50,7 +50,6 @@ struct Tracer {
     Context *ctx;
     Arena *arena;
     Builder *b; /* its origin is the user's expression, inside built-in bodies too */
-    bool uses_tensor_cores;
 
     /* The rest is the evaluator's own. */
     Program *program;

@@ -31,7 +31,14 @@ Context *context_create(const char *path) {
     *arena = first;
     Context *ctx = NEW(arena, Context);
     *ctx = (Context){.arena = arena, .path = path, .stage = "start", .reported = {.arena = arena}};
+    context_set_options(ctx, (Options){0});
     return ctx;
+}
+
+void context_set_options(Context *ctx, Options options) {
+    ctx->options = options;
+    for (Device device = 0; device < DEVICE_END; device++)
+        ctx->targets[device] = target_for(device, &options);
 }
 
 void context_destroy(Context *ctx) {
@@ -77,7 +84,7 @@ static Diagnostic *report(Context *ctx, bool is_error, Code code, Span span, con
                           va_list arguments) {
     Diagnostic *diagnostic = NEW(ctx->arena, Diagnostic);
     *diagnostic = (Diagnostic){
-        .is_error = is_error || ctx->warnings_are_errors,
+        .is_error = is_error || ctx->options.warnings_are_errors,
         .code = code,
         .span = span,
         .message = arena_vprintf(ctx->arena, format, arguments),

@@ -1,11 +1,11 @@
-/* What one compilation owns: its memory, its source text and its diagnostics. */
+/* What one compilation owns: its memory, its source text, its options and its diagnostics. */
 #pragma once
 
 #include <setjmp.h>
 
 #include "ir/arena.h"
 #include "ir/table.h"
-#include "ir/text.h"
+#include "ir/target.h"
 
 /* A place in the source file. Lines and columns count characters from 1; line 0 is nowhere. */
 typedef struct {
@@ -46,8 +46,9 @@ typedef struct {
     const char *source; /* UTF-8, NUL-terminated; NULL until it is read */
     Strings lines;      /* where each starts, once `source_line` has been called */
     const char *stage;  /* named by internal errors */
+    Options options;
+    Target targets[DEVICE_END];
     bool allowed[CODE_COUNT];
-    bool warnings_are_errors;
     VEC(Diagnostic *) diagnostics;
     Table reported;
     int error_count;
@@ -56,6 +57,8 @@ typedef struct {
 
 Context *context_create(const char *path);
 void context_destroy(Context *ctx);
+/* Replaces the defaults, and the targets that follow from them. */
+void context_set_options(Context *ctx, Options options);
 
 /* Runs `body`, and returns false if it was cut short by `context_abandon`. Calls may nest. */
 bool context_protect(Context *ctx, void (*body)(void *), void *argument);

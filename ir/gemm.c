@@ -15,13 +15,38 @@ static int64_t stride_of(const Access *access, int axis) {
     return axis < 0 ? 0 : access->index.strides[axis];
 }
 
-/* The leading dimension of a matrix that is dense along the axis `down`; 0 if it is not. */
-static int64_t leading_dimension(const Kernel *kernel, const Access *access, int down, int across) {
-    if (down >= 0 && stride_of(access, down) != 1)
+typedef struct {
+    int64_t extent, stride;
+} Side;
+
+/* The leading dimension of a matrix that is dense along the side `down`; 0 if it is not. */
+static int64_t leading_of(Side down, Side across) {
+    if (down.extent > 1 && down.stride != 1)
         return 0;
-    int64_t height = extent_of(kernel, down);
-    int64_t leading = across < 0 ? height : stride_of(access, across);
-    return leading >= height ? leading : 0;
+    int64_t leading = across.extent > 1 ? across.stride : down.extent;
+    return leading >= down.extent ? leading : 0;
+}
+
+bool view_as_matrices(View view, int batch_rank, int middle, View *matrices) {
+    Shape shape = view.shape;
+    return view_reshape(view,
+                        SHAPE(shape_count_between(shape, 0, batch_rank),
+                              shape_count_between(shape, batch_rank, middle),
+                              shape_count_between(shape, middle, shape.rank)),
+                        matrices);
+}
+
+bool is_blas_operand(View view, int batch_rank, int middle) {
+    if (!view_as_matrices(view, batch_rank, middle, &view) || view.strides[0] < 0)
+        return false;
+    Side rows = {view.shape.dims[1], view.strides[1]},
+         columns = {view.shape.dims[2], view.strides[2]};
+    return leading_of(rows, columns) || leading_of(columns, rows);
+}
+
+static int64_t leading_dimension(const Kernel *kernel, const Access *access, int down, int across) {
+    return leading_of((Side){extent_of(kernel, down), stride_of(access, down)},
+                      (Side){extent_of(kernel, across), stride_of(access, across)});
 }
 
 /* Its leading dimension is 0 if BLAS cannot take it. */

@@ -17,6 +17,11 @@ typedef struct {
     const Access *bias; /* or NULL. It is dense, and has C's type */
 } Gemm;
 
+/* An operand as [batch, rows, columns], where the rows end before axis `middle`. */
+bool view_as_matrices(View view, int batch_rank, int middle, View *matrices);
+/* Whether BLAS can read those matrices in place, by the rule that `gemm_of_kernel` applies. */
+bool is_blas_operand(View view, int batch_rank, int middle);
+
 /* False if the kernel is no matmul, or its strides or its epilogue need a kernel of our own. */
 bool gemm_of_kernel(const Kernel *kernel, Gemm *gemm);
 

@@ -181,6 +181,10 @@ Function *program_add_function(Program *program, EntryKind kind, int size);
 Function *program_function(const Program *program, EntryKind kind, int size);
 void program_remove_function(Program *program, Function *function);
 
+static inline const Target *target_of(const Function *function, const Value *value) {
+    return &function->program->ctx->targets[value->device];
+}
+
 const char *entry_name(EntryKind kind);
 const char *stage_name(Stage stage);
 const char *global_kind_name(GlobalKind kind);

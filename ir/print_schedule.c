@@ -96,8 +96,7 @@ static void print_launch(const Function *function, const Launch *launch, Text *o
     text_printf(out, "  %s %s(", launch->joins_previous ? "   and" : "launch",
                 kernel ? kernel->name : "copy");
     for (int i = 0; i < launch->args.count; i++) {
-        bool is_written = kernel ? kernel->params.items[i].is_written : i == 0;
-        text_printf(out, "%s%s", i ? ", " : "", is_written ? "&" : "");
+        text_printf(out, "%s%s", i ? ", " : "", launch_writes(launch, i) ? "&" : "");
         print_argument(function, &launch->args.items[i], out);
     }
     text_printf(out, ") %s flops=%.0f bytes=%.0f", device_name(launch->device),
@@ -106,6 +105,9 @@ static void print_launch(const Function *function, const Launch *launch, Text *o
     if (launch->origin->span.line)
         text_printf(out, " @%d:%d", launch->origin->span.line, launch->origin->span.column);
     text_append(out, "\n");
+    if (launch->why_unfused)
+        text_printf(out, "    ; not fused with the kernel of line %d: %s\n",
+                    launch->unfused_from->span.line, launch->why_unfused);
 }
 
 void print_schedule(const Function *function, Text *out) {

@@ -1,7 +1,5 @@
 #include "ir/schedule.h"
 
-#include "ir/verify.h"
-
 Region global_region(const Global *global) {
     switch (global->kind) {
     case GLOBAL_STATE: return REGION_STATE;
@@ -22,36 +20,66 @@ const char *region_name(Region region) {
     return names[region];
 }
 
-/* A dynamic index is checked at 0: OP_CHECK keeps the rest of it in range. */
-static bool access_fits(const Launch *launch, const Access *access) {
-    const Kernel *kernel = launch->kernel;
-    const Argument *argument = &launch->args.items[access->param];
-    int64_t first, last, size = dtype_bytes(kernel->params.items[access->param].dtype);
-    view_bounds(affine_view(kernel, &access->index), &first, &last);
-    return argument->offset + first * size >= 0 &&
-           argument->offset + (last + 1) * size <= argument->buffer->bytes;
+bool launch_reads(const Launch *launch, int argument) {
+    return launch->kernel ? launch->kernel->params.items[argument].is_read : argument == 1;
 }
 
-static bool launch_is_sound(const Launch *launch) {
-    const Kernel *kernel = launch->kernel;
-    bool is_sound = launch->args.count == (kernel ? kernel->params.count : 2);
-    VEC_EACH (argument, launch->args)
-        is_sound &= kernel ? argument->buffer->device == launch->device
-                           : argument->offset + launch->copy_bytes <= argument->buffer->bytes;
-    if (!kernel || !is_sound)
-        return is_sound;
-    VEC_EACH (expr, kernel->exprs)
-        if (expr->kind == EXPR_LOAD || expr->kind == EXPR_CHECK)
-            is_sound &= access_fits(launch, &expr->access);
-    VEC_EACH (store, kernel->stores)
-        is_sound &= access_fits(launch, &store->access);
-    return is_sound;
+bool launch_writes(const Launch *launch, int argument) {
+    return launch->kernel ? launch->kernel->params.items[argument].is_written : argument == 0;
 }
 
-void verify_schedules(const Program *program) {
-    VEC_EACH (function, program->functions)
-        VEC_EACH (launch, (*function)->schedule->launches)
-            if (!launch_is_sound(launch))
-                internal_error(program->ctx, "a launch for line %d of %s does not fit its buffers",
-                               launch->origin->span.line, entry_name((*function)->kind));
+int wave_end(const Schedule *schedule, int first) {
+    int end = first + 1;
+    while (end < schedule->launches.count && schedule->launches.items[end].joins_previous)
+        end++;
+    return end;
+}
+
+void count_accesses(const Launch *launch, AccessCount *counts) {
+    for (int i = 0; i < launch->args.count; i++) {
+        AccessCount *count = &counts[launch->args.items[i].buffer->id];
+        count->reads += launch_reads(launch, i);
+        count->writes += launch_writes(launch, i);
+    }
+}
+
+int *count_uses(Arena *arena, const Schedule *schedule) {
+    int *uses = NEW_ARRAY(arena, int, schedule->buffers.count);
+    VEC_EACH (launch, schedule->launches)
+        VEC_EACH (argument, launch->args)
+            uses[argument->buffer->id]++;
+    VEC_EACH (output, schedule->outputs)
+        uses[(*output)->id]++;
+    return uses;
+}
+
+/* Writes to different parts of a buffer commute. So do those to a fault word, which none reads. */
+Hazards hazards_of(const Buffer *buffer, bool reads, bool writes) {
+    if (buffer->region == REGION_FAULTS)
+        return (Hazards){false, false};
+    return (Hazards){.with_reads = writes, .with_writes = reads || !buffer->is_written_in_parts};
+}
+
+int64_t last_hazard(Hazards hazards, LastAccess last) {
+    return MAX(hazards.with_reads ? last.read : 0, hazards.with_writes ? last.written : 0);
+}
+
+int64_t last_dependency(const Launch *launch, const LastAccess *last) {
+    int64_t level = 0;
+    for (int i = 0; i < launch->args.count; i++) {
+        const Buffer *buffer = launch->args.items[i].buffer;
+        Hazards hazards = hazards_of(buffer, launch_reads(launch, i), launch_writes(launch, i));
+        level = MAX(level, last_hazard(hazards, last[buffer->id]));
+    }
+    return level;
+}
+
+void record_accesses(const Launch *launch, int64_t level, LastAccess *last) {
+    for (int i = 0; i < launch->args.count; i++) {
+        LastAccess *buffer = &last[launch->args.items[i].buffer->id];
+        if (launch_reads(launch, i))
+            buffer->read = MAX(buffer->read, level);
+        if (launch_writes(launch, i))
+            buffer->written = MAX(buffer->written, level);
+    }
 }

@@ -33,9 +33,15 @@ typedef struct {
     bool yields_to_reader; /* one kernel reads it, and a cuBLAS call may store that one's result */
 } Buffer;
 
+/* How many launches have read a buffer, and how many have written it. */
+typedef struct {
+    int reads, writes;
+} AccessCount;
+
 typedef struct {
     Buffer *buffer;
-    int64_t offset; /* in bytes */
+    int64_t offset;      /* in bytes */
+    AccessCount follows; /* in the order that fusion gave, which the verifier holds later ones to */
 } Argument;
 
 typedef struct {
@@ -45,7 +51,10 @@ typedef struct {
     Device device; /* of a copy: where it arrives */
     VEC(Argument) args;
     const Origin *origin;
-    /* This CPU launch neither needs nor disturbs those since the last one that lacks the flag. */
+    /* Why it is not fused into the kernel that it shares the most with, and that one's origin. */
+    const char *why_unfused;
+    const Origin *unfused_from;
+    /* Runs in parallel with the previous launch, in one wave: no barrier is needed between them. */
     bool joins_previous;
 } Launch;
 
@@ -65,6 +74,7 @@ typedef struct {
 typedef struct Plan {
     VEC(Kernel *) kernels; /* no two are equal */
     VEC(FaultSite) fault_sites;
+    bool has_offsets; /* the memory pass has run */
     bool uses_device[DEVICE_END];
     /* For REGION_SCRATCH and REGION_INPUTS, the most that any entry point needs. */
     int64_t region_bytes[DEVICE_END][REGION_COUNT];
@@ -73,3 +83,30 @@ typedef struct Plan {
 
 Region global_region(const Global *global);
 const char *region_name(Region region);
+
+bool launch_reads(const Launch *launch, int argument);
+bool launch_writes(const Launch *launch, int argument);
+/* The launch after the last of the wave that begins with `first`. */
+int wave_end(const Schedule *schedule, int first);
+/* Adds a launch to the counts, which are by buffer id. */
+void count_accesses(const Launch *launch, AccessCount *counts);
+/* By buffer id: how many arguments it is, and one more for an output, which is never free. */
+int *count_uses(Arena *arena, const Schedule *schedule);
+
+/* The hazard rule: the other accesses to its buffer that an access must keep its order with. */
+typedef struct {
+    bool with_reads, with_writes;
+} Hazards;
+
+Hazards hazards_of(const Buffer *buffer, bool reads, bool writes);
+
+/* The highest levels that have read and written a buffer, for the passes that reorder launches. */
+typedef struct {
+    int64_t read, written;
+} LastAccess;
+
+/* The highest level that an access must not pass or run beside, in either direction; or 0. */
+int64_t last_hazard(Hazards hazards, LastAccess last);
+/* The same over all of a launch's arguments. `last` is by buffer id. */
+int64_t last_dependency(const Launch *launch, const LastAccess *last);
+void record_accesses(const Launch *launch, int64_t level, LastAccess *last);

@@ -1,6 +1,7 @@
 #include "ir/text.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,6 +27,18 @@ void text_append_bytes(Text *text, const void *bytes, size_t length) {
 
 void text_append(Text *text, const char *string) {
     text_append_bytes(text, string, strlen(string));
+}
+
+int text_append_file(Text *text, const char *path, size_t most_bytes) {
+    FILE *file = fopen(path, "rb");
+    if (!file)
+        return errno;
+    char chunk[1 << 16];
+    while (text->length <= most_bytes && !feof(file) && !ferror(file))
+        text_append_bytes(text, chunk, fread(chunk, 1, sizeof chunk, file));
+    int error = ferror(file) ? errno : 0;
+    fclose(file);
+    return error;
 }
 
 void text_printf(Text *text, const char *format, ...) {

@@ -12,6 +12,8 @@ typedef struct {
 
 void text_append(Text *text, const char *string);
 void text_append_bytes(Text *text, const void *bytes, size_t length);
+/* Stops once the text is longer than `most_bytes`. Gives 0, or the error's number. */
+int text_append_file(Text *text, const char *path, size_t most_bytes);
 void text_printf(Text *text, const char *format, ...) PRINTF_LIKE(2, 3);
 /* `string` in double quotes, escaped as JSON has it. */
 void text_quote(Text *text, const char *string);

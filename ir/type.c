@@ -101,11 +101,15 @@ void scalar_write(DType dtype, void *data, int64_t index, Scalar scalar) {
     }
 }
 
-int64_t shape_count(Shape shape) {
+int64_t shape_count_between(Shape shape, int first, int end) {
     int64_t count = 1;
-    for (int i = 0; i < shape.rank; i++)
+    for (int i = first; i < end; i++)
         count *= shape.dims[i];
     return count;
+}
+
+int64_t shape_count(Shape shape) {
+    return shape_count_between(shape, 0, shape.rank);
 }
 
 bool shape_equal(Shape a, Shape b) {

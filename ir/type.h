@@ -8,12 +8,12 @@ enum { MAX_RANK = 14 };
 
 /*
  * Complex numbers are pairs of reals by the time they reach the IR. A bool is one byte, 0 or 1.
- * DT_BF16 is only moved, multiplied as matrices, and cast to and from f32, by GPUs. It counts as no
+ * DT_BF16 is only moved, multiplied as matrices, and cast to and from f32. It counts as no
  * float, and its Scalar is its bits.
  */
 typedef enum { DT_BOOL, DT_U8, DT_I32, DT_I64, DT_F32, DT_F64, DT_BF16, DT_COUNT } DType;
 
-/* What the operands of a GPU's float32 matmuls are rounded to. */
+/* What the operands of float32 matmuls are rounded to. */
 typedef enum { PRECISION_FP32, PRECISION_TF32, PRECISION_BF16 } Precision;
 
 int dtype_bytes(DType dtype);
@@ -51,6 +51,7 @@ typedef uint32_t AxisSet;
 #define ALL_AXES(rank) (AXIS(rank) - 1)
 
 int64_t shape_count(Shape shape);
+int64_t shape_count_between(Shape shape, int first, int end); /* of the axes before `end` */
 bool shape_equal(Shape a, Shape b);
 Shape shape_insert(Shape shape, int axis, int64_t size);
 Shape shape_remove(Shape shape, AxisSet axes);

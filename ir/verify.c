@@ -96,7 +96,7 @@ static const char *conv_fault(Shape image, Shape weight, Shape result, Window wi
     return NULL;
 }
 
-static const char *attention_fault(const Value *value) {
+static const char *attention_fault(const Value *value, const Target *target) {
     bool is_offer = value->op == OP_MAY_ATTEND;
     Value *const *args = value->args + is_offer;
     Type queries = args[ATTENTION_QUERIES]->type, keys = args[ATTENTION_KEYS]->type;
@@ -117,7 +117,7 @@ static const char *attention_fault(const Value *value) {
         return type_equal(value->type, value->args[0]->type) ? NULL
                                                              : "the result has the wrong type";
     }
-    REQUIRE(device_is_gpu(value->device) && q[3] <= ATTENTION_LARGEST_HEAD &&
+    REQUIRE(target->has_flash_attention && q[3] <= ATTENTION_LARGEST_HEAD &&
                 q[3] % ATTENTION_HEAD_MULTIPLE == 0 && type_equal(keys, values),
             "no kernel takes these heads here");
     REQUIRE(type_equal(value->type, value->op == OP_ATTENTION_KEY_GRAD ? keys : queries),
@@ -240,12 +240,13 @@ static bool can_handle_bf16(const Value *value) {
            op == OP_CAST || op == OP_MATMUL;
 }
 
-static const char *bf16_fault(const Value *value) {
+static const char *bf16_fault(const Value *value, const Target *target) {
     DType result = value->type.dtype,
           operand = value->arg_count ? value->args[0]->type.dtype : result;
     if (result != DT_BF16 && operand != DT_BF16)
         return NULL;
-    REQUIRE(can_handle_bf16(value) && device_is_gpu(value->device), "it does not take bf16 here");
+    REQUIRE(can_handle_bf16(value) && target->precision == PRECISION_BF16,
+            "it does not take bf16 here");
     REQUIRE(result == operand || result == DT_F32 || operand == DT_F32, "bf16 meets only f32");
     return NULL;
 }
@@ -257,10 +258,10 @@ const char *value_fault(const Function *function, const Value *value) {
     for (int i = 0; i < value->arg_count; i++)
         REQUIRE(value->args[i] && !value_is_sink(value->args[i]), "an operand is not a value");
     if (info->form == FORM_ATTENTION)
-        return attention_fault(value);
+        return attention_fault(value, target_of(function, value));
     if (value->op == OP_SECOND_RESULT)
         return second_result_fault(value);
-    const char *fault = bf16_fault(value);
+    const char *fault = bf16_fault(value, target_of(function, value));
     if (fault || info->is_elementwise)
         return fault ? fault : elementwise_fault(value);
     fault = attribute_fault(function, value);

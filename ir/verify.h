@@ -12,5 +12,8 @@ const Value *find_faulty_value(const Program *program, const char **fault);
 /* Checks all that the program's stage promises. A failure is an internal error. */
 void verify_program(const Program *program);
 
-/* Its part for kernels and launches: every access lies within its buffer. */
+/*
+ * Its part for launches: every access lies within its buffer, no temporary is read before it is
+ * written, the order keeps the hazard rule, and temporaries that are live together do not overlap.
+ */
 void verify_schedules(const Program *program);

@@ -1,6 +1,6 @@
 /*
- * Settles each OP_MAY_ATTEND of a placed program: flash attention on a GPU that may use its
- * tensor cores, and otherwise the plain matmuls and softmax. Also the former's gradient.
+ * Settles each OP_MAY_ATTEND of a placed program: flash attention where the target has it,
+ * and otherwise the plain matmuls and softmax. Also the former's gradient.
  */
 #include "ir/rewrite.h"
 #include "passes/autodiff/gradients.h"
@@ -9,11 +9,6 @@
 #include "passes/passes.h"
 
 enum { LONGEST_SEQUENCE = 1 << 24 };
-
-typedef struct {
-    Precision precision;
-    const bool *learns_mask; /* by id, or NULL */
-} Choice;
 
 static Value *widened(Builder *b, Value *x, int64_t size) {
     int64_t missing = size - x->type.shape.dims[3];
@@ -25,7 +20,7 @@ static Value *widened(Builder *b, Value *x, int64_t size) {
 static Value *choose(Builder *b, Value *value, void *state) {
     if (value->op != OP_MAY_ATTEND)
         return value;
-    const Choice *choice = state;
+    const bool *learns_mask = state; /* by id, or NULL */
     Value *plain = value->args[0], *args[ATTENTION_FORWARD_OPERANDS];
     for (int i = 0; i < ATTENTION_FORWARD_OPERANDS; i++)
         args[i] = value->args[1 + i];
@@ -33,9 +28,9 @@ static Value *choose(Builder *b, Value *value, void *state) {
           values = args[ATTENTION_VALUES]->type.shape;
     int64_t size = round_up(MAX(queries.dims[3], values.dims[3]), ATTENTION_HEAD_MULTIPLE);
     /* A mask that is learned has a gradient as large as the scores. */
-    if (choice->precision == PRECISION_FP32 || !device_is_gpu(value->device) ||
-        size > ATTENTION_LARGEST_HEAD || MAX(queries.dims[2], values.dims[2]) > LONGEST_SEQUENCE ||
-        (choice->learns_mask && choice->learns_mask[value->id]))
+    if (!target_of(b->function, value)->has_flash_attention || size > ATTENTION_LARGEST_HEAD ||
+        MAX(queries.dims[2], values.dims[2]) > LONGEST_SEQUENCE ||
+        (learns_mask && learns_mask[value->id]))
         return plain;
 
     for (int i = ATTENTION_QUERIES; i <= ATTENTION_VALUES; i++)
@@ -48,7 +43,7 @@ static Value *choose(Builder *b, Value *value, void *state) {
 }
 
 /* By the id of an OP_MAY_ATTEND: whether its mask needs a gradient. */
-static const bool *find_learned_masks(const Function *train) {
+static bool *find_learned_masks(const Function *train) {
     bool *learned = NULL;
     const bool *active = NULL;
     VEC_EACH (value, train->values) {
@@ -63,11 +58,10 @@ static const bool *find_learned_masks(const Function *train) {
     return learned;
 }
 
-void choose_attention(Program *program, const PassOptions *options) {
+void choose_attention(Program *program) {
     VEC_EACH (function, program->functions) {
         bool trains = (*function)->kind == ENTRY_TRAIN;
-        Choice choice = {options->precision, trains ? find_learned_masks(*function) : NULL};
-        rewrite_function(*function, choose, &choice);
+        rewrite_function(*function, choose, trains ? find_learned_masks(*function) : NULL);
     }
 }
 

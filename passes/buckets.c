@@ -118,8 +118,7 @@ static void gather_function(Function *function) {
     arena_free(&arena);
 }
 
-void gather_buckets(Program *program, const PassOptions *options) {
-    (void)options;
+void gather_buckets(Program *program) {
     VEC_EACH (function, program->functions)
         gather_function(*function);
 }

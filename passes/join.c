@@ -9,8 +9,8 @@
 #include <stdlib.h>
 
 #include "ir/gemm.h"
+#include "ir/schedule.h"
 #include "passes/passes.h"
-#include "passes/waves.h"
 
 enum {
     MOST_DISTINCT_MEMBERS = 24, /* each is compiled again as a part of the whole */
@@ -35,7 +35,6 @@ typedef struct {
 
 typedef struct {
     Program *program;
-    Precision precision;
     Arena arena;
     Table families;  /* a cuBLAS call, to the Ints of the slots that make it */
     Table joined;    /* the members of a joined kernel, to the kernel */
@@ -44,7 +43,7 @@ typedef struct {
 
 static bool can_join(const Launch *launch) {
     const Kernel *kernel = launch->kernel;
-    return kernel && kernel->on_gpu && kernel->kind == KERNEL_LOOP &&
+    return kernel->kind == KERNEL_LOOP &&
            (!kernel->pass_count || kernel_bytes(kernel) <= MOST_REDUCED_BYTES);
 }
 
@@ -80,11 +79,10 @@ static bool is_aligned_for_batch(const Kernel *kernel, const Matrix *matrix, int
            (matrix->offset | matrix->batch_stride) * bytes % assumed == 0;
 }
 
-static bool can_batch(const Joiner *j, const Kernel *kernel, Gemm *gemm) {
-    if (!kernel || !kernel->on_gpu || !gemm_of_kernel(kernel, gemm) || gemm->bias ||
-        kernel_flops(kernel) > MOST_BATCHED_FLOPS)
+static bool can_batch(const Target *target, const Kernel *kernel, Gemm *gemm) {
+    if (!gemm_of_kernel(kernel, gemm) || gemm->bias || kernel_flops(kernel) > MOST_BATCHED_FLOPS)
         return false;
-    if (j->precision == PRECISION_FP32)
+    if (target->precision == PRECISION_FP32)
         return true;
     const Matrix *matrices[] = {&gemm->a, &gemm->b, &gemm->c};
     int64_t heights[] = {gemm->a.is_transposed ? gemm->k : gemm->m,
@@ -140,8 +138,11 @@ static int slot_for_loop(Joiner *j, const Launch *launch, int first) {
 
 /* The slot from `first` on that runs latest and has room, or else a new one. */
 static int choose_slot(Joiner *j, const Launch *launch, int first) {
+    const Target *target = &j->program->ctx->targets[launch->device];
+    if (!launch->kernel || !target->joins_launches)
+        return new_slot(j, false);
     Gemm gemm;
-    bool is_matmul = can_batch(j, launch->kernel, &gemm);
+    bool is_matmul = can_batch(target, launch->kernel, &gemm);
     if (!is_matmul && !can_join(launch))
         return new_slot(j, false);
     if (!can_wait_long(launch))
@@ -150,19 +151,19 @@ static int choose_slot(Joiner *j, const Launch *launch, int first) {
 }
 
 static void fill_slots(Joiner *j, const Schedule *schedule) {
-    Touched *touched = NEW_ARRAY(&j->arena, Touched, schedule->buffers.count);
+    LastAccess *last = NEW_ARRAY(&j->arena, LastAccess, schedule->buffers.count);
     int segment_start = 0;
     for (int i = schedule->launches.count - 1; i >= 0; i--) {
         const Launch *launch = &schedule->launches.items[i];
         if (j->slots.count && (!launch[1].kernel || launch[1].device != launch->device))
             segment_start = j->slots.count;
-        int first = MAX(segment_start, (int)last_dependency(launch, touched));
+        int first = MAX(segment_start, (int)last_dependency(launch, last));
         int chosen = choose_slot(j, launch, first);
         Slot *slot = &j->slots.items[chosen];
         slot->distinct += !has_kernel(slot, launch->kernel);
         slot->arguments += launch->args.count;
         VEC_PUSH(&j->arena, slot->launches, *launch);
-        touch(launch, chosen + 1, touched);
+        record_accesses(launch, chosen + 1, last);
     }
 }
 
@@ -183,7 +184,7 @@ static Kernel *kernel_of_members(Joiner *j, const Slot *slot, const Origin *orig
     int index = j->program->plan->kernels.count;
     *kernel =
         (Kernel){.kind = slot->takes_loops ? KERNEL_JOINED : KERNEL_BATCHED,
-                 .on_gpu = true,
+                 .on_gpu = slot->launches.items[0].kernel->on_gpu,
                  .index = index,
                  .name = arena_printf(arena, "%s%d_k%d", slot->takes_loops ? "joined" : "matmuls",
                                       slot->launches.count, index),
@@ -233,10 +234,10 @@ static Launch launch_of(Joiner *j, const Slot *slot) {
     return joined;
 }
 
-void join_launches(Program *program, const PassOptions *options) {
-    if (options->no_fusion)
+void join_launches(Program *program) {
+    if (program->ctx->options.no_fusion)
         return;
-    Joiner j = {.program = program, .precision = options->precision, .joined.arena = &j.arena};
+    Joiner j = {.program = program, .joined.arena = &j.arena};
     VEC_EACH (function, program->functions) {
         Schedule *schedule = (*function)->schedule;
         j.slots.count = 0;

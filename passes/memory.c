@@ -77,7 +77,7 @@ static void release(Arena *arena, Heap *heap, Hole freed) {
     }
 }
 
-/* `uses` counts the arguments that each buffer has yet to be; an output is never free. */
+/* `uses` counts the arguments that each buffer has yet to be. */
 static void plan_wave(Planner *planner, const Launch *first, const Launch *end, int *uses,
                       bool *has_room) {
     for (const Launch *launch = first; launch < end; launch++) {
@@ -101,25 +101,19 @@ static void plan_wave(Planner *planner, const Launch *first, const Launch *end, 
 
 static void plan_scratch(Arena *arena, Schedule *schedule, int64_t gap) {
     Planner planner = {.arena = arena, .gap = gap};
-    int *uses = NEW_ARRAY(arena, int, schedule->buffers.count);
+    int *uses = count_uses(arena, schedule);
     bool *has_room = NEW_ARRAY(arena, bool, schedule->buffers.count);
-    VEC_EACH (launch, schedule->launches)
-        VEC_EACH (argument, launch->args)
-            uses[argument->buffer->id]++;
-    VEC_EACH (output, schedule->outputs)
-        uses[(*output)->id]++;
     const Launch *launches = schedule->launches.items;
-    for (int first = 0, end = 0; first < schedule->launches.count; first = end) {
-        do
-            end++;
-        while (end < schedule->launches.count && launches[end].joins_previous);
+    for (int first = 0, end; first < schedule->launches.count; first = end) {
+        end = wave_end(schedule, first);
         plan_wave(&planner, launches + first, launches + end, uses, has_room);
     }
     for (Device device = 0; device < DEVICE_END; device++)
         schedule->scratch_bytes[device] = planner.heaps[device].end;
 }
 
-static void plan_function(Plan *plan, Schedule *schedule, int64_t gap) {
+static void plan_function(Program *program, Schedule *schedule, int64_t gap) {
+    Plan *plan = program->plan;
     Arena arena = {0};
     plan_scratch(&arena, schedule, gap);
     arena_free(&arena);
@@ -128,7 +122,7 @@ static void plan_function(Plan *plan, Schedule *schedule, int64_t gap) {
         plan->uses_device[buffer->device] = true;
         if (buffer->global)
             buffer->offset = buffer->global->offset;
-        else if (buffer->region == REGION_INPUTS && device_is_gpu(buffer->device))
+        else if (buffer->region == REGION_INPUTS && !program->ctx->targets[buffer->device].is_host)
             buffer->offset =
                 append(&schedule->input_bytes[buffer->device], room_for(buffer->bytes, gap));
     }
@@ -139,17 +133,18 @@ static void plan_function(Plan *plan, Schedule *schedule, int64_t gap) {
     }
 }
 
-void plan_memory(Program *program, const PassOptions *options) {
+void plan_memory(Program *program) {
     Plan *plan = program->plan;
-    plan->uses_device[DEVICE_CPU] = true;
+    int64_t gap = program->ctx->options.buffer_gap;
+    plan->has_offsets = plan->uses_device[DEVICE_CPU] = true;
     VEC_EACH (item, program->globals) {
         Global *global = *item;
         plan->uses_device[global->device] = true;
         global->offset = append(&plan->region_bytes[global->device][global_region(global)],
-                                room_for(type_bytes(global->type), options->buffer_gap));
+                                room_for(type_bytes(global->type), gap));
     }
     VEC_EACH (function, program->functions)
-        plan_function(plan, (*function)->schedule, options->buffer_gap);
+        plan_function(program, (*function)->schedule, gap);
     for (Device device = 0; device < DEVICE_END; device++) {
         if (!plan->uses_device[device])
             continue;

@@ -3,22 +3,22 @@
 
 #include "passes/pipeline.h"
 
-void check_groups(Program *program, const PassOptions *options);
-void place_values(Program *program, const PassOptions *options);
-void choose_attention(Program *program, const PassOptions *options);
-void see_through_writes(Program *program, const PassOptions *options);
-void differentiate(Program *program, const PassOptions *options);
-void add_optimizers(Program *program, const PassOptions *options);
-void decompose(Program *program, const PassOptions *options);
-void simplify(Program *program, const PassOptions *options);
-void lower_precision(Program *program, const PassOptions *options);
-void prepare_weights(Program *program, const PassOptions *options);
-void gather_buckets(Program *program, const PassOptions *options);
-void split_sums(Program *program, const PassOptions *options);
-void fuse_kernels(Program *program, const PassOptions *options);
-void gather_waves(Program *program, const PassOptions *options);
-void join_launches(Program *program, const PassOptions *options);
-void plan_memory(Program *program, const PassOptions *options);
+void check_groups(Program *program);
+void place_values(Program *program);
+void choose_attention(Program *program);
+void see_through_writes(Program *program);
+void differentiate(Program *program);
+void add_optimizers(Program *program);
+void decompose(Program *program);
+void simplify(Program *program);
+void lower_precision(Program *program);
+void prepare_weights(Program *program);
+void gather_buckets(Program *program);
+void split_sums(Program *program);
+void fuse_kernels(Program *program);
+void gather_waves(Program *program);
+void join_launches(Program *program);
+void plan_memory(Program *program);
 
 /* The simplify pass on one entry point, for the passes that leave work for it. */
 void simplify_function(Function *function);

@@ -41,13 +41,13 @@ const Pass *pass_named(const char *name) {
     return NULL;
 }
 
-void run_pass(const Pass *pass, Program *program, const PassOptions *options) {
+void run_pass(const Pass *pass, Program *program) {
     Context *ctx = program->ctx;
     ctx->stage = pass->name;
     if (program->stage != pass->needs)
         fail_at(ctx, CODE_BAD_VALUE, (Span){0}, "the pass `%s` cannot run %s", pass->name,
                 program->stage < pass->needs ? "before those that it follows" : "this late");
-    pass->run(program, options);
+    pass->run(program);
     if (ctx->error_count > 0)
         context_abandon(ctx);
     verify_program(program);

@@ -1,5 +1,5 @@
 /*
- * For `--precision bf16`: gives a GPU's float32 matmuls their operands in bf16. A result that
+ * On a target whose precision is bf16, gives float32 matmuls their operands in bf16. A result that
  * leads to another matmul is stored in bf16 too, as under PyTorch's autocast; the gradients of
  * weights lead to none. All other arithmetic stays in float32, and every sum does.
  */
@@ -17,12 +17,10 @@ enum {
 };
 
 /* An outer product sums nothing. It often makes angles from positions, which must not round. */
-bool takes_tensor_cores(const Value *matmul, Precision precision) {
+static bool may_round_operands(const Value *matmul) {
     Type x = matmul->args[0]->type;
-    AxisSet outer = ALL_AXES(x.shape.rank - matmul->attr.matmul.inner_rank);
-    return x.dtype == DT_BF16 ||
-           (precision != PRECISION_FP32 && x.dtype == DT_F32 && device_is_gpu(matmul->device) &&
-            shape_count(shape_remove(x.shape, outer)) > 1);
+    int outer = x.shape.rank - matmul->attr.matmul.inner_rank;
+    return x.dtype == DT_F32 && shape_count_between(x.shape, outer, x.shape.rank) > 1;
 }
 
 static bool is_many_windows(const Value *x) {
@@ -35,9 +33,10 @@ static bool is_many_windows(const Value *x) {
 }
 
 /* Without tensor cores, a small copy and cuBLAS, which cuts its own sums, are the quicker way. */
-bool may_be_generated(const Value *matmul, Precision precision) {
-    return takes_tensor_cores(matmul, precision) ||
-           (takes_tensor_cores(matmul, PRECISION_TF32) && is_many_windows(matmul->args[0]));
+bool may_be_generated(const Value *matmul, const Target *target) {
+    return matmul->args[0]->type.dtype == DT_BF16 ||
+           (may_round_operands(matmul) &&
+            (target->precision != PRECISION_FP32 || is_many_windows(matmul->args[0])));
 }
 
 int64_t bf16_pitch(int64_t length) {
@@ -115,6 +114,8 @@ static void bias_in_bf16(Builder *b, Value *sum) {
 }
 
 static Value *matmul_in_bf16(Builder *b, Value *value, void *uses) {
+    if (target_of(b->function, value)->precision != PRECISION_BF16)
+        return value;
     Use use = ((const Use *)uses)[value->id];
     if (value->op == OP_ADD && use.is_operand)
         bias_in_bf16(b, value);
@@ -124,8 +125,7 @@ static Value *matmul_in_bf16(Builder *b, Value *value, void *uses) {
         return ir_cast(b, ir_second_result(b, cast_to_bf16(b, value->args[0])), DT_F32);
     if (joins_widened_parts(value))
         return ir_cast(b, cast_to_bf16(b, value), DT_F32);
-    if (value->op != OP_MATMUL || value->args[0]->type.dtype != DT_F32 ||
-        !takes_tensor_cores(value, PRECISION_BF16))
+    if (value->op != OP_MATMUL || !may_round_operands(value))
         return value;
     Value *args[] = {cast_to_bf16(b, value->args[0]), cast_to_bf16(b, value->args[1])};
     Type type = {use.leads_to_matmul ? DT_BF16 : DT_F32, value->type.shape};
@@ -146,8 +146,15 @@ static Use *find_uses(Arena *arena, const Function *function) {
     return uses;
 }
 
-void lower_precision(Program *program, const PassOptions *options) {
-    if (options->precision != PRECISION_BF16)
+bool has_bf16_target(const Program *program) {
+    for (Device device = 0; device < DEVICE_END; device++)
+        if (program->ctx->targets[device].precision == PRECISION_BF16)
+            return true;
+    return false;
+}
+
+void lower_precision(Program *program) {
+    if (!has_bf16_target(program))
         return;
     VEC_EACH (function, program->functions) {
         rewrite_function(*function, matmul_in_bf16, find_uses(program->ctx->arena, *function));

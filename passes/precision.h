@@ -1,13 +1,12 @@
-/* What `--precision` means for a GPU's matmuls. */
+/* What a target's precision means for its matmuls. */
 #pragma once
 
 #include "ir/build.h"
 
-/* Whether this OP_MATMUL may round its operands, or has them in bf16 already. */
-bool takes_tensor_cores(const Value *matmul, Precision precision);
+bool has_bf16_target(const Program *program);
 
-/* Whether a kernel of our own should take it, if its operands are no matrices that cuBLAS can. */
-bool may_be_generated(const Value *matmul, Precision precision);
+/* Whether a kernel of our own should take this OP_MATMUL, if BLAS cannot read its operands. */
+bool may_be_generated(const Value *matmul, const Target *target);
 
 /* How far apart rows of this many bf16 should lie, so that tensor cores find each aligned. */
 int64_t bf16_pitch(int64_t length);

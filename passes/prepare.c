@@ -53,7 +53,7 @@ static bool is_fixed(const Preparer *p, const Value *value) {
            !value_is_sink(value);
 }
 
-/* The entry points share their hoisted, and so their derived globals. */
+/* The entry points share their hoisted copies, and so their derived globals. */
 static Value *interned(Preparer *p, Value *hoisted_copy) {
     write_value_key(&p->key, hoisted_copy);
     void **slot = table_slot(&p->hoisted, p->key.data, p->key.length);
@@ -88,13 +88,13 @@ static Value *load_derived(Preparer *p, const Builder *b, Value *hoisted_copy) {
     return ir_load(&load, *slot);
 }
 
-/* One row is a set of dot matmuls, which read the weight best as it is. */
+/* One row is a set of dot products, which read the weight best as it is. */
 static bool wants_packed_weight(const Preparer *p, const Value *matmul) {
     const Value *x = matmul->args[0], *y = matmul->args[1];
     const Fixed *fixed = fixed_of(p, y);
     int batch = matmul->attr.matmul.batch_rank, inner = matmul->attr.matmul.inner_rank;
     AxisSet rows = ALL_AXES(x->type.shape.rank - inner) & ~ALL_AXES(batch);
-    return matmul->device == DEVICE_CPU && fixed && fixed->weight_bytes &&
+    return target_of(p->prepare, matmul)->packs_weights && fixed && fixed->weight_bytes &&
            (y->op != OP_VIEW || view_is_injective(value_view(y))) &&
            y->type.shape.rank == batch + inner + 1 && x->type.shape.rank + 2 <= MAX_RANK &&
            shape_count(shape_remove(x->type.shape, ~rows)) > 1;
@@ -126,8 +126,9 @@ static Value *with_packed_weight(Preparer *p, Builder *b, const Value *matmul) {
 static bool wants_transposed_weight(const Preparer *p, const Value *matmul) {
     const Value *y = matmul->args[1];
     const Fixed *fixed = fixed_of(p, y);
-    return device_is_gpu(matmul->device) && fixed && fixed->weight_bytes && y->op == OP_VIEW &&
-           matmul->attr.matmul.inner_rank > 1 && view_is_injective(value_view(y));
+    return target_of(p->prepare, matmul)->has_blas && fixed && fixed->weight_bytes &&
+           y->op == OP_VIEW && matmul->attr.matmul.inner_rank > 1 &&
+           view_is_injective(value_view(y));
 }
 
 static Value *prepared_operand(Preparer *p, Builder *b, Value *operand) {
@@ -197,7 +198,7 @@ static void rewrite_training(Preparer *p, RewriteRule rule) {
     }
 }
 
-void prepare_weights(Program *program, const PassOptions *options) {
+void prepare_weights(Program *program) {
     Arena arena = {0};
     Preparer p = {
         .prepare = program_add_function(program, ENTRY_PREPARE, 0),
@@ -219,7 +220,7 @@ void prepare_weights(Program *program, const PassOptions *options) {
         rewrite_function(*function, prepare_value, &p);
         simplify_function(*function);
     }
-    if (options->precision == PRECISION_BF16) {
+    if (has_bf16_target(program)) {
         rewrite_training(&p, read_copy);
         rewrite_training(&p, update_copy);
     }

@@ -250,8 +250,7 @@ void simplify_function(Function *function) {
     arena_free(&s.arena);
 }
 
-void simplify(Program *program, const PassOptions *options) {
-    (void)options;
+void simplify(Program *program) {
     VEC_EACH (function, program->functions)
         simplify_function(*function);
 }

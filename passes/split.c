@@ -1,28 +1,13 @@
 /*
- * Cuts a long sum with few results into partial sums that can run side by side. The cuts depend on
- * the shape alone, so results are the same bits at any thread count.
+ * Split reductions and split-K: cuts a long sum with few results into partial sums that can run
+ * side by side. The cuts depend on the shape alone, so results are the same bits at any thread
+ * count.
  */
+#include "ir/gemm.h"
 #include "ir/rewrite.h"
 #include "passes/layout.h"
 #include "passes/passes.h"
 #include "passes/precision.h"
-
-typedef struct {
-    int64_t enough_results; /* with this many, the results alone keep the device busy */
-    int64_t least_length;   /* of one partial sum */
-    int64_t least_elements; /* of one piece, over all results */
-    int64_t most_pieces;
-} SplitLimits;
-
-/* By device, and by whether the sum runs along memory (rows) or across it (columns). */
-static const SplitLimits cpu_rows = {16, 8192, 16384, 64}, cpu_columns = {1024, 64, 16384, 32};
-static const SplitLimits gpu_rows = {128, 4096, 4096, 1024}, gpu_columns = {32768, 128, 4096, 512};
-/* Long rows side by side: a piece has no more of them than a prefetcher can follow. */
-static const SplitLimits cpu_wide_columns = {INT64_MAX, 16, 1 << 17, 256};
-static const SplitLimits cpu_matmuls = {1 << 15, 256, 1 << 18, 16};
-/* Tasks that cut the result of a deep matmul would each fetch and pack the same large operand. */
-static const SplitLimits cpu_deep_matmuls = {1 << 22, 1024, 1 << 18, 4};
-static const SplitLimits gpu_matmuls = {1 << 21, 512, 1 << 20, 256};
 
 static int64_t wanted_pieces(const SplitLimits *limits, int64_t results, int64_t length) {
     if (results >= limits->enough_results)
@@ -109,11 +94,11 @@ static Value *split_reduce(Builder *b, Value *value, Layout layout, bool is_vari
     for (int i = 0; i < shape.rank; i++)
         if (shape.dims[layout.order[i]] > 1)
             is_row = axes & AXIS(layout.order[i]);
-    const SplitLimits *limits = device_is_gpu(value->device) ? (is_row ? &gpu_rows : &gpu_columns)
-                                                             : (is_row ? &cpu_rows : &cpu_columns);
+    const Target *target = target_of(b->function, value);
     int64_t results = shape_count(value->type.shape);
-    if (limits == &cpu_columns && results >= limits->enough_results)
-        limits = &cpu_wide_columns;
+    const SplitLimits *limits = is_row                                     ? &target->rows
+                                : results < target->columns.enough_results ? &target->columns
+                                                                           : &target->wide_columns;
     int64_t wanted = wanted_pieces(limits, results, shape_count(shape) / results);
     if (wanted == 1 || shape.rank == MAX_RANK)
         return value;
@@ -200,56 +185,48 @@ static bool is_deep_and_uncached(const Value *matmul) {
 }
 
 /* cuBLAS cuts its own sums. A generated matmul, over windows that are no matrix, does not. */
-static bool is_generated(const Value *matmul, Precision precision) {
+static bool is_generated(const Value *matmul, const Target *target) {
     const Value *x = matmul->args[0];
-    if (!may_be_generated(matmul, precision) || x->op != OP_VIEW)
-        return false;
-    int inner = matmul->attr.matmul.inner_rank;
-    View terms = {.shape.rank = inner};
-    for (int i = 0, axis = x->type.shape.rank - inner; i < inner; i++, axis++) {
-        terms.shape.dims[i] = x->type.shape.dims[axis];
-        terms.strides[i] = x->attr.view.strides[axis];
-    }
-    return !view_reshape(terms, SHAPE(shape_count(terms.shape)), &terms);
+    int middle = x->type.shape.rank - matmul->attr.matmul.inner_rank;
+    return !target->has_blas ||
+           (may_be_generated(matmul, target) && x->op == OP_VIEW &&
+            matmul->attr.matmul.inner_rank > 1 &&
+            !is_blas_operand(value_view(x), matmul->attr.matmul.batch_rank, middle));
 }
 
 typedef struct {
     const Layout *layouts; /* by the id of a reduction: that of its operand */
-    bool *is_variance;     /* on a GPU; a CPU's second pass finds its operand in the cache */
-    Precision precision;
+    bool *is_variance;     /* and is to take one pass over memory */
 } Splitter;
 
 static Value *split_value(Builder *b, Value *value, void *state) {
     const Splitter *splitter = state;
+    const Target *target = target_of(b->function, value);
     if (value->arg_count == 0 || shape_count(value->args[0]->type.shape) == 0 ||
         shape_count(value->type.shape) == 0)
         return value;
     if (value->op == OP_REDUCE)
         return split_reduce(b, value, splitter->layouts[value->id],
                             splitter->is_variance[value->id]);
-    if (value->op == OP_SCATTER && device_is_gpu(value->device))
+    if (value->op == OP_SCATTER && target->splits_scatters)
         return split_scatter(b, value);
-    if (value->op != OP_MATMUL || value->type.dtype == DT_BF16)
+    if (value->op != OP_MATMUL || value->type.dtype == DT_BF16 || !is_generated(value, target))
         return value;
-    if (value->device == DEVICE_CPU)
-        return split_matmul(b, value,
-                            shape_count(value->type.shape) >= cpu_matmuls.enough_results &&
-                                    is_deep_and_uncached(value)
-                                ? &cpu_deep_matmuls
-                                : &cpu_matmuls);
-    return is_generated(value, splitter->precision) ? split_matmul(b, value, &gpu_matmuls) : value;
+    bool is_deep = shape_count(value->type.shape) >= target->matmuls.enough_results &&
+                   is_deep_and_uncached(value);
+    return split_matmul(b, value, is_deep ? &target->deep_matmuls : &target->matmuls);
 }
 
-void split_sums(Program *program, const PassOptions *options) {
+void split_sums(Program *program) {
     VEC_EACH (item, program->functions) {
         Function *function = *item;
         int count = function->values.count;
         Arena *arena = program->ctx->arena;
-        Splitter splitter = {choose_layouts(arena, function), NEW_ARRAY(arena, bool, count),
-                             options->precision};
+        Splitter splitter = {choose_layouts(arena, function), NEW_ARRAY(arena, bool, count)};
         VEC_EACH (value, function->values)
             splitter.is_variance[(*value)->id] =
-                device_is_gpu((*value)->device) && sums_squared_deviations(*value);
+                target_of(function, *value)->prefers_one_pass_variance &&
+                sums_squared_deviations(*value);
         rewrite_function(function, split_value, &splitter);
         if (function->values.count != count)
             simplify_function(function);

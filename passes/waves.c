@@ -3,10 +3,9 @@
  * that share one round of the thread pool. Across devices, each device's work is gathered into as
  * few segments as the copies allow, with the host's first.
  */
-#include "passes/waves.h"
-
 #include <stdlib.h>
 
+#include "ir/schedule.h"
 #include "passes/passes.h"
 
 /* Work is counted in bytes moved, with this many flops to a byte. */
@@ -25,41 +24,9 @@ typedef struct {
     double work;
 } LaunchOrder;
 
-static bool writes(const Launch *launch, int i) {
-    return launch->kernel ? launch->kernel->params.items[i].is_written : i == 0;
-}
-
-static bool reads(const Launch *launch, int i) {
-    return launch->kernel ? launch->kernel->params.items[i].is_read : i == 1;
-}
-
-int64_t last_dependency(const Launch *launch, const Touched *touched) {
-    int64_t last = 0;
-    for (int i = 0; i < launch->args.count; i++) {
-        const Buffer *buffer = launch->args.items[i].buffer;
-        if (buffer->region == REGION_FAULTS)
-            continue;
-        if (reads(launch, i) || !buffer->is_written_in_parts)
-            last = MAX(last, touched[buffer->id].written);
-        if (writes(launch, i))
-            last = MAX(last, touched[buffer->id].read);
-    }
-    return last;
-}
-
-void touch(const Launch *launch, int64_t level, Touched *touched) {
-    for (int i = 0; i < launch->args.count; i++) {
-        Touched *buffer = &touched[launch->args.items[i].buffer->id];
-        if (reads(launch, i))
-            buffer->read = MAX(buffer->read, level);
-        if (writes(launch, i))
-            buffer->written = MAX(buffer->written, level);
-    }
-}
-
 /* Levels go round the lanes: the host, the copies, then each GPU. */
-static int64_t next_level_in_lane(const Launch *launch, int64_t after) {
-    int64_t lane = !launch->kernel ? 1 : launch->device == DEVICE_CPU ? 0 : launch->device;
+static int64_t next_level_in_lane(const Launch *launch, bool is_host, int64_t after) {
+    int64_t lane = !launch->kernel ? 1 : is_host ? 0 : launch->device;
     int64_t level = after - after % DEVICE_END + lane;
     return level < after ? level + DEVICE_END : level;
 }
@@ -81,20 +48,20 @@ static void join_waves(Launch *launches, const LaunchOrder *orders, int count) {
     }
 }
 
-static void order_launches(Arena *arena, Schedule *schedule) {
+static void order_launches(Arena *arena, Schedule *schedule, const Target *targets) {
     int count = schedule->launches.count;
     Launch *launches = schedule->launches.items;
-    bool is_all_cpu = true;
+    bool is_all_host = true;
     for (int i = 0; i < count; i++)
-        is_all_cpu &= launches[i].kernel && launches[i].device == DEVICE_CPU;
+        is_all_host &= launches[i].kernel && targets[launches[i].device].is_host;
 
-    Touched *touched = NEW_ARRAY(arena, Touched, schedule->buffers.count);
+    LastAccess *last = NEW_ARRAY(arena, LastAccess, schedule->buffers.count);
     LaunchOrder *orders = NEW_ARRAY(arena, LaunchOrder, count);
     int64_t top = 0;
     for (int i = 0; i < count; i++) {
         const Launch *launch = &launches[i];
-        LaunchOrder order = {last_dependency(launch, touched), i, 0};
-        if (is_all_cpu) {
+        LaunchOrder order = {last_dependency(launch, last), i, 0};
+        if (is_all_host) {
             order.work =
                 kernel_bytes(launch->kernel) + kernel_flops(launch->kernel) / FLOPS_PER_BYTE;
             /* An await does too, so that the sum has time to run. */
@@ -102,24 +69,23 @@ static void order_launches(Arena *arena, Schedule *schedule) {
                 order.work > MOST_MOVABLE_WORK || launch->kernel->kind == KERNEL_AWAIT;
             order.level = MAX(order.level + 1, keeps_turn ? top : top - MOST_WAVES_BACK);
         } else {
-            order.level = next_level_in_lane(launch, order.level);
+            order.level = next_level_in_lane(launch, targets[launch->device].is_host, order.level);
         }
         top = MAX(top, order.level);
-        touch(launch, order.level, touched);
+        record_accesses(launch, order.level, last);
         orders[i] = order;
     }
     qsort(orders, (size_t)count, sizeof *orders, by_level);
     const Launch *old = arena_copy(arena, launches, sizeof *launches * (size_t)count);
     for (int i = 0; i < count; i++)
         launches[i] = old[orders[i].turn];
-    if (is_all_cpu)
+    if (is_all_host)
         join_waves(launches, orders, count);
 }
 
-void gather_waves(Program *program, const PassOptions *options) {
-    (void)options;
+void gather_waves(Program *program) {
     Arena arena = {0};
     VEC_EACH (function, program->functions)
-        order_launches(&arena, (*function)->schedule);
+        order_launches(&arena, (*function)->schedule, program->ctx->targets);
     arena_free(&arena);
 }

@@ -100,8 +100,7 @@ static Value *see_through(Builder *b, Value *value, void *runs) {
     return value;
 }
 
-void see_through_writes(Program *program, const PassOptions *options) {
-    (void)options;
+void see_through_writes(Program *program) {
     VEC_EACH (function, program->functions)
         rewrite_function(*function, see_through,
                          NEW_ARRAY(program->ctx->arena, Slabs *, (*function)->id_limit));

@@ -1,4 +1,13 @@
-/* Fits a tiled matmul to the caches and the cores: its blocks, and what it copies or prefetches.
+/*
+ * Fits a tiled matmul to the caches and the cores: its blocks, and what it copies or prefetches.
+ * For [600, 2048] x [2048, 1024] in f32, with 6 x 16 tiles, 32 KiB of L1 and 512 KiB of L2:
+ *
+ *   1. A block of `right` may take half of L2, 65,536 elements. At a depth of 256 that is 256
+ *      columns, so the 64 panels make 4 column blocks.
+ *   2. Blocks are then halved for more cores, by rows or by columns, whichever wastes less: each
+ *      row block packs `right` again, and each column block reads `left` again.
+ *   3. The inner axis is cut last, into even chunks whose part of `right` fits that room, and whose
+ *      strip of `left` stays in L1.
  */
 #include "codegen/cpu/kernels.h"
 #include "codegen/cpu/lanes.h"

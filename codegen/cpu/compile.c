@@ -26,18 +26,9 @@ typedef struct {
 } Compilation;
 
 static CpuKernel emit_body(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
-    switch (kernel->kind) {
-    case KERNEL_MATMUL: return emit_matmul_kernel(e, kernel, frame);
-    case KERNEL_SORT: return emit_sort_kernel(e, kernel, frame);
-    case KERNEL_ATTENTION:
-    case KERNEL_ALL_REDUCE:
-    case KERNEL_AWAIT:
-    case KERNEL_JOINED:
-    case KERNEL_BATCHED:
-    case KERNEL_LOOP:
-    case KERNEL_SEQUENCE: break;
-    }
-    return emit_loop_kernel(e, kernel, frame);
+    if (kernel->kind == KERNEL_MATMUL)
+        return emit_matmul_kernel(e, kernel, frame);
+    return (kernel->kind == KERNEL_SORT ? emit_sort_kernel : emit_loop_kernel)(e, kernel, frame);
 }
 
 static CpuKernel emit_kernel(Emitter *e, const Kernel *kernel) {
@@ -110,6 +101,16 @@ static void compile_on_all_cores(Compilation *c) {
         pthread_join(threads[i], NULL);
 }
 
+/* The threads that emit kernels have no way to report an error. */
+static void check_kinds(Context *ctx, const Plan *plan) {
+    VEC_EACH (kernel, plan->kernels) {
+        KernelKind kind = (*kernel)->kind;
+        if (!(*kernel)->on_gpu &&
+            (kind == KERNEL_ATTENTION || kind == KERNEL_JOINED || kind == KERNEL_BATCHED))
+            internal_error(ctx, "the CPU has no code for the kernel `%s`", (*kernel)->name);
+    }
+}
+
 /* Matmuls of one shape go to one module, where they share their register tiles. */
 static void deal_kernels(Arena *arena, const Plan *plan, Compilation *c) {
     int count = 0, turn = 0;
@@ -138,6 +139,7 @@ CpuCode cpu_compile(const Program *program, const CpuTarget *target, CpuFormat f
     Arena *arena = program->ctx->arena;
     CpuCode code = {.kernels = NEW_ARRAY(arena, CpuKernel, program->plan->kernels.count)};
     Compilation c = {.target = target, .format = format, .results = code.kernels};
+    check_kinds(program->ctx, program->plan);
     deal_kernels(arena, program->plan, &c);
     compile_on_all_cores(&c);
 

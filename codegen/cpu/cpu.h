@@ -12,8 +12,8 @@ typedef struct {
     int64_t l1_bytes, l2_bytes;
 } CpuTarget;
 
-/* This machine if `name` is NULL. Abandons on a name that LLVM does not know. */
-CpuTarget cpu_target(Context *ctx, const char *name);
+/* That of `--cpu`, or else this machine. Abandons on a name that LLVM does not know. */
+CpuTarget cpu_target(Context *ctx);
 /* Makes position-independent code. The caller disposes of it. */
 LLVMTargetMachineRef cpu_target_machine(const CpuTarget *target, LLVMCodeGenOptLevel level);
 

@@ -195,7 +195,7 @@ static void prefetch_next_row(const Nest *n) {
         Block block = lanes_block(p->lanes, expr->axes & n->inner, &access->index);
         int64_t bytes = kernel_points(n->kernel, expr->axes) * dtype_bytes(expr->dtype);
         if (expr->kind != EXPR_LOAD || access->dynamic >= 0 || block.minor.stride != 1 ||
-            lanes_along(p->lanes, axis) > 1 || !is_beyond_caches(n->e->target, bytes) || !1)
+            lanes_along(p->lanes, axis) > 1 || !is_beyond_caches(n->e->target, bytes))
             continue;
         Ssa here = point_address(p, expr->dtype, p->params[access->param], &access->index);
         prefetch_block(n->e, expr->dtype,

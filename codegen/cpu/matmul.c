@@ -344,7 +344,7 @@ static void emit_units(MatmulEmitter *p, Ssa task) {
     loop_end(e, &unit);
 }
 
-/* Dot matmuls, and matmuls that only a batch axis makes wide, do better as plain reductions. */
+/* Dot products, and matmuls that only a batch axis makes wide, do better as plain reductions. */
 static bool suits_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *tiling) {
     return choose_tiles(target, kernel, tiling) &&
            tiling->cycles < choose_lanes(target, kernel).cycles;

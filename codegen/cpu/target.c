@@ -2,7 +2,6 @@
 #include "codegen/cpu/cpu.h"
 
 #include <llvm-c/Target.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -81,21 +80,20 @@ static void describe_host(Arena *arena, CpuTarget *target) {
 #endif
 }
 
-static void describe_vectors(CpuTarget *target) {
+static void describe_vectors(CpuTarget *target, int64_t bytes) {
     bool is_x86 = strncmp(target->triple, "x86", 3) == 0;
     target->has_fma = !is_x86 || has_feature(target, "+fma");
     target->vector_bytes = has_feature(target, "+avx512f") ? 64
                            : has_feature(target, "+avx")   ? 32
                                                            : 16;
     /* LLVM splits vectors that the machine lacks, so tests can run any width anywhere. */
-    const char *forced = getenv("MLOWER_VECTOR_BYTES");
-    long bytes = forced ? strtol(forced, NULL, 10) : 0;
     if (bytes == 16 || bytes == 32 || bytes == 64)
         target->vector_bytes = (int)bytes;
     target->vector_registers = is_x86 && target->vector_bytes < 64 ? 16 : 32;
 }
 
-CpuTarget cpu_target(Context *ctx, const char *name) {
+CpuTarget cpu_target(Context *ctx) {
+    const char *name = ctx->options.cpu;
     if (LLVMInitializeNativeTarget() || LLVMInitializeNativeAsmPrinter())
         fail_at(ctx, CODE_TOOLCHAIN, (Span){0}, "this LLVM cannot make code for this machine");
     CpuTarget target = {
@@ -110,7 +108,7 @@ CpuTarget cpu_target(Context *ctx, const char *name) {
     } else {
         describe_host(ctx->arena, &target);
     }
-    describe_vectors(&target);
+    describe_vectors(&target, ctx->options.vector_bytes);
     return target;
 }
 

@@ -114,12 +114,12 @@ static bool *find_launched(const Program *program) {
 }
 
 /* Gives the launch of each kernel, by its index. */
-static MlrtGpuKernel *write_program(const Program *program, const CudaOptions *options, Text *out) {
+static MlrtGpuKernel *write_program(const Program *program, Text *out) {
     Context *ctx = program->ctx;
     ctx->stage = "cuda";
     int count = program->plan->kernels.count;
     ProgramWriter w = {.source = {.ctx = ctx, .text = {.arena = ctx->arena}},
-                       .precision = options->precision,
+                       .precision = ctx->options.precision,
                        .member_blocks = NEW_ARRAY(ctx->arena, int64_t, count)};
     MlrtGpuKernel *launches = NEW_ARRAY(ctx->arena, MlrtGpuKernel, count);
     const bool *is_launched = find_launched(program);
@@ -133,23 +133,23 @@ static MlrtGpuKernel *write_program(const Program *program, const CudaOptions *o
     return launches;
 }
 
-void cuda_print_source(const Program *program, const CudaOptions *options, Text *out) {
-    write_program(program, options, out);
+void cuda_print_source(const Program *program, Text *out) {
+    write_program(program, out);
 }
 
-void cuda_print_ptx(const Program *program, const CudaOptions *options, Text *out) {
+void cuda_print_ptx(const Program *program, Text *out) {
     Text source = {.arena = program->ctx->arena};
-    write_program(program, options, &source);
-    text_append(out, nvrtc_compile_ptx(program->ctx, source.data, options));
+    write_program(program, &source);
+    text_append(out, nvrtc_compile_ptx(program->ctx, source.data));
 }
 
-CudaCode cuda_compile(const Program *program, const CudaOptions *options) {
+CudaCode cuda_compile(const Program *program) {
     Text source = {.arena = program->ctx->arena};
-    CudaCode code = {.kernels = write_program(program, options, &source)};
+    CudaCode code = {.kernels = write_program(program, &source)};
     bool has_code = false;
     for (int i = 0; i < program->plan->kernels.count; i++)
         has_code |= code.kernels[i].name != NULL;
     if (has_code)
-        nvrtc_compile_images(program->ctx, source.data, options, &code);
+        nvrtc_compile_images(program->ctx, source.data, &code);
     return code;
 }

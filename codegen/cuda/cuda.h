@@ -5,11 +5,6 @@
 #include "runtime/abi.h"
 
 typedef struct {
-    Strings architectures; /* "sm_80"; the default set if empty */
-    Precision precision;
-} CudaOptions;
-
-typedef struct {
     int architecture; /* 80 for sm_80 */
     bool is_ptx;      /* then NUL-terminated, and counted so */
     int cuda_version; /* NVRTC's: 13000 for 13.0 */
@@ -22,10 +17,10 @@ typedef struct {
 } CudaCode;
 
 /* Needs no CUDA. */
-void cuda_print_source(const Program *program, const CudaOptions *options, Text *out);
+void cuda_print_source(const Program *program, Text *out);
 /* These load NVRTC, and abandon with the remedy if it is missing. */
-void cuda_print_ptx(const Program *program, const CudaOptions *options, Text *out);
-CudaCode cuda_compile(const Program *program, const CudaOptions *options);
+void cuda_print_ptx(const Program *program, Text *out);
+CudaCode cuda_compile(const Program *program);
 
 /* Lines for `mlower doctor`: NVRTC, the driver, cuBLAS and the GPUs. */
 void cuda_describe_machine(Text *out);

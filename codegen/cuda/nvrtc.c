@@ -38,9 +38,7 @@ static MlrtNvrtc load_nvrtc(Context *ctx) {
 
 /* An sm_80 cubin also serves 8.6 and 8.9. Newer GPUs compile the PTX when a model starts. */
 static Strings unnamed_architectures(Arena *arena, Precision precision) {
-    const char *list = getenv("MLOWER_CUDA_ARCH");
-    if (!list || !*list)
-        list = precision == PRECISION_FP32 ? "sm_75,sm_80,sm_90" : "sm_80,sm_90";
+    const char *list = precision == PRECISION_FP32 ? "sm_75,sm_80,sm_90" : "sm_80,sm_90";
     Strings names = {0};
     while (*list) {
         size_t length = strcspn(list, ",");
@@ -74,7 +72,8 @@ static int architecture_named(Context *ctx, const MlrtNvrtc *nvrtc, Ints known, 
 }
 
 /* Oldest first, as NVRTC lists them, and each once. */
-static Ints choose_architectures(Context *ctx, const MlrtNvrtc *nvrtc, const CudaOptions *options) {
+static Ints choose_architectures(Context *ctx, const MlrtNvrtc *nvrtc) {
+    const Options *options = &ctx->options;
     Ints known = supported_architectures(ctx->arena, nvrtc), named = {0}, chosen = {0};
     Strings names = options->architectures.count
                         ? options->architectures
@@ -166,10 +165,9 @@ static const char *describe_failure(Arena *arena, const Compilation *job) {
                         nvrtc->nvrtcGetErrorString(job->result), log.data);
 }
 
-static void run_nvrtc(Context *ctx, const char *source, const CudaOptions *options,
-                      bool wants_cubins, CudaCode *code) {
+static void run_nvrtc(Context *ctx, const char *source, bool wants_cubins, CudaCode *code) {
     MlrtNvrtc nvrtc = load_nvrtc(ctx);
-    Ints architectures = choose_architectures(ctx, &nvrtc, options);
+    Ints architectures = choose_architectures(ctx, &nvrtc);
     int count = wants_cubins ? architectures.count : 1;
     Compilation *jobs = NEW_ARRAY(ctx->arena, Compilation, count);
     for (int i = 0; i < count; i++)
@@ -194,13 +192,12 @@ static void run_nvrtc(Context *ctx, const char *source, const CudaOptions *optio
         fail_at(ctx, CODE_TOOLCHAIN, (Span){0}, "%s", failure);
 }
 
-void nvrtc_compile_images(Context *ctx, const char *source, const CudaOptions *options,
-                          CudaCode *code) {
-    run_nvrtc(ctx, source, options, true, code);
+void nvrtc_compile_images(Context *ctx, const char *source, CudaCode *code) {
+    run_nvrtc(ctx, source, true, code);
 }
 
-const char *nvrtc_compile_ptx(Context *ctx, const char *source, const CudaOptions *options) {
+const char *nvrtc_compile_ptx(Context *ctx, const char *source) {
     CudaCode code = {0};
-    run_nvrtc(ctx, source, options, false, &code);
+    run_nvrtc(ctx, source, false, &code);
     return code.images.items[0].bytes.data;
 }

@@ -4,7 +4,6 @@
 #include "codegen/cuda/cuda.h"
 
 /* Adds a cubin for each architecture, then the oldest one's PTX for GPUs that have no cubin. */
-void nvrtc_compile_images(Context *ctx, const char *source, const CudaOptions *options,
-                          CudaCode *code);
+void nvrtc_compile_images(Context *ctx, const char *source, CudaCode *code);
 /* The oldest architecture's PTX, without line information. */
-const char *nvrtc_compile_ptx(Context *ctx, const char *source, const CudaOptions *options);
+const char *nvrtc_compile_ptx(Context *ctx, const char *source);

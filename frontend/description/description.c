@@ -193,7 +193,8 @@ static void trace_size(Tracer *t, Model *model, const Model *declared) {
 }
 
 /* Says what the source cannot show: the `--set` that is wrong, or the size at which it fails. */
-static void add_circumstances(Tracer *t, int size, const FrontendOptions *options) {
+static void add_circumstances(Tracer *t, int size) {
+    const Options *options = &t->ctx->options;
     const Program *program = t->program;
     VEC_EACH (diagnostic, t->ctx->diagnostics) {
         for (int i = 0; size > 0 && (*diagnostic)->is_error && i < program->size_names.count; i++)
@@ -213,7 +214,8 @@ static int compare_places(const void *left, const void *right) {
                                             : strcmp(a->message, b->message);
 }
 
-static Description read_top(Tracer *t, const Json *json, const FrontendOptions *options) {
+static Description read_top(Tracer *t, const Json *json) {
+    const Options *options = &t->ctx->options;
     static const char keys[] =
         "mlower $schema name consts sizes modules model device inputs outputs "
         "targets loss metrics optimizers clip_grad_norm";
@@ -237,17 +239,15 @@ static Description read_top(Tracer *t, const Json *json, const FrontendOptions *
     return description;
 }
 
-Program *read_description(Context *ctx, const void *bytes, size_t length,
-                          const FrontendOptions *options) {
+Program *read_description(Context *ctx, const void *bytes, size_t length, Tracing tracing) {
     ctx->stage = "frontend";
     decode_source(ctx, bytes, length);
     const Json *json = json_parse(ctx);
     Tracer *t = new_tracer(ctx);
-    t->library = (Library *)(options->library ? options->library : load_library(ctx));
-    if (options->step_limit)
-        t->step_limit = options->step_limit;
-    t->uses_tensor_cores = options->uses_tensor_cores;
-    Description description = read_top(t, json, options);
+    t->library = (Library *)(tracing.library ? tracing.library : load_library(ctx));
+    if (tracing.step_limit)
+        t->step_limit = tracing.step_limit;
+    Description description = read_top(t, json);
     Model declared = {.description = &description};
     trace_size(t, &declared, &declared);
     int size = 0;
@@ -257,13 +257,13 @@ Program *read_description(Context *ctx, const void *bytes, size_t length,
         internal_error(ctx, "a part of the description failed with no message");
     if (!ctx->error_count)
         return t->program;
-    add_circumstances(t, size, options);
+    add_circumstances(t, size);
     qsort(ctx->diagnostics.items, (size_t)ctx->diagnostics.count, sizeof(Diagnostic *),
           compare_places);
     abandon(t);
 }
 
-Program *load_description(Context *ctx, const FrontendOptions *options) {
+Program *load_description(Context *ctx) {
     Text bytes = read_source_file(ctx);
-    return read_description(ctx, text_string(&bytes), bytes.length, options);
+    return read_description(ctx, text_string(&bytes), bytes.length, (Tracing){0});
 }

@@ -17,14 +17,17 @@ static Object may_attend(Tracer *t) {
     return real_result(t, ir_value(t->b, OP_MAY_ATTEND, args[0]->type, attr, COUNT_OF(args), args));
 }
 
-static Object uses_tensor_cores(Tracer *t) {
-    return BOOL(t->uses_tensor_cores);
+static Object has_flash_attention(Tracer *t) {
+    for (Device device = 0; device < DEVICE_END; device++)
+        if (t->ctx->targets[device].has_flash_attention)
+            return BOOL(true);
+    return BOOL(false);
 }
 
 const Operation attention_operations[] = {
     {"_may_attend(plain: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, "
      "dropout: float, is_causal: bool, mask: Tensor = None, noise: Tensor = None)",
      INTERNAL, may_attend, 0},
-    {"_uses_tensor_cores()", INTERNAL, uses_tensor_cores, 0},
+    {"_has_flash_attention()", INTERNAL, has_flash_attention, 0},
     {0},
 };

@@ -1,24 +1,14 @@
 /* Reads a description in whatever encoding and line ending an editor saved it with. */
 #include "frontend/syntax/source.h"
 
-#include <errno.h>
 #include <iconv.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "frontend/bounds.h"
 
 Text read_source_file(Context *ctx) {
     Text bytes = {.arena = ctx->arena};
-    FILE *file = fopen(ctx->path, "rb");
-    int error = file ? 0 : errno;
-    if (file) {
-        char chunk[1 << 16];
-        while (bytes.length <= MAX_FILE_BYTES && !feof(file) && !ferror(file))
-            text_append_bytes(&bytes, chunk, fread(chunk, 1, sizeof chunk, file));
-        error = ferror(file) ? errno : 0;
-        fclose(file);
-    }
+    int error = text_append_file(&bytes, ctx->path, MAX_FILE_BYTES);
     if (error)
         fail_at(ctx, CODE_FILE, (Span){0}, "cannot read the description: %s", strerror(error));
     return bytes;

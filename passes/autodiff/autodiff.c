@@ -146,8 +146,7 @@ static Value *drop_gradient_markers(Builder *b, Value *value, void *state) {
     return value->op == OP_DETACH || value->op == OP_SURROGATE ? value->args[0] : value;
 }
 
-void differentiate(Program *program, const PassOptions *options) {
-    (void)options;
+void differentiate(Program *program) {
     Function *train = program_function(program, ENTRY_TRAIN, 0);
     if (train) {
         check_gradient_flow(train);

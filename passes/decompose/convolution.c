@@ -49,9 +49,8 @@ static Value *channels_first(Builder *b, Value *x) {
 
 /* So few channels would leave a GPU's tiles empty. Plain loops do better, over whole planes. */
 static bool is_thin(const Builder *b, Shape weight, const Window *window) {
-    enum { MOST_CHANNEL_PAIRS = 12 };
-    return device_is_gpu(b->device) && window->groups == 1 &&
-           weight.dims[0] * weight.dims[1] <= MOST_CHANNEL_PAIRS;
+    return window->groups == 1 && weight.dims[0] * weight.dims[1] <=
+                                      builder_context(b)->targets[b->device].thin_channel_pairs;
 }
 
 static Image padded_image(Builder *b, Value *x, const int64_t *before, const int64_t *after,
@@ -275,7 +274,7 @@ Value *decompose_convolution(Builder *b, const Value *convolution, Table *padded
         return ir_full(b, type, 0);
     Shape weight = (convolution->op == OP_CONV_WEIGHT_GRAD ? convolution : y)->type.shape;
     Shape result = (convolution->op == OP_CONV ? convolution : x)->type.shape;
-    if (suits_winograd(convolution->device, window, weight, result))
+    if (suits_winograd(target_of(b->function, convolution), window, weight, result))
         return decompose_winograd(b, convolution);
     if (convolution->op == OP_CONV)
         return forward(b, x, y, window, type.shape);

@@ -54,8 +54,7 @@ static Value *decompose_value(Builder *b, Value *value, void *padded) {
     }
 }
 
-void decompose(Program *program, const PassOptions *options) {
-    (void)options;
+void decompose(Program *program) {
     VEC_EACH (function, program->functions) {
         remove_dead_values(*function);
         rewrite_function(*function, decompose_value, &(Table){.arena = program->ctx->arena});

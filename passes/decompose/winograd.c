@@ -20,8 +20,8 @@ static const Transform of_pixels = {{1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, 
 static const Transform of_gradients = {{1, 0}, {1, 1}, {1, -1}, {0, -1}};
 static const double of_taps[SPAN][TAPS] = {{1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}};
 
-bool suits_winograd(Device device, const Window *window, Shape weight, Shape result) {
-    if (device != DEVICE_CPU || weight.rank != 4 || window->groups != 1)
+bool suits_winograd(const Target *target, const Window *window, Shape weight, Shape result) {
+    if (!target->has_winograd || weight.rank != 4 || window->groups != 1)
         return false;
     for (int i = 0; i < 2; i++)
         if (weight.dims[i] < LEAST_CHANNELS || weight.dims[i + 2] != TAPS ||

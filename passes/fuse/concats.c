@@ -54,8 +54,7 @@ static bool find_destination_within(Fuser *f, const Value *value, BufferView *pl
 }
 
 bool find_destination(Fuser *f, const Value *value, BufferView *place) {
-    return !f->sharing->options->no_fusion &&
-           find_destination_within(f, value, place, MOST_VIEWS_FOLLOWED);
+    return !f->options->no_fusion && find_destination_within(f, value, place, MOST_VIEWS_FOLLOWED);
 }
 
 BufferView emit_concat(Fuser *f, const Value *concat) {

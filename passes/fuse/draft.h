@@ -10,6 +10,9 @@ typedef struct {
     Kernel kernel;         /* its offsets count from the start of each buffer */
     VEC(Buffer *) buffers; /* by parameter */
     Device device;
+    const Target *target;
+    const char *why_unfused; /* as in Launch */
+    const Origin *unfused_from;
     /* A copy between devices has no kernel: it writes all of parameter 0, from parameter 1. */
     bool is_copy;
     int64_t copy_offset;
@@ -47,7 +50,7 @@ bool draft_races(const Draft *draft);
 
 /*
  * Makes `merged` do the work of `first` and then of `second`, whose loads of what `first` stores
- * become the stored expressions. False when that is impossible, or would be slower.
+ * become the stored expressions. Gives NULL, or why that is impossible or would be slower.
  */
-bool draft_merge(Arena *arena, const Draft *first, const Draft *second, Draft *merged,
-                 Draft *spare);
+const char *draft_merge(Arena *arena, const Draft *first, const Draft *second, Draft *merged,
+                        Draft *spare);

@@ -4,7 +4,7 @@
 
 #include "passes/fuse/fuser.h"
 
-enum { WIDEST_GPU_ACCESS = 16, WORDS_IN_A_NAME = 3 };
+enum { WORDS_IN_A_NAME = 3 };
 
 static int by_position(const void *a, const void *b) {
     int64_t first = (*(Draft *const *)a)->position, second = (*(Draft *const *)b)->position;
@@ -60,10 +60,11 @@ static int64_t rebase(Kernel *kernel, int param) {
     return base;
 }
 
-static int alignment_of(const Kernel *kernel, const Argument *argument, DType dtype) {
-    int64_t address = (argument->buffer->offset + argument->offset) | WIDEST_GPU_ACCESS;
+static int alignment_of(const Target *target, const Argument *argument, DType dtype) {
+    int64_t address = (argument->buffer->offset + argument->offset) | target->aligned_vector_bytes;
     bool is_scalar = argument->buffer->bytes == dtype_bytes(dtype);
-    return kernel->on_gpu && !is_scalar ? (int)(address & -address) : dtype_bytes(dtype);
+    return target->aligned_vector_bytes && !is_scalar ? (int)(address & -address)
+                                                      : dtype_bytes(dtype);
 }
 
 static void append_words(Text *key, const int64_t *words, int count) {
@@ -176,12 +177,15 @@ static Kernel *shared_kernel(Fuser *f, const Draft *draft, Text *key) {
 
 static Launch launch_of(Fuser *f, Draft *draft, Text *key) {
     Kernel *kernel = &draft->kernel;
-    Launch launch = {.device = draft->device, .origin = kernel->origin};
+    Launch launch = {.device = draft->device,
+                     .origin = kernel->origin,
+                     .why_unfused = draft->why_unfused,
+                     .unfused_from = draft->unfused_from};
     for (int i = 0; i < draft->buffers.count; i++) {
         Param *param = &kernel->params.items[i];
-        Argument argument = {draft->buffers.items[i],
-                             rebase(kernel, i) * dtype_bytes(param->dtype)};
-        param->alignment = alignment_of(kernel, &argument, param->dtype);
+        Argument argument = {.buffer = draft->buffers.items[i],
+                             .offset = rebase(kernel, i) * dtype_bytes(param->dtype)};
+        param->alignment = alignment_of(draft->target, &argument, param->dtype);
         VEC_PUSH(f->sharing->program->ctx->arena, launch.args, argument);
     }
     if (draft->is_copy) {
@@ -211,11 +215,21 @@ static void drop_unused_buffers(Fuser *f) {
     schedule->buffers.count = kept;
 }
 
+static void record_order(Fuser *f) {
+    Schedule *schedule = f->function->schedule;
+    AccessCount *counts = NEW_ARRAY(f->arena, AccessCount, schedule->buffers.count);
+    VEC_EACH (launch, schedule->launches) {
+        VEC_EACH (argument, launch->args)
+            argument->follows = counts[argument->buffer->id];
+        count_accesses(launch, counts);
+    }
+}
+
 void finish_schedule(Fuser *f) {
     if (f->drafts.count)
         qsort(f->drafts.items, (size_t)f->drafts.count, sizeof *f->drafts.items, by_position);
     remove_dead_work(f);
-    if (!f->sharing->options->no_fusion)
+    if (!f->options->no_fusion)
         overwrite_last_reads(f);
     Text key = {.arena = f->arena};
     VEC_EACH (draft, f->drafts)
@@ -223,4 +237,5 @@ void finish_schedule(Fuser *f) {
             VEC_PUSH(f->sharing->program->ctx->arena, f->function->schedule->launches,
                      launch_of(f, *draft, &key));
     drop_unused_buffers(f);
+    record_order(f);
 }

@@ -11,6 +11,7 @@ static void fuse_function(Sharing *sharing, Function *function) {
     Arena arena = {0};
     Fuser f = {
         .sharing = sharing,
+        .options = &ctx->options,
         .function = function,
         .arena = &arena,
         .facts = NEW_ARRAY(&arena, ValueFacts, function->values.count),
@@ -24,12 +25,12 @@ static void fuse_function(Sharing *sharing, Function *function) {
     arena_free(&arena);
 }
 
-void fuse_kernels(Program *program, const PassOptions *options) {
+void fuse_kernels(Program *program) {
     Arena *arena = program->ctx->arena;
     program->plan = NEW(arena, Plan);
     for (Device device = 0; device < DEVICE_END; device++)
         program->plan->constants[device].arena = arena;
-    Sharing sharing = {program, options, {.arena = arena}, {.arena = arena}, {.arena = arena}};
+    Sharing sharing = {program, {.arena = arena}, {.arena = arena}, {.arena = arena}};
     VEC_EACH (function, program->functions)
         fuse_function(&sharing, *function);
     program->stage = STAGE_SCHEDULED;

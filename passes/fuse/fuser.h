@@ -21,10 +21,9 @@ typedef struct {
 typedef struct {
     bool is_root;
     int users;
-    int readers; /* the kernels that will read it, at most; 2 stands for more too */
-    /* The operands that it is, but for those of OP_SECOND_RESULT; and the last value with one. */
-    int data_users;
-    const Value *last_user;
+    int readers;    /* the kernels that will read it, at most; 2 stands for more too */
+    int data_users; /* how often it is an operand; OP_SECOND_RESULT reads no data, so is left out */
+    const Value *last_user; /* the last of those users */
     const Value *second_result;
     bool has_siblings;     /* a GPU's matmul that is likely to be batched with others */
     int last_need;         /* the id of the last value whose kernel reads this one */
@@ -43,12 +42,12 @@ typedef struct {
 /* What the entry points of a program share. */
 typedef struct {
     Program *program;
-    const PassOptions *options;
     Table kernels, literals, fault_sites;
 } Sharing;
 
 typedef struct {
     Sharing *sharing;
+    const Options *options;
     Function *function;
     Arena *arena; /* gone once the function is scheduled */
     ValueFacts *facts;
@@ -75,7 +74,7 @@ Buffer *global_buffer(Fuser *f, const Global *global);
 Buffer *source_buffer(Fuser *f, const Value *source);
 Buffer *fault_buffer(Fuser *f, const Value *check);
 
-/* places.c */
+/* buffer_views.c */
 enum { MOST_VIEWS_FOLLOWED = 4 };
 void set_buffer_view(Fuser *f, const Value *value, BufferView place);
 BufferView new_buffer_view(Fuser *f, const Value *value, View view);

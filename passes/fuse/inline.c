@@ -216,7 +216,7 @@ Draft *draft_of_matmul(Fuser *f, const Value *matmul, BufferView x, BufferView y
         views[1].strides[i] = role == AXIS_ROW ? 0 : y.view.strides[y_axis];
         views[2].strides[i] = role == AXIS_INNER ? 0 : result.view.strides[i];
         /* A batch over which one operand is broadcast is more rows or columns. */
-        if (role == AXIS_OUTER && !kernel->on_gpu)
+        if (role == AXIS_OUTER && !draft->target->has_blas)
             role = !views[1].strides[i] ? AXIS_ROW : !views[0].strides[i] ? AXIS_COLUMN : role;
         kernel->axes[i] = (Axis){domain.dims[i], role};
     }

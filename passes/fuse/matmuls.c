@@ -1,35 +1,10 @@
 /* Brings the operands of a matmul into a form that its device can read. */
+#include "ir/gemm.h"
 #include "passes/fuse/fuser.h"
 #include "passes/precision.h"
 
 /* From this many uses, or rows, a matmul's second operand is worth rearranging once. */
 enum { MANY_MATMULS = 3, MANY_ROWS = 1024, MANY_WINDOW_ROWS = 64 };
-
-static int64_t count_between(Shape shape, int first, int end) {
-    return shape_count(shape_remove(shape, ~(ALL_AXES(end) & ~ALL_AXES(first))));
-}
-
-/* An operand as [batch, rows, columns], where the rows end at axis `middle`. */
-static bool as_matrices(View view, int batch_rank, int middle, View *matrices) {
-    Shape shape = view.shape;
-    return view_reshape(view,
-                        SHAPE(count_between(shape, 0, batch_rank),
-                              count_between(shape, batch_rank, middle),
-                              count_between(shape, middle, shape.rank)),
-                        matrices);
-}
-
-static bool suits_cublas(View view, int batch_rank, int middle) {
-    if (!as_matrices(view, batch_rank, middle, &view) || view.strides[0] < 0)
-        return false;
-    for (int fast = 1; fast <= 2; fast++) {
-        int slow = 3 - fast;
-        if ((view.shape.dims[fast] == 1 || view.strides[fast] == 1) &&
-            (view.shape.dims[slow] == 1 || view.strides[slow] >= view.shape.dims[fast]))
-            return true;
-    }
-    return false;
-}
 
 static bool ends_densely(View view, int first, int end) {
     while (end > first && view.shape.dims[end - 1] == 1)
@@ -38,10 +13,10 @@ static bool ends_densely(View view, int first, int end) {
 }
 
 /* A generated kernel takes any strides, but its loads coalesce only along a side's fastest axis. */
-static bool suits_gpu(const Fuser *f, const Value *matmul, View view, int middle) {
+static bool is_read_in_place(const Fuser *f, const Value *matmul, View view, int middle) {
     int batch = matmul->attr.matmul.batch_rank;
-    return suits_cublas(view, batch, middle) ||
-           (may_be_generated(matmul, f->sharing->options->precision) &&
+    return is_blas_operand(view, batch, middle) ||
+           (may_be_generated(matmul, target_of(f->function, matmul)) &&
             (ends_densely(view, batch, middle) || ends_densely(view, middle, view.shape.rank)));
 }
 
@@ -49,14 +24,14 @@ static bool suits_gpu(const Fuser *f, const Value *matmul, View view, int middle
 static bool is_worth_rearranging(const Fuser *f, const Value *matmul, View y) {
     int batch = matmul->attr.matmul.batch_rank, inner = matmul->attr.matmul.inner_rank;
     Shape x = matmul->args[0]->type.shape;
-    int64_t rows = count_between(x, batch, x.rank - inner);
+    int64_t rows = shape_count_between(x, batch, x.rank - inner);
     int last = y.shape.rank - 1;
     if (last < batch + inner || y.shape.dims[last] == 1 || y.strides[last] == 1 ||
         !view_is_injective(y))
         return false;
     View matrices;
     y.shape = shape_reduced(y.shape, ALL_AXES(batch));
-    if (!as_matrices(y, batch, batch + inner, &matrices))
+    if (!view_as_matrices(y, batch, batch + inner, &matrices))
         return rows >= MANY_WINDOW_ROWS;
     return rows > 1 && (f->facts[matmul->args[1]->id].users >= MANY_MATMULS || rows >= MANY_ROWS);
 }
@@ -71,7 +46,7 @@ static bool find_transposed(Fuser *f, const Value *matmul, BufferView *place) {
     View transposed = layout_view(layout_with_fastest(shape.rank, 0), shape);
     int middle = matmul->attr.matmul.batch_rank + matmul->attr.matmul.inner_rank;
     if (!view_compose(transposed, value_view(y), &place->view) ||
-        !suits_gpu(f, matmul, place->view, middle))
+        !is_read_in_place(f, matmul, place->view, middle))
         return false;
     if (!facts->transposed) {
         BufferView copy = new_buffer_view(f, base, transposed);
@@ -86,12 +61,12 @@ BufferView emit_matmul(Fuser *f, const Value *matmul) {
     Value *x = matmul->args[0], *y = matmul->args[1];
     int batch = matmul->attr.matmul.batch_rank, inner = matmul->attr.matmul.inner_rank;
     BufferView first = buffer_view_of(f, x), second = buffer_view_of(f, y);
-    bool on_gpu = device_is_gpu(matmul->device);
-    if (on_gpu && !suits_gpu(f, matmul, first.view, x->type.shape.rank - inner))
+    bool has_blas = target_of(f->function, matmul)->has_blas;
+    if (has_blas && !is_read_in_place(f, matmul, first.view, x->type.shape.rank - inner))
         first = store_row_major(f, x);
-    if (on_gpu ? !suits_gpu(f, matmul, second.view, batch + inner) &&
-                     !find_transposed(f, matmul, &second)
-               : is_worth_rearranging(f, matmul, second.view))
+    if (has_blas ? !is_read_in_place(f, matmul, second.view, batch + inner) &&
+                       !find_transposed(f, matmul, &second)
+                 : is_worth_rearranging(f, matmul, second.view))
         second = store_row_major(f, y);
     BufferView result = natural_buffer_view(f, matmul);
     const ValueFacts *facts = &f->facts[matmul->id];

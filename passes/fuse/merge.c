@@ -1,6 +1,16 @@
 /*
  * Merging two kernels. Their axes are paired by how they walk the buffers that they share; that
  * pairing is only a guess, and the merge stands if every dependent load then equals a store.
+ *
+ *   first:   for i < 12:            t[i] = exp(x[i])
+ *   second:  for r < 3, inner c < 4: s[r] = sum(t[4*r + c])
+ *
+ * `i` and `c` both step through `t` by 1, so `i` is split into 3 x 4 and its parts pair with `r`
+ * and `c`. The load of t[4*r + c] then equals the store, and becomes the stored expression:
+ *
+ *   merged:  for r < 3, inner c < 4: e = exp(x[4*r + c]); t[4*r + c] = e; s[r] = sum(e)
+ *
+ * Had `second` read t[4*r + 3 - c], the load would equal no store, and the merge is declined.
  */
 #include "passes/fuse/draft.h"
 
@@ -114,7 +124,7 @@ static int stored_value(const Kernel *first, const Access *load) {
     return found;
 }
 
-static bool splice(Arena *arena, Draft *merged, const Draft *second) {
+static const char *splice(Arena *arena, Draft *merged, const Draft *second) {
     Kernel *kernel = &merged->kernel;
     int numbers[MOST_EXPRS];
     for (int i = 0; i < second->kernel.exprs.count; i++) {
@@ -122,7 +132,7 @@ static bool splice(Arena *arena, Draft *merged, const Draft *second) {
             draft_import_expr(arena, merged, second, numbers, second->kernel.exprs.items[i]);
         numbers[i] = expr.kind == EXPR_LOAD ? stored_value(kernel, &expr.access) : -1;
         if (numbers[i] == -2)
-            return false;
+            return "it reads that kernel's result at another index than it is written";
         if (numbers[i] == -1)
             numbers[i] = draft_expr(arena, merged, &expr);
     }
@@ -130,11 +140,12 @@ static bool splice(Arena *arena, Draft *merged, const Draft *second) {
         Store store = draft_import_store(arena, merged, second, numbers, *old);
         bool is_apart = merged->buffers.items[store.access.param]->is_written_in_parts;
         if (!is_apart && stored_value(kernel, &store.access) != -1)
-            return false;
+            return "both write one buffer";
         VEC_PUSH(arena, kernel->stores, store);
     }
-    return kernel->exprs.count <= MOST_EXPRS && kernel->stores.count <= MOST_STORES &&
-           kernel->params.count <= MOST_PARAMS;
+    bool fits = kernel->exprs.count <= MOST_EXPRS && kernel->stores.count <= MOST_STORES &&
+                kernel->params.count <= MOST_PARAMS;
+    return fits ? NULL : "the kernel would be too large";
 }
 
 static int64_t fastest_extent(const Kernel *kernel, AxisRole role) {
@@ -196,38 +207,51 @@ static bool transposes_its_sums(const Kernel *merged, const Kernel *sums) {
            results_coalesce(sums, AXIS_OUTER) && !results_coalesce(merged, AXIS_OUTER);
 }
 
-bool draft_merge(Arena *arena, const Draft *first, const Draft *second, Draft *merged,
-                 Draft *spare) {
+static const char *epilogue_obstacle(const Draft *merged, const Kernel *matmul, bool is_call) {
+    if (!keeps_its_tile(&merged->kernel, matmul))
+        return "it would split the matmul's register tile";
+    if (overwrites_an_operand(&merged->kernel))
+        return "it overwrites an operand of the matmul";
+    if (merged->target->needs_coalescing && !is_call &&
+        !results_coalesce(&merged->kernel, AXIS_COLUMN))
+        return "the matmul's stores would not coalesce";
+    return NULL;
+}
+
+const char *draft_merge(Arena *arena, const Draft *first, const Draft *second, Draft *merged,
+                        Draft *spare) {
     const Kernel *a = &first->kernel, *b = &second->kernel;
     bool is_matmul = a->kind == KERNEL_MATMUL;
-    if (first->is_copy || second->is_copy || first->device != second->device ||
-        b->kind != KERNEL_LOOP || (!is_matmul && a->kind != KERNEL_LOOP))
-        return false;
+    if (first->is_copy || second->is_copy || first->device != second->device)
+        return "the data changes its device";
+    if (b->kind != KERNEL_LOOP || (!is_matmul && a->kind != KERNEL_LOOP))
+        return "only loops and matmuls take in other work";
     Gemm gemm;
-    bool is_call = a->on_gpu && gemm_of_kernel(a, &gemm);
+    bool is_call = first->target->has_blas && gemm_of_kernel(a, &gemm);
     if (is_call && !first->buffers.items[gemm.c.param]->yields_to_reader)
-        return false;
+        return "a BLAS call has one result, and that one is needed as it is";
     /* `second` runs at every point of `first`, or once for each of its results. */
     AxisSet all = ALL_AXES(MAX_AXES), inner = kernel_axes_of(a, AXIS_INNER);
     int64_t points = kernel_points(b, all);
     bool is_per_result = points == kernel_points(a, ~inner) && !kernel_axes_of(b, AXIS_INNER);
     if (!is_per_result && (is_matmul || points != kernel_points(a, all)))
-        return false;
+        return "they run over different points";
 
     draft_assign(arena, merged, first);
     draft_assign(arena, spare, second);
     Pairing pairing = {merged, spare, .excluded = is_per_result ? inner : 0};
-    if (!align(&pairing) || !splice(arena, merged, spare))
-        return false;
+    const char *obstacle =
+        align(&pairing) ? splice(arena, merged, spare) : "their axes do not pair";
+    if (obstacle)
+        return obstacle;
     draft_tidy(merged);
-    if (is_matmul &&
-        (!keeps_its_tile(&merged->kernel, a) || overwrites_an_operand(&merged->kernel)))
-        return false;
-    if (is_matmul && a->on_gpu &&
-        !(is_call ? stays_one_call(arena, merged, &gemm, spare)
-                  : results_coalesce(&merged->kernel, AXIS_COLUMN)))
-        return false;
-    if (!is_matmul && a->on_gpu && is_per_result && transposes_its_sums(&merged->kernel, a))
-        return false;
-    return !draft_races(merged);
+    obstacle = is_matmul ? epilogue_obstacle(merged, a, is_call) : NULL;
+    if (obstacle)
+        return obstacle;
+    if (is_call && !stays_one_call(arena, merged, &gemm, spare))
+        return "a BLAS call takes only a bias, and a result that is no worse aligned";
+    if (!is_matmul && first->target->needs_coalescing && is_per_result &&
+        transposes_its_sums(&merged->kernel, a))
+        return "the stores of the sums would not coalesce";
+    return draft_races(merged) ? "one point would read what another writes" : NULL;
 }

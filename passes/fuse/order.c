@@ -2,6 +2,12 @@
  * Puts each new kernel in the order of launches. It joins an earlier kernel if all that it depends
  * on runs before that one, or if that one can wait for it. Both are decided from the last reader
  * and writer of each buffer, with no search of the graph.
+ *
+ *   K1: a = exp(x)    K2: b = w @ y    new: c = a * 2    joins K1
+ *                                      new: d = a + b    needs K2. Nothing has read `a` yet, so K1
+ *                                                        may move behind K2, and `d` join it there
+ *
+ * Had K2 read `a`, K1 could not wait, and `d` could only join K2, as its epilogue.
  */
 #include "passes/fuse/fuser.h"
 
@@ -18,6 +24,7 @@ Draft *new_draft(Fuser *f, const Value *value, KernelKind kind) {
                                           : NEW(f->arena, Draft);
     draft_clear(draft);
     draft->device = value->device;
+    draft->target = target_of(f->function, value);
     draft->kernel.kind = kind;
     draft->kernel.on_gpu = device_is_gpu(value->device);
     draft->kernel.origin = value->origin;
@@ -32,35 +39,33 @@ static int64_t position_of(const Draft *draft) {
     return draft ? draft->position : 0;
 }
 
-/* NULL for fault words, which any kernel may write at any time. */
 static BufferUse *use_of(const Fuser *f, const Draft *draft, int param) {
-    const Buffer *buffer = draft->buffers.items[param];
-    return buffer->region == REGION_FAULTS ? NULL : &f->uses.items[buffer->id];
+    return &f->uses.items[draft->buffers.items[param]->id];
 }
 
 /* The position of the last launch that this one cannot pass, the results of `partner` aside. */
 static int64_t last_conflict(const Fuser *f, const Draft *draft, const Draft *partner) {
-    int64_t last = 0;
+    int64_t position = 0;
     for (int i = 0; i < draft->buffers.count; i++) {
+        const Buffer *buffer = draft->buffers.items[i];
         const BufferUse *use = use_of(f, draft, i);
         const Param *param = &draft->kernel.params.items[i];
-        if (!use)
-            continue;
-        if (draft->buffers.items[i]->is_written_in_parts ? param->is_read : use->writer != partner)
-            last = MAX(last, position_of(use->writer));
-        if (param->is_written)
-            last = MAX(last, position_of(use->reader));
+        /* Behind the last writer of a part there may be writers of other parts. */
+        bool is_partners = use->writer == partner && !buffer->is_written_in_parts;
+        LastAccess last = {position_of(use->reader), is_partners ? 0 : position_of(use->writer)};
+        position =
+            MAX(position, last_hazard(hazards_of(buffer, param->is_read, param->is_written), last));
     }
-    return last;
+    return position;
 }
 
 static void record_uses(Fuser *f, Draft *draft) {
     for (int i = 0; i < draft->buffers.count; i++) {
         BufferUse *use = use_of(f, draft, i);
         const Param *param = &draft->kernel.params.items[i];
-        if (use && param->is_read && position_of(use->reader) < draft->position)
+        if (param->is_read && position_of(use->reader) < draft->position)
             use->reader = draft;
-        if (use && param->is_written && position_of(use->writer) < draft->position)
+        if (param->is_written && position_of(use->writer) < draft->position)
             use->writer = draft;
     }
 }
@@ -105,13 +110,16 @@ static int64_t position_at_end(Fuser *f) {
     return position_after(f, (f->clock + 1) << TURN_BITS);
 }
 
-static bool absorb(Fuser *f, Draft *earlier, const Draft *later, int64_t ready) {
-    bool is_emptied = earlier->kernel.stores.count == 0;
-    if (is_emptied || !draft_merge(f->arena, earlier, later, &f->merged, &f->spare))
-        return false;
+/* This and `try_merge` give NULL, or why they declined. */
+static const char *absorb(Fuser *f, Draft *earlier, const Draft *later, int64_t ready) {
+    if (earlier->kernel.stores.count == 0)
+        return "that one has moved into an earlier kernel";
+    const char *obstacle = draft_merge(f->arena, earlier, later, &f->merged, &f->spare);
+    if (obstacle)
+        return obstacle;
     draft_assign(f->arena, earlier, &f->merged);
     earlier->ready = MAX(earlier->ready, ready);
-    return true;
+    return NULL;
 }
 
 /*
@@ -124,12 +132,12 @@ static void merge_onward(Fuser *f, Draft *draft) {
     for (int i = 0; i < MOST_CANDIDATES && best[i].draft; i++) {
         Draft *earlier = best[i].draft;
         if (earlier->position < draft->ready || earlier->position >= draft->position ||
-            !absorb(f, earlier, draft, draft->ready))
+            absorb(f, earlier, draft, draft->ready))
             continue;
         record_uses(f, earlier);
         for (int j = 0; j < draft->buffers.count; j++) {
             BufferUse *use = use_of(f, draft, j);
-            if (use && use->writer == draft && !draft->buffers.items[j]->is_written_in_parts)
+            if (use->writer == draft && !draft->buffers.items[j]->is_written_in_parts)
                 use->writer = earlier;
         }
         draft->kernel.stores.count = 0;
@@ -137,30 +145,36 @@ static void merge_onward(Fuser *f, Draft *draft) {
     }
 }
 
-static bool try_merge(Fuser *f, Draft *earlier, const Draft *draft, int64_t conflict) {
+static const char *try_merge(Fuser *f, Draft *earlier, const Draft *draft, int64_t conflict) {
     bool must_wait = conflict > earlier->position;
     if (must_wait && last_conflict(f, earlier, NULL) > earlier->position)
-        return false;
-    if (!absorb(f, earlier, draft, last_conflict(f, draft, earlier)))
-        return false;
+        return "a launch between them must run first";
+    const char *obstacle = absorb(f, earlier, draft, last_conflict(f, draft, earlier));
+    if (obstacle)
+        return obstacle;
     if (must_wait)
         earlier->position = position_after(f, conflict);
     record_uses(f, earlier);
     if (earlier->kernel.kind == KERNEL_LOOP)
         merge_onward(f, earlier);
-    return true;
+    return NULL;
 }
 
 void schedule_draft(Fuser *f, Draft *draft) {
     int64_t conflict = draft->ready = last_conflict(f, draft, NULL);
     int64_t points = kernel_points(&draft->kernel, ALL_AXES(MAX_AXES));
     Candidate best[MOST_CANDIDATES] = {0};
-    if (!f->sharing->options->no_fusion && draft->kernel.kind == KERNEL_LOOP)
+    if (!f->options->no_fusion && draft->kernel.kind == KERNEL_LOOP)
         find_candidates(f, draft, best);
     for (int i = 0; i < MOST_CANDIDATES && best[i].draft; i++) {
-        if (try_merge(f, best[i].draft, draft, conflict)) {
+        const char *obstacle = try_merge(f, best[i].draft, draft, conflict);
+        if (!obstacle) {
             discard_draft(f, draft);
             return;
+        }
+        if (i == 0) {
+            draft->why_unfused = obstacle;
+            draft->unfused_from = best[i].draft->kernel.origin;
         }
     }
     bool is_tiny = draft->kernel.kind == KERNEL_LOOP && !draft->is_copy && points <= TINY_POINTS;

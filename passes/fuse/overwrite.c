@@ -77,7 +77,8 @@ void overwrite_last_reads(Fuser *f) {
             Life *result = &lives[draft->buffers.items[store->access.param]->id];
             result->home = home;
             lives[home->id].last = result->last;
-            /* This kernel reads it too, which orders it after the parts; not so a later writer. */
+            /* A later write of the result overlaps this kernel's, so the two must stay in order.
+             * This kernel itself follows the parts in any case, because it reads them. */
             home->is_written_in_parts &= result->writers == 1;
             move_to_homes(f, draft, lives);
         }

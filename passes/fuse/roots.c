@@ -7,10 +7,8 @@
 #include "passes/fuse/fuser.h"
 
 enum {
-    MOST_INLINED = 40,         /* operations in one tree */
-    MOST_REPEATED_COST = 7,    /* of a value that several kernels compute */
-    MOST_REPEATED_ON_GPU = 36, /* where arithmetic is nearly free beside memory */
-    MOST_BROADCAST_COST = 3,   /* of one that is computed again for each element that it meets */
+    MOST_INLINED = 40,       /* operations in one tree */
+    MOST_BROADCAST_COST = 3, /* of one that is computed again for each element that it meets */
 };
 
 /* The work of computing a value from the roots before it. */
@@ -85,14 +83,10 @@ static void add_read(Recipe *recipe, const Value *root, int64_t bytes) {
     recipe->reads_more |= smaller && 2 * type_bytes(smaller->type) >= bytes;
 }
 
-static int most_repeated_cost(const Value *value) {
-    return device_is_gpu(value->device) ? MOST_REPEATED_ON_GPU : MOST_REPEATED_COST;
-}
-
-static Recipe recipe_of(const Value *value, const Recipe *recipes) {
+static Recipe recipe_of(const Target *target, const Value *value, const Recipe *recipes) {
     Recipe recipe = {.size = 1, .cost = op_info(value->op)->cost};
     recipe.cost +=
-        value->op == OP_GATHER || value->op == OP_CHECK ? most_repeated_cost(value) + 1 : 0;
+        value->op == OP_GATHER || value->op == OP_CHECK ? target->most_repeated_cost + 1 : 0;
     for (int i = 0; i < value->arg_count; i++) {
         if (i > 0 && value->args[i] == value->args[i - 1]) {
             recipe.size += recipes[value->args[i]->id].size;
@@ -107,7 +101,8 @@ static Recipe recipe_of(const Value *value, const Recipe *recipes) {
     return recipe;
 }
 
-static bool is_worth_storing(const Value *value, Recipe recipe, Demand demand) {
+static bool is_worth_storing(const Target *target, const Value *value, Recipe recipe,
+                             Demand demand) {
     if (recipe.size > MOST_INLINED)
         return true;
     bool only_widens = value->op == OP_CAST && value->args[0]->type.dtype == DT_BF16 &&
@@ -116,7 +111,7 @@ static bool is_worth_storing(const Value *value, Recipe recipe, Demand demand) {
         return false;
     if (demand.is_broadcast)
         return recipe.largest || recipe.cost > MOST_BROADCAST_COST;
-    return recipe.cost > most_repeated_cost(value) || recipe.reads_more;
+    return recipe.cost > target->most_repeated_cost || recipe.reads_more;
 }
 
 /* A slice that is wanted after its base is overwritten is saved, so that the write needs no copy.
@@ -173,10 +168,11 @@ void choose_roots(Fuser *f) {
         const Value *value = *item;
         ValueFacts *facts = &f->facts[value->id];
         if (can_inline(value) && !facts->is_root) {
-            Recipe recipe = recipes[value->id] = recipe_of(value, recipes);
+            const Target *target = target_of(f->function, value);
+            Recipe recipe = recipes[value->id] = recipe_of(target, value, recipes);
             bool does_work = value->op != OP_VIEW && value->arg_count > 0;
-            facts->is_root = (f->sharing->options->no_fusion && does_work) ||
-                             is_worth_storing(value, recipe, demands[value->id]);
+            facts->is_root = (f->options->no_fusion && does_work) ||
+                             is_worth_storing(target, value, recipe, demands[value->id]);
         } else {
             facts->is_root = true;
         }

@@ -11,7 +11,7 @@ enum { FEWEST_SIBLINGS = 3 };
 static int *family_size(Fuser *f, Table *families, const Value *matmul, int depth) {
     Shape x = matmul->args[0]->type.shape, result = matmul->type.shape;
     int64_t terms = shape_count(shape_remove(x, ALL_AXES(x.rank - matmul->attr.matmul.inner_rank)));
-    if (matmul->device == DEVICE_CPU ||
+    if (!target_of(f->function, matmul)->joins_launches ||
         2 * (double)shape_count(result) * (double)terms > MOST_BATCHED_FLOPS)
         return NULL;
     int64_t key[] = {depth, matmul->device, matmul->type.dtype,

@@ -66,8 +66,7 @@ static void report_mix(const Program *program, const OptimizerGroup *fused) {
     }
 }
 
-void check_groups(Program *program, const PassOptions *options) {
-    (void)options;
+void check_groups(Program *program) {
     if (!check_each_group(program))
         return;
     const OptimizerGroup *fused = NULL;

@@ -343,7 +343,7 @@ static void make_update(const Optimizers *o, Function *update) {
     finish_step(o, &m, NULL);
 }
 
-void add_optimizers(Program *program, const PassOptions *options) {
+void add_optimizers(Program *program) {
     Arena *arena = program->ctx->arena;
     Function *train = program_function(program, ENTRY_TRAIN, 0);
     Function *schedule = program_function(program, ENTRY_SCHEDULE, 0);
@@ -352,7 +352,7 @@ void add_optimizers(Program *program, const PassOptions *options) {
     if (!train || program_function(program, ENTRY_UPDATE, 0))
         return;
     int count = program->groups.count;
-    Optimizers o = {program, arena, schedule, options->is_library,
+    Optimizers o = {program, arena, schedule, program->ctx->options.emit != EMIT_EXE,
                     .origins = NEW_ARRAY(arena, Origin, count + 1)};
     for (int i = 0; i <= count; i++)
         o.origins[i] =

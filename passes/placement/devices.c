@@ -262,14 +262,15 @@ static Placement *start_placement(Function *function) {
     return p;
 }
 
-void place_values(Program *program, const PassOptions *options) {
+void place_values(Program *program) {
     Conflicts conflicts = {0};
     VEC_EACH (function, program->functions) {
         if ((*function)->kind == ENTRY_SCHEDULE)
             continue;
         Placement *p = start_placement(*function);
         bind_values(p, &conflicts);
-        bool inserts_copies = options->insert_transfers && conflicts.count > 0;
+        bool inserts_copies =
+            program->ctx->options.transfers == TRANSFERS_INSERT && conflicts.count > 0;
         if (inserts_copies) {
             minimise_transfers(p);
             conflicts.count = 0;

@@ -60,7 +60,7 @@ def pass_names():
         ("build m.json --output=", "is empty"),
         ("build m.json --werror=1", "takes no value"),
         ("build m.json --emit sharde", "did you mean `shared`?"),
-        ("check m.json --device gpu", "cpu, cuda or cuda:N"),
+        ("check m.json --device gpu", "cpu|cuda|cuda:N"),
         ("check m.json --set batch", "NAME=VALUE"),
         ("check m.json --allow no-gradeint", "did you mean `no-gradient`?"),
         ("check m.json --embed w", "`mlower check` has no option `--embed`"),

@@ -15,13 +15,13 @@ typedef struct {
 
 static void read_and_verify(void *argument) {
     static Context *library_owner;
-    static FrontendOptions options = {.step_limit = 200000};
+    static Tracing tracing = {.step_limit = 200000};
     if (!library_owner) {
         library_owner = context_create("library");
-        options.library = load_library(library_owner);
+        tracing.library = load_library(library_owner);
     }
     const Reading *reading = argument;
-    verify_program(read_description(reading->ctx, reading->bytes, reading->length, &options));
+    verify_program(read_description(reading->ctx, reading->bytes, reading->length, tracing));
 }
 
 /* Aborts unless the result is a sound program, or a message that is not an internal error. */

@@ -42,8 +42,8 @@ void compile_gpu_trials(Bench *bench) {
     }
     Program program = {.ctx = bench->ctx, .name = "trials", .plan = &plan};
     /* The random kernels' numbers are small enough for tf32 to hold exactly. */
-    Precision precision = random_below(bench, 2) ? PRECISION_TF32 : PRECISION_FP32;
-    CudaCode code = cuda_compile(&program, &(CudaOptions){.precision = precision});
+    bench->ctx->options.precision = random_below(bench, 2) ? PRECISION_TF32 : PRECISION_FP32;
+    CudaCode code = cuda_compile(&program);
 
     MlrtGpuImage *images = NEW_ARRAY(arena, MlrtGpuImage, code.images.count);
     for (int i = 0; i < code.images.count; i++) {

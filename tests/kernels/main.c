@@ -24,7 +24,7 @@ static void run_check(void *argument) {
     Bench *bench = &check->bench;
     bench->on_gpu = strcmp(check->argv[1], "cuda") == 0;
     if (!bench->on_gpu)
-        bench->target = cpu_target(bench->ctx, check->argv[1]);
+        bench->target = cpu_target(bench->ctx);
     if (!check->is_random) {
         check->failures = check_operations(bench);
         return;
@@ -44,6 +44,8 @@ int main(int argc, char **argv) {
         return 2;
     }
     Context *ctx = check.bench.ctx = context_create(argv[0]);
+    ctx->options.cpu = argv[1];
+    options_read_environment(ctx->arena, &ctx->options);
     bool finished = context_protect(ctx, run_check, &check);
     Text diagnostics = {.arena = ctx->arena};
     render_diagnostics(ctx, &diagnostics, false);

@@ -1,0 +1,144 @@
+#include "ir/options.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ir/table.h"
+
+static bool is_device(const char *value) {
+    Device device;
+    return device_from_name(value, DEVICE_CPU, &device);
+}
+
+static bool is_setting(const char *value) {
+    return *value != '=' && strchr(value, '=');
+}
+
+#define AT(member) offsetof(Options, member)
+
+const OptionRow compile_options[] = {
+    {"emit", OPTION_CHOICE, AT(emit), GROUP_BUILD, "exe|lib|shared",
+     .help = "a program, or a library and its header"},
+    {"embed", OPTION_FILE, AT(weights), GROUP_BUILD, "WEIGHTS",
+     .help = "put this safetensors file inside"},
+    {"device", OPTION_TEXT, AT(device), GROUP_COMPILE, "cpu|cuda|cuda:N",
+     .help = "the home device, with N below 16", .accepts = is_device},
+    {"set", OPTION_REPEATED, AT(settings), GROUP_COMPILE, "NAME=VALUE",
+     .help = "replace a const; may be repeated", .accepts = is_setting},
+    {"precision", OPTION_CHOICE, AT(precision), GROUP_COMPILE | GROUP_OPT, "fp32|tf32|bf16",
+     .help = "of a GPU's matmuls"},
+    {"transfers", OPTION_CHOICE, AT(transfers), GROUP_COMPILE | GROUP_OPT, "error|insert",
+     .help = "where two devices meet"},
+    {"cpu", OPTION_TEXT, AT(cpu), GROUP_COMPILE, "NAME",
+     .help = "such as x86-64-v3; default: this machine's"},
+    {"arch", OPTION_LIST, AT(architectures), GROUP_COMPILE, "sm_80,sm_90",
+     .help = "the GPUs to compile for", .variable = "MLOWER_CUDA_ARCH"},
+    {"distributed", OPTION_FLAG, AT(is_distributed), GROUP_COMPILE,
+     .help = "train on several ranks, under `mpirun`"},
+    {"werror", OPTION_FLAG, AT(warnings_are_errors), GROUP_COMPILE,
+     .help = "treat warnings as errors"},
+
+    {NULL, OPTION_FLAG, AT(no_fusion), .variable = "MLOWER_NO_FUSION"},
+    {NULL, OPTION_NUMBER, AT(buffer_gap), .value = "BYTES", .variable = "MLOWER_BUFFER_GAP"},
+    {NULL, OPTION_NUMBER, AT(vector_bytes), .value = "BYTES", .variable = "MLOWER_VECTOR_BYTES"},
+    {0},
+};
+
+_Static_assert(MAX_GPUS == 16, "the help of `--device` gives the limit");
+
+/* Leaves out empty items. */
+static void split_onto(Arena *arena, const char *list, const char *separator, Strings *items) {
+    char *rest = arena_printf(arena, "%s", list);
+    for (char *item; (item = strsep(&rest, separator));)
+        if (*item)
+            VEC_PUSH(arena, *items, item);
+}
+
+Strings option_choices(Arena *arena, const OptionRow *row) {
+    Strings choices = {0};
+    if (row->kind == OPTION_CHOICE)
+        split_onto(arena, row->value, "|", &choices);
+    return choices;
+}
+
+static bool read_choice(Strings choices, const char *value, int *choice) {
+    for (*choice = 0; *choice < choices.count; ++*choice)
+        if (strcmp(value, choices.items[*choice]) == 0)
+            return true;
+    return false;
+}
+
+static bool read_number(const char *value, int64_t *number) {
+    enum { LARGEST_BITS = 50 };
+    static const char units[] = "KMG";
+    char *end;
+    *number = strtoll(value, &end, 10);
+    const char *unit = *end ? strchr(units, *end) : NULL;
+    int shift = unit ? 10 * (int)(unit - units + 1) : 0;
+    if (end == value || end[unit != NULL] || *number < 0 || *number >> (LARGEST_BITS - shift))
+        return false;
+    *number <<= shift;
+    return true;
+}
+
+bool option_store(Arena *arena, const OptionRow *row, void *owner, const char *value) {
+    void *member = (char *)owner + row->offset;
+    if (row->accepts && !row->accepts(value))
+        return false;
+    switch (row->kind) {
+    case OPTION_FLAG: *(bool *)member = !value || strcmp(value, "1") == 0; break;
+    case OPTION_CHOICE: return read_choice(option_choices(arena, row), value, member);
+    case OPTION_NUMBER: return read_number(value, member);
+    case OPTION_TEXT:
+    case OPTION_FILE: *(const char **)member = value; break;
+    case OPTION_REPEATED: VEC_PUSH(arena, *(Strings *)member, value); break;
+    case OPTION_LIST: split_onto(arena, value, ",", member); break;
+    }
+    return true;
+}
+
+const OptionRow *options_read_environment(Arena *arena, Options *options) {
+    for (const OptionRow *row = compile_options; row->name || row->variable; row++) {
+        const char *value = row->variable ? getenv(row->variable) : NULL;
+        bool is_given =
+            row->kind == OPTION_LIST && ((Strings *)((char *)options + row->offset))->count;
+        if (value && *value && !is_given && !option_store(arena, row, options, value))
+            return row;
+    }
+    return NULL;
+}
+
+static void write_contents_key(const char *path, Text *key) {
+    Arena arena = {0};
+    Text contents = {.arena = &arena};
+    int error = text_append_file(&contents, path, SIZE_MAX);
+    text_printf(key, "%d %" PRIx64, error, hash_bytes(text_string(&contents), contents.length));
+    arena_free(&arena);
+}
+
+void options_write_key(const Options *options, Text *key) {
+    for (const OptionRow *row = compile_options; row->name || row->variable; row++) {
+        const void *member = (const char *)options + row->offset;
+        switch (row->kind) {
+        case OPTION_FLAG: text_printf(key, "%d", *(const bool *)member); break;
+        case OPTION_CHOICE: text_printf(key, "%d", *(const int *)member); break;
+        case OPTION_NUMBER: text_printf(key, "%" PRId64, *(const int64_t *)member); break;
+        case OPTION_TEXT:
+        case OPTION_FILE: {
+            const char *text = *(const char *const *)member;
+            if (text)
+                text_quote(key, text);
+            if (text && row->kind == OPTION_FILE)
+                write_contents_key(text, key);
+            break;
+        }
+        case OPTION_REPEATED:
+        case OPTION_LIST:
+            VEC_EACH (item, *(const Strings *)member)
+                text_quote(key, *item);
+            break;
+        }
+        text_append(key, ";");
+    }
+}

@@ -1,0 +1,71 @@
+/* All that decides what a compilation makes. A new option is a member here and a row in options.c.
+ */
+#pragma once
+
+#include "ir/text.h"
+#include "ir/type.h"
+
+typedef enum { EMIT_EXE, EMIT_LIB, EMIT_SHARED } Emit;
+typedef enum { TRANSFERS_ERROR, TRANSFERS_INSERT } Transfers;
+
+/* Zeroed, they are the defaults. */
+typedef struct {
+    Emit emit;
+    const char *weights; /* the file to embed */
+    const char *device;  /* replaces the home device */
+    Strings settings;    /* "name=value", each replacing a const */
+    Precision precision;
+    Transfers transfers;
+    const char *cpu;
+    Strings architectures; /* "sm_80" */
+    bool is_distributed;
+    bool warnings_are_errors;
+
+    bool no_fusion;       /* a kernel for each operation: the reference for fusion's tests */
+    int64_t buffer_gap;   /* bytes left between buffers, so that a checker sees an overrun */
+    int64_t vector_bytes; /* replaces the CPU's own width, so that tests can run any anywhere */
+} Options;
+
+/* A command takes the options of the groups that it names. */
+typedef enum {
+    GROUP_COMPILE = 1 << 0,
+    GROUP_BUILD = 1 << 1,
+    GROUP_EXPLAIN = 1 << 2,
+    GROUP_DUMP = 1 << 3,
+    GROUP_OPT = 1 << 4,
+} OptionGroup;
+
+/* What a row's member is. */
+typedef enum {
+    OPTION_FLAG,     /* bool */
+    OPTION_CHOICE,   /* an enum; the row's `value` lists its names between bars, in order */
+    OPTION_NUMBER,   /* int64_t, from 0; it may end in K, M or G */
+    OPTION_TEXT,     /* const char * */
+    OPTION_FILE,     /* const char *: the path of a file that goes into the output */
+    OPTION_REPEATED, /* Strings: an item for each use */
+    OPTION_LIST,     /* Strings: the items between commas */
+} OptionKind;
+
+typedef struct {
+    const char *name; /* without its dashes; NULL if only `variable` sets it */
+    OptionKind kind;
+    size_t offset; /* of its member */
+    unsigned groups;
+    const char *value, *help;
+    bool (*accepts)(const char *value); /* or NULL */
+    const char *variable;               /* in the environment; the command line overrides it */
+} OptionRow;
+
+/* Ends with a zeroed row. */
+extern const OptionRow compile_options[];
+
+/* Sets the row's member of `owner`. False if `value` is not one that the row takes. */
+bool option_store(Arena *arena, const OptionRow *row, void *owner, const char *value);
+Strings option_choices(Arena *arena, const OptionRow *row);
+
+/* Fills in the members that are still unset. Gives a row whose variable is wrong, or NULL. */
+const OptionRow *options_read_environment(Arena *arena, Options *options);
+
+/* Appends text that differs whenever the options do, or the contents of the files that they name.
+ */
+void options_write_key(const Options *options, Text *key);

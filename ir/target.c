@@ -1,0 +1,38 @@
+#include "ir/target.h"
+
+static const Target cpu = {
+    .is_host = true,
+    .most_repeated_cost = 7,
+    .packs_weights = true,
+    .has_winograd = true,
+    .rows = {16, 8192, 16384, 64},
+    .columns = {1024, 64, 16384, 32},
+    /* A piece has no more rows than a prefetcher can follow. */
+    .wide_columns = {INT64_MAX, 16, 1 << 17, 256},
+    .matmuls = {1 << 15, 256, 1 << 18, 16},
+    /* Tasks that cut the result would each fetch and pack the same large operand. */
+    .deep_matmuls = {1 << 22, 1024, 1 << 18, 4},
+};
+
+static const Target gpu = {
+    .aligned_vector_bytes = 16,
+    .needs_coalescing = true,
+    .joins_launches = true,
+    .most_repeated_cost = 36, /* arithmetic is nearly free beside memory */
+    .has_blas = true,
+    .thin_channel_pairs = 12,
+    .rows = {128, 4096, 4096, 1024},
+    .columns = {32768, 128, 4096, 512},
+    .matmuls = {1 << 21, 512, 1 << 20, 256},
+    .splits_scatters = true,
+    .prefers_one_pass_variance = true,
+};
+
+Target target_for(Device device, const Options *options) {
+    if (!device_is_gpu(device))
+        return cpu;
+    Target target = gpu;
+    target.precision = options->precision;
+    target.has_flash_attention = options->precision != PRECISION_FP32;
+    return target;
+}

@@ -1,0 +1,43 @@
+/* What each device can do, and what suits it. The passes ask this, and not which device it is. */
+#pragma once
+
+#include "ir/options.h"
+
+/* When a long sum is cut into partial sums. Zeroed, it never is. */
+typedef struct {
+    int64_t enough_results; /* with this many, the results alone keep the device busy */
+    int64_t least_length;   /* of one partial sum */
+    int64_t least_elements; /* of one piece, over all results */
+    int64_t most_pieces;
+} SplitLimits;
+
+typedef struct {
+    /* The host's threads run its kernels, on the caller's own inputs. Otherwise they are queued. */
+    bool is_host;
+    /* The widest load or store that needs an aligned address; 0 if none does. */
+    int aligned_vector_bytes;
+    /* Neighbouring threads must touch neighbouring elements. */
+    bool needs_coalescing;
+    /* Independent loops, or small matmuls of one shape, can share one launch. */
+    bool joins_launches;
+    /* The most arithmetic that several kernels repeat, rather than store its result. */
+    int most_repeated_cost;
+
+    Precision precision; /* what the operands of its float32 matmuls are rounded to */
+    bool has_blas;       /* a library takes the matmuls that ir/gemm.h describes */
+    bool packs_weights;  /* its matmuls read a weight fastest in panels of columns */
+    bool has_flash_attention;
+    bool has_winograd;
+    /* A convolution with at most this many input times output channels is faster as plain loops. */
+    int thin_channel_pairs;
+
+    /* Reductions along memory, across it, and across it with `columns.enough_results` or more. */
+    SplitLimits rows, columns, wide_columns;
+    /* Matmuls, and those whose inner axis is far longer than the others and outgrows the cache. */
+    SplitLimits matmuls, deep_matmuls;
+    bool splits_scatters;
+    /* A second pass over a split sum's operand would go to memory, not to a cache. */
+    bool prefers_one_pass_variance;
+} Target;
+
+Target target_for(Device device, const Options *options);

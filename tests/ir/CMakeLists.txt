@@ -1,0 +1,2 @@
+add_executable(plant_fault plant_fault.c)
+target_link_libraries(plant_fault PRIVATE mlower_passes)
