@@ -65,8 +65,21 @@ static LLVMValueRef string_array(Module *m, const char *name, const char *const 
     return record_finish(&record, name);
 }
 
-static MlrtTensor runtime_tensor(const char *name, const Type *type, bool is_complex) {
-    return (MlrtTensor){name, is_complex ? MLRT_C64 : (int64_t)type->dtype,
+MlrtDType runtime_dtype(Context *ctx, DType dtype) {
+    switch (dtype) {
+    case DT_BOOL: return MLRT_BOOL;
+    case DT_U8: return MLRT_U8;
+    case DT_I32: return MLRT_I32;
+    case DT_I64: return MLRT_I64;
+    case DT_F32: return MLRT_F32;
+    case DT_F64: return MLRT_F64;
+    default: internal_error(ctx, "the runtime has no %s tensors", dtype_torch_name(dtype));
+    }
+}
+
+static MlrtTensor runtime_tensor(Context *ctx, const char *name, const Type *type,
+                                 bool is_complex) {
+    return (MlrtTensor){name, is_complex ? MLRT_C64 : runtime_dtype(ctx, type->dtype),
                         type->shape.rank - is_complex, type->shape.dims};
 }
 
@@ -77,7 +90,7 @@ static void point_into_tensor(Record *record, const MlrtTensor *tensor) {
 }
 
 static void fill_port(Record *record, MlrtTensor *tensor, const Port *port) {
-    *tensor = runtime_tensor(port->name, &port->type, port->is_complex);
+    *tensor = runtime_tensor(record->m->program->ctx, port->name, &port->type, port->is_complex);
     point_into_tensor(record, tensor);
 }
 
@@ -142,7 +155,9 @@ static LLVMValueRef describe_outputs(Module *m, const Function *function) {
     for (int i = 0; i < function->outputs.count; i++) {
         const Buffer *buffer = function->schedule->outputs.items[i];
         MlrtOutput *output = (MlrtOutput *)record.items + i;
-        *output = (MlrtOutput){.device = runtime_device(buffer->device), .offset = buffer->offset};
+        *output = (MlrtOutput){.device = runtime_device(buffer->device),
+                               .offset = buffer->offset,
+                               .merge = function->outputs.items[i].merge};
         fill_port(&record, &output->tensor, &function->outputs.items[i]);
     }
     return record_finish(&record, "outputs");
@@ -162,37 +177,40 @@ static LLVMValueRef describe_launches(Module *m, const Schedule *schedule) {
     return record_finish(&record, "launches");
 }
 
-static bool uses_derived(const Schedule *schedule) {
+static int region_flags(const Schedule *schedule) {
+    int flags = 0;
     VEC_EACH (buffer, schedule->buffers)
         if ((*buffer)->region == REGION_DERIVED)
-            return true;
-    return false;
+            flags |= MLRT_USES_DERIVED;
+    VEC_EACH (launch, schedule->launches)
+        for (int i = 0; i < launch->args.count; i++)
+            if ((launch->kernel ? launch->kernel->params.items[i].is_written : i == 0) &&
+                launch->args.items[i].buffer->region == REGION_WEIGHTS)
+                flags |= MLRT_WRITES_WEIGHTS;
+    return flags;
 }
 
-static bool writes_weights(const Schedule *schedule) {
-    VEC_EACH (launch, schedule->launches) {
-        for (int i = 0; i < launch->args.count; i++) {
-            bool is_written = launch->kernel ? launch->kernel->params.items[i].is_written : i == 0;
-            if (is_written && launch->args.items[i].buffer->region == REGION_WEIGHTS)
-                return true;
-        }
-    }
-    return false;
+static LLVMValueRef describe_ranges(Module *m, SizeRanges ranges) {
+    Record record = RECORD(m, MlrtRange, ranges.count);
+    MlrtRange *next = record.items;
+    VEC_EACH (range, ranges)
+        *next++ = (MlrtRange){range->min, range->max, range->usual};
+    return record_finish(&record, "ranges");
 }
 
-static void fill_entry(Record *record, MlrtEntry *entry, EntryKind kind, int size) {
+static void fill_entry(Record *record, MlrtEntry *entry, const Function *function) {
     Module *m = record->m;
-    const Function *function = program_function(m->program, kind, size);
-    if (!function)
-        return;
     const Schedule *schedule = function->schedule;
+    entry->kind = function->kind;
+    entry->flags = function->flags | region_flags(schedule);
+    entry->size = function->size;
     entry->input_count = function->inputs.count;
     entry->output_count = function->outputs.count;
     entry->launch_count = schedule->launches.count;
-    entry->uses_derived = uses_derived(schedule);
-    entry->writes_weights = writes_weights(schedule);
     for (Device device = DEVICE_CPU; device < DEVICE_END; device++)
         entry->scratch_bytes[runtime_device(device)] = schedule->scratch_bytes[device];
+    point_to_string(record, &entry->name, function->name);
+    point(record, &entry->ranges, describe_ranges(m, function_ranges(function)));
     point(record, &entry->driver, define_driver(m, function));
     point(record, &entry->inputs, describe_inputs(m, function));
     point(record, &entry->uploads, describe_uploads(m, schedule, &entry->upload_count));
@@ -200,16 +218,12 @@ static void fill_entry(Record *record, MlrtEntry *entry, EntryKind kind, int siz
     point(record, &entry->launches, describe_launches(m, schedule));
 }
 
-static LLVMValueRef describe_sizes(Module *m) {
-    Record record = RECORD(m, MlrtSize, m->program->sizes.count);
-    for (int i = 0; i < m->program->sizes.count; i++) {
-        SizeValues values = m->program->sizes.items[i];
-        MlrtSize *size = (MlrtSize *)record.items + i;
-        point(&record, &size->values, number_array(m, "size", values.items, values.count));
-        fill_entry(&record, &size->infer, ENTRY_INFER, i);
-        fill_entry(&record, &size->eval, ENTRY_EVAL, i);
-    }
-    return record_finish(&record, "sizes");
+static LLVMValueRef describe_entries(Module *m) {
+    Record record = RECORD(m, MlrtEntry, m->program->functions.count);
+    MlrtEntry *entry = record.items;
+    VEC_EACH (function, m->program->functions)
+        fill_entry(&record, entry++, *function);
+    return record_finish(&record, "entries");
 }
 
 RuntimeGlobals runtime_globals(const Program *program) {
@@ -219,7 +233,7 @@ RuntimeGlobals runtime_globals(const Program *program) {
         if (global->kind == GLOBAL_GRADIENT || global->kind == GLOBAL_DERIVED)
             continue;
         MlrtGlobal entry = {
-            .tensor = runtime_tensor(global->name, &global->type, global->is_complex),
+            .tensor = runtime_tensor(program->ctx, global->name, &global->type, global->is_complex),
             .kind = global->kind,
             .device = runtime_device(global->device),
             .region = global_region(global),
@@ -316,19 +330,12 @@ static void fill_gpu(Record *record, MlrtModel *model, const CudaCode *cuda) {
 
 static void fill_entries(Record *record, MlrtModel *model) {
     const Program *program = record->m->program;
-    fill_entry(record, &model->init, ENTRY_INIT, 0);
-    fill_entry(record, &model->init_optimizer, ENTRY_INIT_OPTIMIZER, 0);
-    fill_entry(record, &model->reset, ENTRY_RESET, 0);
-    fill_entry(record, &model->prepare, ENTRY_PREPARE, 0);
-    fill_entry(record, &model->train, ENTRY_TRAIN, 0);
-    fill_entry(record, &model->accumulate, ENTRY_ACCUMULATE, 0);
-    fill_entry(record, &model->update, ENTRY_UPDATE, 0);
+    model->entry_count = program->functions.count;
+    point(record, &model->entries, describe_entries(record->m));
     model->size_name_count = program->size_names.count;
-    model->size_count = program->sizes.count;
     point(record, &model->size_names,
           string_array(record->m, "size_names", program->size_names.items,
                        program->size_names.count));
-    point(record, &model->sizes, describe_sizes(record->m));
 }
 
 static Span loss_span(const Program *program) {

@@ -112,12 +112,13 @@ static void emit_collective(Part *part, const Step *step) {
     Module *m = part->m;
     const Launch *launch = &part->launches[step->first];
     const Kernel *kernel = launch->kernel;
-    LLVMValueRef args[] = {part->frame,
-                           module_word(m, step->first),
-                           module_word(m, runtime_device(launch->device)),
-                           argument_address(part, launch->args.items[0]),
-                           module_word(m, kernel_points(kernel, ALL_AXES(kernel->axis_count))),
-                           module_word(m, kernel->params.items[0].dtype)};
+    LLVMValueRef args[] = {
+        part->frame,
+        module_word(m, step->first),
+        module_word(m, runtime_device(launch->device)),
+        argument_address(part, launch->args.items[0]),
+        module_word(m, kernel_points(kernel, ALL_AXES(kernel->axis_count))),
+        module_word(m, runtime_dtype(m->program->ctx, kernel->params.items[0].dtype))};
     if (kernel->kind == KERNEL_ALL_REDUCE)
         module_call(m, module_import(m, "mlrt_all_reduce", "vpwwpww"), args);
     else
@@ -194,8 +195,7 @@ static Step segment_from(Module *m, const char *name, const Schedule *schedule, 
 
 LLVMValueRef define_driver(Module *m, const Function *function) {
     const Schedule *schedule = function->schedule;
-    const char *name =
-        arena_printf(m->arena, "driver.%s.%d", entry_name(function->kind), function->size);
+    const char *name = arena_printf(m->arena, "driver.%s.%d", function->name, function->size);
     Steps steps = {0};
     for (int i = 0; i < schedule->launches.count; i = VEC_LAST(steps).end) {
         const Launch *launch = &schedule->launches.items[i];

@@ -5,21 +5,34 @@
 
 /* NAME_x passes its arguments on to mlrt_x of runtime/library.h. */
 static const struct {
-    const char *name, *signature;
+    const char *result, *name, *parameters;
 } forwarded[] = {
-    {"clone", "ipp"},
-    {"load_weights", "ipp"},
-    {"save_weights", "ipp"},
-    {"load_checkpoint", "ipp"},
-    {"save_checkpoint", "ipp"},
-    {"get", "ipppw"},
-    {"set", "ipppw"},
-    {"set_size", "ippw"},
-    {"set_lr_scale", "ipd"},
-    {"reset", "ip"},
-    {"error", "pp"},
-    {"destroy", "vp"},
+#define FUNCTION(result, name, parameters, manual) {#result, #name, #parameters},
+#include "runtime/library.def"
 };
+
+/* The signature's letter for the C declaration that starts here and ends at `,` or `)`. */
+static char type_letter(Module *m, const char *declaration) {
+    static const struct {
+        const char *type;
+        char letter;
+    } letters[] = {{"void", 'v'}, {"int", 'i'}, {"int64_t", 'w'}, {"size_t", 'w'}, {"double", 'd'}};
+    if (memchr(declaration, '*', strcspn(declaration, ",)")))
+        return 'p';
+    size_t length = strcspn(declaration, " ");
+    for (int i = 0; i < COUNT_OF(letters); i++)
+        if (strlen(letters[i].type) == length && !strncmp(declaration, letters[i].type, length))
+            return letters[i].letter;
+    internal_error(m->program->ctx, "a library function cannot pass `%s`", declaration);
+}
+
+static const char *signature_of(Module *m, const char *result, const char *parameters) {
+    char *signature = arena_alloc(m->arena, strlen(parameters) + 2), *next = signature;
+    *next++ = type_letter(m, result);
+    for (const char *at = parameters; at; at = strchr(at + 1, ','))
+        *next++ = type_letter(m, at + strspn(at, "(, "));
+    return signature;
+}
 
 /* Begins an exported function, and returns its parameters. */
 static LLVMValueRef *begin_export(Module *m, const char *name, const char *signature) {
@@ -88,7 +101,8 @@ void define_library(Module *m, LLVMValueRef model) {
         define_train_step(m, train);
 
     for (int i = 0; i < COUNT_OF(forwarded); i++) {
-        const char *name = forwarded[i].name, *signature = forwarded[i].signature;
+        const char *name = forwarded[i].name;
+        const char *signature = signature_of(m, forwarded[i].result, forwarded[i].parameters);
         hand_over(m, name, signature, begin_library_function(m, name, signature));
     }
 }

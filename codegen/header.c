@@ -42,7 +42,7 @@ static const char opening[] =
     "#ifndef MLOWER_OPTIONS_DEFINED\n"
     "#define MLOWER_OPTIONS_DEFINED\n"
     "typedef struct {\n"
-    "    size_t size;   /* sizeof(mlower_options), as the struct may grow */\n"
+    "    size_t size;   /* sizeof(mlower_options) */\n"
     "    int threads;   /* 0: the CPUs that the process may use */\n"
     "    uint64_t seed; /* of initial values and random operations */\n"
     "} mlower_options;\n"
@@ -50,55 +50,43 @@ static const char opening[] =
     "\n"
     "typedef struct @_model @_model;\n";
 
-static const char lifetime[] =
+static const char creation[] =
     " * `options` may be NULL. Even a failure gives a handle, for @_error and @_destroy.\n"
     " */\n"
-    "int @_create(@_model **model, const mlower_options *options);\n"
-    "\n"
-    "/* Makes a handle that shares the weights, to infer on another thread. */\n"
-    "int @_clone(@_model **copy, const @_model *model);\n"
-    "\n"
-    "/* Frees a handle, which may be NULL. */\n"
-    "void @_destroy(@_model *model);\n"
-    "\n"
-    "/* The message of the last failure. The handle owns it. */\n"
-    "const char *@_error(const @_model *model);\n";
+    "int @_create(@_model **model, const mlower_options *options);\n";
 
-static const char closing[] =
-    "\n"
-    "/* Multiplies every learning rate, from the next step on. */\n"
-    "int @_set_lr_scale(@_model *model, double scale);\n"
-    "\n"
-    "/* Chooses one of the description's `sizes` for @_infer, such as \"batch\" and 1. */\n"
-    "int @_set_size(@_model *model, const char *name, int64_t value);\n"
-    "\n"
-    "/* Takes `state` back to its initial values. */\n"
-    "int @_reset(@_model *model);\n"
-    "\n"
-    "/* Parameters and buffers, as a safetensors file with `state_dict` names. */\n"
-    "int @_load_weights(@_model *model, const char *path);\n"
-    "int @_save_weights(@_model *model, const char *path);\n"
-    "\n"
-    "/* All that training needs to go on exactly: weights, state, optimizer state and step. */\n"
-    "int @_load_checkpoint(@_model *model, const char *path);\n"
-    "int @_save_checkpoint(@_model *model, const char *path);\n"
-    "\n"
-    "/* Copies one parameter or buffer, by its `state_dict` name. `bytes` is its whole size. */\n"
-    "int @_get(@_model *model, const char *name, void *data, size_t bytes);\n"
-    "int @_set(@_model *model, const char *name, const void *data, size_t bytes);\n"
-    "\n"
-    "#ifdef __cplusplus\n"
-    "}\n"
-    "#endif\n"
-    "\n"
-    "#endif\n";
+static const struct {
+    const char *result, *name, *parameters, *manual;
+} functions[] = {
+#define FUNCTION(result, name, parameters, manual) {#result, #name, #parameters, manual},
+#include "runtime/library.def"
+};
+
+static const char closing[] = "\n#ifdef __cplusplus\n}\n#endif\n\n#endif\n";
 
 static void print_template(Header *h, const char *text) {
+    static const char handle[] = "MlrtHandle";
     for (; *text; text++) {
-        if (*text == '@')
+        if (*text == '@') {
             text_append(h->out, h->program->name);
-        else
+        } else if (!strncmp(text, handle, strlen(handle))) {
+            text_printf(h->out, "%s_model", h->program->name);
+            text += strlen(handle) - 1;
+        } else {
             text_append_bytes(h->out, text, 1);
+        }
+    }
+}
+
+static void print_functions(Header *h) {
+    Arena *arena = h->out->arena;
+    for (int i = 0; i < COUNT_OF(functions); i++) {
+        const char *result = functions[i].result;
+        if (functions[i].manual)
+            print_template(h, arena_printf(arena, "\n/* %s */\n", functions[i].manual));
+        print_template(h,
+                       arena_printf(arena, "%s%s@_%s%s;\n", result, strchr(result, '*') ? "" : " ",
+                                    functions[i].name, functions[i].parameters));
     }
 }
 
@@ -175,7 +163,7 @@ void print_header(const Program *program, bool has_weights, Text *out) {
 
     text_printf(out, "\n/*\n * Makes a handle, with %s.\n",
                 has_weights ? "the embedded weights" : "initial values from the seed");
-    print_template(h, lifetime);
+    print_template(h, creation);
 
     print_template(h,
                    "\n/* Runs forward in evaluation mode. An output may be NULL, to skip it. */\n"
@@ -190,5 +178,6 @@ void print_header(const Program *program, bool has_weights, Text *out) {
         print_parameters(h, inputs, true);
         text_append(out, ",\n    float *loss);\n");
     }
+    print_functions(h);
     print_template(h, closing);
 }

@@ -6,21 +6,11 @@
 #include <string.h>
 
 #include "codegen/tool.h"
+#include "ir/embed.h"
 
-/* The compiler carries the runtime's archive, so that it is one relocatable file. */
-__asm__(".pushsection .rodata\n"
-        "runtime_archive:\n"
-        ".incbin \"" MLOWER_RUNTIME_ARCHIVE "\"\n"
-        "runtime_archive_end:\n"
-        "transport_header:\n"
-        ".incbin \"" MLOWER_RUNTIME_FOLDER "/transport.h\"\n"
-        ".byte 0\n"
-        "transport_source:\n"
-        ".incbin \"" MLOWER_RUNTIME_FOLDER "/mpi/transport.c\"\n"
-        ".byte 0\n"
-        ".popsection\n");
-extern const char runtime_archive[], runtime_archive_end[] __attribute__((visibility("hidden")));
-extern const char transport_header[], transport_source[] __attribute__((visibility("hidden")));
+EMBED(runtime_archive, CONTENTS_OF(MLOWER_RUNTIME_ARCHIVE));
+EMBED(transport_header, CONTENTS_OF(MLOWER_RUNTIME_FOLDER "/transport.h"));
+EMBED(transport_source, CONTENTS_OF(MLOWER_RUNTIME_FOLDER "/mpi/transport.c"));
 
 /* A sanitized runtime needs the libraries of the compiler that built it, and its line tables. */
 #ifdef MLOWER_SANITIZE

@@ -43,6 +43,8 @@ static inline int runtime_device(Device device) {
     return device - DEVICE_CPU + MLRT_CPU;
 }
 
+/* descriptor.c: the runtime's name for a dtype that users can see. */
+MlrtDType runtime_dtype(Context *ctx, DType dtype);
 /* driver.c: the MlrtDriver of an entry point. */
 LLVMValueRef define_driver(Module *m, const Function *function);
 /* descriptor.c: the MlrtModel, with all its drivers. */

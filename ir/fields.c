@@ -33,15 +33,11 @@ const Field global_fields[] = {
 };
 
 const Field port_fields[] = {
-    IF_SET(Port, "complex", BOOL, is_complex),
-    IF_SET(Port, "target", BOOL, is_target),
-    IF_SET(Port, "pin", DEVICE, pin),
-    IF_SET(Port, "has_range", BOOL, has_range),
-    IF_SET(Port, "low", DOUBLE, low),
-    IF_SET(Port, "high", DOUBLE, high),
-    IF_SET(Port, "at", SPAN, span),
-    IF_SET(Port, "pin_at", SPAN, pin_span),
-    {0},
+    IF_SET(Port, "complex", BOOL, is_complex), IF_SET(Port, "target", BOOL, is_target),
+    IF_SET(Port, "pin", DEVICE, pin),          IF_SET(Port, "has_range", BOOL, has_range),
+    IF_SET(Port, "low", DOUBLE, low),          IF_SET(Port, "high", DOUBLE, high),
+    IF_SET(Port, "merge", MERGE, merge),       IF_SET(Port, "at", SPAN, span),
+    IF_SET(Port, "pin_at", SPAN, pin_span),    {0},
 };
 
 const Field group_fields[] = {
@@ -99,6 +95,7 @@ const Field *attribute_fields(AttributeForm form) {
 
 const char *field_word(FieldKind kind, int value) {
     static const char *const says[] = {"unset", "false", "true"};
+    static const char *const merges[] = {"mean", "min", "max"};
     switch (kind) {
     case FIELD_DEVICE: return value < DEVICE_END ? device_name(value) : NULL;
     case FIELD_STAGE: return value <= STAGE_SCHEDULED ? stage_name(value) : NULL;
@@ -107,6 +104,7 @@ const char *field_word(FieldKind kind, int value) {
     case FIELD_GLOBAL_KIND: return value <= GLOBAL_DERIVED ? global_kind_name(value) : NULL;
     case FIELD_OPTIMIZER: return value < OPTIMIZER_COUNT ? optimizer_name(value) : NULL;
     case FIELD_SAYS: return value < COUNT_OF(says) ? says[value] : NULL;
+    case FIELD_MERGE: return value < COUNT_OF(merges) ? merges[value] : NULL;
     default: return NULL;
     }
 }

@@ -23,6 +23,7 @@ typedef enum {
     FIELD_GLOBAL_KIND,
     FIELD_OPTIMIZER,
     FIELD_SAYS,
+    FIELD_MERGE,
 } FieldKind;
 
 /* A list of them ends with a NULL key. */

@@ -2,10 +2,27 @@
 
 #include <string.h>
 
+static const struct {
+    const char *name;
+    int flags;
+} entry_kinds[ENTRY_COUNT] = {
+    [ENTRY_INIT] = {"init", 0},
+    [ENTRY_RESET] = {"reset", 0},
+    [ENTRY_INFER] = {"infer", ENTRY_INFERS},
+    [ENTRY_EVAL] = {"eval", ENTRY_INFERS | ENTRY_GIVES_SCALARS},
+    [ENTRY_TRAIN] = {"train",
+                     ENTRY_TRAINS | ENTRY_RUNS_BACKWARD | ENTRY_ENDS_STEP | ENTRY_GIVES_SCALARS},
+    [ENTRY_INIT_OPTIMIZER] = {"init_optimizer", ENTRY_TRAINS},
+    [ENTRY_ACCUMULATE] = {"accumulate", ENTRY_TRAINS | ENTRY_RUNS_BACKWARD | ENTRY_GIVES_SCALARS},
+    [ENTRY_UPDATE] = {"update", ENTRY_TRAINS | ENTRY_ENDS_STEP | ENTRY_GIVES_SCALARS},
+    [ENTRY_PREPARE] = {"prepare", 0},
+    [ENTRY_SCHEDULE] = {"schedule", ENTRY_TRAINS},
+};
+
 Program *program_create(Context *ctx, const char *name, Device home) {
     Program *program = NEW(ctx->arena, Program);
     *program = (Program){.ctx = ctx, .name = name, .home = home};
-    VEC_PUSH(ctx->arena, program->sizes, (SizeValues){0});
+    VEC_PUSH(ctx->arena, program->sizes, (SizeRanges){0});
     return program;
 }
 
@@ -24,7 +41,11 @@ Global *program_add_global(Program *program, const char *name, GlobalKind kind, 
 
 Function *program_add_function(Program *program, EntryKind kind, int size) {
     Function *function = NEW(program->ctx->arena, Function);
-    *function = (Function){.program = program, .kind = kind, .size = size};
+    *function = (Function){.program = program,
+                           .name = entry_kinds[kind].name,
+                           .kind = kind,
+                           .flags = entry_kinds[kind].flags,
+                           .size = size};
     VEC_PUSH(program->ctx->arena, program->functions, function);
     return function;
 }
@@ -44,12 +65,13 @@ void program_remove_function(Program *program, Function *function) {
     program->functions.count = kept;
 }
 
+SizeRanges function_ranges(const Function *function) {
+    return function->ranges.count ? function->ranges
+                                  : function->program->sizes.items[function->size];
+}
+
 const char *entry_name(EntryKind kind) {
-    static const char *const names[ENTRY_COUNT] = {
-        "init",     "reset",          "infer",      "eval",   "train",
-        "schedule", "init_optimizer", "accumulate", "update", "prepare",
-    };
-    return names[kind];
+    return entry_kinds[kind].name;
 }
 
 const char *stage_name(Stage stage) {

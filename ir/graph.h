@@ -37,6 +37,9 @@ typedef struct {
     int64_t offset;   /* in its region; set by the memory pass */
 } Global;
 
+/* How the values that several batches or ranks give for a scalar output become one. */
+typedef enum { MERGE_MEAN, MERGE_MIN, MERGE_MAX } Merge;
+
 /* An input or an output of an entry point. */
 typedef struct {
     const char *name;
@@ -47,6 +50,7 @@ typedef struct {
     Span span, pin_span;
     bool has_range;
     double low, high;
+    Merge merge;
 } Port;
 
 /* Scalars that the runtime sets before a call. Every device has them, so they are free values. */
@@ -124,24 +128,44 @@ typedef struct {
 
 typedef enum {
     /* Made by the frontend. */
-    ENTRY_INIT,     /* stores the initial values of parameters and buffers */
-    ENTRY_RESET,    /* stores the initial values of all state */
-    ENTRY_INFER,    /* for each size: inputs to outputs */
-    ENTRY_EVAL,     /* for each size: outputs are the loss, if there is one, then the metrics */
-    ENTRY_TRAIN,    /* output 0 is the loss; the passes add the gradients and the update */
-    ENTRY_SCHEDULE, /* output i is group i's learning rate, an f64 scalar; the passes inline it */
+    ENTRY_INIT,  /* stores the initial values of parameters and buffers */
+    ENTRY_RESET, /* stores the initial values of all state */
+    ENTRY_INFER, /* for each size: inputs to outputs */
+    ENTRY_EVAL,  /* for each size: outputs are the loss, if there is one, then the metrics */
+    ENTRY_TRAIN, /* output 0 is the loss; the passes add the gradients and the update */
     /* Made by the passes. */
     ENTRY_INIT_OPTIMIZER,
     ENTRY_ACCUMULATE, /* as ENTRY_TRAIN, but adds to the gradient globals in place of updating */
     ENTRY_UPDATE,     /* applies the gradient globals, and zeroes them */
     ENTRY_PREPARE,    /* stores the derived globals, after the weights have changed */
+    /* Made by the frontend, and inlined by the passes. */
+    ENTRY_SCHEDULE, /* output i is group i's learning rate, an f64 scalar */
     ENTRY_COUNT
 } EntryKind;
 
+typedef enum {
+    ENTRY_INFERS = 1 << 0,        /* it runs forward in evaluation mode */
+    ENTRY_TRAINS = 1 << 1,        /* it is needed only to train */
+    ENTRY_RUNS_BACKWARD = 1 << 2, /* output 0 is the loss of a batch */
+    ENTRY_ENDS_STEP = 1 << 3,     /* it updates the parameters */
+    ENTRY_GIVES_SCALARS = 1 << 4, /* each output is an f64, or a short list of them */
+} EntryFlag;
+
+/* The values that a size may take, both ends included. A listed size has a range of one value. */
+typedef struct {
+    int64_t min, max, usual;
+} SizeRange;
+
+/* One for each of `Program.size_names`. */
+typedef VEC(SizeRange) SizeRanges;
+
 struct Function {
     Program *program;
+    const char *name; /* that of its kind, unless the description names it */
     EntryKind kind;
-    int size; /* in `Program.sizes`; 0 for all but ENTRY_INFER and ENTRY_EVAL */
+    int flags;
+    int size;          /* in `Program.sizes`, whose state it uses; 0 unless it has ENTRY_INFERS */
+    SizeRanges ranges; /* the part of that size's ranges that it serves; empty for all of them */
     /* Forward's inputs in its order, then the targets by name. Unused ones are listed too. */
     VEC(Port) inputs;
     VEC(Port) outputs;
@@ -150,9 +174,6 @@ struct Function {
     VEC(Binding) bindings;
     struct Schedule *schedule; /* from STAGE_SCHEDULED on */
 };
-
-/* The values of `Program.size_names` for which an entry point is compiled. */
-typedef VEC(int64_t) SizeValues;
 
 struct Program {
     Context *ctx;
@@ -163,7 +184,8 @@ struct Program {
     VEC(Global *) globals;
     VEC(Function *) functions;
     Strings size_names;
-    VEC(SizeValues) sizes; /* the first is the declared one, and is always there */
+    VEC(SizeRanges)
+    sizes; /* each has its own state; the first, always there, is the declared one */
     VEC(OptimizerGroup) groups;
     bool is_distributed; /* gradients are summed over ranks */
     bool is_foreach;     /* set by the check of the groups */
@@ -177,9 +199,10 @@ Program *program_create(Context *ctx, const char *name, Device home);
 Global *program_add_global(Program *program, const char *name, GlobalKind kind, Type type,
                            Device device);
 Function *program_add_function(Program *program, EntryKind kind, int size);
-/* NULL when the program has none. */
+/* The first of its kind, which is the built-in one. NULL when the program has none. */
 Function *program_function(const Program *program, EntryKind kind, int size);
 void program_remove_function(Program *program, Function *function);
+SizeRanges function_ranges(const Function *function);
 
 static inline const Target *target_of(const Function *function, const Value *value) {
     return &function->program->ctx->targets[value->device];

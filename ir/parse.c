@@ -244,12 +244,15 @@ static void parse_group(Parser *p) {
 static void parse_size_values(Parser *p) {
     Program *program = p->program;
     int count = program->size_names.count;
-    SizeValues values = {NEW_ARRAY(p->ctx->arena, int64_t, count), count, count};
-    if (!count || parse_integers(p, values.items, count, INT64_MIN, INT64_MAX) != count)
+    int64_t *values = NEW_ARRAY(p->ctx->arena, int64_t, count);
+    if (!count || parse_integers(p, values, count, INT64_MIN, INT64_MAX) != count)
         expected(p, "a number for each of the program's sizes");
     if (!program->sizes.items[0].count)
         program->sizes.count = 0;
-    VEC_PUSH(p->ctx->arena, program->sizes, values);
+    SizeRanges ranges = {0};
+    for (int i = 0; i < count; i++)
+        VEC_PUSH(p->ctx->arena, ranges, (SizeRange){values[i], values[i], values[i]});
+    VEC_PUSH(p->ctx->arena, program->sizes, ranges);
 }
 
 /* port := ("in" | "out") STRING type fields */
@@ -370,13 +373,15 @@ static void end_line(Parser *p) {
         expected(p, "the end of the line");
 }
 
-/* entry := "entry" KIND size "{" (port | value | binding)* "}" */
+/* entry := "entry" KIND STRING? size "{" (port | value | binding)* "}" */
 static void parse_entry(Parser *p) {
     EntryKind kind = 0;
     while (!accept_word(p, entry_name(kind)))
         if (++kind == ENTRY_COUNT)
             expected(p, "the kind of an entry point, such as `infer`");
+    const char *name = peek(p) == '"' ? parse_string(p) : entry_name(kind);
     p->function = program_add_function(p->program, kind, parse_size(p));
+    p->function->name = name;
     p->values = (Table){.arena = p->ctx->arena};
     for (expect(p, '{'); skip_empty_lines(p) && peek(p) != '}'; end_line(p)) {
         if (accept_word(p, "in"))

@@ -1,6 +1,7 @@
 #include "ir/print.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "ir/fields.h"
 
@@ -139,6 +140,8 @@ static void print_port(const char *direction, const Port *port, Text *out) {
 
 static void print_function(const Function *function, Text *out) {
     text_printf(out, "\nentry %s", entry_name(function->kind));
+    if (strcmp(function->name, entry_name(function->kind)) != 0)
+        print_name(" ", function->name, out);
     if (function->size)
         text_printf(out, " #%d", function->size);
     text_append(out, " {\n");
@@ -179,8 +182,11 @@ void print_program(const Program *program, Text *out) {
     print_fields(program_fields, program, 0, out);
     text_append(out, "\n");
     for (int i = 0; program->size_names.count && i < program->sizes.count; i++) {
+        VEC(int64_t) values = {0};
+        VEC_EACH (range, program->sizes.items[i])
+            VEC_PUSH(out->arena, values, range->usual);
         text_append(out, "size ");
-        print_list(DT_I64, program->sizes.items[i].items, program->size_names.count, out);
+        print_list(DT_I64, values.items, values.count, out);
         text_append(out, "\n");
     }
     VEC_EACH (group, program->groups)

@@ -62,6 +62,7 @@ void remove_dead_values(Function *function) {
 Function *clone_function(const Function *function, EntryKind kind) {
     Arena *arena = function->program->ctx->arena;
     Function *clone = program_add_function(function->program, kind, function->size);
+    clone->ranges = function->ranges;
     VEC_EACH (port, function->inputs)
         VEC_PUSH(arena, clone->inputs, *port);
     VEC_EACH (port, function->outputs)

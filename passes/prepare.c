@@ -31,7 +31,7 @@ typedef struct {
 } Preparer;
 
 static bool is_inference(const Function *function) {
-    return function->kind == ENTRY_INFER || function->kind == ENTRY_EVAL;
+    return function->flags & ENTRY_INFERS;
 }
 
 static Fixed *fixed_of(const Preparer *p, const Value *value) {

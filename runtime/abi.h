@@ -53,7 +53,7 @@ typedef struct {
     int64_t kind, device, region, offset;
     int64_t is_trainable;
     int64_t needs_file; /* it has no initial value, and must come from a weights file */
-    int64_t size;       /* for state: which of `MlrtModel.sizes` it belongs to */
+    int64_t size;       /* for state: which combination of the listed sizes it belongs to */
     int64_t alias_count;
     const char *const *aliases;
 } MlrtGlobal;
@@ -69,10 +69,14 @@ typedef struct {
     int64_t input, device, offset;
 } MlrtUpload;
 
+/* How the values that several batches or ranks give for a scalar become one. */
+typedef enum { MLRT_MERGE_MEAN, MLRT_MERGE_MIN, MLRT_MERGE_MAX } MlrtMerge;
+
 /* Dense, at `offset` in that device's MLRT_REGION_SCRATCH, until the next call. */
 typedef struct {
     MlrtTensor tensor;
     int64_t device, offset;
+    int64_t merge;
 } MlrtOutput;
 
 typedef struct {
@@ -98,8 +102,41 @@ typedef struct {
 
 typedef void (*MlrtDriver)(MlrtFrame *frame);
 
+typedef enum {
+    MLRT_ENTRY_INIT,  /* parameters and buffers */
+    MLRT_ENTRY_RESET, /* state */
+    MLRT_ENTRY_INFER,
+    MLRT_ENTRY_EVAL,           /* outputs: "loss", if the model has one, then the metrics */
+    MLRT_ENTRY_TRAIN,          /* output 0 is the loss; all go to the log */
+    MLRT_ENTRY_INIT_OPTIMIZER, /* after the weights are there */
+    MLRT_ENTRY_ACCUMULATE,     /* output 0 is the loss; all go to the log, then those of `update` */
+    MLRT_ENTRY_UPDATE,
+    MLRT_ENTRY_PREPARE, /* before inference, whenever the weights have changed */
+} MlrtEntryKind;
+
+typedef enum {
+    MLRT_INFERS = 1 << 0,        /* it runs forward in evaluation mode */
+    MLRT_TRAINS = 1 << 1,        /* only an engine that trains calls it */
+    MLRT_RUNS_BACKWARD = 1 << 2, /* output 0 is the loss of a batch */
+    MLRT_ENDS_STEP = 1 << 3,     /* it updates the parameters */
+    MLRT_GIVES_SCALARS = 1 << 4, /* each output is an f64, or a short list of them */
+    /* These follow from its launches. */
+    MLRT_USES_DERIVED = 1 << 5,   /* training does for its bf16 copies, and keeps them up to date */
+    MLRT_WRITES_WEIGHTS = 1 << 6, /* it stores to a parameter or a buffer */
+} MlrtEntryFlag;
+
+/* The values that a size may take, both ends included. A listed size has a range of one value. */
 typedef struct {
-    MlrtDriver driver; /* NULL when the model has no such entry point */
+    int64_t min, max, usual;
+} MlrtRange;
+
+/* Entry points of one kind and name are variants of each other: they differ in their ranges. */
+typedef struct {
+    const char *name;
+    int64_t kind, flags;
+    const MlrtRange *ranges; /* for each of `MlrtModel.size_names` */
+    int64_t size;            /* it uses the state globals that have this `size` */
+    MlrtDriver driver;
     int64_t input_count;
     const MlrtInput *inputs; /* forward's arguments in order, then the targets by name */
     int64_t upload_count;
@@ -109,15 +146,7 @@ typedef struct {
     int64_t launch_count;
     const MlrtLaunch *launches;
     int64_t scratch_bytes[MLRT_MAX_DEVICES];
-    int64_t uses_derived;   /* training does so for its bf16 copies, and keeps those up to date */
-    int64_t writes_weights; /* it stores to a parameter or a buffer */
 } MlrtEntry;
-
-typedef struct {
-    const int64_t *values; /* of `MlrtModel.size_names` */
-    MlrtEntry infer;
-    MlrtEntry eval; /* outputs: "loss", if the model has one, then the metrics; all f64 scalars */
-} MlrtSize;
 
 typedef struct {
     MlrtSourceLine where;
@@ -176,17 +205,10 @@ typedef struct {
     const MlrtFaultSite *fault_sites;
     MlrtSourceLine loss_line;
 
-    MlrtEntry init;           /* parameters and buffers */
-    MlrtEntry init_optimizer; /* after the weights are there */
-    MlrtEntry reset;          /* state */
-    MlrtEntry prepare;        /* before infer or eval, whenever the weights have changed */
-    MlrtEntry train;          /* output 0 is the loss, an f64 scalar */
-    MlrtEntry accumulate;     /* likewise */
-    MlrtEntry update;
+    int64_t entry_count;
+    const MlrtEntry *entries; /* of each kind, the built-in one at the declared sizes comes first */
     int64_t size_name_count;
     const char *const *size_names;
-    int64_t size_count; /* the first is the declared one */
-    const MlrtSize *sizes;
 
     int64_t embedded_weights_bytes;
     const void *embedded_weights; /* a safetensors file, or NULL */

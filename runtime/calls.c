@@ -57,23 +57,13 @@ void mlrt_profile(MlrtEngine *engine, double *seconds) {
         engine->model->gpu->profile(engine->frame.gpu, seconds);
 }
 
-static bool is_inference(const MlrtModel *model, const MlrtEntry *entry) {
-    return (uintptr_t)entry - (uintptr_t)model->sizes < model->size_count * sizeof *model->sizes;
-}
-
-static bool gives_scalars(const MlrtModel *model, const MlrtEntry *entry) {
-    for (int64_t i = 0; i < model->size_count; i++)
-        if (entry == &model->sizes[i].infer)
-            return false;
-    return true;
-}
-
 static void prepare(MlrtEngine *engine) {
     double *profile = engine->profile; /* its launches are those of another entry point */
     if (profile)
         mlrt_profile(engine, NULL);
-    if (engine->model->prepare.driver)
-        engine->model->prepare.driver(&engine->frame);
+    const MlrtEntry *entry = mlrt_entry(engine->model, MLRT_ENTRY_PREPARE);
+    if (entry)
+        entry->driver(&engine->frame);
     if (profile)
         mlrt_profile(engine, profile);
     engine->shared->is_prepared = engine->shared->has_copies = !engine->error->failed;
@@ -102,10 +92,13 @@ static void fetch(MlrtEngine *engine, void *to, int64_t device, int region, int6
 
 static void fetch_results(MlrtEngine *engine, const MlrtCall *call) {
     const MlrtEntry *entry = call->entry;
-    if (gives_scalars(engine->model, entry))
-        for (int64_t i = 0; i < entry->output_count; i++)
-            fetch(engine, &call->scalars[i], entry->outputs[i].device, MLRT_REGION_SCRATCH,
-                  entry->outputs[i].offset, sizeof(double));
+    double *scalars = call->scalars;
+    for (int64_t i = 0; entry->flags & MLRT_GIVES_SCALARS && i < entry->output_count; i++) {
+        const MlrtOutput *output = &entry->outputs[i];
+        fetch(engine, scalars, output->device, MLRT_REGION_SCRATCH, output->offset,
+              mlrt_tensor_bytes(&output->tensor));
+        scalars += mlrt_element_count(&output->tensor);
+    }
     int64_t sites = engine->model->fault_site_count;
     for (int i = 0; sites > 0 && i < engine->device_count; i++)
         fetch(engine, call->faults + i * sites, engine->devices[i], MLRT_REGION_FAULTS, 0,
@@ -123,15 +116,16 @@ void mlrt_submit(MlrtEngine *engine, const MlrtEntry *entry, const void *const *
         return;
     engine->frame.inputs = inputs;
     MlrtFloatMode mode = mlrt_enter_float_mode();
-    if (is_inference(engine->model, entry) ? !engine->shared->is_prepared
-                                           : entry->uses_derived && !engine->shared->has_copies)
+    if (entry->flags & MLRT_INFERS
+            ? !engine->shared->is_prepared
+            : entry->flags & MLRT_USES_DERIVED && !engine->shared->has_copies)
         prepare(engine);
     entry->driver(&engine->frame);
     mlrt_restore_float_mode(mode);
-    if (entry->writes_weights)
+    if (entry->flags & MLRT_WRITES_WEIGHTS) {
         engine->shared->is_prepared = false;
-    if (entry == &engine->model->init)
-        engine->shared->has_copies = false;
+        engine->shared->has_copies &= (entry->flags & MLRT_TRAINS) != 0;
+    }
     fetch_results(engine, call);
     if (engine->model->gpu)
         engine->model->gpu->mark(engine->frame.gpu, slot);
@@ -212,8 +206,9 @@ bool mlrt_check_loss(MlrtEngine *engine, double loss) {
     return append_source_line(engine, &engine->model->loss_line);
 }
 
-bool mlrt_make_initial_values(MlrtEngine *engine, const MlrtEntry *entry) {
-    if (entry->driver) {
+bool mlrt_make_initial_values(MlrtEngine *engine, MlrtEntryKind kind) {
+    const MlrtEntry *entry = mlrt_entry(engine->model, kind);
+    if (entry) {
         MlrtControl control = engine->control;
         engine->control = (MlrtControl){.seed = control.seed, .lr_scale = 1, .gradient_scale = 1};
         mlrt_call(engine, entry, NULL);
@@ -224,7 +219,6 @@ bool mlrt_make_initial_values(MlrtEngine *engine, const MlrtEntry *entry) {
 
 bool mlrt_start_optimizer(MlrtEngine *engine) {
     if (!engine->has_optimizer_state && engine->settings.trains)
-        engine->has_optimizer_state =
-            mlrt_make_initial_values(engine, &engine->model->init_optimizer);
+        engine->has_optimizer_state = mlrt_make_initial_values(engine, MLRT_ENTRY_INIT_OPTIMIZER);
     return !engine->error->failed;
 }

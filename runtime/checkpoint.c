@@ -5,6 +5,8 @@
 #include <string.h>
 
 enum { LISTED_DIFFERENCES = 5 };
+/* Every checkpoint has the first so many of `fields`. A new one goes at the end. */
+enum { REQUIRED_FIELDS = 9 };
 
 /* The names of a checkpoint's own tensors start with this. */
 #define OWN_PREFIX "mlower."
@@ -38,7 +40,10 @@ static bool is_of_further_size(const MlrtGlobal *global) {
 static const char *stored_name(MlrtArena *arena, const MlrtModel *model, const MlrtGlobal *global) {
     if (!is_of_further_size(global))
         return global->tensor.name;
-    return mlrt_arena_printf(arena, OWN_PREFIX "%s.%s", mlrt_size_phrase(model, global->size).text,
+    const MlrtEntry *entry = mlrt_entry(model, MLRT_ENTRY_INFER);
+    while (entry->size != global->size)
+        entry = mlrt_next_variant(model, entry);
+    return mlrt_arena_printf(arena, OWN_PREFIX "%s.%s", mlrt_size_phrase(model, entry).text,
                              global->tensor.name);
 }
 
@@ -71,10 +76,14 @@ bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosit
     return !engine->error->failed;
 }
 
+/* A field that the file lacks, being older than it, keeps the value that a run starts with. */
 static bool read_position(const MlrtSafetensors *contents, MlrtPosition *position,
                           MlrtError *error) {
+    *position = mlrt_first_position(0);
     for (int i = 0; i < MLRT_COUNT_OF(fields); i++) {
         const MlrtArray *array = mlrt_find_array(contents, fields[i].name);
+        if (!array && i >= REQUIRED_FIELDS)
+            continue;
         if (!array || array->tensor.rank != 0 || array->tensor.dtype != fields[i].dtype)
             return mlrt_fail(error, "%s is damaged: it lacks `%s`", contents->path, fields[i].name);
         memcpy((char *)position + fields[i].offset, array->data, sizeof(int64_t));
@@ -181,7 +190,7 @@ bool mlrt_restore_checkpoint(MlrtEngine *engine, const MlrtCheckpoint *checkpoin
     const MlrtModel *model = engine->model;
     engine->control.seed = checkpoint->position.seed;
     /* For the state of a size that the checkpoint lacks. */
-    mlrt_make_initial_values(engine, &model->reset);
+    mlrt_make_initial_values(engine, MLRT_ENTRY_RESET);
     for (int64_t i = 0; i < model->global_count; i++)
         if (checkpoint->arrays[i])
             mlrt_set_global(engine, &model->globals[i], checkpoint->arrays[i]);

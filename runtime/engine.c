@@ -11,30 +11,28 @@ static bool is_shared(int region) {
 }
 
 static bool prepares(const MlrtModel *model, MlrtSettings settings) {
-    return settings.infers || (settings.trains && model->train.uses_derived);
+    MLRT_EACH_ENTRY (entry, model)
+        if (settings.trains && entry->flags & MLRT_TRAINS && entry->flags & MLRT_USES_DERIVED)
+            return true;
+    return settings.infers;
+}
+
+static bool is_called(const MlrtModel *model, MlrtSettings settings, const MlrtEntry *entry) {
+    const int64_t whole_step = MLRT_RUNS_BACKWARD | MLRT_ENDS_STEP;
+    if (entry->kind == MLRT_ENTRY_PREPARE)
+        return prepares(model, settings);
+    if (entry->flags & whole_step)
+        return settings.trains &&
+               settings.accumulates != ((entry->flags & whole_step) == whole_step);
+    return (settings.infers || !(entry->flags & MLRT_INFERS)) &&
+           (settings.trains || !(entry->flags & MLRT_TRAINS));
 }
 
 static int64_t scratch_bytes(const MlrtModel *model, MlrtSettings settings, int device) {
-    const struct {
-        const MlrtEntry *entry;
-        bool is_called;
-    } entries[] = {
-        {&model->init, true},
-        {&model->reset, true},
-        {&model->prepare, prepares(model, settings)},
-        {&model->init_optimizer, settings.trains},
-        {&model->train, settings.trains && !settings.accumulates},
-        {&model->accumulate, settings.accumulates},
-        {&model->update, settings.accumulates},
-    };
     int64_t bytes = 0;
-    for (int i = 0; i < MLRT_COUNT_OF(entries); i++)
-        if (entries[i].is_called)
-            bytes = MAX(bytes, entries[i].entry->scratch_bytes[device]);
-    for (int64_t i = 0; settings.infers && i < model->size_count; i++) {
-        bytes = MAX(bytes, model->sizes[i].infer.scratch_bytes[device]);
-        bytes = MAX(bytes, model->sizes[i].eval.scratch_bytes[device]);
-    }
+    MLRT_EACH_ENTRY (entry, model)
+        if (is_called(model, settings, entry))
+            bytes = MAX(bytes, entry->scratch_bytes[device]);
     return bytes;
 }
 
@@ -84,8 +82,8 @@ static void allocate_regions(MlrtEngine *engine, int device, bool is_clone) {
 static bool allocate_slots(MlrtEngine *engine) {
     const MlrtModel *model = engine->model;
     int64_t scalars = 1;
-    for (int64_t i = 0; i < model->size_count; i++)
-        scalars = MAX(scalars, model->sizes[i].eval.output_count);
+    MLRT_EACH_ENTRY (entry, model)
+        scalars = MAX(scalars, mlrt_scalar_count(entry));
     int64_t words = scalars + engine->device_count * model->fault_site_count;
     int64_t bytes = mlrt_round_up((int64_t)sizeof(MlrtControl) + 8 * words, MLRT_ALIGNMENT);
     engine->call_memory =

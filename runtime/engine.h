@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "runtime/entries.h"
 #include "runtime/gpu.h"
 #include "runtime/pool.h"
 #include "runtime/tensor.h"
@@ -34,7 +35,7 @@ typedef struct {
 typedef struct {
     const MlrtEntry *entry;
     MlrtControl *control;
-    double *scalars; /* the outputs of any entry point but `infer` */
+    double *scalars; /* the outputs, one after another, if it has MLRT_GIVES_SCALARS */
     int64_t *faults; /* the fault words of one device after another */
 } MlrtCall;
 
@@ -88,7 +89,7 @@ int64_t mlrt_faulty_index(const MlrtEngine *engine, const MlrtCall *call);
 bool mlrt_check_loss(MlrtEngine *engine, double loss);
 
 /* Calls `init`, `reset` or `init_optimizer`, with random numbers from the seed alone. */
-bool mlrt_make_initial_values(MlrtEngine *engine, const MlrtEntry *entry);
+bool mlrt_make_initial_values(MlrtEngine *engine, MlrtEntryKind kind);
 /* Gives the optimizer its first state, unless it has one. */
 bool mlrt_start_optimizer(MlrtEngine *engine);
 

@@ -10,10 +10,6 @@
 #include "runtime/checkpoint.h"
 #include "runtime/weights.h"
 
-/* Whether the caller's `mlower_options`, which may be from an older header, has this member. */
-#define HAS_OPTION(options, member)                                                                \
-    ((options) && (options)->size >= offsetof(MlrtOptions, member) + sizeof((options)->member))
-
 struct MlrtHandle {
     MlrtEngine *engine; /* NULL if it could not be created */
     MlrtError error;
@@ -42,14 +38,14 @@ static int leave(MlrtHandle *handle) {
     return handle->error.failed;
 }
 
-static MlrtHandle *new_handle(const MlrtModel *model, uint64_t seed, const int64_t *size_values) {
-    size_t size_bytes = model->size_name_count * sizeof(int64_t);
-    MlrtHandle *handle = calloc(1, sizeof *handle + size_bytes);
+/* Its sizes are the usual ones. */
+static MlrtHandle *new_handle(const MlrtModel *model, uint64_t seed) {
+    MlrtHandle *handle = calloc(1, sizeof *handle + model->size_name_count * sizeof(int64_t));
     if (!handle)
         return NULL;
     handle->position = mlrt_first_position(seed);
-    if (size_bytes)
-        memcpy(handle->size_values, size_values, size_bytes);
+    for (int64_t i = 0; i < model->size_name_count; i++)
+        handle->size_values[i] = mlrt_entry(model, MLRT_ENTRY_INFER)->ranges[i].usual;
     return handle;
 }
 
@@ -62,16 +58,17 @@ static int finish_creating(MlrtHandle *handle) {
 }
 
 int mlrt_create(MlrtHandle **result, const MlrtOptions *options, const MlrtModel *model) {
-    MlrtSettings settings = {.threads = HAS_OPTION(options, threads) ? options->threads : 0,
-                             .seed = HAS_OPTION(options, seed) ? options->seed : 0,
+    bool has_options = options && options->size == sizeof *options;
+    MlrtSettings settings = {.threads = has_options ? options->threads : 0,
+                             .seed = has_options ? options->seed : 0,
                              .infers = true,
-                             .trains = model->train.driver != NULL};
+                             .trains = mlrt_entry(model, MLRT_ENTRY_TRAIN) != NULL};
     if (!result)
         return 1;
-    MlrtHandle *handle = *result = new_handle(model, settings.seed, model->sizes->values);
+    MlrtHandle *handle = *result = new_handle(model, settings.seed);
     if (!handle)
         return 1;
-    if (options && options->size < sizeof options->size)
+    if (options && !has_options)
         mlrt_fail(&handle->error, "the options' `size` must be sizeof(mlower_options)");
     else if (settings.threads < 0 || settings.threads > MLRT_MAX_THREADS)
         mlrt_fail(&handle->error, "`threads` is %d, but must be from 0 to %d", settings.threads,
@@ -79,7 +76,7 @@ int mlrt_create(MlrtHandle **result, const MlrtOptions *options, const MlrtModel
     else
         handle->engine = mlrt_engine_create(model, settings, NULL, &handle->error);
     if (handle->engine && mlrt_set_weights(handle->engine, &(MlrtWeightSources){0}))
-        mlrt_make_initial_values(handle->engine, &model->reset);
+        mlrt_make_initial_values(handle->engine, MLRT_ENTRY_RESET);
     return finish_creating(handle);
 }
 
@@ -97,12 +94,14 @@ int mlrt_clone(MlrtHandle **copy, const MlrtHandle *original) {
     MlrtSettings settings = {.threads = engine->settings.threads,
                              .seed = (uint64_t)original->position.seed,
                              .infers = true};
-    MlrtHandle *handle = *copy = new_handle(engine->model, settings.seed, original->size_values);
+    MlrtHandle *handle = *copy = new_handle(engine->model, settings.seed);
     if (handle) {
+        memcpy(handle->size_values, original->size_values,
+               engine->model->size_name_count * sizeof(int64_t));
         handle->is_clone = true;
         handle->engine = mlrt_engine_create(engine->model, settings, engine, &handle->error);
         if (handle->engine)
-            mlrt_make_initial_values(handle->engine, &engine->model->reset);
+            mlrt_make_initial_values(handle->engine, MLRT_ENTRY_RESET);
     }
     pthread_rwlock_unlock(&engine->shared->lock);
     return handle ? finish_creating(handle) : 1;
@@ -120,12 +119,11 @@ const char *mlrt_error(const MlrtHandle *handle) {
 
 static const MlrtEntry *inference_entry(MlrtHandle *handle) {
     const MlrtModel *model = handle->engine->model;
-    size_t bytes = model->size_name_count * sizeof(int64_t);
-    for (const MlrtSize *size = model->sizes; size < model->sizes + model->size_count; size++)
-        if (bytes == 0 || !memcmp(size->values, handle->size_values, bytes))
-            return &size->infer;
-    mlrt_fail(&handle->error, "the model was not compiled for this combination of sizes");
-    return NULL;
+    const MlrtEntry *entry =
+        mlrt_variant_for(model, mlrt_entry(model, MLRT_ENTRY_INFER), handle->size_values);
+    if (!entry)
+        mlrt_fail(&handle->error, "the model was not compiled for this combination of sizes");
+    return entry;
 }
 
 static bool check_inputs(MlrtHandle *handle, const MlrtEntry *entry, const void *const *inputs) {
@@ -140,7 +138,7 @@ int mlrt_infer(MlrtHandle *handle, const void *const *inputs, void *const *outpu
         return 1;
     MlrtEngine *engine = handle->engine;
     const MlrtEntry *entry = inference_entry(handle);
-    if (entry && (entry->writes_weights || !engine->shared->is_prepared)) {
+    if (entry && (entry->flags & MLRT_WRITES_WEIGHTS || !engine->shared->is_prepared)) {
         leave(handle);
         enter(handle, WRITES);
     }
@@ -162,10 +160,12 @@ static bool check_original(MlrtHandle *handle) {
 
 static void train_step(MlrtHandle *handle, const void *const *inputs, float *loss) {
     MlrtEngine *engine = handle->engine;
-    const MlrtEntry *entry = &engine->model->train;
+    const MlrtEntry *entry = mlrt_entry(engine->model, MLRT_ENTRY_TRAIN);
     MlrtPosition *position = &handle->position;
-    if (!entry->driver)
+    if (!entry) {
         mlrt_fail(&handle->error, MLRT_CANNOT_TRAIN);
+        return;
+    }
     if (!check_original(handle) || !check_inputs(handle, entry, inputs) ||
         !mlrt_start_optimizer(engine))
         return;
@@ -274,15 +274,16 @@ static bool set_size(MlrtHandle *handle, const char *name, int64_t value) {
         which++;
     if (which == model->size_name_count)
         return mlrt_fail(&handle->error, "`%s` is not one of the description's `sizes`", name);
-    for (int64_t size = 0; size < model->size_count; size++)
-        if (model->sizes[size].values[which] == value) {
+    const MlrtEntry *first = mlrt_entry(model, MLRT_ENTRY_INFER);
+    for (const MlrtEntry *entry = first; entry; entry = mlrt_next_variant(model, entry))
+        if (mlrt_in_range(entry->ranges[which], value)) {
             handle->size_values[which] = value;
             return true;
         }
     mlrt_fail(&handle->error, "the model was not compiled for %s=%" PRId64 ", but for", name,
               value);
-    for (int64_t size = 0; size < model->size_count; size++)
-        mlrt_error_append(&handle->error, " %s", mlrt_size_phrase(model, size).text);
+    for (const MlrtEntry *entry = first; entry; entry = mlrt_next_variant(model, entry))
+        mlrt_error_append(&handle->error, " %s", mlrt_size_phrase(model, entry).text);
     return false;
 }
 
@@ -307,7 +308,7 @@ int mlrt_set_lr_scale(MlrtHandle *handle, double scale) {
 int mlrt_reset(MlrtHandle *handle) {
     if (!enter(handle, READS))
         return 1;
-    mlrt_make_initial_values(handle->engine, &handle->engine->model->reset);
+    mlrt_make_initial_values(handle->engine, MLRT_ENTRY_RESET);
     return leave(handle);
 }
 

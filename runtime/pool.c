@@ -3,6 +3,15 @@
  * task counts alone, so a thread meets the same data at every step, still in its cache. A thread
  * claims its share from the front and then steals from the back of others'. The round ends when
  * its tasks are done, whoever did them: a worker that is asleep or has no core holds up nobody.
+ *
+ * Job A has 5 tasks and job B has 3, on 3 threads. Dealing the 8 out like cards says how many of
+ * each job a share has. It then gets consecutive ones, so that it works on adjacent data:
+ *
+ *   cards      A A A A A B B B        share 0: A0 A1 B0
+ *   dealt to   0 1 2 0 1 2 0 1        share 1: A2 A3 B1
+ *                                     share 2: A4 B2
+ *
+ * If thread 1 is late, thread 2 runs A4 and B2, and then takes B1 and A3 from the back of share 1.
  */
 #include "runtime/pool.h"
 

@@ -73,11 +73,3 @@ MlrtPhrase mlrt_type_phrase(const MlrtTensor *tensor) {
 MlrtPhrase mlrt_device_phrase(int64_t device) {
     return device == MLRT_CPU ? mlrt_phrase("cpu") : mlrt_phrase("cuda:%" PRId64, device - 1);
 }
-
-MlrtPhrase mlrt_size_phrase(const MlrtModel *model, int64_t size) {
-    MlrtPhrase phrase = {""};
-    for (int64_t i = 0; i < model->size_name_count; i++)
-        phrase = mlrt_phrase("%s%s%s=%" PRId64, phrase.text, i ? "," : "", model->size_names[i],
-                             model->sizes[size].values[i]);
-    return phrase;
-}

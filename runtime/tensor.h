@@ -45,5 +45,3 @@ bool mlrt_same_row_shape(const MlrtTensor *a, const MlrtTensor *b);
 MlrtPhrase mlrt_shape_phrase(const MlrtTensor *tensor); /* "[6, 64]" */
 MlrtPhrase mlrt_type_phrase(const MlrtTensor *tensor);  /* "float32 [6, 64]" */
 MlrtPhrase mlrt_device_phrase(int64_t device);          /* "cpu", "cuda:0" */
-/* Which of the model's sizes this is, as "batch=8,length=1". */
-MlrtPhrase mlrt_size_phrase(const MlrtModel *model, int64_t size);

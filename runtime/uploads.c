@@ -40,8 +40,9 @@ static char *pinned_buffer(MlrtEngine *engine, int slot, int64_t device) {
 
 bool mlrt_uploads_create(MlrtEngine *engine) {
     const MlrtModel *model = engine->model;
-    int64_t inputs = MAX(model->train.input_count,
-                         MAX(model->sizes->infer.input_count, model->sizes->eval.input_count));
+    int64_t inputs = 0;
+    MLRT_EACH_ENTRY (entry, model)
+        inputs = MAX(inputs, entry->input_count);
     size_t placed_bytes = inputs * engine->device_count * sizeof(char *);
     engine->uploads = mlrt_allocate(&engine->arena, 1, sizeof(Uploads) + placed_bytes);
     /* The library allocates nothing in a step. A command, whose data may be resident, waits. */

@@ -273,7 +273,7 @@ static void apply(MlrtEngine *engine, const MlrtArray **arrays) {
         shared->lacking_count += shared->lacks_value[i];
     }
     if (needs_initial_values)
-        mlrt_make_initial_values(engine, &model->init);
+        mlrt_make_initial_values(engine, MLRT_ENTRY_INIT);
     for (int64_t i = 0; i < model->global_count; i++)
         if (arrays[i])
             mlrt_set_global(engine, &model->globals[i], arrays[i]);

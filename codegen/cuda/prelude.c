@@ -4,14 +4,10 @@
 #include <ctype.h>
 #include <string.h>
 
-__asm__(".pushsection .rodata\n"
-        "cuda_prelude:\n"
-        ".incbin \"" MLOWER_CUDA_FOLDER "/prelude.cuh\"\n"
-        ".incbin \"" MLOWER_CUDA_FOLDER "/matmul.cuh\"\n"
-        ".incbin \"" MLOWER_CUDA_FOLDER "/attention.cuh\"\n"
-        ".byte 0\n"
-        ".popsection\n");
-extern const char cuda_prelude[] __attribute__((visibility("hidden")));
+#include "ir/embed.h"
+
+#define PART(file) CONTENTS_OF(MLOWER_CUDA_FOLDER "/" file)
+EMBED(cuda_prelude, PART("prelude.cuh") PART("matmul.cuh") PART("attention.cuh"));
 
 static const char marker[] = "\n//@ ";
 

@@ -101,15 +101,19 @@ static void read_loss(Tracer *t, void *pointer) {
     }
 }
 
-static bool has_size(SizeValues values, int64_t value) {
+static bool has_size(SizeRanges values, int64_t value) {
     VEC_EACH (other, values)
-        if (*other == value)
+        if (other->usual == value)
             return true;
     return false;
 }
 
+static SizeRange single_value(int64_t value) {
+    return (SizeRange){value, value, value};
+}
+
 /* The declared value first. */
-static SizeValues read_size_values(Tracer *t, const Model *model, const Json *json) {
+static SizeRanges read_size_values(Tracer *t, const Model *model, const Json *json) {
     const Variable *declared = scope_find(model->consts, json->key);
     if (!declared)
         reject_const(t, model->description->consts, json->key, json->key_span, "`sizes`");
@@ -119,12 +123,12 @@ static SizeValues read_size_values(Tracer *t, const Model *model, const Json *js
         reject_at(t, json->key_span, CODE_BAD_VALUE, NULL, "a size must be an int, and `%s` is %s",
                   json->key, describe(t, declared->value));
     expect_kind(t, json, JSON_ARRAY, "the further values of a size");
-    SizeValues values = {0};
-    VEC_PUSH(t->arena, values, declared->value.integer);
+    SizeRanges values = {0};
+    VEC_PUSH(t->arena, values, single_value(declared->value.integer));
     JSON_EACH (item, json) {
         int64_t value = evaluate_int(t, item, model->consts);
         if (!has_size(values, value) && values.count <= MAX_SIZES)
-            VEC_PUSH(t->arena, values, value);
+            VEC_PUSH(t->arena, values, single_value(value));
     }
     return values;
 }
@@ -135,13 +139,13 @@ static void read_sizes(Tracer *t, void *pointer) {
     Program *program = t->program;
     const Json *sizes = optional_member(t, model->description->json, "sizes", JSON_OBJECT);
     JSON_EACH (json, sizes) {
-        SizeValues values = read_size_values(t, model, json);
+        SizeRanges values = read_size_values(t, model, json);
         int earlier = program->sizes.count;
         if (earlier * values.count > MAX_SIZES || program->size_names.count == MAX_SIZES)
             reject_at(t, json->key_span, CODE_LIMIT, NULL, "`sizes` has more than %d combinations",
                       MAX_SIZES);
         for (int i = earlier; i < earlier * values.count; i++) {
-            SizeValues copy = {0};
+            SizeRanges copy = {0};
             VEC_EACH (value, program->sizes.items[i % earlier])
                 VEC_PUSH(t->arena, copy, *value);
             VEC_PUSH(t->arena, program->sizes, copy);
@@ -178,7 +182,7 @@ static void trace_size(Tracer *t, Model *model, const Model *declared) {
     Scope *consts = new_scope(t, NULL);
     for (int i = 0; i < program->size_names.count; i++)
         scope_set(t, consts, program->size_names.items[i],
-                  (Variable){SET, INT(program->sizes.items[model->size].items[i])});
+                  (Variable){SET, INT(program->sizes.items[model->size].items[i].usual)});
     define_names(t, consts, model->description->consts);
     model->consts = consts;
     if (model == declared)
@@ -199,7 +203,7 @@ static void add_circumstances(Tracer *t, int size) {
     VEC_EACH (diagnostic, t->ctx->diagnostics) {
         for (int i = 0; size > 0 && (*diagnostic)->is_error && i < program->size_names.count; i++)
             add_note(t->ctx, *diagnostic, (Span){0}, "with `%s` at %" PRId64 ", from `sizes`",
-                     program->size_names.items[i], program->sizes.items[size].items[i]);
+                     program->size_names.items[i], program->sizes.items[size].items[i].usual);
         for (int i = 0; !(*diagnostic)->span.line && i < options->settings.count; i++)
             add_note(t->ctx, *diagnostic, (Span){0}, "with `--set %s`",
                      clipped(t, options->settings.items[i]));

@@ -169,6 +169,9 @@ static bool parse_options(MlrtArena *arena, int argc, char **argv, MlrtArguments
         if (code == '?' && optopt < FIRST_CODE)
             return reject_option(arguments->verb, argv[at], arena->error);
         const Option *option = &options[(code < FIRST_CODE ? optopt : code) - FIRST_CODE];
+        /* getopt takes any unique prefix, which a new option could make ambiguous. */
+        if (strcspn(argv[at] + 2, "=") != strlen(option->name))
+            return reject_option(arguments->verb, argv[at], arena->error);
         if (code == '?')
             return mlrt_fail(arena->error, "--%s takes no value", option->name);
         /* `--save --shuffle` is a mistake, not a file's name. */

@@ -63,7 +63,7 @@ static bool collect(Bench *bench) {
                               "\nhelp: an input's `range` bounds its synthetic data");
         return mlrt_error_prepend(engine->error, "step %" PRId64 ": ", call->control->step + 1);
     }
-    if (call->entry == &engine->model->train && !isfinite(call->scalars[0]) &&
+    if (call->entry->flags & MLRT_RUNS_BACKWARD && !isfinite(call->scalars[0]) &&
         !bench->first_bad_step)
         bench->first_bad_step = call->control->step + 1;
     return true;
@@ -131,10 +131,10 @@ static void print_times(const MlrtCommand *command, int64_t steps, double first,
 bool mlrt_bench_command(MlrtCommand *command) {
     const MlrtModel *model = command->model;
     const MlrtArguments *arguments = &command->arguments;
-    bool trains = model->train.driver && !arguments->infer;
+    bool trains = mlrt_entry(model, MLRT_ENTRY_TRAIN) && !arguments->infer;
     int64_t steps = arguments->steps > 0 ? arguments->steps : DEFAULT_STEPS;
     Bench bench = {.command = command,
-                   .entry = trains ? &model->train : &model->sizes->infer,
+                   .entry = mlrt_verb_entry(command, trains ? MLRT_TRAIN : MLRT_INFER),
                    .batches = MIN(steps, BATCHES)};
     const int64_t plan[] = {steps, trains, arguments->profile};
     MlrtFact fact;

@@ -25,6 +25,9 @@ bool mlrt_bench_command(MlrtCommand *command);
 bool mlrt_info_command(MlrtCommand *command);
 void mlrt_print_help(const MlrtCommand *command);
 
+/* The entry point that takes this command's data, at the declared sizes; or NULL. */
+const MlrtEntry *mlrt_verb_entry(const MlrtCommand *command, MlrtVerb verb);
+
 /* Creates the engine, with the threads and the seed of the arguments. */
 bool mlrt_start_engine(MlrtCommand *command, MlrtSettings settings);
 /* Gives the engine the weights that the arguments name, and its first state. */

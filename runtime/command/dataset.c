@@ -9,15 +9,6 @@
 /* A tensor of the wrong type is converted once if it is this small, and else batch by batch. */
 #define CONVERTED_BYTES (8 * MLRT_MIB)
 
-static const MlrtEntry *entry_at(const MlrtDataset *dataset, int64_t size) {
-    const MlrtModel *model = dataset->command->model;
-    if (dataset->verb == MLRT_TRAIN)
-        return size == 0 ? &model->train : NULL;
-    if (size >= model->size_count)
-        return NULL;
-    return dataset->verb == MLRT_INFER ? &model->sizes[size].infer : &model->sizes[size].eval;
-}
-
 /* The first input whose rows have another shape in the data, or -1. */
 static int64_t find_misshapen(const MlrtDataset *dataset, const MlrtEntry *entry) {
     for (int64_t i = 0; i < entry->input_count; i++) {
@@ -30,11 +21,11 @@ static int64_t find_misshapen(const MlrtDataset *dataset, const MlrtEntry *entry
     return -1;
 }
 
-static bool choose_entry(MlrtDataset *dataset) {
-    for (int64_t size = 0; (dataset->entry = entry_at(dataset, size)); size++)
+static bool choose_entry(MlrtDataset *dataset, const MlrtEntry *declared) {
+    for (dataset->entry = declared; dataset->entry;
+         dataset->entry = mlrt_next_variant(dataset->command->model, dataset->entry))
         if (find_misshapen(dataset, dataset->entry) < 0)
             return true;
-    const MlrtEntry *declared = entry_at(dataset, 0);
     int64_t input = find_misshapen(dataset, declared);
     const MlrtArray *array = &dataset->columns[input].array;
     return mlrt_fail(&dataset->command->error,
@@ -147,19 +138,19 @@ bool mlrt_open_dataset(MlrtDataset *dataset, MlrtCommand *command, const MlrtStr
                        MlrtVerb verb) {
     *dataset = (MlrtDataset){.command = command, .verb = verb};
     MlrtArena *arena = &command->arena;
-    int64_t count = entry_at(dataset, 0)->input_count;
+    const MlrtEntry *declared = mlrt_verb_entry(command, verb);
+    int64_t count = declared->input_count;
     MlrtArray *arrays = mlrt_allocate(arena, count, sizeof *arrays);
     dataset->columns = mlrt_allocate(arena, count, sizeof *dataset->columns);
     dataset->inputs = mlrt_allocate(arena, count, sizeof *dataset->inputs);
-    dataset->entries = mlrt_allocate(arena, command->model->size_count, sizeof *dataset->entries);
-    if (command->error.failed || !mlrt_open_sources(command, sources, entry_at(dataset, 0), arrays))
+    dataset->entries = mlrt_allocate(arena, command->model->entry_count, sizeof *dataset->entries);
+    if (command->error.failed || !mlrt_open_sources(command, sources, declared, arrays))
         return false;
     for (int64_t i = 0; i < count; i++)
         dataset->columns[i].array = arrays[i];
-    if (!choose_entry(dataset) || !count_rows(dataset))
+    if (!choose_entry(dataset, declared) || !count_rows(dataset))
         return false;
-    const MlrtEntry *entry;
-    for (int64_t size = 0; (entry = entry_at(dataset, size)); size++)
+    for (const MlrtEntry *entry = declared; entry; entry = mlrt_next_variant(command->model, entry))
         if (can_take(dataset, entry))
             dataset->entries[dataset->entry_count++] = entry;
     for (int64_t i = 0; i < count; i++)

@@ -7,8 +7,8 @@
 
 bool mlrt_open_evaluation(MlrtEvaluation *evaluation, MlrtCommand *command,
                           const MlrtStrings *sources) {
-    const MlrtEntry *entry = &command->model->sizes->eval;
-    if (!entry->driver)
+    const MlrtEntry *entry = mlrt_verb_entry(command, MLRT_EVAL);
+    if (!entry)
         return mlrt_fail(&command->error,
                          "there is nothing to evaluate: the model has no `loss` or `metrics`");
     evaluation->means = mlrt_allocate(&command->arena, entry->output_count, sizeof(double));
@@ -64,8 +64,8 @@ static bool evaluate(MlrtEvaluation *evaluation) {
 static int64_t exchange_regions(MlrtEngine *engine, char *copy, bool restores) {
     const MlrtModel *model = engine->model;
     int regions[] = {MLRT_REGION_STATE, MLRT_REGION_WEIGHTS}, count = 1;
-    for (int64_t i = 0; i < model->size_count; i++)
-        if (model->sizes[i].eval.writes_weights)
+    MLRT_EACH_ENTRY (entry, model)
+        if (entry->kind == MLRT_ENTRY_EVAL && entry->flags & MLRT_WRITES_WEIGHTS)
             count = 2;
     int64_t total = 0;
     for (int i = 0; i < engine->device_count; i++)
@@ -87,7 +87,7 @@ bool mlrt_validate(MlrtEvaluation *evaluation) {
     MlrtArena arena = {.error = engine->error};
     char *copy = mlrt_allocate_pages(&arena, exchange_regions(engine, NULL, false));
     exchange_regions(engine, copy, false);
-    bool is_whole = mlrt_make_initial_values(engine, &engine->model->reset) && evaluate(evaluation);
+    bool is_whole = mlrt_make_initial_values(engine, MLRT_ENTRY_RESET) && evaluate(evaluation);
     exchange_regions(engine, copy, true);
     engine->control = control;
     mlrt_arena_free(&arena);

@@ -56,7 +56,7 @@ static void end_list(const List *list) {
 
 static void print_inputs(const MlrtEntry *entry, bool are_targets, bool is_json) {
     List list = begin_list(is_json, are_targets ? "targets" : "inputs");
-    for (int64_t i = 0; i < entry->input_count; i++)
+    for (int64_t i = 0; entry && i < entry->input_count; i++)
         if (entry->inputs[i].is_target == are_targets) {
             begin_item(&list, &entry->inputs[i].tensor);
             end_item(&list);
@@ -101,22 +101,25 @@ static void print_globals(const MlrtModel *model, int kind, bool is_json) {
 }
 
 static void print_sizes(const MlrtModel *model, bool is_json) {
-    if (!is_json) {
-        for (int64_t size = 0; model->size_count > 1 && size < model->size_count; size++)
-            printf("%s  %s\n", size ? "" : "\nsizes:\n", mlrt_size_phrase(model, size).text);
-        return;
-    }
-    printf(",\n \"sizes\": [");
-    for (int64_t size = 0; model->size_name_count && size < model->size_count; size++) {
-        printf("%s{", size ? ", " : "");
+    const MlrtEntry *first = mlrt_entry(model, MLRT_ENTRY_INFER);
+    if (is_json || model->size_name_count)
+        fputs(is_json ? ",\n \"sizes\": [" : "\nsizes:\n", stdout);
+    int count = 0;
+    for (const MlrtEntry *entry = first; entry && model->size_name_count;
+         entry = mlrt_next_variant(model, entry)) {
+        if (!is_json) {
+            printf("  %s\n", mlrt_size_phrase(model, entry).text);
+            continue;
+        }
+        printf("%s{", count++ ? ", " : "");
         for (int64_t i = 0; i < model->size_name_count; i++) {
             fputs(i ? ", " : "", stdout);
             mlrt_print_json_string(stdout, model->size_names[i]);
-            printf(": %" PRId64, model->sizes[size].values[i]);
+            printf(": %" PRId64, entry->ranges[i].usual);
         }
         putchar('}');
     }
-    putchar(']');
+    fputs(is_json ? "]" : "", stdout);
 }
 
 static void print_launch(const List *list, const MlrtLaunch *launch) {
@@ -175,7 +178,7 @@ static void print_devices(const MlrtModel *model, bool is_json) {
         if (is_json)
             printf("%s\n  {\"name\": \"%s\"", count++ ? "," : "", mlrt_device_phrase(device).text);
         print_memory(model, device, false, is_json);
-        if (model->train.driver)
+        if (mlrt_entry(model, MLRT_ENTRY_TRAIN))
             print_memory(model, device, true, is_json);
         fputs(is_json ? "}" : "", stdout);
     }
@@ -202,34 +205,37 @@ static void print_summary(const MlrtModel *model, bool is_json) {
 bool mlrt_info_command(MlrtCommand *command) {
     const MlrtModel *model = command->model;
     bool is_json = command->arguments.json;
+    const MlrtEntry *infer = mlrt_entry(model, MLRT_ENTRY_INFER);
+    const MlrtEntry *train = mlrt_entry(model, MLRT_ENTRY_TRAIN);
     print_summary(model, is_json);
-    print_inputs(&model->sizes->infer, false, is_json);
-    print_inputs(&model->sizes->eval, true, is_json);
-    print_outputs(&model->sizes->infer, is_json);
+    print_inputs(infer, false, is_json);
+    print_inputs(train ? train : mlrt_entry(model, MLRT_ENTRY_EVAL), true, is_json);
+    print_outputs(infer, is_json);
     for (int kind = 0; kind < MLRT_COUNT_OF(kind_names); kind++)
         print_globals(model, kind, is_json);
     print_sizes(model, is_json);
-    if (is_json || !model->train.driver)
-        print_launches(&model->sizes->infer, false, is_json);
-    if (model->train.driver)
-        print_launches(&model->train, true, is_json);
+    if (is_json || !train)
+        print_launches(infer, false, is_json);
+    if (train)
+        print_launches(train, true, is_json);
     print_devices(model, is_json);
     fputs(is_json ? "}\n" : "", stdout);
     return true;
 }
 
 void mlrt_print_help(const MlrtCommand *command) {
-    const MlrtSize *declared = command->model->sizes;
+    const MlrtEntry *infer = mlrt_verb_entry(command, MLRT_INFER);
     MlrtVerb verb = command->arguments.verb;
     mlrt_print_usage(stdout, &command->arguments);
-    print_inputs(&declared->infer, false, false);
+    print_inputs(infer, false, false);
     if (verb == MLRT_INFER)
-        print_outputs(&declared->infer, false);
+        print_outputs(infer, false);
     else
-        print_inputs(&declared->eval, true, false);
-    if (verb > MLRT_EVAL || declared->infer.input_count == 0)
+        print_inputs(mlrt_verb_entry(command, verb == MLRT_TRAIN ? MLRT_TRAIN : MLRT_EVAL), true,
+                     false);
+    if (verb > MLRT_EVAL || infer->input_count == 0)
         return;
-    const char *name = declared->infer.inputs->tensor.name;
+    const char *name = infer->inputs->tensor.name;
     printf(
         "\nThose are the shapes of one batch; the data may have any number of rows. D is one of:\n"
         "  FILE.safetensors, with a tensor of each name\n"

@@ -56,11 +56,11 @@ bool mlrt_open_log(MlrtLog *log, MlrtArena *arena, const char *path, int64_t kep
     return cut_back(log, kept_steps);
 }
 
-void mlrt_log_step(MlrtLog *log, int64_t step, int64_t epoch, double loss) {
+void mlrt_log_step(MlrtLog *log, int64_t step, int64_t epoch, const MlrtScalars *scalars) {
     if (!log->file)
         return;
-    fprintf(log->file, "{\"step\": %" PRId64 ", \"loss\": ", step);
-    mlrt_print_json_number(log->file, loss);
+    fprintf(log->file, "{\"step\": %" PRId64, step);
+    mlrt_print_scalars(log->file, scalars);
     fprintf(log->file, ", \"epoch\": %" PRId64, epoch);
     log->is_in_line = true;
 }

@@ -46,7 +46,7 @@ bool mlrt_start_model(MlrtCommand *command) {
         return false;
     if (command->arguments.verb != MLRT_BENCH && !mlrt_check_values(engine))
         return false;
-    return mlrt_make_initial_values(engine, &command->model->reset) && mlrt_start_optimizer(engine);
+    return mlrt_make_initial_values(engine, MLRT_ENTRY_RESET) && mlrt_start_optimizer(engine);
 }
 
 static bool has_weights(const MlrtCommand *command) {
@@ -63,14 +63,19 @@ bool mlrt_start_inference(MlrtCommand *command) {
     return mlrt_start_engine(command, (MlrtSettings){.infers = true}) && mlrt_start_model(command);
 }
 
+const MlrtEntry *mlrt_verb_entry(const MlrtCommand *command, MlrtVerb verb) {
+    switch (verb) {
+    case MLRT_TRAIN: return mlrt_entry(command->model, MLRT_ENTRY_TRAIN);
+    case MLRT_INFER: return mlrt_entry(command->model, MLRT_ENTRY_INFER);
+    case MLRT_EVAL: return mlrt_entry(command->model, MLRT_ENTRY_EVAL);
+    default: return NULL;
+    }
+}
+
 /* The usage errors that depend on the model. */
 static bool check_arguments(MlrtCommand *command) {
     const MlrtArguments *arguments = &command->arguments;
-    const MlrtModel *model = command->model;
-    const MlrtEntry *entry = arguments->verb == MLRT_TRAIN   ? &model->train
-                             : arguments->verb == MLRT_INFER ? &model->sizes->infer
-                             : arguments->verb == MLRT_EVAL  ? &model->sizes->eval
-                                                             : NULL;
+    const MlrtEntry *entry = mlrt_verb_entry(command, arguments->verb);
     if (entry && entry->input_count > 0 && !arguments->data.count)
         return mlrt_fail(&command->error, "`%s` needs --data", mlrt_verb_name(arguments->verb));
     if ((arguments->weights.fresh.count || arguments->weights.renames.count) &&

@@ -42,7 +42,42 @@ static void share_failure(MlrtCommand *command, int first, bool is_of_all) {
     command->error = error;
 }
 
-bool mlrt_agree(MlrtCommand *command, double *sum) {
+/* A minimum is the negated maximum of the negated values. */
+static void merge_extremes(const MlrtTransport *transport, MlrtScalars *scalars) {
+    int count = 0;
+    MlrtScalar *end = scalars->items + scalars->count;
+    for (const MlrtScalar *scalar = scalars->items; scalar < end; scalar++)
+        if (scalar->output->merge != MLRT_MERGE_MEAN)
+            scalars->exchanged[count++] =
+                scalar->output->merge == MLRT_MERGE_MIN ? -scalar->value : scalar->value;
+    if (count)
+        transport->combine(scalars->exchanged, count, MLRT_GREATEST);
+    const double *next = scalars->exchanged;
+    for (MlrtScalar *scalar = scalars->items; scalar < end; scalar++)
+        if (scalar->output->merge != MLRT_MERGE_MEAN)
+            scalar->value = scalar->output->merge == MLRT_MERGE_MIN ? -*next++ : *next++;
+}
+
+/* Sums `own` over the ranks, and merges the scalars, with one message for both. */
+static void merge(const MlrtTransport *transport, double own[MLRT_SPARE_SCALARS],
+                  MlrtScalars *scalars) {
+    if (!scalars) {
+        transport->combine(own, MLRT_SPARE_SCALARS, MLRT_SUM);
+        return;
+    }
+    double *sums = scalars->exchanged;
+    for (int64_t i = 0; i < scalars->count; i++)
+        sums[i] = scalars->items[i].value;
+    memcpy(sums + scalars->count, own, MLRT_SPARE_SCALARS * sizeof *own);
+    transport->combine(sums, (int)scalars->count + MLRT_SPARE_SCALARS, MLRT_SUM);
+    memcpy(own, sums + scalars->count, MLRT_SPARE_SCALARS * sizeof *own);
+    for (int64_t i = 0; i < scalars->count; i++)
+        if (scalars->items[i].output->merge == MLRT_MERGE_MEAN)
+            scalars->items[i].value = sums[i];
+    merge_extremes(transport, scalars);
+}
+
+bool mlrt_agree(MlrtCommand *command, MlrtScalars *scalars) {
     int count = command->place.count, signal = mlrt_interruption();
     bool has_failed = command->error.failed;
     if (count == 1) {
@@ -50,18 +85,16 @@ bool mlrt_agree(MlrtCommand *command, double *sum) {
         return !has_failed;
     }
     const MlrtTransport *transport = command->model->transport;
-    double totals[] = {sum ? *sum : 0, has_failed, signal};
-    transport->combine(totals, MLRT_COUNT_OF(totals), MLRT_SUM);
-    if (sum)
-        *sum = totals[0];
-    if (totals[1] == 0 && totals[2] == 0)
+    double totals[MLRT_SPARE_SCALARS] = {has_failed, signal};
+    merge(transport, totals, scalars);
+    if (totals[0] == 0 && totals[1] == 0)
         return true;
     double greatest[] = {has_failed ? count - command->place.rank : 0, signal};
     transport->combine(greatest, MLRT_COUNT_OF(greatest), MLRT_GREATEST);
     command->signal = (int)greatest[1];
-    if (totals[1] == 0)
+    if (totals[0] == 0)
         return true;
-    share_failure(command, count - (int)greatest[0], totals[1] == count);
+    share_failure(command, count - (int)greatest[0], totals[0] == count);
     command->is_awaited = false;
     return false;
 }

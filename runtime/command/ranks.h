@@ -7,6 +7,7 @@
 #pragma once
 
 #include "runtime/command/command.h"
+#include "runtime/command/scalars.h"
 
 void mlrt_open_ranks(MlrtCommand *command);
 /* Destroys the engine too. If others may still wait for a rank that failed, it ends them all. */
@@ -17,10 +18,10 @@ static inline bool mlrt_is_leader(const MlrtCommand *command) {
 }
 
 /*
- * False on every rank if any has failed, whose message the leader then has. It also adds up `sum`,
- * unless that is NULL, and sets `signal` on all ranks if one got a signal.
+ * False on every rank if any has failed, whose message the leader then has. It also merges
+ * `scalars`, unless that is NULL, and sets `signal` on all ranks if one got a signal.
  */
-bool mlrt_agree(MlrtCommand *command, double *sum);
+bool mlrt_agree(MlrtCommand *command, MlrtScalars *scalars);
 
 /* Something that must be the same on every rank. Add to its checksum. */
 typedef struct {

@@ -44,7 +44,11 @@ bool mlrt_is_same_file(const char *a, const char *b) {
 
 /* The entry point that has all the inputs and targets. */
 static const MlrtEntry *widest_entry(const MlrtModel *model) {
-    return model->sizes->eval.driver ? &model->sizes->eval : &model->sizes->infer;
+    const MlrtEntry *widest = mlrt_entry(model, MLRT_ENTRY_INFER);
+    MLRT_EACH_ENTRY (entry, model)
+        if (entry->kind != MLRT_ENTRY_INFER && entry->input_count > widest->input_count)
+            widest = entry;
+    return widest;
 }
 
 static int64_t find_input(const MlrtEntry *entry, const char *name) {

@@ -22,7 +22,9 @@ typedef struct {
     int64_t step_batches; /* those accumulated, on all ranks */
     bool is_leader;
     int64_t milestone; /* the last step that is followed by a validation or a checkpoint */
-    double loss_sum;   /* over the batches of the step that is being collected */
+    const MlrtEntry *batch_entry;
+    const MlrtEntry *update; /* NULL if `batch_entry` makes the whole step */
+    MlrtScalars scalars;     /* of the step that is being collected */
     MlrtLog log;
     MlrtProgress progress;
 } Run;
@@ -114,9 +116,14 @@ static bool validates(const Run *run) {
 static bool start_engine(Run *run, MlrtPosition position) {
     run->position = position;
     apply_settings(run);
-    MlrtSettings settings = {
-        .trains = true, .accumulates = run->position.accumulate > 1, .infers = validates(run)};
-    bool is_started = mlrt_start_engine(run->command, settings);
+    const MlrtModel *model = run->command->model;
+    bool accumulates = run->position.accumulate > 1;
+    run->batch_entry = mlrt_entry(model, accumulates ? MLRT_ENTRY_ACCUMULATE : MLRT_ENTRY_TRAIN);
+    run->update = accumulates ? mlrt_entry(model, MLRT_ENTRY_UPDATE) : NULL;
+    MlrtSettings settings = {.trains = true, .accumulates = accumulates, .infers = validates(run)};
+    bool is_started =
+        mlrt_create_scalars(&run->scalars, &run->command->arena, run->batch_entry, run->update) &&
+        mlrt_start_engine(run->command, settings);
     run->engine = run->command->engine;
     return is_started;
 }
@@ -142,7 +149,7 @@ static bool prepare(Run *run) {
     MlrtCommand *command = run->command;
     const MlrtArguments *arguments = run->arguments;
     const MlrtPosition *position = &run->position;
-    if (!command->model->train.driver)
+    if (!mlrt_verb_entry(command, MLRT_TRAIN))
         return mlrt_fail(&command->error, MLRT_CANNOT_TRAIN);
     if ((run->is_leader && !check_outputs(command)) ||
         !mlrt_open_dataset(&run->dataset, command, &arguments->data, MLRT_TRAIN) ||
@@ -186,36 +193,34 @@ static bool start(Run *run) {
     return mlrt_agree(command, NULL);
 }
 
-/* Takes the oldest call's loss, summed over the ranks. */
-static const MlrtCall *collect_loss(Run *run, double *loss) {
+/* Takes the oldest call's scalars. At the end of a step, they are merged over the ranks. */
+static const MlrtCall *collect_call(Run *run) {
     MlrtEngine *engine = run->engine;
     const MlrtCall *call = mlrt_collect(engine);
-    int64_t index = mlrt_faulty_index(engine, call);
+    int64_t index = mlrt_faulty_index(engine, call), flags = call->entry->flags;
     /* Then other ranks wait inside a step that this one could not run, and cannot agree. */
     bool is_broken = engine->error->failed && !mlrt_has_fault(engine, call);
-    *loss = call->entry == &engine->model->update ? 0 : call->scalars[0];
-    if (!mlrt_check_loss(engine, *loss)) {
+    mlrt_add_scalars(&run->scalars, call);
+    if (!mlrt_check_loss(engine, flags & MLRT_RUNS_BACKWARD ? call->scalars[0] : 0)) {
         MlrtBatch batch = mlrt_training_batch(&run->dataset, call->control->batch);
         if (!is_broken)
             mlrt_blame_batch(&run->dataset, &batch, index);
         mlrt_error_prepend(engine->error, "step %" PRId64 ": ", call->control->step + 1);
     }
-    return !is_broken && mlrt_agree(run->command, loss) ? call : NULL;
+    MlrtScalars *merged = flags & MLRT_ENDS_STEP ? &run->scalars : NULL;
+    return !is_broken && mlrt_agree(run->command, merged) ? call : NULL;
 }
 
 static bool collect(Run *run) {
-    double loss;
-    const MlrtCall *call = collect_loss(run, &loss);
-    if (!call)
-        return false;
-    run->loss_sum += loss;
-    if (!run->is_leader || call->entry == &run->engine->model->accumulate)
-        return true;
+    const MlrtCall *call = collect_call(run);
+    if (!call || !(call->entry->flags & MLRT_ENDS_STEP))
+        return call != NULL;
     int64_t step = call->control->step + 1;
-    double mean = run->loss_sum / (double)run->step_batches;
-    run->loss_sum = 0;
-    mlrt_advance_progress(&run->progress, mean);
-    mlrt_log_step(&run->log, step, call->control->epoch + 1, mean);
+    mlrt_finish_scalars(&run->scalars, run->command->place.count);
+    if (run->is_leader)
+        mlrt_advance_progress(&run->progress, run->scalars.items[0].value);
+    mlrt_log_step(&run->log, step, call->control->epoch + 1, &run->scalars);
+    mlrt_clear_scalars(&run->scalars);
     /* A milestone's line stays open for its validation. */
     return step == run->milestone || mlrt_end_log_line(&run->log);
 }
@@ -233,20 +238,18 @@ static bool collect_all(Run *run) {
 }
 
 static bool submit_step(Run *run) {
-    const MlrtModel *model = run->engine->model;
     MlrtControl *control = &run->engine->control;
     MlrtPosition *position = &run->position;
-    bool accumulates = position->accumulate > 1;
     control->step = position->step++;
     control->epoch = position->batch / run->dataset.batches;
     for (int64_t i = 0; i < position->accumulate; i++, position->batch += position->ranks) {
         control->batch = position->batch + run->command->place.rank;
         MlrtBatch batch = mlrt_training_batch(&run->dataset, control->batch);
         const void *const *inputs = mlrt_batch_inputs(&run->dataset, &batch);
-        if (!inputs || !submit(run, accumulates ? &model->accumulate : &model->train, inputs))
+        if (!inputs || !submit(run, run->batch_entry, inputs))
             return false;
     }
-    return !accumulates || submit(run, &model->update, NULL);
+    return !run->update || submit(run, run->update, NULL);
 }
 
 /* Whether a validation and a checkpoint come after `step`, which ends with `batch` batches done. */

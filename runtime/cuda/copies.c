@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "runtime/cuda/queue.h"
+#include "runtime/entries.h"
 
 enum { LEAST_CHUNK_BYTES = 64 << 10, MOST_CHUNK_BYTES = 64 << 20 };
 
@@ -17,9 +18,11 @@ static double bytes_arriving(const MlrtEntry *entry, int64_t device) {
 
 /* A chunk holds all that a call sends, so the host waits only for a call three before. */
 static int64_t choose_chunk_bytes(const MlrtModel *model, int64_t device) {
-    double most = bytes_arriving(&model->train, device);
-    for (int64_t i = 0; i < model->size_count; i++) {
-        double bytes = bytes_arriving(&model->sizes[i].infer, device);
+    double most = 0;
+    MLRT_EACH_ENTRY (entry, model) {
+        double bytes = entry->flags & (MLRT_INFERS | MLRT_RUNS_BACKWARD | MLRT_ENDS_STEP)
+                           ? bytes_arriving(entry, device)
+                           : 0;
         most = bytes > most ? bytes : most;
     }
     return most < LEAST_CHUNK_BYTES  ? LEAST_CHUNK_BYTES

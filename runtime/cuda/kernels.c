@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "runtime/cuda/queue.h"
+#include "runtime/entries.h"
 
 /* Another thread's wait for the whole GPU can spoil a capture, so it is tried more than once. */
 enum { CAPTURE_ATTEMPTS = 3 };
@@ -40,12 +41,9 @@ static bool check_image(MlrtGpu *gpu, const MlrtGpuImage *image) {
 
 /* Each has a launch at least. Room for all is made at the start, as a step may not allocate. */
 static size_t most_segments(const MlrtModel *model) {
-    int64_t count = model->init.launch_count + model->init_optimizer.launch_count +
-                    model->reset.launch_count + model->prepare.launch_count +
-                    model->train.launch_count + model->accumulate.launch_count +
-                    model->update.launch_count;
-    for (int64_t i = 0; i < model->size_count; i++)
-        count += model->sizes[i].infer.launch_count + model->sizes[i].eval.launch_count;
+    int64_t count = 0;
+    MLRT_EACH_ENTRY (entry, model)
+        count += entry->launch_count;
     return (size_t)count + 1;
 }
 

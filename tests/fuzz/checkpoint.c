@@ -38,12 +38,9 @@ static void mend_checksum(MlrtArena *arena, const MlrtFile *file) {
 }
 
 static MlrtEngine *create_engine(MlrtModel *model, MlrtError *error) {
-    static const MlrtSize declared;
     *model = (MlrtModel){
         .global_count = MLRT_COUNT_OF(globals),
         .globals = globals,
-        .size_count = 1,
-        .sizes = &declared,
         .devices[MLRT_CPU].region_bytes = {
             [MLRT_REGION_WEIGHTS] = 24, [MLRT_REGION_STATE] = 8, [MLRT_REGION_OPTIMIZER] = 32}};
     return mlrt_engine_create(model, (MlrtSettings){.threads = 1, .trains = true}, NULL, error);

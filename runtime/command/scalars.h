@@ -1,0 +1,32 @@
+/* The named scalars of a training step, merged over its batches and over the ranks. */
+#pragma once
+
+#include <stdio.h>
+
+#include "runtime/engine.h"
+
+typedef struct {
+    const MlrtOutput *output; /* a list has one of these for each of its elements */
+    double value;
+    int64_t calls; /* how many gave a value for it, on this rank */
+} MlrtScalar;
+
+typedef struct {
+    MlrtScalar *items; /* the loss, the batch's other outputs, then the update's */
+    int64_t count, batch_count;
+    double *exchanged; /* room for `count` + MLRT_SPARE_SCALARS doubles */
+} MlrtScalars;
+
+/* `mlrt_agree` sends its own numbers in the same message. */
+enum { MLRT_SPARE_SCALARS = 2 };
+
+/* `batch` is the entry point that takes a batch. `update` is NULL if that ends the step too. */
+bool mlrt_create_scalars(MlrtScalars *scalars, MlrtArena *arena, const MlrtEntry *batch,
+                         const MlrtEntry *update);
+void mlrt_add_scalars(MlrtScalars *scalars, const MlrtCall *call);
+/* Turns sums into means, once they are merged over this many ranks. */
+void mlrt_finish_scalars(MlrtScalars *scalars, int ranks);
+void mlrt_clear_scalars(MlrtScalars *scalars);
+
+/* Prints `, "NAME": VALUE` for each. */
+void mlrt_print_scalars(FILE *out, const MlrtScalars *scalars);

@@ -1,0 +1,53 @@
+#include "runtime/entries.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "runtime/tensor.h"
+
+const MlrtEntry *mlrt_entry(const MlrtModel *model, MlrtEntryKind kind) {
+    MLRT_EACH_ENTRY (entry, model)
+        if (entry->kind == kind)
+            return entry;
+    return NULL;
+}
+
+const MlrtEntry *mlrt_next_variant(const MlrtModel *model, const MlrtEntry *entry) {
+    for (const MlrtEntry *next = entry + 1; next < model->entries + model->entry_count; next++)
+        if (next->kind == entry->kind && !strcmp(next->name, entry->name))
+            return next;
+    return NULL;
+}
+
+static bool takes_sizes(const MlrtModel *model, const MlrtEntry *entry, const int64_t *sizes) {
+    for (int64_t i = 0; i < model->size_name_count; i++)
+        if (!mlrt_in_range(entry->ranges[i], sizes[i]))
+            return false;
+    return true;
+}
+
+const MlrtEntry *mlrt_variant_for(const MlrtModel *model, const MlrtEntry *entry,
+                                  const int64_t *sizes) {
+    while (entry && !takes_sizes(model, entry, sizes))
+        entry = mlrt_next_variant(model, entry);
+    return entry;
+}
+
+int64_t mlrt_scalar_count(const MlrtEntry *entry) {
+    int64_t count = 0;
+    for (int64_t i = 0; entry->flags & MLRT_GIVES_SCALARS && i < entry->output_count; i++)
+        count += mlrt_element_count(&entry->outputs[i].tensor);
+    return count;
+}
+
+MlrtPhrase mlrt_size_phrase(const MlrtModel *model, const MlrtEntry *entry) {
+    MlrtPhrase phrase = {""};
+    for (int64_t i = 0; i < model->size_name_count; i++) {
+        MlrtRange range = entry->ranges[i];
+        phrase = mlrt_phrase("%s%s%s=%" PRId64, phrase.text, i ? "," : "", model->size_names[i],
+                             range.min);
+        if (range.max > range.min)
+            phrase = mlrt_phrase("%s..%" PRId64, phrase.text, range.max);
+    }
+    return phrase;
+}

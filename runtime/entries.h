@@ -1,0 +1,27 @@
+/* Finding a model's entry points. */
+#pragma once
+
+#include "runtime/abi.h"
+#include "runtime/base.h"
+
+#define MLRT_EACH_ENTRY(entry, model)                                                              \
+    for (const MlrtEntry *entry = (model)->entries;                                                \
+         entry != (model)->entries + (model)->entry_count; entry++)
+
+/* The built-in one of this kind, at the declared sizes. NULL if the model has none. */
+const MlrtEntry *mlrt_entry(const MlrtModel *model, MlrtEntryKind kind);
+/* The same entry point at further sizes. NULL after the last. */
+const MlrtEntry *mlrt_next_variant(const MlrtModel *model, const MlrtEntry *entry);
+/* Of `entry` and its later variants, the first whose ranges hold these sizes, or NULL. */
+const MlrtEntry *mlrt_variant_for(const MlrtModel *model, const MlrtEntry *entry,
+                                  const int64_t *sizes);
+
+static inline bool mlrt_in_range(MlrtRange range, int64_t value) {
+    return range.min <= value && value <= range.max;
+}
+
+/* How many doubles the outputs of an entry point with MLRT_GIVES_SCALARS hold; else 0. */
+int64_t mlrt_scalar_count(const MlrtEntry *entry);
+
+/* An entry point's sizes, as "batch=8,length=1..512". */
+MlrtPhrase mlrt_size_phrase(const MlrtModel *model, const MlrtEntry *entry);
