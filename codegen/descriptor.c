@@ -122,6 +122,8 @@ static void fill_source_line(Record *record, MlrtSourceLine *where, Span span) {
     where->line = span.line;
     where->column = span.column;
     point_to_string(record, &where->text, *text);
+    const char *origin = python_line(m->program->ctx, span);
+    point_to_string(record, &where->origin, origin ? arena_printf(m->arena, " (from %s)", origin) : "");
 }
 
 static LLVMValueRef describe_inputs(Module *m, const Function *function) {

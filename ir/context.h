@@ -19,6 +19,12 @@ typedef struct Origin {
     const struct Origin *caller;
 } Origin;
 
+/* A statement, from its first token to its comment, and the line of Python that it came from. */
+typedef struct {
+    Span start, end;
+    const char *text; /* "model.py:42" */
+} PythonLine;
+
 typedef enum {
 #define CODE(name, spelling, liftable) CODE_##name,
 #include "ir/diagnostics.def"
@@ -53,6 +59,8 @@ typedef struct {
     Table reported;
     int error_count;
     jmp_buf *recovery;
+    VEC(PythonLine) python_lines;
+    bool python_lines_are_sorted;
 } Context;
 
 Context *context_create(const char *path);
@@ -89,6 +97,11 @@ bool code_from_name(const char *name, Code *code);
 /* The source's line, without its ending; "" when there is none. */
 const char *source_line(Context *ctx, int line);
 const char *source_text(Context *ctx, Span span);
+
+/* Records the comment that ends a statement, if it has the form `# model.py:42`. */
+void add_python_line(Context *ctx, Span start, Span end, const char *comment);
+/* That of the statement around `span`, with control characters escaped; or NULL. */
+const char *python_line(Context *ctx, Span span);
 
 void render_diagnostics(Context *ctx, Text *out, bool colour);
 void render_diagnostics_as_json(Context *ctx, Text *out);

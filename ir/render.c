@@ -62,6 +62,14 @@ static void render_place(Context *ctx, Text *out, Span span, const Palette *pale
     text_printf(out, ":%s ", palette->plain);
 }
 
+/* Ends the line of a message. */
+static void render_python_line(Context *ctx, Text *out, Span span) {
+    const char *line = python_line(ctx, span);
+    if (line)
+        text_printf(out, " (from %s)", line);
+    text_append(out, "\n");
+}
+
 static const char *severity(const Diagnostic *diagnostic) {
     return diagnostic->is_error ? "error" : "warning";
 }
@@ -70,14 +78,16 @@ static void render_one(Context *ctx, Text *out, const Diagnostic *diagnostic,
                        const Palette *palette) {
     const char *colour = diagnostic->is_error ? palette->error : palette->warning;
     render_place(ctx, out, diagnostic->span, palette);
-    text_printf(out, "%s%s[%s]:%s %s%s%s\n", colour, severity(diagnostic),
+    text_printf(out, "%s%s[%s]:%s %s%s%s", colour, severity(diagnostic),
                 code_name(diagnostic->code), palette->plain, palette->strong, diagnostic->message,
                 palette->plain);
+    render_python_line(ctx, out, diagnostic->span);
     render_excerpt(ctx, out, diagnostic->span, colour, palette);
     VEC_EACH (note, diagnostic->notes) {
         if (note->span.line)
             render_place(ctx, out, note->span, palette);
-        text_printf(out, "%snote:%s %s\n", palette->note, palette->plain, note->message);
+        text_printf(out, "%snote:%s %s", palette->note, palette->plain, note->message);
+        render_python_line(ctx, out, note->span);
         render_excerpt(ctx, out, note->span, palette->note, palette);
     }
     if (diagnostic->help)
@@ -99,6 +109,11 @@ static void render_json_members(Context *ctx, Text *out, const char *message, Sp
     text_append(out, ", \"file\": ");
     text_quote(out, ctx->path ? ctx->path : "");
     text_printf(out, ", \"line\": %d, \"column\": %d", span.line, span.column);
+    const char *origin = python_line(ctx, span);
+    if (origin) {
+        text_append(out, ", \"origin\": ");
+        text_quote(out, origin);
+    }
 }
 
 void render_diagnostics_as_json(Context *ctx, Text *out) {

@@ -81,6 +81,7 @@ typedef struct {
 
 typedef struct {
     const char *text; /* the source line, trimmed */
+    const char *origin; /* " (from model.py:42)", or "" */
     int64_t line, column;
 } MlrtSourceLine;
 

@@ -167,8 +167,8 @@ static void clear_faults(MlrtEngine *engine) {
 static bool append_source_line(MlrtEngine *engine, const MlrtSourceLine *where) {
     if (where->line == 0)
         return false;
-    return mlrt_error_append(engine->error, "\nnote: %s:%" PRId64 ":%" PRId64 ": %.400s",
-                             engine->model->source_file, where->line, where->column, where->text);
+    return mlrt_error_append(engine->error, "\nnote: %s:%" PRId64 ":%" PRId64 "%s: %.400s",
+                             engine->model->source_file, where->line, where->column, where->origin, where->text);
 }
 
 const MlrtCall *mlrt_collect(MlrtEngine *engine) {

@@ -68,6 +68,14 @@ static bool at_line_end(const char *text) {
     return !text || *text == '\0' || *text == '\n';
 }
 
+static void skip_comment(Lexer *lexer) {
+    size_t length = strcspn(lexer->cursor, "\n");
+    if (lexer->spelling && lexer->in_statement && lexer->brackets.count == 0)
+        add_python_line(lexer->ctx, lexer->statement_start, lexer->place,
+                        arena_string(lexer->ctx->arena, lexer->cursor, length));
+    advance_to(lexer, lexer->cursor + length);
+}
+
 /* Stops at a token, or else gives the kind of the end that it met. */
 static bool find_token(Lexer *lexer, TokenKind *end) {
     for (;;) {
@@ -75,7 +83,7 @@ static bool find_token(Lexer *lexer, TokenKind *end) {
         if (lexer->cursor) {
             advance_to(lexer, lexer->cursor + strspn(lexer->cursor, " \t\r"));
             if (*lexer->cursor == '#') {
-                advance_to(lexer, lexer->cursor + strcspn(lexer->cursor, "\n"));
+                skip_comment(lexer);
             } else if (*lexer->cursor == '\\' && at_line_end(lexer->cursor + 1)) {
                 advance(lexer);
                 is_joined = true;
@@ -237,7 +245,10 @@ static void lex_token(Lexer *lexer, Token *token) {
 
 Token next_token(Lexer *lexer) {
     Token token = {0};
+    bool starts_statement = !lexer->in_statement;
     lexer->in_statement = find_token(lexer, &token.kind);
+    if (starts_statement)
+        lexer->statement_start = lexer->place;
     token.start = lexer->cursor;
     token.span = lexer->place;
     token.indent = token.kind == TOKEN_END && !lexer->in_statement ? -1 : lexer->indent;

@@ -34,6 +34,7 @@ typedef struct {
     const char *spelling; /* the same place in the JSON source, where escapes are longer */
     Span place;
     bool in_statement;
+    Span statement_start;
     int indent;
     VEC(Token) brackets; /* those that are open */
 } Lexer;
