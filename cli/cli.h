@@ -83,6 +83,11 @@ MachineCode generate_code(Request *request, const Program *program, const Blob *
 /* Takes a checked program to `request->output`. */
 void build_output(Request *request, Program *program);
 
+/* manifest.c */
+
+/* Of a checked program, whose shared library is at `path`. */
+const char *library_manifest(const Program *program, const char *path);
+
 /* main.c */
 
 void flush_output(Request *request);
@@ -91,6 +96,7 @@ void flush_output(Request *request);
 
 void command_build(Request *request);
 void command_run(Request *request);
+void command_library(Request *request);
 void command_check(Request *request);
 void command_explain(Request *request);
 void command_dump(Request *request);

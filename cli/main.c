@@ -13,6 +13,8 @@ static const Command commands[] = {
      "compile a description to a program or a library"},
     {"run", command_run, GROUP_COMPILE, 2, PASSES_ON, "MODEL.json [OPTIONS] COMMAND ...",
      "build (cached), then train, infer, eval, bench or info"},
+    {"library", command_library, GROUP_COMPILE, 1, 1, "MODEL.json [OPTIONS]",
+     "build (cached) a shared library for Python, and describe it"},
     {"check", command_check, GROUP_COMPILE, 1, 1, "MODEL.json [OPTIONS]",
      "report mistakes, and build nothing"},
     {"explain", command_explain, GROUP_COMPILE | GROUP_EXPLAIN, 1, 2, "MODEL.json [NAME] [OPTIONS]",

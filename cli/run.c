@@ -1,6 +1,6 @@
 /*
- * `mlower run`: builds into a cache, and hands the process over to the binary. A binary is named
- * by a hash of all that went into it, and arrives by a rename, so builds that race both succeed.
+ * `mlower run` and `mlower library`, which build into a cache. A file there is named by a hash of
+ * all that went into it, and arrives by a rename, so builds that race both succeed.
  */
 #include <dirent.h>
 #include <errno.h>
@@ -73,24 +73,41 @@ static void remove_stale(const char *path) {
     closedir(folder);
 }
 
+static const char *cached_path(const Request *request, const Program *program, const char *suffix) {
+    return arena_printf(request->ctx->arena, "%s%.64s-%016" PRIx64 "%s", cache_folder(request->ctx),
+                        program->name, build_key(request), suffix);
+}
+
+static void build_unless_cached(Request *request, Program *program) {
+    utimensat(AT_FDCWD, request->output, NULL, 0);
+    if (access(request->output, X_OK) != 0) {
+        remove_stale(cache_folder(request->ctx));
+        build_output(request, program);
+    }
+}
+
 void command_run(Request *request) {
     Arena *arena = request->ctx->arena;
     /* Even with a binary at hand, so that warnings show on every run. */
     Program *program = trace_description(request);
     run_checking_passes(request, program);
-
-    const char *folder = cache_folder(request->ctx);
-    request->output =
-        arena_printf(arena, "%s%.64s-%016" PRIx64, folder, program->name, build_key(request));
-    utimensat(AT_FDCWD, request->output, NULL, 0);
-    if (access(request->output, X_OK) != 0) {
-        remove_stale(folder);
-        build_output(request, program);
-    }
+    request->output = cached_path(request, program, "");
+    build_unless_cached(request, program);
 
     VEC_PUSH(arena, request->launch, request->output);
     VEC_PUSH(arena, request->launch, program->name);
     for (int i = 1; i < request->operands.count; i++)
         VEC_PUSH(arena, request->launch, request->operands.items[i]);
     VEC_PUSH(arena, request->launch, NULL);
+}
+
+void command_library(Request *request) {
+    request->ctx->options.emit = EMIT_SHARED;
+    Program *program = trace_description(request);
+    check_library(program);
+    run_checking_passes(request, program);
+    request->output = cached_path(request, program, ".so");
+    const char *manifest = library_manifest(program, request->output);
+    build_unless_cached(request, program);
+    text_append(&request->out, manifest);
 }

@@ -54,6 +54,8 @@ SAME(8 * CONTROL_EPOCH, offsetof(MlrtControl, epoch));
 SAME(8 * CONTROL_TOTAL_STEPS, offsetof(MlrtControl, total_steps));
 SAME(8 * CONTROL_LR_SCALE, offsetof(MlrtControl, lr_scale));
 SAME(8 * CONTROL_GRADIENT_SCALE, offsetof(MlrtControl, gradient_scale));
-SAME(8 * CONTROL_COUNT, sizeof(MlrtControl));
+SAME(8 * CONTROL_OVERRIDES, sizeof(MlrtControl));
+SAME(OVERRIDE_LR, MLRT_OVERRIDE_LR);
+SAME(OVERRIDE_COUNT, MLRT_OVERRIDE_COUNT);
 
 SAME(DEVICE_END - DEVICE_CPU, MLRT_MAX_DEVICES);

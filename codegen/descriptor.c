@@ -123,7 +123,8 @@ static void fill_source_line(Record *record, MlrtSourceLine *where, Span span) {
     where->column = span.column;
     point_to_string(record, &where->text, *text);
     const char *origin = python_line(m->program->ctx, span);
-    point_to_string(record, &where->origin, origin ? arena_printf(m->arena, " (from %s)", origin) : "");
+    point_to_string(record, &where->origin,
+                    origin ? arena_printf(m->arena, " (from %s)", origin) : "");
 }
 
 static LLVMValueRef describe_inputs(Module *m, const Function *function) {
@@ -361,6 +362,7 @@ LLVMValueRef define_descriptor(Module *m) {
     model->fault_site_count = program->plan->fault_sites.count;
     point(&record, &model->fault_sites, describe_fault_sites(m));
     fill_source_line(&record, &model->loss_line, loss_span(program));
+    model->group_count = control_type(program, CONTROL_OVERRIDES).shape.dims[0];
     fill_entries(&record, model);
     if (input->weights) {
         model->embedded_weights_bytes = input->weights->bytes;

@@ -59,7 +59,7 @@ Value *ir_load(Builder *b, Global *global) {
 }
 
 Value *ir_control(Builder *b, Control control) {
-    return source(b, OP_CONTROL, (Type){.dtype = control_dtype(control)},
+    return source(b, OP_CONTROL, control_type(b->function->program, control),
                   (Attributes){.control = control});
 }
 

@@ -88,13 +88,18 @@ const char *global_kind_name(GlobalKind kind) {
 
 const char *control_name(Control control) {
     static const char *const names[CONTROL_COUNT] = {
-        "seed", "batch", "step", "epoch", "total_steps", "lr_scale", "gradient_scale",
+        "seed", "batch", "step", "epoch", "total_steps", "lr_scale", "gradient_scale", "overrides",
     };
     return names[control];
 }
 
-DType control_dtype(Control control) {
-    return control == CONTROL_LR_SCALE || control == CONTROL_GRADIENT_SCALE ? DT_F64 : DT_I64;
+Type control_type(const Program *program, Control control) {
+    if (control == CONTROL_OVERRIDES) {
+        bool is_library = program->ctx->options.emit != EMIT_EXE;
+        return (Type){DT_F64, SHAPE(is_library ? program->groups.count : 0, OVERRIDE_COUNT)};
+    }
+    bool is_float = control == CONTROL_LR_SCALE || control == CONTROL_GRADIENT_SCALE;
+    return (Type){.dtype = is_float ? DT_F64 : DT_I64};
 }
 
 View value_view(const Value *value) {

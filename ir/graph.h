@@ -62,8 +62,12 @@ typedef enum {
     CONTROL_TOTAL_STEPS,    /* i64 */
     CONTROL_LR_SCALE,       /* f64 */
     CONTROL_GRADIENT_SCALE, /* f64: one over the number of accumulated batches */
+    CONTROL_OVERRIDES, /* f64 [groups, OVERRIDE_COUNT], in a library: below 0 where none is set */
     CONTROL_COUNT
 } Control;
+
+/* The settings of an optimizer group that a library's caller may replace between steps. */
+typedef enum { OVERRIDE_LR, OVERRIDE_COUNT } Override;
 
 enum { MAX_WINDOW_RANK = 3 };
 
@@ -212,7 +216,7 @@ const char *entry_name(EntryKind kind);
 const char *stage_name(Stage stage);
 const char *global_kind_name(GlobalKind kind);
 const char *control_name(Control control);
-DType control_dtype(Control control);
+Type control_type(const Program *program, Control control);
 
 /* The view of an OP_VIEW, or the part that an OP_INSERT replaces. */
 View value_view(const Value *value);

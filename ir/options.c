@@ -34,6 +34,8 @@ const OptionRow compile_options[] = {
      .help = "such as x86-64-v3; default: this machine's"},
     {"arch", OPTION_LIST, AT(architectures), GROUP_COMPILE, "sm_80,sm_90",
      .help = "the GPUs to compile for", .variable = "MLOWER_CUDA_ARCH"},
+    {"watch", OPTION_REPEATED, AT(watched), GROUP_COMPILE, "PATTERN",
+     .help = "also output the values with these names; may be repeated"},
     {"distributed", OPTION_FLAG, AT(is_distributed), GROUP_COMPILE,
      .help = "train on several ranks, under `mpirun`"},
     {"werror", OPTION_FLAG, AT(warnings_are_errors), GROUP_COMPILE,
@@ -42,6 +44,8 @@ const OptionRow compile_options[] = {
     {NULL, OPTION_FLAG, AT(no_fusion), .variable = "MLOWER_NO_FUSION"},
     {NULL, OPTION_NUMBER, AT(buffer_gap), .value = "BYTES", .variable = "MLOWER_BUFFER_GAP"},
     {NULL, OPTION_NUMBER, AT(vector_bytes), .value = "BYTES", .variable = "MLOWER_VECTOR_BYTES"},
+    {NULL, OPTION_FLAG, AT(fixed_random), .variable = "MLOWER_FIXED_RANDOM"},
+    {NULL, OPTION_FLAG, AT(infers_in_training), .variable = "MLOWER_INFER_IN_TRAINING"},
     {0},
 };
 

@@ -18,12 +18,17 @@ typedef struct {
     Transfers transfers;
     const char *cpu;
     Strings architectures; /* "sm_80" */
+    Strings watched;       /* shell patterns over the names of values */
     bool is_distributed;
     bool warnings_are_errors;
 
     bool no_fusion;       /* a kernel for each operation: the reference for fusion's tests */
     int64_t buffer_gap;   /* bytes left between buffers, so that a checker sees an overrun */
     int64_t vector_bytes; /* replaces the CPU's own width, so that tests can run any anywhere */
+
+    /* For the exporter's self-check. */
+    bool fixed_random;       /* random numbers are a fixed sequence, and dropout keeps all */
+    bool infers_in_training; /* inference runs in training mode */
 } Options;
 
 /* A command takes the options of the groups that it names. */

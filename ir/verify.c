@@ -145,6 +145,9 @@ static const char *attribute_fault(const Function *function, const Value *value)
         REQUIRE(op_info(fold_op(attr->fold))->takes & 1 << value->type.dtype,
                 "the fold does not take this type");
     }
+    if (form == FORM_CONTROL)
+        REQUIRE(type_equal(value->type, control_type(function->program, attr->control)),
+                "wrong type");
     if (form == FORM_GLOBAL)
         REQUIRE(type_equal(attr->global->type, value->type), "the global has another type");
     if (form == FORM_PORT) {
@@ -168,9 +171,6 @@ static const char *operand_fault(const Value *value) {
     REQUIRE(x.dtype == type.dtype || value->op == OP_ARGSORT || value->op == OP_MATMUL,
             "the result has the wrong type");
     switch (value->op) {
-    case OP_CONTROL:
-        REQUIRE(type_equal(type, (Type){.dtype = control_dtype(attr->control)}), "wrong type");
-        return NULL;
     case OP_IOTA: REQUIRE(type.dtype == DT_I32 || type.dtype == DT_I64, "wrong type"); return NULL;
     case OP_RANDOM: REQUIRE(is_real || type.dtype == DT_I64, "wrong type"); return NULL;
     case OP_PLACE:

@@ -150,7 +150,8 @@ void plan_memory(Program *program) {
             continue;
         int64_t *bytes = plan->region_bytes[device];
         bytes[REGION_CONSTANTS] = (int64_t)plan->constants[device].length;
-        bytes[REGION_CONTROL] = CONTROL_COUNT * (int64_t)sizeof(int64_t);
+        bytes[REGION_CONTROL] =
+            8 * (int64_t)CONTROL_OVERRIDES + type_bytes(control_type(program, CONTROL_OVERRIDES));
         bytes[REGION_FAULTS] = plan->fault_sites.count * (int64_t)sizeof(int64_t);
     }
 }

@@ -9,6 +9,7 @@ void choose_attention(Program *program);
 void see_through_writes(Program *program);
 void differentiate(Program *program);
 void add_optimizers(Program *program);
+void watch_values(Program *program);
 void decompose(Program *program);
 void simplify(Program *program);
 void lower_precision(Program *program);

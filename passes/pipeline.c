@@ -13,6 +13,7 @@ static const Pass pipeline[] = {
     {"writes", see_through_writes, STAGE_PLACED, "turn writes that fill a tensor into a concat"},
     {"autodiff", differentiate, STAGE_PLACED, "add the gradient of each trainable parameter"},
     {"optimizers", add_optimizers, STAGE_DIFFERENTIATED, "add clipping and the optimizers' steps"},
+    {"watch", watch_values, STAGE_DIFFERENTIATED, "output the values that `--watch` names"},
     {"decompose", decompose, STAGE_DIFFERENTIATED, "leave only what a kernel can hold"},
     {"simplify", simplify, STAGE_LOWERED, "CSE, fold constants, compose views"},
     {"precision", lower_precision, STAGE_LOWERED, "give a GPU's matmuls bf16, if it is asked for"},

@@ -11,7 +11,7 @@ typedef struct {
 } Pass;
 
 /* The last pass that can find a mistake in a description. `check` and `explain` stop after it. */
-#define LAST_CHECKING_PASS "optimizers"
+#define LAST_CHECKING_PASS "watch"
 
 int pass_count(void);
 const Pass *pass_at(int index);

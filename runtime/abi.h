@@ -26,7 +26,7 @@ typedef enum {
     MLRT_REGION_OPTIMIZER, /* needed only to train */
     MLRT_REGION_GRADIENTS, /* needed only to accumulate; starts as zeros */
     MLRT_REGION_CONSTANTS, /* starts as `MlrtDevice.constants` */
-    MLRT_REGION_CONTROL,   /* an MlrtControl */
+    MLRT_REGION_CONTROL,   /* an MlrtControl, then the overrides */
     MLRT_REGION_FAULTS,    /* an int64 for each fault site: 0, or the number that failed it */
     MLRT_REGION_INPUTS,    /* GPUs alone */
     MLRT_REGION_SCRATCH,
@@ -38,6 +38,9 @@ typedef struct {
     int64_t seed, batch, step, epoch, total_steps;
     double lr_scale, gradient_scale;
 } MlrtControl;
+
+/* A double for each of these, for each optimizer group: what a library's caller has set, or -1. */
+enum { MLRT_OVERRIDE_LR, MLRT_OVERRIDE_COUNT };
 
 /* As users see it: a complex tensor is MLRT_C64, with no axis for the pair. */
 typedef struct {
@@ -80,7 +83,7 @@ typedef struct {
 } MlrtOutput;
 
 typedef struct {
-    const char *text; /* the source line, trimmed */
+    const char *text;   /* the source line, trimmed */
     const char *origin; /* " (from model.py:42)", or "" */
     int64_t line, column;
 } MlrtSourceLine;
@@ -205,6 +208,7 @@ typedef struct {
     int64_t fault_site_count;
     const MlrtFaultSite *fault_sites;
     MlrtSourceLine loss_line;
+    int64_t group_count; /* of those that take overrides: all in a library, and none in a program */
 
     int64_t entry_count;
     const MlrtEntry *entries; /* of each kind, the built-in one at the declared sizes comes first */

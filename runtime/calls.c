@@ -70,13 +70,16 @@ static void prepare(MlrtEngine *engine) {
 }
 
 static void send_control(MlrtEngine *engine, const MlrtCall *call) {
+    int64_t override_bytes = mlrt_override_count(engine->model) * (int64_t)sizeof(double);
+    int64_t bytes = (int64_t)sizeof(MlrtControl) + override_bytes;
     *call->control = engine->control;
-    *(MlrtControl *)engine->frame.regions[MLRT_CPU][MLRT_REGION_CONTROL] = engine->control;
+    memcpy(call->control + 1, engine->overrides, override_bytes);
+    memcpy(engine->frame.regions[MLRT_CPU][MLRT_REGION_CONTROL], call->control, bytes);
     for (int i = 1; i < engine->device_count; i++) {
         int device = engine->devices[i];
         engine->model->gpu->upload(engine->frame.gpu, device,
                                    engine->frame.regions[device][MLRT_REGION_CONTROL],
-                                   (const char *)call->control, sizeof(MlrtControl));
+                                   (const char *)call->control, bytes);
     }
 }
 
@@ -168,7 +171,8 @@ static bool append_source_line(MlrtEngine *engine, const MlrtSourceLine *where) 
     if (where->line == 0)
         return false;
     return mlrt_error_append(engine->error, "\nnote: %s:%" PRId64 ":%" PRId64 "%s: %.400s",
-                             engine->model->source_file, where->line, where->column, where->origin, where->text);
+                             engine->model->source_file, where->line, where->column, where->origin,
+                             where->text);
 }
 
 const MlrtCall *mlrt_collect(MlrtEngine *engine) {

@@ -10,6 +10,7 @@ enum { REQUIRED_FIELDS = 9 };
 
 /* The names of a checkpoint's own tensors start with this. */
 #define OWN_PREFIX "mlower."
+#define OVERRIDES_NAME OWN_PREFIX "overrides"
 
 static const struct {
     const char *name;
@@ -55,7 +56,7 @@ bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosit
                            const MlrtRankValue *others) {
     const MlrtModel *model = engine->model;
     MlrtArena arena = {.error = engine->error};
-    int64_t count = model->global_count + MLRT_COUNT_OF(fields);
+    int64_t count = model->global_count + MLRT_COUNT_OF(fields) + (model->group_count > 0);
     for (const MlrtRankValue *value = others; value; value = value->next)
         count++;
     MlrtSaved *tensors = mlrt_allocate(&arena, count, sizeof *tensors), *next = tensors;
@@ -66,6 +67,9 @@ bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosit
     for (int i = 0; tensors && i < MLRT_COUNT_OF(fields); i++, next++)
         *next = (MlrtSaved){.tensor = {.name = fields[i].name, .dtype = fields[i].dtype},
                             .data = (const char *)position + fields[i].offset};
+    const int64_t shape[] = {model->group_count, MLRT_OVERRIDE_COUNT};
+    if (tensors && model->group_count)
+        *next++ = (MlrtSaved){{OVERRIDES_NAME, MLRT_F64, 2, shape}, .data = engine->overrides};
     for (const MlrtRankValue *value = others; tensors && value; value = value->next, next++) {
         *next = (MlrtSaved){.tensor = value->global->tensor, .data = value->data};
         next->tensor.name = name_on_rank(&arena, value->global, value->rank);
@@ -181,9 +185,18 @@ bool mlrt_parse_checkpoint(MlrtArena *arena, const MlrtFile *file, const MlrtMod
         return mlrt_fail(arena->error,
                          "%s is not a checkpoint\nhelp: if it holds weights, load it as weights",
                          file->path);
+    checkpoint->overrides = mlrt_find_array(&contents, OVERRIDES_NAME);
     return read_position(&contents, &checkpoint->position, arena->error) &&
            match_globals(arena, model, &contents, checkpoint->arrays) &&
            take_own_values(arena, model, &contents, place, checkpoint);
+}
+
+/* Those of a model with other groups mean nothing here. */
+static void restore_overrides(MlrtEngine *engine, const MlrtArray *array) {
+    int64_t count = mlrt_override_count(engine->model);
+    mlrt_clear_overrides(engine);
+    if (array && mlrt_element_count(&array->tensor) == count)
+        mlrt_array_read(array, 0, count, MLRT_F64, engine->overrides, engine->error);
 }
 
 bool mlrt_restore_checkpoint(MlrtEngine *engine, const MlrtCheckpoint *checkpoint) {
@@ -194,6 +207,7 @@ bool mlrt_restore_checkpoint(MlrtEngine *engine, const MlrtCheckpoint *checkpoin
     for (int64_t i = 0; i < model->global_count; i++)
         if (checkpoint->arrays[i])
             mlrt_set_global(engine, &model->globals[i], checkpoint->arrays[i]);
+    restore_overrides(engine, checkpoint->overrides);
     engine->has_optimizer_state = true;
     return !engine->error->failed;
 }

@@ -17,7 +17,8 @@ MlrtPosition mlrt_first_position(uint64_t seed);
 
 typedef struct {
     MlrtPosition position;
-    const MlrtArray **arrays; /* for each of the model's globals */
+    const MlrtArray **arrays;   /* for each of the model's globals */
+    const MlrtArray *overrides; /* or NULL */
 } MlrtCheckpoint;
 
 /* Fails, with the differences, for a checkpoint of another model. */

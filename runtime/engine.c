@@ -79,23 +79,31 @@ static void allocate_regions(MlrtEngine *engine, int device, bool is_clone) {
                plan->region_bytes[MLRT_REGION_CONSTANTS]);
 }
 
+void mlrt_clear_overrides(MlrtEngine *engine) {
+    for (int64_t i = 0; i < mlrt_override_count(engine->model); i++)
+        engine->overrides[i] = -1;
+}
+
 static bool allocate_slots(MlrtEngine *engine) {
     const MlrtModel *model = engine->model;
     int64_t scalars = 1;
     MLRT_EACH_ENTRY (entry, model)
         scalars = MAX(scalars, mlrt_scalar_count(entry));
-    int64_t words = scalars + engine->device_count * model->fault_site_count;
+    int64_t overrides = mlrt_override_count(model);
+    int64_t words = overrides + scalars + engine->device_count * model->fault_site_count;
     int64_t bytes = mlrt_round_up((int64_t)sizeof(MlrtControl) + 8 * words, MLRT_ALIGNMENT);
     engine->call_memory =
         model->gpu ? model->gpu->allocate_pinned(engine->frame.gpu, bytes * engine->slot_count)
                    : mlrt_allocate(&engine->arena, engine->slot_count, bytes);
-    if (!engine->call_memory)
+    engine->overrides = mlrt_allocate(&engine->arena, overrides, sizeof(double));
+    if (!engine->call_memory || !engine->overrides)
         return false;
+    mlrt_clear_overrides(engine);
     memset(engine->call_memory, 0, bytes * engine->slot_count);
     for (int slot = 0; slot < engine->slot_count; slot++) {
         MlrtCall *call = &engine->calls[slot];
         call->control = (MlrtControl *)(engine->call_memory + slot * bytes);
-        call->scalars = (double *)(call->control + 1);
+        call->scalars = (double *)(call->control + 1) + overrides;
         call->faults = (int64_t *)(call->scalars + scalars);
     }
     return true;

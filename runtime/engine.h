@@ -44,6 +44,7 @@ typedef struct MlrtEngine {
     MlrtSettings settings;
     MlrtError *error;
     MlrtControl control; /* for the next call */
+    double *overrides;   /* likewise */
     MlrtFrame frame;
     MlrtShared *shared;
     MlrtPool *pool;
@@ -72,6 +73,13 @@ void mlrt_submit(MlrtEngine *engine, const MlrtEntry *entry, const void *const *
 const MlrtCall *mlrt_collect(MlrtEngine *engine);
 /* Submits and collects, when no other call is pending. NULL on failure. */
 const MlrtCall *mlrt_call(MlrtEngine *engine, const MlrtEntry *entry, const void *const *inputs);
+
+static inline int64_t mlrt_override_count(const MlrtModel *model) {
+    return model->group_count * MLRT_OVERRIDE_COUNT;
+}
+
+/* Every setting of the optimizers is the description's again. */
+void mlrt_clear_overrides(MlrtEngine *engine);
 
 static inline bool mlrt_has_pending(const MlrtEngine *engine) {
     return engine->submitted > engine->collected;

@@ -295,6 +295,20 @@ int mlrt_set_size(MlrtHandle *handle, const char *name, int64_t value) {
     return leave(handle);
 }
 
+int mlrt_set_lr(MlrtHandle *handle, int group, double rate) {
+    if (!enter(handle, READS))
+        return 1;
+    int64_t count = handle->engine->model->group_count;
+    if (group < 0 || group >= count)
+        mlrt_fail(&handle->error, "there is no group %d: the optimizers have %" PRId64, group,
+                  count);
+    else if (!isfinite(rate) || rate < 0)
+        mlrt_fail(&handle->error, "the learning rate is %g, but must be 0 or more", rate);
+    else
+        handle->engine->overrides[group * MLRT_OVERRIDE_COUNT + MLRT_OVERRIDE_LR] = rate;
+    return leave(handle);
+}
+
 int mlrt_set_lr_scale(MlrtHandle *handle, double scale) {
     if (!enter(handle, READS))
         return 1;

@@ -284,6 +284,15 @@ static Object evaluate_rate(Tracer *t, const Json *json, const Scope *consts) {
     return rate;
 }
 
+/* The value that a library's caller has set, if there is one, and otherwise the description's. */
+static Value *overridden(Tracer *t, int group, Override which, Value *value) {
+    if (t->ctx->options.emit == EMIT_EXE)
+        return value;
+    Value *given = ir_view(t->b, ir_control(t->b, CONTROL_OVERRIDES),
+                           (View){.offset = group * OVERRIDE_COUNT + which});
+    return ir_select(t->b, ir_binary_number(t->b, OP_LT, given, 0), value, given);
+}
+
 static void trace_rate(Tracer *t, void *pointer) {
     const Reader *reader = pointer;
     OptimizerGroup *group = &t->program->groups.items[reader->index];
@@ -291,7 +300,8 @@ static void trace_rate(Tracer *t, void *pointer) {
     point_at(t, group->span);
     Object rate =
         json ? evaluate_rate(t, json, reader->model->consts) : FLOAT(group->hyper[HYPER_LR]);
-    ir_output(t->b, group->name, scheduled_value(t, rate));
+    ir_output(t->b, group->name,
+              overridden(t, reader->index, OVERRIDE_LR, scheduled_value(t, rate)));
 }
 
 static void read_clipping(Tracer *t, void *pointer) {

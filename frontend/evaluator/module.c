@@ -110,7 +110,8 @@ bool find_module_attribute(Tracer *t, Module *module, const char *name, Object *
     if (strcmp(name, "training") != 0)
         return false;
     /* As in PyTorch, `eval()` does not reach a layer that a statement made. */
-    *value = BOOL(!module->path || (t->b->function->kind == ENTRY_TRAIN && !module->stays_in_eval));
+    bool trains = t->b->function->kind == ENTRY_TRAIN || t->ctx->options.infers_in_training;
+    *value = BOOL(!module->path || (trains && !module->stays_in_eval));
     return true;
 }
 
@@ -228,6 +229,24 @@ static Object run_forward(Tracer *t, Module *module, Arguments arguments) {
     return result;
 }
 
+static void bind_tensors(Tracer *t, const char *name, Object value) {
+    descend(t);
+    if (is_tensor(value))
+        bind_tensor(t, name, value.tensor);
+    for (int i = 0; is_sequence(value) && i < value.sequence->count; i++)
+        bind_tensors(t, arena_printf(t->arena, "%s.%d", name, i), value.sequence->items[i]);
+    t->at.depth--;
+}
+
+/* A layer's result has a name, `blocks.0()`, only for a `--watch` that asks for such names. */
+static void bind_result(Tracer *t, const Module *module, Object result) {
+    bool is_asked_for = false;
+    VEC_EACH (pattern, t->ctx->options.watched)
+        is_asked_for |= strstr(*pattern, "()") != NULL;
+    if (is_asked_for && module->path && *module->path)
+        bind_tensors(t, arena_printf(t->arena, "%s()", module->path), result);
+}
+
 Object call_module(Tracer *t, Module *module, Arguments arguments) {
     if (module->is_broken)
         abandon(t);
@@ -253,6 +272,7 @@ Object call_module(Tracer *t, Module *module, Arguments arguments) {
         fail(t, CODE_MISSING_KEY, "cannot be called: the module `%s` has no `forward`",
              module->type);
     t->at = before;
+    bind_result(t, module, result);
     return result;
 }
 

@@ -47,6 +47,10 @@ static Object uniform(Tracer *t) {
     return real_result(t, draw_uniform(t, type));
 }
 
+static Object random_is_fixed(Tracer *t) {
+    return BOOL(t->ctx->options.fixed_random);
+}
+
 #define SIZED "(*size: ints, dtype: dtype = None)"
 #define ALIKE "(input: Tensor, *, dtype: dtype = None)"
 #define BESIDE "(input: Tensor, *size: ints, dtype: dtype = None)"
@@ -67,6 +71,7 @@ const Operation factory_operations[] = {
     {"new_full(input: Tensor, size: ints, " FILLED, METHOD | FACTORY | LIKE, fill, 0},
 
     {"_positions(size: ints, dim: int = 0, dtype: dtype = None)", INTERNAL, positions, 0},
-    {"_uniform(size: ints, dtype: dtype = None)", INTERNAL, uniform, 0},
+    {"_random(size: ints, dtype: dtype = None)", INTERNAL, uniform, 0},
+    {"_random_is_fixed()", INTERNAL, random_is_fixed, 0},
     {0},
 };

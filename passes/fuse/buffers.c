@@ -58,7 +58,8 @@ Buffer *source_buffer(Fuser *f, const Value *source) {
     if (source->op == OP_LOAD)
         return global_buffer(f, source->attr.global);
     if (source->op == OP_CONTROL)
-        return buffer_at(f, REGION_CONTROL, source->device, source->attr.control * bytes, bytes);
+        return buffer_at(f, REGION_CONTROL, source->device, 8 * (int64_t)source->attr.control,
+                         bytes);
     if (source->op == OP_LITERAL)
         return buffer_at(f, REGION_CONSTANTS, source->device, literal_offset(f, source), bytes);
     Buffer input = {.region = REGION_INPUTS,

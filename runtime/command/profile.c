@@ -74,9 +74,11 @@ static void print_table(const MlrtModel *model, const Row *rows, int64_t count, 
         print_figures(row, total.seconds);
         if (by_kernel)
             printf("%s (%s, line %" PRId64 ")%s\n", launch->kernel,
-                   mlrt_device_phrase(launch->device).text, launch->where.line, launch->where.origin);
+                   mlrt_device_phrase(launch->device).text, launch->where.line,
+                   launch->where.origin);
         else
-            printf("%" PRId64 "%s: %.100s\n", launch->where.line, launch->where.origin, launch->where.text);
+            printf("%" PRId64 "%s: %.100s\n", launch->where.line, launch->where.origin,
+                   launch->where.text);
     }
     if (rest.calls) {
         print_figures(&rest, total.seconds);

@@ -1,17 +1,21 @@
-"""Writes a PyTorch model as a description for the mlower compiler."""
+"""Compiles PyTorch models ahead of time, and calls compiled models with NumPy alone."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from mlower.compiler import VERSION
 from mlower.errors import Error, ExportError
+from mlower.handle import Handle, load
 
 if TYPE_CHECKING:
+    from mlower.compiled import compile
     from mlower.exporter import export
 
-__all__ = ["Error", "ExportError", "export"]
+__all__ = ["Error", "ExportError", "Handle", "compile", "export", "load"]
+__version__ = VERSION
 
 # These need PyTorch, so each is imported from its module when it is first used.
-_LAZY = {"export": "mlower.exporter"}
+_LAZY = {"compile": "mlower.compiled", "export": "mlower.exporter"}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,10 +2,8 @@
 
 import difflib
 import json
-import os
 import shutil
 import subprocess
-import sysconfig
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from mlower.compiler import find_compiler
 from mlower.errors import ExportError
 from mlower.exporter.statements import Origins
 
@@ -49,11 +48,6 @@ def lay_out(value: Any, indent: str = "", key: str = "") -> str:
         rows = [f"{lay_out(k)}: {lay_out(v, inner, k)}" for k, v in value.items()]
         brackets = "{}"
     return f"{brackets[0]}\n{inner}" + f",\n{inner}".join(rows) + f"\n{indent}{brackets[1]}"
-
-
-def find_compiler() -> str | None:
-    folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    return os.environ.get("MLOWER") or shutil.which("mlower", path=folders)
 
 
 def check_model(exported: Exported, path: Path) -> None:
