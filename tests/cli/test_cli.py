@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from support import MLOWER, ROOT, TESTS, attempt, build, run, write
 
 LINE = TESTS / "embedding" / "line.json"
-COMMANDS = ["build", "run", "check", "explain", "dump", "opt", "ops", "passes", "doctor"]
+COMMANDS = ["build", "run", "library", "check", "explain", "dump", "opt", "ops", "passes", "doctor"]
 BROKEN = {"mlower": 1, "model": {"type": "Linaer"}, "inputs": {"x": {"shape": [1]}}}
 
 

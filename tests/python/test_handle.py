@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from binaries import description, network, saved
-from support import DEVICE, MODELS, run, write
+from support import MODELS, run, write
 
 # A line of two weights, of which each is in a group of its own, and an embedding that is tied.
 LINE = description(
@@ -46,7 +46,7 @@ def line_path(tmp_path_factory):
 
 @pytest.fixture
 def line(line_path):
-    with mlower.load(line_path, device=DEVICE, threads=2) as net:
+    with mlower.load(line_path, threads=2) as net:
         yield net
 
 
@@ -109,14 +109,13 @@ def test_a_bad_call_is_named_and_changes_nothing(line):
     assert line.train_step(X, IDS) == X.sum()
 
 
-@pytest.mark.numeric
 def test_a_rate_replaces_its_groups_schedule_and_is_in_checkpoints(line, line_path, tmp_path):
     line.train_step(X, IDS)
     line.set_lr(1, 2)
     line.train_step(X, IDS)
     line.set_lr(0, 0)
     line.save_checkpoint(tmp_path / "c")
-    resumed = mlower.load(line_path, device=DEVICE)
+    resumed = mlower.load(line_path)
     resumed.load_checkpoint(tmp_path / "c")
     resumed.train_step(X, IDS)
     state = resumed.state_dict()
