@@ -212,9 +212,9 @@ struct Attention {
         for (int turn = 0; turn < 16 * PIECES; turn += 32) {
             const int piece = turn + threadIdx.x % 32, r = piece / PIECES,
                       c = piece % PIECES * PIECE;
-            const int position = position.first + warp_row() + r;
-            if (r < 16 && position < LENGTH)
-                *(uint4 *)&to(position.batch, position.head, position, c) =
+            const int line = position.first + warp_row() + r;
+            if (r < 16 && line < LENGTH)
+                *(uint4 *)&to(position.batch, position.head, line, c) =
                     *(uint4 *)(own + r * PITCH + c);
         }
     }
