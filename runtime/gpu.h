@@ -26,6 +26,11 @@ typedef struct {
     char bytes[128];
 } MlrtGroupId;
 
+typedef struct {
+    int64_t launches;
+    const char *why_lost; /* why a segment has none though it ran again, or NULL */
+} MlrtGraphReport;
+
 /*
  * A failure goes to the `error` given to `open`. While that is set, every call does nothing (and
  * returns NULL or 0), but for `release`, `release_pinned` and `close`. The engine may clear it.
@@ -70,6 +75,7 @@ typedef struct MlrtGpuBackend {
      * copy is added to `seconds[launch]` by the time that `wait` returns.
      */
     void (*profile)(MlrtGpu *gpu, double *seconds);
+    MlrtGraphReport (*report_graphs)(const MlrtGpu *gpu);
 
     /* Every rank prepares, and one makes the `id`; then all join, which waits for the others. */
     void (*prepare_group)(MlrtGpu *gpu, MlrtGroupId *id);

@@ -36,16 +36,13 @@ static MlrtNvrtc load_nvrtc(Context *ctx) {
     context_abandon(ctx);
 }
 
-/* An sm_80 cubin also serves 8.6 and 8.9. Newer GPUs compile the PTX when a model starts. */
-static Strings unnamed_architectures(Arena *arena, Precision precision) {
-    const char *list = precision == PRECISION_FP32 ? "sm_75,sm_80,sm_90" : "sm_80,sm_90";
-    Strings names = {0};
-    while (*list) {
-        size_t length = strcspn(list, ",");
-        VEC_PUSH(arena, names, arena_string(arena, list, length));
-        list += length + (list[length] == ',');
-    }
-    return names;
+/*
+ * Each generation of GPUs gets a cubin, as a driver cannot compile PTX that is newer than itself.
+ * One for X.0 serves every X.y.
+ */
+static bool is_default_architecture(int number, Precision precision) {
+    return number == 80 || number == 90 || number == 100 || number == 120 ||
+           (number == 75 && precision == PRECISION_FP32);
 }
 
 static Ints supported_architectures(Arena *arena, const MlrtNvrtc *nvrtc) {
@@ -75,13 +72,10 @@ static int architecture_named(Context *ctx, const MlrtNvrtc *nvrtc, Ints known, 
 static Ints choose_architectures(Context *ctx, const MlrtNvrtc *nvrtc) {
     const Options *options = &ctx->options;
     Ints known = supported_architectures(ctx->arena, nvrtc), named = {0}, chosen = {0};
-    Strings names = options->architectures.count
-                        ? options->architectures
-                        : unnamed_architectures(ctx->arena, options->precision);
-    VEC_EACH (name, names)
+    VEC_EACH (name, options->architectures)
         VEC_PUSH(ctx->arena, named, architecture_named(ctx, nvrtc, known, *name));
     VEC_EACH (number, known) {
-        bool is_named = false;
+        bool is_named = !named.count && is_default_architecture(*number, options->precision);
         VEC_EACH (other, named)
             is_named |= *other == *number;
         if (is_named)
@@ -136,7 +130,7 @@ static void compile_all(Compilation *jobs, int count) {
     }
 }
 
-/* One of a program's matmuls: its cubin, PTX or log. The last two count their NUL. */
+/* One of a program's results: its cubin, PTX or log. The last two count their NUL. */
 static Text fetch(Arena *arena, nvrtcProgram program, nvrtcResult (*size)(nvrtcProgram, size_t *),
                   nvrtcResult (*get)(nvrtcProgram, char *)) {
     Text text = {.arena = arena};
@@ -165,6 +159,18 @@ static const char *describe_failure(Arena *arena, const Compilation *job) {
                         nvrtc->nvrtcGetErrorString(job->result), log.data);
 }
 
+/*
+ * The newest whose PTX runs on every later GPU that no cubin serves: of sm_75, sm_80, sm_90 and
+ * sm_120, that is sm_90, for the sake of sm_100. Older PTX would lack instructions such as
+ * cp.async.
+ */
+static const Compilation *job_for_ptx(const Compilation *jobs, int count) {
+    const Compilation *job = jobs;
+    while (job + 1 < jobs + count && job[1].architecture <= (job->architecture / 10 + 1) * 10)
+        job++;
+    return job;
+}
+
 static void run_nvrtc(Context *ctx, const char *source, bool wants_cubins, CudaCode *code) {
     MlrtNvrtc nvrtc = load_nvrtc(ctx);
     Ints architectures = choose_architectures(ctx, &nvrtc);
@@ -185,7 +191,7 @@ static void run_nvrtc(Context *ctx, const char *source, bool wants_cubins, CudaC
             VEC_PUSH(ctx->arena, code->images, fetch_image(ctx->arena, &jobs[i], false));
     }
     if (!failure)
-        VEC_PUSH(ctx->arena, code->images, fetch_image(ctx->arena, &jobs[0], true));
+        VEC_PUSH(ctx->arena, code->images, fetch_image(ctx->arena, job_for_ptx(jobs, count), true));
     for (int i = 0; i < count; i++)
         nvrtc.nvrtcDestroyProgram(&jobs[i].program);
     if (failure)

@@ -9,6 +9,8 @@
 #include "runtime/uploads.h"
 
 enum { BATCHES = 8, DEFAULT_STEPS = 100, BLOCK = 1024 };
+/* A GPU captures its graphs in the second step, and uploads them with their first launch. */
+enum { UNTIMED_GPU_STEPS = 3 };
 
 typedef struct {
     MlrtCommand *command;
@@ -128,6 +130,13 @@ static void print_times(const MlrtCommand *command, int64_t steps, double first,
     putchar('\n');
 }
 
+static void print_graphs(const MlrtCommand *command) {
+    MlrtGraphReport graphs = command->model->gpu->report_graphs(command->engine->frame.gpu);
+    printf("CUDA graphs: %" PRId64 " launch%s%s%s\n", graphs.launches,
+           mlrt_plural(graphs.launches, "es"), graphs.why_lost ? "; graphs were lost: " : "",
+           graphs.why_lost ? graphs.why_lost : "");
+}
+
 bool mlrt_bench_command(MlrtCommand *command) {
     const MlrtModel *model = command->model;
     const MlrtArguments *arguments = &command->arguments;
@@ -143,11 +152,15 @@ bool mlrt_bench_command(MlrtCommand *command) {
     start(&bench, trains, steps);
     /* The first step is timed apart, since it also touches new memory. */
     double first, later;
+    int64_t untimed = model->gpu && steps > UNTIMED_GPU_STEPS ? UNTIMED_GPU_STEPS : 1;
     if (!mlrt_agree_on(command, &fact) || !mlrt_join_ranks(command) ||
-        !run_steps(&bench, 0, 1, &first) || !run_steps(&bench, 1, steps, &later))
+        !run_steps(&bench, 0, 1, &first) || !run_steps(&bench, 1, untimed, &later) ||
+        !run_steps(&bench, untimed, steps, &later))
         return false;
     if (mlrt_is_leader(command))
         print_times(command, steps, first, later);
+    if (mlrt_is_leader(command) && model->gpu)
+        print_graphs(command);
     if (bench.first_bad_step)
         mlrt_note(command, "the loss on the synthetic data was not finite at step %" PRId64,
                   bench.first_bad_step);

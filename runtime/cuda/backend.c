@@ -1,6 +1,5 @@
 /* The engine's table of GPU calls, over the CUDA driver: opening, memory, copies and waits. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "runtime/cuda/queue.h"
 
@@ -76,20 +75,39 @@ static void open_queue(MlrtGpu *gpu, int64_t device) {
     for (int slot = 0; slot < MLRT_SLOTS; slot++)
         MLRT_CUDA(gpu, cuEventCreate, &queue->marks[slot], CU_EVENT_DISABLE_TIMING);
     mlrt_open_kernels(gpu);
+    mlrt_open_segments(gpu);
     mlrt_open_staging(gpu);
     if (has_matmuls(gpu->model))
         mlrt_open_matmuls(gpu);
     mlrt_leave(gpu);
 }
 
-/* Memory must not be given back under running work, whatever has failed. */
+static void open_peers(MlrtGpu *gpu) {
+    EACH_GPU (device, gpu) {
+        mlrt_enter(gpu, device);
+        EACH_GPU (peer, gpu)
+            if (peer != device)
+                mlrt_open_peer(gpu, &gpu->queues[peer]);
+        mlrt_leave(gpu);
+    }
+}
+
+/* Memory must not be given back under running work, so an earlier failure skips no wait. */
+static void drain_stream(MlrtGpu *gpu, CUstream stream) {
+    MlrtError dropped = {0}, *error = gpu->error;
+    gpu->error = &dropped;
+    if (!mlrt_wait_for_stream(gpu, stream))
+        gpu->driver.cuStreamSynchronize(stream);
+    gpu->error = error;
+}
+
 static void drain_queues(MlrtGpu *gpu) {
     EACH_GPU (device, gpu) {
         if (!gpu->queues[device].ahead_stream)
             continue;
         MlrtQueue *queue = mlrt_enter(gpu, device);
-        gpu->driver.cuStreamSynchronize(queue->ahead_stream);
-        gpu->driver.cuStreamSynchronize(queue->stream);
+        drain_stream(gpu, queue->ahead_stream);
+        drain_stream(gpu, queue->stream);
         mlrt_leave(gpu);
     }
 }
@@ -97,6 +115,8 @@ static void drain_queues(MlrtGpu *gpu) {
 static void close_queue(MlrtGpu *gpu, int64_t device) {
     const MlrtCudaDriver *driver = &gpu->driver;
     MlrtQueue *queue = mlrt_enter(gpu, device);
+    mlrt_forget_segments(gpu);
+    free(queue->segments);
     mlrt_close_kernels(gpu);
     if (device == MLRT_RANKS_GPU)
         mlrt_close_sums(gpu); /* after the graphs that use them */
@@ -131,13 +151,14 @@ static MlrtGpu *open_gpus(const MlrtModel *model, MlrtPlace place, MlrtError *er
         mlrt_fail(error, "out of memory");
         return NULL;
     }
-    const char *graphs = secure_getenv("MLOWER_CUDA_GRAPHS");
     gpu->model = model;
     gpu->error = error;
-    gpu->uses_graphs = !graphs || strcmp(graphs, "0") != 0;
+    mlrt_read_graph_setting(gpu);
     if (load_libraries(gpu) && take_local_gpu(gpu, place))
         EACH_GPU (device, gpu)
             open_queue(gpu, device);
+    if (!error->failed)
+        open_peers(gpu);
     if (!error->failed)
         return gpu;
     close_gpus(gpu);
@@ -222,20 +243,16 @@ static void upload_ahead(MlrtGpu *gpu, int64_t device, char *to, const char *pin
     mlrt_leave(gpu);
 }
 
-static void finish(MlrtGpu *gpu, int64_t device) {
-    MlrtQueue *queue = mlrt_enter(gpu, device);
-    MLRT_CUDA(gpu, cuStreamSynchronize, queue->stream);
+static void write_memory(MlrtGpu *gpu, int64_t device, char *to, const void *host, int64_t bytes) {
+    mlrt_enter(gpu, device);
+    mlrt_write_to_gpu(gpu, to, host, bytes);
     mlrt_leave(gpu);
 }
 
-static void write_memory(MlrtGpu *gpu, int64_t device, char *to, const void *host, int64_t bytes) {
-    upload(gpu, device, to, host, bytes);
-    finish(gpu, device);
-}
-
 static void read_memory(MlrtGpu *gpu, int64_t device, void *host, const char *from, int64_t bytes) {
-    download(gpu, device, host, from, bytes);
-    finish(gpu, device);
+    mlrt_enter(gpu, device);
+    mlrt_read_from_gpu(gpu, host, from, bytes);
+    mlrt_leave(gpu);
 }
 
 static void mark(MlrtGpu *gpu, int slot) {
@@ -249,7 +266,7 @@ static void mark(MlrtGpu *gpu, int slot) {
 static void wait_for_mark(MlrtGpu *gpu, int slot) {
     EACH_GPU (device, gpu) {
         MlrtQueue *queue = mlrt_enter(gpu, device);
-        MLRT_CUDA(gpu, cuEventSynchronize, queue->marks[slot]);
+        mlrt_wait_for_event(gpu, queue->marks[slot]);
         mlrt_leave(gpu);
     }
 }
@@ -276,6 +293,7 @@ const MlrtGpuBackend mlrt_cuda_backend = {
     .mark = mark,
     .wait = wait_for_mark,
     .profile = profile,
+    .report_graphs = mlrt_report_graphs,
     .prepare_group = mlrt_prepare_group,
     .join_group = mlrt_join_group,
     .start_sum = mlrt_start_gpu_sum,

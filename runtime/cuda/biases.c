@@ -2,6 +2,9 @@
  */
 #include "runtime/cuda/matmuls.h"
 
+/* cuBLASLt promises to respect a bias's alignment, but is reported to fault below this. */
+enum { LEAST_BIAS_ALIGNMENT = 16 };
+
 static void describe_layout(MlrtGpu *gpu, cublasLtMatrixLayout_t *layout, const MlrtMatrix *matrix,
                             int64_t rows, int64_t columns) {
     MLRT_CUBLAS(gpu, cublasLtMatrixLayoutCreate, layout, mlrt_matrix_type(matrix),
@@ -54,6 +57,8 @@ static void find_algorithm(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmu
 
 void mlrt_plan_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmul) {
     MlrtMatmuls *matmuls = gpu->current->matmuls;
+    if (gemm->bias.alignment < LEAST_BIAS_ALIGNMENT)
+        return;
     if (!matmuls->light)
         MLRT_CUBLAS(gpu, cublasLtCreate, &matmuls->light);
     MLRT_CUBLAS(gpu, cublasLtMatmulDescCreate, &matmul->operation, mlrt_compute_type(gemm),
@@ -76,14 +81,16 @@ void mlrt_drop_biased_matmul(MlrtGpu *gpu, const MlrtMatmul *matmul) {
         gpu->cublas.cublasLtMatmulDescDestroy(matmul->operation);
 }
 
-void mlrt_queue_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, const MlrtMatmul *matmul,
+bool mlrt_queue_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, const MlrtMatmul *matmul,
                               void *const *args) {
     static const float zero = 0, one = 1;
     const MlrtMatmuls *matmuls = gpu->current->matmuls;
     char *result = mlrt_matrix_address(&gemm->c, args);
     set_bias(gpu, matmul, (uintptr_t)mlrt_matrix_address(&gemm->bias, args));
-    MLRT_CUBLAS(gpu, cublasLtMatmul, matmuls->light, matmul->operation, &one,
-                mlrt_matrix_address(&gemm->a, args), matmul->a, mlrt_matrix_address(&gemm->b, args),
-                matmul->b, &zero, result, matmul->c, result, matmul->c, &matmul->algorithm,
-                matmuls->workspace, matmuls->workspace_bytes, gpu->current->stream);
+    return !gpu->error->failed &&
+           gpu->cublas.cublasLtMatmul(
+               matmuls->light, matmul->operation, &one, mlrt_matrix_address(&gemm->a, args),
+               matmul->a, mlrt_matrix_address(&gemm->b, args), matmul->b, &zero, result, matmul->c,
+               result, matmul->c, &matmul->algorithm, matmuls->workspace, matmuls->workspace_bytes,
+               gpu->current->stream) == CUBLAS_STATUS_SUCCESS;
 }

@@ -54,7 +54,7 @@ static void take_next_chunk(MlrtGpu *gpu, MlrtStaging *staging) {
     MLRT_CUDA(gpu, cuEventRecord, staging->drained[staging->chunk], gpu->current->stream);
     staging->chunk = (staging->chunk + 1) % MLRT_STAGING_CHUNKS;
     staging->used_bytes = 0;
-    MLRT_CUDA(gpu, cuEventSynchronize, staging->drained[staging->chunk]);
+    mlrt_wait_for_event(gpu, staging->drained[staging->chunk]);
 }
 
 /* The next CPU kernel may overwrite `from` long before the GPU gets to the copy, hence the ring. */
@@ -76,10 +76,13 @@ static void copy_from_host(MlrtGpu *gpu, char *to, const char *from, int64_t byt
     }
 }
 
-static void copy_to_host(MlrtGpu *gpu, void *to, const void *from, int64_t bytes) {
-    CUstream stream = gpu->current->stream;
-    MLRT_CUDA(gpu, cuMemcpyDtoHAsync, to, mlrt_device_pointer(from), (size_t)bytes, stream);
-    MLRT_CUDA(gpu, cuStreamSynchronize, stream);
+/* Otherwise they go through the host, which is slower and no failure. */
+void mlrt_open_peer(MlrtGpu *gpu, const MlrtQueue *peer) {
+    int is_linked = 0;
+    MLRT_CUDA(gpu, cuDeviceCanAccessPeer, &is_linked, gpu->current->facts.handle,
+              peer->facts.handle);
+    if (is_linked)
+        gpu->driver.cuCtxEnablePeerAccess(peer->context, 0);
 }
 
 /* What `later` queues from now on runs after what `earlier` has queued so far. */
@@ -106,7 +109,7 @@ void mlrt_gpu_copy(MlrtFrame *frame, int64_t launch, int64_t to_device, void *to
                   mlrt_device_pointer(from), gpu->queues[from_device].context, (size_t)bytes,
                   queue->stream);
     else if (to_device == MLRT_CPU)
-        copy_to_host(gpu, to, from, bytes);
+        mlrt_read_from_gpu(gpu, to, from, bytes);
     else
         copy_from_host(gpu, to, from, bytes);
     mlrt_stop_timing(gpu, launch, start);

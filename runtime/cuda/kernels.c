@@ -1,11 +1,7 @@
-/* Loads a model's kernels onto a GPU, launches them, and replays each segment as a graph. */
+/* Loads a model's kernels onto a GPU, and launches them. */
 #include <stdlib.h>
 
 #include "runtime/cuda/queue.h"
-#include "runtime/entries.h"
-
-/* Another thread's wait for the whole GPU can spoil a capture, so it is tried more than once. */
-enum { CAPTURE_ATTEMPTS = 3 };
 
 /* A cubin for X.y runs on X.z from z = y on. PTX runs on any GPU that is not older. */
 static bool image_runs_on(const MlrtGpuImage *image, int architecture) {
@@ -39,20 +35,9 @@ static bool check_image(MlrtGpu *gpu, const MlrtGpuImage *image) {
                      image ? ", and the driver is too old to compile its PTX" : "", architecture);
 }
 
-/* Each has a launch at least. Room for all is made at the start, as a step may not allocate. */
-static size_t most_segments(const MlrtModel *model) {
-    int64_t count = 0;
-    MLRT_EACH_ENTRY (entry, model)
-        count += entry->launch_count;
-    return (size_t)count + 1;
-}
-
 void mlrt_open_kernels(MlrtGpu *gpu) {
     const MlrtModel *model = gpu->model;
     MlrtQueue *queue = gpu->current;
-    queue->segments = calloc(most_segments(model), sizeof *queue->segments);
-    if (!queue->segments)
-        mlrt_fail(gpu->error, "out of memory");
     const MlrtGpuImage *image = choose_image(model, queue->facts.architecture);
     if (model->gpu_image_count == 0 || !check_image(gpu, image) ||
         !MLRT_CUDA(gpu, cuModuleLoadData, &queue->module, image->data))
@@ -72,12 +57,8 @@ void mlrt_open_kernels(MlrtGpu *gpu) {
 
 void mlrt_close_kernels(MlrtGpu *gpu) {
     MlrtQueue *queue = gpu->current;
-    for (int i = 0; i < queue->segment_count; i++)
-        if (queue->segments[i].graph)
-            gpu->driver.cuGraphExecDestroy(queue->segments[i].graph);
     if (queue->module)
         gpu->driver.cuModuleUnload(queue->module);
-    free(queue->segments);
     free(queue->functions);
 }
 
@@ -98,65 +79,4 @@ void mlrt_gpu_launch(MlrtFrame *frame, int64_t launch, int64_t kernel, void *con
     if (!gpu->model->gpu_kernels[kernel].gemm.batch || !mlrt_queue_matmul(gpu, kernel, args))
         queue_kernel(gpu, kernel, args, arg_count);
     mlrt_stop_timing(gpu, launch, start);
-}
-
-static MlrtSegment *find_segment(MlrtQueue *queue, MlrtDriver body) {
-    for (int i = 0; i < queue->segment_count; i++)
-        if (queue->segments[i].body == body)
-            return &queue->segments[i];
-    queue->segments[queue->segment_count] = (MlrtSegment){.body = body};
-    return &queue->segments[queue->segment_count++];
-}
-
-/* A graph cannot end with a sum still under way. */
-static void queue_body(MlrtFrame *frame, MlrtDriver body) {
-    body(frame);
-    mlrt_finish_gpu_sums(frame->gpu);
-}
-
-/* Captured work does not run. So a failure here is dropped, and the plain launches will tell. */
-static CUgraphExec capture(MlrtFrame *frame, MlrtDriver body) {
-    MlrtGpu *gpu = frame->gpu;
-    CUstream stream = gpu->current->stream;
-    MlrtError dropped = {0}, *error = gpu->error;
-    CUgraph graph = NULL;
-    CUgraphExec executable = NULL;
-    gpu->error = &dropped;
-    if (MLRT_CUDA(gpu, cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)) {
-        queue_body(frame, body);
-        MLRT_CUDA_CALL(&gpu->driver, &dropped, cuStreamEndCapture, stream, &graph);
-    }
-    bool is_made = MLRT_CUDA(gpu, cuGraphInstantiate, &executable, graph, 0);
-    if (graph)
-        gpu->driver.cuGraphDestroy(graph);
-    gpu->error = error;
-    return is_made ? executable : NULL;
-}
-
-/*
- * A segment's first run is plain launches, and counts like any other. That lets cuBLAS load its
- * code outside a capture, and spares a graph for what runs only once.
- */
-static CUgraphExec graph_for(MlrtFrame *frame, MlrtDriver body) {
-    MlrtGpu *gpu = frame->gpu;
-    if (!gpu->uses_graphs || gpu->seconds || gpu->error->failed)
-        return NULL;
-    MlrtSegment *segment = find_segment(gpu->current, body);
-    if (!segment->graph) {
-        int64_t earlier_runs = segment->runs++;
-        if (earlier_runs >= 1 && earlier_runs <= CAPTURE_ATTEMPTS)
-            segment->graph = capture(frame, body);
-    }
-    return segment->graph;
-}
-
-void mlrt_gpu_segment(MlrtFrame *frame, int64_t device, MlrtDriver body) {
-    MlrtGpu *gpu = frame->gpu;
-    MlrtQueue *queue = mlrt_enter(gpu, device);
-    CUgraphExec graph = graph_for(frame, body);
-    if (graph)
-        MLRT_CUDA(gpu, cuGraphLaunch, graph, queue->stream);
-    else
-        queue_body(frame, body);
-    mlrt_leave(gpu);
 }

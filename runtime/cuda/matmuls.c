@@ -2,6 +2,7 @@
 #include "runtime/cuda/matmuls.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 bool mlrt_cublas_succeeded(MlrtGpu *gpu, const char *call, cublasStatus_t status) {
     if (status == CUBLAS_STATUS_SUCCESS)
@@ -11,6 +12,12 @@ bool mlrt_cublas_succeeded(MlrtGpu *gpu, const char *call, cublasStatus_t status
                      status == CUBLAS_STATUS_ALLOC_FAILED ? MLRT_BUSY_GPU_HELP : "");
 }
 
+/* The addresses in one of a batch's three arrays, with padding: cuBLAS refuses unaligned arrays. */
+static int64_t array_length(const MlrtGemm *gemm) {
+    enum { ALIGNED_LENGTH = MLRT_ALIGNMENT / sizeof(void *) };
+    return (gemm->members * gemm->batch + ALIGNED_LENGTH - 1) / ALIGNED_LENGTH * ALIGNED_LENGTH;
+}
+
 static void plan_matmuls(MlrtGpu *gpu, MlrtMatmuls *matmuls) {
     int64_t addresses = 0;
     for (int64_t i = 0; i < gpu->model->gpu_kernel_count; i++) {
@@ -18,7 +25,7 @@ static void plan_matmuls(MlrtGpu *gpu, MlrtMatmuls *matmuls) {
         if (gemm->bias.element_bytes)
             mlrt_plan_biased_matmul(gpu, gemm, &matmuls->by_kernel[i]);
         matmuls->by_kernel[i].first_address = addresses;
-        addresses += gemm->members > 1 ? 3 * gemm->members * gemm->batch : 0;
+        addresses += gemm->members > 1 ? 3 * array_length(gemm) : 0;
     }
     if (addresses == 0)
         return;
@@ -67,8 +74,8 @@ void mlrt_close_matmuls(MlrtGpu *gpu) {
 }
 
 /*
- * Gives the addresses of every A, then of every B, then of every C, on the GPU. They go there on
- * the launch's first run, which is never captured, and regions do not move.
+ * Gives the arrays of the addresses of every A, of every B and of every C, on the GPU. They go
+ * there on the launch's first run, which is never captured, and regions do not move.
  */
 static void **address_table(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmul,
                             void *const *args) {
@@ -76,16 +83,34 @@ static void **address_table(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matm
     void **table = matmuls->addresses + matmul->first_address;
     if (matmul->has_addresses)
         return table;
-    void **first = matmuls->host_addresses + matmul->first_address, **next = first;
+    void **first = matmuls->host_addresses + matmul->first_address;
+    size_t bytes = 3 * (size_t)array_length(gemm) * sizeof *first;
+    memset(first, 0, bytes);
     const MlrtMatrix *matrices[] = {&gemm->a, &gemm->b, &gemm->c};
-    for (int i = 0; i < 3; i++)
+    for (int i = 0; i < 3; i++) {
+        void **next = first + i * array_length(gemm);
         for (int64_t member = 0; member < gemm->members; member++)
             for (int64_t turn = 0; turn < gemm->batch; turn++)
                 *next++ = mlrt_matrix_address(matrices[i], args + member * gemm->member_arguments) +
                           turn * matrices[i]->batch_stride * matrices[i]->element_bytes;
+    }
+    for (size_t i = 0; i < bytes / sizeof *first; i++)
+        matmul->is_misaligned |= (uintptr_t)first[i] % 16 != 0;
     matmul->has_addresses = MLRT_CUDA(gpu, cuMemcpyHtoDAsync, mlrt_device_pointer(table), first,
-                                      (size_t)(next - first) * sizeof *first, gpu->current->stream);
+                                      bytes, gpu->current->stream);
     return table;
+}
+
+/*
+ * With fast math, cuBLAS assumes that the matrices of a batch are aligned, and the compiler has
+ * seen to that only in tf32 and bf16. The environment can turn fast math on, but not for pedantic
+ * types.
+ */
+static cublasComputeType_t compute_type_of_batch(const MlrtGemm *gemm, const MlrtMatmul *matmul) {
+    if (!matmul->is_misaligned || gemm->is_tf32 || mlrt_matrix_type(&gemm->a) == CUDA_R_16BF)
+        return mlrt_compute_type(gemm);
+    return mlrt_matrix_type(&gemm->a) == CUDA_R_64F ? CUBLAS_COMPUTE_64F_PEDANTIC
+                                                    : CUBLAS_COMPUTE_32F_PEDANTIC;
 }
 
 /* The arguments that every form of the call starts with, and those of each matrix. */
@@ -107,9 +132,11 @@ static void queue_plain_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *m
 
     if (gemm->members > 1) {
         void **table = address_table(gpu, gemm, matmul, args);
+        int64_t length = array_length(gemm);
+        compute = compute_type_of_batch(gemm, matmul);
         MLRT_CUBLAS(gpu, cublasGemmBatchedEx, SHAPE_OF(gemm), one, (const void *const *)table,
-                    LAYOUT_OF(a), (const void *const *)table + count, LAYOUT_OF(b), zero,
-                    table + 2 * count, LAYOUT_OF(c), (int)count, compute, CUBLAS_GEMM_DEFAULT);
+                    LAYOUT_OF(a), (const void *const *)table + length, LAYOUT_OF(b), zero,
+                    table + 2 * length, LAYOUT_OF(c), (int)count, compute, CUBLAS_GEMM_DEFAULT);
     } else if (count > 1) {
         MLRT_CUBLAS(gpu, cublasGemmStridedBatchedEx, SHAPE_OF(gemm), one,
                     mlrt_matrix_address(a, args), LAYOUT_OF(a), a->batch_stride,
@@ -128,9 +155,10 @@ bool mlrt_queue_matmul(MlrtGpu *gpu, int64_t kernel, void *const *args) {
         return true;
     const MlrtGemm *gemm = &gpu->model->gpu_kernels[kernel].gemm;
     MlrtMatmul *matmul = &gpu->current->matmuls->by_kernel[kernel];
+    /* cuBLASLt may refuse the algorithm that its own search found. It is then not asked again. */
     if (matmul->has_algorithm)
-        mlrt_queue_biased_matmul(gpu, gemm, matmul, args);
-    else
+        matmul->has_algorithm = mlrt_queue_biased_matmul(gpu, gemm, matmul, args);
+    if (!matmul->has_algorithm)
         queue_plain_matmul(gpu, gemm, matmul, args);
     return matmul->has_algorithm || !gemm->bias.element_bytes;
 }

@@ -13,6 +13,7 @@ typedef struct {
     /* For several members: where their matrices' addresses start in the tables. */
     int64_t first_address;
     bool has_addresses;
+    bool is_misaligned; /* one of those is no multiple of 16 bytes */
 } MlrtMatmul;
 
 typedef struct MlrtMatmuls {
@@ -52,5 +53,6 @@ static inline cublasComputeType_t mlrt_compute_type(const MlrtGemm *gemm) {
 /* biases.c */
 void mlrt_plan_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmul);
 void mlrt_drop_biased_matmul(MlrtGpu *gpu, const MlrtMatmul *matmul);
-void mlrt_queue_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, const MlrtMatmul *matmul,
+/* False if cuBLASLt refuses, which is no failure. */
+bool mlrt_queue_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, const MlrtMatmul *matmul,
                               void *const *args);

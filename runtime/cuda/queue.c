@@ -1,5 +1,4 @@
-/* What all parts of the CUDA back end share: the current context, memory, and the profile's clock.
- */
+/* What all parts of the CUDA back end share: the current context, memory, waits and a clock. */
 #include "runtime/cuda/queue.h"
 
 #include <time.h>
@@ -43,8 +42,39 @@ char *mlrt_allocate_on_gpu(MlrtGpu *gpu, int64_t bytes) {
     return has_memory ? (char *)(uintptr_t)memory : NULL;
 }
 
+bool mlrt_wait_for_event(MlrtGpu *gpu, CUevent event) {
+    if (gpu->sums.group && !gpu->error->failed)
+        mlrt_watch_sums(gpu, event);
+    return MLRT_CUDA(gpu, cuEventSynchronize, event);
+}
+
+bool mlrt_wait_for_stream(MlrtGpu *gpu, CUstream stream) {
+    if (gpu->sums.group && MLRT_CUDA(gpu, cuEventRecord, gpu->sums.handoff, stream))
+        mlrt_watch_sums(gpu, gpu->sums.handoff);
+    return MLRT_CUDA(gpu, cuStreamSynchronize, stream);
+}
+
+/* A copy of pageable memory may itself wait for the stream, where no broken link would be seen. */
+static CUstream stream_for_pageable_copy(MlrtGpu *gpu) {
+    if (gpu->sums.group)
+        mlrt_wait_for_stream(gpu, gpu->current->stream);
+    return gpu->current->stream;
+}
+
+void mlrt_write_to_gpu(MlrtGpu *gpu, void *to, const void *host, int64_t bytes) {
+    CUstream stream = stream_for_pageable_copy(gpu);
+    MLRT_CUDA(gpu, cuMemcpyHtoDAsync, mlrt_device_pointer(to), host, (size_t)bytes, stream);
+    mlrt_wait_for_stream(gpu, stream);
+}
+
+void mlrt_read_from_gpu(MlrtGpu *gpu, void *host, const void *from, int64_t bytes) {
+    CUstream stream = stream_for_pageable_copy(gpu);
+    MLRT_CUDA(gpu, cuMemcpyDtoHAsync, host, mlrt_device_pointer(from), (size_t)bytes, stream);
+    mlrt_wait_for_stream(gpu, stream);
+}
+
 double mlrt_start_timing(MlrtGpu *gpu) {
-    if (!gpu->seconds || !MLRT_CUDA(gpu, cuStreamSynchronize, gpu->current->stream))
+    if (!gpu->seconds || !mlrt_wait_for_stream(gpu, gpu->current->stream))
         return 0;
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -6,8 +6,9 @@
 
 typedef struct {
     MlrtDriver body;
-    int64_t runs; /* before it had a graph */
+    int64_t runs; /* but for those in a profile */
     CUgraphExec graph;
+    bool has_sums; /* over ranks; known after its first run */
 } MlrtSegment;
 
 enum { MLRT_STAGING_CHUNKS = 4 };
@@ -44,10 +45,18 @@ enum { MLRT_RANKS_GPU = 1 };
 typedef struct {
     MlrtNccl nccl;
     ncclComm_t group;
+    int rank_count;
     CUstream stream;
     CUevent handoff;
     bool has_forked; /* the queue has yet to wait for the stream */
+    int64_t started; /* how many, so far */
 } MlrtSums;
+
+typedef struct {
+    bool are_used, are_required; /* by MLOWER_CUDA_GRAPHS */
+    int64_t launches;
+    MlrtError loss; /* the latest capture that failed */
+} MlrtGraphs;
 
 struct MlrtGpu {
     const MlrtModel *model;
@@ -59,7 +68,7 @@ struct MlrtGpu {
     MlrtSums sums;
     MlrtQueue *current; /* between `mlrt_enter` and `mlrt_leave` */
     CUcontext callers_context;
-    bool uses_graphs;
+    MlrtGraphs graphs;
     double *seconds; /* the profile, while one is taken */
 };
 
@@ -81,13 +90,27 @@ static inline CUdeviceptr mlrt_device_pointer(const void *address) {
 void mlrt_prepare_group(MlrtGpu *gpu, MlrtGroupId *id);
 void mlrt_join_group(MlrtGpu *gpu, const MlrtGroupId *id, int rank, int count);
 
+void mlrt_read_graph_setting(MlrtGpu *gpu);
+MlrtGraphReport mlrt_report_graphs(const MlrtGpu *gpu);
+
 /* All that follow work on the current queue. */
 
 /* NULL on failure. */
 char *mlrt_allocate_on_gpu(MlrtGpu *gpu, int64_t bytes);
 
+/* The only ways to wait for a GPU, since they end if the link to another rank breaks. */
+bool mlrt_wait_for_event(MlrtGpu *gpu, CUevent event);
+bool mlrt_wait_for_stream(MlrtGpu *gpu, CUstream stream);
+/* These take any host memory, and are complete on return. */
+void mlrt_write_to_gpu(MlrtGpu *gpu, void *to, const void *host, int64_t bytes);
+void mlrt_read_from_gpu(MlrtGpu *gpu, void *host, const void *from, int64_t bytes);
+
 void mlrt_open_kernels(MlrtGpu *gpu);
 void mlrt_close_kernels(MlrtGpu *gpu);
+
+void mlrt_open_segments(MlrtGpu *gpu);
+/* Destroys their graphs, and leaves the segments as if they had never run. */
+void mlrt_forget_segments(MlrtGpu *gpu);
 
 void mlrt_open_matmuls(MlrtGpu *gpu);
 void mlrt_close_matmuls(MlrtGpu *gpu);
@@ -96,8 +119,12 @@ bool mlrt_queue_matmul(MlrtGpu *gpu, int64_t kernel, void *const *args);
 
 void mlrt_start_gpu_sum(MlrtGpu *gpu, int64_t launch, void *data, int64_t count, int64_t dtype);
 void mlrt_finish_gpu_sums(MlrtGpu *gpu);
+/* Returns once the event is done, or the link to the other ranks has broken, which is a failure. */
+void mlrt_watch_sums(MlrtGpu *gpu, CUevent event);
 void mlrt_close_sums(MlrtGpu *gpu);
 
+/* Lets copies from `peer` go straight between the two GPUs, where they are linked so. */
+void mlrt_open_peer(MlrtGpu *gpu, const MlrtQueue *peer);
 void mlrt_open_staging(MlrtGpu *gpu);
 void mlrt_close_staging(MlrtGpu *gpu);
 

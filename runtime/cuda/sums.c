@@ -2,6 +2,7 @@
  * Sums over ranks, through NCCL. They run on a stream of their own, which forks from the queue and
  * joins it again within the segment, so that they overlap backward and are a part of its graph.
  */
+#include <sched.h>
 #include <string.h>
 
 #include "runtime/cuda/queue.h"
@@ -30,11 +31,35 @@ void mlrt_prepare_group(MlrtGpu *gpu, MlrtGroupId *id) {
 }
 
 void mlrt_join_group(MlrtGpu *gpu, const MlrtGroupId *id, int rank, int count) {
+    /* Ranks must capture their sums together, so one that has graphs off turns them off for all. */
+    double lacks_graphs = !gpu->graphs.are_used;
+    gpu->model->transport->combine(&lacks_graphs, 1, MLRT_GREATEST);
+    gpu->graphs.are_used = lacks_graphs == 0;
+    gpu->sums.rank_count = count;
+
     ncclUniqueId unique;
     memcpy(&unique, id, sizeof unique);
     mlrt_enter(gpu, MLRT_RANKS_GPU);
     (void)NCCL(gpu, ncclCommInitRank, &gpu->sums.group, count, unique, rank);
     mlrt_leave(gpu);
+}
+
+/* After a network error a sum may never end, until its communicator is aborted. */
+void mlrt_watch_sums(MlrtGpu *gpu, CUevent event) {
+    MlrtSums *sums = &gpu->sums;
+    ncclResult_t state = ncclSuccess;
+    CUresult progress;
+    do {
+        /* A sum that did end after an error may be wrong, so the link is checked afterwards. */
+        progress = gpu->driver.cuEventQuery(event);
+        if (!NCCL(gpu, ncclCommGetAsyncError, sums->group, &state) ||
+            !succeeded(gpu, "a sum over the ranks", state)) {
+            mlrt_forget_segments(gpu); /* the abort waits for the graphs that hold sums */
+            sums->nccl.ncclCommAbort(sums->group);
+            sums->group = NULL;
+            return;
+        }
+    } while (progress == CUDA_ERROR_NOT_READY && sched_yield() == 0);
 }
 
 void mlrt_close_sums(MlrtGpu *gpu) {
@@ -59,6 +84,7 @@ void mlrt_start_gpu_sum(MlrtGpu *gpu, int64_t launch, void *data, int64_t count,
     (void)NCCL(gpu, ncclAllReduce, data, data, (size_t)count,
                dtype == MLRT_F64 ? ncclFloat64 : ncclFloat32, ncclSum, sums->group, sums->stream);
     sums->has_forked = true;
+    sums->started++;
     if (gpu->seconds)
         mlrt_finish_gpu_sums(gpu);
     mlrt_stop_timing(gpu, launch, start);

@@ -113,6 +113,19 @@ def training_step(workload, **consts):
     return re.findall(r"launch (.*)", step), int(re.search(r"scratch cuda:0 bytes=(\d+)", step)[1])
 
 
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+def test_no_launch_passes_a_written_buffer_twice(precision):
+    """Every parameter is `__restrict__`. A joined launch's members each have their own."""
+    for model in MODELS.glob("*.json"):
+        schedule = dump(model, "ir", "--precision", precision)
+        launches = re.findall(r"launch (?!joined|matmuls\d)\w+\((.*)\) cuda", schedule)
+        assert launches
+        for arguments in launches:
+            buffers = [argument.removeprefix("&") for argument in arguments.split(", ")]
+            written = re.findall(r"&([^,]+)", arguments)
+            assert [name for name in written if buffers.count(name) > 1] == [], model.name
+
+
 def test_cost_of_gpt2():
     (launches, scratch), (fewer, _) = training_step("gpt"), training_step("gpt", depth=6)
     assert len(launches) - len(fewer) <= 6 * 28

@@ -5,8 +5,9 @@ import re
 import pytest
 import torch
 from binaries import description, loaded
+from reference import load
 from simulation import counters
-from support import DEVICE, MLOWER, PROBE_RATE, Case, run
+from support import DEVICE, MLOWER, PROBE_RATE, TESTS, Case, run
 
 pytestmark = [pytest.mark.numeric, pytest.mark.skipif(DEVICE == "cpu", reason="about GPU kernels")]
 
@@ -42,9 +43,21 @@ def test_cublas_adds_the_bias_or_a_kernel_does(precision, tmp_path):
     infer = ["infer", *case.files, "--out", out]
     if counted := counters(case, *infer):
         fused = loaded(out)["output"]
-        refused = counters(case, *infer, SIMULATED_GPU_FAIL="cublasLtMatmulAlgoGetHeuristic")
-        assert (counted["matmuls_with_bias"], refused["matmuls_with_bias"]) == (2, 0)
-        assert torch.equal(loaded(out)["output"], fused)
+        for call in ("cublasLtMatmulAlgoGetHeuristic", "cublasLtMatmul"):
+            refused = counters(case, *infer, SIMULATED_GPU_FAIL=call)
+            assert (counted["matmuls_with_bias"], refused["matmuls_with_bias"]) == (2, 0)
+            assert torch.equal(loaded(out)["output"], fused)
+
+
+@pytest.mark.parametrize(
+    ("precision", "shifted"), [("fp32", ["matmuls3"]), ("tf32", ["matmul"] * 3)]
+)
+def test_what_cublas_takes_only_if_aligned(precision, shifted, tmp_path):
+    """The sliced bias is added by a kernel, and shifted operands make no batch for tensor cores."""
+    case = Case(load(TESTS / "gpu" / "alignment.json"), tmp_path, flags=["--precision", precision])
+    case.check_outputs()
+    matmuls = [name for name in launches(case, "infer") if name.startswith("matmul")]
+    assert sorted(matmuls) == sorted([*shifted, "matmul_add", "matmuls3"])
 
 
 def test_a_relu_after_a_matmul_keeps_a_nan(tmp_path):
@@ -67,14 +80,6 @@ def test_siblings_are_one_call(precision, tmp_path):
     case.check_outputs()
     case.check_gradients(tolerance=1e-6)
     assert [name for name in launches(case, "train") if "matmul" in name] == ["matmuls4"] * 3
-
-
-def test_misaligned_siblings_stay_off_a_batch_for_tensor_cores(tmp_path):
-    shapes = {"a": [8, 40], "w": [16, 24]}
-    heads = ", ".join(f"a[:, {i}:{i + 16}] @ w" for i in (1, 2, 3))
-    case = exact_case(shapes, [f"return torch.stack([{heads}])"], tmp_path, "tf32")
-    case.check_outputs()
-    assert launches(case, "infer").count("matmul") == 3
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -6,10 +6,13 @@ import os
 import pytest
 import support
 import torch
+from binaries import description, refused
 from reference import load
 from safetensors.torch import save_file
 from simulation import SIMULATE, counters, with_settings
-from support import MLOWER, MODELS, Case, attempt, run
+from support import MLOWER, MODELS, Case, attempt, build, run
+
+LOSES_GRAPHS = {"SIMULATED_GPU_FAIL": "cuGraphInstantiateWithFlags"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -53,12 +56,43 @@ def test_graphs_change_no_bit(digits):
     for settings in (
         {},
         {"MLOWER_CUDA_GRAPHS": 0},
-        {"SIMULATED_GPU_FAIL": "cuGraphInstantiateWithFlags"},
+        LOSES_GRAPHS,
         {"SIMULATED_GPU_ARCH": 86},
     ):
         counters(digits, "train", *digits.files, "--steps", 6, "--save", saved, **settings)
         results.add(saved.read_bytes())
     assert len(results) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({}, "CUDA graphs: 4 launches\n"),
+        ({"SIMULATED_GPU_FAIL": "cublasLtMatmul"}, "CUDA graphs: 4 launches\n"),
+        ({"MLOWER_CUDA_GRAPHS": 0}, "0 launches; graphs were lost: MLOWER_CUDA_GRAPHS is 0"),
+        (LOSES_GRAPHS, "0 launches; graphs were lost: cuGraphInstantiate failed"),
+    ],
+)
+def test_bench_says_whether_graphs_ran(digits, settings, words):
+    assert words in run(*with_settings(settings, digits.binary, "bench", "--steps", 5)).stdout
+
+
+def test_a_required_graph_may_not_be_lost(digits):
+    bench = with_settings({"MLOWER_CUDA_GRAPHS": "required"}, digits.binary, "bench", "--steps", 3)
+    run(*bench)
+    refused(["graph was lost", "cuGraphInstantiate failed"], *with_settings(LOSES_GRAPHS, *bench))
+
+
+def test_by_default_no_gpu_needs_a_driver_as_new_as_nvrtc(monkeypatch, tmp_path):
+    monkeypatch.delenv("MLOWER_CUDA_ARCH")
+    binary = build(description({"x": {"shape": [3]}}, ["return x + 1"]), tmp_path)
+    # PTX serves the generations that have no cubin, and it is no older than it has to be.
+    assert binary.read_bytes().count(b"\n.target sm_100") == 1
+    without_ptx = {"SIMULATED_GPU_DRIVER": 13000}
+    for architecture in (75, 89, 90, 103, 120):
+        settings = without_ptx | {"SIMULATED_GPU_ARCH": architecture}
+        run(*with_settings(settings, binary, "bench", "--steps", 1))
+    run(*with_settings({"SIMULATED_GPU_ARCH": 110}, binary, "bench", "--steps", 1))
 
 
 def test_ptx_serves_a_newer_gpu(digits):
@@ -132,7 +166,10 @@ def test_program_spans_the_cpu_and_two_gpus(tmp_path):
     case = Case(relay(9), tmp_path)
     case.check_outputs()
     case.check_training(steps=7)
-    assert counters(case, "train", *case.files)["bytes_between_devices"] > 0
+    linked = counters(case, "train", *case.files)
+    apart = counters(case, "train", *case.files, SIMULATED_GPU_FAIL="cuCtxEnablePeerAccess")
+    assert linked["bytes_between_devices"] == apart["bytes_through_host"] > 0
+    assert linked["bytes_through_host"] == 0
     done = attempt(*with_settings({"SIMULATED_GPU_DEVICES": 2}, case.binary, "train", *case.files))
     assert done.returncode == 1
     assert "uses cuda:2, but the driver finds only 2 GPUs" in done.stderr

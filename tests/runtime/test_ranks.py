@@ -220,3 +220,28 @@ def test_sums_run_inside_the_graph(team, tmp_path):
     counts = json.loads(counters.read_text())
     assert (counts["graph_launches"], counts["all_reduces"]) == (8, 9)
     assert counts["bytes_all_reduced"] == 9 * 4 * 105
+
+
+on_the_simulated_gpu = pytest.mark.skipif(
+    DEVICE == "cpu" or "MLOWER_BUFFER_GAP" not in os.environ, reason="plants a fault there"
+)
+
+
+@pytest.mark.numeric
+@on_the_simulated_gpu
+def test_ranks_use_graphs_together_or_not_at_all(team):
+    def one_rank_with(setting):
+        train = [*team.alone, "--steps", 4]
+        return mpirun(1, *train, ":", "-n", 1, "env", setting, *train)
+
+    run(*one_rank_with("MLOWER_CUDA_GRAPHS=0"))
+    lost = one_rank_with("SIMULATED_GPU_FAIL=cuGraphInstantiateWithFlags")
+    refused(["rank 1: ", "graph was lost", "cuGraphInstantiate failed", "help:"], *lost)
+
+
+@pytest.mark.numeric
+@on_the_simulated_gpu
+@pytest.mark.parametrize("command", [["bench", "--steps", 6], ["bench", "--steps", 2, "--profile"]])
+def test_a_broken_link_ends_the_wait(team, command):
+    broken = ["env", "SIMULATED_GPU_LINK_BREAKS_AFTER=3", team.binary, *command]
+    refused(["a sum over the ranks failed", "network error"], *broken)

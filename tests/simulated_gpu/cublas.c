@@ -64,7 +64,8 @@ static Matrix stored(Operand operand, int rows, int columns) {
 }
 
 Precision precision_of(const char *call, cudaDataType type, cublasComputeType_t compute) {
-    if (type == CUDA_R_32F && compute == CUBLAS_COMPUTE_32F)
+    if (type == CUDA_R_32F &&
+        (compute == CUBLAS_COMPUTE_32F || compute == CUBLAS_COMPUTE_32F_PEDANTIC))
         return MATMUL_F32;
     if (type == CUDA_R_32F && compute == CUBLAS_COMPUTE_32F_FAST_TF32)
         return MATMUL_TF32;
@@ -72,7 +73,8 @@ Precision precision_of(const char *call, cudaDataType type, cublasComputeType_t 
         return MATMUL_BF16;
     if (type == CUDA_R_16BF && compute == CUBLAS_COMPUTE_32F)
         return MATMUL_BF16;
-    if (type == CUDA_R_64F && compute == CUBLAS_COMPUTE_64F)
+    if (type == CUDA_R_64F &&
+        (compute == CUBLAS_COMPUTE_64F || compute == CUBLAS_COMPUTE_64F_PEDANTIC))
         return MATMUL_F64;
     FAULT("%s: data type %d with compute type %d is not simulated", call, type, compute);
 }
@@ -93,8 +95,9 @@ static cublasStatus_t multiply(const char *call, const Blas *blas, int m, int n,
                      .alpha = wide ? *(const double *)alpha : *(const float *)alpha,
                      .beta = wide ? *(const double *)beta : *(const float *)beta,
                      .precision = precision_of(call, a.type, compute)};
-    /* cuBLAS cannot see a table's addresses, and for tensor cores it assumes this of them. */
-    if (c.is_table && (matmul.precision == MATMUL_TF32 || matmul.precision == MATMUL_BF16))
+    /* cuBLAS cannot see a table's addresses, and may assume this unless it is pedantic. */
+    if (c.is_table && compute != CUBLAS_COMPUTE_32F_PEDANTIC &&
+        compute != CUBLAS_COMPUTE_64F_PEDANTIC)
         matmul.a.alignment = matmul.b.alignment = matmul.c.alignment = k % 8 == 0   ? 16
                                                                        : k % 2 == 0 ? 4
                                                                                     : 0;
@@ -134,6 +137,8 @@ cublasStatus_t cublasGemmBatchedEx(cublasHandle_t handle, cublasOperation_t tran
                                    const void *beta, void *const Carray[], cudaDataType Ctype,
                                    int ldc, int batchCount, cublasComputeType_t computeType,
                                    cublasGemmAlgo_t algo) {
+    if (((uintptr_t)Aarray | (uintptr_t)Barray | (uintptr_t)Carray) % 16)
+        FAULT("%s: misaligned: an array of addresses starts at a multiple of 16 bytes", __func__);
     return multiply(__func__, handle, m, n, k, batchCount, alpha,
                     (Operand){Aarray, transa, Atype, lda, 0, true},
                     (Operand){Barray, transb, Btype, ldb, 0, true}, beta,

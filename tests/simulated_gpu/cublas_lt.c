@@ -1,6 +1,7 @@
 /*
  * The stand-in for cuBLASLt, as far as a matmul with a bias goes. Its one algorithm needs all the
- * alignment and workspace that the search for it was promised.
+ * alignment and workspace that the search for it was promised, and 16 bytes for the bias even
+ * if it was promised less, as real ones are reported to.
  */
 #include "tests/simulated_gpu/blas.h"
 
@@ -132,7 +133,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
         return CUBLAS_STATUS_NOT_SUPPORTED;
     Demands demands = *(const Demands *)preference;
     uint64_t bias = ((const Operation *)description)->bias | 256;
-    demands.bias_alignment = bias & -bias;
+    demands.bias_alignment = MAX(bias & -bias, 16);
     results[0] = (cublasLtMatmulHeuristicResult_t){.workspaceSize = demands.workspace_bytes};
     memcpy(&results[0].algo, &demands, sizeof demands);
     *found = 1;

@@ -93,6 +93,7 @@ static void sum_over_ranks(const Collective *sum, char *to, const char *from) {
 const char *ncclGetErrorString(ncclResult_t result) {
     return result == ncclSuccess        ? "no error"
            : result == ncclInvalidUsage ? "invalid usage"
+           : result == ncclRemoteError  ? "remote process exited or there was a network error"
                                         : "unhandled cuda error";
 }
 
@@ -163,6 +164,19 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     while (simulated_gpu_run_collective())
         ;
     release(comm);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    simulated_gpu_abort_collectives(__func__);
+    return ncclCommDestroy(comm);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
+    bool is_broken;
+    if (!comm || simulated_gpu_check_link(__func__, &is_broken) != CUDA_SUCCESS)
+        return ncclUnhandledCudaError;
+    *state = is_broken ? ncclRemoteError : ncclSuccess;
     return ncclSuccess;
 }
 

@@ -46,6 +46,8 @@ def run_rank(scenario, rank, nccl, unique_id, pipe):
 def main(scenario):
     nccl, unique_id, pipe = Library("libnccl.so.2"), UniqueId(), os.pipe()
     nccl.ncclGetUniqueId(ctypes.byref(unique_id))
+    if scenario == "broken_link":
+        os.environ["SIMULATED_GPU_LINK_BREAKS_AFTER"] = "1"
     child = os.fork()
     run_rank(scenario, 0 if child else 1, nccl, unique_id, pipe)
     assert not child or os.waitpid(child, 0)[1] == 0

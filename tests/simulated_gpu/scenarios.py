@@ -290,28 +290,46 @@ matmul_fault("outputs_overlap", "C overlaps", c=(128, 4, 7), batch=2)
 
 
 @fault("misaligned: A")
-def matmul_from_a_table_needs_alignment_for_tensor_cores(gpu):
+def matmul_from_a_table_needs_aligned_matrices(gpu):
     x, z = gpu.upload([1] * 20), gpu.empty(16)
     a, b, c = (gpu.upload([address], "Q") for address in (x + 4, x, z))
     blas, one, zero, f32 = Blas(gpu), byref(c_float(1)), byref(c_float(0)), client.R_32F
     operands = (one, a, f32, 1, b, f32, 8, zero, c, f32, 1)
-    blas.cublasGemmBatchedEx(blas.handle, 0, 0, 1, 1, 8, *operands, 1, client.FAST_TF32, -1)
+    blas.cublasGemmBatchedEx(blas.handle, 0, 0, 1, 1, 8, *operands, 1, client.COMPUTE_32F, -1)
     gpu.download(z, 1)
 
 
-@fault("misaligned: A")
-def light_matmul_takes_256_bytes_of_alignment_for_granted(gpu):
+@fault("misaligned: an array of addresses")
+def matmul_from_a_table_needs_an_aligned_table(gpu):
+    x, z = gpu.upload([1]), gpu.empty(4)
+    table = gpu.upload([x, x, z], "Q")
+    blas, one, zero, f32 = Blas(gpu), byref(c_float(1)), byref(c_float(0)), client.R_32F
+    operands = (one, table, f32, 1, table + 8, f32, 1, zero, table + 16, f32, 1)
+    blas.cublasGemmBatchedEx(blas.handle, 0, 0, 1, 1, 1, *operands, 1, client.COMPUTE_32F, -1)
+
+
+def multiply_with_bias(gpu, a_offset, bias_offset):
     x, z, blas = gpu.upload([1] * 8), gpu.empty(4), Blas(gpu)
     light, limits = blas.make("cublasLtCreate"), blas.make("cublasLtMatmulPreferenceCreate")
     operation = blas.make("cublasLtMatmulDescCreate", client.COMPUTE_32F, client.R_32F)
     blas.cublasLtMatmulDescSetAttribute(operation, 7, client.pack("I", [4]), 4)
-    blas.cublasLtMatmulDescSetAttribute(operation, 8, client.pack("Q", [x]), 8)
+    blas.cublasLtMatmulDescSetAttribute(operation, 8, client.pack("Q", [x + bias_offset]), 8)
     cell, best = blas.make("cublasLtMatrixLayoutCreate", client.R_32F, 1, 1, 1), (c_float * 24)()
     blas.cublasLtMatmulAlgoGetHeuristic(
         light, operation, *[cell] * 4, limits, 1, best, byref(c_float())
     )
-    operands = (byref(c_float(1)), x + 16, cell, x, cell, byref(c_float(0)), z, cell, z, cell)
+    operands = (byref(c_float(1)), x + a_offset, cell, x, cell, byref(c_float(0)), z, cell, z, cell)
     blas.cublasLtMatmul(light, operation, *operands, best, 0, 0, gpu.stream)
+
+
+@fault("misaligned: A")
+def light_matmul_takes_256_bytes_of_alignment_for_granted(gpu):
+    multiply_with_bias(gpu, 16, 0)
+
+
+@fault("misaligned: the bias")
+def light_matmul_needs_16_bytes_of_alignment_for_its_bias(gpu):
+    multiply_with_bias(gpu, 0, 4)
 
 
 @sound

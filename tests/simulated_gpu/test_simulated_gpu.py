@@ -104,7 +104,7 @@ def test_setting_gives_its_error(settings, image, error, images):
              "unfreed_allocations": 1, "copies": 2, "bytes_to_device": 256, "bytes_to_host": 128},
         ),
         ("multiply_has_nvidias_layouts", {"mma_bf16": 1, "mma_tf32": 1}),
-        ("events_order_devices", {"bytes_between_devices": 256, "bytes_on_device": 0}),
+        ("events_order_devices", {"bytes_through_host": 256, "bytes_on_device": 0}),
         (
             "matmuls_round_their_inputs",
             {"matmuls": 2, "matmuls_tf32": 1, "matmuls_bf16": 1, "matmul_flops": 16},
@@ -133,6 +133,7 @@ def test_sectors_and_bank_conflicts(images, tmp_path):
         ("one_gpu", 1, "('ncclCommInitRank', 5)"),
         ("counts", 86, "the ranks differ in the count"),
         ("one_captures", 86, "one rank captured it, and another did not"),
+        ("broken_link", 86, "would never end"),
         ("unwritten", 86, "ncclAllReduce: uninitialized read"),
     ],
 )

@@ -8,7 +8,16 @@ typedef struct {
     Collective collective;
 } Exchange;
 
+static bool is_aborted, has_stalled;
+
+static bool is_stalled(void) {
+    has_stalled |= gpu.counters.all_reduces >= gpu.settings.sums_until_link_breaks;
+    return has_stalled && !is_aborted;
+}
+
 static void run_exchange(Task *task) {
+    if (is_aborted)
+        return;
     const Collective *c = &((Exchange *)task)->collective;
     size_t bytes = c->count * c->element_bytes;
     Memory *source = memory_require(c->from, bytes, "the source");
@@ -38,10 +47,27 @@ CUresult simulated_gpu_submit_collective(const char *call, Collective collective
     require_current(memory_require(collective.to, bytes, "the target")->device, "target");
     collective.is_captured = stream_is_capturing(stream);
     Exchange *exchange = allocate(sizeof *exchange);
-    *exchange =
-        (Exchange){{.name = call, .bytes = sizeof *exchange, .run = run_exchange, .computes = true},
-                   collective};
+    *exchange = (Exchange){{.name = call,
+                            .bytes = sizeof *exchange,
+                            .run = run_exchange,
+                            .is_stalled = is_stalled,
+                            .computes = true},
+                           collective};
     stream_submit(stream, &exchange->task);
+    return CUDA_SUCCESS;
+}
+
+CUresult simulated_gpu_check_link(const char *call, bool *is_broken) {
+    ENTER_AS(call, NEEDS_NOTHING);
+    *is_broken = has_stalled;
+    return CUDA_SUCCESS;
+}
+
+CUresult simulated_gpu_abort_collectives(const char *call) {
+    ENTER_AS(call, NEEDS_NOTHING);
+    if (has_graph_with(run_exchange))
+        FAULT("this would never end: it waits for the graphs that hold a sum to be destroyed");
+    is_aborted = true;
     return CUDA_SUCCESS;
 }
 

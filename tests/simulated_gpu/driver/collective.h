@@ -20,3 +20,7 @@ EXPORTED CUresult simulated_gpu_submit_collective(const char *call, Collective c
 /* Runs the first collective that is queued, as hardware would with no wait. False if there is none.
  */
 EXPORTED bool simulated_gpu_run_collective(void);
+/* The link is found broken once a collective has stalled on it. */
+EXPORTED CUresult simulated_gpu_check_link(const char *call, bool *is_broken);
+/* From then on, collectives end at once and do nothing. */
+EXPORTED CUresult simulated_gpu_abort_collectives(const char *call);

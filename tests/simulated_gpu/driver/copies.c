@@ -142,8 +142,10 @@ static CUresult copy_in_devices(uint64_t to, const Device *to_context, uint64_t 
     if (to < from + bytes && from < to + bytes)
         FAULT("the source and the target overlap");
     Counters *counters = &gpu.counters;
-    uint64_t *sum =
-        target == source ? &counters->bytes_on_device : &counters->bytes_between_devices;
+    bool are_peers = target->peers & 1U << source->index;
+    uint64_t *sum = target == source ? &counters->bytes_on_device
+                    : are_peers      ? &counters->bytes_between_devices
+                                     : &counters->bytes_through_host;
     stream_submit(stream, &new_copy(to, from, bytes, sum)->task);
     return CUDA_SUCCESS;
 }

@@ -117,8 +117,26 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
     Device *context = &gpu.devices[device];
     if (!context->retains)
         FAULT("the context of device %d is not retained", device);
-    if (--context->retains == 0)
+    if (--context->retains == 0) {
         release_memory_of(context);
+        context->peers = 0;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer) {
+    ENTER_FOR(device);
+    *can = peer != device;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
+    ENTER(NEEDS_CONTEXT);
+    if (flags || peer == current_device() || !peer->retains)
+        FAULT("the flags must be 0, and the peer another context that is retained");
+    if (current_device()->peers & 1U << peer->index)
+        return CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+    current_device()->peers |= 1U << peer->index;
     return CUDA_SUCCESS;
 }
 

@@ -79,6 +79,8 @@ void read_settings(void) {
         .architecture = (int)setting("SIMULATED_GPU_ARCH", 90, 999),
         .driver_version = (int)setting("SIMULATED_GPU_DRIVER", 13090, 99999),
         .memory_bytes = (size_t)setting("SIMULATED_GPU_MEMORY", 16LL << 30, 1LL << 40),
+        .sums_until_link_breaks =
+            (uint64_t)setting("SIMULATED_GPU_LINK_BREAKS_AFTER", INT64_MAX, INT64_MAX),
         .failing_call = text_setting("SIMULATED_GPU_FAIL"),
         .counters_path = text_setting("SIMULATED_GPU_COUNTERS"),
         .traffic_path = text_setting("SIMULATED_GPU_TRAFFIC"),

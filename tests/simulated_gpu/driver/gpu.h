@@ -18,11 +18,13 @@ enum { MAX_DEVICES = 16, FAULT_STATUS = 86 };
 typedef struct CUctx_st {
     int index, retains;
     size_t used_bytes;
+    uint32_t peers; /* a bit for each device whose memory it may access */
 } Device;
 
 typedef struct {
     int devices, architecture, driver_version;
     size_t memory_bytes;
+    uint64_t sums_until_link_breaks;
     const char *failing_call, *counters_path, *traffic_path; /* or NULL */
 } Settings;
 
@@ -33,7 +35,8 @@ typedef struct {
     X(matmuls_with_bias) X(matmuls_from_tables)                                                  \
     X(waits) X(waits_on_latest) X(allocations) X(allocated_bytes) X(pinned_allocations)            \
     X(unfreed_allocations) X(memsets) X(copies) X(bytes_to_device) X(bytes_to_host)                \
-    X(bytes_on_device) X(bytes_between_devices) X(all_reduces) X(bytes_all_reduced)
+    X(bytes_on_device) X(bytes_between_devices) X(bytes_through_host)                              \
+    X(all_reduces) X(bytes_all_reduced)
 // clang-format on
 
 typedef struct {

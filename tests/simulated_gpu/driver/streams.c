@@ -26,6 +26,7 @@ typedef struct CUgraphExec_st {
     Task *tasks;
     Device *device;
     Clock last_launch;
+    struct CUgraphExec_st *next;
 } Executable;
 
 typedef struct CUstream_st {
@@ -45,6 +46,7 @@ typedef struct CUevent_st {
 } Event;
 
 static Stream streams[MAX_STREAMS];
+static Executable *executables;
 static Clock host_clock; /* the work that the host knows to be done */
 
 static int slot(const Stream *stream) {
@@ -101,16 +103,31 @@ static void run_work(Stream *stream, const Work *work) {
     fesetenv(&host);
 }
 
-static void run_until(const Clock *clock) {
+static bool is_stalled(const Work *work) {
+    const Task *task = work->tasks;
+    while (task && !(task->is_stalled && task->is_stalled()))
+        task = task->next;
+    return task;
+}
+
+/* False if it comes to work that would never end. */
+static bool try_to_run_until(const Clock *clock) {
     for (int s = 0; s < MAX_STREAMS; s++)
         for (Stream *stream = &streams[s]; stream->done < clock->count[s]; stream->done++) {
             Work *work = stream->first;
-            run_until(&work->after);
+            if (!try_to_run_until(&work->after) || is_stalled(work))
+                return false;
             run_work(stream, work);
             stream->first = work->next;
             free_tasks(work->tasks);
             free(work);
         }
+    return true;
+}
+
+static void run_until(const Clock *clock) {
+    if (!try_to_run_until(clock))
+        FAULT("this wait would never end: a sum is stalled on a broken link, and was not aborted");
 }
 
 static void enqueue(Stream *stream, Task *tasks) {
@@ -167,8 +184,7 @@ void finish_device(const Device *device) {
         }
 }
 
-static bool holds(const Work *work, void (*run)(Task *task)) {
-    const Task *task = work->tasks;
+static bool holds(const Task *task, void (*run)(Task *task)) {
     while (task && task->run != run)
         task = task->next;
     return task;
@@ -177,13 +193,19 @@ static bool holds(const Work *work, void (*run)(Task *task)) {
 bool run_first_work_with(void (*run)(Task *task)) {
     for (int s = 0; s < MAX_STREAMS; s++)
         for (const Work *work = streams[s].first; work; work = work->next)
-            if (holds(work, run)) {
+            if (holds(work->tasks, run)) {
                 Clock end = work->after;
                 end.count[s]++;
-                run_until(&end);
-                return true;
+                return try_to_run_until(&end);
             }
     return false;
+}
+
+bool has_graph_with(void (*run)(Task *task)) {
+    const Executable *graph = executables;
+    while (graph && !holds(graph->tasks, run))
+        graph = graph->next;
+    return graph;
 }
 
 void require_no_capture(void) {
@@ -275,7 +297,8 @@ CUresult cuEventQuery(CUevent event) {
         event->polled = true;
         return CUDA_ERROR_NOT_READY;
     }
-    run_until(&event->clock);
+    if (!try_to_run_until(&event->clock))
+        return CUDA_ERROR_NOT_READY;
     advance(&host_clock, &event->clock);
     return CUDA_SUCCESS;
 }
@@ -340,6 +363,8 @@ CUresult cuGraphInstantiate(CUgraphExec *executable, CUgraph graph, unsigned lon
     *executable = allocate(sizeof **executable);
     (*executable)->tasks = copy_tasks(graph->tasks);
     (*executable)->device = graph->origin->device;
+    (*executable)->next = executables;
+    executables = *executable;
     gpu.counters.graphs++;
     return CUDA_SUCCESS;
 }
@@ -370,6 +395,10 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
     ENTER(NEEDS_INIT);
     if (!executable)
         return CUDA_ERROR_INVALID_VALUE;
+    Executable **link = &executables;
+    while (*link != executable)
+        link = &(*link)->next;
+    *link = executable->next;
     free_tasks(executable->tasks);
     free(executable);
     return CUDA_SUCCESS;

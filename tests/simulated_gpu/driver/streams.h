@@ -16,6 +16,7 @@ typedef struct Task {
     size_t bytes; /* of the whole block */
     void (*run)(struct Task *task);
     void (*submitted)(struct Task *task); /* optional; again at each launch of its graph */
+    bool (*is_stalled)(void);             /* optional: whether it would never end */
     bool computes;
     struct Task *next;
 } Task;
@@ -29,5 +30,7 @@ void stream_wait(CUstream stream);
 void finish_device(const Device *device);
 /* Runs queued work up to the first that holds a task of this kind. False if there is none. */
 bool run_first_work_with(void (*run)(Task *task));
+/* Whether an instantiated graph holds a task of this kind. */
+bool has_graph_with(void (*run)(Task *task));
 /* For the calls that may synchronize, which a capture forbids. */
 void require_no_capture(void);

@@ -1,0 +1,128 @@
+/* Captures each segment of launches as a CUDA graph, and replays it. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/cuda/queue.h"
+#include "runtime/entries.h"
+
+#define SETTING "MLOWER_CUDA_GRAPHS"
+
+/* Another thread's wait for the whole GPU can spoil a capture, so it is tried more than once. */
+enum { CAPTURE_ATTEMPTS = 3 };
+
+void mlrt_read_graph_setting(MlrtGpu *gpu) {
+    const char *setting = secure_getenv(SETTING);
+    gpu->graphs.are_used = !setting || strcmp(setting, "0") != 0;
+    gpu->graphs.are_required = setting && strcmp(setting, "required") == 0;
+}
+
+/* Each has a launch at least. Room for all is made at the start, as a step may not allocate. */
+static size_t most_segments(const MlrtModel *model) {
+    int64_t count = 0;
+    MLRT_EACH_ENTRY (entry, model)
+        count += entry->launch_count;
+    return (size_t)count + 1;
+}
+
+void mlrt_open_segments(MlrtGpu *gpu) {
+    gpu->current->segments = calloc(most_segments(gpu->model), sizeof(MlrtSegment));
+    if (!gpu->current->segments)
+        mlrt_fail(gpu->error, "out of memory");
+}
+
+void mlrt_forget_segments(MlrtGpu *gpu) {
+    MlrtQueue *queue = gpu->current;
+    for (int i = 0; i < queue->segment_count; i++)
+        if (queue->segments[i].graph)
+            gpu->driver.cuGraphExecDestroy(queue->segments[i].graph);
+    queue->segment_count = 0;
+}
+
+static MlrtSegment *find_segment(MlrtQueue *queue, MlrtDriver body) {
+    for (int i = 0; i < queue->segment_count; i++)
+        if (queue->segments[i].body == body)
+            return &queue->segments[i];
+    queue->segments[queue->segment_count] = (MlrtSegment){.body = body};
+    return &queue->segments[queue->segment_count++];
+}
+
+/* A graph cannot end with a sum still under way. */
+static void queue_body(MlrtFrame *frame, MlrtDriver body) {
+    body(frame);
+    mlrt_finish_gpu_sums(frame->gpu);
+}
+
+/* Captured work does not run, so a failure here is kept apart: plain launches may still work. */
+static CUgraphExec capture(MlrtFrame *frame, MlrtDriver body) {
+    MlrtGpu *gpu = frame->gpu;
+    CUstream stream = gpu->current->stream;
+    MlrtError loss = {0}, *error = gpu->error;
+    CUgraph graph = NULL;
+    CUgraphExec executable = NULL;
+    gpu->error = &loss;
+    if (MLRT_CUDA(gpu, cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)) {
+        queue_body(frame, body);
+        MLRT_CUDA_CALL(&gpu->driver, &loss, cuStreamEndCapture, stream, &graph);
+    }
+    bool is_made = MLRT_CUDA(gpu, cuGraphInstantiate, &executable, graph, 0);
+    if (graph)
+        gpu->driver.cuGraphDestroy(graph);
+    gpu->error = error;
+    if (!is_made)
+        gpu->graphs.loss = loss;
+    return is_made ? executable : NULL;
+}
+
+/* NCCL lets no rank launch a sum by itself while the others launch it from their graphs. */
+static void refuse_lost_graph(MlrtGpu *gpu, const MlrtSegment *segment) {
+    bool is_shared = segment->has_sums && gpu->sums.rank_count > 1;
+    if (is_shared || gpu->graphs.are_required)
+        mlrt_fail(gpu->error,
+                  "a CUDA graph was lost, and %s: %s\nhelp: " SETTING "=0 runs without graphs",
+                  is_shared ? "all ranks must launch theirs together" : SETTING " is `required`",
+                  gpu->graphs.loss.message);
+}
+
+/*
+ * A segment's first run is plain launches, and counts like any other. That lets cuBLAS load its
+ * code outside a capture, and spares a graph for what runs only once.
+ */
+static CUgraphExec graph_for(MlrtFrame *frame, MlrtSegment *segment) {
+    MlrtGpu *gpu = frame->gpu;
+    if (!gpu->graphs.are_used || gpu->seconds)
+        return NULL;
+    int64_t earlier_runs = segment->runs++;
+    if (!segment->graph && earlier_runs >= 1 && earlier_runs <= CAPTURE_ATTEMPTS) {
+        segment->graph = capture(frame, segment->body);
+        if (!segment->graph)
+            refuse_lost_graph(gpu, segment);
+    }
+    return segment->graph;
+}
+
+void mlrt_gpu_segment(MlrtFrame *frame, int64_t device, MlrtDriver body) {
+    MlrtGpu *gpu = frame->gpu;
+    if (gpu->error->failed)
+        return;
+    MlrtQueue *queue = mlrt_enter(gpu, device);
+    MlrtSegment *segment = find_segment(queue, body);
+    CUgraphExec graph = graph_for(frame, segment);
+    if (graph) {
+        gpu->graphs.launches += MLRT_CUDA(gpu, cuGraphLaunch, graph, queue->stream);
+    } else {
+        int64_t earlier_sums = gpu->sums.started;
+        queue_body(frame, body);
+        segment->has_sums = gpu->sums.started > earlier_sums;
+    }
+    mlrt_leave(gpu);
+}
+
+MlrtGraphReport mlrt_report_graphs(const MlrtGpu *gpu) {
+    MlrtGraphReport report = {.launches = gpu->graphs.launches,
+                              .why_lost = gpu->graphs.are_used ? NULL : SETTING " is 0"};
+    for (const MlrtQueue *queue = gpu->queues; queue < gpu->queues + MLRT_MAX_DEVICES; queue++)
+        for (int i = 0; i < queue->segment_count; i++)
+            if (queue->segments[i].runs > 1 && !queue->segments[i].graph)
+                report.why_lost = gpu->graphs.loss.message;
+    return report;
+}
