@@ -86,6 +86,7 @@ t.scatter_reduce(1, i, t.flip(0), 'amax') + t.scatter_reduce(1, i, t.flip(0), 'a
 
 
 @pytest.mark.numeric
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="its clamp has another gradient at a bound")
 def test_gradients_at_ties_zeros_and_infinities(tmp_path):
     a, b = torch.meshgrid(torch.tensor(AWKWARD), torch.tensor(AWKWARD), indexing="ij")
     t = torch.tensor([[2.0, 3, 3, -1, -1], [2, 0, 3, 2, 1], [0, 2, 0, 3, 3], [1, 1, 2, 2, 0]])

@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-from jsonschema import Draft202012Validator
 from mistakes import FLAGGED, SILENT, model
 from support import MLOWER, MODELS, ROOT, attempt, run, write
 
@@ -55,11 +54,19 @@ def test_keys_of_optimizers(tmp_path):
     assert set().union(*keys) == schema_keys(DEFINITIONS["group"]) | {"type", "groups"}
 
 
-def test_schema_accepts_what_compiles():
+@pytest.fixture
+def validator():
+    """It is imported here, so that the other tests can be collected on a machine without it."""
+    from jsonschema import Draft202012Validator
+
     Draft202012Validator.check_schema(SCHEMA)
+    return Draft202012Validator(SCHEMA)
+
+
+def test_schema_accepts_what_compiles(validator):
     examples = [json.loads(path.read_text()) for path in MODELS.glob("*.json")]
     for doc in [*examples, *SILENT.values(), json.loads(block(FORMAT, "json"))]:
-        Draft202012Validator(SCHEMA).validate(doc)
+        validator.validate(doc)
 
 
 @pytest.mark.parametrize(
@@ -71,8 +78,8 @@ def test_schema_accepts_what_compiles():
         model(optimizers=[{"type": "SGD", "groups": [{"type": "SGD"}]}]),
     ],
 )
-def test_schema_refuses(doc):
-    assert not Draft202012Validator(SCHEMA).is_valid(doc)
+def test_schema_refuses(doc, validator):
+    assert not validator.is_valid(doc)
 
 
 def test_the_example_compiles(tmp_path):

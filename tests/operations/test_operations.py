@@ -2,7 +2,8 @@
 
 A case is a line of operations/*.txt. ` ;; ` separates its statements, and the last gives a tensor
 or a tuple of them. A line may open with a layer in JSON, which the statements call as `f`. Several
-cases share one build, each with parameters of its own.
+cases share one build, each with parameters of its own. A line that ends in `  # torch 2.16` is left
+out under an older PyTorch, which fails it or gives other numbers.
 """
 
 import functools
@@ -101,8 +102,12 @@ def shared_results(cases):
 
 def all_cases():
     for path in sorted((TESTS / "operations").glob("*.txt")):
-        lines = path.read_text().splitlines()
-        cases = [(f"{path.stem}{number}", line) for number, line in enumerate(lines, 1)]
+        lines = [line.partition("  # torch ") for line in path.read_text().splitlines()]
+        cases = [
+            (f"{path.stem}{number}", line)
+            for number, (line, _, version) in enumerate(lines, 1)
+            if torch.__version__ >= (version or "0")
+        ]
         marks = [pytest.mark.large] if path.stem in LARGE_FAMILIES else []
         for i, (name, line) in enumerate(cases):
             first = i - i % CASES_IN_A_BUILD
