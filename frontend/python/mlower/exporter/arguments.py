@@ -40,6 +40,12 @@ class Arguments:
     def targets(self) -> Tensors:
         return flatten(self.target_examples)
 
+    @property
+    def roots(self) -> list[Any]:
+        """The user's objects, which an export leaves as they were."""
+        scorers = [self.loss, *self.metrics.values()]
+        return [self.model, *scorers, *self.optimizers, *(self.schedulers or ())]
+
     def score(
         self,
         scorer: Callable[..., Any],

@@ -1,9 +1,13 @@
 """Finds the line of the user's Python that something happened at."""
 
+import contextlib
 import inspect
+import io
+import logging
 import os
 import traceback
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 import torch
@@ -31,3 +35,20 @@ def current_line() -> Line | None:
 
 def raising_line(error: BaseException) -> Line | None:
     return line_of(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Keeps PyTorch's warnings, logs and partial graphs from the user's terminal."""
+    level = logging.root.manager.disable
+    with (
+        warnings.catch_warnings(),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        warnings.simplefilter("ignore")
+        logging.disable()
+        try:
+            yield
+        finally:
+            logging.disable(level)

@@ -1,0 +1,245 @@
+"""The kinds of Python object that hold state: how to read each, and how to put it back."""
+
+import collections
+import contextlib
+import functools
+import logging
+import random
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+Items = dict[Any, Any]
+LARGEST_ARRAY = 2**24  # bytes. A larger NumPy array is data, and is taken not to change.
+MACHINERY = frozenset(sys.stdlib_module_names) | {"torch", "numpy", "mlower", "sympy"}
+
+
+class Access(NamedTuple):
+    read: Callable[[Any], Items]
+    write: Callable[[Any, Items], object]
+
+
+class Global(NamedTuple):
+    """A global variable that some function names."""
+
+    namespace: dict[str, Any]
+    name: str
+
+
+def is_machinery(thing: Any) -> bool:
+    """Whether a class or a function is Python's or PyTorch's, and so has no state of a model."""
+    return str(getattr(thing, "__module__", "builtins")).partition(".")[0] in MACHINERY
+
+
+def write_dictionary(dictionary: Any, items: Items) -> None:
+    base: Any = collections.OrderedDict if isinstance(dictionary, collections.OrderedDict) else dict
+    base.clear(dictionary)
+    for key, value in items.items():
+        base.__setitem__(dictionary, key, value)
+
+
+def write_collection(collection: Any, items: Items) -> None:
+    collection.clear()
+    (collection.update if isinstance(collection, set) else collection.extend)(items.values())
+
+
+def read_global(variable: Global) -> Items:
+    namespace, name = variable
+    return {name: namespace[name]} if name in namespace else {}
+
+
+def write_global(variable: Global, items: Items) -> None:
+    variable.namespace.pop(variable.name, None)
+    variable.namespace.update(items)
+
+
+def read_cell(cell: types.CellType) -> Items:
+    with contextlib.suppress(ValueError):
+        return {"cell_contents": cell.cell_contents}
+    return {}
+
+
+def read_class(cls: type) -> Items:
+    return {k: v for k, v in vars(cls).items() if not k.startswith("__") or k == "__call__"}
+
+
+def read_slots(thing: Any) -> Items:
+    items = {}
+    for cls in type(thing).__mro__:
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    items[name] = slot.__get__(thing)
+    return items
+
+
+def by_attribute(read: Callable[[Any], Items]) -> Access:
+    def write(thing: Any, items: Items) -> None:
+        base: Any = type if isinstance(thing, type) else object
+        present = read(thing)
+        for name in present.keys() - items.keys():
+            base.__delattr__(thing, name)
+        for name, value in items.items():
+            if name not in present or present[name] is not value:
+                base.__setattr__(thing, name, value)
+
+    return Access(read, write)
+
+
+def opaque(get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> Access:
+    return Access(
+        lambda x: {"state": Opaque(get(x))}, lambda x, items: put(x, items["state"].value)
+    )
+
+
+class Opaque:
+    """State that is compared, and not looked into."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Opaque) and is_equal(self.value, other.value)
+
+
+def is_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, dict):
+        return is_equal(tuple(first.values()), tuple(second.values()))
+    if isinstance(first, tuple):
+        return len(first) == len(second) and all(map(is_equal, first, second))
+    if isinstance(first, np.ndarray):
+        return bool(first.tobytes() == second.tobytes())
+    return bool(first == second)
+
+
+def generator_state(generator: torch.Generator) -> bytes:
+    with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        return bytes(generator.get_state().numpy())
+
+
+def set_generator_state(generator: torch.Generator, state: bytes) -> None:
+    with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def set_bit_state(bits: Any, state: Any) -> None:
+    bits.state = state
+
+
+DICTIONARY = Access(lambda dictionary: dict(dict.items(dictionary)), write_dictionary)
+CLASS, SLOTS = by_attribute(read_class), by_attribute(read_slots)
+ACCESS: dict[Any, Access] = {
+    Global: Access(read_global, write_global),
+    collections.OrderedDict: Access(
+        lambda d: dict(collections.OrderedDict.items(d)), write_dictionary
+    ),
+    dict: DICTIONARY,
+    (list, set, collections.deque): Access(lambda items: dict(enumerate(items)), write_collection),
+    types.CellType: by_attribute(read_cell),
+    type: CLASS,
+    # A cache cannot be put back, but it can be emptied of the tracer's tensors.
+    functools._lru_cache_wrapper: opaque(
+        lambda f: f.cache_info().misses, lambda f, _: f.cache_clear()
+    ),
+    random.Random: opaque(random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: opaque(
+        lambda r: r.get_state(legacy=False), np.random.RandomState.set_state
+    ),
+    np.random.Generator: opaque(
+        lambda g: g.bit_generator.state, lambda g, s: set_bit_state(g.bit_generator, s)
+    ),
+    torch.Generator: opaque(generator_state, set_generator_state),
+}
+ARRAY = opaque(np.ndarray.copy, np.copyto)
+
+
+@functools.cache
+def access_for(kind: type) -> Access | None:
+    for kinds, access in ACCESS.items():
+        if issubclass(kind, kinds):
+            return access
+    return SLOTS if any(vars(cls).get("__slots__") for cls in kind.__mro__) else None
+
+
+def find_access(thing: Any) -> Access | None:
+    """None for what holds nothing itself. An object's attributes are held by its `__dict__`."""
+    if issubclass(type(thing), np.ndarray):
+        return ARRAY if thing.flags.writeable and thing.nbytes <= LARGEST_ARRAY else None
+    if issubclass(type(thing), type) and is_machinery(thing):
+        return None
+    return access_for(type(thing))
+
+
+def global_names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from global_names(constant)
+
+
+def function_links(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
+    yield from zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    yield from (("default", function.__defaults__), ("keyword", function.__kwdefaults__))
+    if str(function.__globals__.get("__name__")).partition(".")[0] in MACHINERY:
+        return
+    names = dict.fromkeys(global_names(function.__code__))
+    for name in names:
+        value = function.__globals__.get(name)
+        if name not in function.__globals__:
+            continue
+        if not issubclass(type(value), types.ModuleType):
+            yield None, Global(function.__globals__, name)
+        elif value.__name__.partition(".")[0] not in MACHINERY:
+            yield from ((None, Global(vars(value), k)) for k in names if k in vars(value))
+
+
+def links(thing: Any) -> Iterator[tuple[Any, Any]]:
+    """What is reached from `thing` in a way that does not change, each with a name or None."""
+    kind = type(thing)
+    if kind is types.FunctionType:
+        yield from function_links(thing)
+    elif kind is types.MethodType:
+        yield from ((None, thing.__self__), ("method", thing.__func__))
+    elif kind is functools.partial:
+        yield from (("func", thing.func), ("args", thing.args), ("keywords", thing.keywords))
+    elif kind is property:
+        yield None, thing.fget
+    elif kind in (staticmethod, classmethod):
+        yield None, thing.__func__
+    elif issubclass(kind, torch.Tensor):
+        yield "hooks", thing._backward_hooks
+    if not issubclass(kind, type | torch.Tensor):
+        if kind.__dictoffset__:
+            yield None, object.__getattribute__(thing, "__dict__")
+        yield from ((cls.__name__, cls) for cls in kind.__mro__ if not is_machinery(cls))
+
+
+def is_ignored(thing: Any) -> bool:
+    """Modules, loggers, files, locks and their kin belong to the process, and not to a model."""
+    kind = type(thing)
+    if issubclass(kind, types.ModuleType | logging.Logger):
+        return True
+    package = str(kind.__module__)
+    is_own = issubclass(kind, nn.Module)
+    return (
+        not is_own
+        and package.startswith(
+            (
+                "_io",
+                "io.",
+                "threading",
+                "queue",
+                "typing",
+                "weakref",
+                "_weakrefset",
+                "multiprocessing",
+            )
+            + ("torch._", "torch.fx", "torch.utils.data", "sympy")
+        )
+        and kind is not torch.Generator
+    )
