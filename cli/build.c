@@ -1,18 +1,20 @@
-/* `mlower build`: the names of the outputs, the depfile, and the link. */
-#include <errno.h>
+/* `mlower build`: the names of the outputs, what they may replace, and the link. */
+#include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "cli/cli.h"
 #include "codegen/link.h"
-#include "runtime/library.h"
 
 typedef struct {
     Request *request;
     const Program *program;
     MachineCode code;
+    Text depfile;
 } Build;
 
 /* The file's name, without its folder and its last extension. */
@@ -61,65 +63,68 @@ static bool is_same_file(const char *a, const char *b) {
            first.st_dev == second.st_dev && first.st_ino == second.st_ino;
 }
 
-static void check_output(const Request *request, const char *path) {
-    Context *ctx = request->ctx;
-    if (is_same_file(path, ctx->path) || is_same_file(path, request->ctx->options.weights))
-        fail_at(ctx, CODE_FILE, (Span){0}, "cannot write `%s`: the build reads that file", path);
+static void check_output(Context *ctx, const char *path, Strings inputs) {
+    VEC_EACH (input, inputs)
+        if (is_same_file(path, *input))
+            fail_at(ctx, CODE_FILE, (Span){0}, "cannot write `%s`: the build reads that file",
+                    path);
     check_target(ctx, path);
 }
 
-/* The runtime's own reader judges the file, so that one that builds will also load. */
-static const Blob *checked_weights(const Program *program, const char *path) {
-    Context *ctx = program->ctx;
+/* Whether a file starts with `magic` and has `mark` in it. One that is absent or empty counts. */
+static bool is_marked(const char *path, const char *magic, const char *mark) {
     struct stat status;
-    if (stat(path, &status) != 0)
-        fail_at(ctx, CODE_FILE, (Span){0}, "cannot embed %s: %s", path, strerror(errno));
-    if (!S_ISREG(status.st_mode))
-        fail_at(ctx, CODE_FILE, (Span){0}, "cannot embed %s: it is not a file", path);
-
-    RuntimeGlobals globals = runtime_globals(program);
-    MlrtModel model = {
-        .name = program->name, .global_count = globals.count, .globals = globals.items};
-    char message[4096];
-    if (mlrt_check_weights(&model, path, message, sizeof message) != 0)
-        fail_at(ctx, CODE_FILE, (Span){0}, "cannot embed %s", message);
-    Blob blob = {"mlower.weights", status.st_size, .path = path};
-    return arena_copy(ctx->arena, &blob, sizeof blob);
+    if (stat(path, &status) != 0 || status.st_size == 0)
+        return true;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return false;
+    size_t bytes = (size_t)status.st_size;
+    char *contents = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    close(descriptor);
+    if (contents == MAP_FAILED)
+        return false;
+    bool is_found = bytes >= strlen(magic) && !memcmp(contents, magic, strlen(magic)) &&
+                    memmem(contents, bytes, mark, strlen(mark));
+    munmap(contents, bytes);
+    return is_found;
 }
 
-static void append_make_word(Context *ctx, Text *out, const char *path) {
-    if (strchr(path, '\n'))
-        fail_at(ctx, CODE_FILE, (Span){0}, "a depfile cannot name a path with a line break");
-    int backslashes = 0;
-    for (const char *c = path; *c; c++) {
-        /* The backslashes just before an escaped character must be escaped too. */
-        for (int i = 0; strchr(" \t#:", *c) && i <= backslashes; i++)
-            text_append(out, "\\");
-        if (*c == '$')
-            text_append(out, "$");
-        text_append_bytes(out, c, 1);
-        backslashes = *c == '\\' ? backslashes + 1 : 0;
+/* A file whose name the user did not give is replaced only if a build wrote it. */
+static void check_replaceable(Context *ctx, const char *path, const char *magic, const char *mark) {
+    if (is_marked(path, magic, mark))
+        return;
+    add_help(ctx,
+             report_error(ctx, CODE_FILE, (Span){0},
+                          "cannot write `%s`: there is such a file, and mlower did not write it",
+                          path),
+             "move it away, or choose another name with `-o`");
+    context_abandon(ctx);
+}
+
+static void check_outputs(Request *request, const Program *program, Strings inputs) {
+    Context *ctx = request->ctx;
+    Emit emit = ctx->options.emit;
+    bool is_named = request->output != NULL;
+    if (!is_named)
+        request->output = default_output(request, program);
+    check_output(ctx, request->output, inputs);
+    /* The marks are symbols of the runtime. */
+    if (!is_named)
+        check_replaceable(ctx, request->output, emit == EMIT_LIB ? "!<arch>" : "\177ELF",
+                          emit == EMIT_EXE ? "mlrt_main" : "mlrt_create");
+    if (emit != EMIT_EXE) {
+        check_output(ctx, header_path(request), inputs);
+        check_replaceable(ctx, header_path(request), "/*", HEADER_MARK);
     }
+    if (request->depfile)
+        check_output(ctx, request->depfile, inputs);
 }
 
 static void write_depfile(Workspace *workspace, void *argument) {
-    const Request *request = argument;
-    Context *ctx = request->ctx;
-    char compiler[PATH_MAX];
-    const char *needs[] = {ctx->path, request->ctx->options.weights,
-                           realpath(OWN_EXECUTABLE, compiler)};
-    Text rule = {.arena = ctx->arena};
-    append_make_word(ctx, &rule, request->output);
-    text_append(&rule, ":");
-    for (int i = 0; i < COUNT_OF(needs); i++) {
-        if (needs[i]) {
-            text_append(&rule, " ");
-            append_make_word(ctx, &rule, needs[i]);
-        }
-    }
-    text_append(&rule, "\n");
-    workspace_deliver(workspace, workspace_write_text(workspace, "depfile", &rule),
-                      request->depfile);
+    const Build *build = argument;
+    workspace_deliver(workspace, workspace_write_text(workspace, "depfile", &build->depfile),
+                      build->request->depfile);
 }
 
 static void write_outputs(Workspace *workspace, void *argument) {
@@ -129,37 +134,46 @@ static void write_outputs(Workspace *workspace, void *argument) {
         link_model(workspace, &build->code.cpu, &build->code.host, link_kind(request));
     if (request->ctx->options.emit != EMIT_EXE) {
         Text header = {.arena = request->ctx->arena};
-        print_header(build->program, request->ctx->options.weights, &header);
+        print_header(build->program, request->ctx->options.weights.count > 0, &header);
         workspace_deliver(workspace, workspace_write_text(workspace, "header", &header),
                           header_path(request));
     }
     workspace_deliver(workspace, file, request->output);
     if (request->depfile)
-        with_workspace(request->ctx, request->depfile, write_depfile, request);
+        with_workspace(request->ctx, request->depfile, write_depfile, build);
+}
+
+static void compile_and_link(Build *build, Program *program, const Blob *weights) {
+    Request *request = build->request;
+    run_lowering_passes(request, program);
+    build->code = generate_code(request, program, weights, CPU_OBJECT);
+    begin_stage(request, "link");
+    with_workspace(request->ctx, request->output, write_outputs, build);
 }
 
 void build_output(Request *request, Program *program) {
-    const Blob *weights = request->ctx->options.weights
-                              ? checked_weights(program, request->ctx->options.weights)
-                              : NULL;
-    run_lowering_passes(request, program);
-    Build build = {request, program, generate_code(request, program, weights, CPU_OBJECT)};
-    begin_stage(request, "link");
-    with_workspace(request->ctx, request->output, write_outputs, &build);
+    compile_and_link(&(Build){request, .program = program}, program, NULL);
 }
 
 void command_build(Request *request) {
+    Context *ctx = request->ctx;
     Program *program = trace_description(request);
-    if (request->ctx->options.emit != EMIT_EXE)
+    if (ctx->options.emit != EMIT_EXE)
         check_library(program);
     run_checking_passes(request, program);
 
-    if (!request->output)
-        request->output = default_output(request, program);
-    check_output(request, request->output);
-    if (request->ctx->options.emit != EMIT_EXE)
-        check_output(request, header_path(request));
+    Embedded embedded = embed_weights(program);
+    Strings inputs = {0};
+    char compiler[PATH_MAX];
+    VEC_PUSH(ctx->arena, inputs, ctx->path);
+    VEC_EACH (file, embedded.files)
+        VEC_PUSH(ctx->arena, inputs, *file);
+    if (realpath(OWN_EXECUTABLE, compiler))
+        VEC_PUSH(ctx->arena, inputs, compiler);
+    check_outputs(request, program, inputs);
+
+    Build build = {request, .program = program};
     if (request->depfile)
-        check_output(request, request->depfile);
-    build_output(request, program);
+        build.depfile = depfile_text(ctx, request->output, inputs);
+    compile_and_link(&build, program, embedded.files.count ? &embedded.blob : NULL);
 }

@@ -80,8 +80,21 @@ MachineCode generate_code(Request *request, const Program *program, const Blob *
 
 /* build.c */
 
-/* Takes a checked program to `request->output`. */
+/* Takes a checked program to `request->output`, with no weights and no depfile. */
 void build_output(Request *request, Program *program);
+
+/* depfile.c */
+
+Text depfile_text(Context *ctx, const char *output, Strings inputs);
+
+/* embed.c */
+
+typedef struct {
+    Blob blob;
+    Strings files; /* all that were read; none without `--embed` */
+} Embedded;
+
+Embedded embed_weights(const Program *program);
 
 /* manifest.c */
 

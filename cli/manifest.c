@@ -63,7 +63,7 @@ static bool add_weights(cJSON *weights, const Program *program) {
         cJSON *aliases = cJSON_AddArrayToObject(weight, "aliases");
         VEC_EACH (alias, global->aliases)
             cJSON_AddItemToArray(aliases, cJSON_CreateString(*alias));
-        needs_file |= global->needs_file;
+        needs_file |= global->needs_file || program->needs_weights;
     }
     return needs_file;
 }

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
+#include "codegen/link.h"
 
 enum { KEPT_SECONDS = 30 * 24 * 60 * 60 };
 
@@ -26,7 +27,7 @@ static _Noreturn void no_cache(Context *ctx, const char *reason) {
 static const char *cache_folder(Context *ctx) {
     const char *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
     char *path;
-    if (cache && *cache)
+    if (cache && *cache == '/') /* the XDG specification has a relative path ignored */
         path = arena_printf(ctx->arena, "%s/mlower/run/", cache);
     else if (home && *home)
         path = arena_printf(ctx->arena, "%s/.cache/mlower/run/", home);
@@ -54,6 +55,8 @@ static uint64_t build_key(const Request *request) {
                 (intmax_t)compiler.st_size, (intmax_t)compiler.st_mtim.tv_sec,
                 compiler.st_mtim.tv_nsec, target.name, target.features);
     options_write_key(&ctx->options, &key);
+    if (ctx->options.is_distributed)
+        write_mpi_key(&key);
     text_quote(&key, basename(ctx->path));
     text_append(&key, ctx->source);
     return hash_bytes(key.data, key.length);

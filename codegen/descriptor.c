@@ -229,7 +229,19 @@ static LLVMValueRef describe_entries(Module *m) {
     return record_finish(&record, "entries");
 }
 
+/* For each of the program's globals: whether an entry point of training stores to it. */
+static bool *find_trained(const Program *program) {
+    bool *is_stored = NEW_ARRAY(program->ctx->arena, bool, program->globals.count);
+    VEC_EACH (function, program->functions)
+        if ((*function)->flags & ENTRY_TRAINS)
+            VEC_EACH (value, (*function)->values)
+                if ((*value)->op == OP_STORE)
+                    is_stored[(*value)->attr.global->index] = true;
+    return is_stored;
+}
+
 RuntimeGlobals runtime_globals(const Program *program) {
+    const bool *is_stored = find_trained(program);
     RuntimeGlobals globals = {0};
     VEC_EACH (item, program->globals) {
         const Global *global = *item;
@@ -242,6 +254,8 @@ RuntimeGlobals runtime_globals(const Program *program) {
             .region = global_region(global),
             .offset = global->offset,
             .is_trainable = global->kind == GLOBAL_PARAMETER && global->group >= 0,
+            .changes_in_training = is_stored[global->index] ||
+                                   (global->kind == GLOBAL_PARAMETER && global->group >= 0),
             .needs_file = global->needs_file,
             .size = global->size,
             .alias_count = global->aliases.count,
@@ -359,6 +373,10 @@ LLVMValueRef define_descriptor(Module *m) {
     point_to_string(&record, &model->cpu_features, input->target->features);
     fill_devices(&record, model);
     point(&record, &model->globals, describe_globals(m, &model->global_count));
+    model->needs_weights = program->needs_weights;
+    model->layer_count = program->layers.count;
+    point(&record, &model->layers,
+          string_array(m, "layers", program->layers.items, program->layers.count));
     model->fault_site_count = program->plan->fault_sites.count;
     point(&record, &model->fault_sites, describe_fault_sites(m));
     fill_source_line(&record, &model->loss_line, loss_span(program));
@@ -366,6 +384,8 @@ LLVMValueRef define_descriptor(Module *m) {
     fill_entries(&record, model);
     if (input->weights) {
         model->embedded_weights_bytes = input->weights->bytes;
+        VEC_EACH (extent, input->weights->extents)
+            model->embedded_weights_bytes += extent->bytes;
         point(&record, &model->embedded_weights, module_blob(m, *input->weights));
     }
     if (program->is_distributed)

@@ -22,12 +22,12 @@ typedef VEC(Parameter) Parameters;
 /* In this text, `@` stands for the model's name. */
 static const char opening[] =
     "/*\n"
-    " * The model `@`, compiled by mlower. This file is generated.\n"
+    " * The model `@`, " HEADER_MARK "\n"
     " *\n"
     " * A function that returns an int gives 0 on success; after a failure, @_error says why.\n"
     " * Tensors are dense and row-major, in host memory: a bool is a uint8_t, and a complex "
     "number\n"
-    " * two floats. One thread uses a handle at a time. Nothing here prints or exits.\n"
+    " * two floats. Threads that share a handle take turns. Nothing here prints or exits.\n"
     " */\n"
     "#ifndef MLOWER_MODEL_@_H\n"
     "#define MLOWER_MODEL_@_H\n"
@@ -162,7 +162,9 @@ void print_header(const Program *program, bool has_weights, Text *out) {
         VEC_PUSH(out->arena, outputs, declare_port(h, port, true));
 
     text_printf(out, "\n/*\n * Makes a handle, with %s.\n",
-                has_weights ? "the embedded weights" : "initial values from the seed");
+                has_weights              ? "the embedded weights"
+                : program->needs_weights ? "no weights: load them before anything runs"
+                                         : "initial values from the seed");
     print_template(h, creation);
 
     print_template(h,

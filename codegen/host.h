@@ -4,12 +4,17 @@
 #include "codegen/cpu/cpu.h"
 #include "codegen/cuda/cuda.h"
 
+typedef struct {
+    const char *path;
+    int64_t offset, bytes;
+} Extent;
+
 /* Bulk data. It goes around LLVM, which would copy it several times, straight to the link. */
 typedef struct {
     const char *symbol;
     int64_t bytes;
-    const void *data; /* NULL if it is the contents of `path` */
-    const char *path;
+    const void *data;
+    VEC(Extent) extents; /* parts of files, which follow those bytes */
 } Blob;
 
 typedef struct {
@@ -33,6 +38,8 @@ typedef VEC(MlrtGlobal) RuntimeGlobals;
 
 /* The globals that the runtime knows of: all but gradients and derived ones. */
 RuntimeGlobals runtime_globals(const Program *program);
+
+#define HEADER_MARK "compiled by mlower. This file is generated."
 
 /* The C and C++ header of a library. */
 void print_header(const Program *program, bool has_weights, Text *out);

@@ -4,6 +4,7 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "codegen/tool.h"
 #include "ir/embed.h"
@@ -25,11 +26,13 @@ EMBED(transport_source, CONTENTS_OF(MLOWER_RUNTIME_FOLDER "/mpi/transport.c"));
 
 #define MPI_LINKER "mpicc"
 
-static void append_assembler_string(Text *out, const char *string) {
-    text_append(out, "\"");
-    for (const unsigned char *c = (const unsigned char *)string; *c; c++)
+static void append_extent(Text *out, Extent extent) {
+    if (extent.bytes == 0) /* an assembler would take it to mean all the rest */
+        return;
+    text_append(out, ".incbin \"");
+    for (const unsigned char *c = (const unsigned char *)extent.path; *c; c++)
         text_printf(out, isalnum(*c) ? "%c" : "\\%03o", *c);
-    text_append(out, "\"");
+    text_printf(out, "\", %" PRId64 ", %" PRId64 "\n", extent.offset, extent.bytes);
 }
 
 /* Linkers put `.lrodata` last, where gigabytes of weights take no code out of its data's reach. */
@@ -39,13 +42,12 @@ static const char *write_blobs(Workspace *workspace, const HostCode *host) {
                          ".section .note.GNU-stack,\"\",%progbits\n"
                          ".section .lrodata,\"a\",%progbits\n");
     VEC_EACH (blob, host->blobs) {
-        const char *path = blob->path;
-        if (blob->data)
-            path = workspace_write(workspace, blob->symbol, blob->data, blob->bytes);
-        text_printf(&source, ".balign %d\n.globl %s\n%s: .incbin ", MLRT_ALIGNMENT, blob->symbol,
+        text_printf(&source, ".balign %d\n.globl %s\n%s:\n", MLRT_ALIGNMENT, blob->symbol,
                     blob->symbol);
-        append_assembler_string(&source, path);
-        text_printf(&source, ", 0, %" PRId64 "\n", blob->bytes);
+        const char *path = workspace_write(workspace, blob->symbol, blob->data, blob->bytes);
+        append_extent(&source, (Extent){path, 0, blob->bytes});
+        VEC_EACH (extent, blob->extents)
+            append_extent(&source, *extent);
     }
     return workspace_write_text(workspace, "blobs.s", &source);
 }
@@ -68,6 +70,15 @@ static void require_mpi(Context *ctx) {
                           "`, which is not on the PATH"),
              "load your cluster's MPI, or `apt install libopenmpi-dev` on Debian and Ubuntu");
     context_abandon(ctx);
+}
+
+void write_mpi_key(Text *key) {
+    const char *wrapper = tool_find(key->arena, MPI_LINKER);
+    struct stat status;
+    if (wrapper && stat(wrapper, &status) == 0)
+        text_printf(key, "%s %jd %jd %jd.%ld ", wrapper, (intmax_t)status.st_ino,
+                    (intmax_t)status.st_size, (intmax_t)status.st_mtim.tv_sec,
+                    status.st_mtim.tv_nsec);
 }
 
 /* The part of the linker's command that every kind of output shares. */
@@ -104,6 +115,9 @@ static const char *link_shared(Tool *linker, Strings exports) {
     /* -Wl would split a path at its commas. */
     TOOL_ADD(linker, "-shared", "-Xlinker", "--version-script", "-Xlinker",
              workspace_write_text(linker->workspace, "exports", &script));
+    /* With no soname, a program would look for the library at the path that it was linked by. */
+    TOOL_ADD(linker, "-Xlinker",
+             arena_printf(script.arena, "--soname=%s", basename(linker->workspace->output)));
     return finish_link(linker);
 }
 

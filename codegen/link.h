@@ -16,5 +16,8 @@ typedef enum {
 const char *link_model(Workspace *workspace, const CpuCode *cpu, const HostCode *host,
                        LinkKind kind);
 
+/* Appends text that differs for each installation of MPI, since they share no ABI. */
+void write_mpi_key(Text *key);
+
 /* Lines for `mlower doctor`. False if no executable can be linked. */
 bool describe_linker(Text *out);

@@ -47,8 +47,23 @@ const char *workspace_write_text(Workspace *workspace, const char *name, const T
     return workspace_write(workspace, name, text_string(text), text->length);
 }
 
+/* What replaces a private file stays private. A program runs for whoever may read it. */
+static void keep_permissions(const char *file, const char *target) {
+    struct stat old, made;
+    if (stat(target, &old) != 0 || stat(file, &made) != 0)
+        return;
+    mode_t mode = old.st_mode & 0777;
+    if (made.st_mode & S_IXUSR && !(mode & S_IXUSR))
+        mode |= (mode & 0444) >> 2;
+    /* Another group must not get what the old one had. */
+    if (made.st_gid != old.st_gid && chown(file, (uid_t)-1, old.st_gid) != 0)
+        mode &= ~S_IRWXG | (mode & S_IRWXO) << 3;
+    chmod(file, mode); /* some file systems have no permissions */
+}
+
 void workspace_deliver(Workspace *workspace, const char *file, const char *target) {
     check_target(workspace->ctx, target);
+    keep_permissions(file, target);
     VEC_PUSH(workspace->ctx->arena, workspace->deliveries, (Delivery){file, target});
 }
 

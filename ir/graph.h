@@ -186,6 +186,8 @@ struct Program {
     Device home;
     Span home_span; /* the `device` key; nowhere if the default or a flag gave it */
     VEC(Global *) globals;
+    Strings layers;     /* the paths of the built-in layers, to know another model's weights by */
+    bool needs_weights; /* the initial values must not be run or trained unasked */
     VEC(Function *) functions;
     Strings size_names;
     VEC(SizeRanges)

@@ -15,13 +15,17 @@ static bool is_setting(const char *value) {
     return *value != '=' && strchr(value, '=');
 }
 
+static bool has_an_item(const char *list) {
+    return list[strspn(list, ",")] != '\0';
+}
+
 #define AT(member) offsetof(Options, member)
 
 const OptionRow compile_options[] = {
     {"emit", OPTION_CHOICE, AT(emit), GROUP_BUILD, "exe|lib|shared",
      .help = "a program, or a library and its header"},
     {"embed", OPTION_FILE, AT(weights), GROUP_BUILD, "WEIGHTS",
-     .help = "put this safetensors file inside"},
+     .help = "put these weights inside; may be repeated"},
     {"device", OPTION_TEXT, AT(device), GROUP_COMPILE, "cpu|cuda|cuda:N",
      .help = "the home device, with N below 16", .accepts = is_device},
     {"set", OPTION_REPEATED, AT(settings), GROUP_COMPILE, "NAME=VALUE",
@@ -36,6 +40,10 @@ const OptionRow compile_options[] = {
      .help = "the GPUs to compile for", .variable = "MLOWER_CUDA_ARCH"},
     {"watch", OPTION_REPEATED, AT(watched), GROUP_COMPILE, "PATTERN",
      .help = "also output the values with these names; may be repeated"},
+    {"inference", OPTION_FLAG, AT(is_inference), GROUP_COMPILE,
+     .help = "leave out the loss, the targets and training"},
+    {"keep-outputs", OPTION_LIST, AT(kept_outputs), GROUP_COMPILE, "A,B",
+     .help = "infer only these, from only the inputs that they need", .accepts = has_an_item},
     {"distributed", OPTION_FLAG, AT(is_distributed), GROUP_COMPILE,
      .help = "train on several ranks, under `mpirun`"},
     {"werror", OPTION_FLAG, AT(warnings_are_errors), GROUP_COMPILE,
@@ -94,8 +102,8 @@ bool option_store(Arena *arena, const OptionRow *row, void *owner, const char *v
     case OPTION_FLAG: *(bool *)member = !value || strcmp(value, "1") == 0; break;
     case OPTION_CHOICE: return read_choice(option_choices(arena, row), value, member);
     case OPTION_NUMBER: return read_number(value, member);
-    case OPTION_TEXT:
-    case OPTION_FILE: *(const char **)member = value; break;
+    case OPTION_TEXT: *(const char **)member = value; break;
+    case OPTION_FILE:
     case OPTION_REPEATED: VEC_PUSH(arena, *(Strings *)member, value); break;
     case OPTION_LIST: split_onto(arena, value, ",", member); break;
     }
@@ -129,18 +137,17 @@ void options_write_key(const Options *options, Text *key) {
         case OPTION_CHOICE: text_printf(key, "%d", *(const int *)member); break;
         case OPTION_NUMBER: text_printf(key, "%" PRId64, *(const int64_t *)member); break;
         case OPTION_TEXT:
-        case OPTION_FILE: {
-            const char *text = *(const char *const *)member;
-            if (text)
-                text_quote(key, text);
-            if (text && row->kind == OPTION_FILE)
-                write_contents_key(text, key);
+            if (*(const char *const *)member)
+                text_quote(key, *(const char *const *)member);
             break;
-        }
+        case OPTION_FILE:
         case OPTION_REPEATED:
         case OPTION_LIST:
-            VEC_EACH (item, *(const Strings *)member)
+            VEC_EACH (item, *(const Strings *)member) {
                 text_quote(key, *item);
+                if (row->kind == OPTION_FILE)
+                    write_contents_key(*item, key);
+            }
             break;
         }
         text_append(key, ";");

@@ -11,14 +11,16 @@ typedef enum { TRANSFERS_ERROR, TRANSFERS_INSERT } Transfers;
 /* Zeroed, they are the defaults. */
 typedef struct {
     Emit emit;
-    const char *weights; /* the file to embed */
-    const char *device;  /* replaces the home device */
-    Strings settings;    /* "name=value", each replacing a const */
+    Strings weights;    /* the files to embed */
+    const char *device; /* replaces the home device */
+    Strings settings;   /* "name=value", each replacing a const */
     Precision precision;
     Transfers transfers;
     const char *cpu;
     Strings architectures; /* "sm_80" */
     Strings watched;       /* shell patterns over the names of values */
+    Strings kept_outputs;  /* none: all */
+    bool is_inference;
     bool is_distributed;
     bool warnings_are_errors;
 
@@ -30,6 +32,11 @@ typedef struct {
     bool fixed_random;       /* random numbers are a fixed sequence, and dropout keeps all */
     bool infers_in_training; /* inference runs in training mode */
 } Options;
+
+/* Whether the loss, the targets and the optimizers are left out. */
+static inline bool only_infers(const Options *options) {
+    return options->is_inference || options->kept_outputs.count > 0;
+}
 
 /* A command takes the options of the groups that it names. */
 typedef enum {
@@ -46,7 +53,7 @@ typedef enum {
     OPTION_CHOICE,   /* an enum; the row's `value` lists its names between bars, in order */
     OPTION_NUMBER,   /* int64_t, from 0; it may end in K, M or G */
     OPTION_TEXT,     /* const char * */
-    OPTION_FILE,     /* const char *: the path of a file that goes into the output */
+    OPTION_FILE,     /* Strings: for each use, the path of a file that goes into the output */
     OPTION_REPEATED, /* Strings: an item for each use */
     OPTION_LIST,     /* Strings: the items between commas */
 } OptionKind;

@@ -55,8 +55,9 @@ typedef struct {
     MlrtTensor tensor;
     int64_t kind, device, region, offset;
     int64_t is_trainable;
-    int64_t needs_file; /* it has no initial value, and must come from a weights file */
-    int64_t size;       /* for state: which combination of the listed sizes it belongs to */
+    int64_t changes_in_training; /* it is trainable, or a step stores to it */
+    int64_t needs_file;          /* it has no initial value, and must come from a weights file */
+    int64_t size; /* for state: which combination of the listed sizes it belongs to */
     int64_t alias_count;
     const char *const *aliases;
 } MlrtGlobal;
@@ -205,6 +206,9 @@ typedef struct {
     int64_t task_scratch_bytes; /* for each thread */
     int64_t global_count;
     const MlrtGlobal *globals;
+    int64_t needs_weights; /* its initial values are only for `--fresh` and `bench` */
+    int64_t layer_count;
+    const char *const *layers; /* the paths of the built-in layers */
     int64_t fault_site_count;
     const MlrtFaultSite *fault_sites;
     MlrtSourceLine loss_line;

@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <time.h>
 
@@ -53,6 +54,14 @@ void *mlrt_allocate(MlrtArena *arena, size_t count, size_t item_bytes) {
     block->next = arena->blocks;
     arena->blocks = block;
     return block->data;
+}
+
+/* The capacity is always the next power of two, so it need not be kept. */
+void *mlrt_grow(MlrtArena *arena, void *items, size_t count, size_t item_bytes) {
+    if (count & (count - 1))
+        return items;
+    void *larger = mlrt_allocate(arena, count ? 2 * count : 1, item_bytes);
+    return larger && count ? memcpy(larger, items, count * item_bytes) : larger;
 }
 
 char *mlrt_arena_printf(MlrtArena *arena, const char *format, ...) {

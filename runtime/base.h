@@ -52,6 +52,8 @@ typedef struct {
 
 /* Zeroed and 16-byte aligned; NULL, with the arena's error set, when there is no memory. */
 void *mlrt_allocate(MlrtArena *arena, size_t count, size_t item_bytes);
+/* Room for one more after `count` items: `items` itself, or a copy. Start with NULL and 0. */
+void *mlrt_grow(MlrtArena *arena, void *items, size_t count, size_t item_bytes);
 char *mlrt_arena_printf(MlrtArena *arena, const char *format, ...) MLRT_PRINTF_LIKE(2, 3);
 /* Makes the arena the owner of a mapping. On failure it is unmapped at once. */
 bool mlrt_arena_adopt(MlrtArena *arena, void *mapping, size_t bytes);

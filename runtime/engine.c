@@ -112,12 +112,12 @@ static bool allocate_slots(MlrtEngine *engine) {
 static bool create_shared(MlrtEngine *engine) {
     MlrtArena arena = {.error = engine->error};
     MlrtShared *shared = mlrt_allocate(&arena, 1, sizeof *shared);
-    bool *lacks_value = mlrt_allocate(&arena, engine->model->global_count, sizeof(bool));
-    if (!shared || !lacks_value) {
+    MlrtGlobalState *states = mlrt_allocate(&arena, engine->model->global_count, sizeof *states);
+    if (!shared || !states) {
         mlrt_arena_free(&arena);
         return false;
     }
-    *shared = (MlrtShared){.users = 1, .lacks_value = lacks_value, .arena = arena};
+    *shared = (MlrtShared){.users = 1, .states = states, .arena = arena};
     /* Clones that infer without a pause must not keep new weights out for ever. */
     pthread_rwlockattr_t attributes;
     pthread_rwlockattr_init(&attributes);
@@ -153,6 +153,7 @@ static bool start(MlrtEngine *engine, const MlrtEngine *original) {
         engine->devices[engine->device_count++] = device;
         allocate_regions(engine, device, original != NULL);
     }
+    engine->chunk = mlrt_allocate_pages(&engine->arena, MLRT_CHUNK_BYTES);
     if (engine->error->failed || !allocate_slots(engine))
         return false;
     if (model->gpu && !mlrt_uploads_create(engine))

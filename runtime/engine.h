@@ -9,7 +9,9 @@
 #include "runtime/pool.h"
 #include "runtime/tensor.h"
 
-#define MLRT_CANNOT_TRAIN "the model cannot train: it needs a `loss` and `optimizers`"
+#define MLRT_CHUNK_BYTES (512 * MLRT_KIB)
+#define MLRT_CANNOT_TRAIN                                                                          \
+    "the model cannot train: it needs a `loss` and `optimizers`, and no --inference"
 
 typedef struct {
     int threads;
@@ -20,13 +22,26 @@ typedef struct {
     MlrtLink *link;
 } MlrtSettings;
 
+typedef struct {
+    int64_t nans, all;
+} MlrtNonfinite;
+
+/* Where a global's value stands. */
+typedef struct {
+    bool lacks_value; /* it must come from a file or the caller, and has not */
+    bool is_given;    /* it did */
+    bool is_counted;  /* training has started from it, and then it held `nonfinite` */
+    MlrtNonfinite nonfinite;
+} MlrtGlobalState;
+
 /* What goes with the weights, which clones share. */
 typedef struct {
     atomic_int users;
     pthread_rwlock_t lock; /* the library holds it, to read or to change all this */
     bool is_prepared;      /* the derived region follows from the weights as they are */
     bool has_copies;       /* the part of it that training uses does */
-    bool *lacks_value;     /* for each global: it needs a file, and none has given it a value */
+    bool is_counted;       /* true of the state of each parameter that training changes */
+    MlrtGlobalState *states;
     int64_t lacking_count;
     MlrtArena arena;
 } MlrtShared;
@@ -56,6 +71,7 @@ typedef struct MlrtEngine {
     int64_t submitted, collected;
     MlrtCall calls[MLRT_SLOTS];
     char *call_memory;
+    char *chunk; /* MLRT_CHUNK_BYTES, through which globals pass to files and back */
     MlrtArena arena;
 } MlrtEngine;
 

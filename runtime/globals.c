@@ -6,7 +6,13 @@
 
 #include "runtime/files/output.h"
 
-#define CHUNK_BYTES MLRT_MIB
+int64_t mlrt_weight_name_count(const MlrtModel *model) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < model->global_count; i++)
+        if (mlrt_is_weight(&model->globals[i]))
+            count += 1 + model->globals[i].alias_count;
+    return count;
+}
 
 bool mlrt_is_checkpoint(const MlrtSafetensors *contents) {
     return contents->kind && !strcmp(contents->kind, MLRT_CHECKPOINT_KIND);
@@ -45,90 +51,114 @@ bool mlrt_parse_stored(MlrtArena *arena, const MlrtFile *file, MlrtSafetensors *
 bool mlrt_set_global(MlrtEngine *engine, const MlrtGlobal *global, const MlrtArray *array) {
     int64_t dtype = global->tensor.dtype, width = mlrt_types[dtype].bytes;
     int64_t bytes = mlrt_tensor_bytes(&global->tensor);
-    MlrtArena arena = {.error = engine->error};
     if (mlrt_array_is_native(array, dtype)) {
         mlrt_write(engine, global->device, global->region, global->offset, array->data, bytes);
     } else {
-        char *chunk = mlrt_allocate(&arena, MIN(bytes, CHUNK_BYTES), 1);
-        for (int64_t done = 0; done < bytes && !engine->error->failed; done += CHUNK_BYTES) {
-            int64_t length = MIN(bytes - done, CHUNK_BYTES);
+        char *chunk = engine->chunk;
+        for (int64_t done = 0; done < bytes && !engine->error->failed; done += MLRT_CHUNK_BYTES) {
+            int64_t length = MIN(bytes - done, MLRT_CHUNK_BYTES);
             mlrt_array_read(array, done / width, length / width, dtype, chunk, engine->error);
             mlrt_write(engine, global->device, global->region, global->offset + done, chunk,
                        length);
         }
     }
-    mlrt_arena_free(&arena);
-    bool *lacks_value = &engine->shared->lacks_value[global - engine->model->globals];
-    if (*lacks_value && !engine->error->failed) {
-        *lacks_value = false;
-        engine->shared->lacking_count--;
-    }
-    return !engine->error->failed;
+    if (engine->error->failed)
+        return false;
+    MlrtGlobalState *state = &engine->shared->states[global - engine->model->globals];
+    engine->shared->lacking_count -= state->lacks_value;
+    engine->shared->is_counted = false;
+    *state = (MlrtGlobalState){.is_given = true};
+    return true;
+}
+
+bool mlrt_check_value(MlrtEngine *engine, const MlrtGlobal *global) {
+    if (!engine->shared->states[global - engine->model->globals].lacks_value)
+        return true;
+    if (engine->model->needs_weights && !global->needs_file)
+        return mlrt_fail(engine->error, "the model needs its weights, and none gave `%s` a value",
+                         global->tensor.name);
+    return mlrt_fail(engine->error,
+                     "`%s` starts as torch.empty, so it must come from a weights file",
+                     global->tensor.name);
 }
 
 bool mlrt_check_values(MlrtEngine *engine) {
     for (int64_t i = 0; engine->shared->lacking_count && i < engine->model->global_count; i++)
-        if (engine->shared->lacks_value[i])
-            return mlrt_fail(engine->error,
-                             "`%s` starts as torch.empty, so it must come from a weights file",
-                             engine->model->globals[i].tensor.name);
+        if (!mlrt_check_value(engine, &engine->model->globals[i]))
+            return false;
     return !engine->error->failed;
 }
 
-/* Reads the chunk that starts `done` bytes into a global. Returns its length, which ends as 0. */
-static int64_t read_chunk(MlrtEngine *engine, const MlrtGlobal *global, int64_t done, void *chunk) {
-    int64_t length = MIN(mlrt_tensor_bytes(&global->tensor) - done, CHUNK_BYTES);
-    return mlrt_read(engine, global->device, global->region, global->offset + done, chunk, length)
+/* Reads what starts `done` bytes into a global to the engine's chunk. Its length ends as 0. */
+static int64_t read_chunk(MlrtEngine *engine, const MlrtGlobal *global, int64_t done) {
+    int64_t length = MIN(mlrt_tensor_bytes(&global->tensor) - done, MLRT_CHUNK_BYTES);
+    return mlrt_read(engine, global->device, global->region, global->offset + done, engine->chunk,
+                     length)
                ? length
                : 0;
 }
 
-static bool has_nan(const void *chunk, int64_t bytes, int64_t dtype) {
-    int found = 0;
-    if (dtype == MLRT_F64)
-        for (int64_t i = 0; i < bytes / 8; i++)
-            found |= isnan(((const double *)chunk)[i]);
-    else if (dtype == MLRT_F32 || dtype == MLRT_C64)
-        for (int64_t i = 0; i < bytes / 4; i++)
-            found |= isnan(((const float *)chunk)[i]);
+#define COUNT_NONFINITE(T)                                                                         \
+    for (int64_t i = 0; i < length / (int64_t)sizeof(T); i++) {                                    \
+        found.nans += isnan(((const T *)chunk)[i]) != 0;                                           \
+        found.all += !isfinite(((const T *)chunk)[i]);                                             \
+    }
+
+static MlrtNonfinite count_nonfinite(MlrtEngine *engine, const MlrtGlobal *global) {
+    const void *chunk = engine->chunk;
+    MlrtNonfinite found = {0};
+    for (int64_t done = 0, length; (length = read_chunk(engine, global, done)); done += length) {
+        if (global->tensor.dtype == MLRT_F64)
+            COUNT_NONFINITE(double)
+        else if (global->tensor.dtype == MLRT_F32 || global->tensor.dtype == MLRT_C64)
+            COUNT_NONFINITE(float)
+    }
     return found;
 }
 
-const MlrtGlobal *mlrt_find_nan(MlrtEngine *engine) {
-    MlrtArena arena = {.error = engine->error};
-    char *chunk = mlrt_allocate_pages(&arena, CHUNK_BYTES);
-    const MlrtGlobal *found = NULL;
-    for (int64_t i = 0; i < engine->model->global_count && !found; i++) {
+bool mlrt_remember_nonfinite(MlrtEngine *engine) {
+    MlrtShared *shared = engine->shared;
+    if (shared->is_counted)
+        return !engine->error->failed;
+    for (int64_t i = 0; i < engine->model->global_count && !engine->error->failed; i++) {
         const MlrtGlobal *global = &engine->model->globals[i];
-        if (global->kind != MLRT_PARAMETER || !global->is_trainable)
+        MlrtGlobalState *state = &shared->states[i];
+        if (global->kind != MLRT_PARAMETER || !global->changes_in_training || state->is_counted)
             continue;
-        for (int64_t done = 0, length; (length = read_chunk(engine, global, done, chunk));
-             done += length)
-            if (has_nan(chunk, length, global->tensor.dtype))
-                found = global;
+        state->nonfinite = count_nonfinite(engine, global);
+        state->is_counted = !engine->error->failed;
     }
-    mlrt_arena_free(&arena);
-    return found;
+    return shared->is_counted = !engine->error->failed;
+}
+
+bool mlrt_check_not_spoiled(MlrtEngine *engine) {
+    for (int64_t i = 0; i < engine->model->global_count && !engine->error->failed; i++) {
+        const MlrtGlobal *global = &engine->model->globals[i];
+        const MlrtGlobalState *state = &engine->shared->states[i];
+        if (!state->is_counted)
+            continue;
+        MlrtNonfinite found = count_nonfinite(engine, global);
+        if (found.nans > state->nonfinite.nans || found.all > state->nonfinite.all)
+            mlrt_fail(engine->error, "`%s` has become %s, so no weights or checkpoint are written",
+                      global->tensor.name, found.nans > state->nonfinite.nans ? "NaN" : "infinite");
+    }
+    return !engine->error->failed;
 }
 
 void mlrt_checksum_parameters(MlrtEngine *engine, MlrtChecksum *checksum) {
-    MlrtArena arena = {.error = engine->error};
-    char *chunk = mlrt_allocate_pages(&arena, CHUNK_BYTES);
     for (int64_t i = 0; i < engine->model->global_count; i++) {
         const MlrtGlobal *global = &engine->model->globals[i];
         if (global->kind == MLRT_PARAMETER)
-            for (int64_t done = 0, length; (length = read_chunk(engine, global, done, chunk));
+            for (int64_t done = 0, length; (length = read_chunk(engine, global, done));
                  done += length)
-                mlrt_checksum_add(checksum, chunk, length);
+                mlrt_checksum_add(checksum, engine->chunk, length);
     }
-    mlrt_arena_free(&arena);
 }
 
 typedef struct {
     MlrtOutputFile file;
     bool has_checksum;
     MlrtChecksum checksum;
-    char chunk[CHUNK_BYTES];
 } Writer;
 
 static void put(Writer *writer, int64_t offset, const char *data, int64_t bytes) {
@@ -148,9 +178,9 @@ static void write_records(MlrtEngine *engine, Writer *writer, const MlrtRecord *
         else if (!saved->global)
             put(writer, record->offset, saved->data, mlrt_tensor_bytes(&saved->tensor));
         else
-            for (int64_t done = 0, length;
-                 (length = read_chunk(engine, saved->global, done, writer->chunk)); done += length)
-                put(writer, record->offset + done, writer->chunk, length);
+            for (int64_t done = 0, length; (length = read_chunk(engine, saved->global, done));
+                 done += length)
+                put(writer, record->offset + done, engine->chunk, length);
     }
     if (writer->has_checksum)
         mlrt_output_write(&writer->file, checksum_offset, &writer->checksum.value,
@@ -164,7 +194,7 @@ bool mlrt_save_tensors(MlrtEngine *engine, const char *path, const char *kind,
     Writer *writer = mlrt_allocate(&arena, 1, sizeof *writer);
     MlrtRecord *records = mlrt_allocate(&arena, count + 1, sizeof *records);
     MlrtFile header;
-    if (!engine->error->failed) {
+    if (mlrt_check_not_spoiled(engine)) {
         for (int64_t i = 0; i < count; i++)
             records[i] = (MlrtRecord){.tensor = tensors[i].tensor, .source = &tensors[i]};
         writer->has_checksum = !strcmp(kind, MLRT_CHECKPOINT_KIND);

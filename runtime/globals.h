@@ -8,6 +8,7 @@
 /* Of the weights files and checkpoints that this release writes, and the last that it reads. */
 #define MLRT_FILE_VERSION "1"
 #define MLRT_WEIGHTS_KIND "weights"
+#define MLRT_TRAINABLE_KIND "trainable"
 #define MLRT_CHECKPOINT_KIND "checkpoint"
 #define MLRT_CHECKSUM_NAME "mlower.checksum"
 
@@ -25,6 +26,9 @@ static inline const char *mlrt_global_name(const MlrtGlobal *global, int64_t ind
     return index ? global->aliases[index - 1] : global->tensor.name;
 }
 
+/* Of all parameters and buffers, with their aliases. */
+int64_t mlrt_weight_name_count(const MlrtModel *model);
+
 /* Parses a file that mlower may have written, and checks its version, and its checksum if any. */
 bool mlrt_parse_stored(MlrtArena *arena, const MlrtFile *file, MlrtSafetensors *contents);
 bool mlrt_is_checkpoint(const MlrtSafetensors *contents);
@@ -33,10 +37,16 @@ uint32_t mlrt_checksum_around(const MlrtFile *file, const char *stored);
 
 /* Sets a global from an array of its shape. */
 bool mlrt_set_global(MlrtEngine *engine, const MlrtGlobal *global, const MlrtArray *array);
-/* Fails if a parameter whose initial value is `torch.empty` has not been set. */
+/* Fails if this weight, or any, has no initial value to use and has not been set. */
+bool mlrt_check_value(MlrtEngine *engine, const MlrtGlobal *global);
 bool mlrt_check_values(MlrtEngine *engine);
-/* A trainable parameter that holds a NaN, or NULL. */
-const MlrtGlobal *mlrt_find_nan(MlrtEngine *engine);
+/*
+ * Call it before a step of training. It counts the NaNs and infinities that the parameters were
+ * given, such as a CRF's forbidden transitions, and costs nothing if none was set since.
+ */
+bool mlrt_remember_nonfinite(MlrtEngine *engine);
+/* Fails if training has added to those. A finite loss can have a gradient that is not finite. */
+bool mlrt_check_not_spoiled(MlrtEngine *engine);
 void mlrt_checksum_parameters(MlrtEngine *engine, MlrtChecksum *checksum);
 
 /* A tensor to save: a global under one of its names, or else `data`. */
@@ -46,6 +56,6 @@ typedef struct {
     const void *data;
 } MlrtSaved;
 
-/* Writes a file of this kind. A checkpoint gets a checksum. */
+/* Writes a file of this kind. A checkpoint gets a checksum. Spoiled parameters are refused. */
 bool mlrt_save_tensors(MlrtEngine *engine, const char *path, const char *kind,
                        const MlrtSaved *tensors, int64_t count);

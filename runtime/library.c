@@ -3,7 +3,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -167,7 +166,7 @@ static void train_step(MlrtHandle *handle, const void *const *inputs, float *los
         return;
     }
     if (!check_original(handle) || !check_inputs(handle, entry, inputs) ||
-        !mlrt_start_optimizer(engine))
+        !mlrt_start_optimizer(engine) || !mlrt_remember_nonfinite(engine))
         return;
     engine->control.step = position->step;
     engine->control.batch = position->batch++;
@@ -251,7 +250,7 @@ int mlrt_get(MlrtHandle *handle, const char *name, void *data, size_t bytes) {
     if (!enter(handle, READS))
         return 1;
     const MlrtGlobal *global = find_weight(handle, name, data, bytes);
-    if (global)
+    if (global && mlrt_check_value(handle->engine, global))
         mlrt_read(handle->engine, global->device, global->region, global->offset, data,
                   (int64_t)bytes);
     return leave(handle);
@@ -324,11 +323,4 @@ int mlrt_reset(MlrtHandle *handle) {
         return 1;
     mlrt_make_initial_values(handle->engine, MLRT_ENTRY_RESET);
     return leave(handle);
-}
-
-int mlrt_check_weights(const MlrtModel *model, const char *path, char *message, size_t size) {
-    MlrtError error = {0};
-    mlrt_match_weights(model, &(MlrtWeightSources){.paths = {&path, 1}}, &error);
-    snprintf(message, size, "%s", error.message);
-    return error.failed;
 }

@@ -28,6 +28,3 @@ int mlrt_train_step(MlrtHandle *handle, const void *const *inputs, float *loss);
 
 #define FUNCTION(result, name, parameters, manual) result mlrt_##name parameters;
 #include "runtime/library.def"
-
-/* For the compiler: whether the file would load. It reads only the model's globals. */
-int mlrt_check_weights(const MlrtModel *model, const char *path, char *message, size_t size);

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-const MlrtType mlrt_types[MLRT_TYPE_COUNT] = {
+const MlrtType mlrt_types[MLRT_TYPE_COUNT + 1] = {
     [MLRT_BOOL] = {"bool", "BOOL", 'b', 1},
     [MLRT_U8] = {"uint8", "U8", 'u', 1},
     [MLRT_U16] = {"uint16", "U16", 'u', 2},
@@ -20,6 +20,7 @@ const MlrtType mlrt_types[MLRT_TYPE_COUNT] = {
     [MLRT_F64] = {"float64", "F64", 'f', 8},
     [MLRT_C64] = {"complex64", "C64", 'c', 8},
     [MLRT_C128] = {"complex128", "", 'c', 16},
+    [MLRT_UNKNOWN_TYPE] = {"an unknown type", "", 'V', 0},
 };
 
 int64_t mlrt_element_count(const MlrtTensor *tensor) {
@@ -56,6 +57,19 @@ bool mlrt_same_row_shape(const MlrtTensor *a, const MlrtTensor *b) {
     for (int64_t axis = 1; axis < a->rank; axis++)
         if (a->shape[axis] != b->shape[axis])
             return false;
+    return true;
+}
+
+bool mlrt_shape_as_rows(MlrtArena *arena, MlrtTensor *tensor, int64_t rows,
+                        const MlrtTensor *pattern) {
+    int64_t rank = MAX(pattern->rank, 1), *shape = mlrt_allocate(arena, rank, sizeof *shape);
+    if (!shape)
+        return false;
+    shape[0] = rows;
+    for (int64_t axis = 1; axis < rank; axis++)
+        shape[axis] = pattern->shape[axis];
+    tensor->rank = rank;
+    tensor->shape = shape;
     return true;
 }
 

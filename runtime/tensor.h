@@ -16,7 +16,8 @@ enum {
     MLRT_F16,
     MLRT_BFLOAT16,
     MLRT_C128,
-    MLRT_TYPE_COUNT
+    MLRT_TYPE_COUNT,
+    MLRT_UNKNOWN_TYPE = MLRT_TYPE_COUNT /* of a tensor that can be listed, but not read */
 };
 
 typedef struct {
@@ -26,7 +27,7 @@ typedef struct {
     int bytes;
 } MlrtType;
 
-extern const MlrtType mlrt_types[MLRT_TYPE_COUNT];
+extern const MlrtType mlrt_types[MLRT_TYPE_COUNT + 1];
 
 static inline bool mlrt_is_integer(int64_t dtype) {
     return mlrt_types[dtype].kind == 'i' || mlrt_types[dtype].kind == 'u';
@@ -41,6 +42,9 @@ int64_t mlrt_row_bytes(const MlrtTensor *tensor);
 bool mlrt_same_shape(const MlrtTensor *a, const MlrtTensor *b);
 /* Whether the shapes are equal but for the number of rows. */
 bool mlrt_same_row_shape(const MlrtTensor *a, const MlrtTensor *b);
+/* Gives a tensor the shape of so many rows like those of `pattern`. */
+bool mlrt_shape_as_rows(MlrtArena *arena, MlrtTensor *tensor, int64_t rows,
+                        const MlrtTensor *pattern);
 
 MlrtPhrase mlrt_shape_phrase(const MlrtTensor *tensor); /* "[6, 64]" */
 MlrtPhrase mlrt_type_phrase(const MlrtTensor *tensor);  /* "float32 [6, 64]" */

@@ -3,17 +3,12 @@
 
 #include <fnmatch.h>
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
+
+#include "runtime/weight_names.h"
 
 /* How many names a message lists before it says how many more there are. */
 enum { LISTED_NAMES = 5 };
-
-/* One name of a parameter or a buffer. */
-typedef struct {
-    const char *name, *bare_name; /* the second is without wrappers */
-    const MlrtGlobal *global;
-} Name;
 
 typedef struct {
     MlrtError text;
@@ -23,13 +18,18 @@ typedef struct {
 typedef struct {
     const MlrtModel *model;
     const MlrtWeightSources *sources;
-    MlrtArena arena;
-    Name *names; /* by bare name */
-    int64_t name_count;
-    const MlrtArray **arrays; /* for each global: where its value comes from, or NULL */
-    bool *is_fresh;           /* for each global */
-    bool *was_renamed;        /* for each rename */
+    MlrtArena *arena;
+    MlrtStateDicts *opened;
+    const MlrtGlobalState *states; /* of the engine's globals, or NULL */
+    MlrtWeightNames names;
+    /* For each global: where its value comes from, or NULL. */
+    const MlrtArray **arrays;
+    const MlrtSafetensors **origins;
+    bool *is_fresh;    /* for each global */
+    bool *was_renamed; /* for each rename */
+    bool is_partial;   /* the files leave the other weights as they are */
     NameList extras;
+    const MlrtSafetensors *unused; /* the first file of which no name is used */
 } Loader;
 
 static void list_name(NameList *list, const char *name) {
@@ -43,97 +43,17 @@ static const char *finish_list(NameList *list) {
     return list->text.message;
 }
 
-/* The length of the part that DataParallel or torch.compile added at the start of `name`, or 0. */
-static size_t wrapper_length(const char *name) {
-    static const char *const wrappers[] = {"module.", "_orig_mod."};
-    for (int i = 0; i < MLRT_COUNT_OF(wrappers); i++)
-        if (!strncmp(name, wrappers[i], strlen(wrappers[i])))
-            return strlen(wrappers[i]);
-    return 0;
-}
-
-/* With the dot after it, if there is one. */
-static size_t part_length(const char *name) {
-    size_t length = strcspn(name, ".");
-    return length + (name[length] == '.');
-}
-
-static const char *without_wrappers(MlrtArena *arena, const char *name) {
-    char *bare = mlrt_allocate(arena, strlen(name) + 1, 1);
-    for (char *out = bare; bare && *name; name += part_length(name))
-        if (!wrapper_length(name))
-            out = mempcpy(out, name, part_length(name));
-    return bare;
-}
-
-/* Whether dropping some wrappers from `stored` gives `name`, which may have such parts itself. */
-static bool unwraps_to(const char *stored, const char *name) {
-    for (; *stored; stored += part_length(stored)) {
-        if (!strncmp(stored, name, part_length(stored)))
-            name += part_length(stored);
-        else if (!wrapper_length(stored))
-            return false;
-    }
-    return !*name;
-}
-
-static int compare_names(const void *a, const void *b) {
-    return strcmp(((const Name *)a)->bare_name, ((const Name *)b)->bare_name);
-}
-
-static int64_t count_names(const MlrtModel *model) {
-    int64_t count = 0;
-    for (int64_t i = 0; i < model->global_count; i++)
-        if (mlrt_is_weight(&model->globals[i]))
-            count += 1 + model->globals[i].alias_count;
-    return count;
-}
-
-static bool index_names(Loader *loader) {
-    const MlrtModel *model = loader->model;
-    loader->names = mlrt_allocate(&loader->arena, count_names(model), sizeof(Name));
-    for (int64_t i = 0; loader->names && i < model->global_count; i++) {
-        const MlrtGlobal *global = &model->globals[i];
-        for (int64_t j = 0; mlrt_is_weight(global) && j <= global->alias_count; j++) {
-            const char *name = mlrt_global_name(global, j);
-            loader->names[loader->name_count++] =
-                (Name){name, without_wrappers(&loader->arena, name), global};
-        }
-    }
-    if (loader->arena.error->failed)
-        return false;
-    qsort(loader->names, loader->name_count, sizeof(Name), compare_names);
-    return true;
-}
-
-/* The global whose name is `stored` with the fewest wrappers dropped, or NULL. */
-static const MlrtGlobal *match(Loader *loader, const char *stored) {
-    Name key = {.bare_name = without_wrappers(&loader->arena, stored)};
-    const Name *at =
-        key.bare_name ? bsearch(&key, loader->names, loader->name_count, sizeof key, compare_names)
-                      : NULL;
-    if (!at)
-        return NULL;
-    while (at > loader->names && !compare_names(at - 1, &key))
-        at--;
-    const Name *best = NULL;
-    for (; at < loader->names + loader->name_count && !compare_names(at, &key); at++)
-        if (unwraps_to(stored, at->name) && (!best || strlen(at->name) > strlen(best->name)))
-            best = at;
-    return best ? best->global : NULL;
-}
-
 /* Applies the first rename that fits, with or without the wrappers before the name. */
 static const char *renamed(Loader *loader, const char *name) {
     const MlrtStrings *renames = &loader->sources->renames;
     for (int i = 0; i < renames->count; i++) {
         const char *rule = renames->items[i], *start = name;
         size_t length = strcspn(rule, "=");
-        while (strncmp(start, rule, length) != 0 && wrapper_length(start))
-            start += wrapper_length(start);
+        while (strncmp(start, rule, length) != 0 && mlrt_wrapper_length(start))
+            start += mlrt_wrapper_length(start);
         if (!strncmp(start, rule, length)) {
             loader->was_renamed[i] = true;
-            return mlrt_arena_printf(&loader->arena, "%s%s", rule + length + 1, start + length);
+            return mlrt_arena_printf(loader->arena, "%s%s", rule + length + 1, start + length);
         }
     }
     return name;
@@ -141,11 +61,14 @@ static const char *renamed(Loader *loader, const char *name) {
 
 static bool mark_fresh(Loader *loader, const char *pattern) {
     bool is_used = false;
-    for (const Name *name = loader->names; name < loader->names + loader->name_count; name++)
-        if (!fnmatch(pattern, name->name, 0))
-            is_used = loader->is_fresh[name->global - loader->model->globals] = true;
+    for (int64_t i = 0; i < loader->model->global_count; i++) {
+        const MlrtGlobal *global = &loader->model->globals[i];
+        for (int64_t j = 0; mlrt_is_weight(global) && j <= global->alias_count; j++)
+            if (!fnmatch(pattern, mlrt_global_name(global, j), 0))
+                is_used = loader->is_fresh[i] = true;
+    }
     return is_used ||
-           mlrt_fail(loader->arena.error, "--fresh `%s` matches no parameter or buffer", pattern);
+           mlrt_fail(loader->arena->error, "--fresh `%s` matches no parameter or buffer", pattern);
 }
 
 static bool have_equal_values(const MlrtArray *a, const MlrtArray *b, int64_t dtype,
@@ -162,41 +85,112 @@ static bool have_equal_values(const MlrtArray *a, const MlrtArray *b, int64_t dt
     return true;
 }
 
-static bool take_array(Loader *loader, const MlrtGlobal *global, const MlrtArray *array) {
-    MlrtError *error = loader->arena.error;
-    const MlrtTensor *stored = &array->tensor, *wanted = &global->tensor;
+static bool take_array(Loader *loader, const MlrtSafetensors *contents, const MlrtArray *array,
+                       int64_t index) {
+    MlrtError *error = loader->arena->error;
+    const MlrtTensor *stored = &array->tensor, *wanted = &loader->model->globals[index].tensor;
+    if (!mlrt_array_check_type(array, wanted->dtype, error))
+        return false;
     if (!mlrt_same_shape(stored, wanted)) {
         mlrt_fail(error, "%s: `%s` has shape %s, but the model's is %s", array->path, stored->name,
                   mlrt_shape_phrase(stored).text, mlrt_shape_phrase(wanted).text);
-        return loader->sources->warn &&
-               mlrt_error_append(error, "\nhelp: to keep its initial values, add --fresh '%s'",
-                                 wanted->name);
+        return loader->sources->has_options &&
+               mlrt_error_append(error, "\nhelp: to keep its initial values, add --fresh %s",
+                                 mlrt_shell_word(wanted->name).text);
     }
     if (!mlrt_array_check(array, wanted->dtype, error))
         return false;
-    const MlrtArray **chosen = &loader->arrays[global - loader->model->globals];
-    if (*chosen && (*chosen)->path == array->path &&
-        !have_equal_values(*chosen, array, wanted->dtype, error))
+    if (loader->origins[index] == contents &&
+        !have_equal_values(loader->arrays[index], array, wanted->dtype, error))
         return mlrt_fail(error, "%s: `%s` and `%s` differ, but they are one tensor in the model",
-                         array->path, (*chosen)->tensor.name, stored->name);
-    *chosen = array;
+                         contents->path, loader->arrays[index]->tensor.name, stored->name);
+    loader->arrays[index] = array;
+    loader->origins[index] = contents;
     return true;
 }
 
-static bool read_file(Loader *loader, const MlrtFile *file) {
-    MlrtSafetensors contents;
-    if (!mlrt_parse_stored(&loader->arena, file, &contents))
-        return false;
-    for (int64_t i = 0; i < contents.count && !loader->arena.error->failed; i++) {
-        const MlrtArray *array = &contents.arrays[i];
-        const char *name = renamed(loader, array->tensor.name);
-        const MlrtGlobal *global = name ? match(loader, name) : NULL;
-        if (global && !loader->is_fresh[global - loader->model->globals])
-            take_array(loader, global, array);
-        else if (!global && !mlrt_is_checkpoint(&contents))
-            list_name(&loader->extras, array->tensor.name);
+/* A checkpoint also holds its place in the run, and an optimizer's state as `NAME.exp_avg`. */
+static bool is_state_of_run(MlrtArena *arena, const MlrtSafetensors *contents, const char *name) {
+    char *owner = mlrt_arena_printf(arena, "%s", name);
+    for (char *dot; owner && (dot = strrchr(owner, '.'));) {
+        *dot = '\0';
+        if (!strcmp(owner, "mlower") || mlrt_find_array(contents, owner))
+            return true;
     }
-    return !loader->arena.error->failed;
+    return false;
+}
+
+static bool is_set_aside(const Loader *loader, const char *name) {
+    for (int i = 0; i < loader->sources->fresh.count; i++)
+        if (!fnmatch(loader->sources->fresh.items[i], name, 0))
+            return true;
+    return false;
+}
+
+/* With part of its weights left out, a deeper model would give plausible but wrong results. */
+static bool leave_out(Loader *loader, const MlrtSafetensors *contents, const MlrtArray *array,
+                      const char *name) {
+    MlrtError *error = loader->arena->error;
+    bool is_checkpoint = mlrt_is_checkpoint(contents);
+    if (is_checkpoint && is_state_of_run(loader->arena, contents, array->tensor.name))
+        return true;
+    const char *prefix =
+        is_set_aside(loader, name) ? NULL : mlrt_foreign_prefix(&loader->names, name);
+    if (!prefix) {
+        if (!is_checkpoint)
+            list_name(&loader->extras, array->tensor.name);
+        return true;
+    }
+    NameList foreign = {0};
+    list_name(&foreign, array->tensor.name);
+    for (const MlrtArray *next = array + 1; next < contents->arrays + contents->count; next++) {
+        const char *other = renamed(loader, next->tensor.name);
+        if (other && strstr(other, prefix))
+            list_name(&foreign, next->tensor.name);
+    }
+    int length = (int)strlen(prefix);
+    mlrt_fail(error, "%s is of another model: it has %s\nnote: this model has no `%.*s`",
+              contents->path, finish_list(&foreign), length - (prefix[length - 1] == '.'), prefix);
+    const char *rule = mlrt_arena_printf(loader->arena, "%s=unused.%s", prefix, prefix);
+    return loader->sources->has_options && rule &&
+           mlrt_error_append(error, "\nhelp: to set that aside, add --rename %s",
+                             mlrt_shell_word(rule).text);
+}
+
+/* Another spelling counts only for a weight that the file does not also have by its own name. */
+static bool read_state_dict(Loader *loader, const MlrtSafetensors *contents, bool renames) {
+    MlrtArena *arena = loader->arena;
+    const MlrtGlobal *globals = loader->model->globals;
+    const char **others = mlrt_allocate(arena, contents->count, sizeof *others);
+    bool *is_named = mlrt_allocate(arena, loader->model->global_count, sizeof(bool));
+    bool is_used = contents->count == 0 && loader->names.own.count == 0;
+    for (int64_t i = 0; i < contents->count && !arena->error->failed; i++) {
+        const char *stored = contents->arrays[i].tensor.name;
+        const char *name = renames ? renamed(loader, stored) : stored;
+        const MlrtGlobal *global = name ? mlrt_match_name(&loader->names, name) : NULL;
+        if (!global) {
+            others[i] = name;
+            continue;
+        }
+        is_used = is_named[global - globals] = true;
+        if (!loader->is_fresh[global - globals])
+            take_array(loader, contents, &contents->arrays[i], global - globals);
+    }
+    for (int64_t i = 0; i < contents->count && !arena->error->failed; i++) {
+        if (!others[i])
+            continue;
+        const MlrtGlobal *global = mlrt_match_other_spelling(&loader->names, others[i]);
+        is_used |= global != NULL;
+        if (!global)
+            leave_out(loader, contents, &contents->arrays[i], others[i]);
+        else if (is_named[global - globals])
+            list_name(&loader->extras, contents->arrays[i].tensor.name);
+        else if (!loader->is_fresh[global - globals])
+            take_array(loader, contents, &contents->arrays[i], global - globals);
+    }
+    if (!is_used && !loader->unused)
+        loader->unused = contents;
+    return !arena->error->failed;
 }
 
 /* PyTorch, too, loads files from before BatchNorm had this buffer. */
@@ -206,13 +200,17 @@ static bool is_optional(const MlrtGlobal *global) {
            !strcmp(dot ? dot + 1 : global->tensor.name, "num_batches_tracked");
 }
 
+static bool is_kept(const Loader *loader, int64_t index) {
+    return loader->is_partial && loader->states && loader->states[index].is_given;
+}
+
 static bool check_complete(Loader *loader, const char *files) {
-    MlrtError *error = loader->arena.error;
+    MlrtError *error = loader->arena->error;
     NameList missing = {0};
     for (int64_t i = 0; i < loader->model->global_count; i++) {
         const MlrtGlobal *global = &loader->model->globals[i];
         if (mlrt_is_weight(global) && !loader->arrays[i] && !loader->is_fresh[i] &&
-            !is_optional(global))
+            !is_optional(global) && !is_kept(loader, i))
             list_name(&missing, global->tensor.name);
     }
     if (!missing.count)
@@ -220,9 +218,26 @@ static bool check_complete(Loader *loader, const char *files) {
     mlrt_fail(error, "%s: missing %s", files, finish_list(&missing));
     if (loader->extras.count)
         mlrt_error_append(error, "\nnote: the model has no %s", finish_list(&loader->extras));
-    return loader->sources->warn &&
+    if (loader->is_partial)
+        return mlrt_error_append(error, "\nhelp: these hold only what was trained, so give the "
+                                        "model's other weights first");
+    return loader->sources->has_options &&
            mlrt_error_append(error, "\nhelp: --rename OLD=NEW replaces a prefix, and --fresh "
                                     "PATTERN keeps initial values");
+}
+
+static bool check_used(const Loader *loader) {
+    const MlrtSafetensors *contents = loader->unused;
+    if (!contents)
+        return true;
+    MlrtError *error = loader->arena->error;
+    NameList names = {0};
+    for (int64_t i = 0; i < contents->count; i++)
+        list_name(&names, contents->arrays[i].tensor.name);
+    mlrt_fail(error, "%s has none of the model's weights\nnote: it has %s", contents->path,
+              names.count ? finish_list(&names) : "no tensors");
+    return loader->sources->has_options &&
+           mlrt_error_append(error, "\nhelp: --rename OLD=NEW replaces a prefix");
 }
 
 static void warn_of_unused(Loader *loader, const char *files) {
@@ -233,95 +248,147 @@ static void warn_of_unused(Loader *loader, const char *files) {
                   finish_list(&loader->extras));
         sources->warn(sources->context, warning.message);
     }
-    for (int i = 0; i < sources->renames.count; i++)
-        if (!loader->was_renamed[i])
-            sources->warn(
-                sources->context,
-                mlrt_phrase("--rename `%s` matches no name", sources->renames.items[i]).text);
+    for (int i = 0; i < sources->renames.count; i++) {
+        if (loader->was_renamed[i])
+            continue;
+        warning.failed = false;
+        mlrt_fail(&warning, "--rename `%s` matches no name", sources->renames.items[i]);
+        sources->warn(sources->context, warning.message);
+    }
+}
+
+static bool has_given_weights(const Loader *loader) {
+    for (int64_t i = 0; i < loader->model->global_count; i++)
+        if (mlrt_is_weight(&loader->model->globals[i]) && is_kept(loader, i))
+            return true;
+    return false;
+}
+
+static bool read_embedded(Loader *loader) {
+    MlrtStateDicts embedded = {0};
+    MlrtFile file = {"the embedded weights", loader->model->embedded_weights,
+                     loader->model->embedded_weights_bytes};
+    return mlrt_add_state_dict(loader->arena, &file, &embedded) &&
+           read_state_dict(loader, embedded.items, loader->opened->count == 0);
 }
 
 static bool read_files(Loader *loader) {
     const MlrtWeightSources *sources = loader->sources;
-    for (int i = 0; i < sources->fresh.count; i++)
-        if (!mark_fresh(loader, sources->fresh.items[i]))
-            return false;
-    MlrtFile file = {"the embedded weights", loader->model->embedded_weights,
-                     loader->model->embedded_weights_bytes};
-    if (!sources->paths.count && !read_file(loader, &file))
-        return false;
+    MlrtStateDicts *opened = loader->opened;
     for (int i = 0; i < sources->paths.count; i++)
-        if (!mlrt_map_file(&loader->arena, sources->paths.items[i], &file) ||
-            !read_file(loader, &file))
+        if (!mlrt_open_state_dicts(loader->arena, sources->paths.items[i], opened))
             return false;
-    const char *files = sources->paths.count > 1 ? "the weights files" : file.path;
-    if (!check_complete(loader, files))
+    loader->is_partial = opened->count > 0;
+    for (int64_t i = 0; i < opened->count; i++)
+        loader->is_partial &= mlrt_is_partial(&opened->items[i]);
+    if (loader->model->embedded_weights && (!opened->count || loader->is_partial) &&
+        !has_given_weights(loader) && !read_embedded(loader))
+        return false;
+    for (int64_t i = 0; i < opened->count; i++)
+        if (!read_state_dict(loader, &opened->items[i], true))
+            return false;
+    const char *files = opened->count > 1 ? "the weights files"
+                        : opened->count   ? opened->items->path
+                                          : "the embedded weights";
+    if (!check_complete(loader, files) || !check_used(loader))
         return false;
     if (sources->warn)
         warn_of_unused(loader, files);
     return true;
 }
 
-static void apply(MlrtEngine *engine, const MlrtArray **arrays) {
+static bool has_files(const Loader *loader) {
+    return loader->sources->paths.count || loader->model->embedded_weights;
+}
+
+static bool match_all(Loader *loader) {
+    const MlrtWeightSources *sources = loader->sources;
+    MlrtArena *arena = loader->arena;
+    int64_t count = loader->model->global_count;
+    loader->arrays = mlrt_allocate(arena, count, sizeof *loader->arrays);
+    loader->origins = mlrt_allocate(arena, count, sizeof *loader->origins);
+    loader->is_fresh = mlrt_allocate(arena, count, sizeof(bool));
+    loader->was_renamed = mlrt_allocate(arena, sources->renames.count, sizeof(bool));
+    for (int i = 0; i < sources->fresh.count && !arena->error->failed; i++)
+        mark_fresh(loader, sources->fresh.items[i]);
+    if (arena->error->failed)
+        return false;
+    return !has_files(loader) ||
+           (mlrt_index_weight_names(&loader->names, arena, loader->model) && read_files(loader));
+}
+
+/* Initial values are made for all weights at once, and only if one that no file gives needs them.
+ */
+static void start_over(MlrtEngine *engine, const Loader *loader) {
     const MlrtModel *model = engine->model;
     MlrtShared *shared = engine->shared;
     bool needs_initial_values = false;
     shared->lacking_count = 0;
+    shared->is_counted = false;
     for (int64_t i = 0; i < model->global_count; i++) {
-        bool is_left = mlrt_is_weight(&model->globals[i]) && !arrays[i];
-        needs_initial_values |= is_left;
-        shared->lacks_value[i] = is_left && model->globals[i].needs_file;
-        shared->lacking_count += shared->lacks_value[i];
+        const MlrtGlobal *global = &model->globals[i];
+        bool is_left = mlrt_is_weight(global) && !loader->arrays[i];
+        bool is_withheld = model->needs_weights && !has_files(loader) && !loader->is_fresh[i];
+        shared->states[i] =
+            (MlrtGlobalState){.lacks_value = is_left && (global->needs_file || is_withheld)};
+        shared->lacking_count += shared->states[i].lacks_value;
+        needs_initial_values |= is_left && !is_withheld;
     }
     if (needs_initial_values)
         mlrt_make_initial_values(engine, MLRT_ENTRY_INIT);
-    for (int64_t i = 0; i < model->global_count; i++)
-        if (arrays[i])
-            mlrt_set_global(engine, &model->globals[i], arrays[i]);
 }
 
-static bool match_all(Loader *loader) {
-    int64_t count = loader->model->global_count;
-    loader->arrays = mlrt_allocate(&loader->arena, count, sizeof *loader->arrays);
-    loader->is_fresh = mlrt_allocate(&loader->arena, count, sizeof(bool));
-    loader->was_renamed =
-        mlrt_allocate(&loader->arena, loader->sources->renames.count, sizeof(bool));
-    if (loader->arena.error->failed)
-        return false;
-    bool has_files = loader->sources->paths.count || loader->model->embedded_weights;
-    return !has_files || (index_names(loader) && read_files(loader));
-}
-
-bool mlrt_match_weights(const MlrtModel *model, const MlrtWeightSources *sources,
-                        MlrtError *error) {
-    Loader loader = {.model = model, .sources = sources, .arena.error = error};
-    match_all(&loader);
-    mlrt_arena_free(&loader.arena);
-    return !error->failed;
+const MlrtArray **mlrt_match_weights(MlrtArena *arena, const MlrtModel *model,
+                                     const MlrtWeightSources *sources, MlrtStateDicts *opened) {
+    Loader loader = {.model = model, .sources = sources, .arena = arena, .opened = opened};
+    return match_all(&loader) ? loader.arrays : NULL;
 }
 
 bool mlrt_set_weights(MlrtEngine *engine, const MlrtWeightSources *sources) {
-    Loader loader = {.model = engine->model, .sources = sources, .arena.error = engine->error};
-    if (match_all(&loader))
-        apply(engine, loader.arrays);
-    mlrt_arena_free(&loader.arena);
+    const MlrtModel *model = engine->model;
+    MlrtArena arena = {.error = engine->error};
+    Loader loader = {.model = model,
+                     .sources = sources,
+                     .arena = &arena,
+                     .opened = &(MlrtStateDicts){0},
+                     .states = engine->shared->states};
+    if (match_all(&loader)) {
+        if (!has_given_weights(&loader))
+            start_over(engine, &loader);
+        for (int64_t i = 0; i < model->global_count; i++)
+            if (loader.arrays[i])
+                mlrt_set_global(engine, &model->globals[i], loader.arrays[i]);
+    }
+    mlrt_arena_free(&arena);
     return !engine->error->failed;
 }
 
-bool mlrt_write_weights(MlrtEngine *engine, const char *path) {
+static bool write_weights(MlrtEngine *engine, const char *path, bool is_partial) {
     const MlrtModel *model = engine->model;
     MlrtArena arena = {.error = engine->error};
-    MlrtSaved *tensors = mlrt_allocate(&arena, count_names(model), sizeof *tensors);
+    MlrtSaved *tensors = mlrt_allocate(&arena, mlrt_weight_name_count(model), sizeof *tensors);
     int64_t count = 0;
     for (int64_t i = 0; tensors && i < model->global_count; i++) {
         const MlrtGlobal *global = &model->globals[i];
-        for (int64_t j = 0; mlrt_is_weight(global) && j <= global->alias_count; j++) {
+        if (!mlrt_is_weight(global) || (is_partial && !global->changes_in_training))
+            continue;
+        for (int64_t j = 0; j <= global->alias_count; j++) {
             tensors[count] = (MlrtSaved){.tensor = global->tensor, .global = global};
             tensors[count++].tensor.name = mlrt_global_name(global, j);
         }
     }
-    mlrt_save_tensors(engine, path, MLRT_WEIGHTS_KIND, tensors, count);
+    mlrt_save_tensors(engine, path, is_partial ? MLRT_TRAINABLE_KIND : MLRT_WEIGHTS_KIND, tensors,
+                      count);
     mlrt_arena_free(&arena);
     return !engine->error->failed;
+}
+
+bool mlrt_write_weights(MlrtEngine *engine, const char *path) {
+    return write_weights(engine, path, false);
+}
+
+bool mlrt_write_trainable(MlrtEngine *engine, const char *path) {
+    return write_weights(engine, path, true);
 }
 
 const MlrtGlobal *mlrt_find_weight(const MlrtModel *model, const char *name) {

@@ -13,7 +13,7 @@ MAY_INCLUDE = {
     "passes": ("ir/",),
     "codegen": ("ir/", "runtime/abi.h", "runtime/library.def", "runtime/cuda/nvidia.h"),
     "runtime": (),
-    "cli": ("ir/", "frontend/", "passes/", "codegen/", "runtime/abi.h", "runtime/library.h"),
+    "cli": ("ir/", "frontend/", "passes/", "codegen/", "runtime/abi.h", "runtime/embed.h"),
 }
 
 # From the bottom up. The headers that lie loose in frontend/ are below them all.

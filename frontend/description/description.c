@@ -193,7 +193,9 @@ static void trace_size(Tracer *t, Model *model, const Model *declared) {
     }
     if (model == declared)
         attempt(t, add_optimizers, model);
-    attempt(t, add_entries, model);
+    int reported = t->ctx->diagnostics.count;
+    if (!attempt(t, add_entries, model) && t->ctx->diagnostics.count > reported)
+        suggest_inference(t, VEC_LAST(t->ctx->diagnostics));
 }
 
 /* Says what the source cannot show: the `--set` that is wrong, or the size at which it fails. */
@@ -221,15 +223,19 @@ static int compare_places(const void *left, const void *right) {
 static Description read_top(Tracer *t, const Json *json) {
     const Options *options = &t->ctx->options;
     static const char keys[] =
-        "mlower $schema name consts sizes modules model device inputs outputs "
+        "mlower $schema name needs_weights consts sizes modules model device inputs outputs "
         "targets loss metrics optimizers clip_grad_norm";
     expect_kind(t, json, JSON_OBJECT, "a description");
     check_version(t, json);
     if (!check_keys(t, json, keys, "a description"))
         abandon(t);
+    if (only_infers(options))
+        json = without_training(t, json);
     required_member(t, json, "model", "the description");
     required_member(t, json, "inputs", "the description");
     attempt(t, read_name, (void *)json);
+    const Json *needs_weights = optional_member(t, json, "needs_weights", JSON_BOOL);
+    t->program->needs_weights = needs_weights && needs_weights->integer;
     t->program->is_distributed = options->is_distributed;
     read_home(t, json, options->device);
     Description description = {
@@ -245,6 +251,7 @@ static Description read_top(Tracer *t, const Json *json) {
 
 Program *read_description(Context *ctx, const void *bytes, size_t length, Tracing tracing) {
     ctx->stage = "frontend";
+    refuse_foreign_file(ctx, bytes, length);
     decode_source(ctx, bytes, length);
     const Json *json = json_parse(ctx);
     Tracer *t = new_tracer(ctx);
@@ -259,6 +266,8 @@ Program *read_description(Context *ctx, const void *bytes, size_t length, Tracin
         trace_size(t, &(Model){.description = &description, .size = ++size}, &declared);
     if (!ctx->error_count && t->failure_count)
         internal_error(ctx, "a part of the description failed with no message");
+    if (!ctx->error_count && ctx->options.kept_outputs.count)
+        keep_outputs(t);
     if (!ctx->error_count)
         return t->program;
     add_circumstances(t, size);

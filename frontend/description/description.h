@@ -86,6 +86,15 @@ const char *parameter_help(Tracer *t, const Module *module, const char *name);
 /* Inference, evaluation and training, as far as the description and the size call for them. */
 void trace_entries(Tracer *t, const Model *model);
 
+/* inference.c */
+
+/* The description without the keys that only training and evaluation use. */
+const Json *without_training(Tracer *t, const Json *json);
+/* For the error that ended the tracing: its help names `--inference`, if only training has it. */
+void suggest_inference(Tracer *t, Diagnostic *error);
+/* In a traced program: drops the outputs that are not kept, and the inputs that only they need. */
+void keep_outputs(Tracer *t);
+
 /* optimizers.c */
 
 /* Adds the groups, and gives each trainable parameter its own. With a loss, adds the schedule. */

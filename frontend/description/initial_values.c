@@ -158,9 +158,22 @@ static void name_stored(Tracer *t, Model *model) {
     }
 }
 
+/* A checkpoint has `mlower.step` beside `NAME.step`, and every file has `__metadata__`. */
+static void check_stored_name(Tracer *t, const char *name, Span span) {
+    const char *taken = !strcmp(name, "__metadata__")                              ? name
+                        : !strcmp(name, "mlower") || !fnmatch("mlower.*", name, 0) ? "mlower"
+                                                                                   : NULL;
+    if (taken)
+        error_at(t, span, CODE_DUPLICATE_KEY, "give it another name",
+                 "`%s` cannot be saved: mlower's files use the name `%s` themselves", name, taken);
+}
+
 static void add_global(Tracer *t, Stored *stored, int size) {
     const Tensor *first = stored->first;
     Span span = stored->settings.span;
+    check_stored_name(t, stored->name, span);
+    VEC_EACH (alias, stored->aliases)
+        check_stored_name(t, *alias, span);
     if (first->dtype == DT_C128)
         error_at(t, span, CODE_UNSUPPORTED, "convert it with `.to(torch.complex64)`",
                  "`%s` is complex128, which cannot be stored", stored->name);
@@ -198,10 +211,23 @@ static void share_weights(Tracer *t, Model *model, const Model *declared) {
     }
 }
 
+static void list_layers(Tracer *t, const Module *module, const char *path) {
+    spend(t, module->members.count);
+    descend(t);
+    if (module->kind == MODULE_BUILT_IN)
+        VEC_PUSH(t->arena, t->program->layers, path);
+    VEC_EACH (member, module->members)
+        if (member_layer(*member))
+            list_layers(t, member_layer(*member), join_path(t, path, (*member)->name));
+    t->at.depth--;
+}
+
 void declare_globals(Tracer *t, Model *model, const Model *declared) {
     name_stored(t, model);
     if (model != declared)
         share_weights(t, model, declared);
+    else
+        list_layers(t, model->root, "");
     VEC_EACH (stored, model->stored)
         if (!(*stored)->global)
             add_global(t, *stored, model->size);

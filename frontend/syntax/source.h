@@ -11,3 +11,6 @@ void decode_source(Context *ctx, const void *bytes, size_t length);
 static inline bool is_utf8_continuation(char byte) {
     return (byte & 0xc0) == 0x80;
 }
+
+/* Abandons, with what to do, for ONNX, safetensors, a PyTorch archive or Python source. */
+void refuse_foreign_file(Context *ctx, const void *bytes, size_t length);

@@ -9,6 +9,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "runtime/command/predictions.h"
+#include "runtime/files/formats.h"
+
 typedef enum { FLAG, PATH, LIST, COUNT, SCALE, SEED } Kind;
 
 enum {
@@ -36,11 +39,11 @@ typedef struct {
 // clang-format off
 static const Option options[] = {
     {"data", "D", TRAIN | INFER | EVAL, LIST, AT(data), "the data; may be repeated", 0, 0},
-    {"out", "F", INFER, PATH, AT(out), "write the outputs here, as safetensors", 0, 0},
+    {"out", "F", INFER, PATH, AT(out), "write the outputs: .safetensors, .npy, .csv, or - for CSV", 0, 0},
     {"steps", "N", TRAIN, COUNT, AT(steps), "stop after step N, counted from the very start", 0, MAX_STEPS},
     {"steps", "N", BENCH, COUNT, AT(steps), "how many steps to time (default: 100)", 1, MAX_STEPS},
     {"epochs", "N", TRAIN, COUNT, AT(epochs), "stop after N passes over the data (default: 1)", 0, MAX_STEPS},
-    {"weights", "W", RUNNING, LIST, AT(weights.paths), "safetensors weights; may be repeated", 0, 0},
+    {"weights", "W", RUNNING, LIST, AT(weights.paths), "safetensors, their index or a folder; may be repeated", 0, 0},
     {"fresh", "PATTERN", RUNNING, LIST, AT(weights.fresh), "keep initial values for the names that match", 0, 0},
     {"rename", "OLD=NEW", RUNNING, LIST, AT(weights.renames), "replace a prefix of the names in the weights", 0, 0},
     {"save", "W", TRAIN, PATH, AT(save), "write the weights here at the end", 0, 0},
@@ -184,6 +187,21 @@ static bool parse_options(MlrtArena *arena, int argc, char **argv, MlrtArguments
     return optind == argc || mlrt_fail(arena->error, "unexpected argument `%s`", argv[optind]);
 }
 
+static bool check_output_names(const MlrtArguments *arguments, MlrtError *error) {
+    const struct {
+        const char *option, *path, *formats;
+    } outputs[] = {
+        {"--out", arguments->out, MLRT_PREDICTION_FORMATS},
+        {"--save", arguments->save, ".safetensors"},
+        {"--save-best", arguments->save_best, ".safetensors"},
+    };
+    for (int i = 0; i < MLRT_COUNT_OF(outputs); i++)
+        if (outputs[i].path &&
+            !mlrt_check_output_name(outputs[i].option, outputs[i].path, outputs[i].formats, error))
+            return false;
+    return true;
+}
+
 static bool check_combination(const MlrtArguments *arguments, MlrtError *error) {
     if (arguments->steps >= 0 && arguments->epochs >= 0)
         return mlrt_fail(error, "give --steps or --epochs, not both");
@@ -195,7 +213,7 @@ static bool check_combination(const MlrtArguments *arguments, MlrtError *error) 
     for (int i = 0; i < renames->count; i++)
         if (!strchr(renames->items[i], '='))
             return mlrt_fail(error, "--rename takes OLD=NEW, not `%s`", renames->items[i]);
-    return true;
+    return check_output_names(arguments, error);
 }
 
 bool mlrt_parse_arguments(MlrtArena *arena, int argc, char **argv, MlrtArguments *arguments) {

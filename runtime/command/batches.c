@@ -31,125 +31,153 @@ static int64_t permuted(uint64_t key, int64_t count, int64_t index) {
 }
 
 /* Reading ahead of a random row only pushes other rows out of memory. */
-static void stop_reading_ahead(const MlrtArray *array) {
-    int64_t page = sysconf(_SC_PAGESIZE), bytes = mlrt_tensor_bytes(&array->tensor);
-    const char *start = array->data - (uintptr_t)array->data % page;
-    if (bytes / page > sysconf(_SC_PHYS_PAGES) / 2)
-        madvise((void *)start, bytes, MADV_RANDOM);
+static void stop_reading_ahead(const MlrtColumn *column) {
+    int64_t page = sysconf(_SC_PAGESIZE), pages = 0;
+    for (int64_t k = 0; k < column->shard_count; k++)
+        pages += mlrt_tensor_bytes(&column->shards[k].array.tensor) / page;
+    for (int64_t k = 0; k < column->shard_count && pages > sysconf(_SC_PHYS_PAGES) / 2; k++) {
+        const MlrtArray *array = &column->shards[k].array;
+        madvise((void *)(array->data - (uintptr_t)array->data % page),
+                mlrt_tensor_bytes(&array->tensor), MADV_RANDOM);
+    }
 }
 
 bool mlrt_shuffle_dataset(MlrtDataset *dataset, uint64_t seed) {
-    if (dataset->lead < 0)
+    if (dataset->tables->lead < 0)
         return true;
-    /* A row of the lead goes with a whole number of every other column's, or batches stay whole. */
-    dataset->group_rows = 1;
-    for (int64_t i = 0; i < dataset->entry->input_count; i++) {
-        const MlrtColumn *column = &dataset->columns[i];
-        if (column->is_constant)
-            continue;
-        if (column->batch_rows % dataset->batch_rows)
-            dataset->group_rows = dataset->batch_rows;
-        stop_reading_ahead(&column->array);
-    }
+    int64_t most_rows = 0;
+    for (int64_t i = 0; i < dataset->series_count; i++)
+        most_rows = MAX(most_rows, dataset->series[i].first.rows);
+    for (int64_t i = 0; i < dataset->table_count; i++)
+        for (int64_t j = 0; j < dataset->entry->input_count; j++)
+            if (!dataset->tables[i].columns[j].is_constant)
+                stop_reading_ahead(&dataset->tables[i].columns[j]);
     dataset->seed = seed;
-    dataset->order = mlrt_allocate(&dataset->command->arena, dataset->batch_rows, sizeof(int64_t));
+    dataset->order = mlrt_allocate(&dataset->command->arena, most_rows, sizeof(int64_t));
     return dataset->order != NULL;
 }
 
-MlrtBatch mlrt_training_batch(const MlrtDataset *dataset, int64_t number) {
-    return (MlrtBatch){.entry = dataset->entry,
-                       .epoch = number / dataset->batches,
-                       .first_row = number % dataset->batches * dataset->batch_rows,
-                       .rows = dataset->batch_rows};
+/* `stream` is a table's number for the order of its rows, and -1 for the order of the batches. */
+static uint64_t shuffle_key(const MlrtDataset *dataset, int64_t stream, int64_t epoch) {
+    return mlrt_hash(mlrt_hash(dataset->seed, (uint64_t)stream), (uint64_t)epoch);
 }
 
-bool mlrt_next_batch(const MlrtDataset *dataset, MlrtBatch *batch) {
-    MlrtBatch next = {.first_row = batch->first_row + batch->rows};
-    for (int64_t i = 0; i < dataset->entry_count; i++) {
-        int64_t rows = mlrt_entry_rows(dataset, dataset->entries[i]);
-        if (rows > next.rows && rows <= dataset->rows - next.first_row) {
-            next.entry = dataset->entries[i];
-            next.rows = rows;
+MlrtBatch mlrt_batch_at(const MlrtDataset *dataset, int64_t number) {
+    int64_t epoch = number / dataset->batches, place = number % dataset->batches;
+    /* Rows mix only within a table, so several tables take turns at random. */
+    if (dataset->order && dataset->table_count > 1)
+        place = permuted(shuffle_key(dataset, -1, epoch), dataset->batches, place);
+    const MlrtSeries *series = dataset->series;
+    for (int64_t count = dataset->series_count; count > 1; count -= count / 2)
+        if (series[count / 2].number <= place)
+            series += count / 2;
+    MlrtBatch batch = series->first;
+    batch.epoch = epoch;
+    batch.first_row += (place - series->number) * batch.rows;
+    return batch;
+}
+
+bool mlrt_is_filled_up(const MlrtBatch *batch) {
+    return batch->rows < mlrt_entry_rows(batch->table, batch->entry);
+}
+
+/* Turns a number of the lead's rows into this column's. */
+static int64_t column_rows(const MlrtTable *table, const MlrtColumn *column, int64_t rows) {
+    if (column->batch_rows == table->batch_rows)
+        return rows;
+    return (int64_t)((__int128)rows * column->batch_rows / table->batch_rows);
+}
+
+/* A row of the lead is shuffled with a whole number of each other column's, or else a batch is. */
+static int64_t group_rows(const MlrtTable *table) {
+    for (int64_t i = 0; i < table->entry->input_count; i++)
+        if (!table->columns[i].is_constant && table->columns[i].batch_rows % table->batch_rows)
+            return table->batch_rows;
+    return 1;
+}
+
+static const MlrtShard *shard_of_row(const MlrtColumn *column, int64_t row) {
+    const MlrtShard *shard = column->shards;
+    for (int64_t count = column->shard_count; count > 1; count -= count / 2)
+        if (shard[count / 2].first_row <= row)
+            shard += count / 2;
+    return shard;
+}
+
+static int64_t rows_from(const MlrtShard *shard, int64_t row) {
+    return shard->first_row + mlrt_row_count(&shard->array.tensor) - row;
+}
+
+/* Copies rows of a column, which may lie in several shards, to a row of the input's buffer. */
+static bool copy_rows(MlrtDataset *dataset, const MlrtColumn *column, int64_t input, int64_t to,
+                      int64_t from, int64_t count) {
+    for (int64_t done = 0, length; done < count; done += length) {
+        const MlrtShard *shard = shard_of_row(column, from + done);
+        char *place = dataset->buffers[input] + (to + done) * column->row_bytes;
+        int64_t row = from + done - shard->first_row;
+        length = MIN(count - done, rows_from(shard, from + done));
+        if (shard->dense) {
+            memcpy(place, shard->dense + row * column->row_bytes, length * column->row_bytes);
+            continue;
         }
+        int64_t elements = mlrt_row_elements(&shard->array.tensor);
+        if (!mlrt_array_read(&shard->array, row * elements, length * elements,
+                             dataset->entry->inputs[input].tensor.dtype, place,
+                             &dataset->command->error))
+            return false;
     }
-    if (next.entry)
-        *batch = next;
-    return next.entry != NULL;
+    return true;
 }
 
-static int64_t first_row(const MlrtDataset *dataset, const MlrtColumn *column,
-                         const MlrtBatch *batch) {
-    if (column->batch_rows == dataset->batch_rows)
-        return batch->first_row;
-    return (int64_t)((__int128)batch->first_row * column->batch_rows / dataset->batch_rows);
-}
-
-static int64_t rows_in_group(const MlrtDataset *dataset, const MlrtColumn *column) {
-    return column->batch_rows * dataset->group_rows / dataset->batch_rows;
-}
-
-static bool copy_rows(MlrtDataset *dataset, int64_t input, int64_t to, int64_t from,
-                      int64_t count) {
-    const MlrtColumn *column = &dataset->columns[input];
-    char *place = column->buffer + to * column->row_bytes;
-    if (column->dense) {
-        memcpy(place, column->dense + from * column->row_bytes, count * column->row_bytes);
-        return true;
-    }
-    int64_t elements = mlrt_row_elements(&column->array.tensor);
-    return mlrt_array_read(&column->array, from * elements, count * elements,
-                           dataset->entry->inputs[input].tensor.dtype, place,
-                           &dataset->command->error);
-}
-
-static const void *shuffled_input(MlrtDataset *dataset, int64_t input) {
-    const MlrtColumn *column = &dataset->columns[input];
-    int64_t rows = rows_in_group(dataset, column), groups = column->batch_rows / rows;
-    for (int64_t i = 0; i < groups; i++)
-        if (!copy_rows(dataset, input, i * rows, dataset->order[i] * rows, rows))
+static const void *shuffled_input(MlrtDataset *dataset, const MlrtBatch *batch, int64_t input) {
+    const MlrtColumn *column = &batch->table->columns[input];
+    int64_t group = group_rows(batch->table), rows = column_rows(batch->table, column, group);
+    for (int64_t i = 0; i < batch->rows / group; i++)
+        if (!copy_rows(dataset, column, input, i * rows, dataset->order[i] * rows, rows))
             return NULL;
-    return column->buffer;
+    return dataset->buffers[input];
 }
 
 /* A short batch is filled up with the last row, which is sure to be valid where zeros are not. */
-static const void *ordered_input(MlrtDataset *dataset, int64_t input, const MlrtBatch *batch) {
-    const MlrtColumn *column = &dataset->columns[input];
-    int64_t first = first_row(dataset, column, batch), end = mlrt_row_count(&column->array.tensor);
+static const void *ordered_input(MlrtDataset *dataset, const MlrtBatch *batch, int64_t input) {
+    const MlrtColumn *column = &batch->table->columns[input];
+    int64_t first = column->is_constant ? 0 : column_rows(batch->table, column, batch->first_row);
     int64_t rows = mlrt_row_count(&batch->entry->inputs[input].tensor);
-    int64_t present = MIN(rows, end - first);
-    if (column->dense && present == rows)
-        return column->dense + first * column->row_bytes;
-    bool is_good = copy_rows(dataset, input, 0, first, present);
+    int64_t present = MIN(rows, column->rows - first);
+    const MlrtShard *shard = shard_of_row(column, first);
+    if (shard->dense && rows <= rows_from(shard, first))
+        return shard->dense + (first - shard->first_row) * column->row_bytes;
+    bool is_good = copy_rows(dataset, column, input, 0, first, present);
     for (int64_t row = present; is_good && row < rows; row++)
-        is_good = copy_rows(dataset, input, row, end - 1, 1);
-    return is_good ? column->buffer : NULL;
+        is_good = copy_rows(dataset, column, input, row, column->rows - 1, 1);
+    return is_good ? dataset->buffers[input] : NULL;
 }
 
 const void *const *mlrt_batch_inputs(MlrtDataset *dataset, const MlrtBatch *batch) {
+    const MlrtTable *table = batch->table;
     if (dataset->order) {
-        uint64_t key = mlrt_hash(mlrt_hash(dataset->seed, 0), (uint64_t)batch->epoch);
-        int64_t rows = dataset->group_rows, groups = dataset->rows / rows;
+        uint64_t key = shuffle_key(dataset, table - dataset->tables, batch->epoch);
+        int64_t rows = group_rows(table), groups = table->rows / rows;
         for (int64_t i = 0, first = batch->first_row / rows; i < batch->rows / rows; i++)
             dataset->order[i] = permuted(key, groups, first + i);
     }
     for (int64_t i = 0; i < batch->entry->input_count; i++) {
-        const MlrtColumn *column = &dataset->columns[i];
-        dataset->inputs[i] = column->is_constant ? column->dense
-                             : dataset->order    ? shuffled_input(dataset, i)
-                                                 : ordered_input(dataset, i, batch);
+        dataset->inputs[i] = dataset->order && !table->columns[i].is_constant
+                                 ? shuffled_input(dataset, batch, i)
+                                 : ordered_input(dataset, batch, i);
         if (!dataset->inputs[i])
             return NULL;
     }
     return dataset->inputs;
 }
 
-static int64_t stored_row(const MlrtDataset *dataset, const MlrtColumn *column,
-                          const MlrtBatch *batch, int64_t row) {
+static int64_t stored_row(const MlrtDataset *dataset, const MlrtBatch *batch,
+                          const MlrtColumn *column, int64_t row) {
     if (column->is_constant)
         return row;
     if (!dataset->order)
-        return first_row(dataset, column, batch) + row;
-    int64_t rows = rows_in_group(dataset, column);
+        return column_rows(batch->table, column, batch->first_row) + row;
+    int64_t rows = column_rows(batch->table, column, group_rows(batch->table));
     return dataset->order[row / rows] * rows + row % rows;
 }
 
@@ -157,7 +185,7 @@ void mlrt_blame_batch(MlrtDataset *dataset, const MlrtBatch *batch, int64_t inde
     MlrtError *error = &dataset->command->error;
     const void *const *inputs = mlrt_batch_inputs(dataset, batch);
     for (int64_t i = 0; inputs && i < batch->entry->input_count; i++) {
-        const MlrtColumn *column = &dataset->columns[i];
+        const MlrtColumn *column = &batch->table->columns[i];
         MlrtArray taken = {.tensor = batch->entry->inputs[i].tensor, .data = inputs[i]};
         if (index ? !mlrt_is_integer(taken.tensor.dtype)
                   : mlrt_types[taken.tensor.dtype].kind != 'f')
@@ -167,10 +195,11 @@ void mlrt_blame_batch(MlrtDataset *dataset, const MlrtBatch *batch, int64_t inde
             mlrt_array_read(&taken, at, 1, MLRT_F64, &value, error);
             if (index ? value != (double)index : isfinite(value))
                 continue;
-            int64_t row = stored_row(dataset, column, batch, at / mlrt_row_elements(&taken.tensor));
+            int64_t row = stored_row(dataset, batch, column, at / mlrt_row_elements(&taken.tensor));
+            const MlrtShard *shard = shard_of_row(column, row);
             mlrt_error_append(error, "\nnote: %s: `%s` has %.15g in row %" PRId64,
-                              column->array.path, taken.tensor.name, isnan(value) ? NAN : value,
-                              row);
+                              shard->array.path, taken.tensor.name, isnan(value) ? NAN : value,
+                              row - shard->first_row);
             break;
         }
     }

@@ -1,194 +1,148 @@
-/* Opening data: its shapes are checked against the model's, and its batches counted. */
+/*
+ * Opening data, and planning the batches of an epoch. Each table is taken by the largest size that
+ * fits what is left of it. With 17 rows, and batches of 6, 4 or 3, that gives two series:
+ *
+ *   batches 0 and 1: 6 rows each, from row 0      batch 2: 4 rows, from row 12      1 row is left
+ */
 #include "runtime/command/dataset.h"
 
 #include <inttypes.h>
 
-#include "runtime/command/sources.h"
 #include "runtime/uploads.h"
 
-/* A tensor of the wrong type is converted once if it is this small, and else batch by batch. */
+/* An input of the wrong type is converted once if it is this small, and else batch by batch. */
 #define CONVERTED_BYTES (8 * MLRT_MIB)
 
-/* The first input whose rows have another shape in the data, or -1. */
-static int64_t find_misshapen(const MlrtDataset *dataset, const MlrtEntry *entry) {
-    for (int64_t i = 0; i < entry->input_count; i++) {
-        const MlrtTensor *wanted = &entry->inputs[i].tensor;
-        const MlrtTensor *stored = &dataset->columns[i].array.tensor;
-        if (!mlrt_same_row_shape(stored, wanted) ||
-            (mlrt_row_count(wanted) == 0 && mlrt_row_count(stored) != 0))
-            return i;
-    }
-    return -1;
-}
-
-static bool choose_entry(MlrtDataset *dataset, const MlrtEntry *declared) {
-    for (dataset->entry = declared; dataset->entry;
-         dataset->entry = mlrt_next_variant(dataset->command->model, dataset->entry))
-        if (find_misshapen(dataset, dataset->entry) < 0)
-            return true;
-    int64_t input = find_misshapen(dataset, declared);
-    const MlrtArray *array = &dataset->columns[input].array;
-    return mlrt_fail(&dataset->command->error,
-                     "%s: `%s` has shape %s, but the model takes batches of shape %s\nnote: only "
-                     "the first axis, which counts the rows, may differ",
-                     array->path, array->tensor.name, mlrt_shape_phrase(&array->tensor).text,
-                     mlrt_shape_phrase(&declared->inputs[input].tensor).text);
-}
-
-static int64_t stored_rows(const MlrtColumn *column) {
-    return mlrt_row_count(&column->array.tensor);
-}
-
-static MlrtPhrase batches_phrase(const MlrtColumn *column) {
-    int64_t batches = stored_rows(column) / column->batch_rows;
-    return mlrt_phrase("%" PRId64 " row%s (%" PRId64 " batch%s of %" PRId64 ")",
-                       stored_rows(column), mlrt_plural(stored_rows(column), "s"), batches,
-                       mlrt_plural(batches, "es"), column->batch_rows);
-}
-
-static void choose_lead(MlrtDataset *dataset) {
-    dataset->lead = -1;
-    dataset->rows = dataset->batch_rows = dataset->batches = 1;
-    for (int64_t i = 0; i < dataset->entry->input_count; i++) {
-        MlrtColumn *column = &dataset->columns[i];
-        column->batch_rows = mlrt_row_count(&dataset->entry->inputs[i].tensor);
-        column->row_bytes = mlrt_row_bytes(&dataset->entry->inputs[i].tensor);
-        column->is_constant = stored_rows(column) == column->batch_rows;
-        if (column->is_constant ||
-            (dataset->lead >= 0 && column->batch_rows >= dataset->batch_rows))
-            continue;
-        dataset->lead = i;
-        dataset->rows = stored_rows(column);
-        dataset->batch_rows = column->batch_rows;
-        dataset->batches = dataset->rows / dataset->batch_rows;
-    }
-}
-
-static bool count_rows(MlrtDataset *dataset) {
-    MlrtError *error = &dataset->command->error;
-    choose_lead(dataset);
-    for (int64_t i = 0; i < dataset->entry->input_count; i++) {
-        const MlrtColumn *column = &dataset->columns[i];
-        if (column->is_constant)
-            continue;
-        const MlrtColumn *lead = &dataset->columns[dataset->lead];
-        if (stored_rows(column) == 0)
-            return mlrt_fail(error, "%s: `%s` has no rows", column->array.path,
-                             column->array.tensor.name);
-        if (stored_rows(column) / column->batch_rows != dataset->batches)
-            return mlrt_fail(error,
-                             "the data must hold equal numbers of batches\nnote: %s: `%s` has "
-                             "%s\nnote: %s: `%s` has %s",
-                             lead->array.path, lead->array.tensor.name, batches_phrase(lead).text,
-                             column->array.path, column->array.tensor.name,
-                             batches_phrase(column).text);
-        int64_t rest = stored_rows(column) % column->batch_rows;
-        dataset->rows = MIN(dataset->rows, dataset->batches * dataset->batch_rows +
-                                               rest * dataset->batch_rows / column->batch_rows);
-    }
-    return true;
-}
-
-int64_t mlrt_entry_rows(const MlrtDataset *dataset, const MlrtEntry *entry) {
-    return dataset->lead < 0 ? 1 : mlrt_row_count(&entry->inputs[dataset->lead].tensor);
-}
-
-/* Another size can if it takes the same rows in the same proportions, and its outputs join. */
-static bool can_take(const MlrtDataset *dataset, const MlrtEntry *entry) {
-    int64_t lead_rows = mlrt_entry_rows(dataset, entry);
-    if (lead_rows == 0 || find_misshapen(dataset, entry) >= 0)
+static bool add_series(MlrtDataset *dataset, MlrtBatch first, int64_t count) {
+    dataset->series = mlrt_grow(&dataset->command->arena, dataset->series, dataset->series_count,
+                                sizeof(MlrtSeries));
+    if (!dataset->series)
         return false;
-    for (int64_t i = 0; i < entry->input_count; i++) {
-        const MlrtColumn *column = &dataset->columns[i];
-        int64_t rows = mlrt_row_count(&entry->inputs[i].tensor);
-        if (column->is_constant ? rows != column->batch_rows
-                                : rows * dataset->batch_rows != column->batch_rows * lead_rows)
-            return false;
-    }
-    for (int64_t i = 0; i < entry->output_count; i++)
-        if (!mlrt_same_row_shape(&entry->outputs[i].tensor, &dataset->entry->outputs[i].tensor))
-            return false;
+    dataset->series[dataset->series_count++] = (MlrtSeries){first, dataset->batches, count};
+    dataset->batches += count;
     return true;
 }
 
-static bool prepare_column(MlrtDataset *dataset, int64_t input) {
+/* The variant with the most rows up to `limit`, or if none has so few, the one with the fewest. */
+static const MlrtEntry *best_entry(const MlrtDataset *dataset, const MlrtTable *table,
+                                   int64_t limit) {
+    const MlrtEntry *best = table->entry;
+    for (const MlrtEntry *entry = best; entry;
+         entry = mlrt_next_variant(dataset->command->model, entry)) {
+        int64_t rows = mlrt_entry_rows(table, entry), best_rows = mlrt_entry_rows(table, best);
+        if (rows > 0 && (best_rows > limit ? rows < best_rows : rows > best_rows && rows <= limit))
+            best = entry;
+    }
+    return best;
+}
+
+/* `infer` must give an output for every row, so it fills up a last short batch. */
+static bool plan_table(MlrtDataset *dataset, const MlrtTable *table) {
+    dataset->rows += table->rows;
+    for (int64_t first = 0; first < table->rows;) {
+        int64_t left = table->rows - first;
+        const MlrtEntry *entry = best_entry(dataset, table, left);
+        int64_t rows = mlrt_entry_rows(table, entry);
+        if (rows > left && dataset->verb != MLRT_INFER)
+            break;
+        rows = MIN(rows, left);
+        if (!add_series(dataset, (MlrtBatch){table, entry, 0, first, rows}, left / rows))
+            return false;
+        first += left / rows * rows;
+    }
+    return true;
+}
+
+static bool prepare_shard(MlrtArena *arena, MlrtShard *shard, int64_t dtype, bool converts) {
+    const MlrtArray *array = &shard->array;
+    if (mlrt_array_is_native(array, dtype))
+        shard->dense = array->data;
+    if (shard->dense || !converts)
+        return true;
+    int64_t count = mlrt_element_count(&array->tensor);
+    char *dense = mlrt_allocate_pages(arena, count * mlrt_types[dtype].bytes);
+    shard->dense = dense;
+    return dense && mlrt_array_read(array, 0, count, dtype, dense, arena->error);
+}
+
+static bool prepare_input(MlrtDataset *dataset, int64_t input) {
     MlrtArena *arena = &dataset->command->arena;
-    MlrtColumn *column = &dataset->columns[input];
-    const MlrtArray *array = &column->array;
     int64_t dtype = dataset->entry->inputs[input].tensor.dtype, batch_bytes = 0;
-    for (int64_t i = 0; i < dataset->entry_count; i++)
-        batch_bytes =
-            MAX(batch_bytes, mlrt_tensor_bytes(&dataset->entries[i]->inputs[input].tensor));
-    column->buffer = mlrt_allocate_pages(arena, column->is_constant ? 0 : batch_bytes);
-    if (!column->buffer)
-        return false;
-    if (mlrt_array_is_native(array, dtype)) {
-        column->dense = array->data;
-    } else if (column->is_constant ||
-               stored_rows(column) <= CONVERTED_BYTES / MAX(column->row_bytes, 1)) {
-        char *dense = mlrt_allocate_pages(arena, stored_rows(column) * column->row_bytes);
-        column->dense = dense;
-        return dense && mlrt_array_read(array, 0, mlrt_element_count(&array->tensor), dtype, dense,
-                                        arena->error);
+    double bytes = 0;
+    for (int64_t i = 0; i < dataset->series_count; i++)
+        batch_bytes = MAX(batch_bytes,
+                          mlrt_tensor_bytes(&dataset->series[i].first.entry->inputs[input].tensor));
+    for (int64_t i = 0; i < dataset->table_count; i++) {
+        const MlrtColumn *column = &dataset->tables[i].columns[input];
+        bytes += (double)column->rows * (double)column->row_bytes;
     }
-    return true;
+    for (int64_t i = 0; i < dataset->table_count; i++) {
+        const MlrtColumn *column = &dataset->tables[i].columns[input];
+        bool converts =
+            bytes <= CONVERTED_BYTES || (column->is_constant && dataset->table_count == 1);
+        for (int64_t k = 0; k < column->shard_count; k++)
+            if (!prepare_shard(arena, &column->shards[k], dtype, converts))
+                return false;
+    }
+    dataset->buffers[input] = mlrt_allocate_pages(arena, batch_bytes);
+    return dataset->buffers[input] != NULL;
 }
 
 bool mlrt_open_dataset(MlrtDataset *dataset, MlrtCommand *command, const MlrtStrings *sources,
                        MlrtVerb verb) {
     *dataset = (MlrtDataset){.command = command, .verb = verb};
-    MlrtArena *arena = &command->arena;
     const MlrtEntry *declared = mlrt_verb_entry(command, verb);
-    int64_t count = declared->input_count;
-    MlrtArray *arrays = mlrt_allocate(arena, count, sizeof *arrays);
-    dataset->columns = mlrt_allocate(arena, count, sizeof *dataset->columns);
-    dataset->inputs = mlrt_allocate(arena, count, sizeof *dataset->inputs);
-    dataset->entries = mlrt_allocate(arena, command->model->entry_count, sizeof *dataset->entries);
-    if (command->error.failed || !mlrt_open_sources(command, sources, declared, arrays))
+    MlrtColumn *columns = mlrt_open_sources(command, sources, declared);
+    if (columns)
+        dataset->tables = mlrt_make_tables(command, declared, columns, &dataset->table_count);
+    if (!dataset->tables)
         return false;
-    for (int64_t i = 0; i < count; i++)
-        dataset->columns[i].array = arrays[i];
-    if (!choose_entry(dataset, declared) || !count_rows(dataset))
-        return false;
-    for (const MlrtEntry *entry = declared; entry; entry = mlrt_next_variant(command->model, entry))
-        if (can_take(dataset, entry))
-            dataset->entries[dataset->entry_count++] = entry;
-    for (int64_t i = 0; i < count; i++)
-        if (!prepare_column(dataset, i))
-            return false;
-    return true;
+    dataset->entry = dataset->tables->entry;
+    dataset->inputs = mlrt_allocate(&command->arena, declared->input_count, sizeof(void *));
+    dataset->buffers = mlrt_allocate(&command->arena, declared->input_count, sizeof(char *));
+    for (int64_t i = 0; i < dataset->table_count && !command->error.failed; i++)
+        plan_table(dataset, &dataset->tables[i]);
+    for (int64_t i = 0; i < declared->input_count && !command->error.failed; i++)
+        prepare_input(dataset, i);
+    return !command->error.failed;
 }
 
+/* Shards are left out: each might fit easily, and all together fill the GPU. */
 bool mlrt_keep_dataset(MlrtDataset *dataset, int64_t batches) {
     MlrtEngine *engine = dataset->command->engine;
-    for (int64_t i = 0; i < dataset->entry->input_count; i++) {
-        const MlrtColumn *column = &dataset->columns[i];
+    for (int64_t i = 0; dataset->table_count == 1 && i < dataset->entry->input_count; i++) {
+        const MlrtColumn *column = &dataset->tables->columns[i];
         bool is_reread =
             column->is_constant ? batches > 1 : batches > dataset->batches && !dataset->order;
-        if (column->dense && is_reread)
-            mlrt_keep_resident(engine, dataset->entry, i, column->dense,
-                               stored_rows(column) * column->row_bytes);
+        if (column->shard_count == 1 && column->shards->dense && is_reread)
+            mlrt_keep_resident(engine, dataset->entry, i, column->shards->dense,
+                               column->rows * column->row_bytes);
     }
     return !engine->error->failed;
 }
 
 bool mlrt_report_short_batch(const MlrtDataset *dataset) {
-    MlrtBatch last = {.first_row = dataset->batches * dataset->batch_rows};
-    if (dataset->entry_count > 1)
-        for (last.first_row = 0; mlrt_next_batch(dataset, &last);)
-            continue;
-    int64_t left = dataset->rows - last.first_row - last.rows;
-    if (left == 0 && dataset->rows > 0)
+    int64_t left = dataset->rows;
+    for (int64_t i = 0; i < dataset->series_count; i++)
+        left -= dataset->series[i].count * dataset->series[i].first.rows;
+    if (left == 0)
         return true;
-    const MlrtArray *array = &dataset->columns[dataset->lead].array;
-    if (left == dataset->rows)
+    const MlrtTable *table = dataset->tables;
+    const MlrtColumn *lead = &table->columns[table->lead];
+    if (dataset->batches == 0)
         return mlrt_fail(&dataset->command->error,
                          "%s: `%s` has %" PRId64 " row%s, fewer than a batch of %" PRId64
                          "\nhelp: build the model with a smaller batch",
-                         array->path, array->tensor.name, left, mlrt_plural(left, "s"),
-                         dataset->batch_rows);
-    mlrt_note(dataset->command,
-              "%s: leaving out a last short batch of %" PRId64 " row%s, of %" PRId64, array->path,
-              left, mlrt_plural(left, "s"), dataset->rows);
+                         mlrt_files_phrase(lead).text, lead->shards->array.tensor.name, table->rows,
+                         mlrt_plural(table->rows, "s"), table->batch_rows);
+    if (dataset->table_count > 1)
+        mlrt_note(dataset->command,
+                  "leaving out the last short batches of the shards: %" PRId64
+                  " row%s, of %" PRId64,
+                  left, mlrt_plural(left, "s"), dataset->rows);
+    else
+        mlrt_note(dataset->command,
+                  "%s: leaving out a last short batch of %" PRId64 " row%s, of %" PRId64,
+                  mlrt_files_phrase(lead).text, left, mlrt_plural(left, "s"), dataset->rows);
     return true;
 }

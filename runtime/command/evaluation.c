@@ -17,22 +17,23 @@ bool mlrt_open_evaluation(MlrtEvaluation *evaluation, MlrtCommand *command,
            mlrt_report_short_batch(&evaluation->dataset);
 }
 
-/* Adds the oldest call, which is that of the batch after `done`. */
-static bool collect(MlrtEvaluation *evaluation, MlrtBatch *done) {
+/* Adds the oldest call, and counts its rows. */
+static bool collect(MlrtEvaluation *evaluation, int64_t *rows) {
     MlrtCommand *command = evaluation->dataset.command;
     const MlrtCall *call = mlrt_collect(command->engine);
     const MlrtEntry *entry = call->entry;
-    mlrt_next_batch(&evaluation->dataset, done);
+    MlrtBatch batch = mlrt_batch_at(&evaluation->dataset, call->control->batch);
+    *rows += batch.rows;
     /* A validation loss that is not finite is only reported: training may yet recover. */
     bool checks_loss = command->arguments.verb == MLRT_EVAL && entry->output_count > 0 &&
                        !strcmp(entry->outputs[0].tensor.name, "loss");
     if (command->error.failed ||
         (checks_loss && !mlrt_check_loss(command->engine, call->scalars[0]))) {
-        mlrt_blame_batch(&evaluation->dataset, done, mlrt_faulty_index(command->engine, call));
+        mlrt_blame_batch(&evaluation->dataset, &batch, mlrt_faulty_index(command->engine, call));
         return mlrt_error_prepend(&command->error, "batch %" PRId64 ": ", call->control->batch + 1);
     }
     for (int64_t i = 0; i < entry->output_count; i++)
-        evaluation->means[i] += call->scalars[i] * (double)done->rows;
+        evaluation->means[i] += call->scalars[i] * (double)batch.rows;
     return true;
 }
 
@@ -40,23 +41,24 @@ static bool evaluate(MlrtEvaluation *evaluation) {
     MlrtDataset *dataset = &evaluation->dataset;
     MlrtEngine *engine = dataset->command->engine;
     memset(evaluation->means, 0, dataset->entry->output_count * sizeof(double));
-    MlrtBatch batch = {0}, done = {0};
-    for (int64_t number = 0; !mlrt_interruption() && mlrt_next_batch(dataset, &batch); number++) {
+    int64_t rows = 0;
+    for (int64_t number = 0; !mlrt_interruption() && number < dataset->batches; number++) {
+        MlrtBatch batch = mlrt_batch_at(dataset, number);
         engine->control.batch = number;
         const void *const *inputs = mlrt_batch_inputs(dataset, &batch);
         if (!inputs)
             return false;
         mlrt_submit(engine, batch.entry, inputs);
-        if (mlrt_is_full(engine) && !collect(evaluation, &done))
+        if (mlrt_is_full(engine) && !collect(evaluation, &rows))
             return false;
     }
     while (mlrt_has_pending(engine))
-        if (!collect(evaluation, &done))
+        if (!collect(evaluation, &rows))
             return false;
     if (mlrt_interruption())
         return false;
     for (int64_t i = 0; i < dataset->entry->output_count; i++)
-        evaluation->means[i] /= (double)(done.first_row + done.rows);
+        evaluation->means[i] /= (double)rows;
     return true;
 }
 

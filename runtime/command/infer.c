@@ -1,136 +1,125 @@
-/* `infer`. Each batch's outputs go straight to their place in the file, so any amount fits. */
+/* `infer`: runs each batch, and hands the rows of its outputs to the file of predictions. */
 #include <inttypes.h>
-#include <string.h>
 
 #include "runtime/command/dataset.h"
-#include "runtime/command/sources.h"
-#include "runtime/files/output.h"
+#include "runtime/command/predictions.h"
 
 typedef struct {
     MlrtCommand *command;
     MlrtDataset dataset;
-    MlrtRecord *records;
-    int64_t *offsets; /* for each output: where its next rows go */
-    MlrtFile header;
-    int64_t file_bytes;
-    char *buffer; /* for any one output of a batch */
-    MlrtOutputFile file;
+    MlrtTensor *outputs; /* with the rows of all batches */
+    char **buffers;      /* for each output of a batch */
+    int64_t *rows;       /* likewise */
+    MlrtPredictions predictions;
 } Inference;
 
-/* When no size fits what is left, the smallest one takes it, filled up. */
-static bool next_batch(const MlrtDataset *dataset, MlrtBatch *batch) {
-    if (mlrt_next_batch(dataset, batch))
-        return true;
-    int64_t first = batch->first_row + batch->rows;
-    if (first == dataset->rows)
-        return false;
-    *batch =
-        (MlrtBatch){.entry = dataset->entry, .first_row = first, .rows = dataset->rows - first};
-    for (int64_t i = 0; i < dataset->entry_count; i++)
-        if (mlrt_entry_rows(dataset, dataset->entries[i]) < mlrt_entry_rows(dataset, batch->entry))
-            batch->entry = dataset->entries[i];
-    return true;
-}
-
-static bool is_filled_up(const MlrtDataset *dataset, const MlrtBatch *batch) {
-    return batch->rows < mlrt_entry_rows(dataset, batch->entry);
-}
-
 /* How many rows of an output are kept; -1 if it has none that go with the batch's. */
-static int64_t kept_rows(const MlrtDataset *dataset, const MlrtBatch *batch, int64_t output) {
+static int64_t kept_rows(const MlrtBatch *batch, int64_t output) {
     const MlrtTensor *tensor = &batch->entry->outputs[output].tensor;
-    if (!is_filled_up(dataset, batch))
+    if (!mlrt_is_filled_up(batch))
         return mlrt_row_count(tensor);
-    int64_t rows = mlrt_entry_rows(dataset, batch->entry);
+    int64_t rows = mlrt_entry_rows(batch->table, batch->entry);
     return tensor->rank > 0 && tensor->shape[0] == rows ? batch->rows : -1;
 }
 
-static bool check_last_batch(const MlrtDataset *dataset, const MlrtBatch *last) {
-    if (!is_filled_up(dataset, last))
+static MlrtQuoted files_of(const MlrtBatch *batch) {
+    return mlrt_files_phrase(&batch->table->columns[batch->table->lead]);
+}
+
+static bool check_short_batch(MlrtCommand *command, const MlrtBatch *batch) {
+    if (!mlrt_is_filled_up(batch))
         return true;
-    const char *path = dataset->columns[dataset->lead].array.path;
-    int64_t rows = mlrt_entry_rows(dataset, last->entry);
-    for (int64_t i = 0; i < last->entry->output_count; i++)
-        if (kept_rows(dataset, last, i) < 0)
-            return mlrt_fail(&dataset->command->error,
+    int64_t rows = mlrt_entry_rows(batch->table, batch->entry);
+    for (int64_t i = 0; i < batch->entry->output_count; i++)
+        if (kept_rows(batch, i) < 0)
+            return mlrt_fail(&command->error,
                              "%s: the last batch has %" PRId64 " of %" PRId64
-                             " rows, and cannot be "
-                             "filled up, since the output `%s` has shape %s\nhelp: give whole "
-                             "batches, or add a smaller batch to the description's `sizes`",
-                             path, last->rows, rows, last->entry->outputs[i].tensor.name,
-                             mlrt_shape_phrase(&last->entry->outputs[i].tensor).text);
-    mlrt_note(dataset->command,
+                             " rows, and cannot be filled up, since the output `%s` has shape "
+                             "%s\nhelp: give whole batches, or add a smaller batch to the "
+                             "description's `sizes`",
+                             files_of(batch).text, batch->rows, rows,
+                             batch->entry->outputs[i].tensor.name,
+                             mlrt_shape_phrase(&batch->entry->outputs[i].tensor).text);
+    mlrt_note(command,
               "%s: filling up a last short batch of %" PRId64 " row%s to %" PRId64
-              " with copies of "
-              "the last; a model that mixes rows would see them",
-              path, last->rows, mlrt_plural(last->rows, "s"), rows);
+              " with copies of the last; a model that mixes rows would see them",
+              files_of(batch).text, batch->rows, mlrt_plural(batch->rows, "s"), rows);
     return true;
 }
 
-static bool describe_output(Inference *run, int64_t output) {
-    const MlrtTensor *tensor = &run->dataset.entry->outputs[output].tensor;
-    int64_t rank = MAX(tensor->rank, 1);
-    int64_t *shape = mlrt_allocate(&run->command->arena, rank, sizeof *shape);
-    if (!shape)
-        return false;
-    for (int64_t axis = 1; axis < rank; axis++)
-        shape[axis] = tensor->shape[axis];
-    for (MlrtBatch batch = {0}; next_batch(&run->dataset, &batch);)
-        shape[0] += kept_rows(&run->dataset, &batch, output);
-    run->records[output] =
-        (MlrtRecord){.tensor = {tensor->name, tensor->dtype, rank, shape}, .source = tensor};
+static bool plan_output(Inference *run, int64_t output) {
+    const MlrtDataset *dataset = &run->dataset;
+    MlrtArena *arena = &run->command->arena;
+    const MlrtTensor *first = &dataset->series->first.entry->outputs[output].tensor;
+    int64_t rows = 0, largest = 0;
+    for (int64_t i = 0; i < dataset->series_count; i++) {
+        const MlrtBatch *batch = &dataset->series[i].first;
+        const MlrtTensor *tensor = &batch->entry->outputs[output].tensor;
+        if (!mlrt_same_row_shape(tensor, first))
+            return mlrt_fail(
+                arena->error,
+                "%s: the output `%s` has shape %s, and cannot follow the first shard's "
+                "%s\nhelp: infer each size on its own",
+                files_of(batch).text, tensor->name, mlrt_shape_phrase(tensor).text,
+                mlrt_shape_phrase(first).text);
+        rows += dataset->series[i].count * kept_rows(batch, output);
+        largest = MAX(largest, mlrt_tensor_bytes(tensor));
+    }
+    run->outputs[output] = *first;
+    run->buffers[output] = mlrt_allocate_pages(arena, largest);
+    return run->buffers[output] && mlrt_shape_as_rows(arena, &run->outputs[output], rows, first);
+}
+
+static bool check_lines(const Inference *run) {
+    const MlrtDataset *dataset = &run->dataset;
+    for (int64_t i = 0; run->predictions.is_csv && i < dataset->series_count; i++)
+        for (int64_t j = 1; j < dataset->entry->output_count; j++)
+            if (kept_rows(&dataset->series[i].first, j) != kept_rows(&dataset->series[i].first, 0))
+                return mlrt_fail(&run->command->error,
+                                 "CSV needs the same rows of each output, but those of `%s` and "
+                                 "`%s` differ" MLRT_KEEP_OUTPUTS_HELP,
+                                 run->outputs[0].name, run->outputs[j].name);
     return true;
 }
 
 static bool plan_file(Inference *run) {
     const MlrtDataset *dataset = &run->dataset;
     MlrtArena *arena = &run->command->arena;
-    int64_t count = dataset->entry->output_count, largest = 0;
-    MlrtBatch last = {0};
-    while (next_batch(dataset, &last))
-        continue;
-    run->records = mlrt_allocate(arena, count, sizeof *run->records);
-    run->offsets = mlrt_allocate(arena, count, sizeof *run->offsets);
-    if (arena->error->failed || !(last.entry || mlrt_report_short_batch(dataset)) ||
-        !check_last_batch(dataset, &last))
-        return false;
-    for (int64_t i = 0; i < count; i++) {
-        if (!describe_output(run, i))
-            return false;
-        for (int64_t j = 0; j < dataset->entry_count; j++)
-            largest = MAX(largest, mlrt_tensor_bytes(&dataset->entries[j]->outputs[i].tensor));
-    }
-    if (!mlrt_lay_out_safetensors(arena, run->records, count, "outputs", MLRT_FILE_VERSION,
-                                  &run->header))
-        return false;
-    for (const MlrtRecord *record = run->records; record < run->records + count; record++) {
-        run->offsets[(const MlrtOutput *)record->source - dataset->entry->outputs] = record->offset;
-        run->file_bytes = record->offset + mlrt_tensor_bytes(&record->tensor);
-    }
-    run->buffer = mlrt_allocate_pages(arena, largest);
-    return run->buffer != NULL;
+    int64_t count = dataset->entry->output_count;
+    run->outputs = mlrt_allocate(arena, count, sizeof *run->outputs);
+    run->buffers = mlrt_allocate(arena, count, sizeof *run->buffers);
+    run->rows = mlrt_allocate(arena, count, sizeof *run->rows);
+    for (int64_t i = 0; i < dataset->series_count && !arena->error->failed; i++)
+        check_short_batch(run->command, &dataset->series[i].first);
+    for (int64_t i = 0; i < count && !arena->error->failed; i++)
+        plan_output(run, i);
+    return !arena->error->failed &&
+           mlrt_plan_predictions(&run->predictions, arena, run->command->arguments.out,
+                                 run->outputs, count) &&
+           check_lines(run);
 }
 
-static bool infer_batch(Inference *run, const MlrtBatch *batch) {
+static bool infer_batch(Inference *run, int64_t number) {
     MlrtEngine *engine = run->command->engine;
-    const void *const *inputs = mlrt_batch_inputs(&run->dataset, batch);
+    MlrtBatch batch = mlrt_batch_at(&run->dataset, number);
+    const void *const *inputs = mlrt_batch_inputs(&run->dataset, &batch);
     if (!inputs)
         return false;
-    mlrt_submit(engine, batch->entry, inputs);
+    engine->control.batch = number;
+    mlrt_submit(engine, batch.entry, inputs);
     const MlrtCall *call = mlrt_collect(engine);
     if (engine->error->failed) {
-        mlrt_blame_batch(&run->dataset, batch, mlrt_faulty_index(engine, call));
-        return mlrt_error_prepend(engine->error, "batch %" PRId64 ": ", engine->control.batch + 1);
+        mlrt_blame_batch(&run->dataset, &batch, mlrt_faulty_index(engine, call));
+        return mlrt_error_prepend(engine->error, "batch %" PRId64 ": ", number + 1);
     }
-    for (int64_t i = 0; i < batch->entry->output_count; i++) {
-        const MlrtOutput *output = &batch->entry->outputs[i];
-        int64_t bytes = kept_rows(&run->dataset, batch, i) * mlrt_row_bytes(&output->tensor);
-        mlrt_read(engine, output->device, MLRT_REGION_SCRATCH, output->offset, run->buffer, bytes);
-        mlrt_output_write(&run->file, run->offsets[i], run->buffer, bytes);
-        run->offsets[i] += bytes;
+    for (int64_t i = 0; i < batch.entry->output_count; i++) {
+        const MlrtOutput *output = &batch.entry->outputs[i];
+        run->rows[i] = kept_rows(&batch, i);
+        mlrt_read(engine, output->device, MLRT_REGION_SCRATCH, output->offset, run->buffers[i],
+                  run->rows[i] * mlrt_row_bytes(&output->tensor));
     }
-    engine->control.batch++;
-    return !engine->error->failed;
+    return !engine->error->failed &&
+           mlrt_add_predictions(&run->predictions, run->buffers, run->rows);
 }
 
 bool mlrt_infer_command(MlrtCommand *command) {
@@ -139,15 +128,11 @@ bool mlrt_infer_command(MlrtCommand *command) {
     if (!mlrt_check_not_weights(command, "--out", arguments->out) ||
         !mlrt_check_not_data(command, "--out", arguments->out) ||
         !mlrt_open_dataset(&run.dataset, command, &arguments->data, MLRT_INFER) ||
-        !plan_file(&run) || !mlrt_output_check(arguments->out, run.file_bytes, &command->error) ||
-        !mlrt_start_inference(command) || !mlrt_keep_dataset(&run.dataset, run.dataset.batches))
+        !plan_file(&run) || !mlrt_start_inference(command) ||
+        !mlrt_keep_dataset(&run.dataset, run.dataset.batches))
         return false;
-    bool is_good = mlrt_output_open(&run.file, arguments->out, &command->error) &&
-                   mlrt_output_write(&run.file, 0, run.header.data, run.header.bytes);
-    for (MlrtBatch batch = {0}; is_good && next_batch(&run.dataset, &batch);)
-        is_good = !mlrt_interruption() && infer_batch(&run, &batch);
-    if (is_good)
-        return mlrt_output_close(&run.file);
-    mlrt_output_drop(&run.file);
-    return false;
+    bool is_good = mlrt_open_predictions(&run.predictions);
+    for (int64_t number = 0; is_good && number < run.dataset.batches; number++)
+        is_good = !mlrt_interruption() && infer_batch(&run, number);
+    return mlrt_close_predictions(&run.predictions, is_good);
 }

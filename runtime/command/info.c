@@ -238,8 +238,9 @@ void mlrt_print_help(const MlrtCommand *command) {
     const char *name = infer->inputs->tensor.name;
     printf(
         "\nThose are the shapes of one batch; the data may have any number of rows. D is one of:\n"
-        "  FILE.safetensors, with a tensor of each name\n"
-        "  NAME=FILE.npy, as in %s=%s.npy\n"
-        "  NAME=FILE:DTYPE[+SKIP] for raw numbers, as in %s=%s.bin:uint16\n",
+        "  FILE.safetensors or FILE.npz, with a tensor of each name\n"
+        "  NAME=FILE for a .npy or IDX file, as in %s=%s.npy\n"
+        "  NAME=FILE:DTYPE[+SKIP] for raw numbers, as in %s=%s.bin:uint16\n"
+        "A tensor that is given again is a further shard.\n",
         name, name, name, name);
 }

@@ -10,12 +10,12 @@ enum { EXIT_FAILED = 1, EXIT_USAGE = 2, EXIT_SIGNAL = 128 };
 void mlrt_note(const MlrtCommand *command, const char *format, ...) {
     if (!mlrt_is_leader(command))
         return;
+    MlrtError note = {0};
     va_list arguments;
     va_start(arguments, format);
-    fputs("note: ", stderr);
-    vfprintf(stderr, format, arguments);
-    fputc('\n', stderr);
+    mlrt_error_vappend(&note, format, arguments);
     va_end(arguments);
+    fprintf(stderr, "note: %s\n", note.message);
 }
 
 void mlrt_warn(const MlrtCommand *command, const char *message) {
@@ -38,19 +38,26 @@ bool mlrt_start_engine(MlrtCommand *command, MlrtSettings settings) {
     return command->engine != NULL;
 }
 
-bool mlrt_start_model(MlrtCommand *command) {
-    MlrtEngine *engine = command->engine;
-    command->arguments.weights.warn = warn_of_weights;
-    command->arguments.weights.context = command;
-    if (!mlrt_set_weights(engine, &command->arguments.weights))
-        return false;
-    if (command->arguments.verb != MLRT_BENCH && !mlrt_check_values(engine))
-        return false;
-    return mlrt_make_initial_values(engine, MLRT_ENTRY_RESET) && mlrt_start_optimizer(engine);
-}
-
 static bool has_weights(const MlrtCommand *command) {
     return command->arguments.weights.paths.count || command->model->embedded_weights;
+}
+
+bool mlrt_start_model(MlrtCommand *command) {
+    MlrtEngine *engine = command->engine;
+    MlrtWeightSources *sources = &command->arguments.weights;
+    sources->has_options = true;
+    sources->warn = warn_of_weights;
+    sources->context = command;
+    if (!mlrt_set_weights(engine, sources))
+        return false;
+    if (command->arguments.verb == MLRT_BENCH) {
+        if (command->model->needs_weights && !has_weights(command))
+            mlrt_make_initial_values(engine, MLRT_ENTRY_INIT);
+    } else if (!mlrt_check_values(engine)) {
+        return !has_weights(command) &&
+               mlrt_error_append(&command->error, "\nhelp: give --weights W");
+    }
+    return mlrt_make_initial_values(engine, MLRT_ENTRY_RESET) && mlrt_start_optimizer(engine);
 }
 
 bool mlrt_start_inference(MlrtCommand *command) {
@@ -78,8 +85,8 @@ static bool check_arguments(MlrtCommand *command) {
     const MlrtEntry *entry = mlrt_verb_entry(command, arguments->verb);
     if (entry && entry->input_count > 0 && !arguments->data.count)
         return mlrt_fail(&command->error, "`%s` needs --data", mlrt_verb_name(arguments->verb));
-    if ((arguments->weights.fresh.count || arguments->weights.renames.count) &&
-        !has_weights(command))
+    bool is_fresh_idle = arguments->weights.fresh.count && !command->model->needs_weights;
+    if ((is_fresh_idle || arguments->weights.renames.count) && !has_weights(command))
         return mlrt_fail(&command->error, "--fresh and --rename need --weights");
     return true;
 }

@@ -9,17 +9,33 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "runtime/files/formats.h"
+#include "runtime/files/idx.h"
 #include "runtime/files/npy.h"
+#include "runtime/files/npz.h"
+#include "runtime/files/raw.h"
+#include "runtime/state_dicts.h"
 
 enum { LISTED_NAMES = 8 };
 
 typedef struct {
-    const char *name; /* NULL for a safetensors file */
+    const char *name; /* NULL for a file that names its tensors */
     const char *path;
     const char *type; /* DTYPE[+SKIP] for raw numbers, or else NULL */
-    int64_t dtype, skip;
+    MlrtRawView view;
+    struct stat status; /* of a raw file */
     MlrtSafetensors contents;
+    MlrtNpz archive;
 } Source;
+
+typedef struct {
+    MlrtArena *arena;
+    const MlrtModel *model;
+    const MlrtEntry *entry;
+    Source *sources;
+    int count;
+    MlrtColumn *columns;
+} Reader;
 
 static bool exists(const char *path) {
     return !access(path, F_OK);
@@ -75,14 +91,15 @@ static bool split_source(MlrtArena *arena, const char *text, Source *source) {
 }
 
 static bool parse_raw_type(Source *source, MlrtError *error) {
+    MlrtRawView *view = &source->view;
     size_t length = strcspn(source->type, "+");
     const char *plus = source->type + length;
     char *end = NULL;
     if (*plus)
-        source->skip = strtoll(plus + 1, &end, 10);
+        view->skip = strtoll(plus + 1, &end, 10);
     bool has_good_skip = !*plus || (isdigit((unsigned char)plus[1]) && !*end);
-    for (source->dtype = 0; has_good_skip && source->dtype < MLRT_TYPE_COUNT; source->dtype++) {
-        const char *name = mlrt_types[source->dtype].name;
+    for (view->dtype = 0; has_good_skip && view->dtype < MLRT_TYPE_COUNT; view->dtype++) {
+        const char *name = mlrt_types[view->dtype].name;
         if (strlen(name) == length && !strncmp(name, source->type, length))
             return true;
     }
@@ -93,63 +110,114 @@ static bool parse_raw_type(Source *source, MlrtError *error) {
     return false;
 }
 
-static bool has_extension(const char *path, const char *const *extensions) {
-    const char *dot = strrchr(path, '.');
-    for (; dot && *extensions; extensions++)
-        if (!strcasecmp(dot + 1, *extensions))
-            return true;
-    return false;
+static int64_t greatest_divisor(int64_t a, int64_t b) {
+    return b ? greatest_divisor(b, a % b) : a;
 }
 
-/* Any bytes are raw numbers, so a file of another format is known by its name or its magic. */
-static bool is_other_format(const MlrtFile *file) {
-    static const char *const extensions[] = {"safetensors", "npz", "pt", "pth", "gz", "zip", NULL};
-    return file->bytes == 0 || mlrt_file_starts_with(file, "\x93NUMPY") ||
-           has_extension(file->path, extensions);
+/* All views of one file are cut to one length, which is whole rows of each. */
+static MlrtRawView joint_view(const Reader *reader, const Source *source) {
+    MlrtRawView view = source->view;
+    view.longest_skip = view.skip;
+    view.unit = 1;
+    for (const Source *other = reader->sources; other < reader->sources + reader->count; other++) {
+        if (!other->type || other->view.dtype != view.dtype ||
+            other->status.st_ino != source->status.st_ino ||
+            other->status.st_dev != source->status.st_dev)
+            continue;
+        int64_t input = find_input(reader->entry, other->name);
+        int64_t elements =
+            input < 0 ? 1 : MAX(mlrt_row_elements(&reader->entry->inputs[input].tensor), 1);
+        view.longest_skip = MAX(view.longest_skip, other->view.skip);
+        if (__builtin_mul_overflow(view.unit / greatest_divisor(view.unit, elements), elements,
+                                   &view.unit))
+            view.unit = INT64_MAX;
+    }
+    return view;
 }
 
-/* Views of one file at different skips get equal lengths, so that they hold equal batches. */
-static int64_t longest_skip(const Source *sources, int count, const Source *source) {
-    int64_t skip = 0;
-    for (const Source *other = sources; other < sources + count; other++)
-        if (other->type && other->dtype == source->dtype &&
-            is_same_inode(other->path, source->path))
-            skip = MAX(skip, other->skip);
-    return MAX(skip, source->skip);
-}
-
-static bool cut_raw(MlrtArena *arena, const MlrtFile *file, const Source *source, int64_t unused,
-                    const MlrtTensor *wanted, MlrtArray *array) {
-    static const char *const tables[] = {"csv", "tsv", NULL};
-    const MlrtType *type = &mlrt_types[source->dtype];
-    if (is_other_format(file) || (type->bytes > 1 && has_extension(file->path, tables)))
-        return mlrt_refuse_format(file, "raw numbers", arena->error);
-    if (file->bytes % type->bytes)
-        return mlrt_fail(arena->error, "%s has %" PRId64 " bytes, but each %s takes %d", file->path,
-                         file->bytes, type->name, type->bytes);
-    int64_t count = file->bytes / type->bytes, rank = MAX(wanted->rank, 1);
-    if (unused >= count)
-        return mlrt_fail(arena->error, "%s has %" PRId64 " numbers, too few to skip %" PRId64,
-                         file->path, count, unused);
-    int64_t *shape = mlrt_allocate(arena, rank, sizeof *shape);
-    if (!shape)
+static bool add_shard(Reader *reader, int64_t input, const MlrtArray *array) {
+    MlrtColumn *column = &reader->columns[input];
+    column->shards =
+        mlrt_grow(reader->arena, column->shards, column->shard_count, sizeof(MlrtShard));
+    if (!column->shards || !mlrt_array_check_type(array, reader->entry->inputs[input].tensor.dtype,
+                                                  reader->arena->error))
         return false;
-    for (int64_t axis = 1; axis < rank; axis++)
-        shape[axis] = wanted->shape[axis];
-    shape[0] = (count - unused) / MAX(mlrt_row_elements(wanted), 1);
-    *array = (MlrtArray){.tensor = {source->name, source->dtype, rank, shape},
-                         .path = file->path,
-                         .data = file->data + source->skip * type->bytes};
+    column->shards[column->shard_count++] = (MlrtShard){.array = *array};
     return true;
 }
 
-static bool give(MlrtArray *place, const MlrtArray *array, MlrtError *error) {
-    if (place->path)
-        return mlrt_fail(error,
-                         "`%s` is given twice, in %s and in %s\nnote: several files give "
-                         "different tensors; they are not joined",
-                         array->tensor.name, place->path, array->path);
-    *place = *array;
+static bool refuse_format(const Reader *reader, const MlrtFile *file, const char *expected) {
+    const MlrtEntry *entry = widest_entry(reader->model);
+    mlrt_refuse_format(file, expected, reader->arena->error);
+    return mlrt_recognise(file).kind == MLRT_TEXT &&
+           mlrt_advise_on_table(
+               file, entry->input_count ? entry->inputs[0].tensor.name : "x",
+               entry->input_count > 1 ? entry->inputs[entry->input_count - 1].tensor.name : "label",
+               reader->arena->error);
+}
+
+static bool read_raw(const Reader *reader, const Source *source, const MlrtFile *file,
+                     const MlrtTensor *wanted, MlrtArray *array) {
+    MlrtRawView view = joint_view(reader, source);
+    if (!mlrt_may_be_raw(file, &view))
+        return refuse_format(reader, file, "raw numbers");
+    return mlrt_cut_raw(reader->arena, file, &view, wanted, array);
+}
+
+/* IDX has no way to say channels or a flat image, so a row takes the model's shape if it can. */
+static bool read_idx(MlrtArena *arena, const MlrtFile *file, const MlrtTensor *wanted,
+                     MlrtArray *array) {
+    if (!mlrt_parse_idx(arena, file, wanted->name, array))
+        return false;
+    return mlrt_row_elements(&array->tensor) != mlrt_row_elements(wanted) ||
+           mlrt_shape_as_rows(arena, &array->tensor, mlrt_row_count(&array->tensor), wanted);
+}
+
+static bool read_named(const Reader *reader, const Source *source, const MlrtFile *file,
+                       const MlrtTensor *wanted, MlrtArray *array) {
+    if (source->type)
+        return read_raw(reader, source, file, wanted, array);
+    if (mlrt_npy_header_bytes(file))
+        return mlrt_parse_npy(reader->arena, file, wanted->name, array);
+    if (mlrt_idx_header_bytes(file))
+        return read_idx(reader->arena, file, wanted, array);
+    MlrtFormatKind kind = mlrt_recognise(file).kind;
+    bool is_table = kind == MLRT_TEXT && (mlrt_is_numeric_text(file) || mlrt_is_named_table(file));
+    bool may_be_raw = file->bytes && !is_table && (!kind || kind == MLRT_TEXT || kind == MLRT_JSON);
+    if (!may_be_raw)
+        return refuse_format(reader, file, "a .npy or IDX file");
+    return mlrt_fail(reader->arena->error,
+                     "%s is not a .npy or IDX file\nhelp: raw numbers need their type, as in "
+                     "%s=%s:%s",
+                     file->path, source->name, mlrt_shell_word(source->path).text,
+                     kind ? "uint8" : "uint16");
+}
+
+static bool read_safetensors(Reader *reader, Source *source, const MlrtFile *file) {
+    if (!mlrt_safetensors_header_bytes(file))
+        return refuse_format(reader, file, "a safetensors or .npz file");
+    if (!mlrt_parse_safetensors(reader->arena, file, &source->contents))
+        return false;
+    for (int64_t i = 0; i < reader->entry->input_count; i++) {
+        const MlrtArray *array =
+            mlrt_find_array(&source->contents, reader->entry->inputs[i].tensor.name);
+        if (array && !add_shard(reader, i, array))
+            return false;
+    }
+    return true;
+}
+
+static bool read_npz(Reader *reader, Source *source, const MlrtFile *file) {
+    if (!mlrt_parse_npz(reader->arena, file, &source->archive))
+        return false;
+    for (int64_t i = 0; i < reader->entry->input_count; i++) {
+        const MlrtNpzMember *member =
+            mlrt_find_member(&source->archive, reader->entry->inputs[i].tensor.name);
+        MlrtArray array;
+        if (member && !(mlrt_read_member(reader->arena, &source->archive, member, &array) &&
+                        add_shard(reader, i, &array)))
+            return false;
+    }
     return true;
 }
 
@@ -161,73 +229,83 @@ static bool reject_name(const MlrtEntry *entry, const Source *source, MlrtError 
     return false;
 }
 
-static bool open_source(MlrtCommand *command, Source *sources, int count, Source *source,
-                        const MlrtEntry *entry, MlrtArray *arrays) {
-    MlrtArena *arena = &command->arena;
-    MlrtError *error = &command->error;
-    int64_t input = source->name ? find_input(entry, source->name) : 0;
+static bool read_source(Reader *reader, Source *source) {
+    int64_t input = source->name ? find_input(reader->entry, source->name) : 0;
     if (input < 0) /* `infer` may be given the targets too */
-        return find_input(widest_entry(command->model), source->name) >= 0 ||
-               reject_name(widest_entry(command->model), source, error);
+        return find_input(widest_entry(reader->model), source->name) >= 0 ||
+               reject_name(widest_entry(reader->model), source, reader->arena->error);
     MlrtFile file;
     MlrtArray array;
-    if (!mlrt_map_file(arena, source->path, &file))
+    if (!mlrt_map_file(reader->arena, source->path, &file))
         return false;
-    if (source->type)
-        return cut_raw(arena, &file, source, longest_skip(sources, count, source),
-                       &entry->inputs[input].tensor, &array) &&
-               give(&arrays[input], &array, error);
-    if (source->name) {
-        if (mlrt_parse_npy(arena, &file, source->name, &array))
-            return give(&arrays[input], &array, error);
-        return !mlrt_file_starts_with(&file, "\x93NUMPY") &&
-               mlrt_error_append(error, "\nnote: raw numbers need their type, as in %s=%s:uint16",
-                                 source->name, source->path);
-    }
-    if (!mlrt_parse_safetensors(arena, &file, &source->contents))
-        return false;
-    for (int64_t i = 0; i < entry->input_count; i++) {
-        const MlrtArray *found = mlrt_find_array(&source->contents, entry->inputs[i].tensor.name);
-        if (found && !give(&arrays[i], found, error))
-            return false;
-    }
-    return true;
+    if (source->name)
+        return read_named(reader, source, &file, &reader->entry->inputs[input].tensor, &array) &&
+               add_shard(reader, input, &array);
+    return mlrt_recognise(&file).kind == MLRT_NPZ ? read_npz(reader, source, &file)
+                                                  : read_safetensors(reader, source, &file);
 }
 
-static bool report_missing(const MlrtInput *input, const Source *sources, int count,
-                           MlrtError *error) {
-    mlrt_fail(error, "the data has no `%s`, which the model takes as %s of %s", input->tensor.name,
-              input->is_target ? "a target" : "an input", mlrt_type_phrase(&input->tensor).text);
-    for (const Source *source = sources; source < sources + count; source++) {
-        const MlrtSafetensors *contents = &source->contents;
-        if (source->name)
+static void list_names(const Source *source, MlrtError *error) {
+    int64_t count = source->contents.count + source->archive.count;
+    mlrt_error_append(error, "\nnote: %s has%s", source->path, count ? "" : " nothing");
+    for (int64_t i = 0; i < MIN(count, LISTED_NAMES); i++)
+        mlrt_error_append(error, "%s `%.150s`", i ? "," : "",
+                          source->archive.count ? source->archive.members[i].name
+                                                : source->contents.arrays[i].tensor.name);
+    if (count > LISTED_NAMES)
+        mlrt_error_append(error, " and more");
+}
+
+static bool check_complete(const Reader *reader) {
+    MlrtError *error = reader->arena->error;
+    for (int64_t i = 0; i < reader->entry->input_count; i++) {
+        const MlrtInput *input = &reader->entry->inputs[i];
+        if (reader->columns[i].shard_count)
             continue;
-        mlrt_error_append(error, "\nnote: %s has%s", source->path,
-                          contents->count ? "" : " nothing");
-        for (int64_t i = 0; i < MIN(contents->count, LISTED_NAMES); i++)
-            mlrt_error_append(error, "%s `%s`", i ? "," : "", contents->arrays[i].tensor.name);
-        if (contents->count > LISTED_NAMES)
-            mlrt_error_append(error, " and more");
+        mlrt_fail(error, "the data has no `%s`, which the model takes as %s of %s",
+                  input->tensor.name, input->is_target ? "a target" : "an input",
+                  mlrt_type_phrase(&input->tensor).text);
+        for (int j = 0; j < MIN(reader->count, LISTED_NAMES); j++)
+            if (!reader->sources[j].name)
+                list_names(&reader->sources[j], error);
+        return false;
     }
-    return false;
+    return true;
 }
 
-bool mlrt_open_sources(MlrtCommand *command, const MlrtStrings *texts, const MlrtEntry *entry,
-                       MlrtArray *arrays) {
-    Source *sources = mlrt_allocate(&command->arena, texts->count, sizeof *sources);
-    if (!sources)
-        return false;
-    for (int i = 0; i < texts->count; i++)
-        if (!split_source(&command->arena, texts->items[i], &sources[i]) ||
-            (sources[i].type && !parse_raw_type(&sources[i], &command->error)))
-            return false;
-    for (int i = 0; i < texts->count; i++)
-        if (!open_source(command, sources, texts->count, &sources[i], entry, arrays))
-            return false;
+/* A shard whose tensors have other names would be left out of the run in silence. */
+static void warn_if_unused(MlrtCommand *command, const Source *source) {
+    const MlrtEntry *entry = widest_entry(command->model);
     for (int64_t i = 0; i < entry->input_count; i++)
-        if (!arrays[i].path)
-            return report_missing(&entry->inputs[i], sources, texts->count, &command->error);
-    return true;
+        if (source->name || mlrt_find_array(&source->contents, entry->inputs[i].tensor.name) ||
+            mlrt_find_member(&source->archive, entry->inputs[i].tensor.name))
+            return;
+    MlrtError warning = {0};
+    mlrt_fail(&warning, "ignoring %s, which has no input or target of the model", source->path);
+    list_names(source, &warning);
+    if (entry->input_count)
+        mlrt_warn(command, warning.message);
+}
+
+MlrtColumn *mlrt_open_sources(MlrtCommand *command, const MlrtStrings *texts,
+                              const MlrtEntry *entry) {
+    MlrtArena *arena = &command->arena;
+    Reader reader = {arena,        command->model,
+                     entry,        mlrt_allocate(arena, texts->count, sizeof(Source)),
+                     texts->count, mlrt_allocate(arena, entry->input_count, sizeof(MlrtColumn))};
+    for (int i = 0; i < texts->count && !command->error.failed; i++) {
+        Source *source = &reader.sources[i];
+        if (split_source(arena, texts->items[i], source) && source->type &&
+            parse_raw_type(source, &command->error))
+            stat(source->path, &source->status);
+    }
+    for (int i = 0; i < texts->count && !command->error.failed; i++)
+        read_source(&reader, &reader.sources[i]);
+    if (command->error.failed || !check_complete(&reader))
+        return NULL;
+    for (int i = 0; i < texts->count; i++)
+        warn_if_unused(command, &reader.sources[i]);
+    return reader.columns;
 }
 
 bool mlrt_check_not_data(MlrtCommand *command, const char *option, const char *output) {
@@ -243,10 +321,18 @@ bool mlrt_check_not_data(MlrtCommand *command, const char *option, const char *o
 }
 
 bool mlrt_check_not_weights(MlrtCommand *command, const char *option, const char *output) {
+    if (!exists(output))
+        return true;
+    /* A path may stand for several files. One that is wrong is reported when the weights load. */
+    MlrtError ignored = {0};
+    MlrtArena arena = {.error = &ignored};
+    MlrtStateDicts opened = {0};
     const MlrtStrings *paths = &command->arguments.weights.paths;
     for (int i = 0; i < paths->count; i++)
-        if (is_same_inode(paths->items[i], output))
-            return mlrt_fail(&command->error, "%s would overwrite the weights in %s", option,
-                             output);
-    return true;
+        mlrt_open_state_dicts(&arena, paths->items[i], &opened);
+    for (int64_t i = 0; i < opened.file_count; i++)
+        if (is_same_inode(opened.files[i].path, output))
+            mlrt_fail(&command->error, "%s would overwrite the weights in %s", option, output);
+    mlrt_arena_free(&arena);
+    return !command->error.failed;
 }

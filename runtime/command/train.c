@@ -156,7 +156,7 @@ static bool prepare(Run *run) {
         !mlrt_report_short_batch(&run->dataset) ||
         (validates(run) &&
          !mlrt_open_evaluation(&run->validation, command, &arguments->validate)) ||
-        !start_model(run) || !count_steps(run) ||
+        !start_model(run) || !mlrt_remember_nonfinite(run->engine) || !count_steps(run) ||
         (position->shuffles && !mlrt_shuffle_dataset(&run->dataset, (uint64_t)position->seed)))
         return false;
     run->engine->control.total_steps = run->total_steps;
@@ -202,7 +202,7 @@ static const MlrtCall *collect_call(Run *run) {
     bool is_broken = engine->error->failed && !mlrt_has_fault(engine, call);
     mlrt_add_scalars(&run->scalars, call);
     if (!mlrt_check_loss(engine, flags & MLRT_RUNS_BACKWARD ? call->scalars[0] : 0)) {
-        MlrtBatch batch = mlrt_training_batch(&run->dataset, call->control->batch);
+        MlrtBatch batch = mlrt_batch_at(&run->dataset, call->control->batch);
         if (!is_broken)
             mlrt_blame_batch(&run->dataset, &batch, index);
         mlrt_error_prepend(engine->error, "step %" PRId64 ": ", call->control->step + 1);
@@ -244,7 +244,7 @@ static bool submit_step(Run *run) {
     control->epoch = position->batch / run->dataset.batches;
     for (int64_t i = 0; i < position->accumulate; i++, position->batch += position->ranks) {
         control->batch = position->batch + run->command->place.rank;
-        MlrtBatch batch = mlrt_training_batch(&run->dataset, control->batch);
+        MlrtBatch batch = mlrt_batch_at(&run->dataset, control->batch);
         const void *const *inputs = mlrt_batch_inputs(&run->dataset, &batch);
         if (!inputs || !submit(run, run->batch_entry, inputs))
             return false;
@@ -286,12 +286,8 @@ static bool validate(Run *run) {
 }
 
 static bool write_checkpoint(Run *run, const MlrtRankValue *others) {
-    /* A finite loss can have a gradient that is not, and only the next loss would show it. */
-    const MlrtGlobal *spoiled = mlrt_find_nan(run->engine);
-    if (spoiled)
-        return mlrt_fail(&run->command->error,
-                         "step %" PRId64 ": `%s` has become NaN, so no checkpoint is written",
-                         run->position.step, spoiled->tensor.name);
+    if (!mlrt_check_not_spoiled(run->engine))
+        return mlrt_error_prepend(&run->command->error, "step %" PRId64 ": ", run->position.step);
     return mlrt_sync_log(&run->log) &&
            mlrt_write_checkpoint(run->engine, run->arguments->checkpoint, &run->position, others);
 }
@@ -345,9 +341,6 @@ static bool save(Run *run) {
     }
     if (!arguments->save || !run->is_leader)
         return true;
-    const MlrtGlobal *spoiled = mlrt_find_nan(run->engine);
-    if (spoiled)
-        mlrt_warn(run->command, mlrt_phrase("`%s` holds NaN", spoiled->tensor.name).text);
     return mlrt_write_weights(run->engine, arguments->save);
 }
 

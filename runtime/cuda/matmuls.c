@@ -7,9 +7,11 @@
 bool mlrt_cublas_succeeded(MlrtGpu *gpu, const char *call, cublasStatus_t status) {
     if (status == CUBLAS_STATUS_SUCCESS)
         return true;
-    return mlrt_fail(gpu->error, "%s failed on cuda:%d: %s (%d)%s", call, gpu->current->number,
-                     gpu->cublas.cublasGetStatusString(status), status,
-                     status == CUBLAS_STATUS_ALLOC_FAILED ? MLRT_BUSY_GPU_HELP : "");
+    return mlrt_fail(gpu->error,
+                     status == CUBLAS_STATUS_ALLOC_FAILED
+                         ? "%s failed on cuda:%d: %s (%d)" MLRT_BUSY_GPU_HELP
+                         : "%s failed on cuda:%d: %s (%d)",
+                     call, gpu->current->number, gpu->cublas.cublasGetStatusString(status), status);
 }
 
 /* The addresses in one of a batch's three arrays, with padding: cuBLAS refuses unaligned arrays. */

@@ -209,9 +209,11 @@ bool mlrt_cuda_succeeded(const MlrtCudaDriver *driver, const char *call, CUresul
     const char *name = NULL, *words = NULL;
     driver->cuGetErrorName(result, &name);
     driver->cuGetErrorString(result, &words);
-    const char *help = result == CUDA_ERROR_OUT_OF_MEMORY ? MLRT_BUSY_GPU_HELP : "";
-    return mlrt_fail(error, "%s failed: %s (%s, %d)%s", call, words ? words : "unknown error",
-                     name ? name : "no name", result, help);
+    return mlrt_fail(error,
+                     result == CUDA_ERROR_OUT_OF_MEMORY
+                         ? "%s failed: %s (%s, %d)" MLRT_BUSY_GPU_HELP
+                         : "%s failed: %s (%s, %d)",
+                     call, words ? words : "unknown error", name ? name : "no name", result);
 }
 
 bool mlrt_query_gpu(const MlrtCudaDriver *driver, int number, MlrtGpuFacts *facts,

@@ -26,8 +26,8 @@ typedef union {
 
 bool mlrt_checked_bytes(const MlrtTensor *tensor, int64_t *bytes) {
     /* Zeros are left to the end, so that no product of the other sizes can overflow either. */
-    bool is_empty = false;
-    *bytes = mlrt_types[tensor->dtype].bytes;
+    bool is_empty = tensor->dtype == MLRT_UNKNOWN_TYPE;
+    *bytes = MAX(mlrt_types[tensor->dtype].bytes, 1);
     for (int64_t axis = 0; axis < tensor->rank; axis++) {
         is_empty |= tensor->shape[axis] == 0;
         if (__builtin_mul_overflow(*bytes, MAX(tensor->shape[axis], 1), bytes))
@@ -157,6 +157,9 @@ static int convert(const Block *block, int64_t from, int count, int64_t dtype, v
     }
     double wide[2 * BLOCK];
     widen(block, from, count, wide);
+    /* A 64-bit integer that went through a double would be rounded twice. */
+    if ((dtype == MLRT_F32 || dtype == MLRT_C64) && (from == MLRT_I64 || from == MLRT_U64))
+        FOR_EACH(wide[i] = from == MLRT_I64 ? (float)block->i64[i] : (float)block->u64[i]);
     if (mlrt_types[from].kind == 'c') {
         narrow(wide, 2 * count, MLRT_F32, to);
         return count;
@@ -182,8 +185,11 @@ static bool report_misfit(const MlrtArray *array, int64_t element, int64_t dtype
                      mlrt_types[dtype].name);
 }
 
-static bool check_kind(const MlrtArray *array, int64_t dtype, MlrtError *error) {
+bool mlrt_array_check_type(const MlrtArray *array, int64_t dtype, MlrtError *error) {
     const MlrtType *type = &mlrt_types[array->tensor.dtype];
+    if (array->tensor.dtype == MLRT_UNKNOWN_TYPE)
+        return mlrt_fail(error, "%s: `%s` has the type `%s`, which mlower does not read",
+                         array->path, array->tensor.name, array->type_name);
     return type->kind != 'c' || dtype == MLRT_C64 ||
            mlrt_fail(error, "%s: `%s` is %s, but the model takes %s", array->path,
                      array->tensor.name, type->name, mlrt_types[dtype].name);
@@ -196,7 +202,7 @@ bool mlrt_array_read(const MlrtArray *array, int64_t first, int64_t count, int64
         memcpy(to, array->data + first * width, count * width);
         return true;
     }
-    if (!check_kind(array, dtype, error))
+    if (!mlrt_array_check_type(array, dtype, error))
         return false;
     for (int64_t done = 0; done < count; done += BLOCK) {
         Block block;
@@ -210,7 +216,7 @@ bool mlrt_array_read(const MlrtArray *array, int64_t first, int64_t count, int64
 }
 
 bool mlrt_array_check(const MlrtArray *array, int64_t dtype, MlrtError *error) {
-    if (!check_kind(array, dtype, error))
+    if (!mlrt_array_check_type(array, dtype, error))
         return false;
     if (!mlrt_is_integer(dtype) || array->tensor.dtype == dtype)
         return true;

@@ -10,11 +10,14 @@ typedef struct {
     const char *path;
     const char *data; /* at any alignment */
     bool is_big_endian, is_column_major;
+    const char *type_name; /* the file's word for MLRT_UNKNOWN_TYPE */
 } MlrtArray;
 
 /* The bytes of a tensor whose shape came from a file; false when they overflow. */
 bool mlrt_checked_bytes(const MlrtTensor *tensor, int64_t *bytes);
 
+/* Whether the model can take the array's type as `dtype`, if its values fit. */
+bool mlrt_array_check_type(const MlrtArray *array, int64_t dtype, MlrtError *error);
 /* Whether a model that takes `dtype` can read the array where it lies. */
 bool mlrt_array_is_native(const MlrtArray *array, int64_t dtype);
 

@@ -11,10 +11,11 @@ typedef struct {
 
 /* The mapping lasts as long as the arena. */
 bool mlrt_map_file(MlrtArena *arena, const char *path, MlrtFile *file);
-bool mlrt_file_starts_with(const MlrtFile *file, const char *magic);
 
-/*
- * Fails for a file that is not `expected`. If it is of a kind that people often have instead, the
- * message says so, and how to convert it.
- */
-bool mlrt_refuse_format(const MlrtFile *file, const char *expected, MlrtError *error);
+/* Whether the file has these bytes at `offset`. */
+bool mlrt_file_has(const MlrtFile *file, int64_t offset, const char *bytes);
+/* The little-endian number of 1 to 8 bytes at `offset`; 0 if it does not lie within the file. */
+uint64_t mlrt_file_number(const MlrtFile *file, int64_t offset, int bytes);
+
+/* Whether the path ends in one of these extensions, as in ".csv .tsv", in any case. */
+bool mlrt_has_extension(const char *path, const char *extensions);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "runtime/files/formats.h"
 #include "runtime/files/scanner.h"
 
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000, DATA_ALIGNMENT = 64 };
@@ -12,8 +13,13 @@ enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000, DATA_ALIGNMENT = 64 };
 #define VERSION_KEY "mlower.version"
 
 typedef struct {
+    int64_t begin, end;
+    const char *name;
+} Range;
+
+typedef struct {
     MlrtSafetensors *contents;
-    int64_t capacity;
+    Range *ranges; /* for each array */
     const char *data;
     int64_t data_bytes;
 } Reader;
@@ -42,40 +48,44 @@ static bool scan_field(MlrtScanner *scanner, const char *key, void *context) {
         return mlrt_scan_shape(scanner, "[", "]", &entry->offsets);
     if (!strcmp(key, "dtype"))
         return (entry->dtype = mlrt_scan_string(scanner)) != NULL;
-    return false;
+    return mlrt_skip_value(scanner);
 }
 
-static bool check_entry(const Reader *reader, Entry *entry, MlrtError *error) {
+static int64_t find_type(const char *name) {
+    for (int64_t dtype = 0; *name && dtype < MLRT_TYPE_COUNT; dtype++)
+        if (!strcmp(mlrt_types[dtype].safetensors, name))
+            return dtype;
+    return MLRT_UNKNOWN_TYPE;
+}
+
+static bool check_range(const Reader *reader, const MlrtTensor *tensor, Range range,
+                        MlrtError *error) {
     const char *path = reader->contents->path;
-    MlrtTensor *tensor = &entry->tensor;
-    while (tensor->dtype < MLRT_TYPE_COUNT &&
-           strcmp(mlrt_types[tensor->dtype].safetensors, entry->dtype) != 0)
-        tensor->dtype++;
-    if (tensor->dtype == MLRT_TYPE_COUNT || !*entry->dtype)
-        return mlrt_fail(error, "%s: `%s` has the type `%s`, which mlower does not read", path,
-                         tensor->name, entry->dtype);
-    int64_t begin = entry->offsets.shape[0], end = entry->offsets.shape[1], bytes;
-    if (!mlrt_checked_bytes(tensor, &bytes) || end - begin != bytes)
+    int64_t bytes, length = range.end - range.begin;
+    if (!mlrt_checked_bytes(tensor, &bytes) ||
+        (tensor->dtype == MLRT_UNKNOWN_TYPE ? length < 0 : length != bytes))
         return mlrt_fail(error, "%s is damaged: `%s` is %s, but has %" PRId64 " bytes", path,
-                         tensor->name, mlrt_type_phrase(tensor).text, end - begin);
-    if (end > reader->data_bytes)
+                         tensor->name, mlrt_type_phrase(tensor).text, length);
+    if (range.end > reader->data_bytes)
         return mlrt_fail(error, "%s is cut short: `%s` ends %s past its end", path, tensor->name,
-                         mlrt_bytes_phrase(end - reader->data_bytes).text);
+                         mlrt_bytes_phrase(range.end - reader->data_bytes).text);
     return true;
 }
 
-static bool add_array(Reader *reader, MlrtArena *arena, MlrtArray array) {
+static bool add_array(Reader *reader, MlrtArena *arena, Entry *entry) {
     MlrtSafetensors *contents = reader->contents;
-    if (contents->count == reader->capacity) {
-        reader->capacity = 2 * reader->capacity + 16;
-        MlrtArray *arrays = mlrt_allocate(arena, reader->capacity, sizeof array);
-        if (!arrays)
-            return false;
-        if (contents->count)
-            memcpy(arrays, contents->arrays, contents->count * sizeof array);
-        contents->arrays = arrays;
-    }
-    contents->arrays[contents->count++] = array;
+    Range range = {entry->offsets.shape[0], entry->offsets.shape[1], entry->tensor.name};
+    entry->tensor.dtype = find_type(entry->dtype);
+    contents->arrays = mlrt_grow(arena, contents->arrays, contents->count, sizeof(MlrtArray));
+    reader->ranges = mlrt_grow(arena, reader->ranges, contents->count, sizeof range);
+    if (!contents->arrays || !reader->ranges ||
+        !check_range(reader, &entry->tensor, range, arena->error))
+        return false;
+    reader->ranges[contents->count] = range;
+    contents->arrays[contents->count++] = (MlrtArray){.tensor = entry->tensor,
+                                                      .path = contents->path,
+                                                      .data = reader->data + range.begin,
+                                                      .type_name = entry->dtype};
     return true;
 }
 
@@ -85,20 +95,42 @@ static bool scan_member(MlrtScanner *scanner, const char *key, void *context) {
         return mlrt_scan_word(scanner, "null") ||
                mlrt_scan_object(scanner, scan_metadata, reader->contents);
     Entry entry = {.tensor.name = key};
-    if (!mlrt_scan_object(scanner, scan_field, &entry) || !entry.dtype || !entry.tensor.shape ||
-        entry.offsets.rank != 2 || !check_entry(reader, &entry, scanner->arena->error))
-        return false;
-    return add_array(reader, scanner->arena,
-                     (MlrtArray){.tensor = entry.tensor,
-                                 .path = reader->contents->path,
-                                 .data = reader->data + entry.offsets.shape[0]});
+    return mlrt_scan_object(scanner, scan_field, &entry) && entry.dtype && entry.tensor.shape &&
+           entry.offsets.rank == 2 && add_array(reader, scanner->arena, &entry);
+}
+
+static int compare_ranges(const void *left, const void *right) {
+    const Range *a = left, *b = right;
+    if (a->begin != b->begin)
+        return a->begin < b->begin ? -1 : 1;
+    return (a->end > b->end) - (a->end < b->end);
+}
+
+/* The format gives each byte to exactly one tensor. */
+static bool check_coverage(const Reader *reader, MlrtError *error) {
+    const char *path = reader->contents->path;
+    int64_t count = reader->contents->count, end = 0;
+    if (count)
+        qsort(reader->ranges, count, sizeof(Range), compare_ranges);
+    for (int64_t i = 0; i <= count; i++) {
+        int64_t begin = i < count ? reader->ranges[i].begin : reader->data_bytes;
+        if (begin < end)
+            return mlrt_fail(error, "%s is damaged: `%s` and `%s` overlap", path,
+                             reader->ranges[i - 1].name, reader->ranges[i].name);
+        if (begin > end)
+            return mlrt_fail(error, "%s is damaged: it has %s of no tensor", path,
+                             mlrt_bytes_phrase(begin - end).text);
+        if (i < count)
+            end = reader->ranges[i].end;
+    }
+    return true;
 }
 
 static int compare_arrays(const void *a, const void *b) {
     return strcmp(((const MlrtArray *)a)->tensor.name, ((const MlrtArray *)b)->tensor.name);
 }
 
-static bool sort_arrays(MlrtSafetensors *contents, MlrtError *error) {
+bool mlrt_sort_arrays(MlrtSafetensors *contents, MlrtError *error) {
     if (contents->count)
         qsort(contents->arrays, contents->count, sizeof(MlrtArray), compare_arrays);
     for (int64_t i = 1; i < contents->count; i++)
@@ -108,13 +140,18 @@ static bool sort_arrays(MlrtSafetensors *contents, MlrtError *error) {
     return true;
 }
 
+int64_t mlrt_safetensors_header_bytes(const MlrtFile *file) {
+    uint64_t length = mlrt_file_number(file, 0, LENGTH_BYTES);
+    return length <= MAX_HEADER_BYTES && mlrt_file_has(file, LENGTH_BYTES, "{")
+               ? LENGTH_BYTES + (int64_t)length
+               : 0;
+}
+
 bool mlrt_parse_safetensors(MlrtArena *arena, const MlrtFile *file, MlrtSafetensors *contents) {
     *contents = (MlrtSafetensors){.path = file->path};
-    uint64_t length = 0;
-    memcpy(&length, file->data, MIN(file->bytes, LENGTH_BYTES));
-    if (file->bytes <= LENGTH_BYTES || length > MAX_HEADER_BYTES || file->data[LENGTH_BYTES] != '{')
+    int64_t data_start = mlrt_safetensors_header_bytes(file);
+    if (!data_start)
         return mlrt_refuse_format(file, "a safetensors file", arena->error);
-    int64_t data_start = LENGTH_BYTES + (int64_t)length;
     if (data_start > file->bytes)
         return mlrt_fail(arena->error, "%s is cut short: it ends inside its header", file->path);
     Reader reader = {.contents = contents,
@@ -124,7 +161,7 @@ bool mlrt_parse_safetensors(MlrtArena *arena, const MlrtFile *file, MlrtSafetens
     if (!mlrt_scan_object(&scanner, scan_member, &reader) || !mlrt_scan_end(&scanner))
         return mlrt_fail(arena->error, "%s is damaged: its header is wrong at byte %td", file->path,
                          scanner.at - file->data);
-    return sort_arrays(contents, arena->error);
+    return mlrt_sort_arrays(contents, arena->error) && check_coverage(&reader, arena->error);
 }
 
 const MlrtArray *mlrt_find_array(const MlrtSafetensors *contents, const char *name) {

@@ -12,8 +12,12 @@ typedef struct {
     const char *kind, *version;
 } MlrtSafetensors;
 
-/* The arrays point into `file`, and all lie within it. */
+/* Where the tensors start; 0 if the file does not begin as this format does. */
+int64_t mlrt_safetensors_header_bytes(const MlrtFile *file);
+/* The arrays point into `file`, and share out all of it after the header. */
 bool mlrt_parse_safetensors(MlrtArena *arena, const MlrtFile *file, MlrtSafetensors *contents);
+/* Puts the arrays in the order of their names. Fails if one comes twice. */
+bool mlrt_sort_arrays(MlrtSafetensors *contents, MlrtError *error);
 const MlrtArray *mlrt_find_array(const MlrtSafetensors *contents, const char *name);
 
 /* A tensor to be written. */

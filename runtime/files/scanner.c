@@ -6,6 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { MAX_DEPTH = 128 };
+
+#define NOT_A_CHARACTER UINT32_MAX
+
 static void skip_space(MlrtScanner *scanner) {
     while (scanner->at < scanner->end && *scanner->at && strchr(" \t\r\n", *scanner->at))
         scanner->at++;
@@ -36,39 +40,40 @@ bool mlrt_scan_count(MlrtScanner *scanner, int64_t *count) {
     return scanner->at > start;
 }
 
-/* The code unit of `\uXXXX` at `at`, or 0. */
+/* The code unit of `\uXXXX` at `at`, or NOT_A_CHARACTER. */
 static uint32_t code_unit(const char *at, const char *end) {
     if (end - at < 6 || at[0] != '\\' || at[1] != 'u')
-        return 0;
+        return NOT_A_CHARACTER;
     uint32_t unit = 0;
     for (int i = 2; i < 6; i++) {
         if (!isxdigit((unsigned char)at[i]))
-            return 0;
+            return NOT_A_CHARACTER;
         unit = unit * 16 + (at[i] <= '9' ? at[i] - '0' : (at[i] | 0x20) - 'a' + 10);
     }
     return unit;
 }
 
+/* U+0000 takes two bytes, as in Java's modified UTF-8, so that it does not end the string. */
 static char *put_utf8(char *out, uint32_t code) {
     static const unsigned char leads[] = {0x00, 0xc0, 0xe0, 0xf0};
-    int more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    int more = (code == 0 || code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
     *out++ = (char)(leads[more] | code >> 6 * more);
     while (more-- > 0)
         *out++ = (char)(0x80 | (code >> 6 * more & 0x3f));
     return out;
 }
 
-/* Reads the escape at `*at`, and returns its character; 0 if it is wrong. */
+/* Reads the escape at `*at`, and returns its character, or NOT_A_CHARACTER. */
 static uint32_t unescape(const char **at, const char *end) {
     static const char letters[] = "\"'\\/bfnrt", meanings[] = "\"'\\/\b\f\n\r\t";
-    const char *letter = strchr(letters, (*at)[1]);
+    const char *letter = memchr(letters, (*at)[1], strlen(letters));
     if (letter) {
         *at += 2;
         return (unsigned char)meanings[letter - letters];
     }
     uint32_t code = code_unit(*at, end);
-    if (!code)
-        return 0;
+    if (code == NOT_A_CHARACTER)
+        return code;
     *at += 6;
     uint32_t low = code_unit(*at, end);
     if (code >> 10 != 0xd800 >> 10 || low >> 10 != 0xdc00 >> 10)
@@ -94,7 +99,7 @@ const char *mlrt_scan_string(MlrtScanner *scanner) {
             continue;
         }
         uint32_t code = unescape(&at, end);
-        if (!code)
+        if (code == NOT_A_CHARACTER)
             return NULL;
         out = put_utf8(out, code);
     }
@@ -133,6 +138,36 @@ bool mlrt_scan_object(MlrtScanner *scanner,
         has_comma = mlrt_scan_word(scanner, ",");
     }
     return true;
+}
+
+static bool skip_scalar(MlrtScanner *scanner) {
+    skip_space(scanner);
+    const char *start = scanner->at;
+    while (scanner->at < scanner->end && *scanner->at &&
+           (isalnum((unsigned char)*scanner->at) || strchr("+-.", *scanner->at)))
+        scanner->at++;
+    return scanner->at > start || mlrt_scan_string(scanner);
+}
+
+static bool skip_nested(MlrtScanner *scanner, const char *key, void *context) {
+    (void)key;
+    int depth = *(int *)context + 1;
+    skip_space(scanner);
+    if (depth > MAX_DEPTH || scanner->at == scanner->end)
+        return false;
+    if (*scanner->at == '{')
+        return mlrt_scan_object(scanner, skip_nested, &depth);
+    if (!mlrt_scan_word(scanner, "["))
+        return skip_scalar(scanner);
+    for (bool has_comma = true; !mlrt_scan_word(scanner, "]");
+         has_comma = mlrt_scan_word(scanner, ","))
+        if (!has_comma || !skip_nested(scanner, NULL, &depth))
+            return false;
+    return true;
+}
+
+bool mlrt_skip_value(MlrtScanner *scanner) {
+    return skip_nested(scanner, NULL, &(int){0});
 }
 
 void mlrt_print_json_string(FILE *out, const char *string) {

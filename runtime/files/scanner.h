@@ -21,6 +21,8 @@ bool mlrt_scan_shape(MlrtScanner *scanner, const char *open, const char *close, 
 bool mlrt_scan_object(MlrtScanner *scanner,
                       bool (*scan_value)(MlrtScanner *scanner, const char *key, void *context),
                       void *context);
+/* Any value of JSON, which is not kept. */
+bool mlrt_skip_value(MlrtScanner *scanner);
 bool mlrt_scan_end(MlrtScanner *scanner);
 
 void mlrt_print_json_string(FILE *out, const char *string);

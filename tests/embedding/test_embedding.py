@@ -110,7 +110,15 @@ def test_archives_and_shared_libraries_meet_in_one_program(tmp_path):
         )
         for i, (name, file) in enumerate(files.items())
     ]
-    run("cc", app(tmp_path, *files), *libraries, *SYSTEM, "-o", tmp_path / "app")
+    run(
+        "cc",
+        app(tmp_path, *files),
+        *libraries,
+        *SYSTEM,
+        "-Wl,-rpath,$ORIGIN",
+        "-o",
+        tmp_path / "app",
+    )
     assert run(tmp_path / "app").stdout == "5 6 7 "
 
 

@@ -195,7 +195,9 @@ def test_a_wrong_file(echo, name, tmp_path):
 
 def test_a_tensor_given_twice(echo, tmp_path):
     again = saved({"a_bool": torch.zeros(4, 3, 2)}, tmp_path)
-    refused(["`a_bool` is given twice", again], *echo_command(echo, tmp_path, {}), "--data", again)
+    refused(
+        ["`a_bool` has 8 rows", "further shard"], *echo_command(echo, tmp_path, {}), "--data", again
+    )
 
 
 @pytest.fixture(scope="module")

@@ -110,7 +110,7 @@ def test_old_batch_norms_have_no_count(parts, state, tmp_path):
         (lambda t: without(t, "norm.running_var"), [], ["missing `norm.running_var`"]),
         (lambda t: prefixed("net.", t), [], ["`fc.bias`", "more", "`net.fc.bias`", "--rename"]),
         (lambda t: prefixed("my_module.", t), [], ["missing"]),
-        (lambda t: t | {"fc.bias": t["fc.bias"][None]}, [], ["[1, 2]", "--fresh 'fc.bias'"]),
+        (lambda t: t | {"fc.bias": t["fc.bias"][None]}, [], ["[1, 2]", "--fresh fc.bias"]),
         (lambda t: t | {"fc.bias": t["phase"]}, [], ["`fc.bias` is complex64"]),
         (lambda t: t | {"norm.num_batches_tracked": torch.tensor(0.5)}, [], ["0.5"]),
         (lambda t: t, ["--fresh", "fc3.*"], ["`fc3.*` matches no"]),

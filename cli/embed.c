@@ -1,0 +1,54 @@
+/* `--embed`. The runtime's own reader judges the weights, so that what builds will also load. */
+#include <string.h>
+
+#include "cli/cli.h"
+#include "runtime/embed.h"
+
+/* The runtime's message has a line for each note, and one for help. */
+static void report_failure(Context *ctx, const char *message) {
+    char *rest = arena_printf(ctx->arena, "%s", message);
+    Diagnostic *error = report_error(ctx, CODE_FILE, (Span){0}, "cannot embed the weights: %s",
+                                     strsep(&rest, "\n"));
+    for (const char *line; (line = strsep(&rest, "\n"));) {
+        const char *text = line + strlen("help: ");
+        if (!strncmp(line, "help: ", strlen("help: ")))
+            add_help(ctx, error, "%s", text);
+        else if (!strncmp(line, "note: ", strlen("note: ")))
+            add_note(ctx, error, (Span){0}, "%s", text);
+    }
+}
+
+static Embedded copy_plan(Arena *arena, const MlrtEmbedding *plan) {
+    Embedded embedded = {.blob = {"mlower.weights", plan->header_bytes,
+                                  arena_copy(arena, plan->header, (size_t)plan->header_bytes)}};
+    for (const MlrtExtent *extent = plan->extents; extent < plan->extents + plan->extent_count;
+         extent++)
+        VEC_PUSH(arena, embedded.blob.extents,
+                 (Extent){arena_printf(arena, "%s", extent->path), extent->offset, extent->bytes});
+    for (int64_t i = 0; i < plan->file_count; i++)
+        VEC_PUSH(arena, embedded.files, arena_printf(arena, "%s", plan->files[i]));
+    return embedded;
+}
+
+Embedded embed_weights(const Program *program) {
+    Context *ctx = program->ctx;
+    Embedded embedded = {0};
+    if (!ctx->options.weights.count)
+        return embedded;
+    RuntimeGlobals globals = runtime_globals(program);
+    MlrtModel model = {.global_count = globals.count,
+                       .globals = globals.items,
+                       .layer_count = program->layers.count,
+                       .layers = program->layers.items};
+    MlrtEmbedding *plan = NEW(ctx->arena, MlrtEmbedding);
+    if (mlrt_plan_embedding(plan, &model, ctx->options.weights.items, ctx->options.weights.count))
+        embedded = copy_plan(ctx->arena, plan);
+    mlrt_free_embedding(plan);
+    if (plan->error.failed)
+        report_failure(ctx, plan->error.message);
+    if (plan->warning.failed)
+        report_warning(ctx, CODE_UNUSED_WEIGHTS, (Span){0}, "%s", plan->warning.message);
+    if (ctx->error_count)
+        context_abandon(ctx);
+    return embedded;
+}
