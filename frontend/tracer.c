@@ -154,7 +154,7 @@ void point_at(Tracer *t, Span span) {
 
 void mark_origin(Tracer *t) {
     const Frame *frame = t->at.frame;
-    Origin origin = {t->at.span, frame ? frame->path : "", frame ? frame->caller : NULL};
+    Origin origin = {t->at.span, frame ? frame->path : "", .caller = frame ? frame->caller : NULL};
     const Origin *last = t->b->origin;
     if (!last || memcmp(&last->span, &origin.span, sizeof origin.span) != 0 ||
         last->scope != origin.scope || last->caller != origin.caller)
@@ -196,6 +196,7 @@ Tracer *new_tracer(Context *ctx) {
         .b = NEW(arena, Builder),
         .program = program_create(ctx, "model", DEVICE_CPU),
         .expressions.arena = arena,
+        .setup_assertions.arena = arena,
         .unknown_names.arena = arena,
     };
     start_setup(t);

@@ -64,6 +64,7 @@ struct Tracer {
     uint64_t site;     /* of the last random draw */
 
     Function *setup;         /* initial values and other constructor arguments; no entry point */
+    Table setup_assertions;  /* of Values, by their origin */
     Value **imported;        /* by id in `setup`: the copy in the function that is being built */
     VEC(struct Facts) facts; /* by id in that function */
 };

@@ -96,10 +96,10 @@ Value *ir_store(Builder *b, Global *global, Value *x) {
     return of_one(b, OP_STORE, x->type.shape, (Attributes){.global = global}, x);
 }
 
-void ir_assert(Builder *b, Value *condition, const char *message) {
+Value *ir_assert(Builder *b, Value *condition, const char *message) {
     Value *all = ir_reduce(b, condition, ALL_AXES(condition->type.shape.rank), FOLD_MIN);
-    of_one(b, OP_ASSERT, SCALAR_SHAPE, (Attributes){.message = message},
-           ir_reshape(b, all, SCALAR_SHAPE));
+    return of_one(b, OP_ASSERT, SCALAR_SHAPE, (Attributes){.message = message},
+                  ir_reshape(b, all, SCALAR_SHAPE));
 }
 
 Value *ir_place(Builder *b, Value *x, Device device, const char *spelling) {
@@ -136,6 +136,10 @@ Value *ir_binary(Builder *b, Op op, Value *x, Value *y) {
 
 Value *ir_binary_number(Builder *b, Op op, Value *x, double number) {
     return ir_binary(b, op, x, ir_full(b, x->type, number));
+}
+
+Value *ir_fma(Builder *b, Value *x, Value *y, Value *addend) {
+    return ir_value(b, OP_FMA, x->type, no_attributes, 3, (Value *[]){x, y, addend});
 }
 
 Value *ir_select(Builder *b, Value *condition, Value *x, Value *y) {
@@ -259,9 +263,23 @@ Value *ir_mean(Builder *b, Value *x, AxisSet axes) {
     return ir_binary_number(b, OP_DIV, ir_reduce(b, x, axes, FOLD_SUM), (double)count);
 }
 
+static Value *deviations(Builder *b, Value *x, AxisSet axes) {
+    return ir_sub(b, x, ir_broadcast(b, ir_mean(b, x, axes), x->type.shape));
+}
+
+Value *ir_corrected_mean(Builder *b, Value *x, AxisSet axes) {
+    Value *error = ir_mean(b, deviations(b, x, axes), axes);
+    return ir_add(b, ir_mean(b, x, axes), error);
+}
+
 Value *ir_variance(Builder *b, Value *x, AxisSet axes) {
-    Value *centred = ir_sub(b, x, ir_broadcast(b, ir_mean(b, x, axes), x->type.shape));
-    return ir_mean(b, ir_mul(b, centred, centred), axes);
+    Value *centred = deviations(b, x, axes);
+    Value *squares = ir_mean(b, ir_mul(b, centred, centred), axes);
+    Value *error = ir_mean(b, centred, axes);
+    Value *excess = ir_mul(b, error, error);
+    Value *is_flat = ir_binary(b, OP_LE, squares, excess);
+    Value *rest = ir_sub(b, squares, excess);
+    return ir_select(b, is_flat, ir_full(b, rest->type, 0), rest);
 }
 
 Value *ir_scan(Builder *b, Value *x, int axis, Fold fold) {

@@ -33,7 +33,7 @@ Value *ir_random(Builder *b, Type type, uint64_t site);
 Value *ir_output(Builder *b, const char *name, Value *x);
 Value *ir_store(Builder *b, Global *global, Value *x);
 /* Stops the run with this message unless every element of `condition` is true. */
-void ir_assert(Builder *b, Value *condition, const char *message);
+Value *ir_assert(Builder *b, Value *condition, const char *message);
 
 Value *ir_place(Builder *b, Value *x, Device device, const char *spelling);
 Value *ir_place_beside(Builder *b, Value *x, Value *other, const char *spelling);
@@ -52,6 +52,7 @@ Value *ir_add(Builder *b, Value *x, Value *y);
 Value *ir_sub(Builder *b, Value *x, Value *y);
 Value *ir_mul(Builder *b, Value *x, Value *y);
 Value *ir_div(Builder *b, Value *x, Value *y);
+Value *ir_fma(Builder *b, Value *x, Value *y, Value *addend);
 
 /* All of these make an OP_VIEW, or give `x` itself when the view changes nothing. */
 Value *ir_view(Builder *b, Value *x, View view);
@@ -69,8 +70,13 @@ Value *ir_scatter(Builder *b, Value *base, Value *index, Value *update, int axis
 Value *ir_check(Builder *b, Value *index, int64_t low, int64_t high);
 
 Value *ir_reduce(Builder *b, Value *x, AxisSet axes, Fold fold);
-/* The statistics that OP_NORMALIZE decomposes into, so that a second use costs nothing. */
 Value *ir_mean(Builder *b, Value *x, AxisSet axes);
+/*
+ * The statistics that OP_NORMALIZE decomposes into, so that a second use costs nothing. The second
+ * pass also sums what the first one's mean is off by. So equal values are exactly their mean, and
+ * have no variance.
+ */
+Value *ir_corrected_mean(Builder *b, Value *x, AxisSet axes);
 Value *ir_variance(Builder *b, Value *x, AxisSet axes); /* divided by n */
 Value *ir_scan(Builder *b, Value *x, int axis, Fold fold);
 Value *ir_argsort(Builder *b, Value *x, int axis, bool descending);

@@ -17,6 +17,7 @@ typedef struct Origin {
     Span span;
     const char *scope; /* the module whose statement this is, as `blocks.0`; "" for the root */
     const struct Origin *caller;
+    bool is_update; /* the optimizer's arithmetic, which may flush subnormal numbers */
 } Origin;
 
 /* A statement, from its first token to its comment, and the line of Python that it came from. */

@@ -92,6 +92,8 @@ static double attention_bytes(const Kernel *kernel) {
 }
 
 double kernel_bytes(const Kernel *kernel) {
+    if (kernel->kind == KERNEL_WINOGRAD_REPAIR)
+        return 0; /* its loads are for the rare tile alone */
     double bytes = kernel->attention ? attention_bytes(kernel) : 0;
     VEC_EACH (member, kernel->members)
         bytes += kernel_bytes(*member);

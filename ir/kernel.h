@@ -30,6 +30,11 @@ typedef enum {
     KERNEL_MATMUL,
     /* Rows (outer) of dense keys (inner) in parameter 0, to their i64 order in parameter 1. */
     KERNEL_SORT,
+    /*
+     * OP_WINOGRAD_REPAIR, in place in parameter 0. Its axes are those of WinogradAxis, even where
+     * one has the extent 1. Its two loads are of each tile's first window, and of the taps.
+     */
+    KERNEL_WINOGRAD_REPAIR,
     /* On a GPU: independent loops, the `members`, side by side. It has their parameters in turn. */
     KERNEL_JOINED,
     /* Likewise independent matmuls that are the same cuBLAS call but for their addresses. */
@@ -41,6 +46,17 @@ typedef enum {
     KERNEL_ALL_REDUCE,
     KERNEL_AWAIT,
 } KernelKind;
+
+typedef enum {
+    WINOGRAD_IMAGE,
+    WINOGRAD_TILE_Y,
+    WINOGRAD_TILE_X,
+    WINOGRAD_OUT,
+    WINOGRAD_TAP_Y,
+    WINOGRAD_TAP_X,
+    WINOGRAD_IN,
+    WINOGRAD_AXES
+} WinogradAxis;
 
 typedef enum {
     AXIS_OUTER,  /* in a matmul: a batch axis */
@@ -117,6 +133,8 @@ typedef struct Kernel {
     int axis_count;
     Axis axes[MAX_AXES];
     int pass_count;
+    /* It is a bare matmul or the optimizer's update, so it may take subnormal numbers for zero. */
+    bool may_flush;
     bool descending; /* for KERNEL_SORT */
     const AttentionKernel *attention;
     VEC(Param) params;

@@ -112,6 +112,11 @@ static int64_t evaluate_integer(Op op, DType dtype, int64_t x, int64_t y) {
 Scalar op_evaluate(Op op, DType result, DType operand, const Scalar *args) {
     if (op == OP_SELECT)
         return args[0].integer ? args[1] : args[2];
+    if (op == OP_FMA && result == DT_F32)
+        return (Scalar){.real =
+                            fmaf((float)args[0].real, (float)args[1].real, (float)args[2].real)};
+    if (op == OP_FMA)
+        return (Scalar){.real = fma(args[0].real, args[1].real, args[2].real)};
     Scalar x = args[0], y = args[ops[op].operands - 1];
     if (operand == DT_BF16)
         return scalar_from_double(result, bf16_value(x));

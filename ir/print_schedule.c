@@ -51,8 +51,9 @@ static void print_expr(const Expr *expr, Text *out) {
 }
 
 void print_kernel(const Kernel *kernel, Text *out) {
-    static const char *const kinds[] = {"loop",    "sequence",  "matmul",     "sort", "joined",
-                                        "batched", "attention", "all_reduce", "await"};
+    static const char *const kinds[] = {
+        "loop",   "sequence", "matmul",    "sort",       "winograd_repair",
+        "joined", "batched",  "attention", "all_reduce", "await"};
     static const char *const roles[] = {"", "row ", "column ", "inner "};
     text_printf(out, "kernel %s %s(", kinds[kernel->kind], kernel->name);
     for (int i = 0; i < kernel->params.count; i++)

@@ -96,6 +96,16 @@ static const char *conv_fault(Shape image, Shape weight, Shape result, Window wi
     return NULL;
 }
 
+static bool winograd_operands_fit(const Value *repair) {
+    Shape sums = repair->type.shape, image = repair->args[1]->type.shape;
+    if (sums.rank != 3 || image.rank != 4 || image.dims[1] < 4 || image.dims[2] < 4)
+        return false;
+    int64_t tiles = image.dims[0] * (image.dims[1] / 2 - 1) * (image.dims[2] / 2 - 1);
+    Type taps = {repair->type.dtype, SHAPE(3, 3, image.dims[3], sums.dims[2])};
+    return shape_equal(sums, SHAPE(16, tiles, sums.dims[2])) &&
+           type_equal(repair->args[2]->type, taps) && repair->device <= DEVICE_CPU;
+}
+
 static const char *attention_fault(const Value *value, const Target *target) {
     bool is_offer = value->op == OP_MAY_ATTEND;
     Value *const *args = value->args + is_offer;
@@ -194,6 +204,9 @@ static const char *operand_fault(const Value *value) {
         REQUIRE(y.dtype == DT_I64 && equal_but_along(x.shape, y.shape, attr->axis) &&
                     type_equal(value->args[2]->type, (Type){type.dtype, y.shape}),
                 "the index or the update does not fit");
+        break;
+    case OP_WINOGRAD_REPAIR:
+        REQUIRE(is_real && winograd_operands_fit(value), "the image or the taps do not fit");
         break;
     case OP_ASSERT:
         REQUIRE(type_equal(x, (Type){.dtype = DT_BOOL}) && attr->message,

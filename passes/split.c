@@ -45,36 +45,55 @@ static Value *fold_pieces(Builder *b, Value *x, Cut cut, Fold fold) {
                      fold);
 }
 
+/* A sum of `ir_variance`: of x's deviations from its own mean, or of their squares. */
+typedef struct {
+    Value *x, *mean; /* with no mean, it is a plain fold of x */
+    bool is_squared;
+} Terms;
+
 /*
- * Each piece's share of the squared distances from `mean`: those from its own mean, and that one's
- * from `mean`. So the mean and the variance take one pass over memory, and neither cancels.
+ * Each piece's share of such a sum, from its deviations d from its own mean, and that one's
+ * distance a from the whole's: sum(d) + n a, or sum(d^2) + 2 a sum(d) + n a^2. So the mean and the
+ * variance take one pass over memory, and neither cancels.
  */
-static Value *spread_of_pieces(Builder *b, Value *x, Value *mean, Cut cut) {
-    Value *sums = fold_pieces(b, x, cut, FOLD_SUM), *pieces = cut_axis(b, x, cut.axis, cut.pieces);
-    int64_t length = shape_count(x->type.shape) / shape_count(sums->type.shape);
+static Value *deviations_of_pieces(Builder *b, Terms terms, Cut cut) {
+    Value *sums = fold_pieces(b, terms.x, cut, FOLD_SUM);
+    Value *pieces = cut_axis(b, terms.x, cut.axis, cut.pieces);
+    AxisSet within = after_cut(cut.axes & ~cut.whole, cut);
+    int64_t length = shape_count(terms.x->type.shape) / shape_count(sums->type.shape);
     Value *own_means = ir_binary_number(b, OP_DIV, sums, (double)length);
     Value *centred = ir_sub(b, pieces, ir_broadcast(b, own_means, pieces->type.shape));
-    Value *within =
-        ir_reduce(b, ir_mul(b, centred, centred), after_cut(cut.axes & ~cut.whole, cut), FOLD_SUM);
-    mean = ir_reshape(b, mean, shape_insert(mean->type.shape, cut.axis, 1));
+    Value *errors = ir_reduce(b, centred, within, FOLD_SUM);
+    Value *squares = ir_reduce(b, ir_mul(b, centred, centred), within, FOLD_SUM);
+    Value *mean = ir_reshape(b, terms.mean, shape_insert(terms.mean->type.shape, cut.axis, 1));
     Value *apart = ir_sub(b, own_means, ir_broadcast(b, mean, sums->type.shape));
-    return ir_add(b, within, ir_binary_number(b, OP_MUL, ir_mul(b, apart, apart), (double)length));
+    Value *plain = ir_add(b, errors, ir_binary_number(b, OP_MUL, apart, (double)length));
+    return terms.is_squared ? ir_fma(b, apart, ir_add(b, errors, plain), squares) : plain;
 }
 
-/* With a `mean`, it folds the squares of x's distances from that. */
-static Value *reduce_in_pieces(Builder *b, Value *x, Value *mean, Cut cut, Fold fold) {
-    Value *partial = mean ? spread_of_pieces(b, x, mean, cut) : fold_pieces(b, x, cut, fold);
+static Value *reduce_in_pieces(Builder *b, Terms terms, Cut cut, Fold fold) {
+    Value *partial =
+        terms.mean ? deviations_of_pieces(b, terms, cut) : fold_pieces(b, terms.x, cut, fold);
     Value *total = ir_reduce(b, partial, after_cut(cut.axes, cut) | AXIS(cut.axis), fold);
-    return ir_reshape(b, total, shape_reduced(x->type.shape, cut.axes));
+    return ir_reshape(b, total, shape_reduced(terms.x->type.shape, cut.axes));
 }
 
-/* Whether this sum is that of `ir_variance`. */
-static bool sums_squared_deviations(const Value *sum) {
-    const Value *square = sum->op == OP_REDUCE && sum->attr.fold == FOLD_SUM ? sum->args[0] : sum;
-    if (square == sum || square->op != OP_MUL || square->args[0] != square->args[1] ||
-        square->args[0]->op != OP_SUB || square->args[0]->args[1]->op != OP_VIEW)
+static bool is_square(const Value *value) {
+    return value->op == OP_MUL && value->args[0] == value->args[1];
+}
+
+static const Value *deviations_in(const Value *sum) {
+    return is_square(sum->args[0]) ? sum->args[0]->args[0] : sum->args[0];
+}
+
+/* Whether this is one of the sums of `ir_variance`. */
+static bool sums_deviations(const Value *sum) {
+    if (sum->op != OP_REDUCE || sum->attr.fold != FOLD_SUM)
         return false;
-    const Value *x = square->args[0]->args[0], *spread = square->args[0]->args[1];
+    const Value *centred = deviations_in(sum);
+    if (centred->op != OP_SUB || centred->args[1]->op != OP_VIEW)
+        return false;
+    const Value *x = centred->args[0], *spread = centred->args[1];
     const Value *mean = spread->args[0];
     if ((mean->op != OP_MUL && mean->op != OP_DIV) || mean->args[1]->op != OP_CONSTANT)
         return false;
@@ -115,13 +134,15 @@ static Value *split_reduce(Builder *b, Value *value, Layout layout, bool is_vari
         whole |= AXIS(axis);
     }
     int64_t length = shape.dims[axis], pieces = divisor_up_to(length, wanted);
-    Value *terms = is_variance ? x->args[0]->args[0] : x;
-    Value *mean = is_variance ? x->args[0]->args[1]->args[0] : NULL;
+    Terms terms = {.x = x};
+    if (is_variance)
+        terms = (Terms){deviations_in(value)->args[0], deviations_in(value)->args[1]->args[0],
+                        is_square(x)};
     if (4 * pieces > wanted)
-        return reduce_in_pieces(b, terms, mean, (Cut){axes, whole, axis, pieces}, fold);
+        return reduce_in_pieces(b, terms, (Cut){axes, whole, axis, pieces}, fold);
     int64_t even = length - length % wanted;
-    Value *most = reduce_in_pieces(b, ir_slice(b, terms, axis, 0, even), mean,
-                                   (Cut){axes, whole, axis, wanted}, fold);
+    terms.x = ir_slice(b, terms.x, axis, 0, even);
+    Value *most = reduce_in_pieces(b, terms, (Cut){axes, whole, axis, wanted}, fold);
     Value *rest = ir_reduce(b, ir_slice(b, x, axis, even, length - even), axes, fold);
     return ir_binary(b, fold_op(fold), most, rest);
 }
@@ -225,8 +246,7 @@ void split_sums(Program *program) {
         Splitter splitter = {choose_layouts(arena, function), NEW_ARRAY(arena, bool, count)};
         VEC_EACH (value, function->values)
             splitter.is_variance[(*value)->id] =
-                target_of(function, *value)->prefers_one_pass_variance &&
-                sums_squared_deviations(*value);
+                target_of(function, *value)->prefers_one_pass_variance && sums_deviations(*value);
         rewrite_function(function, split_value, &splitter);
         if (function->values.count != count)
             simplify_function(function);

@@ -73,9 +73,8 @@ static uint32_t read_words(uint32_t words[WORDS]) {
 }
 
 MlrtFloatMode mlrt_enter_float_mode(void) {
-    enum { SUBNORMALS_ARE_ZERO = 0x40 };
     MlrtFloatMode old = {.control = _mm_getcsr()};
-    _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | SUBNORMALS_ARE_ZERO);
+    _mm_setcsr(_MM_MASK_MASK);
     return old;
 }
 
@@ -102,10 +101,9 @@ static uint32_t read_words(uint32_t words[WORDS]) {
 }
 
 MlrtFloatMode mlrt_enter_float_mode(void) {
-    const uint64_t flush_to_zero = 1 << 24;
     MlrtFloatMode old;
     __asm__ volatile("mrs %0, fpcr\n\tmrs %1, fpsr" : "=r"(old.control), "=r"(old.status));
-    __asm__ volatile("msr fpcr, %0" : : "r"(flush_to_zero));
+    __asm__ volatile("msr fpcr, xzr");
     return old;
 }
 

@@ -18,7 +18,7 @@ typedef struct {
     uint64_t control, status;
 } MlrtFloatMode;
 
-/* Makes this thread round to nearest, flush subnormals and never trap. Returns the old mode. */
+/* Makes this thread round to nearest, keep subnormals and never trap. Returns the old mode. */
 MlrtFloatMode mlrt_enter_float_mode(void);
 void mlrt_restore_float_mode(MlrtFloatMode mode);
 

@@ -130,6 +130,8 @@ static Ssa integer_operation(Emitter *e, Op op, DType dtype, Ssa x, Ssa y) {
 Ssa emit_elementwise(Emitter *e, Op op, DType result, DType operand, const Ssa *args) {
     if (op == OP_SELECT)
         return emit_select(e, args[0], args[1], args[2]);
+    if (op == OP_FMA)
+        return multiply_add(e, args[0], args[1], args[2]);
     if (op == OP_CAST)
         return emit_cast(e, result, operand, args[0]);
     Ssa x = args[0], y = args[op_info(op)->operands - 1];

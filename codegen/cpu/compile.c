@@ -28,6 +28,8 @@ typedef struct {
 static CpuKernel emit_body(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
     if (kernel->kind == KERNEL_MATMUL)
         return emit_matmul_kernel(e, kernel, frame);
+    if (kernel->kind == KERNEL_WINOGRAD_REPAIR)
+        return emit_winograd_repair(e, kernel, frame);
     return (kernel->kind == KERNEL_SORT ? emit_sort_kernel : emit_loop_kernel)(e, kernel, frame);
 }
 
@@ -42,7 +44,11 @@ static CpuKernel emit_kernel(Emitter *e, const Kernel *kernel) {
         params[i] = LLVMBuildLoad2(e->builder, pointer, slot, "");
     }
     KernelFrame frame = {params, LLVMGetParam(function, 1), LLVMGetParam(function, 2)};
+    if (kernel->may_flush)
+        emit_flush_mode(e, true);
     CpuKernel result = emit_body(e, kernel, &frame);
+    if (kernel->may_flush)
+        emit_flush_mode(e, false);
     LLVMBuildRetVoid(e->builder);
     return result;
 }

@@ -142,6 +142,30 @@ void emit_prefetch(Emitter *e, Ssa address) {
     INTRINSIC(e, "llvm.prefetch", address, to_read, into_l1, integer_constant(i32, 1));
 }
 
+/* Its exception flags are all set, since raising one afresh is slow on some processors. */
+static Ssa x86_control_word(Emitter *e, bool flushes) {
+    enum { FLAGS_AND_MASKS = 0x1fbf, FLUSH_OPERANDS_AND_RESULTS = 0x8040 };
+    const char *name = flushes ? "mxcsr.flush" : "mxcsr.keep";
+    Ssa word = LLVMGetNamedGlobal(e->module, name);
+    if (word)
+        return word;
+    LLVMTypeRef type = value_type(e, DT_I32, 1);
+    word = LLVMAddGlobal(e->module, type, name);
+    LLVMSetInitializer(
+        word, integer_constant(type, FLAGS_AND_MASKS | (flushes ? FLUSH_OPERANDS_AND_RESULTS : 0)));
+    LLVMSetGlobalConstant(word, true);
+    LLVMSetLinkage(word, LLVMPrivateLinkage);
+    return word;
+}
+
+void emit_flush_mode(Emitter *e, bool flushes) {
+    enum { ARM_FLUSH_TO_ZERO = 1 << 24 };
+    bool is_x86 = strncmp(e->target->triple, "x86", 3) == 0;
+    Ssa mode =
+        is_x86 ? x86_control_word(e, flushes) : index_constant(e, flushes ? ARM_FLUSH_TO_ZERO : 0);
+    call_overloaded(e, is_x86 ? "llvm.x86.sse.ldmxcsr" : "llvm.aarch64.set.fpcr", NULL, 0, &mode);
+}
+
 Range range_to(Emitter *e, int64_t end) {
     return (Range){index_constant(e, 0), index_constant(e, end)};
 }

@@ -54,6 +54,11 @@ Ssa call_intrinsic(Emitter *e, const char *name, Ssa *args);
 /* Fused where the target can. */
 Ssa multiply_add(Emitter *e, Ssa a, Ssa b, Ssa addend);
 void emit_prefetch(Emitter *e, Ssa address);
+/*
+ * Has the thread take subnormal numbers for zero, or keep them, as it does when a kernel begins and
+ * must when it ends. Many processors multiply them a hundred times as slowly as other numbers.
+ */
+void emit_flush_mode(Emitter *e, bool flushes);
 
 typedef struct {
     Ssa begin, end;

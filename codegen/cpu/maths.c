@@ -1,7 +1,7 @@
 /*
  * Inline vector forms of <math.h>. Each reduces its argument to a short interval, where a
  * polynomial takes over. Coefficients come lowest first, and are Chebyshev or weighted minimax fits
- * of the function that their comment names. Subnormal numbers count as zero.
+ * of the function that their comment names.
  */
 #include "codegen/cpu/arithmetic.h"
 
@@ -15,8 +15,7 @@ typedef struct {
 typedef struct {
     int fraction_bits, exponent_bias;
     double ln2_high, ln2_low; /* the first has so few bits that its multiples are exact */
-    Polynomial exp;           /* (e^r - 1 - r) / r^2 on [0, ln 2] */
-    Polynomial expm1;         /* the same on [-ln 2 / 2, ln 2 / 2] */
+    Polynomial expm1;         /* (e^r - 1 - r) / r^2 on [-ln 2 / 2, ln 2 / 2] */
     Polynomial log;           /* (2 atanh(s) / s - 2) / s^2 in s^2, for |s| <= 3 - sqrt(8) */
 } Format;
 
@@ -25,7 +24,6 @@ static const Format float32 = {
     .exponent_bias = 127,
     .ln2_high = 0x1.62e4p-1,
     .ln2_low = 0x1.7f7d1cf79abcap-20,
-    .exp = {5, {0.500002265, 0.166631907, 0.0418549925, 0.00786840823, 0.00191249803}},
     .expm1 = {5, {0.5, 0.166665778, 0.0416665561, 0.00836317334, 0.00139261759}},
     .log = {3, {0.666666865, 0.3998878, 0.295799494}},
 };
@@ -35,11 +33,6 @@ static const Format float64 = {
     .exponent_bias = 1023,
     .ln2_high = 0x1.62e42fefa2p-1,
     .ln2_low = 0x1.9ef35793c7673p-41,
-    .exp = {11,
-            {0.5, 0.16666666666666605, 0.04166666666670265, 0.008333333332525018,
-             0.0013888888981905408, 0.0001984126360594814, 2.480184735670985e-05,
-             2.755037500589881e-06, 2.7675822427424673e-07, 2.3809145859037096e-08,
-             2.8057924179166324e-09}},
     .expm1 = {11,
               {0.5, 0.1666666666666667, 0.04166666666666667, 0.008333333333326141,
                0.0013888888888883752, 0.00019841269874800493, 2.4801587325533363e-05,
@@ -162,15 +155,20 @@ static Ssa less_ln2_times(const Maths *m, Ssa x, Ssa n) {
     return multiply_add(m->e, n, number(m, -m->format->ln2_low), rough);
 }
 
-/* e^x = 2^n e^r. With n rounded down, 2^n alone decides on overflow and underflow. */
+/*
+ * e^x = 2^n e^r. The power comes as two halves, each a normal number, so that the last product
+ * alone overflows, or rounds to a subnormal number.
+ */
 static Ssa emit_exp(const Maths *m, Ssa x) {
     int bias = m->format->exponent_bias;
-    x = at_least(m, at_most(m, x, (bias + 1.5) * M_LN2), (0.5 - bias) * M_LN2);
-    Ssa scaled = multiply(m, x, number(m, M_LOG2E));
-    Ssa n = call_intrinsic(m->e, "llvm.floor", &scaled), r = less_ln2_times(m, x, n);
-    Ssa slope = multiply_add(m->e, horner(m, &m->format->exp, r), r, number(m, 1));
-    return multiply(m, multiply_add(m->e, slope, r, number(m, 1)),
-                    power_of_two(m, add(m, n, number(m, shifter(m) + bias))));
+    x = at_least(m, at_most(m, x, (bias + 2) * M_LN2), -2 * bias * M_LN2);
+    Ssa shift = number(m, shifter(m) + 2 * bias), one = number(m, 1);
+    Ssa shifted = multiply_add(m->e, x, number(m, M_LOG2E), shift);
+    Ssa r = less_ln2_times(m, x, subtract(m, shifted, shift));
+    Ssa slope = multiply_add(m->e, horner(m, &m->format->expm1, r), r, one);
+    Ssa half = power_of_two(m, from_bits(m, with_integer(m, LLVMLShr, bits_of(m, shifted), 1)));
+    Ssa rest = LLVMBuildSub(m->b, bits_of(m, power_of_two(m, shifted)), bits_of(m, half), "");
+    return multiply(m, multiply(m, multiply_add(m->e, slope, r, one), half), from_bits(m, rest));
 }
 
 /* 2^scale (e^x - 1) = 2^(n + scale) (e^r - 1) + (2^(n + scale) - 2^scale), for x in range. */
@@ -209,10 +207,10 @@ static Ssa emit_erf(const Maths *m, Ssa x) {
 }
 
 /*
- * log(x) + `extra`, for a positive, finite x = 2^n (1 + f) with 1 + f within a factor sqrt(2) of 1.
- * There log(1 + f) = 2 atanh(s) = f - s (f - s^2 P(s^2)), where s = f / (2 + f).
+ * log(x / 2^scale) + `extra`, for a positive, normal x = 2^n (1 + f) with 1 + f within a factor
+ * sqrt(2) of 1. There log(1 + f) = 2 atanh(s) = f - s (f - s^2 P(s^2)), where s = f / (2 + f).
  */
-static Ssa finite_log(const Maths *m, Ssa x, Ssa extra) {
+static Ssa finite_log(const Maths *m, Ssa x, Ssa scale, Ssa extra) {
     const Format *format = m->format;
     Ssa root = bits_of(m, number(m, M_SQRT1_2));
     Ssa moved = LLVMBuildAdd(m->b, bits_of(m, x),
@@ -220,6 +218,7 @@ static Ssa finite_log(const Maths *m, Ssa x, Ssa extra) {
     Ssa exponent = with_integer(m, LLVMLShr, moved, format->fraction_bits);
     Ssa shifted = from_bits(m, LLVMBuildOr(m->b, exponent, bits_of(m, number(m, shifter(m))), ""));
     Ssa n = subtract(m, shifted, number(m, shifter(m) + format->exponent_bias));
+    n = scale ? subtract(m, n, scale) : n;
     Ssa fraction = with_integer(m, LLVMAnd, moved, ((int64_t)1 << format->fraction_bits) - 1);
     Ssa f = subtract(m, from_bits(m, LLVMBuildAdd(m->b, fraction, root, "")), number(m, 1));
 
@@ -229,21 +228,28 @@ static Ssa finite_log(const Maths *m, Ssa x, Ssa extra) {
     return multiply_add(m->e, n, number(m, format->ln2_high), add(m, f, low));
 }
 
-static Ssa any_log(const Maths *m, Ssa x, Ssa extra) {
-    Ssa result = emit_select(m->e, is(m, x, LLVMRealOLT, INFINITY), finite_log(m, x, extra), x);
+static Ssa any_log(const Maths *m, Ssa x, Ssa scale, Ssa extra) {
+    Ssa result =
+        emit_select(m->e, is(m, x, LLVMRealOLT, INFINITY), finite_log(m, x, scale, extra), x);
     result = emit_select(m->e, is(m, x, LLVMRealOLT, 0), number(m, NAN), result);
     return emit_select(m->e, is(m, x, LLVMRealOEQ, 0), number(m, -INFINITY), result);
 }
 
+/* A subnormal number is scaled up first. */
 static Ssa emit_log(const Maths *m, Ssa x) {
-    return any_log(m, x, number(m, -0.0));
+    int bits = m->format->fraction_bits;
+    Ssa is_subnormal = is(m, x, LLVMRealOLT, ldexp(1, 1 - m->format->exponent_bias));
+    Ssa normal = emit_select(m->e, is_subnormal, multiply(m, x, number(m, ldexp(1, bits))), x);
+    Ssa scale = emit_select(m->e, is_subnormal, number(m, bits), number(m, 0));
+    return any_log(m, normal, scale, number(m, -0.0));
 }
 
 /* What the sum 1 + x rounds away comes back as a first-order term. */
 static Ssa emit_log1p(const Maths *m, Ssa x) {
     Ssa sum = add(m, x, number(m, 1));
     Ssa lost = subtract(m, x, subtract(m, sum, number(m, 1)));
-    return emit_select(m->e, is(m, x, LLVMRealOEQ, 0), x, any_log(m, sum, divide(m, lost, sum)));
+    return emit_select(m->e, is(m, x, LLVMRealOEQ, 0), x,
+                       any_log(m, sum, NULL, divide(m, lost, sum)));
 }
 
 static Ssa call_libm(const Maths *m, Op op, Ssa *args) {
@@ -319,14 +325,15 @@ static Ssa is_whole(const Maths *m, Ssa x) {
 static Ssa emit_pow(const Maths *m, Ssa x, Ssa y) {
     Maths wide = maths_for(m->e, DT_F64, lanes_of(x));
     Ssa size = magnitude(m, x), one = number(m, 1);
-    Ssa exponent = multiply(&wide, widen(m, y), emit_log(&wide, widen(m, size)));
+    Ssa logarithm = any_log(&wide, widen(m, size), NULL, number(&wide, -0.0));
+    Ssa exponent = multiply(&wide, widen(m, y), logarithm);
     Ssa result = narrow(m, emit_exp(&wide, exponent));
     Ssa is_one = LLVMBuildOr(m->b, is(m, size, LLVMRealOEQ, 1), is(m, y, LLVMRealOEQ, 0), "");
     result = emit_select(m->e, is_one, one, result);
 
     Ssa whole = is_whole(m, y), even = is_whole(m, multiply(m, y, number(m, 0.5)));
-    result =
-        emit_select(m->e, LLVMBuildXor(m->b, whole, even, ""), with_sign_of(m, result, x), result);
+    Ssa odd = LLVMBuildAnd(m->b, whole, LLVMBuildNot(m->b, even, ""), "");
+    result = emit_select(m->e, odd, with_sign_of(m, result, x), result);
     Ssa has_no_root =
         LLVMBuildAnd(m->b, is(m, x, LLVMRealOLT, 0), is(m, x, LLVMRealOGT, -INFINITY), "");
     return emit_select(m->e, whole, result, emit_select(m->e, has_no_root, number(m, NAN), result));

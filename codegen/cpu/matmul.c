@@ -301,7 +301,12 @@ static void emit_strips(MatmulEmitter *p) {
     Range rows = share_of(e, in_line, t->strips_per_line, t->rows, 1);
     Ssa sums =
         moved(p, p->sums, index_subtract(e, strip.index, p->strips.begin), strip_sums_stride(t));
+    /* An epilogue keeps subnormal numbers, as the same operations would in any other kernel. */
+    if (!p->kernel->may_flush)
+        emit_flush_mode(e, true);
     emit_tiles(p, rows, sums);
+    if (!p->kernel->may_flush)
+        emit_flush_mode(e, false);
     if (!t->direct_store)
         emit_epilogue(p, rows, sums);
     loop_end(e, &strip);

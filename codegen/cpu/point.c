@@ -208,26 +208,10 @@ static Ssa evaluate_check(const Point *p, const Expr *expr) {
     return emit_select(e, is_outside, LLVMConstNull(type), index);
 }
 
-/*
- * A product that has another use is rounded for that use, and must be for this one: otherwise
- * `s * x - max(s * x)` could be far from zero at the maximum.
- */
-static bool is_private_product(const Point *p, int term) {
-    const Expr *expr = expr_at(p, term);
-    return expr->kind == EXPR_ELEMENTWISE && expr->op == OP_MUL && p->use_counts[term] == 1;
-}
-
 static Ssa evaluate_elementwise(const Point *p, const Expr *expr) {
     Ssa args[COUNT_OF(expr->args)];
     for (int i = 0; i < expr->arg_count; i++)
         args[i] = point_value(p, expr->args[i], expr->axes);
-    for (int i = 0; expr->op == OP_ADD && i < 2; i++) {
-        Ssa sum = is_private_product(p, expr->args[i])
-                      ? contract_product(p->e, args[i], args[1 - i])
-                      : NULL;
-        if (sum)
-            return sum;
-    }
     DType operand = expr_at(p, expr->args[expr->arg_count - 1])->dtype;
     return emit_elementwise(p->e, expr->op, expr->dtype, operand, args);
 }
@@ -252,6 +236,12 @@ void point_start_fold(Point *p, int expr) {
 static Run accumulator_run(const Point *p, Run run, LaneAxis lanes, int width) {
     bool is_inner = is_among(lanes, kernel_axes_of(p->kernel, AXIS_INNER));
     return is_inner ? (Run){width, width, 0} : run;
+}
+
+/* A product that has another use is rounded for that use, and so for the sum too. */
+static bool is_private_product(const Point *p, int term) {
+    const Expr *expr = expr_at(p, term);
+    return expr->kind == EXPR_ELEMENTWISE && expr->op == OP_MUL && p->use_counts[term] == 1;
 }
 
 void point_fold(Point *p, int expr) {

@@ -118,6 +118,9 @@ const char *scalar_operation(Source *s, Op op, DType result, DType operand,
     case OP_NE: return infix(o, "!=");
     case OP_LT: return infix(o, "<");
     case OP_LE: return infix(o, "<=");
+    case OP_FMA:
+        return source_format(s, "fma%s(%s, %s, %s)", operand == DT_F32 ? "f" : "", args[0], args[1],
+                             args[2]);
     case OP_SELECT: return source_format(s, "%s ? %s : %s", args[0], args[1], args[2]);
 #define OP(name, ...) case OP_##name:
 #define ELEMENTWISE(...)

@@ -44,6 +44,18 @@ void write_in_place(Tracer *t, Object target, Object result) {
         tensor_write(t, x, read_operand(t, result, x->dtype, x->shape));
 }
 
+/*
+ * What `fill_` or `copy_` overwrites gets a gradient of zero, which unlike no gradient still lets
+ * an optimizer step. A write to a part of a tensor gives those zeros by itself.
+ */
+static Object with_zeros_for_target(Tracer *t, Object target, Object result) {
+    if (!is_tensor(target) || !is_float_type(target.tensor->dtype) || t->at.no_grad ||
+        !tensor_requires_grad(t, target.tensor) ||
+        shape_count(target.tensor->shape) < shape_count(target.tensor->storage->value->type.shape))
+        return result;
+    return invoke(t, "_with_zeros_for", OBJECTS(result, target));
+}
+
 /* `x.t_()` and `x.detach_()` change what x is; the others change what it holds. */
 static void finish_in_place(Tracer *t, Object target, Object result) {
     if (!is_tensor(target) || !is_tensor(result) ||
@@ -130,7 +142,11 @@ Object call_overloads(Tracer *t, const Overloads *overloads, Arguments arguments
 
     Object result = definition->run ? definition->run(t) : run_frame(t);
     if (is_in_place) {
-        finish_in_place(t, first, result);
+        bool is_fresh =
+            is_tensor(result) && result.tensor->storage->allocation->number >= first_new;
+        finish_in_place(t, first,
+                        forms & INPLACE_ONLY && is_fresh ? with_zeros_for_target(t, first, result)
+                                                         : result);
         result = first;
     } else if (!is_none(extras.out)) {
         write_in_place(t, extras.out, result);

@@ -117,6 +117,22 @@ static Object arctangent(Tracer *t) {
     return apply_binary(t, OP_ATAN2, floating_type(result_type(OBJECTS(y, x))), y, x);
 }
 
+/* x * y + z, as one operation for real floats. */
+static Object apply_multiply_add(Tracer *t, ScalarType dtype, Object x, Object y, Object z) {
+    if (!is_float_type(dtype))
+        return apply_arithmetic(t, OP_ADD, dtype, z, apply_arithmetic(t, OP_MUL, dtype, x, y));
+    Shape shape = result_shape(t, OBJECTS(z, x, y));
+    Value *addend = read_operand(t, z, dtype, shape);
+    Value *factor = read_operand(t, x, dtype, shape);
+    return real_result(t, ir_fma(t->b, factor, read_operand(t, y, dtype, shape), addend));
+}
+
+static Object multiply_add(Tracer *t) {
+    Object x = arg(t, "x"), y = arg(t, "y"), z = arg(t, "addend");
+    return apply_multiply_add(t, result_type(OBJECTS(x, y, z)), x, y, z);
+}
+
+/* PyTorch rounds `x + alpha * y` once. */
 static Object add_scaled(Tracer *t) {
     Object x = arg(t, "input"), y = arg(t, "other"), alpha = arg(t, "alpha");
     ScalarType dtype = result_type(OBJECTS(x, y));
@@ -125,9 +141,13 @@ static Object add_scaled(Tracer *t) {
     if (!is_integer(alpha) && !can_cast(result_type(1, &alpha), dtype))
         fail(t, CODE_DTYPE_MISMATCH, "cannot scale %s tensors by %s", scalar_type_name(dtype),
              describe(t, alpha));
-    if (real_part(alpha) != 1 || imag_part(alpha) != 0)
-        y = apply_arithmetic(t, OP_MUL, dtype, y, alpha);
-    return apply_arithmetic(t, row_data(t), dtype, x, y);
+    if (real_part(alpha) == 1 && imag_part(alpha) == 0)
+        return apply_arithmetic(t, row_data(t), dtype, x, y);
+    if (!is_float_type(dtype))
+        return apply_arithmetic(t, row_data(t), dtype, x,
+                                apply_arithmetic(t, OP_MUL, dtype, y, alpha));
+    double factor = row_data(t) == OP_SUB ? -real_part(alpha) : real_part(alpha);
+    return apply_multiply_add(t, dtype, y, FLOAT(factor), x);
 }
 
 static Object where(Tracer *t) {
@@ -220,6 +240,8 @@ const Operation elementwise_operations[] = {
 
     {"_round" UNARY, INTERNAL, rounding, OP_ROUND},
     {"_power" BINARY, INTERNAL, arithmetic, OP_POW},
+    {"_multiply_add(x: Tensor|number, y: Tensor|number, addend: Tensor|number)", INTERNAL,
+     multiply_add, 0},
     {"_quotient" BINARY, INTERNAL, binary, OP_DIV},
     {"_remainder" BINARY, INTERNAL, binary, OP_REM},
     {"_shift_left" BINARY, INTERNAL, binary, OP_SHL},

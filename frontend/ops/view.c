@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "frontend/ops/support.h"
+#include "frontend/tensor/storage.h"
 
 static Object alias(Tracer *t, const Tensor *x, View view) {
     check_shape(t, view.shape);
@@ -273,6 +274,16 @@ static Object wrapped_axes(Tracer *t) {
     return list;
 }
 
+/* A copy that stands for one of PyTorch's views: after a write to either, the other is refused. */
+static Object linked(Tracer *t) {
+    tensor_link(t, tensor_arg(t, "copy"), tensor_arg(t, "input"));
+    return arg(t, "copy");
+}
+
+static Object is_linked(Tracer *t) {
+    return BOOL(tensor_arg(t, "input")->storage->allocation->family);
+}
+
 const Operation view_operations[] = {
     {"view(input: Tensor, *size: ints)", METHOD, view, 0},
     {"view(input: Tensor, dtype: dtype)", METHOD, view_as_dtype, 0},
@@ -300,5 +311,7 @@ const Operation view_operations[] = {
     {"_size(size: ints)", INTERNAL, checked_size, 0},
     {"_axis(input: Tensor, dim: int)", INTERNAL, wrapped_axis, 0},
     {"_axes(input: Tensor, dim: ints = None)", INTERNAL, wrapped_axes, 0},
+    {"_linked(copy: Tensor, input: Tensor)", INTERNAL, linked, 0},
+    {"_is_linked(input: Tensor)", INTERNAL, is_linked, 0},
     {0},
 };

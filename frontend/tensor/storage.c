@@ -111,6 +111,23 @@ static void import_one(Tracer *t, const Value *value) {
     t->imported[value->id] = ir_clone(&builder, value, args);
 }
 
+void add_assertion(Tracer *t, Value *condition, const char *message) {
+    Value *assertion = ir_assert(t->b, condition, message);
+    if (t->b->function != t->setup)
+        return;
+    void **slot = table_slot(&t->setup_assertions, &assertion->origin, sizeof assertion->origin);
+    Values *assertions = *slot = *slot ? *slot : NEW(t->arena, Values);
+    VEC_PUSH(t->arena, *assertions, assertion);
+}
+
+/* An expression's assertions go wherever its values do. */
+static void push_assertions(Tracer *t, const Origin *origin, Values *stack) {
+    const Values *assertions = *table_slot(&t->setup_assertions, &origin, sizeof origin);
+    for (int i = 0; assertions && i < assertions->count; i++)
+        if (!t->imported[assertions->items[i]->id])
+            VEC_PUSH(t->arena, *stack, assertions->items[i]);
+}
+
 /* Makes a value of the setup again, with all that it depends on, in the current entry point. */
 static Value *import(Tracer *t, Value *root) {
     if (!t->imported)
@@ -127,9 +144,11 @@ static Value *import(Tracer *t, Value *root) {
                 VEC_PUSH(t->arena, stack, value->args[i]);
         if (stack.count > height)
             continue;
-        if (!t->imported[value->id])
-            import_one(t, value);
         stack.count--;
+        if (t->imported[value->id])
+            continue;
+        import_one(t, value);
+        push_assertions(t, value->origin, &stack);
     }
     return t->imported[root->id];
 }

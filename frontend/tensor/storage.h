@@ -39,6 +39,8 @@ Device tensor_device(Tracer *t, const Tensor *x);
 void tensor_pin(Tracer *t, Tensor *x, const char *spelling);
 /* Notes that PyTorch's `copy` may be an alias of `x`. */
 void tensor_link(Tracer *t, Tensor *copy, const Tensor *x);
+/* As `ir_assert`. One that the setup makes is checked by each entry point that uses its result. */
+void add_assertion(Tracer *t, Value *condition, const char *message);
 _Noreturn void reject_parameter_write(Tracer *t, const struct Stored *parameter);
 /* A parameter or a buffer, as the entry point finds it. */
 Tensor *tensor_load(Tracer *t, const struct Stored *stored);

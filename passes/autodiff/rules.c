@@ -200,6 +200,7 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_NEG: return ir_unary(b, OP_NEG, dy);
     case OP_SUB: return is_first ? dy : ir_unary(b, OP_NEG, dy);
     case OP_MUL: return ir_mul(b, dy, y->args[1 - operand]);
+    case OP_FMA: return operand == 2 ? dy : ir_mul(b, dy, y->args[1 - operand]);
     case OP_DIV:
         return is_first ? ir_div(b, dy, y->args[1])
                         : ir_mul(b, ir_unary(b, OP_NEG, dy), ir_div(b, y, x));
@@ -263,6 +264,7 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_DETACH:
     case OP_CHECK:
     case OP_ARGSORT:
+    case OP_WINOGRAD_REPAIR:
     case OP_MAY_ATTEND:
     case OP_ATTENTION_QUERY_GRAD:
     case OP_ATTENTION_KEY_GRAD:

@@ -26,8 +26,8 @@ static Value *decompose_softmax(Builder *b, const Value *softmax) {
 static Value *decompose_normalize(Builder *b, const Value *normalize) {
     Value *x = normalize->args[0];
     AxisSet axes = normalize->attr.axes;
-    Value *centred = ir_sub(b, x, ir_broadcast(b, ir_mean(b, x, axes), x->type.shape));
     Value *variance = ir_binary_number(b, OP_ADD, ir_variance(b, x, axes), normalize->attr.epsilon);
+    Value *centred = ir_sub(b, x, ir_broadcast(b, ir_corrected_mean(b, x, axes), x->type.shape));
     Value *scale = reciprocal(b, ir_unary(b, OP_SQRT, variance));
     return ir_mul(b, centred, ir_broadcast(b, scale, x->type.shape));
 }

@@ -1,7 +1,8 @@
 /*
  * Wide 3x3 convolutions on the CPU by Winograd's F(2x2, 3x3) (Lavin and Gray, 2016): 16 matmuls
  * for each 2x2 tile of outputs in place of 36. Larger tiles would save more, but lose digits, and
- * would spread a NaN beyond its window. This one does neither.
+ * would spread a NaN beyond its window. This one does neither. It does turn an infinity into a
+ * NaN, as it adds and subtracts the same pixel, so OP_WINOGRAD_REPAIR follows the matmuls.
  */
 #include "passes/decompose/decompose.h"
 
@@ -45,17 +46,21 @@ static Value *signed_sum(Builder *b, const int *signs, Value *const *terms) {
     return sum;
 }
 
-/* From [n, channels, y, x] to [16, tiles, channels], for tiles over `span` pixels each way. */
-static Value *transformed_tiles(Builder *b, Value *x, const int64_t *before, Shape result,
-                                const Transform transform, int span) {
-    Shape shape = x->type.shape;
-    int64_t tiles[2], front[MAX_RANK] = {0}, back[MAX_RANK] = {0};
+/* From [n, channels, y, x] to [n, y, x, channels], padded for tiles over `span` pixels each way. */
+static Value *tiled_image(Builder *b, Value *x, const int64_t *before, Shape result, int span) {
+    int64_t front[MAX_RANK] = {0}, back[MAX_RANK] = {0};
     for (int i = 0; i < 2; i++) {
-        tiles[i] = ceil_div(result.dims[i + 2], TILE);
+        int64_t tiles = ceil_div(result.dims[i + 2], TILE);
         front[i + 1] = before[i];
-        back[i + 1] = (tiles[i] - 1) * TILE + span - before[i] - shape.dims[i + 2];
+        back[i + 1] = (tiles - 1) * TILE + span - before[i] - x->type.shape.dims[i + 2];
     }
-    Value *image = ir_pad(b, ir_permute(b, x, (int[]){0, 2, 3, 1}), front, back, (Scalar){0});
+    return ir_pad(b, ir_permute(b, x, (int[]){0, 2, 3, 1}), front, back, (Scalar){0});
+}
+
+/* From such an image to [16, tiles, channels]. */
+static Value *transformed_tiles(Builder *b, Value *image, const Transform transform, int span) {
+    Shape shape = image->type.shape;
+    int64_t tiles[] = {(shape.dims[1] - span) / TILE + 1, (shape.dims[2] - span) / TILE + 1};
     Value *halfway[SPAN][SPAN] = {0}, *parts[SPAN * SPAN];
     for (int column = 0; column < span; column++) {
         Value *pixels[SPAN] = {0};
@@ -67,7 +72,7 @@ static Value *transformed_tiles(Builder *b, Value *x, const int64_t *before, Sha
     }
     for (int i = 0; i < SPAN * SPAN; i++)
         parts[i] = signed_sum(b, transform[i % SPAN], halfway[i / SPAN]);
-    Shape flat = SHAPE(SPAN * SPAN, shape.dims[0] * tiles[0] * tiles[1], shape.dims[1]);
+    Shape flat = SHAPE(SPAN * SPAN, shape.dims[0] * tiles[0] * tiles[1], shape.dims[3]);
     return ir_reshape(b, ir_concat(b, SPAN * SPAN, parts, 0), flat);
 }
 
@@ -93,7 +98,7 @@ static Value *output_along(Builder *b, Value *const *terms, int axis) {
     View along = {.shape = type.shape};
     along.strides[axis] = 1;
     Value *sign = ir_view(b, ir_literal(b, (Type){type.dtype, SHAPE(TILE)}, signs), along);
-    return ir_add(b, terms[0], ir_mul(b, sign, ir_add(b, terms[1], terms[2])));
+    return ir_fma(b, sign, ir_add(b, terms[1], terms[2]), terms[0]);
 }
 
 /* From [16, tiles, channels] to `result`. It is elementwise, so what follows fuses with it. */
@@ -120,18 +125,24 @@ static Value *untransformed(Builder *b, Value *sums, Shape result) {
 /* `taps` views the weight as [y, x, in, out]. */
 static Value *convolve(Builder *b, Value *x, const int64_t *before, Value *weight, View taps,
                        Shape result) {
-    Value *tiles = transformed_tiles(b, x, before, result, of_pixels, SPAN);
+    Value *image = tiled_image(b, x, before, result, SPAN);
+    Value *tiles = transformed_tiles(b, image, of_pixels, SPAN);
     Value *matrix = ir_reshape(b, tap_matrix(b, x->type.dtype), SHAPE(SPAN * SPAN, TAPS, TAPS));
-    Value *kernels = ir_matmul(b, matrix, ir_view(b, weight, taps), 0, 2);
-    return untransformed(b, ir_matmul(b, tiles, kernels, 1, 1), result);
+    weight = ir_view(b, weight, taps);
+    Value *sums = ir_matmul(b, tiles, ir_matmul(b, matrix, weight, 0, 2), 1, 1);
+    sums = ir_value(b, OP_WINOGRAD_REPAIR, sums->type, (Attributes){0}, 3,
+                    (Value *[]){sums, image, weight});
+    return untransformed(b, sums, result);
 }
 
 /* It shares the image's tiles with the forward pass. */
 static Value *weight_gradient(Builder *b, Value *grad, Value *x, const Window *window,
                               Shape weight) {
     Shape result = grad->type.shape;
-    Value *tiles = transformed_tiles(b, x, window->pad_before, result, of_pixels, SPAN);
-    Value *grads = transformed_tiles(b, grad, (int64_t[]){0, 0}, result, of_gradients, TILE);
+    Value *tiles =
+        transformed_tiles(b, tiled_image(b, x, window->pad_before, result, SPAN), of_pixels, SPAN);
+    Value *grads = transformed_tiles(b, tiled_image(b, grad, (int64_t[]){0, 0}, result, TILE),
+                                     of_gradients, TILE);
     Value *sums = ir_matmul(b, ir_permute(b, grads, (int[]){0, 2, 1}), tiles, 1, 1);
     Value *taps =
         ir_matmul(b, ir_permute(b, sums, (int[]){1, 2, 0}), tap_matrix(b, x->type.dtype), 0, 1);

@@ -6,9 +6,13 @@
 /* Merging stops at these, and inlining well before. They keep fusion linear in the graph. */
 enum { MOST_EXPRS = 192, MOST_STORES = 20, MOST_PARAMS = 28 };
 
+/* The kinds of arithmetic on floats that a kernel holds, beside a matmul. */
+typedef enum { DOES_UPDATE = 1, DOES_SUMS = 2, DOES_OTHER = 4 } Arithmetic;
+
 typedef struct {
     Kernel kernel;         /* its offsets count from the start of each buffer */
     VEC(Buffer *) buffers; /* by parameter */
+    Arithmetic arithmetic;
     Device device;
     const Target *target;
     const char *why_unfused; /* as in Launch */

@@ -146,6 +146,19 @@ static BufferView emit_write(Fuser *f, Value *write) {
     return place;
 }
 
+static BufferView emit_winograd_repair(Fuser *f, const Value *repair) {
+    BufferView image = buffer_view_of(f, repair->args[1]),
+               taps = buffer_view_of(f, repair->args[2]);
+    BufferView sums;
+    if (!take_over_base(f, repair, &sums) || !view_is_contiguous(sums.view)) {
+        sums = natural_buffer_view(f, repair);
+        write_value(f, repair->args[0], sums);
+    }
+    sums.buffer->is_written_in_parts = false;
+    schedule_draft(f, draft_of_winograd_repair(f, repair, sums.buffer, image, taps));
+    return sums;
+}
+
 static BufferView emit_root(Fuser *f, Value *value) {
     switch (value->op) {
     case OP_INPUT:
@@ -153,6 +166,7 @@ static BufferView emit_root(Fuser *f, Value *value) {
     case OP_CONTROL:
     case OP_LITERAL: return (BufferView){source_buffer(f, value), view_whole(value->type.shape)};
     case OP_MATMUL: return emit_matmul(f, value);
+    case OP_WINOGRAD_REPAIR: return emit_winograd_repair(f, value);
     case OP_ARGSORT: return emit_sort(f, value);
     case OP_ATTENTION:
     case OP_ATTENTION_QUERY_GRAD:

@@ -15,7 +15,7 @@ static int by_position(const void *a, const void *b) {
 static bool drop_unread_stores(Fuser *f, Draft *draft, const bool *is_read) {
     Kernel *kernel = &draft->kernel;
     if (draft->is_copy || kernel->attention || kernel->kind == KERNEL_SORT ||
-        kernel_is_collective(kernel))
+        kernel->kind == KERNEL_WINOGRAD_REPAIR || kernel_is_collective(kernel))
         return true;
     int kept = 0;
     for (int i = 0; i < kernel->stores.count; i++) {
@@ -93,8 +93,8 @@ static void append_attention(Text *key, const AttentionKernel *kernel) {
 
 static void write_key(Text *key, const Kernel *kernel) {
     key->length = 0;
-    APPEND_WORDS(key, kernel->kind, kernel->on_gpu, kernel->descending, kernel->axis_count,
-                 kernel->params.count, kernel->exprs.count);
+    APPEND_WORDS(key, kernel->kind, kernel->on_gpu, kernel->may_flush, kernel->descending,
+                 kernel->axis_count, kernel->params.count, kernel->exprs.count);
     for (int i = 0; i < kernel->axis_count; i++)
         APPEND_WORDS(key, kernel->axes[i].extent, kernel->axes[i].role);
     if (kernel->attention)
@@ -136,6 +136,8 @@ static const char *name_of(Arena *arena, const Kernel *kernel) {
     Text name = {.arena = arena};
     if (kernel->attention)
         text_printf(&name, "%s_", attention_part_name(kernel->attention->part));
+    else if (kernel->kind == KERNEL_WINOGRAD_REPAIR)
+        text_append(&name, "winograd_repair_");
     else if (kernel->kind == KERNEL_SORT || kernel->stores.items[0].access.dynamic >= 0)
         text_append(&name, kernel->kind == KERNEL_SORT ? "sort_" : "scatter_");
     for (int words = 0; words < WORDS_IN_A_NAME; words++) {
@@ -175,6 +177,13 @@ static Kernel *shared_kernel(Fuser *f, const Draft *draft, Text *key) {
     return *slot;
 }
 
+/* The sums in an update's kernel are those that gather its gradient. */
+static bool may_flush(const Draft *draft) {
+    if (draft->arithmetic & DOES_UPDATE)
+        return !(draft->arithmetic & DOES_OTHER);
+    return draft->kernel.kind == KERNEL_MATMUL && !draft->arithmetic;
+}
+
 static Launch launch_of(Fuser *f, Draft *draft, Text *key) {
     Kernel *kernel = &draft->kernel;
     Launch launch = {.device = draft->device,
@@ -192,6 +201,7 @@ static Launch launch_of(Fuser *f, Draft *draft, Text *key) {
         launch.copy_bytes = launch.args.items[0].buffer->bytes;
         launch.args.items[1].offset = draft->copy_offset;
     } else {
+        kernel->may_flush = draft->target->is_host && may_flush(draft);
         launch.kernel = shared_kernel(f, draft, key);
     }
     return launch;

@@ -109,6 +109,8 @@ BufferView emit_attention(Fuser *f, const Value *value);
 Draft *draft_of_value(Fuser *f, Value *value, BufferView place, bool computes_root);
 Draft *draft_of_matmul(Fuser *f, const Value *matmul, BufferView x, BufferView y,
                        BufferView result);
+Draft *draft_of_winograd_repair(Fuser *f, const Value *repair, Buffer *sums, BufferView image,
+                                BufferView taps);
 
 /* order.c */
 Draft *new_draft(Fuser *f, const Value *value, KernelKind kind);

@@ -35,7 +35,16 @@ static int add_load(Inliner *in, Buffer *buffer, DType dtype, View view) {
     return add_expr(in, (Expr){EXPR_LOAD, dtype, .access = access_to(in, buffer, dtype, view)});
 }
 
+static void note_arithmetic(Inliner *in, const Value *value, Op op) {
+    if (!dtype_is_float(value->args[value->arg_count - 1]->type.dtype) || op == OP_SELECT)
+        return;
+    in->draft->arithmetic |= value->origin->is_update                       ? DOES_UPDATE
+                             : op == OP_ADD || op == OP_SUB || op == OP_NEG ? DOES_SUMS
+                                                                            : DOES_OTHER;
+}
+
 static int add_fold(Inliner *in, ExprKind kind, const Value *value, int operand) {
+    note_arithmetic(in, value, fold_op(value->attr.fold));
     return add_expr(in, (Expr){kind, value->type.dtype, .fold = value->attr.fold, .arg_count = 1,
                                .args = {operand}, .access = no_access});
 }
@@ -124,7 +133,10 @@ static int inline_operation(Inliner *in, Value *value, View position) {
         expr.high = value->attr.range.high;
         expr.access = access_to(in, fault_buffer(in->f, value), DT_I64, (View){0});
         break;
-    default: expr.kind = EXPR_ELEMENTWISE; expr.op = value->op;
+    default:
+        expr.kind = EXPR_ELEMENTWISE;
+        expr.op = value->op;
+        note_arithmetic(in, value, value->op);
     }
     for (; expr.arg_count < value->arg_count; expr.arg_count++)
         expr.args[expr.arg_count] = inline_value(in, value->args[expr.arg_count], position);
@@ -231,5 +243,32 @@ Draft *draft_of_matmul(Fuser *f, const Value *matmul, BufferView x, BufferView y
     store.access = access_to(&in, result.buffer, dtype, views[2]);
     VEC_PUSH(f->arena, kernel->stores, store);
     draft_tidy(draft);
+    return draft;
+}
+
+Draft *draft_of_winograd_repair(Fuser *f, const Value *repair, Buffer *sums, BufferView image,
+                                BufferView taps) {
+    Draft *draft = new_draft(f, repair, KERNEL_WINOGRAD_REPAIR);
+    Kernel *kernel = &draft->kernel;
+    DType dtype = repair->type.dtype;
+    const int64_t *size = image.view.shape.dims, *pixel = image.view.strides;
+    const int64_t *tap = taps.view.strides;
+    Shape domain =
+        SHAPE(size[0], size[1] / 2 - 1, size[2] / 2 - 1, taps.view.shape.dims[3], 3, 3, size[3]);
+    kernel->axis_count = WINOGRAD_AXES;
+    for (int i = 0; i < WINOGRAD_AXES; i++)
+        kernel->axes[i] = (Axis){domain.dims[i], i < WINOGRAD_TAP_Y ? AXIS_OUTER : AXIS_INNER};
+    View windows = {domain,
+                    image.view.offset,
+                    {pixel[0], 2 * pixel[1], 2 * pixel[2], 0, pixel[1], pixel[2], pixel[3]}};
+    View weights = {domain, taps.view.offset, {0, 0, 0, tap[3], tap[0], tap[1], tap[2]}};
+
+    Inliner in = {f, draft, .split.axis = -1};
+    draft_param(f->arena, draft, sums, dtype);
+    add_load(&in, image.buffer, dtype, windows);
+    add_load(&in, taps.buffer, dtype, weights);
+    VEC_EACH (param, kernel->params)
+        param->is_read = true;
+    kernel->params.items[0].is_written = true;
     return draft;
 }

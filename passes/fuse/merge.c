@@ -238,6 +238,7 @@ const char *draft_merge(Arena *arena, const Draft *first, const Draft *second, D
         return "they run over different points";
 
     draft_assign(arena, merged, first);
+    merged->arithmetic |= second->arithmetic;
     draft_assign(arena, spare, second);
     Pairing pairing = {merged, spare, .excluded = is_per_result ? inner : 0};
     const char *obstacle =

@@ -37,13 +37,14 @@ static bool can_inline(const Value *value) {
 }
 
 static bool is_write(const Value *value) {
-    return value->op == OP_INSERT || value->op == OP_SCATTER;
+    return value->op == OP_INSERT || value->op == OP_SCATTER || value->op == OP_WINOGRAD_REPAIR;
 }
 
 static bool must_be_in_memory(const Value *user, int operand) {
     if (value_is_attention(user))
         return user->args[operand]->op != OP_CONSTANT;
-    return user->op == OP_MATMUL || user->op == OP_COPY || (user->op == OP_GATHER && operand == 0);
+    return user->op == OP_MATMUL || user->op == OP_WINOGRAD_REPAIR || user->op == OP_COPY ||
+           (user->op == OP_GATHER && operand == 0);
 }
 
 static void measure_demand(Fuser *f, Demand *demands) {

@@ -355,8 +355,8 @@ void add_optimizers(Program *program) {
     Optimizers o = {program, arena, schedule, program->ctx->options.emit != EMIT_EXE,
                     .origins = NEW_ARRAY(arena, Origin, count + 1)};
     for (int i = 0; i <= count; i++)
-        o.origins[i] =
-            (Origin){i < count ? program->groups.items[i].span : program->clip_span, "", NULL};
+        o.origins[i] = (Origin){i < count ? program->groups.items[i].span : program->clip_span, "",
+                                .is_update = true};
     find_trained(&o);
     make_accumulate(&o, clone_function(train, ENTRY_ACCUMULATE));
     make_update(&o, program_add_function(program, ENTRY_UPDATE, 0));

@@ -12,6 +12,10 @@ static Value *scaled(Builder *b, Value *x, double number) {
     return ir_binary_number(b, OP_MUL, x, number);
 }
 
+static Value *plus_scaled(Builder *b, Value *addend, Value *x, double number) {
+    return ir_fma(b, x, ir_full(b, x->type, number), addend);
+}
+
 static Value *one_minus(Builder *b, Value *x) {
     return ir_sub(b, ir_full(b, x->type, 1), x);
 }
@@ -94,18 +98,21 @@ static Value *plus_epsilon(const Step *s, Value *x) {
     return ir_binary_number(s->b, OP_ADD, x, s->group->hyper[HYPER_EPS]);
 }
 
+/* From the nearer end, as `lerp` goes, so that a `keep` of 0 gives x itself. */
 static Value *average(const Step *s, Value *mean, Value *x, Hyper keep) {
     double share = 1 - s->group->hyper[keep];
-    return ir_add(s->b, mean, scaled(s->b, ir_sub(s->b, x, mean), share));
+    Value *step = ir_sub(s->b, x, mean);
+    return share < 0.5 ? plus_scaled(s->b, mean, step, share)
+                       : plus_scaled(s->b, x, step, share - 1);
 }
 
 static Value *average_square(const Step *s, Value *mean, Value *x, Hyper keep) {
     double kept = s->group->hyper[keep];
-    return ir_add(s->b, scaled(s->b, mean, kept), ir_mul(s->b, scaled(s->b, x, 1 - kept), x));
+    return ir_fma(s->b, scaled(s->b, x, 1 - kept), x, scaled(s->b, mean, kept));
 }
 
 static Value *with_momentum(const Step *s, Value *buffer, Value *x) {
-    return ir_add(s->b, scaled(s->b, buffer, s->group->hyper[HYPER_MOMENTUM]), x);
+    return plus_scaled(s->b, x, buffer, s->group->hyper[HYPER_MOMENTUM]);
 }
 
 static Value *sgd_direction(const Step *s) {
@@ -164,7 +171,7 @@ Value *update_weight(Builder *b, const OptimizerGroup *group, const Factors *fac
     if (has(group, HYPER_MAXIMIZE))
         gradient = ir_unary(b, OP_NEG, gradient);
     if (has(group, HYPER_WEIGHT_DECAY) && !factors->of[FACTOR_SHRINK])
-        gradient = ir_add(b, gradient, scaled(b, weight, group->hyper[HYPER_WEIGHT_DECAY]));
+        gradient = plus_scaled(b, gradient, weight, group->hyper[HYPER_WEIGHT_DECAY]);
     Step s = {b, group, factors, gradient, states};
     Value *change = times(&s, directions[group->kind](&s), FACTOR_RATE);
     return ir_sub(b, times(&s, weight, FACTOR_SHRINK), change);

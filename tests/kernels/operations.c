@@ -9,9 +9,9 @@
 /* No multiple of a vector, so that the tail is tested too. */
 enum { SAMPLES = 20011 };
 
-static const double special_reals[] = {0,      1,      0.5,  1.5,     2,        2.5,   3,
-                                       1e-30,  1e-8,   87,   88.7,    88.73,    709.7, 709.79,
-                                       0x1p31, 0x1p63, 1e30, FLT_MAX, INFINITY, NAN};
+static const double special_reals[] = {
+    0,    1,  0.5,  1.5,   2,     2.5,    3,      1e-310, 1e-45, 1e-39,   100,      740, 1e-30,
+    1e-8, 87, 88.7, 88.73, 709.7, 709.79, 0x1p31, 0x1p63, 1e30,  FLT_MAX, INFINITY, NAN};
 static const int64_t special_integers[] = {0, 1, 2, 7, 8, 32, 64, 255, INT32_MAX, INT64_MAX};
 
 /* Special numbers come first, in all pairs and with both signs. */
@@ -75,8 +75,6 @@ static bool is_close(Op op, DType dtype, Scalar got, Scalar want) {
         return got.integer == want.integer;
     if (isnan(want.real))
         return isnan(got.real);
-    if (fabs(want.real) < (dtype == DT_F32 ? FLT_MIN : DBL_MIN) && got.real == 0)
-        return true;
     double ulp = ldexp(dtype == DT_F32 ? FLT_EPSILON : DBL_EPSILON, ilogb(want.real));
     ulp = fmax(ulp, dtype == DT_F32 ? FLT_TRUE_MIN : DBL_TRUE_MIN);
     return fabs(got.real - want.real) <= allowed_error(op) * ulp;
@@ -132,6 +130,8 @@ static bool long_sum_is_accurate(Bench *bench) {
 int check_operations(Bench *bench) {
     for (Op op = OP_NEG; op <= OP_SELECT; op++) {
         const OpInfo *info = op_info(op);
+        if (op == OP_FMA && !bench->on_gpu && !bench->target.has_fma)
+            continue;
         for (DType operand = 0; operand < DT_COUNT; operand++)
             for (DType result = 0; result < DT_BF16; result++)
                 if (info->takes & 1 << operand &&

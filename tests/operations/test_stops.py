@@ -8,12 +8,43 @@ from support import MLOWER, build, run, write
 
 pytestmark = pytest.mark.numeric
 
+SOUND, NAN, INF = [[2.0, 1], [1, 2]], float("nan"), float("inf")
 # name: (statements of `x`, parted by `; `, a good `x`, a bad one, words of the message)
 CASES = {
     "assert": ("assert (x < 9).all(), 'too large'; x", [1.0, 2], [1.0, 9], "fails: too large"),
     "logic": ("assert x[0] and (len(x) > 5 or not x[1] > 2); x", [1, 2], [1, 3], "assertion fails"),
     "assert_async": ("torch._assert_async(x.sum(), 'no mass'); x", [1.0, 2], [1.0, -1], "no mass"),
     "check_all": ("torch._check_tensor_all(x > 0); x", [1] * 9999, [1] * 9998 + [0], "assertion"),
+    "floor_divide": ("7 // x", [2, -3], [2, 0], "`//` divides an integer by zero"),
+    "div": ("torch.div(x, x, rounding_mode='trunc')", [2, 3], [0, 3], "by zero"),
+    "remainder": ("x.sum() % x", [2, 3], [0, 3], "by zero"),
+    "fmod": ("x.fmod(x[0])", [2, 3], [0, 3], "by zero"),
+    "inv": ("torch.linalg.inv(x)", SOUND, [[49.0, 1], [49, 1]], "singular"),
+    "solve": ("torch.linalg.solve(x, x[0])", SOUND, [[1.0, 2], [2, 4]], "singular"),
+    "cholesky": ("torch.linalg.cholesky(x)", SOUND, [[1.0, 1], [1, 1]], "not positive-definite"),
+    "bce_input": ("F.binary_cross_entropy(*x)", [0.7, 1], [1.5, 1], "input"),
+    "bce_target": ("F.binary_cross_entropy(*x)", [0.7, 1], [0.7, 255], "target"),
+    "variance": ("F.gaussian_nll_loss(x, x * 2, x)", [0.5, 1], [0.5, -1], "negative variance"),
+    "loc": ("D.Normal(x, 1).mean", [1.0], [NAN], "`loc`"),
+    "scale": ("D.Normal(0, x).entropy()", [1.0], [0.0], "`scale`"),
+    "real": ("D.Normal(0, 1).log_prob(x)", [1.0], [NAN], "support"),
+    "probs": ("D.Categorical(x).entropy()", [2.0, 0], [2.0, -1], "`probs`"),
+    "logits": ("D.Categorical(logits=x).probs", [0, -INF], [-INF, -INF], "`logits`"),
+    "classes": ("D.Categorical(torch.ones(3)).log_prob(x)", [2.0], [1.5], "support"),
+    "chance": ("D.Bernoulli(x).entropy()", [0.3], [1.1], "`probs`"),
+    "boolean": ("D.Bernoulli(0.3).log_prob(x)", [1.0], [0.5], "support"),
+    "bernoulli": ("x.bernoulli()", [1.0, 0], [1.7, 0], "probability"),
+    "normal": ("torch.normal(x, x)", [0.0], [-1.0], "`std`"),
+    "no_weight": ("x.multinomial(1)", [0.0, 1], [0.0, 0], "all zero"),
+    "bad_weight": ("x.multinomial(2, True)", [0.0, 1], [-1.0, 2], "negative"),
+    "output_size": ("x.repeat_interleave(x, output_size=4)", [3, 1], [2, 1], "`output_size`"),
+    "repeats": ("x.repeat_interleave(x, output_size=4)", [3, 1], [5, -1], "negative"),
+    "first_offset": ("F.embedding_bag(x, torch.eye(9), x)", [0, 1], [1, 1], "start at 0"),
+    "last_offset": ("F.embedding_bag(x, torch.eye(9), x)", [0, 2], [0, 3], "past the end"),
+    "quantile": ("x.quantile(x[0])", [0.5, 2], [-0.1, 2], "`q`"),
+    "source": ("x.masked_scatter(x > 0, x[:1] * 2)", [1.0, 0], [1.0, 1], "source"),
+    "fill": ("x.int().masked_fill(x > 0, x[0])", [5.0], [1e20], "cannot hold"),
+    "istft": ("torch.istft(torch.ones(2, 3) * 1j, 2, 2, window=x)", [1.0, 2], [1.0, 0], "uncovered"),
 }  # fmt: skip
 
 
@@ -79,3 +110,10 @@ def test_an_assertion_stops_training_before_its_step(tmp_path):
 def test_an_assertion_takes_one_element(tmp_path):
     doc = description({"x": {"shape": [2]}}, ["assert x > 0", "return x"])
     refused(["error[shape-mismatch]", "`.all()`"], MLOWER, "check", write(doc, tmp_path))
+
+
+def test_an_argument_of_a_layer_is_checked_where_it_is_used(tmp_path):
+    module = {"buffers": {"b": "torch.ones(2, 2).inverse()"}}
+    binary = build(description({"x": {"shape": [2]}}, ["return self.b @ x"], module), tmp_path)
+    files = ["--data", saved({"x": torch.ones(2)}, tmp_path), "--out", tmp_path / "out"]
+    refused(["singular"], binary, "infer", *files)
