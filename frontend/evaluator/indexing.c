@@ -108,6 +108,18 @@ static void add_picker(Tracer *t, Selection *selection, Shape shape, int axis, T
     selection->picker_count++;
 }
 
+/*
+ * Copies `operand` to the device of `base`, where PyTorch does so for a subscript: a scalar comes
+ * from any device, and a larger tensor from `allowed`. DEVICE_NONE allows all, and DEVICE_END none.
+ */
+static Tensor *brought_to(Tracer *t, Tensor *base, Tensor *operand, Device allowed) {
+    Device from = tensor_device(t, operand), to = tensor_device(t, base);
+    bool may_cross = operand->shape.rank == 0 || allowed == DEVICE_NONE || allowed == from;
+    if (!from || !to || from == to || !may_cross || !in_user_code(t))
+        return operand;
+    return tensor_place(t, operand, (Object){.kind = OBJ_DEVICE, .beside = base}, "[]");
+}
+
 static Selection select_basic(Tracer *t, Tensor *x, Object index) {
     mark_origin(t);
     Selection selection = {0};
@@ -132,7 +144,7 @@ static Selection select_basic(Tracer *t, Tensor *x, Object index) {
                        "a tensor's slice cannot have a negative step");
             view = view_slice(view, axis++, range.start, range.count, range.step);
         } else if (is_tensor(*item)) {
-            add_picker(t, &selection, view.shape, axis, item->tensor);
+            add_picker(t, &selection, view.shape, axis, brought_to(t, x, item->tensor, DEVICE_CPU));
             axis += is_mask(*item) ? item->tensor->shape.rank : 1;
         } else if (is_sequence(*item) || item->kind == OBJ_RANGE) {
             add_picker(t, &selection, view.shape, axis++, picker_from_list(t, *item, size));
@@ -332,6 +344,9 @@ void tensor_index_update(Tracer *t, Tensor *x, Object index, Operator op, Object
 
 void tensor_index_put(Tracer *t, Tensor *x, Object index, Object value, bool accumulate) {
     Selection selection = select_basic(t, x, index);
+    bool is_copy = selection.picker_count == 0 && !accumulate;
+    if (is_tensor(value))
+        value.tensor = brought_to(t, x, value.tensor, is_copy ? DEVICE_NONE : DEVICE_END);
     if (selection.picker_count > 0 && !selection.mask) {
         Picking picking = plan_picking(t, &selection);
         put_picked(t, &picking, value, accumulate);

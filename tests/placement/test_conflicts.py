@@ -32,7 +32,7 @@ EDITED = {
     "through_a_slice": between(PINNED, "h = h + pinned[None, :1]"),
     "a_named_view": between("row = torch.ones(6, device='cpu')[None]", "h = h + row"),
     "augmented": between(PINNED, "h += pinned"),
-    "written_into": between(PINNED, "h[0] = pinned"),
+    "written_into": between(PINNED, "h[0] += pinned"),
     "in_a_list": between(PINNED, "h = torch.stack([h[0], pinned]).sum(0) + h"),
     "as_a_keyword": between(PINNED, "weight = pinned", "h = F.layer_norm(h, (6,), weight=weight)"),
     "in_a_loop": between(PINNED, "for i in range(3):", "    h = h * pinned[i:i + 1]"),

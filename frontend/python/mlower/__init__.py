@@ -4,18 +4,32 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mlower.compiler import VERSION
-from mlower.errors import Error, ExportError
+from mlower.errors import DeviceError, Error, ExportError
 from mlower.handle import Handle, load
 
 if TYPE_CHECKING:
     from mlower.compiled import compile
+    from mlower.devices import check_devices
     from mlower.exporter import export
 
-__all__ = ["Error", "ExportError", "Handle", "compile", "export", "load"]
+__all__ = [
+    "DeviceError",
+    "Error",
+    "ExportError",
+    "Handle",
+    "check_devices",
+    "compile",
+    "export",
+    "load",
+]
 __version__ = VERSION
 
 # These need PyTorch, so each is imported from its module when it is first used.
-_LAZY = {"compile": "mlower.compiled", "export": "mlower.exporter"}
+_LAZY = {
+    "check_devices": "mlower.devices",
+    "compile": "mlower.compiled",
+    "export": "mlower.exporter",
+}
 
 
 def __getattr__(name: str) -> Any:

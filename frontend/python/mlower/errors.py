@@ -1,7 +1,10 @@
 """The package's exceptions. This module needs no PyTorch."""
 
 import linecache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from mlower.devices.diagnostics import Diagnostic
 
 
 class Line(NamedTuple):
@@ -31,3 +34,14 @@ class ExportError(Error):
             return self.reason
         file = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in self.line.file)
         return f"{file}:{self.line.number}: {self.reason}\n    {self.line.text}".rstrip()
+
+
+class DeviceError(Error):
+    """The code under `check_devices` would have stopped on a GPU."""
+
+    def __init__(self, diagnostics: "list[Diagnostic]") -> None:
+        super().__init__(diagnostics)
+        self.diagnostics = diagnostics
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.diagnostics))
