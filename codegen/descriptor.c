@@ -247,15 +247,15 @@ RuntimeGlobals runtime_globals(const Program *program) {
         const Global *global = *item;
         if (global->kind == GLOBAL_GRADIENT || global->kind == GLOBAL_DERIVED)
             continue;
+        bool changes = is_stored[global->index] || global->group >= 0;
         MlrtGlobal entry = {
             .tensor = runtime_tensor(program->ctx, global->name, &global->type, global->is_complex),
             .kind = global->kind,
             .device = runtime_device(global->device),
             .region = global_region(global),
             .offset = global->offset,
-            .is_trainable = global->kind == GLOBAL_PARAMETER && global->group >= 0,
-            .changes_in_training = is_stored[global->index] ||
-                                   (global->kind == GLOBAL_PARAMETER && global->group >= 0),
+            .is_trainable = global->kind == GLOBAL_PARAMETER && changes,
+            .changes_in_training = changes,
             .needs_file = global->needs_file,
             .size = global->size,
             .alias_count = global->aliases.count,

@@ -20,6 +20,7 @@ typedef enum {
     OBJ_STRING,
     OBJ_TUPLE,
     OBJ_LIST,
+    OBJ_DICT,
     OBJ_RANGE,
     OBJ_SLICE, /* a sequence of start, stop and step */
     OBJ_ELLIPSIS,
@@ -27,6 +28,7 @@ typedef enum {
     OBJ_DEVICE,
     OBJ_TENSOR,
     OBJ_MODULE,
+    OBJ_OPTIMIZER,
     OBJ_CLASS, /* a built-in layer, as `nn.Softmax` */
     OBJ_NAMESPACE,
     OBJ_FUNCTION,
@@ -50,6 +52,7 @@ struct Object {
         };
         const char *string; /* OBJ_NAMESPACE too */
         Sequence *sequence;
+        struct Dict *dict;
         const struct Range *range;
         ScalarType dtype;
         struct {
@@ -58,6 +61,7 @@ struct Object {
         };
         Tensor *tensor;
         struct Module *module;
+        struct Optimizer *optimizer;
         const struct Class *class;
         const struct Callable *callable;
         Value *runtime_number;

@@ -83,34 +83,42 @@ typedef enum {
     INIT = 1 << 13,          /* nn.init.name(x) */
     DISTRIBUTIONS = 1 << 14, /* torch.distributions.name(x) */
     TORCH_CUDA = 1 << 15,    /* torch.cuda.name(x) */
+    AUTOGRAD = 1 << 16,      /* torch.autograd.name(x) */
+    TORCH_FUNC = 1 << 17,    /* torch.func.name(x) */
+    NN_UTILS = 1 << 18,      /* nn.utils.name(x) */
+    DICT = 1 << 19,          /* a method of dictionaries */
+    OPTIMIZER = 1 << 20,     /* a method of optimizers */
 
     /*
      * Also as `name_`, which writes the result into the first argument. A parameter called
      * `inplace` does the same when it is true, with no flag. Either way the body only computes a
      * result.
      */
-    INPLACE = 1 << 16,
+    INPLACE = 1 << 21,
     /* Only as `name_`: `fill`, `normal`. */
-    INPLACE_ONLY = 1 << 17,
+    INPLACE_ONLY = 1 << 22,
 
     /*
      * Also takes `device`, `requires_grad`, `layout`, `pin_memory`, `memory_format` and
      * `generator`, and places the result. With no `device`, a LIKE result follows the first
      * argument's.
      */
-    FACTORY = 1 << 18,
-    LIKE = 1 << 19,
+    FACTORY = 1 << 23,
+    LIKE = 1 << 24,
 
     /*
      * The memory order of a result that is no alias of an argument. With none of these, it is
      * contiguous.
      */
-    POINTWISE = 1 << 20,     /* that of the tensor arguments */
-    CHANNELS_LAST = 1 << 21, /* channels last if the first argument is */
-    OWN_ORDER = 1 << 22,     /* as the body left it */
+    POINTWISE = 1 << 25,     /* that of the tensor arguments */
+    CHANNELS_LAST = 1 << 26, /* channels last if the first argument is */
+    OWN_ORDER = 1 << 27,     /* as the body left it */
+
+    /* All keywords come as a dictionary, in its parameter `keywords`. */
+    ANY_KEYWORD = 1 << 28,
 
     /* The row only says why it cannot be: it gets no arguments, and is not listed. */
-    REFUSED = 1 << 23,
+    REFUSED = 1 << 29,
 } Forms;
 
 typedef struct {

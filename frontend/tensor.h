@@ -17,6 +17,8 @@ struct Tensor {
     ScalarType dtype;
     struct Storage *storage;
     struct Reading *last_read;
+    struct Leaf *leaf; /* once it has been given `requires_grad`; else NULL */
+    int64_t number;    /* in order of creation */
 };
 
 /* Contiguous, in a storage of its own. */
@@ -43,7 +45,7 @@ bool tensor_is_contiguous(const Tensor *x);
 Value *tensor_read(Tracer *t, const Tensor *x);
 /* Replaces the contents, for every alias. `value` has the type that a read gives. */
 void tensor_write(Tracer *t, Tensor *x, Value *value);
-/* Whether a gradient could flow from it to a trainable parameter. */
+/* Whether a gradient could flow from it to a leaf, such as a trainable parameter. */
 bool tensor_requires_grad(Tracer *t, const Tensor *x);
 
 /* Promotion and broadcasting. An operand is a tensor or a Python number. */

@@ -165,7 +165,8 @@ void start_function(Tracer *t, Function *function) {
     if (t->b->function)
         t->earlier_value_count += t->b->function->values.count;
     *t->b = (Builder){.function = function};
-    t->facts.count = 0;
+    t->facts.count = t->leaves.count = 0;
+    t->first_tensor = t->tensor_count;
     t->imported = NULL;
     start_random_sites(t, ".forward");
 }
@@ -198,6 +199,7 @@ Tracer *new_tracer(Context *ctx) {
         .expressions.arena = arena,
         .setup_assertions.arena = arena,
         .unknown_names.arena = arena,
+        .asked.arena = arena,
     };
     start_setup(t);
     return t;

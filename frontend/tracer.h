@@ -43,6 +43,9 @@ typedef struct {
     const char *subject; /* the built-in that the user called, while it runs */
     Span declaration;    /* of the subject, if that is a layer */
     const Origin *no_grad;
+    bool enables_grad;      /* inside `with torch.enable_grad()` */
+    bool in_step;           /* where parameters may be written, and `backward()` be called */
+    int64_t first_writable; /* in a module's `backward`: the first allocation of its forward */
     const struct Settings *settings; /* while a layer of the description is being made */
 } Position;
 
@@ -63,10 +66,13 @@ struct Tracer {
     bool is_exhausted; /* a limit was reached: nothing more is tried */
     uint64_t site;     /* of the last random draw */
 
-    Function *setup;         /* initial values and other constructor arguments; no entry point */
-    Table setup_assertions;  /* of Values, by their origin */
-    Value **imported;        /* by id in `setup`: the copy in the function that is being built */
-    VEC(struct Facts) facts; /* by id in that function */
+    Function *setup;           /* initial values and other constructor arguments; no entry point */
+    Table setup_assertions;    /* of Values, by their origin */
+    Value **imported;          /* by id in `setup`: the copy in the function that is being built */
+    VEC(struct Facts) facts;   /* by id in that function */
+    VEC(struct Leaf *) leaves; /* of that function */
+    int64_t tensor_count, first_tensor; /* the number of the first tensor made in that function */
+    Table asked; /* by number from there: tensors that are no leaves, whose gradients are asked */
 };
 
 /*

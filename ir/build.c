@@ -125,6 +125,24 @@ Value *ir_all_reduce(Builder *b, int count, Value *const *parts) {
     return ir_value(b, OP_ALL_REDUCE, type, no_attributes, count, parts);
 }
 
+Value *ir_backward(Builder *b, Value *y, Value *dy, Value *earlier) {
+    return ir_value(b, OP_BACKWARD, y->type, no_attributes, earlier ? 3 : 2,
+                    (Value *[]){y, dy, earlier});
+}
+
+Value *ir_gradient(Builder *b, Value *backward, Value *x) {
+    return ir_value(b, OP_GRADIENT, x->type, no_attributes, 2, (Value *[]){backward, x});
+}
+
+Value *ir_average(Builder *b, Global *parameter, Value *gradient) {
+    return of_one(b, OP_AVERAGE, gradient->type.shape, (Attributes){.global = parameter}, gradient);
+}
+
+Value *ir_update(Builder *b, Global *parameter, int group, Value *weight, Value *gradient) {
+    Attributes attr = {.global = parameter, .group = group};
+    return of_two(b, OP_UPDATE, weight->type.shape, attr, weight, gradient);
+}
+
 Value *ir_unary(Builder *b, Op op, Value *x) {
     return of_one(b, op, x->type.shape, no_attributes, x);
 }

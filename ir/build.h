@@ -41,6 +41,12 @@ Value *ir_place_beside(Builder *b, Value *x, Value *other, const char *spelling)
 Value *ir_copy(Builder *b, Value *x, bool is_scalar_copy);
 Value *ir_all_reduce(Builder *b, int count, Value *const *parts);
 
+/* `earlier` is NULL, or the OP_BACKWARD of the pass's output before this one. */
+Value *ir_backward(Builder *b, Value *y, Value *dy, Value *earlier);
+Value *ir_gradient(Builder *b, Value *backward, Value *x);
+Value *ir_average(Builder *b, Global *parameter, Value *gradient);
+Value *ir_update(Builder *b, Global *parameter, int group, Value *weight, Value *gradient);
+
 /* Elementwise operations, and the others that keep their operand's type and have no attributes. */
 Value *ir_unary(Builder *b, Op op, Value *x);
 Value *ir_binary(Builder *b, Op op, Value *x, Value *y);

@@ -12,6 +12,7 @@ const Field program_fields[] = {
     IF_SET(Program, "sizes", STRINGS, size_names),
     IF_SET(Program, "distributed", BOOL, is_distributed),
     IF_SET(Program, "foreach", BOOL, is_foreach),
+    IF_SET(Program, "written_step", BOOL, has_written_step),
     IF_SET(Program, "clips", BOOL, clips),
     IF_SET(Program, "clip_norm", DOUBLE, clip_norm),
     IF_SET(Program, "clip_at", SPAN, clip_span),
@@ -62,6 +63,7 @@ enum { MOST_ATTRIBUTES = 5 };
 #define ATTRIBUTE(...) ALWAYS(Attributes, __VA_ARGS__)
 
 static const Field attributes[][MOST_ATTRIBUTES + 1] = {
+    [FORM_GLOBAL] = {IF_SET(Attributes, "group", INT, group)},
     [FORM_CONTROL] = {ATTRIBUTE("of", CONTROL, control)},
     [FORM_SITE] = {ATTRIBUTE("site", HEX, site)},
     [FORM_PIN] = {IF_SET(Attributes, "on", DEVICE, pin.device),

@@ -30,7 +30,7 @@ typedef struct {
     Device device;
     Span span;        /* its declaration */
     Span device_span; /* the `device` key that placed it; nowhere if it follows the home device */
-    int group;        /* the optimizer group of a trainable parameter, else -1 */
+    int group;        /* the first optimizer group that holds this parameter, else -1 */
     bool needs_file;  /* its initial value is `torch.empty` */
     int size;         /* for state: the one of `Program.sizes` that it belongs to */
     int index;        /* in `Program.globals` */
@@ -79,7 +79,10 @@ typedef struct {
 
 typedef union {
     int port; /* in the function's `inputs` or `outputs` */
-    Global *global;
+    struct {
+        Global *global;
+        int group; /* of an OP_UPDATE */
+    };
     Control control;
     Scalar scalar;
     const void *data; /* dense, row-major */
@@ -136,7 +139,7 @@ typedef enum {
     ENTRY_RESET, /* stores the initial values of all state */
     ENTRY_INFER, /* for each size: inputs to outputs */
     ENTRY_EVAL,  /* for each size: outputs are the loss, if there is one, then the metrics */
-    ENTRY_TRAIN, /* output 0 is the loss; the passes add the gradients and the update */
+    ENTRY_TRAIN, /* output 0 is the loss; the passes expand its gradients and updates */
     /* Made by the passes. */
     ENTRY_INIT_OPTIMIZER,
     ENTRY_ACCUMULATE, /* as ENTRY_TRAIN, but adds to the gradient globals in place of updating */
@@ -193,8 +196,9 @@ struct Program {
     VEC(SizeRanges)
     sizes; /* each has its own state; the first, always there, is the declared one */
     VEC(OptimizerGroup) groups;
-    bool is_distributed; /* gradients are summed over ranks */
-    bool is_foreach;     /* set by the check of the groups */
+    bool is_distributed;   /* gradients are summed over ranks */
+    bool is_foreach;       /* set by the check of the groups */
+    bool has_written_step; /* ENTRY_TRAIN is `train_step`, so it cannot be cut in two */
     bool clips;
     double clip_norm;
     Span clip_span;

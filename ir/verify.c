@@ -1,6 +1,7 @@
 #include "ir/verify.h"
 
 #include "ir/build.h"
+#include "ir/flow.h"
 
 #define REQUIRE(condition, fault)                                                                  \
     do {                                                                                           \
@@ -142,6 +143,40 @@ static const char *second_result_fault(const Value *value) {
     return NULL;
 }
 
+static const char *backward_fault(const Value *value) {
+    REQUIRE(value->arg_count == 2 || (value->arg_count == 3 && names_backward(value->args[2])),
+            "it takes an output, a seed, and at most an earlier backward");
+    REQUIRE(dtype_is_float(value->type.dtype) && type_equal(value->type, value->args[0]->type) &&
+                type_equal(value->type, value->args[1]->type),
+            "the output and the seed are not floats of its type");
+    return NULL;
+}
+
+static const char *gradient_fault(const Value *value) {
+    const Value *x = value->args[1];
+    REQUIRE(names_backward(value->args[0]) && x->id < value->args[0]->id &&
+                (x->op == OP_LOAD || x->op == OP_TRACK),
+            "it takes a backward, and a load or a track from before that");
+    REQUIRE(type_equal(value->type, x->type), "the result has the wrong type");
+    return NULL;
+}
+
+static const char *custom_gradient_fault(const Value *value) {
+    REQUIRE(value->arg_count > CUSTOM_FIRST_INPUT && value->arg_count % 2 == 1,
+            "the number of operands is wrong");
+    const Value *seed = custom_placeholder(value, CUSTOM_SEED),
+                *result = custom_placeholder(value, CUSTOM_RESULT);
+    REQUIRE(seed->op == OP_PLACEHOLDER && result->op == OP_PLACEHOLDER && seed->id < result->id,
+            "it needs two placeholders, in order");
+    for (int i = 0; i < CUSTOM_FIRST_INPUT; i++)
+        REQUIRE(type_equal(value->type, value->args[i]->type), "the result has the wrong type");
+    for (int i = CUSTOM_FIRST_INPUT; i < value->arg_count; i += 2)
+        REQUIRE(dtype_is_float(value->args[i]->type.dtype) &&
+                    type_equal(value->args[i]->type, value->args[i + 1]->type),
+                "a gradient does not have its input's type");
+    return NULL;
+}
+
 static const char *attribute_fault(const Function *function, const Value *value) {
     const Attributes *attr = &value->attr;
     AttributeForm form = op_info(value->op)->form;
@@ -160,6 +195,9 @@ static const char *attribute_fault(const Function *function, const Value *value)
                 "wrong type");
     if (form == FORM_GLOBAL)
         REQUIRE(type_equal(attr->global->type, value->type), "the global has another type");
+    if (value->op == OP_UPDATE)
+        REQUIRE(attr->group >= 0 && attr->group < function->program->groups.count,
+                "there is no such group");
     if (form == FORM_PORT) {
         bool is_input = value->op == OP_INPUT;
         const Port *ports = is_input ? function->inputs.items : function->outputs.items;
@@ -186,6 +224,7 @@ static const char *operand_fault(const Value *value) {
     case OP_PLACE:
         REQUIRE(value->arg_count == (attr->pin.device ? 1 : 2), "it needs one device");
         break;
+    case OP_UPDATE:
     case OP_SURROGATE: REQUIRE(type_equal(x, y), "the operands differ"); break;
     case OP_VIEW: REQUIRE(view_fits(value_view(value), x.shape), "it leaves its base"); return NULL;
     case OP_INSERT:
@@ -268,8 +307,18 @@ const char *value_fault(const Function *function, const Value *value) {
     const OpInfo *info = op_info(value->op);
     REQUIRE(info->operands < 0 ? value->arg_count > 0 : value->arg_count == info->operands,
             "the number of operands is wrong");
-    for (int i = 0; i < value->arg_count; i++)
-        REQUIRE(value->args[i] && !value_is_sink(value->args[i]), "an operand is not a value");
+    for (int i = 0; i < value->arg_count; i++) {
+        bool takes_backward = value->op == OP_GRADIENT || (value->op == OP_BACKWARD && i == 2);
+        REQUIRE(value->args[i] && !value_is_sink(value->args[i]) &&
+                    (takes_backward || !names_backward(value->args[i])),
+                "an operand is not a value");
+    }
+    if (value->op == OP_BACKWARD)
+        return backward_fault(value);
+    if (value->op == OP_GRADIENT)
+        return gradient_fault(value);
+    if (value->op == OP_CUSTOM_GRADIENT)
+        return custom_gradient_fault(value);
     if (info->form == FORM_ATTENTION)
         return attention_fault(value, target_of(function, value));
     if (value->op == OP_SECOND_RESULT)
@@ -286,7 +335,8 @@ static const char *device_fault(const Value *value) {
     if (op_info(value->op)->form == FORM_GLOBAL)
         REQUIRE(value->device == value->attr.global->device, "its global is on another device");
     for (int i = 0; i < value->arg_count; i++)
-        REQUIRE((value->args[i]->device == value->device) != (value->op == OP_COPY),
+        REQUIRE(names_backward(value->args[i]) ||
+                    (value->args[i]->device == value->device) != (value->op == OP_COPY),
                 "an operand is on the wrong device");
     return NULL;
 }

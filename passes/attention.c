@@ -20,17 +20,16 @@ static Value *widened(Builder *b, Value *x, int64_t size) {
 static Value *choose(Builder *b, Value *value, void *state) {
     if (value->op != OP_MAY_ATTEND)
         return value;
-    const bool *learns_mask = state; /* by id, or NULL */
+    const bool *needs_plain = state; /* by id, or NULL */
     Value *plain = value->args[0], *args[ATTENTION_FORWARD_OPERANDS];
     for (int i = 0; i < ATTENTION_FORWARD_OPERANDS; i++)
         args[i] = value->args[1 + i];
     Shape queries = args[ATTENTION_QUERIES]->type.shape,
           values = args[ATTENTION_VALUES]->type.shape;
     int64_t size = round_up(MAX(queries.dims[3], values.dims[3]), ATTENTION_HEAD_MULTIPLE);
-    /* A mask that is learned has a gradient as large as the scores. */
     if (!target_of(b->function, value)->has_flash_attention || size > ATTENTION_LARGEST_HEAD ||
         MAX(queries.dims[2], values.dims[2]) > LONGEST_SEQUENCE ||
-        (learns_mask && learns_mask[value->id]))
+        (needs_plain && needs_plain[value->id]))
         return plain;
 
     for (int i = ATTENTION_QUERIES; i <= ATTENTION_VALUES; i++)
@@ -42,27 +41,28 @@ static Value *choose(Builder *b, Value *value, void *state) {
     return ir_slice(b, output, 3, 0, values.dims[3]);
 }
 
-/* By the id of an OP_MAY_ATTEND: whether its mask needs a gradient. */
-static bool *find_learned_masks(const Function *train) {
-    bool *learned = NULL;
+/*
+ * By the id of an OP_MAY_ATTEND: whether its gradients need the plain form. That of a learned mask
+ * is as large as the scores, and those of flash attention have no gradient of their own.
+ */
+static bool *find_plain_gradients(const Function *function) {
+    bool *needs_plain = NULL;
     const bool *active = NULL;
-    VEC_EACH (value, train->values) {
+    VEC_EACH (value, function->values) {
         if ((*value)->op != OP_MAY_ATTEND)
             continue;
         if (!active) {
-            active = find_active_values(train);
-            learned = NEW_ARRAY(train->program->ctx->arena, bool, train->id_limit);
+            active = find_active_values(function);
+            needs_plain = find_twice_active_values(function);
         }
-        learned[(*value)->id] = active[(*value)->args[1 + ATTENTION_MASK]->id];
+        needs_plain[(*value)->id] |= active[(*value)->args[1 + ATTENTION_MASK]->id];
     }
-    return learned;
+    return needs_plain;
 }
 
 void choose_attention(Program *program) {
-    VEC_EACH (function, program->functions) {
-        bool trains = (*function)->kind == ENTRY_TRAIN;
-        rewrite_function(*function, choose, trains ? find_learned_masks(*function) : NULL);
-    }
+    VEC_EACH (function, program->functions)
+        rewrite_function(*function, choose, find_plain_gradients(*function));
 }
 
 /* The three gradients repeat their common steps, which the simplify pass merges. */

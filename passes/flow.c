@@ -11,22 +11,63 @@ bool *find_live_values(const Function *function) {
     return live;
 }
 
-bool is_trainable(const Global *global) {
-    return global->kind == GLOBAL_PARAMETER && global->group >= 0;
-}
-
-bool passes_gradient(const Value *value, int operand) {
-    if (value->op == OP_DETACH || (value->op == OP_SURROGATE && operand == 0))
-        return false;
-    return operand < read_count(value) && dtype_is_float(value->type.dtype) &&
-           dtype_is_float(value->args[operand]->type.dtype);
-}
-
 Value *find_loss(const Function *train) {
     VEC_EACH (value, train->values)
         if ((*value)->op == OP_OUTPUT && (*value)->attr.port == 0)
             return *value;
     fail_at(train->program->ctx, CODE_BAD_VALUE, (Span){0}, "`train` has no output for the loss");
+}
+
+static bool *find_reached(Arena *arena, const Function *function, Values outputs) {
+    bool *reached = NEW_ARRAY(arena, bool, function->id_limit);
+    VEC_EACH (output, outputs)
+        reached[(*output)->id] = true;
+    for (int id = function->values.count - 1; id >= 0; id--) {
+        const Value *value = function->values.items[id];
+        for (int i = 0; reached[id] && i < value->arg_count; i++)
+            reached[value->args[i]->id] |= passes_gradient(value, i);
+    }
+    return reached;
+}
+
+bool *find_values_between(Arena *arena, const Function *function, Values outputs, Values inputs) {
+    const bool *reached = find_reached(arena, function, outputs);
+    bool *between = NEW_ARRAY(arena, bool, function->id_limit);
+    VEC_EACH (input, inputs)
+        between[(*input)->id] = reached[(*input)->id];
+    VEC_EACH (item, function->values) {
+        const Value *value = *item;
+        for (int i = 0; reached[value->id] && i < value->arg_count; i++)
+            between[value->id] |= between[value->args[i]->id] && passes_gradient(value, i);
+    }
+    return between;
+}
+
+/* This operand of each value that has this operation. `among` is by id, or NULL for all. */
+static Values operands_of(const Function *function, Op op, int operand, const bool *among) {
+    Values operands = {0};
+    VEC_EACH (value, function->values)
+        if ((*value)->op == op && (!among || among[(*value)->id]))
+            VEC_PUSH(function->program->ctx->arena, operands, (*value)->args[operand]);
+    return operands;
+}
+
+/* The backward passes that gradients are taken from. */
+static Values backward_passes(const Function *function, const bool *among) {
+    return operands_of(function, OP_GRADIENT, 0, among);
+}
+
+bool *find_active_values(const Function *function) {
+    return find_values_between(function->program->ctx->arena, function,
+                               backward_passes(function, NULL),
+                               operands_of(function, OP_GRADIENT, 1, NULL));
+}
+
+bool *find_twice_active_values(const Function *function) {
+    Arena *arena = function->program->ctx->arena;
+    const bool *reached = find_reached(arena, function, backward_passes(function, NULL));
+    return find_values_between(arena, function, backward_passes(function, reached),
+                               operands_of(function, OP_GRADIENT, 1, reached));
 }
 
 /* How the loss depends on a value, from weakest to strongest. */
@@ -47,10 +88,13 @@ static void extend_reach(Reach *reach, Reach offered) {
 
 static Reach *trace_from_loss(const Function *train) {
     Reach *reaches = NEW_ARRAY(train->program->ctx->arena, Reach, train->id_limit);
-    const Value *loss = find_loss(train);
-    reaches[loss->id].dependence = WITH_GRADIENT;
-    for (int id = loss->id; id >= 0; id--) {
+    bool is_written = train->program->has_written_step;
+    if (!is_written)
+        reaches[find_loss(train)->id].dependence = WITH_GRADIENT;
+    for (int id = train->values.count - 1; id >= 0; id--) {
         const Value *value = train->values.items[id];
+        if (is_written && value->op == OP_BACKWARD)
+            reaches[id] = (Reach){WITH_GRADIENT, NULL};
         for (int i = 0; reaches[id].dependence && i < read_count(value); i++) {
             Reach reach = reaches[id];
             if (!passes_gradient(value, i)) {
@@ -62,20 +106,6 @@ static Reach *trace_from_loss(const Function *train) {
         }
     }
     return reaches;
-}
-
-bool *find_active_values(const Function *train) {
-    const Reach *reaches = trace_from_loss(train);
-    bool *active = NEW_ARRAY(train->program->ctx->arena, bool, train->id_limit);
-    VEC_EACH (item, train->values) {
-        const Value *value = *item;
-        if (reaches[value->id].dependence != WITH_GRADIENT)
-            continue;
-        active[value->id] = value->op == OP_LOAD && is_trainable(value->attr.global);
-        for (int i = 0; i < value->arg_count; i++)
-            active[value->id] |= active[value->args[i]->id] && passes_gradient(value, i);
-    }
-    return active;
 }
 
 /* The parameters that one place in the source cuts off. */
@@ -137,10 +167,10 @@ void check_gradient_flow(const Function *train) {
 
     Table by_span = {.arena = arena};
     VEC(Cut *) cuts = {0};
-    bool any_trains = false;
+    bool any_trains = program->has_written_step; /* its statements may train by themselves */
     VEC_EACH (global, program->globals) {
         Reach reach = of_globals[(*global)->index];
-        if (!is_trainable(*global))
+        if ((*global)->group < 0)
             continue;
         if (reach.dependence == WITH_GRADIENT) {
             any_trains = true;

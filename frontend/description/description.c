@@ -101,6 +101,34 @@ static void read_loss(Tracer *t, void *pointer) {
     }
 }
 
+static void read_train_step(Tracer *t, void *pointer) {
+    Description *description = pointer;
+    const Json *statements = string_array(t, description->json, "train_step");
+    if (statements)
+        description->train_step = parse_function_body(t->ctx, NULL, statements);
+}
+
+typedef struct {
+    Description *description;
+    const Json *json;
+} EntryReader;
+
+static void read_entry(Tracer *t, void *pointer) {
+    const EntryReader *reader = pointer;
+    const Json *json = reader->json;
+    const char *name = c_identifier(t, json->key, strlen(json->key));
+    if (strcmp(name, json->key) != 0)
+        reject_at(t, json->key_span, CODE_BAD_VALUE, arena_printf(t->arena, "write `%s`", name),
+                  "an entry's name ends a C symbol, so it must be a C identifier");
+    if (!strcmp(name, entry_name(ENTRY_INFER)))
+        reject_at(t, json->key_span, CODE_DUPLICATE_KEY, "rename it",
+                  "`infer` is the name of the entry point that runs forward");
+    if (!check_keys(t, json, "inputs outputs body", "an entry"))
+        abandon(t);
+    table_set(&reader->description->entry_bodies, name,
+              (Body *)required_body(t, json, NULL, "an entry"));
+}
+
 static bool has_size(SizeRanges values, int64_t value) {
     VEC_EACH (other, values)
         if (other->usual == value)
@@ -224,7 +252,7 @@ static Description read_top(Tracer *t, const Json *json) {
     const Options *options = &t->ctx->options;
     static const char keys[] =
         "mlower $schema name needs_weights consts sizes modules model device inputs outputs "
-        "targets loss metrics optimizers clip_grad_norm";
+        "targets loss metrics optimizers clip_grad_norm train_step entries";
     expect_kind(t, json, JSON_OBJECT, "a description");
     check_version(t, json);
     if (!check_keys(t, json, keys, "a description"))
@@ -243,9 +271,15 @@ static Description read_top(Tracer *t, const Json *json) {
         .consts =
             apply_settings(t, optional_member(t, json, "consts", JSON_OBJECT), options->settings),
         .module_types.arena = t->arena,
+        .entry_bodies.arena = t->arena,
     };
     read_module_types(t, &description);
     description.has_broken_loss = !attempt(t, read_loss, &description);
+    t->program->has_written_step = json_get(json, "train_step") != NULL;
+    attempt(t, read_train_step, &description);
+    const Json *entries = optional_member(t, json, "entries", JSON_OBJECT);
+    JSON_EACH (entry, entries)
+        attempt(t, read_entry, &(EntryReader){&description, entry});
     return description;
 }
 

@@ -1,12 +1,14 @@
 /* From the JSON tree to a program, with a section for each file that has a part in it. */
 #pragma once
 
-#include "frontend/evaluator/module.h"
+#include "frontend/evaluator/gradients.h"
 
 /* An entry of `modules`. */
 typedef struct {
     const Json *json;
-    const Body *forward; /* or NULL */
+    const Body *forward, *backward; /* or NULL */
+    Table methods;                  /* of Object */
+    Strings method_names;
     bool is_broken;
     const Module *instance; /* the last one, or NULL */
     Table matched_patterns; /* of `init`, in any instance */
@@ -18,6 +20,8 @@ typedef struct {
     Table module_types;
     const Body *loss; /* or NULL */
     bool has_broken_loss;
+    const Body *train_step; /* or NULL */
+    Table entry_bodies;     /* by name, those that have no mistake */
 } Description;
 
 /* The model at one of the sizes. */
@@ -26,8 +30,10 @@ typedef struct {
     int size;
     const Scope *consts;
     Module *root;
-    VEC(Stored *) stored; /* each once, in the order of their globals */
-    bool is_whole;        /* no part of it has a mistake */
+    VEC(Stored *) stored;      /* each once, in the order of their globals */
+    VEC(Optimizer) optimizers; /* at the first size */
+    bool has_optimizers;       /* all of them could be read */
+    bool is_whole;             /* no part of it has a mistake */
 } Model;
 
 /* schema.c */
@@ -40,6 +46,8 @@ const Json *optional_member(Tracer *t, const Json *object, const char *key, Json
 const Json *required_member(Tracer *t, const Json *object, const char *key, const char *what);
 /* A member that is an array of strings, or NULL. */
 const Json *string_array(Tracer *t, const Json *object, const char *key);
+/* Parses the member `body`. `parameters` may be NULL. */
+const Body *required_body(Tracer *t, const Json *object, const Json *parameters, const char *what);
 const Body *expression_body(Tracer *t, const Json *string);
 /* A string is an expression, and an array a tuple. Leaves errors pointing at the value. */
 Object evaluate_json(Tracer *t, const Json *json, const Scope *scope);
@@ -81,10 +89,43 @@ bool matches_pattern(Tracer *t, const char *pattern, const char *name);
 /* For a name that is none of the module's parameters: the nearest that is, or the first few. */
 const char *parameter_help(Tracer *t, const Module *module, const char *name);
 
+/* ports.c */
+
+/* What an entry point of the model is given. */
+typedef struct {
+    const Model *model;
+    const Json *inputs; /* or NULL */
+    const Json *entry;  /* the one of `entries` that it belongs to, or NULL */
+    VEC(Port) ports;
+} Interface;
+
+/* Forward's inputs, in its order, then the targets. */
+Interface read_interface(Tracer *t, const Model *model);
+/* The inputs of one of `entries`, in alphabetical order. */
+Interface read_entry_interface(Tracer *t, const Model *model, const Json *entry);
+/* Adds an input to the function that is being built. */
+Object add_input(Tracer *t, const Port *port);
+/* Adds them all, and gives their names over the consts. */
+Scope *add_inputs(Tracer *t, const Interface *interface);
+/* Adds each tensor of `result` to `names`, and to the outputs if this is inference. */
+void name_outputs(Tracer *t, const Json *outputs, Object result, Scope *names, const char *what);
+/* Adds an f64 output. One called `loss` must be a float tensor. */
+void output_scalar(Tracer *t, const char *name, Object x, const char *what);
+
 /* entry.c */
 
-/* Inference, evaluation and training, as far as the description and the size call for them. */
+/* Inference, evaluation, training and `entries`, as far as the description and the size have them.
+ */
 void trace_entries(Tracer *t, const Model *model);
+/* Runs statements that see the root as `self`. The frame stays, and errors point at the result. */
+Object run_statements(Tracer *t, const Model *model, Frame *frame, const Json *json);
+/* Runs forward and then the loss, which it gives. `names` gets all that the metrics see. */
+Object run_model_and_loss(Tracer *t, const Interface *interface, const Scope **names);
+
+/* training.c */
+
+/* All of ENTRY_TRAIN but its stores: `train_step`, or else forward, loss, backward and update. */
+void trace_step(Tracer *t, const Interface *interface);
 
 /* inference.c */
 
@@ -97,5 +138,5 @@ void keep_outputs(Tracer *t);
 
 /* optimizers.c */
 
-/* Adds the groups, and gives each trainable parameter its own. With a loss, adds the schedule. */
-void read_optimizers(Tracer *t, const Model *model);
+/* Adds the groups, and gives each trainable parameter its own. Adds the schedule. */
+void read_optimizers(Tracer *t, Model *model);

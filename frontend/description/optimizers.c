@@ -9,15 +9,17 @@ enum { MAX_NAMED_PARAMETERS = 3 };
 typedef struct {
     const Json *optimizer;
     const Json *own; /* an item of `groups`; the optimizer itself if it has none */
+    int optimizer_index;
 } Group;
 
 typedef struct {
-    const Model *model;
+    Model *model;
     VEC(Group) groups; /* beside the program's */
     const Json *json;  /* the optimizer that is being read */
     int index;
     Table by_name;          /* of parameters, under each of their names */
-    const Json **chosen_by; /* by global: the pattern that put it in its group */
+    const Json **chosen_by; /* by global: the pattern that put it in its latest group */
+    int *latest_group;      /* by global, where it has one */
 } Reader;
 
 typedef VEC(Stored *) Parameters;
@@ -135,13 +137,18 @@ static void read_optimizer(Tracer *t, void *pointer) {
     const Json *own_name = optional_member(t, json, "name", JSON_STRING);
     const char *name = own_name ? clipped(t, own_name->string)
                                 : arena_printf(t->arena, "optimizers[%d]", reader->index);
+    if (!own_name && t->program->has_written_step)
+        reject_at(t, json->span, CODE_MISSING_KEY, "add `\"name\": \"opt\"`, and call `opt.step()`",
+                  "`train_step` knows an optimizer by its `name`, and this has none");
+    int index = reader->model->optimizers.count;
+    VEC_PUSH(t->arena, reader->model->optimizers, (Optimizer){.name = own_name});
     if (!groups)
-        add_group(t, reader, (Group){json, json}, kind, name);
+        add_group(t, reader, (Group){json, json, index}, kind, name);
     else if (groups->items.count == 0)
         reject_at(t, json_span(groups), CODE_BAD_VALUE, "leave the key out for one group",
                   "`groups` is empty");
     for (int i = 0; groups && i < groups->items.count; i++)
-        add_group(t, reader, (Group){json, groups->items.items[i]}, kind,
+        add_group(t, reader, (Group){json, groups->items.items[i], index}, kind,
                   arena_printf(t->arena, "%s.groups[%d]", name, i));
 }
 
@@ -207,23 +214,36 @@ static const char *list_parameters(Tracer *t, Parameters parameters) {
     return text_string(&text);
 }
 
+/* With `train_step`, a parameter may be in a group of each optimizer. */
+static bool is_taken(const Tracer *t, const Reader *reader, const Global *global, int index) {
+    const Group *groups = reader->groups.items;
+    return global->group >= 0 &&
+           (!t->program->has_written_step ||
+            groups[reader->latest_group[global->index]].optimizer == groups[index].optimizer);
+}
+
 static void fill_group(Tracer *t, Reader *reader, int index, const Json **marks) {
+    Optimizer *optimizer =
+        &reader->model->optimizers.items[reader->groups.items[index].optimizer_index];
+    int *latest = reader->latest_group;
     Parameters taken = {0};
     VEC_EACH (stored, reader->model->stored) {
         Global *global = (*stored)->global;
         if (!marks[global->index] || !is_trainable(*stored))
             continue;
-        if (global->group < 0) {
-            global->group = index;
+        if (!is_taken(t, reader, global, index)) {
+            global->group = global->group < 0 ? index : global->group;
+            latest[global->index] = index;
+            VEC_PUSH(t->arena, optimizer->parameters, (Optimized){*stored, index});
             reader->chosen_by[global->index] = marks[global->index];
-        } else if (!taken.count || taken.items[0]->global->group == global->group) {
+        } else if (!taken.count || latest[taken.items[0]->global->index] == latest[global->index]) {
             VEC_PUSH(t->arena, taken, *stored);
         }
     }
     if (taken.count == 0)
         return;
     const Global *first = taken.items[0]->global;
-    const char *earlier = t->program->groups.items[first->group].name;
+    const char *earlier = t->program->groups.items[latest[first->index]].name;
     Diagnostic *error = error_at(t, marks[first->index]->span, CODE_PARAMETER_IN_TWO_GROUPS,
                                  "narrow `params` in one of the groups, or give it an `exclude`",
                                  "%s in both `%s` and `%s`", list_parameters(t, taken), earlier,
@@ -235,6 +255,7 @@ static void fill_group(Tracer *t, Reader *reader, int index, const Json **marks)
 static void assign_parameters(Tracer *t, void *pointer) {
     Reader *reader = pointer;
     reader->chosen_by = NEW_ARRAY(t->arena, const Json *, t->program->globals.count);
+    reader->latest_group = NEW_ARRAY(t->arena, int, t->program->globals.count);
     VEC_EACH (stored, reader->model->stored) {
         if ((*stored)->kind == GLOBAL_PARAMETER)
             table_set(&reader->by_name, (*stored)->name, *stored);
@@ -251,7 +272,7 @@ static void assign_parameters(Tracer *t, void *pointer) {
     VEC_EACH (stored, reader->model->stored)
         if (is_trainable(*stored) && (*stored)->global->group < 0)
             VEC_PUSH(t->arena, left, *stored);
-    if (is_sound && left.count)
+    if (is_sound && left.count && !t->program->has_written_step)
         error_at(t, left.items[0]->settings.span, CODE_PARAMETER_IN_NO_GROUP,
                  "add a pattern to an optimizer's `params`, or freeze the layer with "
                  "`\"requires_grad\": false`",
@@ -309,6 +330,10 @@ static void read_clipping(Tracer *t, void *pointer) {
     const Json *json = json_get(model->description->json, "clip_grad_norm");
     if (!json || is_none(evaluate_json(t, json, model->consts)))
         return;
+    if (t->program->has_written_step)
+        reject_at(t, json->key_span, CODE_UNSUPPORTED,
+                  "call `torch.nn.utils.clip_grad_norm_(self.parameters(), limit)` before `step()`",
+                  "`clip_grad_norm` belongs to the default step, which `train_step` replaces");
     t->program->clips = true;
     t->program->clip_norm = evaluate_real(t, json, model->consts);
     t->program->clip_span = json_span(json);
@@ -317,20 +342,21 @@ static void read_clipping(Tracer *t, void *pointer) {
                "`clip_grad_norm` must be above 0");
 }
 
-void read_optimizers(Tracer *t, const Model *model) {
+void read_optimizers(Tracer *t, Model *model) {
     const Json *json = model->description->json;
     const Json *optimizers = optional_member(t, json, "optimizers", JSON_ARRAY);
-    if (!json_get(json, "loss") || !optimizers || optimizers->items.count == 0)
+    int count = optimizers ? optimizers->items.count : 0;
+    if (!t->program->has_written_step && (!json_get(json, "loss") || count == 0))
         return;
     Reader reader = {.model = model, .by_name.arena = t->arena};
     bool is_whole = model->is_whole;
-    for (; reader.index < optimizers->items.count; reader.index++) {
+    for (; reader.index < count; reader.index++) {
         reader.json = optimizers->items.items[reader.index];
         is_whole &= attempt(t, read_optimizer, &reader);
     }
-    attempt(t, read_clipping, (void *)model);
-    if (is_whole)
-        attempt(t, assign_parameters, &reader);
+    attempt(t, read_clipping, model);
+    model->has_optimizers =
+        is_whole && attempt(t, assign_parameters, &reader) && !t->ctx->error_count;
     start_function(t, program_add_function(t->program, ENTRY_SCHEDULE, 0));
     for (reader.index = 0; reader.index < reader.groups.count; reader.index++)
         attempt(t, trace_rate, &reader);

@@ -60,6 +60,11 @@ const Json *string_array(Tracer *t, const Json *object, const char *key) {
     return array;
 }
 
+const Body *required_body(Tracer *t, const Json *object, const Json *parameters, const char *what) {
+    required_member(t, object, "body", what);
+    return parse_function_body(t->ctx, parameters, string_array(t, object, "body"));
+}
+
 const Body *expression_body(Tracer *t, const Json *string) {
     Body *body = table_find(&t->expressions, &string, sizeof string);
     if (!body) {

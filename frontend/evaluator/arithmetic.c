@@ -182,6 +182,8 @@ static bool is_same(Tracer *t, Object x, Object y) {
     case OBJ_TUPLE:
     case OBJ_LIST:
     case OBJ_SLICE: return x.sequence == y.sequence;
+    case OBJ_DICT: return x.dict == y.dict;
+    case OBJ_OPTIMIZER: return x.optimizer == y.optimizer;
     case OBJ_RANGE: return !memcmp(x.range, y.range, sizeof *x.range);
     case OBJ_DTYPE: return x.dtype == y.dtype;
     case OBJ_DEVICE: return x.device == y.device;
@@ -237,6 +239,8 @@ static Object compare(Tracer *t, Operator op, Object x, Object y) {
         return compare_sequences(t, op, x.sequence, y.sequence);
     if (op != OPERATOR_EQ && op != OPERATOR_NE)
         reject_operands(t, op, x, y);
+    if (x.kind == OBJ_DICT && y.kind == OBJ_DICT)
+        return BOOL(dicts_equal(t, x.dict, y.dict) == (op == OPERATOR_EQ));
     bool is_equal = is_number(x) && is_number(y)
                         ? real_part(x) == real_part(y) && imag_part(x) == imag_part(y)
                         : is_same(t, x, y);
@@ -246,6 +250,8 @@ static Object compare(Tracer *t, Operator op, Object x, Object y) {
 static Object contains(Tracer *t, Object container, Object x) {
     if (container.kind == OBJ_STRING && x.kind == OBJ_STRING)
         return BOOL(strstr(container.string, x.string));
+    if (container.kind == OBJ_DICT)
+        return BOOL(dict_find(t, container.dict, x));
     Object found = BOOL(false);
     for (int64_t i = 0; i < length_of(t, container); i++) {
         Object item = item_at(t, container, i);
@@ -295,6 +301,8 @@ Object apply_binary(Tracer *t, Operator op, Object x, Object y) {
         return complex_binary(t, op, x, y);
     if (op == OPERATOR_ADD && is_repeatable(x) && x.kind == y.kind)
         return joined(t, x, y);
+    if (op == OPERATOR_OR && x.kind == OBJ_DICT && y.kind == OBJ_DICT)
+        return apply_update(t, op, invoke(t, "python.dict", OBJECTS(x)), y);
     if (op == OPERATOR_MUL && is_repeatable(x) && is_integer(y))
         return repeated(t, x, y.integer);
     if (op == OPERATOR_MUL && is_integer(x) && is_repeatable(y))
@@ -322,6 +330,10 @@ Object apply_update(Tracer *t, Operator op, Object x, Object y) {
             splice(t, list, list->count, 0, list_of(t, y).sequence);
         else
             splice(t, list, 0, list->count, apply_binary(t, op, x, y).sequence);
+        return x;
+    }
+    if (x.kind == OBJ_DICT && op == OPERATOR_OR) {
+        dict_update(t, x.dict, y);
         return x;
     }
     Object result = apply_binary(t, op, x, y);

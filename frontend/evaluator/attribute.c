@@ -1,7 +1,7 @@
 /* Attributes, and what is said of a name that is not there. */
 #include <string.h>
 
-#include "frontend/evaluator/module.h"
+#include "frontend/evaluator/gradients.h"
 
 /* Where the library keeps the attributes of an object; NULL if it has none. */
 static const char *space_of(Object x) {
@@ -10,7 +10,9 @@ static const char *space_of(Object x) {
     case OBJ_TENSOR: return "Tensor";
     case OBJ_TUPLE:
     case OBJ_LIST: return "list";
+    case OBJ_DICT: return "dict";
     case OBJ_MODULE: return "Module";
+    case OBJ_OPTIMIZER: return "Optimizer";
     case OBJ_STRING: return "str";
     default: return NULL;
     }
@@ -54,7 +56,8 @@ bool find_attribute(Tracer *t, Object owner, const char *name, Object *value) {
         return true;
     const Object *found = NULL;
     if (owner.kind == OBJ_MODULE)
-        found = class_member(owner.module->class, name);
+        found = owner.module->methods ? table_get(owner.module->methods, name)
+                                      : class_member(owner.module->class, name);
     if (!found && space_of(owner))
         found = library_find(t, space_of(owner), name);
     if (!found)
@@ -102,6 +105,8 @@ static _Noreturn void reject_unknown_attribute(Tracer *t, Object owner, const ch
     if (owner.kind == OBJ_MODULE) {
         VEC_EACH (member, owner.module->members)
             near_miss_offer(&search, (*member)->name);
+        VEC_EACH (method, owner.module->method_names)
+            near_miss_offer(&search, *method);
         near_miss_offer(&search, "training");
     }
     if (space)
@@ -130,7 +135,7 @@ void set_attribute(Tracer *t, Object owner, const char *name, Object value) {
         set_module_attribute(t, owner.module, name, value);
     } else if (is_tensor(owner) && (!strcmp(name, "real") || !strcmp(name, "imag"))) {
         set_subscript(t, get_attribute(t, owner, name), (Object){.kind = OBJ_ELLIPSIS}, value);
-    } else {
+    } else if (!is_tensor(owner) || !set_gradient_attribute(t, owner.tensor, name, value)) {
         bool is_data = is_tensor(owner) && !strcmp(name, "data");
         reject(t, CODE_UNSUPPORTED, is_data ? "write `.data.copy_(...)`" : NULL,
                "the `%s` of %s cannot be set", clipped(t, name), kind_name(owner));

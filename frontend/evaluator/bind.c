@@ -201,8 +201,8 @@ static bool give_positional(Binder *binder, Arguments arguments) {
 }
 
 static bool give_extra(Binder *binder, Argument argument) {
-    static const char *const without_effect[] = {"requires_grad", "layout", "pin_memory",
-                                                 "memory_format", "generator"};
+    static const char *const without_effect[] = {"layout", "pin_memory", "memory_format",
+                                                 "generator"};
     if (binder->forms & (TORCH | LINALG | SPECIAL) && !strcmp(argument.keyword, "out")) {
         binder->extras->out = argument.value;
         return true;
@@ -213,15 +213,30 @@ static bool give_extra(Binder *binder, Argument argument) {
         binder->extras->device = argument.value;
         return true;
     }
+    if (!strcmp(argument.keyword, "requires_grad")) {
+        binder->extras->requires_grad = argument.value;
+        return true;
+    }
     for (int i = 0; i < COUNT_OF(without_effect); i++)
         if (!strcmp(argument.keyword, without_effect[i]))
             return true;
     return false;
 }
 
+static void collect_keyword(Tracer *t, Argument argument) {
+    Variable *keywords = frame_slot(t, body_parameter(t->at.frame->body, "keywords")->slot);
+    if (keywords->state != SET)
+        *keywords = (Variable){SET, new_dict(t)};
+    dict_set(t, keywords->value.dict, STRING(argument.keyword), argument.value);
+}
+
 static bool give_keyword(Binder *binder, Argument argument) {
     Tracer *t = binder->t;
     const Body *body = t->at.frame->body;
+    if (binder->forms & ANY_KEYWORD) {
+        collect_keyword(t, argument);
+        return true;
+    }
     const Parameter *parameter = body_parameter(body, argument.keyword);
     if (!parameter && binder->forms && !strcmp(argument.keyword, "axis"))
         parameter = body_parameter(body, "dim");
@@ -279,7 +294,7 @@ static bool try_overload(Binder *binder, const Definition *definition, Arguments
                          Frame *frame) {
     Position before = binder->t->at;
     *frame = (Frame){.body = definition->body, .row_data = definition->data};
-    *binder->extras = (Extras){NONE, NONE};
+    *binder->extras = (Extras){NONE, NONE, NONE};
     binder->forms = definition->forms;
     push_frame(binder->t, frame);
     if (bind_all(binder, arguments))

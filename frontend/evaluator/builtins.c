@@ -211,9 +211,9 @@ static bool is_instance(Tracer *t, Object x, Object type) {
         const char *name;
         ObjectKind kind;
     } types[] = {
-        {"bool", OBJ_BOOL},   {"int", OBJ_BOOL},        {"int", OBJ_INT},
-        {"float", OBJ_FLOAT}, {"complex", OBJ_COMPLEX}, {"str", OBJ_STRING},
-        {"list", OBJ_LIST},   {"tuple", OBJ_TUPLE},     {"torch.Tensor", OBJ_TENSOR},
+        {"bool", OBJ_BOOL},           {"int", OBJ_BOOL},   {"int", OBJ_INT},   {"float", OBJ_FLOAT},
+        {"complex", OBJ_COMPLEX},     {"str", OBJ_STRING}, {"list", OBJ_LIST}, {"tuple", OBJ_TUPLE},
+        {"torch.Tensor", OBJ_TENSOR}, {"dict", OBJ_DICT},
     };
     if (type.kind == OBJ_CLASS)
         return x.kind == OBJ_MODULE && x.module->class == type.class;

@@ -158,6 +158,8 @@ Object call_overloads(Tracer *t, const Overloads *overloads, Arguments arguments
             result = arrange(t, result, forms, arguments, first_new);
         if (is_tensor(result) && forms & (FACTORY | LIKE) && strstr(definition->name, "empty"))
             result.tensor->storage->allocation->is_empty = true;
+        if (is_tensor(result) && is_true(t, extras.requires_grad))
+            tensor_set_requires_grad(t, result.tensor, true);
     }
     t->at = before;
     return result;
@@ -179,6 +181,9 @@ Object call_object(Tracer *t, Object callee, Arguments arguments) {
         return call_class(t, callee.class, arguments);
     if (callee.kind != OBJ_FUNCTION)
         reject(t, CODE_BAD_VALUE, NULL, "%s cannot be called", describe(t, callee));
+    const Definition *definition = callee.callable->overloads->overloads.items[0];
+    if (!definition->body->file)
+        return call_method(t, callee.callable->receiver.module, definition, arguments);
     if (callee.callable->is_bound)
         arguments = with_receiver(t, callee.callable->receiver, arguments);
     return call_overloads(t, callee.callable->overloads, arguments);

@@ -138,6 +138,21 @@ static Object evaluate_comprehension(Tracer *t, const Node *node) {
     return results;
 }
 
+static Object evaluate_dictionary(Tracer *t, const Node *node) {
+    Object result = new_dict(t);
+    VEC_EACH (item, node->items) {
+        bool is_unpacked = (*item)->kind == NODE_UNPACK;
+        Object entries = evaluate(t, is_unpacked ? (*item)->left : *item);
+        point_at_node(t, *item);
+        if (is_unpacked && entries.kind != OBJ_DICT)
+            reject(t, CODE_BAD_VALUE, NULL, "`**` takes a dictionary, not %s",
+                   describe(t, entries));
+        dict_update(t, result.dict,
+                    (*item)->kind == NODE_PAIR ? new_tuple(t, 1, &entries) : entries);
+    }
+    return result;
+}
+
 static Object evaluate_call(Tracer *t, const Node *node) {
     Object callee = evaluate(t, node->left);
     Argument room[4];
@@ -147,6 +162,10 @@ static Object evaluate_call(Tracer *t, const Node *node) {
             const Sequence *values = evaluate_star(t, *item);
             VEC_EACH (value, *values)
                 VEC_PUSH(t->arena, arguments, (Argument){.value = *value});
+        } else if ((*item)->kind == NODE_UNPACK) {
+            Object keywords = evaluate(t, (*item)->left);
+            point_at_node(t, *item);
+            add_keywords(t, &arguments, keywords);
         } else {
             bool is_keyword = (*item)->kind == NODE_KEYWORD;
             Object value = evaluate(t, is_keyword ? (*item)->left : *item);
@@ -200,6 +219,7 @@ static Object evaluate_operation(Tracer *t, const Node *node) {
     switch (node->kind) {
     case NODE_ATTRIBUTE: return get_attribute(t, left, node->name);
     case NODE_SUBSCRIPT: return subscript(t, left, right);
+    case NODE_PAIR: return new_tuple(t, OBJECTS(left, right));
     case NODE_UNARY: return apply_unary(t, node->op, left);
     default: return apply_binary(t, node->op, left, right);
     }
@@ -214,8 +234,10 @@ static Object evaluate_node(Tracer *t, const Node *node) {
     case NODE_LIST: return evaluate_items(t, node, OBJ_LIST);
     case NODE_SLICE: return evaluate_items(t, node, OBJ_SLICE);
     case NODE_COMPREHENSION: return evaluate_comprehension(t, node);
+    case NODE_DICT: return evaluate_dictionary(t, node);
     case NODE_CALL: return evaluate_call(t, node);
     case NODE_COMPARE: return evaluate_comparison(t, node);
+    case NODE_PAIR:
     case NODE_ATTRIBUTE:
     case NODE_SUBSCRIPT:
     case NODE_UNARY:
@@ -226,6 +248,7 @@ static Object evaluate_node(Tracer *t, const Node *node) {
     case NODE_CONDITIONAL: return evaluate_choice(t, node);
     case NODE_FOR:
     case NODE_STAR:
+    case NODE_UNPACK:
     case NODE_KEYWORD: break;
     }
     internal_error(t->ctx, "a part of an expression is evaluated by itself");

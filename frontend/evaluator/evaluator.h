@@ -16,6 +16,12 @@ typedef struct Range {
     int64_t start, step, count;
 } Range;
 
+typedef struct Dict {
+    Objects keys, values;  /* in the order of insertion */
+    Table places;          /* from a key's bytes to an int */
+    const Function *owner; /* the entry point that made it, and alone may change it */
+} Dict;
+
 /* One overload: a row, or a function of a .torch file. */
 typedef struct {
     const char *name;
@@ -62,6 +68,18 @@ Sequence *mutable_list(Tracer *t, Object list);
 /* Replaces `count` items from `start` on with all of `items`. */
 void splice(Tracer *t, Sequence *list, int64_t start, int64_t count, const Sequence *items);
 
+/* dict.c */
+
+Object new_dict(Tracer *t);
+Object *dict_find(Tracer *t, const Dict *dict, Object key); /* or NULL */
+Object dict_get(Tracer *t, const Dict *dict, Object key);
+void dict_set(Tracer *t, Dict *dict, Object key, Object value);
+/* From another dictionary, or from pairs. */
+void dict_update(Tracer *t, Dict *dict, Object source);
+bool dicts_equal(Tracer *t, const Dict *x, const Dict *y);
+/* Adds the items of a dictionary as keywords, as `f(**keywords)` does. */
+void add_keywords(Tracer *t, Arguments *arguments, Object keywords);
+
 /* arithmetic.c */
 
 bool is_true(Tracer *t, Object x);
@@ -102,6 +120,8 @@ static inline Variable *frame_slot(const Tracer *t, int slot) {
 /* Enters a frame that has its `body`. Leave it by putting `t->at` back. */
 void push_frame(Tracer *t, Frame *frame);
 Object run_frame(Tracer *t);
+/* The variables that the current frame has set, over the names that it saw. */
+Scope *frame_variables(Tracer *t);
 /* Runs a body that has no parameters. */
 Object run_body(Tracer *t, const Body *body, const Scope *scope);
 /* With `binds`, a tensor that goes to a variable gets a binding. */
@@ -122,6 +142,7 @@ _Noreturn void reject_unknown_variable(Tracer *t, const char *name);
 /* `space` is "torch", "F", "Tensor", "list", "python", "private" and so on. NULL if not there.
  * With no `space`, the name is a dotted one. */
 const Object *library_find(const Tracer *t, const char *space, const char *name);
+Object new_method(Tracer *t, const char *name, const Body *body);
 void library_offer(const Tracer *t, const char *space, NearMiss *search);
 /* Whether PyTorch or Python has this name, be it in the library or not. */
 bool is_real_name(const char *space, const char *name);
@@ -139,7 +160,7 @@ void write_in_place(Tracer *t, Object target, Object result);
 
 /* The keywords that an operation takes without listing them. */
 typedef struct {
-    Object out, device;
+    Object out, device, requires_grad;
 } Extras;
 
 /* Fills the current frame's parameters, or fails with the reason. */
@@ -168,4 +189,5 @@ void tensor_index_update(Tracer *t, Tensor *x, Object index, Operator op, Object
 
 /* The evaluator's own families of rows. */
 extern const Operation builtin_operations[], math_operations[], module_operations[],
-    conversion_operations[], tensor_operations[];
+    conversion_operations[], tensor_operations[], dict_operations[], gradient_operations[],
+    custom_gradient_operations[], step_operations[];

@@ -138,11 +138,15 @@ static Code code_of_exception(Tracer *t, const char *name) {
     return code;
 }
 
+static bool is_plain_argument(const Node *node) {
+    return node->kind != NODE_KEYWORD && node->kind != NODE_STAR && node->kind != NODE_UNPACK;
+}
+
 static _Noreturn void run_raise(Tracer *t, const Statement *statement) {
     const Node *call = statement->value;
     const char *texts[2] = {NULL, NULL};
     for (int i = 0; call->kind == NODE_CALL && i < MIN(call->items.count, 2); i++)
-        if (call->items.items[i]->kind != NODE_KEYWORD && call->items.items[i]->kind != NODE_STAR)
+        if (is_plain_argument(call->items.items[i]))
             texts[i] = object_text(t, evaluate(t, call->items.items[i]));
     point_at_statement(t, statement);
     if (in_user_code(t) || !texts[0] || call->left->kind != NODE_NAME)
@@ -182,9 +186,12 @@ static Flow run_with(Tracer *t, const Statement *statement) {
                describe(t, mode));
     mark_origin(t);
     const Origin *outer = t->at.no_grad;
+    bool was_enabled = t->at.enables_grad;
     t->at.no_grad = is_off ? t->b->origin : NULL;
+    t->at.enables_grad |= !is_off;
     Flow flow = run_block(t, &statement->body);
     t->at.no_grad = outer;
+    t->at.enables_grad = was_enabled;
     return flow;
 }
 
@@ -301,6 +308,15 @@ Object run_frame(Tracer *t) {
     else
         run_block(t, &frame->body->statements);
     return frame->result;
+}
+
+Scope *frame_variables(Tracer *t) {
+    const Frame *frame = t->at.frame;
+    Scope *variables = new_scope(t, frame->scope);
+    for (int i = 0; i < frame->body->names.count; i++)
+        if (frame_slot(t, i)->state == SET)
+            scope_set(t, variables, frame->body->names.items[i], *frame_slot(t, i));
+    return variables;
 }
 
 Object run_body(Tracer *t, const Body *body, const Scope *scope) {

@@ -38,12 +38,17 @@ static const struct {
     {"INIT", INIT, "nn.init"},
     {"DISTRIBUTIONS", DISTRIBUTIONS, "torch.distributions"},
     {"TORCH_CUDA", TORCH_CUDA, "torch.cuda"},
+    {"AUTOGRAD", AUTOGRAD, "torch.autograd"},
+    {"TORCH_FUNC", TORCH_FUNC, "torch.func"},
+    {"NN_UTILS", NN_UTILS, "nn.utils"},
     {"INTERNAL", INTERNAL, "private"},
     {"NN", NN, "nn"},
     {"MATH", MATH, "math"},
     {"PYTHON", PYTHON, "python"},
     {"LIST", LIST, "list"},
     {"MODULE", MODULE, "Module"},
+    {"DICT", DICT, "dict"},
+    {"OPTIMIZER", OPTIMIZER, "Optimizer"},
     {"INPLACE", INPLACE, NULL},
     {"INPLACE_ONLY", INPLACE_ONLY, NULL},
     {"FACTORY", FACTORY, NULL},
@@ -97,8 +102,8 @@ static void define_form(Tracer *t, int form, const char *name, const Definition 
                         bool is_in_place) {
     const char *space = form_table[form].space;
     if (!library_find(t, space, name)) {
-        bool is_bare =
-            form_table[form].form & (METHOD | PROPERTY | INTERNAL | PYTHON | LIST | MODULE);
+        bool is_bare = form_table[form].form &
+                       (METHOD | PROPERTY | INTERNAL | PYTHON | LIST | MODULE | DICT | OPTIMIZER);
         Overloads overloads = {.name = is_bare ? name : join_path(t, space, name),
                                .is_in_place = is_in_place,
                                .is_method = form_table[form].form == METHOD,
@@ -159,6 +164,13 @@ static void load_function(Tracer *t, const Declaration *function) {
     define_operation(t, names, definition);
 }
 
+Object new_method(Tracer *t, const char *name, const Body *body) {
+    Definition definition = {.name = name, .body = body};
+    Object method = new_function(t, (Overloads){.name = name});
+    add_overload(t, method, arena_copy(t->arena, &definition, sizeof definition));
+    return method;
+}
+
 static void load_class(Tracer *t, const Declaration *declaration) {
     Class *class = NEW(t->arena, Class);
     *class = (Class){.name = declaration->name, .members.arena = t->arena};
@@ -169,14 +181,8 @@ static void load_class(Tracer *t, const Declaration *declaration) {
         class->base = base->class;
     }
     VEC_EACH (member, declaration->members) {
-        Object value;
-        if (member->kind == DECLARE_CONSTANT) {
-            value = run_body(t, member->body, NULL);
-        } else {
-            Definition definition = {.name = member->name, .body = member->body};
-            value = new_function(t, (Overloads){.name = member->name});
-            add_overload(t, value, arena_copy(t->arena, &definition, sizeof definition));
-        }
+        Object value = member->kind == DECLARE_CONSTANT ? run_body(t, member->body, NULL)
+                                                        : new_method(t, member->name, member->body);
         table_set(&class->members, member->name, arena_copy(t->arena, &value, sizeof value));
     }
     define(t, "private", class->name, (Object){.kind = OBJ_CLASS, .class = class});
@@ -216,6 +222,9 @@ static void load_constants(Tracer *t) {
         {"torch", "special", NAMESPACE("torch.special")},
         {"torch", "fft", NAMESPACE("torch.fft")},
         {"torch", "distributions", NAMESPACE("torch.distributions")},
+        {"torch", "autograd", NAMESPACE("torch.autograd")},
+        {"torch", "func", NAMESPACE("torch.func")},
+        {"nn", "utils", NAMESPACE("nn.utils")},
         {"nn", "init", NAMESPACE("nn.init")},
         {"torch", "cuda", NAMESPACE("torch.cuda")},
         {"nn", "functional", NAMESPACE("F")},
@@ -252,10 +261,14 @@ const Library *load_library(Context *ctx) {
     *t->library = (Library){.table.arena = t->arena, .family = "constants"};
     load_constants(t);
     load_rows(t, "builtins", builtin_operations);
+    load_rows(t, "builtins", dict_operations);
     load_rows(t, "math", math_operations);
     load_rows(t, "modules", module_operations);
     load_rows(t, "tensors", tensor_operations);
     load_rows(t, "conversions", conversion_operations);
+    load_rows(t, "gradients", gradient_operations);
+    load_rows(t, "gradients", custom_gradient_operations);
+    load_rows(t, "gradients", step_operations);
 #define FAMILY(name) load_rows(t, #name, name##_operations);
 #include "frontend/ops/families.def"
 #undef FAMILY

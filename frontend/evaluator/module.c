@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "frontend/evaluator/gradients.h"
 #include "frontend/tensor/storage.h"
 
 const char *join_path(Tracer *t, const char *path, const char *name) {
@@ -81,13 +82,27 @@ NamedMembers stored_members(Tracer *t, const Module *module) {
     return found;
 }
 
-static Tensor *stored_tensor(Tracer *t, Stored *stored) {
+NamedMembers distinct_members(Tracer *t, const Module *module, bool wants_parameters) {
+    NamedMembers members = stored_members(t, module), distinct = {0};
+    Table listed = {.arena = t->arena};
+    VEC_EACH (named, members) {
+        Stored *stored = named->member->stored;
+        void **seen = table_slot(&listed, &stored, sizeof stored);
+        if (!*seen && (stored->kind == GLOBAL_PARAMETER) == wants_parameters)
+            VEC_PUSH(t->arena, distinct, *named);
+        *seen = stored;
+    }
+    return distinct;
+}
+
+Tensor *stored_tensor(Tracer *t, Stored *stored) {
     if (in_setup(t))
         return stored->first;
     if (stored->entry != t->b->function) {
         stored->entry = t->b->function;
         stored->current = tensor_load(t, stored);
-        stored->loaded = stored->current->storage->value;
+        stored->loaded = stored->current->storage->allocation->latest;
+        stored->is_read = stored->is_set_first = false;
     }
     return stored->current;
 }
@@ -135,6 +150,8 @@ void check_replacement(Tracer *t, const Stored *stored, Object x) {
 static void replace_stored(Tracer *t, Stored *stored, Object value) {
     if (stored->kind == GLOBAL_PARAMETER)
         reject_parameter_write(t, stored);
+    if (t->at.first_writable)
+        reject(t, CODE_UNSUPPORTED, NULL, "`backward` cannot change `%s`", stored->name);
     check_replacement(t, stored, value);
     stored->entry = t->b->function;
     stored->current = value.tensor;
@@ -209,14 +226,16 @@ static Object run_sequence(Tracer *t, const Module *module, Arguments arguments)
     return value;
 }
 
-static Object run_forward(Tracer *t, Module *module, Arguments arguments) {
+/* Runs the forward or a method of a description's own module. Put `t->at` back afterwards. */
+static Object run_own(Tracer *t, Module *module, const Body *body, const char *name,
+                      Arguments arguments) {
     mark_origin(t);
     Frame frame = {
-        .body = module->forward,
+        .body = body,
         .scope = module->scope,
         .self = module,
         .path = module->path,
-        .prefix = join_path(t, module->path, "forward"),
+        .prefix = join_path(t, module->path, name),
     };
     const Origin *caller = t->at.frame ? t->b->origin : NULL;
     push_frame(t, &frame);
@@ -224,8 +243,20 @@ static Object run_forward(Tracer *t, Module *module, Arguments arguments) {
     frame.caller = caller;
     t->at.subject = NULL;
     t->at.declaration = (Span){0};
-    Object result = run_frame(t);
+    if (body != module->forward)
+        return run_frame(t);
+    Object result = module->backward ? run_with_own_gradient(t) : run_frame(t);
     module->result_span = frame.result_span;
+    return result;
+}
+
+Object call_method(Tracer *t, Module *module, const Definition *method, Arguments arguments) {
+    if (module->is_broken)
+        abandon(t);
+    Position before = t->at;
+    t->at.subject = join_path(t, module_name(module), method->name);
+    Object result = run_own(t, module, method->body, method->name, arguments);
+    t->at = before;
     return result;
 }
 
@@ -264,7 +295,7 @@ Object call_module(Tracer *t, Module *module, Arguments arguments) {
     else if (built_in)
         result = call_object(t, *built_in, with_receiver(t, MODULE_OBJECT(module), arguments));
     else if (module->forward)
-        result = run_forward(t, module, arguments);
+        result = run_own(t, module, module->forward, "forward", arguments);
     else if (module->kind == MODULE_LIST)
         fail_with_help(t, CODE_BAD_VALUE, "call its items in a loop, or make it a `Sequential`",
                        "is a list of layers, and cannot be called");
@@ -313,16 +344,11 @@ static Object layer_list(Tracer *t) {
 enum { WANTS_BUFFERS = 1, WANTS_NAMES = 2 };
 
 static Object stored_tensors(Tracer *t) {
-    NamedMembers members = stored_members(t, arg(t, "self").module);
+    NamedMembers members =
+        distinct_members(t, arg(t, "self").module, !(row_data(t) & WANTS_BUFFERS));
     Object list = new_list(t, 0, NULL);
-    Table listed = {.arena = t->arena};
     VEC_EACH (named, members) {
-        Stored *stored = named->member->stored;
-        void **seen = table_slot(&listed, &stored, sizeof stored);
-        if (*seen || (stored->kind != GLOBAL_PARAMETER) != (row_data(t) & WANTS_BUFFERS))
-            continue;
-        *seen = stored;
-        Object item = TENSOR(stored_tensor(t, stored));
+        Object item = TENSOR(stored_tensor(t, named->member->stored));
         if (row_data(t) & WANTS_NAMES)
             item = new_tuple(t, OBJECTS(STRING(named->name), item));
         sequence_append(t, list.sequence, item);

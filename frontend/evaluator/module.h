@@ -25,9 +25,12 @@ typedef struct Module {
     const char *type; /* "Linear" */
     const char *path; /* "blocks.0"; NULL for a layer that a statement made */
     Span span;
-    Span result_span;    /* of what its forward last returned */
-    const Class *class;  /* of a built-in one */
-    const Body *forward; /* of the description's own, or NULL */
+    Span result_span;     /* of what its forward last returned */
+    const Class *class;   /* of a built-in one */
+    const Body *forward;  /* of the description's own, or NULL */
+    const Body *backward; /* likewise */
+    const Table *methods; /* likewise; of Object */
+    Strings method_names;
     const Scope *scope;
     VEC(Member *) members;
     Table member_table;
@@ -66,6 +69,11 @@ const char *join_path(Tracer *t, const char *path, const char *name);
 /* For messages: its path, or its type if it has none. */
 const char *module_name(const Module *module);
 
+/* What it holds in the function that is being built. */
+Tensor *stored_tensor(Tracer *t, Stored *stored);
+/* Its parameters, or else its buffers and state, each once and under its first name. */
+NamedMembers distinct_members(Tracer *t, const Module *module, bool wants_parameters);
+
 bool find_module_attribute(Tracer *t, Module *module, const char *name, Object *value);
 void set_module_attribute(Tracer *t, Module *module, const char *name, Object value);
 /* Fails unless `x` can take the place of a buffer or of state. */
@@ -76,3 +84,5 @@ const Object *class_member(const Class *class, const char *name); /* or NULL */
 const Body *class_method_body(const Class *class, const char *name);
 Module *construct(Tracer *t, const Class *class, Arguments arguments);
 Object call_module(Tracer *t, Module *module, Arguments arguments);
+/* One of the `methods` of a description's own module. */
+Object call_method(Tracer *t, Module *module, const Definition *method, Arguments arguments);

@@ -76,8 +76,8 @@ void splice(Tracer *t, Sequence *list, int64_t start, int64_t count, const Seque
 }
 
 bool is_iterable(Object x) {
-    return is_sequence(x) || x.kind == OBJ_RANGE || x.kind == OBJ_STRING || is_module_list(x) ||
-           (is_tensor(x) && x.tensor->shape.rank > 0);
+    return is_sequence(x) || x.kind == OBJ_RANGE || x.kind == OBJ_STRING || x.kind == OBJ_DICT ||
+           is_module_list(x) || (is_tensor(x) && x.tensor->shape.rank > 0);
 }
 
 static int64_t string_length(Tracer *t, const char *string) {
@@ -94,6 +94,7 @@ int64_t length_of(Tracer *t, Object iterable) {
         reject(t, CODE_BAD_VALUE, NULL, "%s has no items", describe(t, iterable));
     switch (iterable.kind) {
     case OBJ_RANGE: return iterable.range->count;
+    case OBJ_DICT: return iterable.dict->keys.count;
     case OBJ_STRING: return string_length(t, iterable.string);
     case OBJ_TENSOR: return iterable.tensor->shape.dims[0];
     case OBJ_MODULE: return iterable.module->members.count;
@@ -109,6 +110,7 @@ static int64_t range_item(const Range *range, int64_t index) {
 Object item_at(Tracer *t, Object iterable, int64_t index) {
     spend(t, 1);
     switch (iterable.kind) {
+    case OBJ_DICT: return iterable.dict->keys.items[index];
     case OBJ_RANGE: return INT(range_item(iterable.range, index));
     case OBJ_STRING: return STRING(arena_string(t->arena, iterable.string + index, 1));
     case OBJ_TENSOR: return TENSOR(tensor_index(t, iterable.tensor, INT(index)));
@@ -189,6 +191,8 @@ static Object slice_items(Tracer *t, Object container, Range range) {
 Object subscript(Tracer *t, Object container, Object index) {
     if (is_tensor(container))
         return TENSOR(tensor_index(t, container.tensor, index));
+    if (container.kind == OBJ_DICT)
+        return dict_get(t, container.dict, index);
     int64_t length = length_of(t, container);
     if (is_runtime_number(index))
         return scheduled_item(t, container, index);
@@ -200,6 +204,10 @@ Object subscript(Tracer *t, Object container, Object index) {
 void set_subscript(Tracer *t, Object container, Object index, Object value) {
     if (is_tensor(container)) {
         tensor_index_put(t, container.tensor, index, value, false);
+        return;
+    }
+    if (container.kind == OBJ_DICT) {
+        dict_set(t, container.dict, index, value);
         return;
     }
     Sequence *list = mutable_list(t, container);
@@ -235,6 +243,7 @@ const char *kind_name(Object x) {
         [OBJ_STRING] = "a string",
         [OBJ_TUPLE] = "a tuple",
         [OBJ_LIST] = "a list",
+        [OBJ_DICT] = "a dictionary",
         [OBJ_RANGE] = "a range",
         [OBJ_SLICE] = "a slice",
         [OBJ_ELLIPSIS] = "`...`",
@@ -242,6 +251,7 @@ const char *kind_name(Object x) {
         [OBJ_DEVICE] = "a device",
         [OBJ_TENSOR] = "a tensor",
         [OBJ_MODULE] = "a layer",
+        [OBJ_OPTIMIZER] = "an optimizer",
         [OBJ_CLASS] = "a type of layer",
         [OBJ_NAMESPACE] = "a namespace",
         [OBJ_FUNCTION] = "a function",

@@ -56,10 +56,6 @@ static Object is_a_tensor(Tracer *t) {
     return BOOL(is_tensor(arg(t, "obj")));
 }
 
-static Object requires_grad(Tracer *t) {
-    return BOOL(tensor_requires_grad(t, tensor_arg(t, "input")));
-}
-
 static Object detach(Tracer *t) {
     return TENSOR(tensor_detach(t, tensor_arg(t, "input")));
 }
@@ -174,7 +170,6 @@ const Operation tensor_operations[] = {
     {"is_complex(input: Tensor)", TORCH | METHOD, is_complex, 0},
     {"is_contiguous(input: Tensor)", METHOD, is_contiguous, 0},
     {"is_tensor(obj)", TORCH | OWN_ORDER, is_a_tensor, 0},
-    {"requires_grad(input: Tensor)", PROPERTY, requires_grad, 0},
     {"detach(input: Tensor)", TORCH | METHOD | INPLACE, detach, 0},
     {"data(input: Tensor)", PROPERTY, detach, 0},
     {"no_grad|inference_mode()", TORCH, grad_mode, false},

@@ -162,7 +162,34 @@ static Node *parse_display(Parser *p, NodeKind kind, const char *close) {
     return finish(p, node);
 }
 
-/* atom := NAME | NUMBER | strings | "True" | "False" | "None" | "..." | display */
+/* entry := "**" binary | expression ":" expression */
+static Node *parse_entry(Parser *p) {
+    Span start = p->token.span;
+    if (accept_token(p, "**"))
+        return new_node(p, NODE_UNPACK, start, parse_binary(p, 1), NULL);
+    Node *key = parse_item(p);
+    if (key->kind == NODE_STAR || looking_at(p, ",") || looking_at(p, "}") || looking_at(p, "for"))
+        refuse_syntax(p, "sets", "use a tuple or a list");
+    expect(p, ":");
+    return new_node(p, NODE_PAIR, start, key, parse_expression(p));
+}
+
+/* dictionary := "{" (entry ("," entry)* ","?)? "}", or a comprehension of entries in braces */
+static Node *parse_dictionary(Parser *p) {
+    Node *node = new_node(p, NODE_DICT, take(p).span, NULL, NULL);
+    while (!looking_at(p, "}")) {
+        Node *entry = parse_entry(p);
+        bool is_comprehension =
+            node->items.count == 0 && entry->kind == NODE_PAIR && looking_at(p, "for");
+        VEC_PUSH(p->arena, node->items, is_comprehension ? parse_comprehension(p, entry) : entry);
+        if ((is_comprehension || !accept_token(p, ",")) && !looking_at(p, "}"))
+            expected(p, is_comprehension ? "`}`" : "a comma or `}`");
+    }
+    take(p);
+    return finish(p, node);
+}
+
+/* atom := NAME | NUMBER | strings | "True" | "False" | "None" | "..." | display | dictionary */
 static Node *parse_atom(Parser *p) {
     Span start = p->token.span;
     if (at_string(p))
@@ -182,7 +209,7 @@ static Node *parse_atom(Parser *p) {
     if (accept_token(p, "..."))
         return constant_node(p, (Object){.kind = OBJ_ELLIPSIS}, start);
     if (looking_at(p, "{"))
-        refuse_syntax(p, "dictionaries or sets", "use a tuple or a list");
+        return parse_dictionary(p);
     if (looking_at(p, "lambda"))
         refuse_syntax(p, "a `lambda`", "use a comprehension, or make it a module");
     if (p->token.kind != TOKEN_NAME || at_keyword(p))
@@ -194,10 +221,11 @@ static Node *parse_atom(Parser *p) {
     return node;
 }
 
-/* argument := NAME "=" expression | comprehension | item */
+/* argument := NAME "=" expression | "**" expression | comprehension | item */
 static Node *parse_argument(Parser *p) {
-    if (looking_at(p, "**"))
-        refuse_syntax(p, "`**` arguments", "write each keyword out");
+    Span start = p->token.span;
+    if (accept_token(p, "**"))
+        return new_node(p, NODE_UNPACK, start, parse_expression(p), NULL);
     int name_count = p->body->names.count;
     Node *argument = parse_item(p);
     if (argument->kind != NODE_STAR && looking_at(p, "for"))
@@ -217,10 +245,11 @@ static void parse_arguments(Parser *p, Node *call) {
     bool has_keyword = false;
     while (!accept_token(p, ")")) {
         Node *argument = parse_argument(p);
-        if (has_keyword && argument->kind != NODE_KEYWORD && argument->kind != NODE_STAR)
+        bool is_keyword = argument->kind == NODE_KEYWORD || argument->kind == NODE_UNPACK;
+        if (has_keyword && !is_keyword && argument->kind != NODE_STAR)
             lexer_fail(&p->lexer, CODE_SYNTAX, argument->span, NULL,
                        "an argument with no keyword follows one that has a keyword");
-        has_keyword |= argument->kind == NODE_KEYWORD;
+        has_keyword |= is_keyword;
         VEC_PUSH(p->arena, call->items, argument);
         if (!accept_token(p, ",") && !looking_at(p, ")"))
             expected(p, "a comma or `)`");

@@ -28,6 +28,9 @@ typedef enum {
     NODE_FORMAT,        /* an f-string: the text of its items, joined */
     NODE_TUPLE,         /* items */
     NODE_LIST,          /* items */
+    NODE_DICT,          /* items, each a NODE_PAIR, a NODE_UNPACK or a comprehension of pairs */
+    NODE_PAIR,          /* left: right */
+    NODE_UNPACK,        /* **left */
     NODE_COMPREHENSION, /* [left items...], each item a NODE_FOR or a condition */
     NODE_FOR,           /* for left in right */
     NODE_STAR,          /* *left */

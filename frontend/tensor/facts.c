@@ -1,34 +1,136 @@
-/* Derives the facts of each value from those of its operands, on demand. */
+/*
+ * Derives the facts of each value from those of its operands, and finds the leaves that a gradient
+ * reaches, since `p.grad` is None for the others.
+ *
+ * A gradient is not expanded yet, so what it depends on is worked out from its way. With
+ * y = tanh(x @ w + a) @ v + b, the gradient for x depends on v, on the tanh and on w. Through the
+ * tanh it reaches a. It does not reach b, which is only added.
+ */
 #include "frontend/tensor/facts.h"
 
+#include "ir/flow.h"
+
 static Facts derive(const Function *function, const Value *value, const Facts *earlier) {
-    Facts facts = {0};
+    Facts facts = {.is_tracked = value->op == OP_TRACK || value->op == OP_PLACEHOLDER};
     for (int i = 0; i < value->arg_count; i++) {
         Facts arg = earlier[value->args[i]->id];
-        facts.is_tracked |= arg.is_tracked;
+        facts.is_tracked |= arg.is_tracked && passes_gradient(value, i);
         if (arg.device != DEVICE_NONE && arg.device != facts.device)
             facts.device = facts.device == DEVICE_NONE ? arg.device : DEVICE_END;
     }
-    if (value->op == OP_INPUT) {
+    if (value->op == OP_INPUT)
         facts.device = function->inputs.items[value->attr.port].pin;
-    } else if (value->op == OP_LOAD) {
-        facts.is_tracked = function->kind == ENTRY_TRAIN && value->attr.global->group >= 0;
+    else if (op_info(value->op)->form == FORM_GLOBAL)
         facts.device = value->attr.global->device;
-    } else if (value->op == OP_PLACE) {
-        facts.is_tracked = earlier[value->args[0]->id].is_tracked;
-        facts.device =
-            value->arg_count == 1 ? value->attr.pin.device : earlier[value->args[1]->id].device;
-    } else if (value->op == OP_SURROGATE) {
-        facts.is_tracked = earlier[value->args[1]->id].is_tracked;
-    }
-    facts.is_tracked &= dtype_is_float(value->type.dtype) && value->op != OP_DETACH;
+    else if (value->op == OP_PLACE && value->arg_count == 1)
+        facts.device = value->attr.pin.device;
+    else if (value->op == OP_PLACE || value->op == OP_GRADIENT)
+        facts.device = earlier[value->args[1]->id].device;
     return facts;
 }
 
-Facts value_facts(Tracer *t, const Value *value) {
+Facts *value_facts(Tracer *t, const Value *value) {
     const Function *function = t->b->function;
     while (t->facts.count <= value->id)
         VEC_PUSH(t->arena, t->facts,
                  derive(function, function->values.items[t->facts.count], t->facts.items));
-    return t->facts.items[value->id];
+    return &t->facts.items[value->id];
+}
+
+/* A value's gradient may go on to its operands, and that of an OP_BACKWARD to its factors. */
+static int source_count(Tracer *t, const Value *value) {
+    const Values *factors = value_facts(t, value)->factors;
+    return value->arg_count + (factors ? factors->count : 0);
+}
+
+/* NULL if no gradient goes to this one. */
+static const Value *source_at(Tracer *t, const Value *value, int index) {
+    if (index >= value->arg_count)
+        return value_facts(t, value)->factors->items[index - value->arg_count];
+    bool is_output = value->op == OP_BACKWARD && index == 0;
+    return passes_gradient(value, index) && !is_output ? value->args[index] : NULL;
+}
+
+static bool *find_reached(Tracer *t, Arena *scratch, Values outputs) {
+    const Values *values = &t->b->function->values;
+    bool *reached = NEW_ARRAY(scratch, bool, values->count);
+    VEC_EACH (output, outputs)
+        reached[(*output)->id] = true;
+    for (int id = values->count - 1; id >= 0; id--) {
+        for (int i = 0; reached[id] && i < source_count(t, values->items[id]); i++) {
+            const Value *source = source_at(t, values->items[id], i);
+            if (source)
+                reached[source->id] = true;
+        }
+    }
+    return reached;
+}
+
+void find_reached_inputs(Tracer *t, Values outputs, Values inputs, bool *is_reached) {
+    spend(t, t->b->function->values.count / 4);
+    Arena scratch = {0};
+    const bool *reached = find_reached(t, &scratch, outputs);
+    for (int i = 0; i < inputs.count; i++)
+        is_reached[i] = reached[inputs.items[i]->id];
+    arena_free(&scratch);
+}
+
+/* What the share of this operand depends on, beside the value's own gradient; or NULL. */
+static Value *factor_of(Value *value, int operand) {
+    switch (value->op) {
+    case OP_ADD:
+    case OP_SUB:
+    case OP_NEG:
+    case OP_CAST:
+    case OP_SELECT:
+    case OP_VIEW:
+    case OP_INSERT:
+    case OP_CONCAT:
+    case OP_GATHER:
+    case OP_PLACE:
+    case OP_SURROGATE:
+    case OP_TRACK:
+    case OP_AVERAGE:
+    case OP_BACKWARD: return NULL;
+    case OP_REDUCE:
+    case OP_SCAN:
+    case OP_SCATTER:
+        return value->attr.fold == FOLD_SUM || value->attr.fold == FOLD_REPLACE ? NULL : value;
+    case OP_MUL:
+    case OP_MATMUL:
+    case OP_CONV:
+    case OP_CONV_IMAGE_GRAD:
+    case OP_CONV_WEIGHT_GRAD: return value->args[1 - operand];
+    case OP_DIV: return operand == 0 ? value->args[1] : value;
+    default: return value;
+    }
+}
+
+static void add_factor(Tracer *t, Values *factors, Value *factor) {
+    if (factor && is_tracked(t, factor))
+        VEC_PUSH(t->arena, *factors, factor);
+}
+
+void note_factors(Tracer *t, const Value *backward, Values outputs, Values inputs) {
+    spend(t, t->b->function->values.count / 4);
+    Arena scratch = {0};
+    Values *factors = NEW(t->arena, Values);
+    const bool *reached = find_reached(t, &scratch, outputs);
+    bool *on_way = NEW_ARRAY(&scratch, bool, t->b->function->values.count);
+    VEC_EACH (input, inputs)
+        on_way[(*input)->id] = true;
+    VEC_EACH (item, t->b->function->values) {
+        Value *value = *item;
+        for (int i = 0; reached[value->id] && i < source_count(t, value); i++) {
+            const Value *source = source_at(t, value, i);
+            if (!source || !on_way[source->id])
+                continue;
+            on_way[value->id] = true;
+            add_factor(t, factors, factor_of(value, i));
+            if (value->op == OP_CUSTOM_GRADIENT)
+                add_factor(t, factors, value->args[i + 1]);
+        }
+    }
+    value_facts(t, backward)->factors = factors;
+    arena_free(&scratch);
 }

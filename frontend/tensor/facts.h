@@ -4,9 +4,19 @@
 #include "frontend/tracer.h"
 
 typedef struct Facts {
-    bool is_tracked; /* a gradient flows through it to a trainable parameter */
+    bool is_tracked; /* a gradient may flow through it to a leaf */
     Device device;   /* that it is bound to; DEVICE_NONE if it is free, DEVICE_END if to several */
+    const Values *factors; /* of an OP_BACKWARD: what it multiplies its seeds by; or NULL */
 } Facts;
 
-/* Of a value of the function that is being built. */
-Facts value_facts(Tracer *t, const Value *value);
+/* Of a value of the function that is being built. Valid until the next call. */
+Facts *value_facts(Tracer *t, const Value *value);
+
+static inline bool is_tracked(Tracer *t, const Value *value) {
+    return value_facts(t, value)->is_tracked;
+}
+
+/* Sets `is_reached[i]` if a gradient flows from any of the outputs to input i. */
+void find_reached_inputs(Tracer *t, Values outputs, Values inputs, bool *is_reached);
+/* Lets a later `find_reached_inputs` see what the gradients of this backward pass depend on. */
+void note_factors(Tracer *t, const Value *backward, Values outputs, Values inputs);

@@ -19,7 +19,7 @@ Shape stored_shape(Shape shape, ScalarType dtype) {
     return is_complex_type(dtype) ? shape_insert(shape, shape.rank, 2) : shape;
 }
 
-static View stored_view(const Tensor *x) {
+View stored_view(const Tensor *x) {
     View view = x->view;
     if (is_complex_type(x->dtype))
         view.strides[view.shape.rank] = 1;
@@ -41,11 +41,23 @@ static Tensor *make_tensor(Tracer *t, Storage *storage, View view, ScalarType dt
     x->dtype = dtype;
     x->storage = storage;
     x->last_read = NEW(t->arena, Reading);
+    x->number = t->tensor_count++;
+    int64_t place = x->number - t->first_tensor;
+    if (t->asked.count && table_find(&t->asked, &place, sizeof place)) {
+        x->storage = NEW(t->arena, Storage);
+        *x->storage = (Storage){storage->allocation, .parent = storage, .owner = x->number};
+        x->storage->value = storage_value(t, x->storage);
+    }
     return x;
 }
 
 static Storage *make_storage(Tracer *t, Allocation *allocation, Value *value) {
-    return arena_copy(t->arena, &(Storage){allocation, value, allocation->latest}, sizeof(Storage));
+    Storage storage = {allocation, value, .seen = allocation->latest};
+    return arena_copy(t->arena, &storage, sizeof storage);
+}
+
+void tensor_set_history(Tracer *t, Tensor *x, Value *value) {
+    x->storage = make_storage(t, x->storage->allocation, value);
 }
 
 Tensor *tensor_of_type(Tracer *t, Value *value, ScalarType dtype) {
@@ -75,15 +87,14 @@ Tensor *tensor_from_parts(Tracer *t, Value *real, Value *imag) {
     return tensor_from_pairs(t, ir_concat(t->b, 2, parts, shape.rank));
 }
 
-Tensor *tensor_load(Tracer *t, const Stored *stored) {
+Tensor *tensor_load(Tracer *t, Stored *stored) {
     mark_origin(t);
-    Tensor *x = tensor_of_type(t, ir_load(t->b, stored->global), stored->first->dtype);
+    Value *load = ir_load(t->b, stored->global);
+    Tensor *x = tensor_of_type(t, load, stored->first->dtype);
     x->storage->allocation->stored = stored;
+    if (is_trainable(stored) && dtype_is_float(load->type.dtype))
+        add_leaf(t, x, load);
     return x;
-}
-
-static bool is_tracked(Tracer *t, const Value *value) {
-    return value_facts(t, value).is_tracked;
 }
 
 static Value *detached(Tracer *t, Value *value, const Origin *cut) {
@@ -175,11 +186,27 @@ static void check_family(Tracer *t, const Allocation *allocation) {
     abandon(t);
 }
 
-/* All of the storage, as it is now. */
-static Value *storage_value(Tracer *t, Storage *storage) {
+static Value *value_over_parent(Tracer *t, Storage *storage) {
+    Value *base = storage_value(t, storage->parent);
+    if (base == storage->seen)
+        return storage->value;
+    if (storage->track && storage->version == storage->parent->version) {
+        storage->value = ir_binary(t->b, OP_SURROGATE, base, storage->track);
+    } else {
+        storage->track = is_tracked(t, base) ? ir_unary(t->b, OP_TRACK, base) : NULL;
+        storage->value = storage->track ? storage->track : base;
+    }
+    storage->seen = base;
+    storage->version = storage->parent->version;
+    return storage->value;
+}
+
+Value *storage_value(Tracer *t, Storage *storage) {
     Allocation *allocation = storage->allocation;
     if (allocation->function != t->b->function)
         return import(t, allocation->latest);
+    if (storage->parent)
+        return value_over_parent(t, storage);
     check_family(t, allocation);
     if (storage->seen != allocation->latest) {
         storage->value = with_history(t, allocation->latest, storage->value);
@@ -196,7 +223,7 @@ Value *tensor_peek(Tracer *t, const Tensor *x) {
 }
 
 Device tensor_device(Tracer *t, const Tensor *x) {
-    Device device = value_facts(t, storage_value(t, x->storage)).device;
+    Device device = value_facts(t, storage_value(t, x->storage))->device;
     return device == DEVICE_END ? DEVICE_NONE : device;
 }
 
@@ -208,13 +235,12 @@ void tensor_pin(Tracer *t, Tensor *x, const char *spelling) {
 
 Value *tensor_read(Tracer *t, const Tensor *x) {
     Value *value = tensor_peek(t, x);
+    if (x->storage->allocation->stored && !t->at.no_grad)
+        x->storage->allocation->stored->is_read = true;
     return t->at.no_grad ? detached(t, value, t->at.no_grad) : value;
 }
 
 bool tensor_requires_grad(Tracer *t, const Tensor *x) {
-    const Stored *stored = x->storage->allocation->stored;
-    if (stored && stored->current == x && is_trainable(stored))
-        return true;
     return is_tracked(t, storage_value(t, x->storage));
 }
 
@@ -225,18 +251,24 @@ void reject_parameter_write(Tracer *t, const Stored *parameter) {
         "for scratch space, make a tensor in forward with `torch.empty(%s)`; to keep values "
         "between steps, declare it under `buffers` or `state`",
         dims);
+    if (t->at.in_step)
+        help =
+            "change its contents in place, as with `p.copy_(...)`, under `with torch.no_grad():`";
     t->at.declaration = (Span){0};
     Diagnostic *error = error_at(t, t->at.focus, CODE_PARAMETER_WRITE, help,
-                                 "this writes into the parameter `%s`, which only an optimizer "
-                                 "may change",
-                                 parameter->name);
+                                 "this writes into the parameter `%s`%s", parameter->name,
+                                 t->at.in_step ? "" : ", which only an optimizer may change");
     add_note(t->ctx, error, parameter->settings.span, "`%s` is declared here", parameter->name);
     abandon(t);
 }
 
 static void check_writable(Tracer *t, const Tensor *x) {
     const Allocation *allocation = x->storage->allocation;
-    if (allocation->stored && allocation->stored->kind == GLOBAL_PARAMETER)
+    if (t->at.first_writable && (allocation->stored || allocation->number < t->at.first_writable))
+        reject(t, CODE_UNSUPPORTED, "`.clone()` it first, or return what is to be kept",
+               "`backward` cannot write into a tensor from outside the call");
+    if (allocation->stored && allocation->stored->kind == GLOBAL_PARAMETER &&
+        (!t->at.in_step || (!t->at.no_grad && tensor_requires_grad(t, x))))
         reject_parameter_write(t, allocation->stored);
     if (allocation->function != t->b->function)
         reject(t, CODE_UNSUPPORTED, "declare it under `buffers` or `state`",
@@ -264,6 +296,8 @@ static bool inverse_view(View view, Shape whole, View *inverse) {
 void tensor_write(Tracer *t, Tensor *x, Value *value) {
     check_writable(t, x);
     Storage *storage = x->storage;
+    while (storage->parent)
+        storage = storage->parent;
     Allocation *allocation = storage->allocation;
     Value *old = storage_value(t, storage);
     View view = stored_view(x), inverse;
@@ -275,10 +309,28 @@ void tensor_write(Tracer *t, Tensor *x, Value *value) {
     value = ir_insert(t->b, old, view, value);
     if (t->at.no_grad)
         value = with_history(t, value, old);
+    else
+        storage->version++;
     storage->seen = storage->value = allocation->latest = value;
     allocation->is_empty = false;
     if (allocation->family)
         allocation->family_writes = ++allocation->family->writes;
+}
+
+void tensor_set_data(Tracer *t, Tensor *parameter, const Tensor *source) {
+    Stored *stored = parameter->storage->allocation->stored;
+    if (!t->at.in_step)
+        reject_parameter_write(t, stored);
+    if (source->storage->allocation->stored && source->storage->allocation->stored != stored)
+        reject(t, CODE_UNSUPPORTED, "write `.data.copy_(...)`, or declare a `tie`",
+               "this would make `%s` and `%s` share memory from here on", stored->name,
+               source->storage->allocation->stored->name);
+    Value *value = with_history(t, tensor_peek(t, source), storage_value(t, parameter->storage));
+    Tensor *replacement = tensor_of_type(t, value, parameter->dtype);
+    tensor_link(t, replacement, source);
+    replacement->storage->allocation->stored = stored;
+    replacement->leaf = parameter->leaf;
+    *parameter = *replacement;
 }
 
 static Storage *detached_storage(Tracer *t, Storage *storage, const Origin *cut) {
@@ -354,6 +406,7 @@ Tensor *tensor_arrange(Tracer *t, Tensor *x, const int *order) {
     Tensor *arranged = tensor_of_type(t, ir_permute(t->b, value, with_pair), x->dtype);
     arranged->view = view_permute(arranged->view, inverse);
     /* The permuted value is needed only if someone takes another view, or writes. */
-    *arranged->last_read = (Reading){arranged->storage->value, value};
+    if (!arranged->storage->parent)
+        *arranged->last_read = (Reading){arranged->storage->value, value};
     return arranged;
 }

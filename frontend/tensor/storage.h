@@ -8,7 +8,7 @@ typedef struct Allocation {
     Value *latest;
     const Function *function; /* that its values are in */
     int64_t number;           /* in order of creation */
-    const struct Stored *stored;
+    struct Stored *stored;
     bool is_empty; /* as `torch.empty` left it */
     bool is_declared;
     GlobalKind declared_kind; /* by `nn.Parameter` or `nn.Buffer` */
@@ -26,7 +26,24 @@ typedef struct Storage {
     Allocation *allocation;
     Value *value;
     const Value *seen; /* `allocation->latest` when `value` was last brought up to date */
+    int version;       /* counts the writes that changed its history */
+
+    /*
+     * A tensor in `Tracer.asked` has a storage of its own, which shows that of the tensor that it
+     * came from through an OP_TRACK. Then `seen` and `version` are those of the parent.
+     */
+    struct Storage *parent; /* or NULL */
+    int64_t owner;          /* that tensor's number */
+    Value *track;
 } Storage;
+
+/* A tensor at which gradients end. */
+typedef struct Leaf {
+    Value *value;  /* an OP_LOAD or an OP_TRACK, of all the storage */
+    Tensor tensor; /* as it was when it became a leaf */
+    Tensor *grad;  /* or NULL */
+    bool requires_grad;
+} Leaf;
 
 /* The contents, with their history even under `no_grad`. */
 Value *tensor_peek(Tracer *t, const Tensor *x);
@@ -43,9 +60,27 @@ void tensor_link(Tracer *t, Tensor *copy, const Tensor *x);
 void add_assertion(Tracer *t, Value *condition, const char *message);
 _Noreturn void reject_parameter_write(Tracer *t, const struct Stored *parameter);
 /* A parameter or a buffer, as the entry point finds it. */
-Tensor *tensor_load(Tracer *t, const struct Stored *stored);
+Tensor *tensor_load(Tracer *t, struct Stored *stored);
+/* All of the storage, as it is now. */
+Value *storage_value(Tracer *t, Storage *storage);
+/* Gives `x` another history over the same memory: `value`, which holds all of the storage. */
+void tensor_set_history(Tracer *t, Tensor *x, Value *value);
+/* The view that reads `x` from all of its storage, with the pair axis of a complex tensor. */
+View stored_view(const Tensor *x);
+/* `parameter.data = source`. */
+void tensor_set_data(Tracer *t, Tensor *parameter, const Tensor *source);
 /* The shape of a value that holds a tensor of this shape and type. */
 Shape stored_shape(Shape shape, ScalarType dtype);
+
+/* leaves.c */
+
+void add_leaf(Tracer *t, Tensor *x, Value *value);
+void tensor_set_requires_grad(Tracer *t, Tensor *x, bool requires_grad);
+/*
+ * The value, of all the storage, whose gradient is that of `x`. If `x` has none of its own, it is
+ * added to `Tracer.asked`, the function must be traced again, and this one stands in until then.
+ */
+Value *gradient_input(Tracer *t, const Tensor *x);
 
 /* Memory order; `order` lists the axes from the outermost to the innermost. */
 

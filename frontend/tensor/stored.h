@@ -21,9 +21,12 @@ typedef struct Stored {
     Strings aliases;
     Global *global;
 
-    const Function *entry; /* in which the next two were set */
+    const Function *entry; /* in which the rest were set */
     Tensor *current;
     const Value *loaded;
+    bool is_read;      /* with gradients enabled */
+    bool is_set_first; /* `requires_grad` was set before any such read */
+    Span last_setting; /* of `requires_grad` */
 } Stored;
 
 static inline bool is_trainable(const Stored *stored) {

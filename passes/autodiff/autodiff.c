@@ -1,158 +1,85 @@
 /*
- * Reverse-mode differentiation. It takes a placed program, and appends the backward sweep to
- * ENTRY_TRAIN, which then stores each gradient to a GLOBAL_GRADIENT named `PARAMETER.grad`. A
- * parameter that the loss does not reach gets none. No OP_DETACH or OP_SURROGATE is left.
+ * Reverse-mode differentiation of a placed program. Each backward pass is expanded where it stands,
+ * so a later one sees an earlier one's gradients as ordinary values: that gives any order. The
+ * markers that steer gradients, such as OP_DETACH, are dropped after the last.
  */
-#include "ir/rewrite.h"
 #include "passes/autodiff/gradients.h"
 #include "passes/flow.h"
 #include "passes/passes.h"
 
+/* Each order multiplies the values, so a few lines could otherwise fill the memory. */
+enum { MOST_VALUES_TO_DIFFERENTIATE = 2000000 };
+
+/* Its arrays are by old id, which an OP_BACKWARD or an OP_GRADIENT keeps, as it is not listed. */
 typedef struct {
     Function *function;
-    const bool *active;
-    int *pending; /* by id: the uses that have yet to give their share */
-    Sums *sums;
-    Matmuls *matmuls;
-    const Binding **names; /* by id */
-} Backward;
+    Values *wanted;   /* of an OP_BACKWARD: its OP_GRADIENTs */
+    Value **expanded; /* of an OP_GRADIENT */
+} Expansion;
 
-static bool flows_to(const Backward *back, const Value *value, int operand) {
-    return back->active[value->id] && back->active[value->args[operand]->id] &&
-           passes_gradient(value, operand);
+static Value *expanded(const Expansion *e, Value *value) {
+    return value->op == OP_GRADIENT ? e->expanded[value->id] : value;
 }
 
-static void bind_gradient(Builder *b, const char *name, Span span, bool is_complex,
-                          Value *gradient) {
-    Arena *arena = builder_context(b)->arena;
-    ir_bind(b, arena_printf(arena, "%s.grad", name), gradient, span);
-    VEC_LAST(b->function->bindings).is_complex = is_complex;
-    VEC_LAST(b->function->bindings).reason = "a gradient lives with its value";
-}
-
-static void split_among_parts(Backward *back, Builder *b, const Value *concat, Value *gradient) {
-    int axis = concat->attr.axis;
-    int64_t start = 0;
-    for (int i = 0; i < concat->arg_count; i++) {
-        Value *part = concat->args[i];
-        int64_t size = part->type.shape.dims[axis];
-        if (flows_to(back, concat, i))
-            contribute(back->sums, b, part, ir_slice(b, gradient, axis, start, size));
-        start += size;
+static void expand_backward(Expansion *e, const Value *last) {
+    Context *ctx = e->function->program->ctx;
+    if (e->function->values.count > MOST_VALUES_TO_DIFFERENTIATE)
+        fail_at(ctx, CODE_LIMIT, last->origin->span,
+                "this differentiates more than %d operations, with those of earlier gradients",
+                MOST_VALUES_TO_DIFFERENTIATE);
+    Values wanted = e->wanted[last->id], outputs = {0}, seeds = {0}, inputs = {0};
+    for (const Value *link = last; link; link = link->arg_count > 2 ? link->args[2] : NULL) {
+        VEC_PUSH(ctx->arena, outputs, link->args[0]);
+        VEC_PUSH(ctx->arena, seeds, link->args[1]);
+    }
+    VEC_EACH (gradient, wanted)
+        VEC_PUSH(ctx->arena, inputs, (*gradient)->args[1]);
+    Value **gradients = NEW_ARRAY(ctx->arena, Value *, inputs.count);
+    Builder b = builder_like(e->function, last);
+    vjp(&b, outputs, seeds, inputs, gradients);
+    for (int i = 0; i < wanted.count; i++) {
+        const Value *gradient = wanted.items[i];
+        b = builder_like(e->function, gradient);
+        e->expanded[gradient->id] = gradients[i] ? gradients[i] : ir_full(&b, gradient->type, 0);
     }
 }
 
-static void apply_rules(Backward *back, Value *value, Value *gradient) {
-    /* A scatter's update reads the gradient before the base's rule overwrites it. */
-    for (int n = 0; n < value->arg_count; n++) {
-        int i = value->op == OP_SCATTER ? value->arg_count - 1 - n : n;
-        if (!flows_to(back, value, i))
-            continue;
-        Value *operand = value->args[i];
-        Builder b = {back->function, value->origin, operand->device};
-        Value *share = operand_gradient(&b, value, i, gradient);
-        contribute(back->sums, &b, operand, share);
-        /* This names the copy back for `explain`. */
-        const Binding *name = back->names[operand->id];
-        if (value->op == OP_COPY && name)
-            bind_gradient(&b, name->name, name->span, name->is_complex, share);
-    }
-}
-
-static void pass_back(Backward *back, Value *value) {
-    Builder b = builder_like(back->function, value);
-    if (value->op == OP_OUTPUT) {
-        contribute(back->sums, &b, value->args[0], ir_full(&b, value->type, 1));
-        return;
-    }
-    if (value->op == OP_INSERT) {
-        contribute_inserted(back->sums, &b, value);
-        return;
-    }
-    Value *gradient = gradient_of(back->sums, value);
-    if (!gradient)
-        return;
-    if (value->op == OP_VIEW)
-        contribute_to_view(back->sums, &b, look_through_views(back->sums, value), gradient);
-    else if (value->op == OP_CONCAT)
-        split_among_parts(back, &b, value, gradient);
-    else if (value->op == OP_GATHER)
-        contribute_gathered(back->sums, value, gradient);
-    else if (value->op == OP_MATMUL)
-        contribute_matmuls(back->matmuls, &b, value, gradient);
-    else
-        apply_rules(back, value, gradient);
-}
-
-static void store_gradients(Backward *back, Values forward) {
-    Program *program = back->function->program;
-    Arena *arena = program->ctx->arena;
-    int count = program->globals.count;
-    Value **totals = NEW_ARRAY(arena, Value *, count);
-    VEC_EACH (item, forward) {
-        Value *load = *item;
-        if (load->op != OP_LOAD || !back->active[load->id])
-            continue;
-        Value **total = &totals[load->attr.global->index],
-              *gradient = gradient_of(back->sums, load);
-        Builder b = builder_like(back->function, gradient);
-        *total = *total ? ir_add(&b, *total, gradient) : gradient;
-    }
-    for (int i = 0; i < count; i++) {
-        if (!totals[i])
-            continue;
-        const Global *parameter = program->globals.items[i];
-        Builder b = builder_like(back->function, totals[i]);
-        bind_gradient(&b, parameter->name, parameter->span, parameter->is_complex, totals[i]);
-        Global *global = program_add_global(program, VEC_LAST(back->function->bindings).name,
-                                            GLOBAL_GRADIENT, parameter->type, parameter->device);
-        global->is_complex = parameter->is_complex;
-        ir_store(&b, global, totals[i]);
-    }
-}
-
-static void add_backward(Function *train) {
-    Arena *arena = train->program->ctx->arena;
-    Values forward = train->values;
-    Backward back = {
-        .function = train,
-        .active = find_active_values(train),
-        .pending = NEW_ARRAY(arena, int, forward.count),
-        .names = NEW_ARRAY(arena, const Binding *, forward.count),
-    };
-    back.sums = sums_create(train, back.active);
-    back.matmuls = matmuls_create(train, back.active, back.sums);
-    VEC_EACH (binding, train->bindings)
-        if (!back.names[binding->value->id])
-            back.names[binding->value->id] = binding;
-    VEC_EACH (value, forward)
-        for (int i = 0; i < (*value)->arg_count; i++)
-            back.pending[(*value)->args[i]->id] += flows_to(&back, *value, i);
-
-    for (int id = forward.count - 1; id >= 0; id--) {
-        Value *value = forward.items[id];
-        if (!back.active[id] || value->op == OP_LOAD)
-            continue;
-        pass_back(&back, value);
+static void expand_gradients(Function *function) {
+    Arena *arena = function->program->ctx->arena;
+    Values old = function->values;
+    Expansion e = {function, NEW_ARRAY(arena, Values, old.count),
+                   NEW_ARRAY(arena, Value *, old.count)};
+    VEC_EACH (value, old)
+        if ((*value)->op == OP_GRADIENT)
+            VEC_PUSH(arena, e.wanted[(*value)->args[0]->id], *value);
+    function->values = (Values){0};
+    function->id_limit = 0;
+    VEC_EACH (item, old) {
+        Value *value = *item;
         for (int i = 0; i < value->arg_count; i++)
-            if (flows_to(&back, value, i) && --back.pending[value->args[i]->id] == 0)
-                settle(back.sums, value->args[i]);
+            value->args[i] = expanded(&e, value->args[i]);
+        if (value->op == OP_BACKWARD && e.wanted[value->id].count) {
+            expand_backward(&e, value);
+        } else if (value->op != OP_BACKWARD && value->op != OP_GRADIENT) {
+            value->id = function->id_limit++;
+            VEC_PUSH(arena, function->values, value);
+        }
     }
-    store_gradients(&back, forward);
-}
-
-static Value *drop_gradient_markers(Builder *b, Value *value, void *state) {
-    (void)b, (void)state;
-    return value->op == OP_DETACH || value->op == OP_SURROGATE ? value->args[0] : value;
+    VEC_EACH (binding, function->bindings) {
+        if (binding->value->op == OP_GRADIENT)
+            binding->reason = GRADIENT_REASON;
+        binding->value = expanded(&e, binding->value);
+    }
 }
 
 void differentiate(Program *program) {
-    Function *train = program_function(program, ENTRY_TRAIN, 0);
-    if (train) {
-        check_gradient_flow(train);
-        add_backward(train);
+    VEC_EACH (function, program->functions) {
+        if (has_backward(*function)) {
+            if ((*function)->kind == ENTRY_TRAIN)
+                check_gradient_flow(*function);
+            expand_gradients(*function);
+        }
+        drop_gradient_markers(*function);
     }
-    VEC_EACH (function, program->functions)
-        rewrite_function(*function, drop_gradient_markers, NULL);
     program->stage = STAGE_DIFFERENTIATED;
 }

@@ -3,8 +3,15 @@
 
 #include "ir/build.h"
 
-/* rules.c: what `y`, whose gradient is `dy`, gives to one operand's, in that one's shape.
+#define GRADIENT_REASON "a gradient lives with its value"
+
+/*
+ * vjp.c: appends the vector-Jacobian product, as ordinary values. An input is no view and no
+ * insert. One that no output depends on gets NULL.
  */
+void vjp(Builder *b, Values outputs, Values seeds, Values inputs, Value **gradients);
+
+/* rules.c: what `y`, whose gradient is `dy`, gives to one operand's, in that one's shape. */
 Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy);
 
 /* sums.c: collects the contributions to each value, and adds them up cheaply. */
@@ -16,7 +23,7 @@ typedef struct {
     View view;
 } Viewed;
 
-Sums *sums_create(Function *function, const bool *active);
+Sums *sums_create(Arena *arena, Function *function, const bool *active);
 Viewed look_through_views(const Sums *sums, Value *x);
 
 void contribute(Sums *sums, Builder *b, Value *x, Value *gradient);
@@ -35,7 +42,7 @@ Value *gradient_of(Sums *sums, Value *x);
 /* matmuls.c: the gradients of OP_MATMUL. */
 typedef struct Matmuls Matmuls;
 
-Matmuls *matmuls_create(Function *function, const bool *active, Sums *sums);
+Matmuls *matmuls_create(Arena *arena, Function *function, const bool *active, Sums *sums);
 void contribute_matmuls(Matmuls *matmuls, Builder *b, const Value *matmul, Value *gradient);
 
 /* attention.c: the gradient of an OP_ATTENTION for its queries, keys or values. */

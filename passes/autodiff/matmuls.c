@@ -48,8 +48,7 @@ static Family *family_of(Matmuls *matmuls, const Value *matmul, int operand) {
     return *family;
 }
 
-Matmuls *matmuls_create(Function *function, const bool *active, Sums *sums) {
-    Arena *arena = function->program->ctx->arena;
+Matmuls *matmuls_create(Arena *arena, Function *function, const bool *active, Sums *sums) {
     Matmuls *matmuls = NEW(arena, Matmuls);
     *matmuls = (Matmuls){arena, active, sums, {.arena = arena}};
     VEC_EACH (value, function->values)

@@ -196,6 +196,8 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     bool is_first = operand == 0;
     switch (y->op) {
     case OP_SURROGATE:
+    case OP_TRACK:
+    case OP_AVERAGE:
     case OP_ADD: return dy;
     case OP_NEG: return ir_unary(b, OP_NEG, dy);
     case OP_SUB: return is_first ? dy : ir_unary(b, OP_NEG, dy);
@@ -243,13 +245,19 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_CONV_IMAGE_GRAD:
     case OP_CONV_WEIGHT_GRAD: return window_gradient(b, y, operand, dy);
     case OP_ATTENTION: return attention_gradient(b, y, operand, dy);
-    /* These give to a part of an operand, or to many at once: see autodiff.c. */
+    /* These give to a part of an operand, or to many at once: see vjp.c. */
+    case OP_CUSTOM_GRADIENT:
     case OP_VIEW:
     case OP_INSERT:
     case OP_CONCAT:
     case OP_GATHER:
     case OP_MATMUL:
+    /* These are expanded before a later pass meets them. */
+    case OP_BACKWARD:
+    case OP_GRADIENT:
     /* No gradient passes through these. */
+    case OP_PLACEHOLDER:
+    case OP_UPDATE:
     case OP_INPUT:
     case OP_LOAD:
     case OP_CONTROL:

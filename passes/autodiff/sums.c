@@ -1,6 +1,19 @@
 /*
  * Adds up the contributions to each value's gradient. One that covers only a part of the value
  * costs only that part: T slices that are read, written or gathered have gradients in O(T).
+ *
+ * Contributions wait until the last has come, and are then settled together. With x of 6 elements:
+ *
+ *   forward                       what x collects         x's gradient
+ *   a = x[0:2], b = x[4:6]        two pieces, apart       concat(da, zeros(2), db)
+ *   a = x[0:4], b = x[2:6]        two that overlap        g = insert(zeros, [0:4], da)
+ *                                                         insert(g, [2:6], g[2:6] + db)
+ *   a = x.unfold(0, 3, 1)         windows that overlap    dealt into three pieces that do not:
+ *                                                         windows 0 and 3, window 1, window 2
+ *   a = x[i], b = x * 2           a gather, and a whole   scatter(db * 2, i, da)
+ *   y = x; y[0:2] = u; y[2:4] = v two holes in dy         dy with [0:2] and [2:4] zeroed
+ *
+ * In the last row du and dv are both views of dy itself, so no insert waits for another's zeros.
  */
 #include <stdlib.h>
 
@@ -48,8 +61,7 @@ struct Sums {
     Sum *of; /* by id */
 };
 
-Sums *sums_create(Function *function, const bool *active) {
-    Arena *arena = function->program->ctx->arena;
+Sums *sums_create(Arena *arena, Function *function, const bool *active) {
     Sums *sums = NEW(arena, Sums);
     *sums = (Sums){arena, function, active, NEW_ARRAY(arena, Sum, function->id_limit)};
     VEC_EACH (item, function->values) {

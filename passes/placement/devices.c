@@ -46,6 +46,8 @@ static void join_operands(Placement *p, const Value *value, Conflicts *conflicts
     for (int i = 0; i < value->arg_count; i++) {
         const Value *operand = value->args[i];
         const Site *theirs = site_of(p, operand);
+        if (names_backward(operand))
+            continue;
         if (!theirs->device) {
             site->leaning = site->leaning ? site->leaning : theirs->leaning;
         } else if (joins_from_host(p, value, operand)) {
@@ -88,7 +90,7 @@ static void bind_values(Placement *p, Conflicts *conflicts) {
             pin(p, value, function->inputs.items[value->attr.port].pin);
         else if (value->op == OP_PLACE && value->attr.pin.device)
             pin(p, value, value->attr.pin.device);
-        else if (value->op == OP_PLACE)
+        else if (value->op == OP_PLACE || value->op == OP_GRADIENT)
             place_beside(p, value);
         else
             join_operands(p, value, conflicts);
@@ -108,10 +110,12 @@ static Instance *instance_on(Placement *p, const Value *value, Device device) {
 
 static void want_operands(Placement *p, const Value *value) {
     const Site *site = site_of(p, value);
+    if (value->op == OP_GRADIENT) /* it takes its operands wherever they are */
+        return;
     for (const Instance *instance = site->instances; instance; instance = instance->next) {
         const Value *user = site->device ? value : instance->user;
         for (int i = 0; i < read_count(value); i++) {
-            if (site_of(p, value->args[i])->device)
+            if (site_of(p, value->args[i])->device || names_backward(value->args[i]))
                 continue;
             Instance *wanted = instance_on(p, value->args[i], instance->device);
             wanted->user = user ? user : wanted->user;
@@ -134,7 +138,7 @@ static void find_used_instances(Placement *p) {
             is_output[value->args[0]->id] = true;
         else if (site->device)
             instance_on(p, value, site->device);
-        else if (is_output[id] && !site->instances)
+        else if ((is_output[id] || value->op == OP_BACKWARD) && !site->instances)
             instance_on(p, value, default_device(p, value));
         want_operands(p, value);
     }
@@ -169,6 +173,8 @@ typedef struct {
 /* `operand` on the builder's device, copied there once if it is bound to another. */
 static Value *fetch(Rebuild *r, Builder *b, const Value *user, const Value *operand) {
     Placement *p = r->placement;
+    if (names_backward(operand))
+        return site_of(p, operand)->instances->value;
     Instance *instance = instance_on(p, operand, b->device);
     if (!site_of(p, operand)->device || site_of(p, operand)->device == b->device)
         return instance->value;
@@ -187,12 +193,29 @@ static Value *fetch(Rebuild *r, Builder *b, const Value *user, const Value *oper
     return instance->value;
 }
 
+/* A free input has a clone on each device that uses it, and its gradient is the sum of theirs. */
+static Value *rebuild_gradient(const Placement *p, Builder *b, const Value *gradient) {
+    const Site *input = site_of(p, gradient->args[1]);
+    Value *backward = site_of(p, gradient->args[0])->instances->value, *total = NULL;
+    for (const Instance *i = input->instances; i; i = input->device ? NULL : i->next) {
+        Builder beside = {b->function, b->origin, i->device};
+        Value *share = ir_clone(&beside, gradient, (Value *[]){backward, i->value});
+        share = ir_copy(b, share, false);
+        total = total ? ir_add(b, total, share) : share;
+    }
+    return total ? total : ir_full(b, gradient->type, 0);
+}
+
 static void rebuild_value(Rebuild *r, Function *function, const Value *value) {
     Placement *p = r->placement;
     if (value_follows_operand(value))
         instance_on(p, value, site_of(p, value->args[0])->instances->device);
     for (Instance *made = site_of(p, value)->instances; made; made = made->next) {
         Builder b = {function, value->origin, made->device};
+        if (value->op == OP_GRADIENT) {
+            made->value = rebuild_gradient(p, &b, value);
+            continue;
+        }
         r->args.count = 0;
         for (int i = 0; i < read_count(value); i++)
             VEC_PUSH(p->ctx->arena, r->args, fetch(r, &b, value, value->args[i]));

@@ -29,16 +29,16 @@ static void join_net(Arena *arena, Net *net, const Value *value, const Value *us
 static Net *find_nets(const Placement *p, const bool *live) {
     const Function *function = p->function;
     Arena *arena = p->ctx->arena;
-    const bool *active = function->kind == ENTRY_TRAIN ? find_active_values(function) : NULL;
+    const bool *active = find_active_values(function);
     Net *nets = NEW_ARRAY(arena, Net, 2 * function->id_limit);
     VEC_EACH (item, function->values) {
         const Value *user = *item;
-        if (!live[user->id] || value_follows_operand(user))
+        if (!live[user->id] || value_follows_operand(user) || user->op == OP_GRADIENT)
             continue;
         for (int i = 0; i < read_count(user); i++) {
             const Value *value = without_broadcast(user->args[i]);
             join_net(arena, &nets[2 * value->id], value, user);
-            if (active && active[user->id] && active[value->id] && passes_gradient(user, i))
+            if (active[user->id] && active[value->id] && passes_gradient(user, i))
                 join_net(arena, &nets[2 * value->id + 1], value, user);
         }
     }
@@ -55,7 +55,7 @@ static int *add_value_nodes(const Placement *p, Network *network, Device near, D
             nodes[value->id] = -1;
         else if (is_pinned(p, value))
             nodes[value->id] = device == near ? NODE_SOURCE : NODE_SINK;
-        else if (value->op == OP_PLACE)
+        else if (value->op == OP_PLACE || value->op == OP_GRADIENT)
             nodes[value->id] = nodes[value->args[1]->id];
         else
             nodes[value->id] = network_add_node(network);

@@ -10,6 +10,7 @@ from support import MLOWER, MODELS, ROOT, attempt, run, write
 pytestmark = pytest.mark.quick
 
 FORMAT = (ROOT / "docs" / "format.md").read_text()
+STEPS = (ROOT / "docs" / "training-steps.md").read_text()
 DIAGNOSTICS = (ROOT / "docs" / "diagnostics.md").read_text()
 SCHEMA = json.loads((ROOT / "frontend" / "description.schema.json").read_text())
 DEFINITIONS = SCHEMA["$defs"]
@@ -41,10 +42,13 @@ def schema_keys(schema):
         (model(**STRAY), SCHEMA, "key"),
         (model(module=STRAY), DEFINITIONS["module"], "key of a module"),
         (model(inputs={"x": STRAY}), DEFINITIONS["input"], "key of an input"),
+        (model(entries={"more": STRAY}), DEFINITIONS["entry"], "key of an entry"),
     ],
 )
 def test_keys(doc, schema, heading, tmp_path):
-    assert accepted_keys(doc, tmp_path) == schema_keys(schema) == first_column(FORMAT, heading)
+    assert (
+        accepted_keys(doc, tmp_path) == schema_keys(schema) == first_column(FORMAT + STEPS, heading)
+    )
 
 
 def test_keys_of_optimizers(tmp_path):

@@ -59,7 +59,7 @@ class Writer:
 
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.lines, self.shapes, self.given, self.globals = [], {}, {}, []
+        self.lines, self.shapes, self.given, self.globals, self.loads = [], {}, {}, [], {}
         self.pool = [self.parameter(self.shape(4)) for _ in range(2)]
         self.loss = self.emit("constant 0.0", [])
 
@@ -83,7 +83,8 @@ class Writer:
         self.globals.append(
             f'global "{name}" : f64{as_list(shape)} kind=parameter device=cpu group=0'
         )
-        return self.emit(f'load "{name}"', shape)
+        self.loads[name] = self.emit(f'load "{name}"', shape)
+        return self.loads[name]
 
     def view(self, base, shape, offset, strides):
         return self.emit(f"view {base} offset={offset} strides={as_list(strides)}", shape)
@@ -183,6 +184,10 @@ class Writer:
             "entry train {",
             *self.lines,
             f'output "loss" {self.loss}',
+            "%one = constant 1.0 : f64[]",
+            f"%back = backward {self.loss}, %one",
+            *(f"%d{name} = gradient %back, {load}" for name, load in self.loads.items()),
+            *(f'output "{name}.grad" %d{name}' for name in self.loads),
             "}",
         ]
 
@@ -196,12 +201,16 @@ def test_random_movement(seed, tmp_path):
     tensors, results = {}, {}
     for value in read_values(done.stdout):
         args = [tensors[id(arg)] for arg in value.args]
-        if value.op in ("output", "store"):
+        if value.op == "output":
             results[value.subject] = args[0]
         elif value.op in ("input", "load"):
             tensors[id(value)] = writer.given[value.subject]
         else:
             tensors[id(value)] = OPERATIONS[value.op](value, *args)
     results.pop("loss").backward()
-    expected = {f"{k}.grad": v.grad for k, v in writer.given.items() if v.grad is not None}
+    expected = {
+        f"{k}.grad": torch.zeros_like(v) if v.grad is None else v.grad
+        for k, v in writer.given.items()
+        if v.requires_grad
+    }
     torch.testing.assert_close(results, expected)

@@ -71,7 +71,7 @@ def random_program(seed, devices, length):
     return nodes
 
 
-def text_of(nodes):
+def text_of(nodes, has_gradients=False):
     head, body = [f'program "p" stage=traced home={HOME}', 'group "all" type=SGD'], []
     for i, node in enumerate(nodes):
         kind = f": f32{as_list(node.shape)}"
@@ -89,7 +89,13 @@ def text_of(nodes):
             "concat": " axis=0",
         }.get(node.op, "")
         body.append(f"%{i} = {text} {kind} @{i + 1}:1")
-    return [*head, "entry train {", *body, f'output "loss" %{len(nodes) - 1}', "}"]
+    loss = f"%{len(nodes) - 1}"
+    if has_gradients:
+        body += [f"%one = constant 1.0 : f32{as_list(nodes[-1].shape)}"]
+        body += [f"%back = backward {loss}, %one"]
+        for i in (i for i, node in enumerate(nodes) if node.op == "load"):
+            body += [f"%d{i} = gradient %back, %{i}", f'output "d{i}" %d{i}']
+    return [*head, "entry train {", *body, f'output "loss" {loss}', "}"]
 
 
 def scalar_behind(node):
@@ -188,7 +194,9 @@ def test_inserted_copies_are_the_fewest_bytes(tmp_path):
         nodes = random_program(seed, devices, 6 + seed % 5)
         if possible_devices(nodes, devices)[nodes[-1]] or sum(not n.pin for n in nodes) > 13:
             continue
-        done = run_passes(text_of(nodes), tmp_path, "devices,autodiff", "--transfers", "insert")
+        done = run_passes(
+            text_of(nodes, True), tmp_path, "devices,autodiff", "--transfers", "insert"
+        )
         copies = [value for value in read_values(done.stdout) if value.op == "copy"]
         moved = sum(4 * math.prod(copy.shape) for copy in copies)
         assert moved == fewest_bytes(nodes, devices), f"seed {seed}"

@@ -1,0 +1,267 @@
+/* `torch.autograd.grad`, `backward` and their attributes. The `autodiff` pass does the work. */
+#include "frontend/evaluator/gradients.h"
+
+#include <string.h>
+
+#include "frontend/tensor/facts.h"
+#include "frontend/tensor/storage.h"
+
+static const char enable_help[] =
+    "call `.requires_grad_()` on the input before its use, outside `torch.no_grad()`; a gradient "
+    "has a gradient only with `create_graph=True`";
+
+/* A backward pass that is being traced. */
+typedef struct {
+    Values outputs, seeds, inputs;
+    bool creates_graph;
+    bool *is_reached; /* by input */
+    Value *backward;
+} Pass;
+
+static const Sequence *as_sequence(Tracer *t, Object x) {
+    return is_sequence(x) ? x.sequence : new_tuple(t, 1, &x).sequence;
+}
+
+/* Ones, if `seed` is None. */
+static void add_output(Tracer *t, Pass *pass, const Tensor *y, Object seed) {
+    if (is_none(seed) && (shape_count(y->shape) != 1 || is_complex_type(y->dtype)))
+        fail_with_help(
+            t, CODE_SHAPE_MISMATCH,
+            "reduce it, as with `.sum()`, or give a gradient such as `torch.ones_like(y)`",
+            "needs a gradient to start from for %s", describe(t, TENSOR((Tensor *)y)));
+    if (!is_none(seed) && (!is_tensor(seed) || !shape_equal(seed.tensor->shape, y->shape) ||
+                           is_complex_type(seed.tensor->dtype) != is_complex_type(y->dtype)))
+        fail(t, is_tensor(seed) ? CODE_SHAPE_MISMATCH : CODE_BAD_ARGUMENT,
+             "is given %s as the gradient of %s", describe(t, seed),
+             describe(t, TENSOR((Tensor *)y)));
+    Value *output = tensor_peek(t, y);
+    VEC_PUSH(t->arena, pass->outputs, output);
+    VEC_PUSH(t->arena, pass->seeds,
+             is_none(seed) ? ir_full(t->b, output->type, 1)
+                           : ir_cast(t->b, tensor_peek(t, seed.tensor), output->type.dtype));
+}
+
+static Pass read_outputs(Tracer *t, Object outputs, Object seeds) {
+    mark_origin(t);
+    const Sequence *ys = as_sequence(t, outputs);
+    const Sequence *dys = is_none(seeds) ? NULL : as_sequence(t, seeds);
+    if (ys->count == 0 || (dys && dys->count != ys->count))
+        fail(t, CODE_BAD_ARGUMENT, "is given %d outputs, and %d gradients for them", ys->count,
+             dys ? dys->count : 0);
+    Pass pass = {.creates_graph = bool_arg(t, "create_graph")};
+    for (int i = 0; i < ys->count; i++) {
+        if (!tensor_requires_grad(t, ys->items[i].tensor))
+            fail_with_help(t, CODE_NO_GRADIENT, enable_help,
+                           "starts from a tensor that does not require a gradient");
+        add_output(t, &pass, ys->items[i].tensor, dys ? dys->items[i] : NONE);
+    }
+    return pass;
+}
+
+static void start_pass(Tracer *t, Pass *pass) {
+    Values inputs = pass->inputs;
+    pass->is_reached = NEW_ARRAY(t->arena, bool, inputs.count);
+    find_reached_inputs(t, pass->outputs, inputs, pass->is_reached);
+    pass->inputs = (Values){0};
+    VEC_EACH (input, inputs) {
+        bool stands_in = (*input)->op != OP_LOAD && (*input)->op != OP_TRACK;
+        VEC_PUSH(t->arena, pass->inputs, stands_in ? ir_unary(t->b, OP_TRACK, *input) : *input);
+    }
+    for (int i = 0; i < pass->outputs.count; i++)
+        pass->backward =
+            ir_backward(t->b, pass->outputs.items[i], pass->seeds.items[i], pass->backward);
+    if (pass->creates_graph)
+        note_factors(t, pass->backward, pass->outputs, inputs);
+}
+
+/* `gradient` is that of all x's storage. */
+static Tensor *gradient_tensor(Tracer *t, const Pass *pass, const Tensor *x, Value *gradient) {
+    if (!pass->creates_graph)
+        gradient = ir_unary(t->b, OP_DETACH, gradient);
+    return tensor_of_type(t, ir_view(t->b, gradient, stored_view(x)), x->dtype);
+}
+
+static const Sequence *inputs_arg(Tracer *t) {
+    const Sequence *inputs = as_sequence(t, arg(t, "inputs"));
+    if (inputs->count == 0)
+        fail(t, CODE_BAD_ARGUMENT, "is given no inputs");
+    for (int i = 0; i < inputs->count; i++)
+        if (!tensor_requires_grad(t, inputs->items[i].tensor))
+            fail_with_help(t, CODE_NO_GRADIENT, enable_help,
+                           "is asked for the gradient of input %d, which does not require one", i);
+    return inputs;
+}
+
+static Object unused_gradient(Tracer *t, Object input, int index) {
+    if (bool_arg(t, "materialize_grads")) {
+        Object zeros = invoke(t, "torch.zeros_like", OBJECTS(input));
+        tensor_set_requires_grad(t, zeros.tensor, bool_arg(t, "create_graph"));
+        return zeros;
+    }
+    if (!bool_arg(t, "allow_unused"))
+        fail_with_help(t, CODE_NO_GRADIENT,
+                       "pass the very tensor that they were computed from, not a new view of it; "
+                       "or `allow_unused=True` gives None",
+                       "is asked for the gradient of input %d, which the outputs do not use",
+                       index);
+    return NONE;
+}
+
+static Object grad(Tracer *t) {
+    if (bool_arg(t, "is_grads_batched"))
+        fail_with_help(t, CODE_UNSUPPORTED, "call it in a loop, and stack the results",
+                       "cannot take `is_grads_batched`");
+    Pass pass = read_outputs(t, arg(t, "outputs"), arg(t, "grad_outputs"));
+    const Sequence *inputs = inputs_arg(t);
+    VEC_EACH (input, *inputs)
+        VEC_PUSH(t->arena, pass.inputs, gradient_input(t, input->tensor));
+    start_pass(t, &pass);
+    Object gradients = new_tuple(t, inputs->count, NULL);
+    for (int i = 0; i < inputs->count; i++) {
+        Object input = inputs->items[i];
+        gradients.sequence->items[i] =
+            pass.is_reached[i]
+                ? TENSOR(gradient_tensor(t, &pass, input.tensor,
+                                         ir_gradient(t->b, pass.backward, pass.inputs.items[i])))
+                : unused_gradient(t, input, i);
+    }
+    return gradients;
+}
+
+static void accumulate(Tracer *t, const Pass *pass, Leaf *leaf) {
+    Value *gradient = ir_gradient(t->b, pass->backward, leaf->value);
+    const Stored *stored = leaf->tensor.storage->allocation->stored;
+    if (stored && stored->kind == GLOBAL_PARAMETER && stored->current->leaf == leaf) {
+        ir_bind(t->b, arena_printf(t->arena, "%s.grad", stored->name), gradient,
+                stored->global->span);
+        VEC_LAST(t->b->function->bindings).is_complex = stored->global->is_complex;
+        gradient = ir_average(t->b, stored->global, gradient);
+    }
+    Tensor *share = gradient_tensor(t, pass, &leaf->tensor, gradient);
+    if (!leaf->grad) {
+        leaf->grad = share;
+        return;
+    }
+    Value *sum = ir_add(t->b, tensor_peek(t, leaf->grad), tensor_peek(t, share));
+    if (pass->creates_graph)
+        leaf->grad = tensor_of_type(t, sum, share->dtype);
+    else
+        tensor_write(t, leaf->grad, sum);
+}
+
+/* `only` lists the leaves that get a gradient; NULL is all. */
+static void accumulate_into_leaves(Tracer *t, Pass *pass, const Sequence *only) {
+    Table chosen = {.arena = t->arena};
+    for (int i = 0; only && i < only->count; i++) {
+        Leaf *leaf = only->items[i].tensor->leaf;
+        if (!leaf)
+            fail_with_help(t, CODE_UNSUPPORTED, "use `torch.autograd.grad`",
+                           "keeps gradients only for leaves, and input %d is none", i);
+        *table_slot(&chosen, &leaf, sizeof leaf) = leaf;
+    }
+    VEC(Leaf *) leaves = {0};
+    VEC_EACH (leaf, t->leaves) {
+        if ((*leaf)->requires_grad && (!only || table_find(&chosen, leaf, sizeof *leaf))) {
+            VEC_PUSH(t->arena, leaves, *leaf);
+            VEC_PUSH(t->arena, pass->inputs, (*leaf)->value);
+        }
+    }
+    start_pass(t, pass);
+    for (int i = 0; i < leaves.count; i++)
+        if (pass->is_reached[i])
+            accumulate(t, pass, leaves.items[i]);
+}
+
+void accumulate_gradients(Tracer *t, Tensor *loss) {
+    Pass pass = {0};
+    add_output(t, &pass, loss, NONE);
+    accumulate_into_leaves(t, &pass, NULL);
+}
+
+void require_step(Tracer *t) {
+    if (!t->at.in_step || t->at.first_writable)
+        reject(t, CODE_UNSUPPORTED, "elsewhere, `torch.autograd.grad` returns the gradients",
+               "only `train_step` keeps gradients in `.grad`");
+}
+
+static Object backward(Tracer *t) {
+    require_step(t);
+    Pass pass = read_outputs(t, arg_at(t, 0), arg_at(t, 1));
+    if (pass.creates_graph && t->program->is_distributed)
+        fail_with_help(t, CODE_UNSUPPORTED, "use `torch.autograd.grad`",
+                       "cannot take `create_graph` with `--distributed`");
+    accumulate_into_leaves(t, &pass, has_arg(t, "inputs") ? inputs_arg(t) : NULL);
+    return NONE;
+}
+
+static Object grad_of(Tracer *t) {
+    require_step(t);
+    const Leaf *leaf = tensor_arg(t, "input")->leaf;
+    return leaf && leaf->grad ? TENSOR(leaf->grad) : NONE;
+}
+
+static void set_grad(Tracer *t, Tensor *x, Object grad) {
+    require_step(t);
+    if (!is_none(grad) && (!is_tensor(grad) || !shape_equal(grad.tensor->shape, x->shape) ||
+                           grad.tensor->dtype != x->dtype))
+        reject(t, is_tensor(grad) ? CODE_SHAPE_MISMATCH : CODE_BAD_VALUE, NULL,
+               "the gradient of %s cannot be %s", describe(t, TENSOR(x)), describe(t, grad));
+    if (x->leaf)
+        x->leaf->grad = is_none(grad) ? NULL : grad.tensor;
+    else if (!is_none(grad))
+        reject(t, CODE_UNSUPPORTED, "keep the gradient in a variable",
+               "only a leaf that requires a gradient can be given one");
+}
+
+bool set_gradient_attribute(Tracer *t, Tensor *x, const char *name, Object value) {
+    const Stored *stored = x->storage->allocation->stored;
+    if (!strcmp(name, "requires_grad")) {
+        tensor_set_requires_grad(t, x, is_true(t, value));
+    } else if (!strcmp(name, "grad")) {
+        set_grad(t, x, value);
+    } else if (!strcmp(name, "data") && stored && stored->kind == GLOBAL_PARAMETER &&
+               stored->current == x) {
+        check_replacement(t, stored, value);
+        mark_origin(t);
+        tensor_set_data(t, x, value.tensor);
+    } else {
+        return false;
+    }
+    return true;
+}
+
+/* Inference answers as PyTorch does under `no_grad`, though it can differentiate. */
+static Object requires_grad(Tracer *t) {
+    const Tensor *x = tensor_arg(t, "input");
+    bool is_recorded = x->leaf || t->at.enables_grad || t->b->function->kind == ENTRY_TRAIN;
+    return BOOL(is_recorded && tensor_requires_grad(t, x));
+}
+
+static Object set_requires_grad(Tracer *t) {
+    tensor_set_requires_grad(t, tensor_arg(t, "input"), bool_arg(t, "requires_grad"));
+    return arg(t, "input");
+}
+
+static Object is_leaf(Tracer *t) {
+    return BOOL(tensor_arg(t, "input")->leaf || !requires_grad(t).integer);
+}
+
+#define GRAPH "retain_graph: bool = None, create_graph: bool = False, "
+
+const Operation gradient_operations[] = {
+    {"grad(outputs: Tensor | Tensors, inputs: Tensor | Tensors, grad_outputs=None, " GRAPH
+     "only_inputs: bool = True, allow_unused: bool = None, is_grads_batched: bool = False, "
+     "materialize_grads: bool = False)",
+     AUTOGRAD, grad, 0},
+    {"backward(tensors: Tensor | Tensors, grad_tensors=None, " GRAPH
+     "*, inputs: Tensor | Tensors = None)",
+     AUTOGRAD, backward, 0},
+    {"backward(input: Tensor, gradient: Tensor = None, " GRAPH "inputs: Tensor | Tensors = None)",
+     METHOD, backward, 0},
+    {"grad(input: Tensor)", PROPERTY | OWN_ORDER, grad_of, 0},
+    {"requires_grad(input: Tensor)", PROPERTY, requires_grad, 0},
+    {"requires_grad_(input: Tensor, requires_grad: bool = True)", METHOD | OWN_ORDER,
+     set_requires_grad, 0},
+    {"is_leaf(input: Tensor)", PROPERTY, is_leaf, 0},
+    {0},
+};

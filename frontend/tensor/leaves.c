@@ -1,0 +1,73 @@
+/* The tensors whose gradients can be asked for: leaves, and others once they are known. */
+#include "frontend/tensor/facts.h"
+#include "frontend/tensor/storage.h"
+#include "frontend/tensor/stored.h"
+
+void add_leaf(Tracer *t, Tensor *x, Value *value) {
+    value_facts(t, value)->is_tracked = true;
+    x->leaf = NEW(t->arena, Leaf);
+    *x->leaf = (Leaf){value, *x, .requires_grad = true};
+    VEC_PUSH(t->arena, t->leaves, x->leaf);
+}
+
+static void make_leaf(Tracer *t, Tensor *x) {
+    if (x->dtype != floating_type(x->dtype))
+        reject(t, CODE_DTYPE_MISMATCH, "convert it with `.float()`",
+               "only a float or complex tensor can require a gradient, not %s",
+               describe(t, TENSOR(x)));
+    bool is_constant = x->storage->allocation->function != t->b->function;
+    if (is_constant && x->number < t->first_tensor)
+        reject(t, CODE_UNSUPPORTED, "`.clone()` it first",
+               "forward cannot change a tensor that is a const or a module's argument");
+    /* Each element of an expanded tensor has a gradient of its own. */
+    if (is_constant || !view_is_injective(stored_view(x))) {
+        Tensor *copy = tensor_copy(t, x);
+        tensor_link(t, copy, x);
+        *x = *copy;
+    }
+    Value *track = ir_unary(t->b, OP_TRACK, storage_value(t, x->storage));
+    tensor_set_history(t, x, track);
+    add_leaf(t, x, track);
+}
+
+void tensor_set_requires_grad(Tracer *t, Tensor *x, bool requires_grad) {
+    if (in_setup(t))
+        return;
+    mark_origin(t);
+    Stored *stored = x->storage->allocation->stored;
+    if (stored && stored->current == x) {
+        stored->is_set_first |= !stored->is_read;
+        stored->last_setting = t->at.span;
+    }
+    if (requires_grad == tensor_requires_grad(t, x))
+        return;
+    if (requires_grad && !x->leaf) {
+        make_leaf(t, x);
+        return;
+    }
+    if (!x->leaf && t->b->function->kind == ENTRY_TRAIN)
+        reject(
+            t, CODE_BAD_VALUE, "use `.detach()`",
+            "`requires_grad` can be changed only on a leaf, and this tensor is computed from one");
+    Value *value = storage_value(t, x->storage);
+    tensor_set_history(t, x,
+                       requires_grad ? ir_binary(t->b, OP_SURROGATE, value, x->leaf->value)
+                                     : ir_unary(t->b, OP_DETACH, value));
+    if (x->leaf)
+        x->leaf->requires_grad = requires_grad;
+}
+
+Value *gradient_input(Tracer *t, const Tensor *x) {
+    if (x->leaf)
+        return x->leaf->value;
+    if (!view_is_injective(stored_view(x)))
+        fail_with_help(t, CODE_UNSUPPORTED, "`.clone()` it before its first use",
+                       "cannot give the gradient of a tensor whose elements share memory, as after "
+                       "`expand`");
+    Value *value = storage_value(t, x->storage);
+    if (x->storage->parent && x->storage->owner == x->number)
+        return x->storage->track;
+    int64_t place = x->number - t->first_tensor;
+    *table_slot(&t->asked, &place, sizeof place) = t;
+    return value;
+}

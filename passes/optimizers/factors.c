@@ -1,0 +1,96 @@
+#include "passes/optimizers/factors.h"
+
+FactorCache start_factors(Function *function, const Function *schedule) {
+    Arena *arena = function->program->ctx->arena;
+    return (FactorCache){function, schedule, .counts.arena = arena, .factors.arena = arena};
+}
+
+static Builder counting_builder(Builder b) {
+    b.device = b.function->program->is_foreach ? DEVICE_CPU : b.device;
+    return b;
+}
+
+Value *update_count(FactorCache *cache, Builder b, Turn turn) {
+    b = counting_builder(b);
+    int key[] = {b.device, turn.index, turn.count};
+    void **count = table_slot(&cache->counts, key, sizeof key);
+    if (!*count) {
+        Value *steps = ir_cast(&b, ir_control(&b, CONTROL_STEP), DT_F64);
+        Value *earlier = ir_binary_number(&b, OP_MUL, steps, turn.count);
+        *count = ir_binary_number(&b, OP_ADD, earlier, turn.index + 1);
+    }
+    return *count;
+}
+
+/* Each group's learning rate, on the builder's device. */
+static Value **inline_schedule(const Function *schedule, Builder b) {
+    const Program *program = b.function->program;
+    Arena *arena = program->ctx->arena;
+    Value **rates = NEW_ARRAY(arena, Value *, program->groups.count);
+    for (int i = 0; i < program->groups.count; i++)
+        rates[i] = ir_full(&b, (Type){.dtype = DT_F64}, program->groups.items[i].hyper[HYPER_LR]);
+    if (!schedule)
+        return rates;
+    Value **clones = NEW_ARRAY(arena, Value *, schedule->id_limit);
+    VEC_EACH (item, schedule->values) {
+        const Value *value = *item;
+        Value **args = NEW_ARRAY(arena, Value *, value->arg_count);
+        for (int i = 0; i < value->arg_count; i++)
+            args[i] = clones[value->args[i]->id];
+        b.origin = value->origin;
+        if (value->op == OP_OUTPUT)
+            rates[value->attr.port] = args[0];
+        else
+            clones[value->id] = ir_clone(&b, value, args);
+    }
+    return rates;
+}
+
+/* Zeros when they are new. */
+static Factors *cached_factors(FactorCache *cache, Device device, int group, Turn turn, int type) {
+    int key[] = {device, group, turn.index, turn.count, type};
+    void **factors = table_slot(&cache->factors, key, sizeof key);
+    if (!*factors)
+        *factors = NEW(cache->factors.arena, Factors);
+    return *factors;
+}
+
+/* In f64, on the device that counts. */
+static const Factors *exact_factors(FactorCache *cache, Builder *b, int group, Turn turn) {
+    Factors *factors = cached_factors(cache, b->device, group, turn, DT_COUNT);
+    if (factors->of[FACTOR_RATE])
+        return factors;
+    Value *count = update_count(cache, *b, turn);
+    if (!cache->rates[b->device])
+        cache->rates[b->device] = inline_schedule(cache->schedule, *b);
+    Value *rate = ir_mul(b, cache->rates[b->device][group], ir_control(b, CONTROL_LR_SCALE));
+    *factors = work_out_factors(b, &b->function->program->groups.items[group], rate, count);
+    return factors;
+}
+
+/* Moves the factors from the host to the builder's device, in one copy. */
+static void pass_in(Builder *b, Factors *factors) {
+    Builder host = {b->function, b->origin, DEVICE_CPU};
+    Value *parts[FACTOR_COUNT];
+    int count = 0;
+    for (int i = 0; i < FACTOR_COUNT; i++)
+        if (factors->of[i])
+            parts[count++] = ir_reshape(&host, factors->of[i], SHAPE(1));
+    Value *packed = ir_copy(b, ir_concat(&host, count, parts, 0), true);
+    for (int i = FACTOR_COUNT - 1; i >= 0; i--)
+        if (factors->of[i])
+            factors->of[i] = ir_view(b, packed, (View){.offset = --count});
+}
+
+const Factors *factors_for(FactorCache *cache, Builder b, int group, Turn turn, DType dtype) {
+    Factors *factors = cached_factors(cache, b.device, group, turn, dtype);
+    if (factors->of[FACTOR_RATE])
+        return factors;
+    Builder counter = counting_builder(b);
+    const Factors *exact = exact_factors(cache, &counter, group, turn);
+    for (int i = 0; i < FACTOR_COUNT; i++)
+        factors->of[i] = exact->of[i] ? ir_cast(&counter, exact->of[i], dtype) : NULL;
+    if (counter.device != b.device)
+        pass_in(&b, factors);
+    return factors;
+}

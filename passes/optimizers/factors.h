@@ -1,0 +1,25 @@
+/* The scalars that an entry point works out for its updates, each once. */
+#pragma once
+
+#include "passes/optimizers/updates.h"
+
+/*
+ * Which of a parameter's updates in a step this is. They are known while compiling, so the count
+ * that an optimizer keeps in PyTorch follows from CONTROL_STEP, and is stored nowhere.
+ */
+typedef struct {
+    int index, count;
+} Turn;
+
+typedef struct {
+    Function *function;
+    const Function *schedule;  /* or NULL */
+    Value **rates[DEVICE_END]; /* by group */
+    Table counts, factors;
+} FactorCache;
+
+FactorCache start_factors(Function *function, const Function *schedule);
+/* How many updates the parameter has had after this one: an f64, on the device that counts. */
+Value *update_count(FactorCache *cache, Builder b, Turn turn);
+/* On the builder's device. */
+const Factors *factors_for(FactorCache *cache, Builder b, int group, Turn turn, DType dtype);
