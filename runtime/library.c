@@ -1,4 +1,7 @@
-/* Each call holds the lock on the weights, so one handle may change them while its clones infer. */
+/*
+ * Each call takes the handle's turn, so threads may share it, and then the lock on the weights, so
+ * one handle may change them while its clones infer.
+ */
 #include "runtime/library.h"
 
 #include <inttypes.h>
@@ -7,10 +10,13 @@
 #include <string.h>
 
 #include "runtime/checkpoint.h"
+#include "runtime/forks.h"
 #include "runtime/weights.h"
 
 struct MlrtHandle {
     MlrtEngine *engine; /* NULL if it could not be created */
+    pthread_mutex_t turn;
+    int generation; /* of the process that has its threads, as `mlrt_hold_forks` counts */
     MlrtError error;
     MlrtPosition position;
     int64_t inferences; /* so that each draws other random numbers */
@@ -20,28 +26,51 @@ struct MlrtHandle {
 
 typedef enum { READS, WRITES } Access;
 
-/* Unless it returns false, `leave` must follow. */
-static bool enter(MlrtHandle *handle, Access access) {
-    if (!handle || !handle->engine)
-        return false;
-    handle->error.failed = false;
+static void lock_weights(const MlrtHandle *handle, Access access) {
     if (access == WRITES)
         pthread_rwlock_wrlock(&handle->engine->shared->lock);
     else
         pthread_rwlock_rdlock(&handle->engine->shared->lock);
-    return true;
 }
 
 static int leave(MlrtHandle *handle) {
+    bool has_failed = handle->error.failed;
     pthread_rwlock_unlock(&handle->engine->shared->lock);
-    return handle->error.failed;
+    pthread_mutex_unlock(&handle->turn);
+    mlrt_allow_forks();
+    return has_failed;
+}
+
+/* A forked child has none of its parent's threads, and CUDA does not work there. */
+static bool adopt(MlrtHandle *handle, int generation) {
+    if (handle->engine->model->gpu)
+        return mlrt_fail(&handle->error, "a forked child cannot use its parent's handle on a GPU");
+    handle->generation = generation;
+    mlrt_pool_forget_workers(handle->engine->pool);
+    return mlrt_pool_start_workers(handle->engine->pool, &handle->error);
+}
+
+/* Unless it returns false, `leave` must follow. */
+static bool enter(MlrtHandle *handle, Access access) {
+    if (!handle || !handle->engine)
+        return false;
+    int generation = mlrt_hold_forks();
+    pthread_mutex_lock(&handle->turn);
+    lock_weights(handle, access);
+    handle->error.failed = false;
+    if (generation == handle->generation || adopt(handle, generation))
+        return true;
+    leave(handle);
+    return false;
 }
 
 /* Its sizes are the usual ones. */
-static MlrtHandle *new_handle(const MlrtModel *model, uint64_t seed) {
+static MlrtHandle *new_handle(const MlrtModel *model, uint64_t seed, int generation) {
     MlrtHandle *handle = calloc(1, sizeof *handle + model->size_name_count * sizeof(int64_t));
     if (!handle)
         return NULL;
+    pthread_mutex_init(&handle->turn, NULL);
+    handle->generation = generation;
     handle->position = mlrt_first_position(seed);
     for (int64_t i = 0; i < model->size_name_count; i++)
         handle->size_values[i] = mlrt_entry(model, MLRT_ENTRY_INFER)->ranges[i].usual;
@@ -64,7 +93,9 @@ int mlrt_create(MlrtHandle **result, const MlrtOptions *options, const MlrtModel
                              .trains = mlrt_entry(model, MLRT_ENTRY_TRAIN) != NULL};
     if (!result)
         return 1;
-    MlrtHandle *handle = *result = new_handle(model, settings.seed);
+    int generation = mlrt_hold_forks();
+    mlrt_allow_forks();
+    MlrtHandle *handle = *result = new_handle(model, settings.seed, generation);
     if (!handle)
         return 1;
     if (options && !has_options)
@@ -82,18 +113,19 @@ int mlrt_create(MlrtHandle **result, const MlrtOptions *options, const MlrtModel
 int mlrt_clone(MlrtHandle **copy, const MlrtHandle *original) {
     if (!copy)
         return 1;
-    if (!original || !original->engine) {
+    MlrtHandle *source = (MlrtHandle *)original; /* only its locks and its threads change */
+    if (!enter(source, READS)) {
         *copy = calloc(1, sizeof **copy);
         if (*copy)
-            mlrt_fail(&(*copy)->error, "cannot clone a model that was not created");
+            mlrt_fail(&(*copy)->error, "cannot clone a model that %s",
+                      source && source->engine ? "this process cannot use" : "was not created");
         return 1;
     }
     const MlrtEngine *engine = original->engine;
-    pthread_rwlock_rdlock(&engine->shared->lock);
     MlrtSettings settings = {.threads = engine->settings.threads,
                              .seed = (uint64_t)original->position.seed,
                              .infers = true};
-    MlrtHandle *handle = *copy = new_handle(engine->model, settings.seed);
+    MlrtHandle *handle = *copy = new_handle(engine->model, settings.seed, original->generation);
     if (handle) {
         memcpy(handle->size_values, original->size_values,
                engine->model->size_name_count * sizeof(int64_t));
@@ -102,13 +134,20 @@ int mlrt_clone(MlrtHandle **copy, const MlrtHandle *original) {
         if (handle->engine)
             mlrt_make_initial_values(handle->engine, MLRT_ENTRY_RESET);
     }
-    pthread_rwlock_unlock(&engine->shared->lock);
+    leave(source);
     return handle ? finish_creating(handle) : 1;
 }
 
 void mlrt_destroy(MlrtHandle *handle) {
-    if (handle)
-        mlrt_engine_destroy(handle->engine);
+    if (handle && handle->engine) {
+        bool is_inherited = mlrt_hold_forks() != handle->generation;
+        if (is_inherited)
+            mlrt_pool_forget_workers(handle->engine->pool);
+        /* The GPU's memory is the parent's. */
+        if (!is_inherited || !handle->engine->model->gpu)
+            mlrt_engine_destroy(handle->engine);
+        mlrt_allow_forks();
+    }
     free(handle);
 }
 
@@ -138,8 +177,8 @@ int mlrt_infer(MlrtHandle *handle, const void *const *inputs, void *const *outpu
     MlrtEngine *engine = handle->engine;
     const MlrtEntry *entry = inference_entry(handle);
     if (entry && (entry->flags & MLRT_WRITES_WEIGHTS || !engine->shared->is_prepared)) {
-        leave(handle);
-        enter(handle, WRITES);
+        pthread_rwlock_unlock(&engine->shared->lock);
+        lock_weights(handle, WRITES);
     }
     engine->control.batch = handle->inferences++;
     if (entry && check_inputs(handle, entry, inputs) && mlrt_call(engine, entry, inputs))

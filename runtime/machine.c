@@ -1,11 +1,7 @@
 /* All that differs between processors. It is compiled for the baseline, like the whole runtime. */
 #include "runtime/machine.h"
 
-#include <sched.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "runtime/base.h"
 
@@ -20,8 +16,18 @@ typedef struct {
 #include <cpuid.h>
 #include <xmmintrin.h>
 
-enum { LEAF1_ECX, LEAF7_EBX, LEAF7_ECX, LEAF7_EDX, LEAF7_1_EAX, LEAF7_1_EDX, EXTENDED_ECX, WORDS };
-enum { YMM = 0x06, ZMM = 0xe6, OSXSAVE_BIT = 27 };
+enum {
+    LEAF1_ECX,
+    LEAF7_EBX,
+    LEAF7_ECX,
+    LEAF7_EDX,
+    LEAF7_1_EAX,
+    LEAF7_1_EDX,
+    EXTENDED_ECX,
+    AVX10_VERSIONS,
+    WORDS
+};
+enum { YMM = 0x06, ZMM = 0xe6, APX = 1 << 19, OSXSAVE_BIT = 27, AVX10_BIT = 19, AVX10_LEAF = 0x24 };
 
 static const Feature features[] = {
     {"sse3", LEAF1_ECX, 0, 0},
@@ -53,6 +59,19 @@ static const Feature features[] = {
     {"avx512bf16", LEAF7_1_EAX, 5, ZMM},
     {"avxifma", LEAF7_1_EAX, 23, YMM},
     {"avxneconvert", LEAF7_1_EDX, 5, YMM},
+    {"avxvnniint8", LEAF7_1_EDX, 4, YMM},
+    {"avxvnniint16", LEAF7_1_EDX, 10, YMM},
+    {"avx10.2", AVX10_VERSIONS, 2, ZMM},
+    {"avx10.2-256", AVX10_VERSIONS, 2, ZMM},
+    /* LLVM has a name for each part of APX. */
+    {"egpr", LEAF7_1_EDX, 21, APX},
+    {"ndd", LEAF7_1_EDX, 21, APX},
+    {"push2pop2", LEAF7_1_EDX, 21, APX},
+    {"ppx", LEAF7_1_EDX, 21, APX},
+    {"ccmp", LEAF7_1_EDX, 21, APX},
+    {"nf", LEAF7_1_EDX, 21, APX},
+    {"cf", LEAF7_1_EDX, 21, APX},
+    {"zu", LEAF7_1_EDX, 21, APX},
     {"lzcnt", EXTENDED_ECX, 5, 0},
     {"sse4a", EXTENDED_ECX, 6, 0},
     {"xop", EXTENDED_ECX, 11, YMM},
@@ -67,6 +86,8 @@ static uint32_t read_words(uint32_t words[WORDS]) {
     __get_cpuid(0x80000001, &a, &b, &words[EXTENDED_ECX], &d);
     if (__get_cpuid_count(7, 0, &a, &words[LEAF7_EBX], &words[LEAF7_ECX], &words[LEAF7_EDX]) && a)
         __get_cpuid_count(7, 1, &words[LEAF7_1_EAX], &b, &c, &words[LEAF7_1_EDX]);
+    if (words[LEAF7_1_EDX] >> AVX10_BIT & 1 && __get_cpuid_count(AVX10_LEAF, 0, &a, &b, &c, &d))
+        words[AVX10_VERSIONS] = (2U << MIN(b & 0xff, 30)) - 1; /* a bit for each, up to its own */
     if (words[LEAF1_ECX] >> OSXSAVE_BIT & 1)
         __asm__ volatile("xgetbv" : "=a"(registers), "=d"(d) : "c"(0));
     return registers;
@@ -140,35 +161,4 @@ bool mlrt_check_processor(const MlrtModel *model, MlrtError *error) {
     return !error->failed ||
            mlrt_error_append(error, "\nhelp: build it on this machine, or name an older "
                                     "processor with --cpu");
-}
-
-/* The `index`-th number of a small file; 0 when there is none. */
-static long read_number(const char *path, int index) {
-    char line[64] = "", *at = line;
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return 0;
-    long number = 0;
-    if (fgets(line, sizeof line, file))
-        for (int i = 0; i <= index; i++)
-            number = strtol(at, &at, 10);
-    fclose(file);
-    return number;
-}
-
-int mlrt_within_quota(int count) {
-    long quota = read_number("/sys/fs/cgroup/cpu.max", 0);
-    long period = read_number("/sys/fs/cgroup/cpu.max", 1);
-    if (quota <= 0) {
-        quota = read_number("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", 0);
-        period = read_number("/sys/fs/cgroup/cpu/cpu.cfs_period_us", 0);
-    }
-    return quota > 0 && period > 0 ? (int)MIN(count, mlrt_ceil_div(quota, period)) : count;
-}
-
-int mlrt_cpu_count(void) {
-    cpu_set_t allowed;
-    long count = sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN)
-                                                                : CPU_COUNT(&allowed);
-    return mlrt_within_quota((int)MAX(count, 1));
 }

@@ -1,4 +1,4 @@
-/* The processor that the model runs on: its instructions, its cores and its floating-point mode. */
+/* The processor that the model runs on: its instructions and its floating-point mode. */
 #pragma once
 
 #include "runtime/abi.h"
@@ -8,11 +8,6 @@
 bool mlrt_check_processor(const MlrtModel *model, MlrtError *error);
 /* Whether the model was compiled to use `feature`, as LLVM names it. */
 bool mlrt_model_uses(const MlrtModel *model, const char *feature);
-
-/* The CPUs that this process may use, by its affinity and its container's quota. */
-int mlrt_cpu_count(void);
-/* So many CPUs, or as many as the quota allows if that is fewer. */
-int mlrt_within_quota(int count);
 
 typedef struct {
     uint64_t control, status;

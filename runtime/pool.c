@@ -25,6 +25,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "runtime/cpus.h"
 #include "runtime/machine.h"
 
 enum {
@@ -234,7 +235,7 @@ void mlrt_pool_run(MlrtPool *pool, const MlrtJob *jobs, int64_t job_count) {
 }
 
 /* Workers take no signals, which are for the host program's own threads. */
-static bool start_workers(MlrtPool *pool, MlrtError *error) {
+bool mlrt_pool_start_workers(MlrtPool *pool, MlrtError *error) {
     sigset_t blocked, old;
     sigfillset(&blocked);
     sigdelset(&blocked, SIGBUS);
@@ -268,10 +269,14 @@ MlrtPool *mlrt_pool_create(MlrtArena *arena, int threads, int64_t scratch_bytes)
         pool->threads[i].pool = pool;
         pool->threads[i].scratch = scratch + i * stride;
     }
-    if (start_workers(pool, arena->error))
+    if (mlrt_pool_start_workers(pool, arena->error))
         return pool;
     mlrt_pool_stop(pool);
     return NULL;
+}
+
+void mlrt_pool_forget_workers(MlrtPool *pool) {
+    pool->started_count = 1;
 }
 
 void mlrt_pool_stop(MlrtPool *pool) {

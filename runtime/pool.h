@@ -12,6 +12,9 @@ typedef struct MlrtPool MlrtPool;
 MlrtPool *mlrt_pool_create(MlrtArena *arena, int threads, int64_t scratch_bytes);
 /* Ends the workers, before the arena is freed. */
 void mlrt_pool_stop(MlrtPool *pool);
+/* After a fork, the child has no workers: it must forget them, and may then start its own. */
+void mlrt_pool_forget_workers(MlrtPool *pool);
+bool mlrt_pool_start_workers(MlrtPool *pool, MlrtError *error);
 int mlrt_pool_threads(const MlrtPool *pool);
 
 /* Runs every task of these independent jobs once. One thread at a time calls it. */

@@ -22,13 +22,20 @@ typedef struct {
 #define V4_FEATURES V3_FEATURES ",+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
 
 static const Level levels[] = {
-    {"x86-64", "+sse2", "x86-64 generic core2"},
-    {"x86-64-v2", V2_FEATURES, "x86-64-v2 nehalem westmere sandybridge ivybridge tremont"},
+    {"x86-64", "+sse2",
+     "x86-64 generic nocona core2 penryn atom bonnell k8 k8-sse3 opteron opteron-sse3 athlon64 "
+     "athlon64-sse3 athlon-fx amdfam10 barcelona btver1"},
+    {"x86-64-v2", V2_FEATURES,
+     "x86-64-v2 nehalem corei7 westmere sandybridge corei7-avx ivybridge core-avx-i silvermont "
+     "slm goldmont goldmont-plus tremont btver2 bdver1 bdver2 bdver3"},
     {"x86-64-v3", V3_FEATURES,
-     "x86-64-v3 haswell broadwell skylake alderlake raptorlake meteorlake znver1 znver2 znver3"},
+     "x86-64-v3 haswell core-avx2 broadwell skylake knl knm alderlake raptorlake meteorlake "
+     "arrowlake arrowlake-s lunarlake pantherlake gracemont sierraforest grandridge "
+     "clearwaterforest bdver4 znver1 znver2 znver3"},
     {"x86-64-v4", V4_FEATURES,
-     "x86-64-v4 skylake-avx512 cascadelake cooperlake icelake-client icelake-server tigerlake "
-     "rocketlake sapphirerapids emeraldrapids graniterapids znver4 znver5"},
+     "x86-64-v4 skylake-avx512 skx cascadelake cooperlake cannonlake icelake-client "
+     "icelake-server tigerlake rocketlake sapphirerapids emeraldrapids graniterapids "
+     "graniterapids-d diamondrapids znver4 znver5"},
 };
 #else
 static const Level levels[] = {

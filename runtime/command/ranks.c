@@ -1,17 +1,14 @@
 #include "runtime/command/ranks.h"
 
-#include <sched.h>
 #include <string.h>
 
-#include "runtime/machine.h"
+#include "runtime/cpus.h"
 
 /* The CPUs that the ranks on this machine have between them, shared out. */
 static int share_of_cpus(const MlrtCommand *command) {
-    cpu_set_t cpus;
-    if (sched_getaffinity(0, sizeof cpus, &cpus))
-        CPU_ZERO(&cpus);
+    MlrtCpuSet cpus = mlrt_affinity();
     command->model->transport->unite_locally(command->link, &cpus, sizeof cpus);
-    int together = mlrt_within_quota(MAX(CPU_COUNT(&cpus), mlrt_cpu_count()));
+    int together = mlrt_within_quota(MAX(mlrt_count_cpus(&cpus), mlrt_cpu_count()));
     return MAX(MIN(together / command->place.local_count, mlrt_cpu_count()), 1);
 }
 
