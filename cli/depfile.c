@@ -7,7 +7,7 @@
 static void check_name(Context *ctx, const char *path) {
     bool is_bad = strpbrk(path, ";|") || strchr("\\)", path[strlen(path) - 1]);
     for (const char *c = path; *c; c++)
-        is_bad |= (unsigned char)*c < ' ' && *c != '\t';
+        is_bad |= (unsigned char)*c < ' ';
     if (!is_bad)
         return;
     add_help(ctx, report_error(ctx, CODE_FILE, (Span){0}, "a depfile cannot name `%s`", path),
@@ -20,7 +20,7 @@ static void append_name(Context *ctx, Text *out, const char *path, bool is_targe
     check_name(ctx, path);
     /* With a wildcard in it, the name is a pattern, in which a backslash is special too. */
     const char *special = strpbrk(path, "*?[") ? "*?[\\" : "";
-    const char *separators = is_target ? " \t#:%" : " \t#:";
+    const char *separators = is_target ? " #:%" : " #:";
     int backslashes = 0;
     for (const char *c = path; *c; c++) {
         /* The backslashes just before an escaped separator must be escaped too. */

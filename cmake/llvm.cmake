@@ -35,7 +35,12 @@ if(MLOWER_STATIC)
   endforeach()
   list(APPEND llvm_libraries -l:libstdc++.a m -static-libgcc -Wl,--gc-sections)
 else()
-  llvm_config(llvm_link --link-shared --libfiles)
+  execute_process(COMMAND ${MLOWER_LLVM_CONFIG} --link-shared --libfiles OUTPUT_VARIABLE llvm_link
+                  OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE llvm_status ERROR_QUIET)
+  if(NOT llvm_status EQUAL 0)
+    message(FATAL_ERROR "The LLVM of ${MLOWER_LLVM_CONFIG} has no shared library. Add "
+                        "-DMLOWER_STATIC=ON, or build LLVM with LLVM_BUILD_LLVM_DYLIB.")
+  endif()
   # Debian's llvm-config names a link of the -dev package. A .deb must depend on the library's own.
   file(REAL_PATH ${llvm_link} llvm_libraries)
 endif()

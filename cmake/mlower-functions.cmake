@@ -1,7 +1,8 @@
 # mlower_add_executable(<target> <model.json> [options])
 # mlower_add_library(<target> <model.json> [STATIC|SHARED] [options])    gives <target>.h
 #
-# options: [WEIGHTS <file>] [DEVICE <device>] [SET <name=value>...] [PRECISION <precision>]
+# options: [WEIGHTS <file or folder>...] [INFERENCE] [KEEP_OUTPUTS <name>...]
+#          [DEVICE <device>] [SET <name=value>...] [PRECISION <precision>]
 #          [CPU <name>] [ARCH <sm_XX>...] [OPTIONS <flag of `mlower build`>...]
 #
 # mlower writes one object file, runtime included, and CMake links or archives it. So the result is
@@ -9,9 +10,27 @@
 
 cmake_policy(VERSION 3.20)
 
+# A folder or an index stands for several files.
+function(_mlower_weight_files result weights)
+  set(folder "${weights}")
+  if(weights MATCHES "\\.json$")
+    get_filename_component(folder "${weights}" DIRECTORY)
+  endif()
+  set(files "")
+  if(IS_DIRECTORY "${folder}")
+    string(REGEX REPLACE "[][*?]" "[\\0]" folder "${folder}")
+    file(GLOB files CONFIGURE_DEPENDS "${folder}/*.safetensors" "${folder}/*.index.json")
+  endif()
+  if(NOT IS_DIRECTORY "${weights}")
+    list(APPEND files "${weights}")
+  endif()
+  set(${result} "${files}" PARENT_SCOPE)
+endfunction()
+
 # Adds the object to `target`, with the header of a library. The rest of the arguments are options.
 function(_mlower_compile target emit description)
-  cmake_parse_arguments(PARSE_ARGV 3 arg "" "WEIGHTS;DEVICE;PRECISION;CPU" "SET;ARCH;OPTIONS")
+  cmake_parse_arguments(PARSE_ARGV 3 arg "INFERENCE" "DEVICE;PRECISION;CPU"
+                        "WEIGHTS;KEEP_OUTPUTS;SET;ARCH;OPTIONS")
   if(DEFINED arg_UNPARSED_ARGUMENTS)
     message(FATAL_ERROR "mlower: `${target}` has unknown arguments: ${arg_UNPARSED_ARGUMENTS}")
   endif()
@@ -29,13 +48,18 @@ function(_mlower_compile target emit description)
   get_filename_component(description "${description}" ABSOLUTE)
   set(inputs "${description}")
   set(flags "")
-  if(DEFINED arg_WEIGHTS)
-    get_filename_component(weights "${arg_WEIGHTS}" ABSOLUTE)
-    list(APPEND inputs "${weights}")
+  foreach(weights IN LISTS arg_WEIGHTS)
+    get_filename_component(weights "${weights}" ABSOLUTE)
     list(APPEND flags --embed "${weights}")
+    _mlower_weight_files(files "${weights}")
+    list(APPEND inputs ${files})
+  endforeach()
+  if(arg_INFERENCE)
+    list(APPEND flags --inference)
   endif()
-  foreach(keyword DEVICE PRECISION CPU SET ARCH)
+  foreach(keyword KEEP_OUTPUTS DEVICE PRECISION CPU SET ARCH)
     string(TOLOWER ${keyword} flag)
+    string(REPLACE _ - flag ${flag})
     foreach(value IN LISTS arg_${keyword})
       list(APPEND flags --${flag} "${value}")
     endforeach()
@@ -45,7 +69,13 @@ function(_mlower_compile target emit description)
   set(outputs "${folder}/${target}.o")
   if(emit STREQUAL "lib")
     list(APPEND outputs "${folder}/${target}.h")
-    target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${folder}>")
+    set(installed_headers include)
+    if(CMAKE_INSTALL_INCLUDEDIR)
+      set(installed_headers "${CMAKE_INSTALL_INCLUDEDIR}")
+    endif()
+    target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${folder}>"
+                               "$<INSTALL_INTERFACE:${installed_headers}>")
+    set_property(TARGET ${target} APPEND PROPERTY PUBLIC_HEADER "${folder}/${target}.h")
   endif()
   add_custom_command(
     OUTPUT ${outputs}
@@ -54,7 +84,7 @@ function(_mlower_compile target emit description)
             ${flags} ${arg_OPTIONS}
     DEPENDS ${inputs} "$<TARGET_FILE:mlower::mlower>"
     COMMENT "Compiling the model ${target}"
-    VERBATIM)
+    COMMAND_EXPAND_LISTS VERBATIM)
   target_sources(${target} PRIVATE ${outputs})
   set_target_properties(${target} PROPERTIES LINKER_LANGUAGE ${language})
   target_link_libraries(${target} PRIVATE -pthread m ${CMAKE_DL_LIBS})
@@ -66,7 +96,7 @@ function(mlower_add_executable target description)
 endfunction()
 
 function(mlower_add_library target description)
-  set(type STATIC)
+  set(type "") # BUILD_SHARED_LIBS chooses
   set(options ${ARGN})
   if(ARGC GREATER 2 AND ARGV2 MATCHES "^(STATIC|SHARED)$")
     list(POP_FRONT options type)

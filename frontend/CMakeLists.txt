@@ -15,4 +15,4 @@ set_property(SOURCE ${embedded} PROPERTY OBJECT_DEPENDS ${texts})
 
 add_library(mlower_frontend STATIC ${sources} ${embedded})
 target_include_directories(mlower_frontend SYSTEM PRIVATE ${MLOWER_CJSON_HEADERS})
-target_link_libraries(mlower_frontend PUBLIC mlower_ir PRIVATE cjson)
+target_link_libraries(mlower_frontend PUBLIC mlower_ir PRIVATE mlower_cjson)

@@ -63,6 +63,18 @@ def test_every_function(archive, tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
+@pytest.mark.numeric
+def test_threads_forks_and_weights_that_are_absent_or_spoiled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shared = library(line(tmp_path, needs_weights=True), tmp_path / "libline.so")
+    source, program = TESTS / "embedding" / "sharing.c", tmp_path / "sharing"
+    run("cc", source, "-I.", shared.name, "-Wl,-rpath,$ORIGIN", *SYSTEM, "-o", program)
+    weights(tmp_path / "base", -1.0)
+    (tmp_path / "adapter").mkdir()
+    save_file({"fc.bias": torch.tensor([3.0])}, "adapter/adapter_model.safetensors")
+    run(program, DEVICE)
+
+
 def test_exports_are_the_models_alone(archive, tmp_path):
     expected = [f"line_{function}" for function in FUNCTIONS]
     assert symbols("--extern-only", "--defined-only", archive) == expected
@@ -165,7 +177,8 @@ cmake_minimum_required(VERSION 3.20)
 project(app C)
 find_package(mlower REQUIRED)
 mlower_add_library(one one.json WEIGHTS w.safetensors SET batch=2 DEVICE {device})
-mlower_add_library(two two.json SHARED WEIGHTS w.safetensors OPTIONS --werror)
+mlower_add_library(two two.json SHARED WEIGHTS w.safetensors KEEP_OUTPUTS y calls
+                   OPTIONS --werror $<$<CONFIG:Absent>:--absent>)
 add_executable(app app.c)
 target_link_libraries(app PRIVATE one two)
 """
@@ -218,6 +231,8 @@ def test_cmake_refuses_a_bad_call(prefix, tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(project)
     done = configure(tmp_path, tmp_path / "build", prefix)
     assert done.returncode == 1 and "`one` has unknown arguments: WEIGHT" in done.stderr
+    (tmp_path / "CMakeLists.txt").write_text(project.replace("REQUIRED", "REQUIRED COMPONENTS x"))
+    assert "no `x`" in configure(tmp_path, tmp_path / "build", prefix).stderr
 
 
 @pytest.mark.large
