@@ -7,7 +7,8 @@
 #include "tests/fuzz/fuzz.h"
 
 static const int64_t square[] = {2, 2}, pair[] = {2};
-static const char *const aliases[] = {"head.weight"};
+static const char *const aliases[] = {"head.weight", "blocks.0.lora_A.default.weight"};
+static const char *const layers[] = {"fc", "blocks.0.lora_A.default", "blocks.1"};
 
 #define GLOBAL(name, rank, shape, of_kind, in_region, at, ...)                                     \
     {.tensor = {name, MLRT_F32, rank, shape},                                                      \
@@ -17,7 +18,7 @@ static const char *const aliases[] = {"head.weight"};
      __VA_ARGS__}
 
 static const MlrtGlobal globals[] = {
-    GLOBAL("fc.weight", 2, square, MLRT_PARAMETER, MLRT_REGION_WEIGHTS, 0, .alias_count = 1,
+    GLOBAL("fc.weight", 2, square, MLRT_PARAMETER, MLRT_REGION_WEIGHTS, 0, .alias_count = 2,
            .aliases = aliases),
     GLOBAL("scale", 1, pair, MLRT_BUFFER, MLRT_REGION_WEIGHTS, 16, ),
     GLOBAL("carried", 1, pair, MLRT_STATE, MLRT_REGION_STATE, 0, ),
@@ -38,9 +39,13 @@ static void mend_checksum(MlrtArena *arena, const MlrtFile *file) {
 }
 
 static MlrtEngine *create_engine(MlrtModel *model, MlrtError *error) {
+    static const MlrtEntry no_entries[1];
     *model = (MlrtModel){
+        .entries = no_entries,
         .global_count = MLRT_COUNT_OF(globals),
         .globals = globals,
+        .layer_count = MLRT_COUNT_OF(layers),
+        .layers = layers,
         .devices[MLRT_CPU].region_bytes = {
             [MLRT_REGION_WEIGHTS] = 24, [MLRT_REGION_STATE] = 8, [MLRT_REGION_OPTIMIZER] = 32}};
     return mlrt_engine_create(model, (MlrtSettings){.threads = 1, .trains = true}, NULL, error);
@@ -67,7 +72,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const char *rename = "net.=";
     model.embedded_weights = copy;
     model.embedded_weights_bytes = file.bytes;
-    mlrt_set_weights(engine, &(MlrtWeightSources){.renames = {&rename, 1}});
+    mlrt_set_weights(engine, &(MlrtWeightSources){.renames = {&rename, 1}, .has_options = true});
     free(copy);
     mlrt_arena_free(&arena);
     return 0;
