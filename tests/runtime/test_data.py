@@ -1,5 +1,6 @@
 """Data files: every format and type, the cutting into batches, and what is refused."""
 
+import gzip
 import json
 import struct
 import subprocess
@@ -86,6 +87,67 @@ def test_npy(echo, stored, order, version, tmp_path):
     assert_equal(got, converted(torch.from_numpy(values), dtypes))
 
 
+def test_large_integers_are_rounded_once(echo, tmp_path):
+    values = torch.full((4, 3, 2), 2**60 + 2**36 + 1)
+    got = echoed(echo, tmp_path, {"float32": saved({"a_float32": values}, tmp_path)})
+    assert_equal(got["float32"], values.float())
+
+
+def idx(array):
+    code = {"|u1": 0x08, "|i1": 0x09, ">i2": 0x0B, ">i4": 0x0C, ">f4": 0x0D, ">f8": 0x0E}
+    header = struct.pack(f">HBB{array.ndim}I", 0, code[array.dtype.str], array.ndim, *array.shape)
+    return header + array.tobytes()
+
+
+@pytest.mark.parametrize("stored", ["u1", "i1", ">i2", ">i4", ">f4", ">f8"])
+def test_idx_rows_take_the_models_shape(echo, stored, tmp_path):
+    values = (np.arange(24) * 5 - 9 * (stored != "u1")).astype(stored).reshape(4, 6)
+    (file := tmp_path / "images").write_bytes(idx(values))
+    sources = {"float32": f"a_float32={file}"}
+    if stored == "u1":
+        sources["float64"] = f"a_float64={file}:uint8+12"
+    expected = torch.tensor(values.tolist()).view(4, 3, 2)
+    assert_equal(echoed(echo, tmp_path, sources), converted(expected, sources))
+
+
+@pytest.mark.parametrize("zip64_limit", [zipfile.ZIP64_LIMIT, 16])
+def test_npz(echo, zip64_limit, tmp_path, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", zip64_limit)
+    values, file = np.arange(24, dtype="f4").reshape(4, 3, 2), tmp_path / "arrays.npz"
+    turned = np.asfortranarray(values.astype(">i2"))
+    np.savez(file, names=np.array([None]), a_float32=values, a_int64=turned)
+    with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("notes.txt", "other members may be compressed")
+        archive.comment = b"a comment"
+    sources = dict.fromkeys(["float32", "int64"], file)
+    assert_equal(echoed(echo, tmp_path, sources), converted(torch.tensor(values), sources))
+
+
+@pytest.mark.parametrize("start", [b"\x80\x02", b"\xff\xfe", b"\0\0\x08\x01", b"{", b"333?" * 24])
+def test_raw_numbers_that_begin_like_a_format(echo, start, tmp_path):
+    contents = start + np.ones(24, "f4").tobytes()[len(start) :]
+    (file := tmp_path / "numbers.gz").write_bytes(contents)
+    got = echoed(echo, tmp_path, {"float32": f"a_float32={file}:float32"})["float32"]
+    assert got.numpy().tobytes() == contents
+
+
+def test_advice_is_python_that_keeps_the_data(echo, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    values = np.arange(24.0).reshape(4, 3, 2)
+    np.savez_compressed(packed := 'a"+\\\n.npz', a_float32=np.asfortranarray(values))
+    said = refused(["compressed"], *echo_command(echo, tmp_path, {"float32": packed})).stderr
+    exec(said.partition("in Python: ")[2], {"numpy": np})
+    assert (
+        echoed(echo, tmp_path, {"float32": "converted.npz"})["float32"].tolist() == values.tolist()
+    )
+
+    Path("table.csv").write_text('a;b;kind\n1;2.5;"dog; big"\n3;-4;cat #1\n')
+    said = refused(["CSV"], *echo_command(echo, tmp_path, {"float32": "table.csv"})).stderr
+    exec(said.partition("in Python: ")[2], {})
+    arrays = {name: array.tolist() for name, array in np.load("converted.npz").items()}
+    assert arrays == {"a_bool": [[1, 2.5], [3, -4]], "a_complex64": [1, 0]}
+
+
 def test_raw_views_of_one_file_hold_equal_rows(echo, tmp_path):
     np.arange(36, dtype="<u2").tofile(file := tmp_path / "tokens.bin")
     sources = {"int32": f"a_int32={file}:uint16", "int64": f"a_int64={file}:uint16+1"}
@@ -145,6 +207,7 @@ def raw(contents):
 
 
 ROWS, BODY, NAMED = np.zeros((4, 3, 2), "f4"), bytes(96), "a_float32={}"
+IMAGES = np.zeros((4, 6), "u1")
 TWICE = json.dumps(entry())[:-1] + ", " + json.dumps(entry())[1:]
 WRONG_FILES = {
     "pickle.pt": (lambda p: torch.save({}, p), "{}", ["PyTorch pickle", "torch.load("]),
@@ -155,6 +218,21 @@ WRONG_FILES = {
     ),
     "arrays.npz": (lambda p: np.savez(p, x=ROWS), NAMED, [".npz", "numpy.load("]),
     "as_raw.npz": (lambda p: np.savez(p, x=ROWS), NAMED + ":uint8", [".npz", "numpy.load("]),
+    "cut.npz": (raw(b"PK\3\4" + bytes(26) + b"x.npy"), "{}", ["cut short"]),
+    "cut.idx": (raw(idx(IMAGES)[:-1]), NAMED, ["cut short", "[4, 6]"]),
+    "wide.idx": (raw(idx(IMAGES.reshape(2, 12))), NAMED, ["[2, 12]"]),
+    "idx.bin": (raw(idx(IMAGES)), NAMED + ":uint8", ["an IDX file"]),
+    "half_skipped.bin": (raw(idx(IMAGES)), NAMED + ":uint8+6", ["an IDX file"]),
+    "gzip.bin": (raw(gzip.compress(BODY)), NAMED + ":uint8", ["gzip", "unpack"]),
+    "pickle.bin": (lambda p: torch.save({}, p), NAMED + ":uint8", ["pickle"]),
+    "tensors.bin": (raw(safetensors(entry(), BODY)), NAMED + ":uint8", ["safetensors"]),
+    "numbers.bin": (raw(b"1.5\n2.5\n" * 12), NAMED + ":float32", ["text"]),
+    "wide_text.bin": (
+        raw("1.5\n2.5\n".encode("utf-16") + b"1\0" * 39),
+        NAMED + ":float32",
+        ["text"],
+    ),
+    "part_row.bin": (raw(bytes(100)), NAMED + ":float32", ["25 numbers", "whole rows"]),
     "table.csv": (raw(b"a,b\r\n1,2\r\n"), "{}", ["CSV", "numpy.loadtxt("]),
     "as_raw.csv": (raw(b"1,2\n3,4\n"), NAMED + ":float32", ["CSV"]),
     "images.zip": (zipped, "{}", ["unpack"]),
