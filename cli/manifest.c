@@ -47,8 +47,8 @@ static void add_entries(cJSON *entries, const Program *program) {
             add_tensor(add_entry(entries, function, "train_step"), "loss", (Type){.dtype = DT_F32},
                        false);
         else if (function->kind == ENTRY_INFER)
-            add_ports(add_entry(entries, function, function->name), function->outputs.items,
-                      function->outputs.count);
+            add_ports(add_entry(entries, function, inference_function_name(function)),
+                      function->outputs.items, function->outputs.count);
     }
 }
 

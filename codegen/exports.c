@@ -75,13 +75,31 @@ static LLVMValueRef stack_array(Module *m, LLVMValueRef *values, int count) {
     return array;
 }
 
+const char *inference_function_name(const Function *function) {
+    return arena_printf(function->program->ctx->arena, "%s%s",
+                        is_named_entry(function) ? "run_" : "", function->name);
+}
+
+Functions named_entries(const Program *program) {
+    Arena *arena = program->ctx->arena;
+    Table listed = {.arena = arena};
+    Functions entries = {0};
+    VEC_EACH (function, program->functions) {
+        if (is_named_entry(*function) && !table_get(&listed, (*function)->name))
+            VEC_PUSH(arena, entries, *function);
+        table_set(&listed, (*function)->name, *function);
+    }
+    return entries;
+}
+
 static void define_infer(Module *m, const Function *infer) {
     int inputs = infer->inputs.count, outputs = infer->outputs.count;
-    LLVMValueRef *params =
-        begin_library_function(m, "infer", taking_pointers(m, 1 + inputs + outputs));
+    LLVMValueRef *params = begin_library_function(m, inference_function_name(infer),
+                                                  taking_pointers(m, 1 + inputs + outputs));
     LLVMValueRef tensors = stack_array(m, params + 1, inputs + outputs);
-    hand_over(m, "infer", "ippp",
-              (LLVMValueRef[]){params[0], tensors, module_offset(m, tensors, 8 * inputs)});
+    hand_over(m, "infer", "ipppp",
+              (LLVMValueRef[]){params[0], module_string(m, infer->name), tensors,
+                               module_offset(m, tensors, 8 * inputs)});
 }
 
 static void define_train_step(Module *m, const Function *train) {
@@ -96,6 +114,9 @@ void define_library(Module *m, LLVMValueRef model) {
     hand_over(m, "create", "ippp", (LLVMValueRef[]){params[0], params[1], model});
 
     define_infer(m, program_function(m->program, ENTRY_INFER, 0));
+    Functions entries = named_entries(m->program);
+    VEC_EACH (entry, entries)
+        define_infer(m, *entry);
     const Function *train = program_function(m->program, ENTRY_TRAIN, 0);
     if (train)
         define_train_step(m, train);

@@ -8,7 +8,8 @@
 typedef struct {
     const Program *program;
     Text *out;
-    Table taken; /* the stems of macros given out so far */
+    Table taken;        /* the stems of macros given out so far */
+    const char *prefix; /* of those stems: "decode_" for the ports of an entry */
 } Header;
 
 /* An input, a target or an output, as a parameter of the functions. */
@@ -101,7 +102,9 @@ static char *identifier(Arena *arena, const char *name, int (*change_case)(int))
 /* The port's name as part of an identifier, numbered if another port has taken it. */
 static const char *unique_stem(Header *h, const Port *port) {
     Arena *arena = h->out->arena;
-    const char *plain = identifier(arena, port->name, tolower), *stem = plain;
+    const char *plain =
+        identifier(arena, arena_printf(arena, "%s%s", h->prefix, port->name), tolower);
+    const char *stem = plain;
     for (int number = 2; table_get(&h->taken, stem); number++)
         stem = arena_printf(arena, "%s_%d", plain, number);
     table_set(&h->taken, stem, h);
@@ -149,8 +152,23 @@ static void print_parameters(Header *h, Parameters parameters, bool with_targets
             text_printf(h->out, ",\n    %s", parameter->declaration);
 }
 
+static void print_entry(Header *h, const Function *entry) {
+    Parameters parameters = {0};
+    h->prefix = arena_printf(h->out->arena, "%s_", entry->name);
+    VEC_EACH (port, entry->inputs)
+        VEC_PUSH(h->out->arena, parameters, declare_port(h, port, false));
+    VEC_EACH (port, entry->outputs)
+        VEC_PUSH(h->out->arena, parameters, declare_port(h, port, true));
+    print_template(h, arena_printf(h->out->arena,
+                                   "\n/* Runs the entry `%s`, as @_infer runs forward. */\n"
+                                   "int @_%s(@_model *model",
+                                   entry->name, inference_function_name(entry)));
+    print_parameters(h, parameters, false);
+    text_append(h->out, ");\n");
+}
+
 void print_header(const Program *program, bool has_weights, Text *out) {
-    Header header = {program, out, {.arena = out->arena}}, *h = &header;
+    Header header = {program, out, {.arena = out->arena}, ""}, *h = &header;
     const Function *infer = program_function(program, ENTRY_INFER, 0);
     const Function *train = program_function(program, ENTRY_TRAIN, 0);
     print_template(h, opening);
@@ -174,12 +192,14 @@ void print_header(const Program *program, bool has_weights, Text *out) {
     print_parameters(h, outputs, false);
     text_append(out, ");\n");
     if (train) {
-        print_template(
-            h, "\n/* Forward, backward and the update, on one batch. `loss` may be NULL. */\n"
-               "int @_train_step(@_model *model");
+        print_template(h, "\n/* One training step, on one batch. `loss` may be NULL. */\n"
+                          "int @_train_step(@_model *model");
         print_parameters(h, inputs, true);
         text_append(out, ",\n    float *loss);\n");
     }
+    Functions entries = named_entries(program);
+    VEC_EACH (entry, entries)
+        print_entry(h, *entry);
     print_functions(h);
     print_template(h, closing);
 }

@@ -41,6 +41,11 @@ RuntimeGlobals runtime_globals(const Program *program);
 
 #define HEADER_MARK "compiled by mlower. This file is generated."
 
+/* Each of the description's `entries`, at its first sizes. */
+Functions named_entries(const Program *program);
+/* The library's function, without the model's prefix: "infer", or "run_decode" for an entry. */
+const char *inference_function_name(const Function *function);
+
 /* The C and C++ header of a library. */
 void print_header(const Program *program, bool has_weights, Text *out);
 

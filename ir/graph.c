@@ -65,6 +65,10 @@ void program_remove_function(Program *program, Function *function) {
     program->functions.count = kept;
 }
 
+bool is_named_entry(const Function *function) {
+    return strcmp(function->name, entry_kinds[function->kind].name) != 0;
+}
+
 SizeRanges function_ranges(const Function *function) {
     return function->ranges.count ? function->ranges
                                   : function->program->sizes.items[function->size];

@@ -10,6 +10,7 @@ typedef struct Value Value;
 typedef struct Function Function;
 typedef struct Program Program;
 typedef VEC(Value *) Values;
+typedef VEC(Function *) Functions;
 
 typedef enum {
     GLOBAL_PARAMETER,
@@ -191,7 +192,7 @@ struct Program {
     VEC(Global *) globals;
     Strings layers;     /* the paths of the built-in layers, to know another model's weights by */
     bool needs_weights; /* the initial values must not be run or trained unasked */
-    VEC(Function *) functions;
+    Functions functions;
     Strings size_names;
     VEC(SizeRanges)
     sizes; /* each has its own state; the first, always there, is the declared one */
@@ -213,6 +214,9 @@ Function *program_add_function(Program *program, EntryKind kind, int size);
 Function *program_function(const Program *program, EntryKind kind, int size);
 void program_remove_function(Program *program, Function *function);
 SizeRanges function_ranges(const Function *function);
+
+/* Whether it is one of the description's `entries`. */
+bool is_named_entry(const Function *function);
 
 static inline const Target *target_of(const Function *function, const Value *value) {
     return &function->program->ctx->targets[value->device];

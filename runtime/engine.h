@@ -11,7 +11,8 @@
 
 #define MLRT_CHUNK_BYTES (512 * MLRT_KIB)
 #define MLRT_CANNOT_TRAIN                                                                          \
-    "the model cannot train: it needs a `loss` and `optimizers`, and no --inference"
+    "the model cannot train: it needs a `loss` and `optimizers`, or a `train_step`, and no "       \
+    "--inference"
 
 typedef struct {
     int threads;

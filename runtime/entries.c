@@ -12,6 +12,20 @@ const MlrtEntry *mlrt_entry(const MlrtModel *model, MlrtEntryKind kind) {
     return NULL;
 }
 
+const MlrtEntry *mlrt_inference_named(const MlrtModel *model, const char *name) {
+    MLRT_EACH_ENTRY (entry, model)
+        if (entry->kind == MLRT_ENTRY_INFER && !strcmp(entry->name, name))
+            return entry;
+    return NULL;
+}
+
+const MlrtEntry *mlrt_next_named_entry(const MlrtModel *model, const MlrtEntry *entry) {
+    for (const MlrtEntry *next = entry + 1; next < model->entries + model->entry_count; next++)
+        if (next == mlrt_inference_named(model, next->name))
+            return next;
+    return NULL;
+}
+
 const MlrtEntry *mlrt_next_variant(const MlrtModel *model, const MlrtEntry *entry) {
     for (const MlrtEntry *next = entry + 1; next < model->entries + model->entry_count; next++)
         if (next->kind == entry->kind && !strcmp(next->name, entry->name))

@@ -10,6 +10,10 @@
 
 /* The built-in one of this kind, at the declared sizes. NULL if the model has none. */
 const MlrtEntry *mlrt_entry(const MlrtModel *model, MlrtEntryKind kind);
+/* "infer" or one of the description's `entries`, at the declared sizes. NULL if there is none. */
+const MlrtEntry *mlrt_inference_named(const MlrtModel *model, const char *name);
+/* The first of the description's `entries` after `entry`, at the declared sizes; or NULL. */
+const MlrtEntry *mlrt_next_named_entry(const MlrtModel *model, const MlrtEntry *entry);
 /* The same entry point at further sizes. NULL after the last. */
 const MlrtEntry *mlrt_next_variant(const MlrtModel *model, const MlrtEntry *entry);
 /* Of `entry` and its later variants, the first whose ranges hold these sizes, or NULL. */

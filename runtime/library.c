@@ -155,10 +155,10 @@ const char *mlrt_error(const MlrtHandle *handle) {
     return handle ? handle->error.message : "there is no handle: out of memory";
 }
 
-static const MlrtEntry *inference_entry(MlrtHandle *handle) {
+static const MlrtEntry *inference_entry(MlrtHandle *handle, const char *name) {
     const MlrtModel *model = handle->engine->model;
     const MlrtEntry *entry =
-        mlrt_variant_for(model, mlrt_entry(model, MLRT_ENTRY_INFER), handle->size_values);
+        mlrt_variant_for(model, mlrt_inference_named(model, name), handle->size_values);
     if (!entry)
         mlrt_fail(&handle->error, "the model was not compiled for this combination of sizes");
     return entry;
@@ -171,11 +171,12 @@ static bool check_inputs(MlrtHandle *handle, const MlrtEntry *entry, const void 
     return mlrt_check_values(handle->engine);
 }
 
-int mlrt_infer(MlrtHandle *handle, const void *const *inputs, void *const *outputs) {
+int mlrt_infer(MlrtHandle *handle, const char *name, const void *const *inputs,
+               void *const *outputs) {
     if (!enter(handle, READS))
         return 1;
     MlrtEngine *engine = handle->engine;
-    const MlrtEntry *entry = inference_entry(handle);
+    const MlrtEntry *entry = inference_entry(handle, name);
     if (entry && (entry->flags & MLRT_WRITES_WEIGHTS || !engine->shared->is_prepared)) {
         pthread_rwlock_unlock(&engine->shared->lock);
         lock_weights(handle, WRITES);

@@ -21,8 +21,9 @@ typedef struct MlrtHandle MlrtHandle;
  */
 int mlrt_create(MlrtHandle **result, const MlrtOptions *options, const MlrtModel *model);
 
-/* `inputs` has forward's arguments, and `outputs` a place for each result, or NULL to skip it. */
-int mlrt_infer(MlrtHandle *handle, const void *const *inputs, void *const *outputs);
+/* `name` is "infer" or an entry's. `outputs` has a place for each result, or NULL to skip it. */
+int mlrt_infer(MlrtHandle *handle, const char *name, const void *const *inputs,
+               void *const *outputs);
 /* `inputs` has forward's arguments, then the targets by name. `loss` may be NULL. */
 int mlrt_train_step(MlrtHandle *handle, const void *const *inputs, float *loss);
 

@@ -40,6 +40,7 @@ typedef struct {
 static const Option options[] = {
     {"data", "D", TRAIN | INFER | EVAL, LIST, AT(data), "the data; may be repeated", 0, 0},
     {"out", "F", INFER, PATH, AT(out), "write the outputs: .safetensors, .npy, .csv, or - for CSV", 0, 0},
+    {"entry", "NAME", INFER | BENCH, PATH, AT(entry), "run one of the description's `entries` in place of forward", 0, 0},
     {"steps", "N", TRAIN, COUNT, AT(steps), "stop after step N, counted from the very start", 0, MAX_STEPS},
     {"steps", "N", BENCH, COUNT, AT(steps), "how many steps to time (default: 100)", 1, MAX_STEPS},
     {"epochs", "N", TRAIN, COUNT, AT(epochs), "stop after N passes over the data (default: 1)", 0, MAX_STEPS},

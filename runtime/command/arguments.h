@@ -13,7 +13,7 @@ typedef struct {
     MlrtVerb verb;
     MlrtStrings data, validate;
     MlrtWeightSources weights;
-    const char *save, *save_best, *checkpoint, *resume, *log, *out;
+    const char *save, *save_best, *checkpoint, *resume, *log, *out, *entry;
     int64_t steps, epochs, accumulate, every, threads;
     double lr_scale;
     struct MlrtSeed {

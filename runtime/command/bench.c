@@ -140,7 +140,7 @@ static void print_graphs(const MlrtCommand *command) {
 bool mlrt_bench_command(MlrtCommand *command) {
     const MlrtModel *model = command->model;
     const MlrtArguments *arguments = &command->arguments;
-    bool trains = mlrt_entry(model, MLRT_ENTRY_TRAIN) && !arguments->infer;
+    bool trains = mlrt_entry(model, MLRT_ENTRY_TRAIN) && !arguments->infer && !arguments->entry;
     int64_t steps = arguments->steps > 0 ? arguments->steps : DEFAULT_STEPS;
     Bench bench = {.command = command,
                    .entry = mlrt_verb_entry(command, trains ? MLRT_TRAIN : MLRT_INFER),

@@ -74,6 +74,21 @@ static void print_outputs(const MlrtEntry *entry, bool is_json) {
     end_list(&list);
 }
 
+static void print_named_entries(const MlrtModel *model, bool is_json) {
+    const MlrtEntry *first = mlrt_next_named_entry(model, mlrt_entry(model, MLRT_ENTRY_INFER));
+    List list = begin_list(is_json, "entries");
+    for (const MlrtEntry *entry = first; entry; entry = mlrt_next_named_entry(model, entry)) {
+        if (is_json)
+            printf("%s\n {\"name\": \"%s\"", entry == first ? "" : ",", entry->name);
+        else
+            printf("\nthe entry `%s`\n", entry->name);
+        print_inputs(entry, false, is_json);
+        print_outputs(entry, is_json);
+        fputs(is_json ? "}" : "", stdout);
+    }
+    end_list(&list);
+}
+
 static void print_global(List *list, const MlrtGlobal *global) {
     begin_item(list, &global->tensor);
     print_device(list, global->device);
@@ -214,6 +229,7 @@ bool mlrt_info_command(MlrtCommand *command) {
     for (int kind = 0; kind < MLRT_COUNT_OF(kind_names); kind++)
         print_globals(model, kind, is_json);
     print_sizes(model, is_json);
+    print_named_entries(model, is_json);
     if (is_json || !train)
         print_launches(infer, false, is_json);
     if (train)

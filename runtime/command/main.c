@@ -73,18 +73,37 @@ bool mlrt_start_inference(MlrtCommand *command) {
 const MlrtEntry *mlrt_verb_entry(const MlrtCommand *command, MlrtVerb verb) {
     switch (verb) {
     case MLRT_TRAIN: return mlrt_entry(command->model, MLRT_ENTRY_TRAIN);
-    case MLRT_INFER: return mlrt_entry(command->model, MLRT_ENTRY_INFER);
+    case MLRT_INFER:
+        return command->arguments.entry
+                   ? mlrt_inference_named(command->model, command->arguments.entry)
+                   : mlrt_entry(command->model, MLRT_ENTRY_INFER);
     case MLRT_EVAL: return mlrt_entry(command->model, MLRT_ENTRY_EVAL);
     default: return NULL;
     }
 }
 
+static bool reject_entry(MlrtCommand *command) {
+    const MlrtModel *model = command->model;
+    const MlrtEntry *first = mlrt_next_named_entry(model, mlrt_entry(model, MLRT_ENTRY_INFER));
+    mlrt_fail(&command->error, "the model has no entry `%s`\nnote: %s", command->arguments.entry,
+              first ? "it has" : "its description has no `entries`");
+    for (const MlrtEntry *entry = first; entry; entry = mlrt_next_named_entry(model, entry))
+        mlrt_error_append(&command->error, "%s `%s`", entry == first ? "" : ",", entry->name);
+    return false;
+}
+
 /* The usage errors that depend on the model. */
 static bool check_arguments(MlrtCommand *command) {
     const MlrtArguments *arguments = &command->arguments;
+    if (!mlrt_verb_entry(command, MLRT_INFER))
+        return reject_entry(command);
+    if (arguments->help)
+        return true;
     const MlrtEntry *entry = mlrt_verb_entry(command, arguments->verb);
     if (entry && entry->input_count > 0 && !arguments->data.count)
         return mlrt_fail(&command->error, "`%s` needs --data", mlrt_verb_name(arguments->verb));
+    if (entry && arguments->entry && entry->output_count == 0)
+        return mlrt_fail(&command->error, "the entry `%s` has no outputs to write", entry->name);
     bool is_fresh_idle = arguments->weights.fresh.count && !command->model->needs_weights;
     if ((is_fresh_idle || arguments->weights.renames.count) && !has_weights(command))
         return mlrt_fail(&command->error, "--fresh and --rename need --weights");
@@ -126,8 +145,7 @@ static bool run_command(MlrtCommand *command) {
 }
 
 static int run(MlrtCommand *command, int argc, char **argv) {
-    if (mlrt_parse_arguments(&command->arena, argc, argv, &command->arguments) &&
-        !command->arguments.help)
+    if (mlrt_parse_arguments(&command->arena, argc, argv, &command->arguments))
         check_arguments(command);
     if (!mlrt_agree(command, NULL))
         return report_usage(command);

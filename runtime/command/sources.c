@@ -30,8 +30,7 @@ typedef struct {
 
 typedef struct {
     MlrtArena *arena;
-    const MlrtModel *model;
-    const MlrtEntry *entry;
+    const MlrtEntry *widest, *entry;
     Source *sources;
     int count;
     MlrtColumn *columns;
@@ -58,11 +57,12 @@ bool mlrt_is_same_file(const char *a, const char *b) {
            is_same_inode(dirname(a_copy), dirname(b_copy));
 }
 
-/* The entry point that has all the inputs and targets. */
-static const MlrtEntry *widest_entry(const MlrtModel *model) {
-    const MlrtEntry *widest = mlrt_entry(model, MLRT_ENTRY_INFER);
-    MLRT_EACH_ENTRY (entry, model)
-        if (entry->kind != MLRT_ENTRY_INFER && entry->input_count > widest->input_count)
+/* The entry point that has all the inputs and targets, or the one that --entry names. */
+static const MlrtEntry *widest_entry(const MlrtCommand *command) {
+    const MlrtEntry *widest = mlrt_verb_entry(command, MLRT_INFER);
+    MLRT_EACH_ENTRY (entry, command->model)
+        if (!command->arguments.entry && entry->kind != MLRT_ENTRY_INFER &&
+            entry->input_count > widest->input_count)
             widest = entry;
     return widest;
 }
@@ -147,7 +147,7 @@ static bool add_shard(Reader *reader, int64_t input, const MlrtArray *array) {
 }
 
 static bool refuse_format(const Reader *reader, const MlrtFile *file, const char *expected) {
-    const MlrtEntry *entry = widest_entry(reader->model);
+    const MlrtEntry *entry = reader->widest;
     mlrt_refuse_format(file, expected, reader->arena->error);
     return mlrt_recognise(file).kind == MLRT_TEXT &&
            mlrt_advise_on_table(
@@ -232,8 +232,8 @@ static bool reject_name(const MlrtEntry *entry, const Source *source, MlrtError 
 static bool read_source(Reader *reader, Source *source) {
     int64_t input = source->name ? find_input(reader->entry, source->name) : 0;
     if (input < 0) /* `infer` may be given the targets too */
-        return find_input(widest_entry(reader->model), source->name) >= 0 ||
-               reject_name(widest_entry(reader->model), source, reader->arena->error);
+        return find_input(reader->widest, source->name) >= 0 ||
+               reject_name(reader->widest, source, reader->arena->error);
     MlrtFile file;
     MlrtArray array;
     if (!mlrt_map_file(reader->arena, source->path, &file))
@@ -275,7 +275,7 @@ static bool check_complete(const Reader *reader) {
 
 /* A shard whose tensors have other names would be left out of the run in silence. */
 static void warn_if_unused(MlrtCommand *command, const Source *source) {
-    const MlrtEntry *entry = widest_entry(command->model);
+    const MlrtEntry *entry = widest_entry(command);
     for (int64_t i = 0; i < entry->input_count; i++)
         if (source->name || mlrt_find_array(&source->contents, entry->inputs[i].tensor.name) ||
             mlrt_find_member(&source->archive, entry->inputs[i].tensor.name))
@@ -290,7 +290,7 @@ static void warn_if_unused(MlrtCommand *command, const Source *source) {
 MlrtColumn *mlrt_open_sources(MlrtCommand *command, const MlrtStrings *texts,
                               const MlrtEntry *entry) {
     MlrtArena *arena = &command->arena;
-    Reader reader = {arena,        command->model,
+    Reader reader = {arena,        widest_entry(command),
                      entry,        mlrt_allocate(arena, texts->count, sizeof(Source)),
                      texts->count, mlrt_allocate(arena, entry->input_count, sizeof(MlrtColumn))};
     for (int i = 0; i < texts->count && !command->error.failed; i++) {

@@ -119,6 +119,10 @@ static bool start_engine(Run *run, MlrtPosition position) {
     const MlrtModel *model = run->command->model;
     bool accumulates = run->position.accumulate > 1;
     run->batch_entry = mlrt_entry(model, accumulates ? MLRT_ENTRY_ACCUMULATE : MLRT_ENTRY_TRAIN);
+    if (!run->batch_entry)
+        return mlrt_fail(&run->command->error,
+                         "--accumulate needs the default step, and the model has a `train_step`\n"
+                         "help: loop over parts of the batch there, with a `backward()` for each");
     run->update = accumulates ? mlrt_entry(model, MLRT_ENTRY_UPDATE) : NULL;
     MlrtSettings settings = {.trains = true, .accumulates = accumulates, .infers = validates(run)};
     bool is_started =

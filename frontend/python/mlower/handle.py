@@ -59,7 +59,9 @@ class Handle:
     def train_step(self, /, *args: Any, **inputs: Any) -> float:
         """Forward, backward and the update, on one batch of inputs and targets. Gives the loss."""
         if "train_step" not in self._entries:
-            raise Error("the model cannot train: it needs a `loss` and `optimizers`")
+            raise Error(
+                "the model cannot train: it needs a `loss` and `optimizers`, or a `train_step`"
+            )
         return float(self._run(self._entries["train_step"], args, inputs)["loss"])
 
     def set_lr(self, group: int, rate: float) -> None:
