@@ -22,6 +22,7 @@ typedef enum {
     OBJ_LIST,
     OBJ_DICT,
     OBJ_RANGE,
+    OBJ_ITERATOR,
     OBJ_SLICE, /* a sequence of start, stop and step */
     OBJ_ELLIPSIS,
     OBJ_DTYPE,
@@ -54,6 +55,7 @@ struct Object {
         Sequence *sequence;
         struct Dict *dict;
         const struct Range *range;
+        struct Iterator *iterator;
         ScalarType dtype;
         struct {
             Device device;

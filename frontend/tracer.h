@@ -33,6 +33,7 @@ typedef struct Frame {
     int row_data;
     Object result;
     Span result_span;
+    bool *is_running; /* outlives the frame, for its generators; NULL until it has one */
 } Frame;
 
 /* Where the evaluator stands. It is put back as it was when a call ends, or fails. */

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "frontend/description/description.h"
+#include "frontend/evaluator/iterator.h"
 #include "frontend/tensor/storage.h"
 
 static Shape read_shape(Tracer *t, const Json *json, const Scope *consts) {
@@ -145,6 +146,7 @@ Scope *add_inputs(Tracer *t, const Interface *interface) {
 
 static void flatten_result(Tracer *t, Object result, Sequence *tensors, const char *what) {
     descend(t);
+    result = listed(t, result);
     if (is_tensor(result))
         sequence_append(t, tensors, result);
     else if (!is_sequence(result))

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "frontend/evaluator/evaluator.h"
+#include "frontend/evaluator/iterator.h"
 
 static _Noreturn void reject_operands(Tracer *t, Operator op, Object x, Object y) {
     reject(t, CODE_BAD_VALUE, NULL, "`%s` does not work on %s and %s", operator_info(op)->spelling,
@@ -185,6 +186,7 @@ static bool is_same(Tracer *t, Object x, Object y) {
     case OBJ_DICT: return x.dict == y.dict;
     case OBJ_OPTIMIZER: return x.optimizer == y.optimizer;
     case OBJ_RANGE: return !memcmp(x.range, y.range, sizeof *x.range);
+    case OBJ_ITERATOR: return x.iterator == y.iterator;
     case OBJ_DTYPE: return x.dtype == y.dtype;
     case OBJ_DEVICE: return x.device == y.device;
     case OBJ_TENSOR: return x.tensor == y.tensor;
@@ -253,8 +255,8 @@ static Object contains(Tracer *t, Object container, Object x) {
     if (container.kind == OBJ_DICT)
         return BOOL(dict_find(t, container.dict, x));
     Object found = BOOL(false);
-    for (int64_t i = 0; i < length_of(t, container); i++) {
-        Object item = item_at(t, container, i);
+    Object items = iterator_over(t, container);
+    for (Object item; next_item(t, items, &item);) {
         Object is_equal = is_same(t, x, item) ? BOOL(true) : apply_binary(t, OPERATOR_EQ, x, item);
         if (is_runtime_number(is_equal))
             found = scheduled_choice(t, is_equal, is_equal, found);

@@ -1,8 +1,9 @@
-/* Python's built-in functions, and the methods of lists. Iterators are lists. */
+/* Python's built-in functions, and the methods of lists. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "frontend/evaluator/iterator.h"
 #include "frontend/evaluator/module.h"
 
 static Object range(Tracer *t) {
@@ -36,46 +37,12 @@ static Object slice(Tracer *t) {
     return result;
 }
 
-static Object enumerate(Tracer *t) {
-    Object items = list_of(t, arg(t, "iterable"));
-    for (int i = 0; i < items.sequence->count; i++) {
-        Object *item = &items.sequence->items[i];
-        *item =
-            new_tuple(t, OBJECTS(apply_binary(t, OPERATOR_ADD, arg(t, "start"), INT(i)), *item));
-    }
-    return items;
-}
-
-static Object zip(Tracer *t) {
-    const Sequence *iterables = sequence_arg(t, "iterables");
-    int64_t shortest = iterables->count ? INT64_MAX : 0, longest = 0;
-    VEC_EACH (iterable, *iterables) {
-        shortest = MIN(shortest, length_of(t, *iterable));
-        longest = MAX(longest, length_of(t, *iterable));
-    }
-    if (shortest != longest && bool_arg(t, "strict"))
-        fail(t, CODE_BAD_ARGUMENT, "is strict, and is given different lengths");
-    Object rows = new_list(t, shortest, NULL);
-    for (int i = 0; i < shortest; i++) {
-        Object row = rows.sequence->items[i] = new_tuple(t, iterables->count, NULL);
-        for (int j = 0; j < iterables->count; j++)
-            row.sequence->items[j] = item_at(t, iterables->items[j], i);
-    }
-    return rows;
-}
-
 static void reverse_items(Sequence *list) {
     for (int i = 0, j = list->count - 1; i < j; i++, j--) {
         Object item = list->items[i];
         list->items[i] = list->items[j];
         list->items[j] = item;
     }
-}
-
-static Object reversed(Tracer *t) {
-    Object items = list_of(t, arg(t, "sequence"));
-    reverse_items(items.sequence);
-    return items;
 }
 
 static Object sort_key(Tracer *t, Object item) {
@@ -124,17 +91,17 @@ static Object extreme(Tracer *t) {
 }
 
 static Object fold(Tracer *t) {
-    Object iterable = arg(t, "iterable"), total = arg(t, "start");
-    for (int64_t i = 0; i < length_of(t, iterable); i++)
-        total = apply_binary(t, row_data(t), total, item_at(t, iterable, i));
+    Object items = iterator_over(t, arg(t, "iterable")), total = arg(t, "start");
+    for (Object item; next_item(t, items, &item);)
+        total = apply_binary(t, row_data(t), total, item);
     return total;
 }
 
 /* `any` looks for a true item, and `all` for a false one. */
 static Object quantify(Tracer *t) {
-    Object iterable = arg(t, "iterable");
-    for (int64_t i = 0; i < length_of(t, iterable); i++)
-        if (is_true(t, item_at(t, iterable, i)) == row_data(t))
+    Object items = iterator_over(t, arg(t, "iterable"));
+    for (Object item; next_item(t, items, &item);)
+        if (is_true(t, item) == row_data(t))
             return BOOL(row_data(t));
     return BOOL(!row_data(t));
 }
@@ -239,17 +206,26 @@ static Object isinstance(Tracer *t) {
     return BOOL(false);
 }
 
+static bool probe_attribute(Tracer *t, Object *value) {
+    Object owner = arg(t, "obj");
+    const char *name = arg(t, "name").string;
+    bool is_found = find_attribute(t, owner, name, value);
+    if (!is_found && owner.kind == OBJ_MODULE)
+        note_missing_attribute(t, owner.module, name);
+    return is_found;
+}
+
 static Object getattr(Tracer *t) {
     const Sequence *fallback = sequence_arg(t, "default");
     Object owner = arg(t, "obj"), value;
     if (fallback->count == 0)
         return get_attribute(t, owner, arg(t, "name").string);
-    return find_attribute(t, owner, arg(t, "name").string, &value) ? value : fallback->items[0];
+    return probe_attribute(t, &value) ? value : fallback->items[0];
 }
 
 static Object hasattr(Tracer *t) {
     Object value;
-    return BOOL(find_attribute(t, arg(t, "obj"), arg(t, "name").string, &value));
+    return BOOL(probe_attribute(t, &value));
 }
 
 static Object setattr(Tracer *t) {
@@ -281,10 +257,9 @@ static Object insert(Tracer *t) {
     return NONE;
 }
 
-/* `next` takes an iterator's first item away. */
 static Object pop(Tracer *t) {
     Sequence *items = mutable_list(t, arg_at(t, 0));
-    int64_t index = wrap_index(t, has_arg(t, "index") ? arg(t, "index") : INT(0), items->count);
+    int64_t index = wrap_index(t, arg(t, "index"), items->count);
     Object item = items->items[index];
     splice(t, items, index, 1, &(Sequence){0});
     return item;
@@ -308,13 +283,9 @@ static Object index_of(Tracer *t) {
 const Operation builtin_operations[] = {
     {"range(start: int, stop: int = None, step: int = 1)", PYTHON, range, 0},
     {"len(obj)", PYTHON, len, 0},
-    {"list|iter(iterable=())", PYTHON, list, OBJ_LIST},
+    {"list(iterable=())", PYTHON, list, OBJ_LIST},
     {"tuple(iterable=())", PYTHON, list, OBJ_TUPLE},
-    {"next(iterator)", PYTHON, pop, 0},
     {"slice(*bounds)", PYTHON, slice, 0},
-    {"enumerate(iterable, start: int = 0)", PYTHON, enumerate, 0},
-    {"zip(*iterables, strict: bool = False)", PYTHON, zip, 0},
-    {"reversed(sequence)", PYTHON, reversed, 0},
     {"sorted(iterable, *, key=None, reverse: bool = False)", PYTHON, sorted, 0},
     {"min(*values, key=None, default=None)", PYTHON, extreme, OPERATOR_LT},
     {"max(*values, key=None, default=None)", PYTHON, extreme, OPERATOR_GT},

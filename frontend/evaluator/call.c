@@ -1,6 +1,7 @@
 /* Calls, and what every operation gets without asking: writes in place, devices, memory order. */
 #include <string.h>
 
+#include "frontend/evaluator/iterator.h"
 #include "frontend/evaluator/module.h"
 #include "frontend/tensor/storage.h"
 
@@ -131,6 +132,10 @@ Object call_overloads(Tracer *t, const Overloads *overloads, Arguments arguments
         overloads->overloads.items[0]->run(t);
     if (overloads->overloads.items[0]->forms & TENSOR_FORMS)
         mark_origin(t);
+    /* Only Python's own functions read an iterator item by item. */
+    if (!(overloads->overloads.items[0]->forms & (PYTHON | LIST)))
+        VEC_EACH (argument, arguments)
+            argument->value = listed(t, argument->value);
     Frame frame;
     Extras extras;
     const Definition *definition = bind_overload(t, overloads, arguments, &frame, &extras);

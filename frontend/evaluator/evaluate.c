@@ -1,6 +1,7 @@
 /* Evaluates expressions. */
 #include <string.h>
 
+#include "frontend/evaluator/iterator.h"
 #include "frontend/evaluator/module.h"
 
 Scope *new_scope(Tracer *t, const Scope *outer) {
@@ -86,56 +87,6 @@ static Object evaluate_items(Tracer *t, const Node *node, ObjectKind kind) {
     }
     result.kind = kind;
     return result;
-}
-
-typedef struct {
-    int slot;
-    Variable variable;
-} SavedVariable;
-
-typedef VEC(SavedVariable) SavedVariables;
-
-static void save_targets(Tracer *t, const Node *target, SavedVariables *saved) {
-    if (target->kind == NODE_NAME)
-        VEC_PUSH(t->arena, *saved, (SavedVariable){target->slot, *frame_slot(t, target->slot)});
-    else if (target->kind == NODE_STAR)
-        save_targets(t, target->left, saved);
-    VEC_EACH (item, target->items)
-        save_targets(t, *item, saved);
-}
-
-static void run_clauses(Tracer *t, const Node *node, int index, Sequence *results) {
-    if (index == node->items.count) {
-        sequence_append(t, results, evaluate(t, node->left));
-        return;
-    }
-    const Node *clause = node->items.items[index];
-    descend(t);
-    if (clause->kind == NODE_FOR) {
-        Object iterable = evaluate(t, clause->right);
-        point_at_node(t, clause->right);
-        for (int64_t i = 0; i < length_of(t, iterable); i++) {
-            assign(t, clause->left, item_at(t, iterable, i), false);
-            run_clauses(t, node, index + 1, results);
-            point_at_node(t, clause->right);
-        }
-    } else if (evaluate_condition(t, clause)) {
-        run_clauses(t, node, index + 1, results);
-    }
-    t->at.depth--;
-}
-
-/* Its variables are its own. A generator is evaluated at once too. */
-static Object evaluate_comprehension(Tracer *t, const Node *node) {
-    SavedVariables saved = {0};
-    VEC_EACH (clause, node->items)
-        if ((*clause)->kind == NODE_FOR)
-            save_targets(t, (*clause)->left, &saved);
-    Object results = new_list(t, 0, NULL);
-    run_clauses(t, node, 0, results.sequence);
-    VEC_EACH (before, saved)
-        *frame_slot(t, before->slot) = before->variable;
-    return results;
 }
 
 static Object evaluate_dictionary(Tracer *t, const Node *node) {
@@ -233,7 +184,8 @@ static Object evaluate_node(Tracer *t, const Node *node) {
     case NODE_TUPLE: return evaluate_items(t, node, OBJ_TUPLE);
     case NODE_LIST: return evaluate_items(t, node, OBJ_LIST);
     case NODE_SLICE: return evaluate_items(t, node, OBJ_SLICE);
-    case NODE_COMPREHENSION: return evaluate_comprehension(t, node);
+    case NODE_COMPREHENSION: return listed(t, new_generator(t, node));
+    case NODE_GENERATOR: return new_generator(t, node);
     case NODE_DICT: return evaluate_dictionary(t, node);
     case NODE_CALL: return evaluate_call(t, node);
     case NODE_COMPARE: return evaluate_comparison(t, node);

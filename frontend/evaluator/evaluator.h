@@ -189,5 +189,5 @@ void tensor_index_update(Tracer *t, Tensor *x, Object index, Operator op, Object
 
 /* The evaluator's own families of rows. */
 extern const Operation builtin_operations[], math_operations[], module_operations[],
-    conversion_operations[], tensor_operations[], dict_operations[], gradient_operations[],
-    custom_gradient_operations[], step_operations[];
+    conversion_operations[], tensor_operations[], dict_operations[], iterator_operations[],
+    gradient_operations[], custom_gradient_operations[], step_operations[];

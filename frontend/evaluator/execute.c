@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "frontend/evaluator/iterator.h"
 #include "frontend/evaluator/module.h"
 #include "frontend/tensor/storage.h"
 
@@ -21,6 +22,7 @@ static void unpack(Tracer *t, const Node *target, Object value, bool binds) {
         if (target->items.items[i]->kind == NODE_STAR)
             star = i;
     point_at_node(t, target);
+    value = listed(t, value);
     int64_t length = length_of(t, value);
     if (star == count ? length != count : length < count - 1)
         reject(t, CODE_BAD_VALUE, NULL, "%s has %" PRId64 " item%s, for %d targets",
@@ -161,12 +163,12 @@ static Flow run_loop(Tracer *t, const Statement *loop) {
     bool is_for = loop->kind == STATEMENT_FOR;
     Object iterable = is_for ? evaluate(t, loop->value) : NONE;
     point_at_node(t, loop->value);
-    if (is_for && !loop->may_leave && length_of(t, iterable) > MAX_STEPS)
+    if (is_iterable(iterable) && !loop->may_leave && length_of(t, iterable) > MAX_STEPS)
         spend(t, MAX_STEPS);
-    for (int64_t i = 0; is_for ? i < length_of(t, iterable) : evaluate_condition(t, loop->value);
-         i++) {
+    Object items = is_for ? iterator_over(t, iterable) : NONE, item;
+    while (is_for ? next_item(t, items, &item) : evaluate_condition(t, loop->value)) {
         if (is_for)
-            assign(t, loop->targets.items[0], item_at(t, iterable, i), true);
+            assign(t, loop->targets.items[0], item, true);
         Flow flow = run_block(t, &loop->body);
         if (flow == FLOW_RETURN)
             return flow;
@@ -307,6 +309,11 @@ Object run_frame(Tracer *t) {
         run_with_recovery(t, &frame->body->statements);
     else
         run_block(t, &frame->body->statements);
+    /* What a key of the description gives is read many times. */
+    if (in_setup(t) && !frame->body->file)
+        frame->result = listed(t, frame->result);
+    if (frame->is_running)
+        *frame->is_running = false;
     return frame->result;
 }
 

@@ -262,6 +262,7 @@ const Library *load_library(Context *ctx) {
     load_constants(t);
     load_rows(t, "builtins", builtin_operations);
     load_rows(t, "builtins", dict_operations);
+    load_rows(t, "builtins", iterator_operations);
     load_rows(t, "math", math_operations);
     load_rows(t, "modules", module_operations);
     load_rows(t, "tensors", tensor_operations);

@@ -1,5 +1,6 @@
 /* Modules as statements meet them: their attributes, their calls, and the rows of `nn`. */
 #include "frontend/evaluator/module.h"
+#include "frontend/evaluator/iterator.h"
 
 #include <string.h>
 
@@ -16,7 +17,8 @@ const char *module_name(const Module *module) {
 
 Module *new_module(Tracer *t, const char *type) {
     Module *module = NEW(t->arena, Module);
-    *module = (Module){.type = type, .member_table.arena = t->arena};
+    *module = (Module){
+        .type = type, .member_table.arena = t->arena, .missing_attributes.arena = t->arena};
     if (t->at.settings) {
         module->span = t->at.settings->span;
         module->stays_in_eval = t->at.settings->stays_in_eval;
@@ -130,6 +132,22 @@ bool find_module_attribute(Tracer *t, Module *module, const char *name, Object *
     return true;
 }
 
+static _Noreturn void reject_lasting_attribute(Tracer *t, const Module *module, const char *name) {
+    t->at.subject = NULL;
+    reject(t, CODE_UNSUPPORTED, "declare it under `state` or `buffers`, with its initial value",
+           "`%s` is asked for before it is set, so it would have to last from one call to the next",
+           join_path(t, module_name(module), clipped(t, name)));
+}
+
+void note_missing_attribute(Tracer *t, Module *module, const char *name) {
+    if (!module->path || module->is_under_construction)
+        return;
+    const Member *member = table_get(&module->member_table, name);
+    if (member && member->entry)
+        reject_lasting_attribute(t, module, name);
+    table_set(&module->missing_attributes, name, module);
+}
+
 void check_replacement(Tracer *t, const Stored *stored, Object x) {
     const Tensor *first = stored->first;
     if (is_tensor(x) && shape_equal(x.tensor->shape, first->shape) &&
@@ -174,6 +192,8 @@ void set_module_attribute(Tracer *t, Module *module, const char *name, Object va
                is_module_list(MODULE_OBJECT(module))) {
         reject(t, CODE_UNSUPPORTED, "what changes from step to step is a tensor under `state`",
                "forward cannot change `%s`", join_path(t, module_name(module), clipped(t, name)));
+    } else if (table_get(&module->missing_attributes, name)) {
+        reject_lasting_attribute(t, module, name);
     } else {
         member = module_member(t, module, name);
         *member = (Member){.name = name, .variable = {SET, value}, .entry = t->b->function};
@@ -353,7 +373,7 @@ static Object stored_tensors(Tracer *t) {
             item = new_tuple(t, OBJECTS(STRING(named->name), item));
         sequence_append(t, list.sequence, item);
     }
-    return list;
+    return iterator_over(t, list);
 }
 
 static Object forward(Tracer *t) {

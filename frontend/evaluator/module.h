@@ -34,6 +34,7 @@ typedef struct Module {
     const Scope *scope;
     VEC(Member *) members;
     Table member_table;
+    Table missing_attributes; /* that `hasattr` or `getattr` did not find */
     bool stays_in_eval;
     bool is_under_construction;
     bool is_broken; /* its definition has a mistake, which has been reported */
@@ -75,6 +76,8 @@ Tensor *stored_tensor(Tracer *t, Stored *stored);
 NamedMembers distinct_members(Tracer *t, const Module *module, bool wants_parameters);
 
 bool find_module_attribute(Tracer *t, Module *module, const char *name, Object *value);
+/* What forward sets lasts for one call, so it cannot be what another has looked for in vain. */
+void note_missing_attribute(Tracer *t, Module *module, const char *name);
 void set_module_attribute(Tracer *t, Module *module, const char *name, Object value);
 /* Fails unless `x` can take the place of a buffer or of state. */
 void check_replacement(Tracer *t, const Stored *stored, Object x);

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "frontend/evaluator/iterator.h"
 #include "frontend/evaluator/module.h"
 
 enum { MAX_TEXT_BYTES = 1000 };
@@ -90,6 +91,9 @@ static int64_t string_length(Tracer *t, const char *string) {
 }
 
 int64_t length_of(Tracer *t, Object iterable) {
+    if (iterable.kind == OBJ_ITERATOR)
+        reject(t, CODE_BAD_VALUE, "make it a list, with `list(...)`",
+               "an iterator has no length, and no index");
     if (!is_iterable(iterable))
         reject(t, CODE_BAD_VALUE, NULL, "%s has no items", describe(t, iterable));
     switch (iterable.kind) {
@@ -120,6 +124,8 @@ Object item_at(Tracer *t, Object iterable, int64_t index) {
 }
 
 Object list_of(Tracer *t, Object iterable) {
+    if (iterable.kind == OBJ_ITERATOR)
+        return listed(t, iterable);
     Object list = new_list(t, length_of(t, iterable), NULL);
     for (int i = 0; i < list.sequence->count; i++)
         list.sequence->items[i] = item_at(t, iterable, i);
@@ -245,6 +251,7 @@ const char *kind_name(Object x) {
         [OBJ_LIST] = "a list",
         [OBJ_DICT] = "a dictionary",
         [OBJ_RANGE] = "a range",
+        [OBJ_ITERATOR] = "an iterator",
         [OBJ_SLICE] = "a slice",
         [OBJ_ELLIPSIS] = "`...`",
         [OBJ_DTYPE] = "a dtype",

@@ -89,8 +89,8 @@ static Node *parse_strings(Parser *p) {
 }
 
 /* comprehension := element ("for" targets "in" or ("if" or)*)+ */
-static Node *parse_comprehension(Parser *p, Node *element) {
-    Node *node = new_node(p, NODE_COMPREHENSION, element->span, element, NULL);
+static Node *parse_comprehension(Parser *p, NodeKind kind, Node *element) {
+    Node *node = new_node(p, kind, element->span, element, NULL);
     int depth = p->depth;
     for (;; nest(p)) {
         Span start = p->token.span;
@@ -147,7 +147,8 @@ static Node *parse_display(Parser *p, NodeKind kind, const char *close) {
         if (node->items.count == 0 && item->kind != NODE_STAR) {
             bool is_comprehension = looking_at(p, "for");
             if (is_comprehension)
-                item = parse_comprehension(p, item);
+                item = parse_comprehension(
+                    p, kind == NODE_LIST ? NODE_COMPREHENSION : NODE_GENERATOR, item);
             if (is_comprehension || (kind == NODE_TUPLE && looking_at(p, close))) {
                 expect(p, close);
                 item->span = span_from(p, start);
@@ -181,7 +182,8 @@ static Node *parse_dictionary(Parser *p) {
         Node *entry = parse_entry(p);
         bool is_comprehension =
             node->items.count == 0 && entry->kind == NODE_PAIR && looking_at(p, "for");
-        VEC_PUSH(p->arena, node->items, is_comprehension ? parse_comprehension(p, entry) : entry);
+        VEC_PUSH(p->arena, node->items,
+                 is_comprehension ? parse_comprehension(p, NODE_COMPREHENSION, entry) : entry);
         if ((is_comprehension || !accept_token(p, ",")) && !looking_at(p, "}"))
             expected(p, is_comprehension ? "`}`" : "a comma or `}`");
     }
@@ -229,7 +231,7 @@ static Node *parse_argument(Parser *p) {
     int name_count = p->body->names.count;
     Node *argument = parse_item(p);
     if (argument->kind != NODE_STAR && looking_at(p, "for"))
-        return parse_comprehension(p, argument);
+        return parse_comprehension(p, NODE_GENERATOR, argument);
     if (argument->kind != NODE_NAME || !accept_token(p, "="))
         return argument;
     if (p->body->names.count > name_count) { /* a keyword is no mention of a variable */

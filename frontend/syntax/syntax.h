@@ -32,6 +32,7 @@ typedef enum {
     NODE_PAIR,          /* left: right */
     NODE_UNPACK,        /* **left */
     NODE_COMPREHENSION, /* [left items...], each item a NODE_FOR or a condition */
+    NODE_GENERATOR,     /* the same, in other brackets */
     NODE_FOR,           /* for left in right */
     NODE_STAR,          /* *left */
     NODE_KEYWORD,       /* name=left */

@@ -1,0 +1,20 @@
+/* Python's iterators: each item is made when it is asked for, and only once. */
+#pragma once
+
+#include "frontend/evaluator/evaluator.h"
+
+/* The head of each kind of iterator. */
+typedef struct Iterator {
+    bool (*advance)(Tracer *t, struct Iterator *self, Object *item);
+    bool is_used_up;
+} Iterator;
+
+/* Python's `iter`: an iterator is its own. */
+Object iterator_over(Tracer *t, Object iterable);
+/* False once there is no more. */
+bool next_item(Tracer *t, Object iterator, Object *item);
+/* An iterator's items as a list, and any other object itself. */
+Object listed(Tracer *t, Object x);
+
+/* Of a NODE_GENERATOR or a NODE_COMPREHENSION, in the current frame. */
+Object new_generator(Tracer *t, const Node *node);
