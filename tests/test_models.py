@@ -17,6 +17,13 @@ def without_dropout(name, **consts):
     return doc
 
 
+def smoothed(doc):
+    """Rounding carries some ReLU inputs across zero, and each of those moves a whole gradient."""
+    text = json.dumps(doc).replace("F.relu(", "F.silu(").replace(".relu()", ".tanh()")
+    layer = '"type": "TransformerEncoderLayer"'
+    return json.loads(text.replace(layer, f'{layer}, "activation": "gelu"'))
+
+
 @pytest.mark.parametrize("name", sorted(path.stem for path in MODELS.glob("*.json")))
 def test_model(name, tmp_path):
     case = Case(without_dropout(name), tmp_path)
@@ -29,11 +36,9 @@ def test_model(name, tmp_path):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_model_at_race_size(name, tmp_path):
     model, sizes = WORKLOADS[name]
-    case = Case(without_dropout(model, **sizes["cpu"]), tmp_path)
+    case = Case(smoothed(without_dropout(model, **sizes["cpu"])), tmp_path)
     case.check_outputs()
-    # Among millions of ReLU inputs, rounding carries a few across zero.
-    has_relu = model not in ("gpt", "word_lm", "step_heads")
-    case.check_gradients(tolerance=2e-2 if has_relu else 1e-4)
+    case.check_gradients(tolerance=1e-4)
 
 
 def test_frozen_backbone_with_one_live_layer(tmp_path):
@@ -43,15 +48,14 @@ def test_frozen_backbone_with_one_live_layer(tmp_path):
     Case(doc, tmp_path).check_training()
 
 
-@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+# For bf16, about twice the worst error of PyTorch's autocast, over parameters and seeds. tf32 has
+# three more bits. Batch norms make a ResNet's gradients six times as sensitive.
+@pytest.mark.parametrize(("precision", "tolerance"), [("tf32", 0.0025), ("bf16", 0.02)])
 @pytest.mark.parametrize("name", ["gpt", "resnet", "word_lm"])
-def test_low_precision(name, precision, tmp_path):
+def test_low_precision(name, precision, tolerance, tmp_path):
     doc = without_dropout(name, **({"width": 64, "heads": 2} if name == "gpt" else {}))
-    # In bf16, so many ReLU inputs cross zero that PyTorch's own gradients are up to 43% off.
-    doc = json.loads(json.dumps(doc).replace("F.relu", "F.silu"))
-    case = Case(doc, tmp_path, flags=["--precision", precision])
-    # About twice the worst error of PyTorch's autocast, over parameters and seeds.
-    case.check_gradients(tolerance=0.12 if name == "resnet" else 0.02)
+    case = Case(smoothed(doc), tmp_path, flags=["--precision", precision])
+    case.check_gradients(tolerance=6 * tolerance if name == "resnet" else tolerance)
 
 
 @pytest.mark.quick

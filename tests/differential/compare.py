@@ -135,7 +135,11 @@ def faults(programs, folder, fuses=True):
         if len(programs) == 1:
             return [str(error)]
         half = len(programs) // 2
-        return faults(programs[:half], folder, fuses) + faults(programs[half:], folder, fuses)
+        found = faults(programs[:half], folder, fuses) + faults(programs[half:], folder, fuses)
+        if not any(found):
+            names = ", ".join(program.name for program in programs)
+            raise AssertionError(f"{names} fail only together: {error}") from error
+        return found
     return [difference(program, i, look_up) for i, program in enumerate(programs)]
 
 

@@ -3,12 +3,11 @@
 import re
 
 import pytest
+from needs import CHECKER, needs_checker
 from support import DEVICE, MLOWER, PROBE_RATE, Case, attempt, run
 
 pytestmark = [pytest.mark.numeric, pytest.mark.skipif(DEVICE == "cpu", reason="about GPU kernels")]
 
-CHECKER = MLOWER.parent / "check_kernels"
-needs_checker = pytest.mark.skipif(not CHECKER.exists(), reason="this build has no test programs")
 
 INPUTS = {
     "tiny": {"shape": [301, 3]},

@@ -5,10 +5,9 @@ import platform
 import subprocess
 
 import pytest
-from support import MLOWER
+from needs import CHECKER, needs_checker
 
-CHECKER = MLOWER.parent / "check_kernels"
-pytestmark = pytest.mark.skipif(not CHECKER.exists(), reason="this build has no test programs")
+pytestmark = needs_checker
 
 # A processor, and a vector width in bytes that overrides its own.
 TARGETS = [("native", 16), ("native", 32), ("native", 64)]

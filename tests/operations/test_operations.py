@@ -91,13 +91,22 @@ class Results:
             agree(f"change of {key}", *move, 1e-4, 1e-6 if is_buffer else 1e-5 + 1e-6 * max(sizes))
 
 
-@functools.lru_cache(maxsize=1)
-def shared_results(cases):
-    """None if the build fails: each case is then tried alone, so that the right one fails."""
+def attempted(cases):
     try:
         return Results(dict(cases))
-    except AssertionError:
-        return None
+    except AssertionError as error:
+        return error
+
+
+@functools.lru_cache(maxsize=1)
+def shared_results(cases):
+    """By name, its results or its error. A failed build is blamed on the cases that fail alone."""
+    shared = attempted(cases)
+    if isinstance(shared, AssertionError):
+        alone = {name: attempted([(name, line)]) for name, line in cases}
+        if any(isinstance(found, AssertionError) for found in alone.values()):
+            return alone
+    return {name: shared for name, _ in cases}
 
 
 def all_cases():
@@ -109,15 +118,17 @@ def all_cases():
             if torch.__version__ >= (version or "0")
         ]
         marks = [pytest.mark.large] if path.stem in LARGE_FAMILIES else []
-        for i, (name, line) in enumerate(cases):
+        for i, (name, _) in enumerate(cases):
             first = i - i % CASES_IN_A_BUILD
             neighbours = tuple(cases[first : first + CASES_IN_A_BUILD])
-            yield pytest.param(name, line, neighbours, id=name, marks=marks)
+            yield pytest.param(name, neighbours, id=name, marks=marks)
 
 
-@pytest.mark.parametrize(("name", "line", "neighbours"), list(all_cases()))
-def test_operation(name, line, neighbours):
-    results = shared_results(neighbours) or Results({name: line})
+@pytest.mark.parametrize(("name", "neighbours"), list(all_cases()))
+def test_operation(name, neighbours):
+    results = shared_results(neighbours)[name]
+    if isinstance(results, AssertionError):
+        raise results
     results.check_outputs(name)
     if results.states:
         results.check_step(name)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import scenarios
 from client import compile_cuda
+from needs import needs
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
@@ -22,9 +23,7 @@ NVRTCS = {
     k: v / "libnvrtc.so.13" for k, v in NVRTC_FOLDERS.items() if (v / "libnvrtc.so.13").exists()
 }
 
-pytestmark = pytest.mark.skipif(
-    not NVRTCS or not (BUILD / "simulated_gpu").exists(), reason="needs NVRTC and NVIDIA's headers"
-)
+pytestmark = needs(NVRTCS and (BUILD / "simulated_gpu").exists(), "NVRTC and NVIDIA's headers")
 
 
 def simulate(script, *arguments, **settings):
