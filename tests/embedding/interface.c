@@ -78,6 +78,12 @@ static void trains(void) {
     CHECK(line_train_step(model, x, wanted, &loss) == 0 && loss == 4 && bias(model) == 2.75f);
     CHECK(line_infer(model, x, y, NULL) == 0 && y[0] == 5.75f);
     line_destroy(model);
+
+    model = known();
+    CHECK(line_set_lr(model, 0, 0.5) == 0 && line_set_lr_scale(model, 0.5) == 0);
+    CHECK(line_set_lr(model, 1, 0.5) != 0 && line_set_lr(model, -1, 0.5) != 0);
+    CHECK(line_train_step(model, x, wanted, NULL) == 0 && bias(model) == 2);
+    line_destroy(model);
 }
 
 static void saves_and_resumes(void) {

@@ -75,10 +75,7 @@ class Handle:
         state = {}
         with self._library.lock:
             for port, names in self._weights:
-                value, address = port.empty(port.shape, self._gives_tensors)
-                if value.nbytes:
-                    self._library.call("get", port.name.encode(), address, value.nbytes)
-                state |= dict.fromkeys(names, value)
+                state |= dict.fromkeys(names, self._read(port, self._gives_tensors))
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -133,6 +130,12 @@ class Handle:
 
     def _run(self, entry: Entry, args: tuple[Any, ...], inputs: dict[str, Any]) -> dict[str, Any]:
         return entry(args, inputs)
+
+    def _read(self, weight: Port, as_tensor: bool) -> Any:
+        value, address = weight.empty(weight.shape, as_tensor)
+        if value.nbytes:
+            self._call("get", weight.name.encode(), address, value.nbytes)
+        return value
 
     def _call(self, function: str, *arguments: Any) -> None:
         with self._library.lock:

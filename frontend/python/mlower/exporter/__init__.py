@@ -14,6 +14,7 @@ from mlower.exporter.arguments import Arguments, Scorer, gather_arguments
 from mlower.exporter.description import describe
 from mlower.exporter.files import check_model, publish, write_files
 from mlower.exporter.source import current_line
+from mlower.exporter.verify import check_against_pytorch
 
 
 @contextlib.contextmanager
@@ -33,6 +34,8 @@ def staged(arguments: Arguments, parent: Path | None = None) -> Iterator[Path]:
         path = Path(folder) / "model.json"
         check_model(exported, path)
         write_files(exported, path)
+        if arguments.verify:
+            check_against_pytorch(arguments, exported, path)
         yield path
 
 

@@ -1,0 +1,214 @@
+"""
+The self-check: runs the exported description beside eager PyTorch, and refuses it if they differ.
+
+One build has the declared sizes, and a second has other batch sizes. Each infers, is reset, and
+trains. A large model trains only in the build with the smaller batch.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+
+from mlower.errors import Error, ExportError
+from mlower.exporter.arguments import Arguments
+from mlower.exporter.files import Exported
+from mlower.exporter.literals import BATCH
+from mlower.exporter.source import quiet, raising_line
+from mlower.exporter.verify.blame import forward_line, parting_module
+from mlower.exporter.verify.compare import Difference, first_difference
+from mlower.exporter.verify.compiled import TRAINING_KEYS, Compiled, Json, Shapes, Stopped, without
+from mlower.exporter.verify.eager import Eager, Rejected, member_at
+from mlower.exporter.verify.episode import Call, Episode, Kind, Record, sample
+from mlower.exporter.verify.inputs import Batches, Contents
+from mlower.exporter.verify.sandbox import Variation
+from mlower.exporter.verify.stepping import smoothed
+
+# Past either count of elements, a model is large, and has fewer calls.
+LARGE_WEIGHTS, LARGE_INPUTS = 2**24, 2**20
+PLAIN_SGD = [{"type": "SGD", "lr": 1}]
+SKIP = "`verify=False` exports without this check"
+
+
+def check_against_pytorch(arguments: Arguments, exported: Exported, path: Path) -> None:
+    """`path` is the description, beside its weights, in a folder that may be written to."""
+    with quiet(), torch.inference_mode(False), torch.device("cpu"):
+        SelfCheck(arguments, exported, path.with_suffix(".safetensors")).run()
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]
+
+
+class Unbuilt(ExportError):
+    """No variant of the description compiles."""
+
+
+class SelfCheck:
+    def __init__(self, arguments: Arguments, exported: Exported, weights: Path) -> None:
+        self.arguments, self.description, self.weights = arguments, exported.description, weights
+        self.eager = Eager(arguments, exported.weights)
+        self.batches = Batches(arguments.inputs, arguments.targets)
+        self.start = {name: sample(weight) for name, weight in exported.weights.items()}
+        self.trains = "loss" in self.description and "optimizers" in self.description
+        self.is_large = (
+            sum(each.numel() for each in exported.weights.values()) > LARGE_WEIGHTS
+            or sum(each.numel() for each in arguments.inputs.values()) > LARGE_INPUTS
+        )
+        self.contents = [Contents.DRAWN, Contents.EXAMPLE, Contents.WIDE][: 3 - self.is_large]
+        self.has_state = any("state" in m for m in self.description.get("modules", {}).values())
+        self.rejection: Exception | None = None  # PyTorch's last
+
+    def run(self) -> None:
+        batch = self.description.get("consts", {}).get(BATCH, 0)
+        if self.is_large and batch > 1:
+            self.check_declared(self.contents if self.has_state else [Contents.EXAMPLE], [])
+            if any(self.check_other(size, self.contents) for size in (1, 2) if size < batch):
+                return
+        self.check_declared(self.contents, self.contents)
+        if batch:
+            self.check_other(batch + 1, [] if self.is_large else [Contents.DRAWN])
+
+    def check_declared(self, calls: Sequence[Contents], steps: Sequence[Contents]) -> None:
+        trains = self.trains and bool(steps)
+        with self.build_first(self.variants(self.description, trains)) as net:
+            consts, shapes = net.shapes("infer")[0]
+            self.require(self.judge(net, Episode(self.calls(calls, shapes), consts)))
+            if trains:
+                self.require(self.judge_training(net, steps))
+            elif self.has_state:
+                self.judge(net, Episode(self.calls([Contents.WIDE], shapes), consts))
+
+    def check_other(self, batch: int, steps: Sequence[Contents]) -> bool:
+        """False if PyTorch rejects that size, or it does not compile, and so cannot be wrong."""
+        description = self.description | {"consts": self.description["consts"] | {BATCH: batch}}
+        trains = self.trains and bool(steps)
+        variants = self.variants(description, trains)
+        if not self.is_large and self.description["consts"][BATCH] > 1:
+            variants.insert(0, variants[0] | {"sizes": {BATCH: [batch, 1]}})
+        with contextlib.suppress(Unbuilt), self.build_first(variants) as net:
+            calls = self.contents if self.is_large else [Contents.DRAWN]
+            judged = [
+                self.judge(net, Episode(self.calls(calls, shapes), consts))
+                for consts, shapes in net.shapes("infer")[trains:]  # training infers at the first
+            ]
+            return self.judge_training(net, steps) if trains else judged[0]
+        return False
+
+    def variants(self, description: Json, trains: bool) -> list[Json]:
+        """Plain SGD stands in for optimizers at rest, and for groups that `mlower check` faults."""
+        if not trains:
+            return [without(description, *TRAINING_KEYS)]
+        rates = [g["lr"] for each in self.arguments.optimizers for g in each.param_groups]
+        own = (
+            [smoothed(description["optimizers"])] if any(rates) or self.arguments.schedulers else []
+        )
+        return [
+            without(description, "metrics") | {"optimizers": each} for each in [*own, PLAIN_SGD]
+        ]
+
+    def calls(
+        self, contents: Iterable[Contents], shapes: Shapes, trains: bool = False
+    ) -> list[Call]:
+        return [Call(self.batches.make(each, shapes), trains) for each in contents]
+
+    def judge_training(self, net: Compiled, contents: Sequence[Contents]) -> bool:
+        """It infers before the last step, after which the weights are of no more use."""
+        consts, shapes = net.shapes("train_step")[0]
+        *first, last = self.calls(contents[: self.arguments.total_steps], shapes, trains=True)
+        inference = self.calls([Contents.DRAWN], net.shapes("infer")[0][1])
+        episode = Episode(
+            [*first, *inference, last], consts, net.description["optimizers"] != PLAIN_SGD
+        )
+        return self.judge(net, episode) and any(call.trains for call in episode.calls)
+
+    def build_first(self, variants: Sequence[Json]) -> Compiled:
+        for description in variants:
+            try:
+                return Compiled(description, self.weights)
+            except Error as error:
+                reason = first_line(error).removeprefix(f"{self.weights.parent}/")
+        raise Unbuilt(f"the export cannot be built, and so cannot be checked: {reason}\n{SKIP}")
+
+    def require(self, was_judged: bool) -> None:
+        if not was_judged and (error := self.rejection):
+            raise ExportError(
+                f"PyTorch fails on the examples with {type(error).__name__}: {first_line(error)}\n"
+                f"give examples on which the model works; {SKIP}",
+                raising_line(error),
+            )
+
+    def accepted(self, episode: Episode) -> Record:
+        """Plays it eagerly. A call that PyTorch rejects gets gentler contents, or is left out."""
+        replaced = set()
+        while episode.calls:
+            try:
+                return self.eager.play(episode, Variation())
+            except Rejected as rejected:
+                self.rejection, call = rejected.cause, episode.calls[rejected.call]
+                shapes: Shapes = {name: tuple(each.shape) for name, each in call.batch.items()}
+                call.batch, call.rate_scale = self.batches.make(Contents.GENTLE, shapes), None
+                if id(call) in replaced:
+                    del episode.calls[rejected.call]
+                replaced.add(id(call))
+        return {}
+
+    def replay(self, episode: Episode, variation: Variation) -> Record:
+        with contextlib.suppress(Rejected):
+            return self.eager.play(episode, variation)
+        return {}
+
+    def judge(self, net: Compiled, episode: Episode) -> bool:
+        """Raises if the two differ. False if PyTorch rejects every call."""
+        expected = self.accepted(episode)
+        if not expected:
+            return False
+        try:
+            got = net.play(episode, expected, self.start)
+        except Stopped as stopped:
+            when = self.occasion(episode, stopped.call)
+            raise ExportError(
+                f"the export stops {when}, and PyTorch does not: {stopped.cause}\n{SKIP}",
+                forward_line(self.arguments.model, ""),
+            ) from None
+        replay = functools.partial(self.replay, episode)
+        if found := first_difference(got, expected, self.start, replay):
+            when = self.occasion(episode, found.key.call)
+            path = parting_module(self.eager, net, episode.calls, found)
+            raise self.refusal(found, when, path)
+        return True
+
+    def occasion(self, episode: Episode, index: int) -> str:
+        steps = sum(call.trains for call in episode.calls[:index])
+        if episode.calls[index].trains:
+            when = f"in training step {steps + 1}"
+        elif steps:
+            when = "after training"
+        else:
+            when = f"in call {index + 1} in evaluation mode"
+        declared = self.description.get("consts", {})
+        return when + "".join(f" at {k}={v}" for k, v in episode.consts.items() if v != declared[k])
+
+    def refusal(self, found: Difference, when: str, path: str) -> ExportError:
+        model, what = self.arguments.model, found.key.kind.value.format(found.key.name)
+        kind = type(member_at(model, path)).__name__
+        place = f"`{path}` ({kind})" if path else f"the forward of {kind}"
+        if not path and found.key.kind is Kind.LOSS:
+            place += ", or the loss"
+        if found.is_random:
+            reason = (
+                f"{what} differs between two runs of PyTorch, from {place} on: the model draws "
+                "random numbers that an export would freeze\ndraw them with PyTorch, as in "
+                "`torch.rand_like(x)`"
+            )
+        else:
+            size = "" if math.isinf(found.size) else f" by {found.size:.2g} of its size"
+            reason = (
+                f"{what} differs from PyTorch's{size} {when}, which rounding does not explain; "
+                f"they first part at {place}\nsomething there acts otherwise while it is traced: "
+                f"write it with tensor operations, and keep its state in buffers; {SKIP}"
+            )
+        return ExportError(reason, forward_line(model, path))

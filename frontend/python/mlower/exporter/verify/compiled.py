@@ -1,0 +1,89 @@
+"""Builds variants of the exported description for the CPU, and plays an episode on one."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mlower.compiler import build_library
+from mlower.errors import Error
+from mlower.exporter.calling import Tensors
+from mlower.exporter.verify.episode import Episode, Key, Kind, Record, change, recorded, sample
+from mlower.handle import Handle
+
+TRAINING_KEYS = ("targets", "loss", "metrics", "optimizers", "clip_grad_norm")
+
+Json = dict[str, Any]
+Shapes = dict[str, tuple[int, ...]]
+
+
+def without(description: Json, *keys: str) -> Json:
+    return {key: value for key, value in description.items() if key not in keys}
+
+
+class Stopped(Exception):
+    """The compiled model raised in this call."""
+
+    def __init__(self, call: int, cause: Error) -> None:
+        super().__init__(call)
+        self.call, self.cause = call, cause
+
+
+class Compiled(Handle):
+    def __init__(
+        self, description: Json, weights: Path, watch: str | None = None, **variables: str
+    ) -> None:
+        path = weights.with_name("check.json")
+        path.write_text(json.dumps(description, indent=0), encoding="utf-8")
+        options = {"device": "cpu", "allow": "no-gradient", "watch": watch}
+        self.manifest = build_library(path, options, MLOWER_FIXED_RANDOM="1", **variables).manifest
+        super().__init__(self.manifest, threads=torch.get_num_threads())
+        self.description, self.weights = description, weights
+        self.has_exported_weights = False
+
+    def shapes(self, function: str) -> list[tuple[dict[str, int], Shapes]]:
+        """For each size of an entry point: the consts, and the shapes of the inputs."""
+        return [
+            (
+                self.description.get("consts", {}) | entry["sizes"],
+                {each["name"]: tuple(each["shape"]) for each in entry["inputs"]},
+            )
+            for entry in self.manifest["entries"]
+            if entry["function"] == function
+        ]
+
+    def restart(self) -> None:
+        if not self.has_exported_weights:
+            self.load_weights(self.weights)
+        self.reset()
+
+    def infer(self, batch: Tensors) -> Tensors:
+        entry = self._entries["infer"]
+        outputs = entry((), {name: batch[name] for name in entry.names})
+        return {name: torch.as_tensor(value) for name, value in outputs.items()}
+
+    def play(self, episode: Episode, keys: Iterable[Key], start: Tensors) -> Record:
+        """Records the weights that `keys` name. `start` has samples of their first values."""
+        self.restart()
+        record: Record = {}
+        for index, call in enumerate(episode.calls):
+            try:
+                if call.trains:
+                    self._call("set_lr_scale", call.rate_scale)
+                    loss = self.train_step(**call.batch)
+                    record[Key(index, Kind.LOSS)] = torch.tensor(loss, dtype=torch.float32)
+                else:
+                    for name, output in self.infer(call.batch).items():
+                        record[Key(index, Kind.OUTPUT, name)] = recorded(output)
+            except Error as error:
+                raise Stopped(index, error) from None
+        ports = {name: port for port, names in self._weights for name in names}
+        self.has_exported_weights = not any(call.trains for call in episode.calls)
+        for key in keys:
+            if key.kind in (Kind.UPDATE, Kind.CHANGE):
+                present = sample(self._read(ports[key.name], as_tensor=True))
+                self.has_exported_weights &= torch.equal(present, start[key.name])
+                record[key] = change(start[key.name], present)
+        return record

@@ -1,0 +1,137 @@
+"""Plays an episode in eager PyTorch."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from mlower.exporter.arguments import Arguments
+from mlower.exporter.calling import Tensors
+from mlower.exporter.modes import held_in_evaluation, set_mode
+from mlower.exporter.trace import OneDevice
+from mlower.exporter.tree import read_tree
+from mlower.exporter.verify.episode import Episode, Key, Kind, Record, change, recorded, sample
+from mlower.exporter.verify.randomness import FixedRandom
+from mlower.exporter.verify.sandbox import Variation, WorkingCopies, sandbox
+from mlower.exporter.verify.stepping import Stepper
+
+CPU = torch.device("cpu")
+
+
+class Rejected(Exception):
+    """PyTorch raised in this call, or gave a number that is not finite."""
+
+    def __init__(self, call: int, cause: Exception) -> None:
+        super().__init__(call)
+        self.call, self.cause = call, cause
+
+
+def member_at(model: nn.Module, path: str) -> Any:
+    """What a `state_dict` name leads to, through plain lists and dictionaries too; or None."""
+    thing: Any = model
+    for part in path.split(".") if path else ():
+        if isinstance(thing, Mapping):
+            thing = next((v for k, v in thing.items() if str(k).replace(".", "_") == part), None)
+        elif isinstance(thing, list | tuple):
+            thing = thing[int(part)] if part.isdigit() and int(part) < len(thing) else None
+        else:
+            thing = getattr(thing, part, None)
+    return thing
+
+
+def run_text(text: str | Sequence[str], names: dict[str, Any]) -> Any:
+    """A loss in the description's own language, which is a part of Python."""
+    lines = [f"return {text.strip()}"] if isinstance(text, str) else text
+    body = "\n".join(lines).replace("\n", "\n ")
+    scope: dict[str, Any] = {"torch": torch, "F": F, "nn": nn, "math": math, "device": CPU}
+    exec(f"def loss({', '.join(names)}):\n {body}", scope)
+    return scope["loss"](*names.values())
+
+
+class Eager:
+    def __init__(self, arguments: Arguments, weights: Tensors) -> None:
+        self.arguments, self.model, self.weights = arguments, arguments.model, weights
+        self.parameters = list({id(w): w for w in weights.values() if w.requires_grad}.values())
+        self.copies = WorkingCopies()
+        self.held = held_in_evaluation(self.model)
+        # Layers in plain lists, which the description registers.
+        members = {
+            p.holder for p in read_tree(self.model).walk() if isinstance(p.holder, nn.Module)
+        }
+        self.loose = [each for each in members - set(self.model.modules()) if each.training]
+
+    def lent(self, variation: Variation) -> contextlib.AbstractContextManager[None]:
+        return sandbox([*self.arguments.roots, self.weights], self.copies, variation)
+
+    def play(self, episode: Episode, variation: Variation) -> Record:
+        record: Record = {}
+        last = len(episode.calls) - 1
+        with self.lent(variation):
+            kinds = self.weights_to_record(episode)
+            start = {name: sample(self.present(name)) for name in kinds}
+            for index, call in enumerate(episode.calls):
+                batch = {name: variation.converted(each) for name, each in call.batch.items()}
+                try:
+                    if call.trains:
+                        record[Key(index, Kind.LOSS)] = self.train(episode, index, batch)
+                    else:
+                        for name, output in self.infer(batch).items():
+                            record[Key(index, Kind.OUTPUT, name)] = recorded(output)
+                except Exception as error:
+                    raise Rejected(index, error) from None
+            for name, kind in kinds.items():
+                record[Key(last, kind, name)] = change(start[name], sample(self.present(name)))
+        return record
+
+    def weights_to_record(self, episode: Episode) -> dict[str, Kind]:
+        """Last layers first, as backward goes, so that a wrong gradient is named where it starts."""
+        trains = any(call.trains for call in episode.calls)
+        return {
+            name: Kind.UPDATE if weight.requires_grad else Kind.CHANGE
+            for name, weight in reversed(self.weights.items())
+            if trains or not weight.requires_grad
+        }
+
+    def present(self, name: str) -> torch.Tensor:
+        """Forward may have assigned another tensor to a buffer."""
+        found = member_at(self.model, name)
+        return found if torch.is_tensor(found) else self.weights[name]
+
+    @contextlib.contextmanager
+    def mode(self, training: bool) -> Iterator[None]:
+        set_mode(self.model, training, self.held)
+        for module in self.loose:
+            module.training = training
+        with FixedRandom(), OneDevice(CPU), torch.set_grad_enabled(training):
+            yield
+
+    def infer(self, batch: Tensors, training: bool = False) -> Tensors:
+        with self.mode(training):
+            return self.arguments.convention.run(self.model, batch)
+
+    def loss(self, batch: Tensors, consts: Mapping[str, int]) -> torch.Tensor:
+        scorer, outputs = self.arguments.loss, self.arguments.convention.run(self.model, batch)
+        assert scorer is not None
+        if callable(scorer):
+            return self.arguments.score(scorer, self.model, batch, outputs)
+        return run_text(scorer, {**consts, "self": self.model, **batch, **outputs})
+
+    def train(self, episode: Episode, index: int, batch: Tensors) -> torch.Tensor:
+        for parameter in self.parameters:
+            parameter.grad = None
+        with self.mode(True):
+            loss = self.loss(batch, episode.consts)
+            if loss.requires_grad:
+                loss.backward()
+        optimizers, schedulers = self.arguments.optimizers, self.arguments.schedulers or []
+        if not episode.has_own_optimizers:
+            optimizers, schedulers = [torch.optim.SGD(self.parameters, lr=1)], []
+        for scheduler in schedulers if any(call.trains for call in episode.calls[:index]) else ():
+            scheduler.step()
+        stepper = Stepper(optimizers, self.parameters, self.arguments.clip_grad_norm)
+        stepper.step(episode.calls[index], loss.item(), index == len(episode.calls) - 1)
+        return recorded(loss).reshape(()).float()
