@@ -19,8 +19,9 @@ static void report_failure(Context *ctx, const char *message) {
 }
 
 static Embedded copy_plan(Arena *arena, const MlrtEmbedding *plan) {
-    Embedded embedded = {.blob = {"mlower.weights", plan->header_bytes,
-                                  arena_copy(arena, plan->header, (size_t)plan->header_bytes)}};
+    Embedded embedded = {
+        .blob = {"mlower.weights", plan->header_bytes,
+                 .data = arena_copy(arena, plan->header, (size_t)plan->header_bytes)}};
     for (const MlrtExtent *extent = plan->extents; extent < plan->extents + plan->extent_count;
          extent++)
         VEC_PUSH(arena, embedded.blob.extents,

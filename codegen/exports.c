@@ -135,7 +135,9 @@ static void check_operand(Context *ctx, const Value *operand) {
     Diagnostic *error = report_error(ctx, CODE_UNSUPPORTED, operand->origin->span,
                                      "a library does not know `%s`: its caller runs the loop",
                                      control_name(operand->attr.control));
-    add_help(ctx, error, "write the schedule with `step` and consts, or call `NAME_set_lr`");
+    add_help(ctx, error,
+             "write the schedule with `step` and consts, call `NAME_set_lr`, or build with "
+             "`--inference`");
 }
 
 void check_library(const Program *program) {

@@ -64,8 +64,9 @@ static bool add_file(MlrtArena *arena, const char *path, MlrtStateDicts *opened)
     MlrtFile file;
     if (!open_file(arena, path, opened, &file))
         return false;
-    return mlrt_recognise(&file).kind == MLRT_JSON ? add_shards(arena, &file, opened)
-                                                   : mlrt_add_state_dict(arena, &file, opened);
+    MlrtFormatKind kind = mlrt_recognise(&file).kind;
+    bool is_index = kind == MLRT_JSON || (kind == MLRT_TEXT && mlrt_has_extension(path, ".json"));
+    return is_index ? add_shards(arena, &file, opened) : mlrt_add_state_dict(arena, &file, opened);
 }
 
 /* The path of the first of these that the folder has, or NULL. A broken link counts. */

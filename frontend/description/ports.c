@@ -174,6 +174,10 @@ void name_outputs(Tracer *t, const Json *outputs, Object result, Scope *names, c
             reject_at(t, outputs ? outputs->items.items[i]->span : span, CODE_DUPLICATE_KEY, NULL,
                       "the output `%s` has the name of another output, an input or a target",
                       clipped(t, name));
+        if (!strcmp(name, "__metadata__"))
+            reject_at(t, outputs ? outputs->items.items[i]->span : span, CODE_DUPLICATE_KEY,
+                      "give it another name", "safetensors files use the name `%s` themselves",
+                      name);
         scope_set(t, names, name, (Variable){SET, tensors->items[i]});
         if (t->b->function->kind != ENTRY_INFER)
             continue;

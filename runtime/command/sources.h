@@ -22,7 +22,7 @@ typedef struct {
  * Gives a column for each input of `entry`, with its shards alone filled in: one or more, in the
  * order of the arguments. Raw numbers are cut into rows of the entry's shapes. NULL on failure.
  */
-MlrtColumn *mlrt_open_sources(MlrtCommand *command, const MlrtStrings *sources,
+MlrtColumn *mlrt_open_sources(MlrtCommand *command, const MlrtStrings *texts,
                               const MlrtEntry *entry);
 
 /* These fail if the output of an option is a file that the command reads as data, or as weights. */

@@ -198,9 +198,11 @@ bool mlrt_advise_on_table(const MlrtFile *file, const char *input, const char *t
         "\nhelp: give --data converted.npz, after these lines in Python: \n"
         "import numpy\n"
         "header, *rows = numpy.loadtxt(%s, str, comments=None, delimiter=%s, quotechar='\"', "
-        "ndmin=2)\n"
+        "ndmin=2, encoding=\"utf-8\")\n"
         "column = -1  # the one with the classes, as text\n"
-        "classes, indices = numpy.unique([row[column] for row in rows], return_inverse=True)\n"
+        "classes, indices = numpy.unique([row[column].strip() for row in rows], "
+        "return_inverse=True)\n"
+        "print(header[column], \"is an index into\", classes)\n"
         "numbers = numpy.delete(rows, column, 1).astype(\"float32\")\n"
         "numpy.savez(\"converted.npz\", **{%s: numbers, %s: indices})",
         mlrt_python_string(file->path).text, likely_delimiter(file), mlrt_python_string(input).text,

@@ -66,7 +66,7 @@ static char *put_utf8(char *out, uint32_t code) {
 /* Reads the escape at `*at`, and returns its character, or NOT_A_CHARACTER. */
 static uint32_t unescape(const char **at, const char *end) {
     static const char letters[] = "\"'\\/bfnrt", meanings[] = "\"'\\/\b\f\n\r\t";
-    const char *letter = memchr(letters, (*at)[1], strlen(letters));
+    const char *letter = (*at)[1] ? strchr(letters, (*at)[1]) : NULL;
     if (letter) {
         *at += 2;
         return (unsigned char)meanings[letter - letters];

@@ -161,7 +161,14 @@ def test_only_what_training_spoiled_is_refused(train, state, tmp_path):
     assert_equal(read_back(train, tmp_path, "--weights", saved(given, tmp_path))[0], given)
 
 
-@pytest.mark.parametrize("name", ["mlower", "__metadata__"])
-def test_a_name_that_files_use(name, tmp_path):
-    doc = description({"x": {"shape": [1]}}, ["return x"], {"buffers": {name: "torch.ones(1)"}})
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"module": {"buffers": {"mlower": "torch.ones(1)"}}},
+        {"module": {"parameters": {"__metadata__": "torch.ones(1)"}}},
+        {"outputs": ["__metadata__"]},
+    ],
+)
+def test_a_name_that_files_use(keys, tmp_path):
+    doc = description({"x": {"shape": [1]}}, ["return x"], **keys)
     assert "error[duplicate-key]" in attempt(MLOWER, "check", write(doc, tmp_path)).stderr
