@@ -60,7 +60,8 @@ def run_on_cpu(text, folder):
 
 
 def edited(text, said):
-    """The text with each edit made that the diagnostics spell out."""
+    """The text with each edit made that the diagnostics spell out, and not its alternative."""
+    said = re.sub(", or add .*", "", said)
     for old, number, new in set(re.findall(r"replace `(.*?)` on line (\d+).*? with `(.*?)`", said)):
         *before, rest = text.split("\n", int(number) - 1)
         pattern = re.escape(old).replace(

@@ -59,6 +59,20 @@ FAULTS = {
             return model(x) * mask + torch.zeros_like(x)  # stops
         run(x, nn.Linear(4, 4).cuda())
         """, [CONFLICT], "x = x.to(device)"),
+    "batches_from_a_helper": ("""
+        data = torch.ones(9, 4)  # cause
+        def batch():
+            return torch.stack([data[0], data[1]])
+        model = nn.Linear(4, 4).cuda()
+        x, later = batch(), batch()
+        model(x)  # stops
+        model(later)
+        """, [CONFLICT], "or add `x = x.to(device)`"),
+    "made_inside_a_library": ("""
+        x = torch.ones(1, 2, 4)  # cause
+        y = x + torch.ones(4)
+        nn.LSTM(4, 4).cuda()(y)  # stops
+        """, [CONFLICT], "help: add `y = y.to(device)`"),
     "two_models_of_one_class": ("""
         def make():
             return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
@@ -72,7 +86,7 @@ FAULTS = {
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device)
         model[1] = nn.Linear(4, 2)  # cause
         model(torch.ones(4, device=device))  # stops
-        """, [CONFLICT], "`model.1.bias`"),
+        """, [CONFLICT], "`model[1].bias`"),
     "two_faults_under_one_call": ("""
         model = nn.Sequential(nn.Linear(4, 4).cuda())
         model.append(nn.Linear(4, 2))  # cause

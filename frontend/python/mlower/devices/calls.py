@@ -107,7 +107,7 @@ class Calls(TorchFunctionMode):
     def placement_for(self, device: Any, cause: Cause) -> Placement | None:
         """None for a device that is not the check's concern, such as `meta`."""
         if lender := self.lent.get(id(device)):
-            return lender.lend(here(), cause)
+            return lender.lend(here(), cause) if is_called_by_user() else lender
         device = self.gpus.resolve(device)
         return Placement(device, here(), cause) if device.type in ("cpu", "cuda") else None
 
@@ -135,12 +135,12 @@ class Calls(TorchFunctionMode):
         if func is torch._pad_packed_sequence:
             place(result[1], Placement(CPU, here()))  # the lengths
         name = getattr(func, "__name__", "")
-        is_like = name.endswith("_like") or name.startswith("new")
+        is_like = name.endswith("_like") or name.startswith("new_")
         for tensor in tensors_in(result):
             placement = placement_of(tensor)
             if placement is UNDECIDED:
                 place(tensor, self._placement_beside(func, inputs))
-            elif is_like and not placement.on_gpu and name != "new":
+            elif is_like and not placement.on_gpu and is_called_by_user():
                 place(tensor, placement.lend(here()))
 
     def _placement_beside(self, func: Any, inputs: Any) -> Placement:

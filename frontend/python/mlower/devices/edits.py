@@ -11,7 +11,7 @@ from torch.utils._device import _device_constructors
 
 from mlower.devices.modules import Attribute, contents
 from mlower.devices.placements import Cause, Placement, is_tracked
-from mlower.devices.sites import Site, here, site_of
+from mlower.devices.sites import Site, here, site_of, user_frames
 from mlower.devices.variables import Variable, expression_of, spell_device
 
 # Functions that take `device=`, beside those of the `new_*` and `*_like` families.
@@ -69,7 +69,7 @@ def move_result(site: Site | None, device: Any) -> str | None:
     return replace(site, call, _with_method(site, call, f"to({spell_device(device, site)})"))
 
 
-def move_operand(placement: Placement, device: Any) -> str:
+def _move_operand(placement: Placement, device: Any) -> str:
     """Moves an operand of the running expression."""
     site, operand = here(), expression_of(placement)
     move = f"to({spell_device(device, site)})"
@@ -78,19 +78,37 @@ def move_operand(placement: Placement, device: Any) -> str:
     return replace(site, operand, _with_method(site, operand, move))
 
 
-def make_on_device(placement: Placement, device: Any) -> str | None:
-    """For a tensor that the user's own call of a factory made."""
-    call = _call_at(placement.site)
-    if placement.cause is not Cause.MADE or not call:
+def move_tensor(placement: Placement, variable: Variable | None, device: Any) -> str:
+    """Where a tensor begins, one edit serves all its uses. A batch is moved as a whole."""
+    if edit := _keep_result(placement):
+        return edit
+    at_origin = _start_on_device(placement, device)
+    if not variable:
+        return at_origin or _move_operand(placement, device)
+    before_use = _move_variable(variable, device)
+    return (
+        f"{at_origin}, or {before_use}" if at_origin and is_tracked(variable.value) else before_use
+    )
+
+
+def _start_on_device(placement: Placement, device: Any) -> str | None:
+    site, call = placement.site, _call_at(placement.site)
+    is_inside_the_call = site in map(site_of, user_frames())
+    if not call or is_inside_the_call or placement.on_gpu or placement.has_company:
         return None
-    name = _function_name(call)
+    name, spelled = _function_name(call), spell_device(device, site)
+    if placement.cause is Cause.LOADED and ast.unparse(call.func) == "torch.load":
+        return set_keyword(site, "map_location", spelled)
+    if placement.cause is not Cause.MADE:
+        return None
     is_factory = name in FACTORIES and ast.unparse(call.func).startswith(("torch.", name))
     if is_factory or name.endswith("_like") or name.startswith("new_"):
-        return set_keyword(placement.site, "device", spell_device(device, placement.site))
-    return None
+        return set_keyword(site, "device", spelled)
+    # Any other call may have made the tensor on the way to a result of another kind.
+    return move_result(site, device) if name.endswith(("Tensor", "from_numpy")) else None
 
 
-def keep_result(placement: Placement) -> str | None:
+def _keep_result(placement: Placement) -> str | None:
     """For `x.to(device)` as a statement."""
     site = placement.last_move
     call = _call_at(site)
@@ -103,7 +121,7 @@ def keep_result(placement: Placement) -> str | None:
     return f"{edit}: a tensor is not moved in place"
 
 
-def move_variable(variable: Variable, device: Any) -> str:
+def _move_variable(variable: Variable, device: Any) -> str:
     site, name, value = site_of(variable.frame), variable.name, variable.value
     move = f"to({spell_device(device, site)})"
     if hasattr(value, "to"):

@@ -39,7 +39,10 @@ HOW = {
 
 def _label(operand: Operand, fallback: str) -> str:
     name = variables.name_of(operand.tensor, operand.placement)
-    return f"`{name}`" if name else fallback
+    if name:
+        return f"`{name}`"
+    variable = variables.variable_for(operand.placement)
+    return f"a tensor from `{variable.name}`" if variable else fallback
 
 
 def _causes(label: str, placement: Placement) -> list[Note]:
@@ -170,26 +173,14 @@ class Faults:
         return edit or f"move the `{type(unmoved).__name__}` with `.to({spelled})`"
 
     def _mend_tensors(self, strays: list[Operand], device: Any) -> str:
-        by_placement = {stray.placement: self._mend_tensor(stray, device) for stray in strays[:3]}
-        return ", and ".join(dict.fromkeys(by_placement.values()))
-
-    def _mend_tensor(self, stray: Operand, device: Any) -> str:
-        placement = stray.placement
-        if edit := edits.keep_result(placement):
-            return edit
-        may_start_there = not placement.on_gpu and not placement.has_company
-        at_origin = edits.make_on_device(placement, device) if may_start_there else None
-        if at_origin and _is_in_a_module(placement.site):
-            return at_origin
-        if variable := variables.variable_for(placement):
-            for tensor in tensors_in(variable.value):
+        mends = []
+        for placement in dict.fromkeys(stray.placement for stray in strays):
+            variable = variables.variable_for(placement)
+            for tensor in tensors_in(variable and variable.value):
                 if placement_of(tensor).device != device:
                     self._blame(tensor)
-            edit = edits.move_variable(variable, device)
-            return f"{edit}, or make it with `device=`" if at_origin else edit
-        if may_start_there and placement.cause in (Cause.MADE, Cause.LOADED):
-            at_origin = at_origin or edits.move_result(placement.site, device)
-        return at_origin or edits.move_operand(placement, device)
+            mends.append(edits.move_tensor(placement, variable, device))
+        return "; ".join(dict.fromkeys(mends))
 
     def needs_host(self, operand: Operand, need: str) -> None:
         """A function takes a tensor only on the CPU."""
@@ -274,13 +265,3 @@ def _optimizer_holding(tensor: Any) -> Any:
         if is_optimizer and any(each is tensor for each in tensors_in(optimizer.state)):
             return optimizer
     return None
-
-
-def _is_in_a_module(site: Site | None) -> bool:
-    """Whether a site is in a module's method that is running."""
-    return site is not None and any(
-        isinstance(receiver_of(frame), nn.Module)
-        and frame.f_code.co_filename == site.file
-        and any(line == site.line for _, _, line in frame.f_code.co_lines())
-        for frame in user_frames()
-    )

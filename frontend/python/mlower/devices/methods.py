@@ -130,6 +130,7 @@ def _set_grad(calls: Calls, func: Any, tensor: Any, gradient: Any) -> None:
 @handles(Tensor.numpy, Tensor.__array__)
 def _numpy(calls: Calls, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if not placement_of(tensor).on_gpu:
+        placement_of(tensor).has_company = True
         return func(tensor, *args, **kwargs)
     if not kwargs.get("force"):
         calls.faults.needs_host(operand(tensor), "NumPy needs it")

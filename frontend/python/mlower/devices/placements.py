@@ -36,7 +36,7 @@ class Placement:
     position: int = 0
     # The latest `.to(device)` of a tensor with this placement, whose result may have been dropped.
     last_move: Site | None = None
-    # Whether it has met another CPU tensor, so that making it on a GPU would be a new fault.
+    # Whether it has met NumPy, a data loader or another CPU tensor, and so must start on the CPU.
     has_company: bool = False
 
     @property

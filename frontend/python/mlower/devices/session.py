@@ -47,6 +47,14 @@ def _follow_threads(patches: Patches, faults: Faults, gpus: cuda.Gpus) -> None:
             _python_dispatch._pop_mode()
 
 
+def _compile_nothing(patches: Patches) -> None:
+    patches.enter_context(torch.compiler.set_stance("force_eager"))
+
+    @patches.wrap(torch, "compile")
+    def without_inductor(original: Any, model: Any = None, **options: Any) -> Any:
+        return original(model, backend="eager")  # Inductor is slow to import, and probes the GPU
+
+
 def _allow_recomputation(patches: Patches) -> None:
     """`checkpoint` compares the devices of saved and recomputed tensors, and reads the first
     from within an operation, where it sees the CPU."""
@@ -69,8 +77,7 @@ def pretend_gpus(
     faults, gpus = Faults(on_diagnostic), cuda.Gpus()
     optimizers = Optimizers(faults)
     with Patches() as patches:
-        # First, because it imports Dynamo, which keeps what it finds in `torch`.
-        patches.enter_context(torch.compiler.set_stance("force_eager"))
+        _compile_nothing(patches)  # first: it imports Dynamo, which keeps what it finds in `torch`
         cuda.install(patches, gpus)
         legacy.install(patches, gpus, faults)
         transport.install_files(patches, gpus)

@@ -72,6 +72,7 @@ def install_loaders(patches: Patches, faults: Faults) -> None:
         for position, tensor in enumerate(tensors_in(batch)):
             placement = placement_of(tensor)
             if not placement.on_gpu:
+                placement.has_company = True
                 place(tensor, placement.lend(site, Cause.BATCHED, position))
             elif iterator._num_workers:
                 faults.used_in_worker(placement)

@@ -1,6 +1,7 @@
 """The user's names for a tensor and for a device, found in the frames that are running."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ def _tensors_named(nodes: Iterable[ast.AST], frame: FrameType) -> Iterator[tuple
         value = _value_of(node, frame)
         if isinstance(value, nn.Module):
             for name, tensor in state_of(value).items():
-                yield f"{ast.unparse(node)}.{name}", tensor
+                yield re.sub(r"\.(\d+)\b", r"[\1]", f"{ast.unparse(node)}.{name}"), tensor
         elif is_tracked(value):
             yield ast.unparse(node), value
 
