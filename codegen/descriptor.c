@@ -79,8 +79,11 @@ MlrtDType runtime_dtype(Context *ctx, DType dtype) {
 
 static MlrtTensor runtime_tensor(Context *ctx, const char *name, const Type *type,
                                  bool is_complex) {
+    int64_t *shape = NEW_ARRAY(ctx->arena, int64_t, type->shape.rank);
+    for (int i = 0; i < type->shape.rank; i++)
+        shape[i] = dim_fixed(type->shape.dims[i]);
     return (MlrtTensor){name, is_complex ? MLRT_C64 : runtime_dtype(ctx, type->dtype),
-                        type->shape.rank - is_complex, type->shape.dims};
+                        type->shape.rank - is_complex, shape};
 }
 
 static void point_into_tensor(Record *record, const MlrtTensor *tensor) {
@@ -173,7 +176,8 @@ static LLVMValueRef describe_launches(Module *m, const Schedule *schedule) {
         const Kernel *kernel = launch->kernel;
         *entry = (MlrtLaunch){.device = runtime_device(launch->device),
                               .flops = kernel ? kernel_flops(kernel) : 0,
-                              .bytes = kernel ? kernel_bytes(kernel) : (double)launch->copy_bytes};
+                              .bytes = kernel ? kernel_bytes(kernel)
+                                              : (double)dim_hint(launch->copy_bytes)};
         fill_source_line(&record, &entry->where, launch->origin->span);
         point_to_string(&record, &entry++->kernel, kernel ? kernel->name : "copy");
     }
@@ -187,8 +191,7 @@ static int region_flags(const Schedule *schedule) {
             flags |= MLRT_USES_DERIVED;
     VEC_EACH (launch, schedule->launches)
         for (int i = 0; i < launch->args.count; i++)
-            if ((launch->kernel ? launch->kernel->params.items[i].is_written : i == 0) &&
-                launch->args.items[i].buffer->region == REGION_WEIGHTS)
+            if (launch_writes(launch, i) && launch->args.items[i].buffer->region == REGION_WEIGHTS)
                 flags |= MLRT_WRITES_WEIGHTS;
     return flags;
 }
@@ -283,7 +286,7 @@ static LLVMValueRef describe_fault_sites(Module *m) {
     Record record = RECORD(m, MlrtFaultSite, plan->fault_sites.count);
     MlrtFaultSite *entry = record.items;
     VEC_EACH (site, plan->fault_sites) {
-        *entry = (MlrtFaultSite){.low = site->low, .high = site->high};
+        *entry = (MlrtFaultSite){.low = dim_fixed(site->low), .high = dim_fixed(site->high)};
         if (site->message)
             point_to_string(&record, &entry->message, site->message);
         fill_source_line(&record, &entry++->where, site->origin->span);
@@ -380,7 +383,7 @@ LLVMValueRef define_descriptor(Module *m) {
     model->fault_site_count = program->plan->fault_sites.count;
     point(&record, &model->fault_sites, describe_fault_sites(m));
     fill_source_line(&record, &model->loss_line, loss_span(program));
-    model->group_count = control_type(program, CONTROL_OVERRIDES).shape.dims[0];
+    model->group_count = dim_fixed(control_type(program, CONTROL_OVERRIDES).shape.dims[0]);
     fill_entries(&record, model);
     if (input->weights) {
         model->embedded_weights_bytes = input->weights->bytes;

@@ -37,13 +37,14 @@ static LLVMValueRef argument_address(Part *part, Argument argument) {
     const Buffer *buffer = argument.buffer;
     if (buffer->region == REGION_INPUTS && !device_is_gpu(buffer->device)) {
         LLVMValueRef inputs = load_pointer(m, part->frame, offsetof(MlrtFrame, inputs));
-        return module_offset(m, load_pointer(m, inputs, 8 * buffer->port), argument.offset);
+        return module_offset(m, load_pointer(m, inputs, 8 * buffer->port),
+                             dim_fixed(argument.offset));
     }
     int device = runtime_device(buffer->device);
     LLVMValueRef *base = &part->regions[device][buffer->region];
     if (!*base)
         *base = load_pointer(m, part->frame, offsetof(MlrtFrame, regions[device][buffer->region]));
-    return module_offset(m, *base, buffer->offset + argument.offset);
+    return module_offset(m, *base, buffer->offset + dim_fixed(argument.offset));
 }
 
 /* Writes the launch's arguments to the stack, from byte `at` on, and returns their address. */
@@ -104,7 +105,7 @@ static void emit_copy(Part *part, const Step *step) {
                            to_address,
                            module_word(m, runtime_device(from.buffer->device)),
                            from_address,
-                           module_word(m, launch->copy_bytes)};
+                           module_word(m, dim_fixed(launch->copy_bytes))};
     module_call(m, module_import(m, "mlrt_gpu_copy", "vpwwpwpw"), args);
 }
 
@@ -117,7 +118,7 @@ static void emit_collective(Part *part, const Step *step) {
         module_word(m, step->first),
         module_word(m, runtime_device(launch->device)),
         argument_address(part, launch->args.items[0]),
-        module_word(m, kernel_points(kernel, ALL_AXES(kernel->axis_count))),
+        module_word(m, dim_fixed(kernel_points(kernel, ALL_AXES(kernel->axis_count)))),
         module_word(m, runtime_dtype(m->program->ctx, kernel->params.items[0].dtype))};
     if (kernel->kind == KERNEL_ALL_REDUCE)
         module_call(m, module_import(m, "mlrt_all_reduce", "vpwwpww"), args);

@@ -132,9 +132,9 @@ static void print_shape(Header *h, const Port *port, const char *role, const cha
                 shape_text(arena, shape));
     text_printf(h->out, "#define %s_RANK %d\n", macro, shape.rank);
     for (int i = 0; i < shape.rank; i++)
-        text_printf(h->out, "#define %s_DIM%d %" PRId64 "\n", macro, i, shape.dims[i]);
+        text_printf(h->out, "#define %s_DIM%d %" PRId64 "\n", macro, i, dim_fixed(shape.dims[i]));
     text_printf(h->out, "#define %s_LENGTH %" PRId64 " /* of its array of %s */\n", macro,
-                shape_count(port->type.shape), element_type(port->type.dtype));
+                dim_fixed(shape_count(port->type.shape)), element_type(port->type.dtype));
 }
 
 /* Prints the port's macros. The parameter's prefix keeps a name such as `class` from a keyword. */

@@ -1,4 +1,5 @@
-/* The values of the description language. All but a tensor's contents is known while compiling. */
+/* The values of the description language. Their kinds, and most numbers, are known while compiling.
+ */
 #pragma once
 
 #include "ir/graph.h"
@@ -33,7 +34,8 @@ typedef enum {
     OBJ_CLASS, /* a built-in layer, as `nn.Softmax` */
     OBJ_NAMESPACE,
     OBJ_FUNCTION,
-    OBJ_RUNTIME_NUMBER, /* a number that depends on `step`, in a learning rate */
+    OBJ_SIZE,           /* an int or a bool that varies, and that the host knows: a Dim */
+    OBJ_RUNTIME_NUMBER, /* any other number that varies, as a learning rate does: an f64 scalar */
 } ObjectKind;
 
 typedef struct {
@@ -43,6 +45,14 @@ typedef struct {
     bool is_size;          /* a `torch.Size` */
     const Function *owner; /* the entry point that made it, and alone may change it */
 } Sequence;
+
+/* What is known of a run-time number. */
+typedef struct {
+    const Function *function; /* that its value is in */
+    bool is_whole;            /* Python has an int */
+    Dim numerator;
+    int64_t denominator; /* of its exact value; 0 if that is not known */
+} NumberFacts;
 
 struct Object {
     ObjectKind kind;
@@ -66,7 +76,14 @@ struct Object {
         struct Optimizer *optimizer;
         const struct Class *class;
         const struct Callable *callable;
-        Value *runtime_number;
+        struct {
+            Dim dim;
+            bool is_bool;
+        };
+        struct {
+            Value *runtime_number;
+            const NumberFacts *about; /* or NULL */
+        };
     };
 };
 
@@ -109,6 +126,38 @@ static inline bool is_real(Object x) {
 
 static inline bool is_number(Object x) {
     return is_real(x) || x.kind == OBJ_COMPLEX;
+}
+
+static inline bool is_runtime_number(Object x) {
+    return x.kind == OBJ_RUNTIME_NUMBER;
+}
+
+/* A number that is known only at run time. The tests above are all false for it. */
+static inline bool is_varying(Object x) {
+    return x.kind == OBJ_SIZE || is_runtime_number(x);
+}
+
+/* An int or a bool, fixed or not. */
+static inline bool is_whole(Object x) {
+    return is_integer(x) || x.kind == OBJ_SIZE;
+}
+
+static inline bool is_condition(Object x) {
+    return x.kind == OBJ_BOOL || (x.kind == OBJ_SIZE && x.is_bool);
+}
+
+/* Of a whole number. One that is larger than any size is cut to what still is. */
+static inline Dim dim_of_object(Object x) {
+    const int64_t most = (int64_t)1 << 60;
+    return x.kind == OBJ_SIZE ? x.dim : DIM(MAX(-most, MIN(x.integer, most)));
+}
+
+static inline Object size_object(Dim d) {
+    return dim_varies(d) ? (Object){OBJ_SIZE, .dim = d} : INT(dim_fixed(d));
+}
+
+static inline Object condition_object(Dim d) {
+    return dim_varies(d) ? (Object){OBJ_SIZE, .dim = d, .is_bool = true} : BOOL(dim_fixed(d));
 }
 
 static inline bool is_sequence(Object x) {

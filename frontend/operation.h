@@ -119,6 +119,9 @@ typedef enum {
 
     /* The row only says why it cannot be: it gets no arguments, and is not listed. */
     REFUSED = 1 << 29,
+
+    /* Its numbers may vary at run time, as those of every .torch function may. */
+    VARYING = 1 << 30,
 } Forms;
 
 typedef struct {
@@ -134,6 +137,7 @@ Object arg_at(Tracer *t, int position);
 bool has_arg(Tracer *t, const char *name);       /* it is in the signature, and not None */
 Tensor *tensor_arg(Tracer *t, const char *name); /* NULL for None */
 int64_t int_arg(Tracer *t, const char *name);
+Dim size_arg(Tracer *t, const char *name); /* for a row with VARYING */
 double float_arg(Tracer *t, const char *name);
 bool bool_arg(Tracer *t, const char *name);
 bool word_arg_is(Tracer *t, const char *name, const char *word);
@@ -142,7 +146,7 @@ const Sequence *sequence_arg(Tracer *t, const char *name); /* Tensors, ints, flo
 int axis_arg(Tracer *t, const char *name, int rank);
 /* Of `ints`: no axis twice. None and () are all axes. */
 AxisSet axes_arg(Tracer *t, const char *name, int rank);
-/* Of `ints`: any numbers, as for `view` or `permute`. */
+/* Of `ints`: any numbers, as for `view` or `permute`. Only with VARYING may they vary. */
 Shape ints_arg(Tracer *t, const char *name);
 /* Of `ints`: none negative, and within the limits. */
 Shape shape_arg(Tracer *t, const char *name);

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "frontend/tracer.h"
+#include "frontend/sizes.h"
 
 struct Tensor {
     union {
@@ -36,6 +36,8 @@ Tensor *tensor_as_real(Tracer *t, const Tensor *x);
 Tensor *tensor_as_complex(Tracer *t, const Tensor *x);
 /* An alias where strides allow one, else a copy. The shape has x's number of elements. */
 Tensor *tensor_reshape(Tracer *t, const Tensor *x, Shape shape);
+/* An alias in a shape that has been demanded to equal its own. */
+Tensor *tensor_in_shape(Tracer *t, Tensor *x, Shape shape);
 /* These two give `x` itself when there is nothing to do. */
 Tensor *tensor_contiguous(Tracer *t, Tensor *x);
 Tensor *tensor_cast(Tracer *t, Tensor *x, ScalarType dtype);
@@ -58,12 +60,15 @@ ScalarType floating_type(ScalarType type);
 /* `torch.can_cast`. */
 bool can_cast(ScalarType from, ScalarType to);
 
-bool broadcasts_to(Shape from, Shape to);
+/* Sizes that vary must be equal, unless one is 1 at every size. */
+bool broadcasts_to(Tracer *t, Shape from, Shape to);
 /* These fail with `shape-mismatch`. */
 Shape broadcast_shapes(Tracer *t, Shape a, Shape b);
 Shape result_shape(Tracer *t, int count, const Object *operands);
 /* The operand, converted and broadcast; pairs for a complex `dtype`. */
 Value *read_operand(Tracer *t, Object operand, ScalarType dtype, Shape shape);
+/* A real number, fixed or not, as an f64 scalar. */
+Value *number_value(Tracer *t, Object number);
 /* A number as an element of this type; of a complex number, the real part. */
 Scalar number_scalar(Tracer *t, Object number, ScalarType dtype);
 

@@ -60,5 +60,5 @@ static inline const char *attention_part_name(AttentionPart part) {
 /* The f32 that hold `count` numbers for each query. */
 static inline Type attention_row_numbers(Shape queries, int count) {
     return (Type){DT_F32, SHAPE(queries.dims[0], queries.dims[1], count,
-                                round_up(queries.dims[2], ATTENTION_WARP_ROWS))};
+                                dim_round_up(queries.dims[2], ATTENTION_WARP_ROWS))};
 }

@@ -71,6 +71,13 @@ Value *ir_full(Builder *b, Type type, double number) {
     return ir_constant(b, type, scalar_from_double(type.dtype, number));
 }
 
+Value *ir_dim(Builder *b, Type type, Dim number) {
+    if (!dim_varies(number))
+        return ir_full(b, type, (double)dim_fixed(number));
+    Value *scalar = source(b, OP_DIM, (Type){.dtype = DT_I64}, (Attributes){.dim = number});
+    return ir_broadcast(b, ir_cast(b, scalar, type.dtype), type.shape);
+}
+
 Value *ir_literal(Builder *b, Type type, const void *data) {
     return source(b, OP_LITERAL, type, (Attributes){.data = data});
 }
@@ -118,9 +125,9 @@ Value *ir_copy(Builder *b, Value *x, bool is_scalar_copy) {
 }
 
 Value *ir_all_reduce(Builder *b, int count, Value *const *parts) {
-    int64_t total = 0;
+    Dim total = {0};
     for (int i = 0; i < count; i++)
-        total += shape_count(parts[i]->type.shape);
+        total = dim_add(total, shape_count(parts[i]->type.shape));
     Type type = {parts[0]->type.dtype, SHAPE(total)};
     return ir_value(b, OP_ALL_REDUCE, type, no_attributes, count, parts);
 }
@@ -160,6 +167,10 @@ Value *ir_fma(Builder *b, Value *x, Value *y, Value *addend) {
     return ir_value(b, OP_FMA, x->type, no_attributes, 3, (Value *[]){x, y, addend});
 }
 
+Value *ir_binary_dim(Builder *b, Op op, Value *x, Dim number) {
+    return ir_binary(b, op, x, ir_dim(b, x->type, number));
+}
+
 Value *ir_select(Builder *b, Value *condition, Value *x, Value *y) {
     return ir_value(b, OP_SELECT, x->type, no_attributes, 3, (Value *[]){condition, x, y});
 }
@@ -190,7 +201,7 @@ Value *ir_div(Builder *b, Value *x, Value *y) {
 static Attributes view_attributes(View view) {
     Attributes attr = {.view = {.offset = view.offset}};
     for (int i = 0; i < view.shape.rank; i++)
-        attr.view.strides[i] = view.shape.dims[i] > 1 ? view.strides[i] : 0;
+        attr.view.strides[i] = dim_may_step(view.shape.dims[i]) ? view.strides[i] : DIM(0);
     return attr;
 }
 
@@ -201,7 +212,7 @@ Value *ir_view(Builder *b, Value *x, View view) {
 }
 
 Value *ir_reshape(Builder *b, Value *x, Shape shape) {
-    if (shape_count(shape) != shape_count(x->type.shape))
+    if (!dim_equal(shape_count(shape), shape_count(x->type.shape)))
         internal_error(builder_context(b), "a reshape changes the number of elements");
     return ir_view(b, x, view_whole(shape));
 }
@@ -214,14 +225,14 @@ Value *ir_broadcast(Builder *b, Value *x, Shape shape) {
     Shape from = x->type.shape;
     bool fits = from.rank <= shape.rank;
     for (int i = 1; fits && i <= from.rank; i++)
-        fits =
-            from.dims[from.rank - i] == 1 || from.dims[from.rank - i] == shape.dims[shape.rank - i];
+        fits = dim_equal(from.dims[from.rank - i], 1) ||
+               dim_equal(from.dims[from.rank - i], shape.dims[shape.rank - i]);
     if (!fits)
         internal_error(builder_context(b), "a broadcast between shapes that do not match");
     return ir_view(b, x, view_broadcast(view_whole(from), shape));
 }
 
-Value *ir_slice(Builder *b, Value *x, int axis, int64_t start, int64_t count) {
+Value *ir_slice(Builder *b, Value *x, int axis, Dim start, Dim count) {
     return ir_view(b, x, view_slice(view_whole(x->type.shape), axis, start, count, 1));
 }
 
@@ -236,19 +247,21 @@ Value *ir_concat(Builder *b, int count, Value *const *parts, int axis) {
         return parts[0];
     Type type = parts[0]->type;
     for (int i = 1; i < count; i++)
-        type.shape.dims[axis] += parts[i]->type.shape.dims[axis];
+        type.shape.dims[axis] = dim_add(type.shape.dims[axis], parts[i]->type.shape.dims[axis]);
     return ir_value(b, OP_CONCAT, type, (Attributes){.axis = axis}, count, parts);
 }
 
-Value *ir_pad(Builder *b, Value *x, const int64_t *before, const int64_t *after, Scalar fill) {
+Value *ir_pad(Builder *b, Value *x, const Dim *before, const Dim *after, Scalar fill) {
     Type padded = x->type;
     for (int i = 0; i < padded.shape.rank; i++)
-        padded.shape.dims[i] += before[i] + after[i];
+        padded.shape.dims[i] =
+            dim_larger(dim_add(padded.shape.dims[i], dim_add(before[i], after[i])), 0);
     View kept = view_whole(x->type.shape), place = view_whole(padded.shape);
     for (int i = 0; i < padded.shape.rank; i++) {
-        int64_t count = MAX(0, x->type.shape.dims[i] + MIN(before[i], 0) + MIN(after[i], 0));
-        kept = view_slice(kept, i, MAX(-before[i], 0), count, 1);
-        place = view_slice(place, i, MAX(before[i], 0), count, 1);
+        Dim cropped = dim_add(dim_smaller(before[i], 0), dim_smaller(after[i], 0));
+        Dim count = dim_larger(dim_add(x->type.shape.dims[i], cropped), 0);
+        kept = view_slice(kept, i, dim_larger(dim_neg(before[i]), 0), count, 1);
+        place = view_slice(place, i, dim_larger(before[i], 0), count, 1);
     }
     Value *part = ir_view(b, x, kept);
     if (shape_equal(place.shape, padded.shape))
@@ -265,7 +278,7 @@ Value *ir_scatter(Builder *b, Value *base, Value *index, Value *update, int axis
                     (Value *[]){base, index, update});
 }
 
-Value *ir_check(Builder *b, Value *index, int64_t low, int64_t high) {
+Value *ir_check(Builder *b, Value *index, Dim low, Dim high) {
     return of_one(b, OP_CHECK, index->type.shape, (Attributes){.range = {low, high}}, index);
 }
 
@@ -277,8 +290,8 @@ Value *ir_reduce(Builder *b, Value *x, AxisSet axes, Fold fold) {
 }
 
 Value *ir_mean(Builder *b, Value *x, AxisSet axes) {
-    int64_t count = shape_count(shape_remove(x->type.shape, ~axes));
-    return ir_binary_number(b, OP_DIV, ir_reduce(b, x, axes, FOLD_SUM), (double)count);
+    Dim count = shape_count(shape_remove(x->type.shape, ~axes));
+    return ir_binary_dim(b, OP_DIV, ir_reduce(b, x, axes, FOLD_SUM), count);
 }
 
 static Value *deviations(Builder *b, Value *x, AxisSet axes) {
@@ -336,11 +349,17 @@ Shape conv_result_shape(Shape image, Shape weight, Window window) {
     Shape result = image;
     result.dims[1] = weight.dims[0];
     for (int i = 0; i + 2 < image.rank; i++) {
-        int64_t room = image.dims[i + 2] + window.pad_before[i] + window.pad_after[i] -
-                       window.dilation[i] * (weight.dims[i + 2] - 1) - 1;
-        result.dims[i + 2] = room < 0 ? 0 : room / window.stride[i] + 1;
+        Dim span = dim_add(dim_mul(dim_sub(weight.dims[i + 2], 1), window.dilation[i]), 1);
+        Dim room =
+            dim_sub(dim_add(image.dims[i + 2], window.pad_before[i] + window.pad_after[i]), span);
+        result.dims[i + 2] = dim_larger(dim_add(dim_div(room, window.stride[i]), 1), 0);
     }
     return result;
+}
+
+Shape winograd_tiles(Shape image) {
+    return SHAPE(image.dims[0], dim_sub(dim_div(image.dims[1], 2), 1),
+                 dim_sub(dim_div(image.dims[2], 2), 1));
 }
 
 Value *ir_conv(Builder *b, Value *image, Value *weight, Window window) {

@@ -26,6 +26,7 @@ Value *ir_load(Builder *b, Global *global);
 Value *ir_control(Builder *b, Control control);
 Value *ir_constant(Builder *b, Type type, Scalar scalar);
 Value *ir_full(Builder *b, Type type, double number);
+Value *ir_dim(Builder *b, Type type, Dim number); /* in every element; a constant if it is fixed */
 Value *ir_literal(Builder *b, Type type, const void *data); /* the data must outlive the program */
 Value *ir_iota(Builder *b, Type type, int axis);
 Value *ir_random(Builder *b, Type type, uint64_t site);
@@ -52,6 +53,7 @@ Value *ir_unary(Builder *b, Op op, Value *x);
 Value *ir_binary(Builder *b, Op op, Value *x, Value *y);
 /* `x op number`. */
 Value *ir_binary_number(Builder *b, Op op, Value *x, double number);
+Value *ir_binary_dim(Builder *b, Op op, Value *x, Dim number);
 Value *ir_select(Builder *b, Value *condition, Value *x, Value *y);
 Value *ir_cast(Builder *b, Value *x, DType dtype); /* `x` itself, if it has that type */
 Value *ir_add(Builder *b, Value *x, Value *y);
@@ -65,15 +67,15 @@ Value *ir_view(Builder *b, Value *x, View view);
 Value *ir_reshape(Builder *b, Value *x, Shape shape);
 Value *ir_permute(Builder *b, Value *x, const int *order);
 Value *ir_broadcast(Builder *b, Value *x, Shape shape);
-Value *ir_slice(Builder *b, Value *x, int axis, int64_t start, int64_t count);
+Value *ir_slice(Builder *b, Value *x, int axis, Dim start, Dim count);
 
 Value *ir_insert(Builder *b, Value *base, View view, Value *part);
 Value *ir_concat(Builder *b, int count, Value *const *parts, int axis);
 /* Amounts for each axis; a negative one crops. */
-Value *ir_pad(Builder *b, Value *x, const int64_t *before, const int64_t *after, Scalar fill);
+Value *ir_pad(Builder *b, Value *x, const Dim *before, const Dim *after, Scalar fill);
 Value *ir_gather(Builder *b, Value *source, Value *index, int axis);
 Value *ir_scatter(Builder *b, Value *base, Value *index, Value *update, int axis, Fold fold);
-Value *ir_check(Builder *b, Value *index, int64_t low, int64_t high);
+Value *ir_check(Builder *b, Value *index, Dim low, Dim high);
 
 Value *ir_reduce(Builder *b, Value *x, AxisSet axes, Fold fold);
 Value *ir_mean(Builder *b, Value *x, AxisSet axes);
@@ -96,7 +98,9 @@ Value *ir_conv(Builder *b, Value *image, Value *weight, Window window);
 /* Also the transposed convolution. */
 Value *ir_conv_image_grad(Builder *b, Value *grad, Value *weight, Window window, Shape image);
 Value *ir_conv_weight_grad(Builder *b, Value *grad, Value *image, Window window, Shape weight);
-/* A dim is 0 or less where the window does not fit. */
+/* [n, tiles down, tiles across], of the image that an OP_WINOGRAD_REPAIR takes. */
+Shape winograd_tiles(Shape image);
+/* A dim is 0 where the window does not fit. */
 Shape conv_result_shape(Shape image, Shape weight, Window window);
 
 void ir_bind(Builder *b, const char *name, Value *value, Span span);

@@ -42,6 +42,7 @@ void context_set_options(Context *ctx, Options options) {
 }
 
 void context_destroy(Context *ctx) {
+    dim_table_free(ctx->dims);
     Arena arena = *ctx->arena;
     arena_free(&arena);
 }

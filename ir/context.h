@@ -47,7 +47,7 @@ typedef struct {
     const char *help; /* or NULL */
 } Diagnostic;
 
-typedef struct {
+typedef struct Context {
     Arena *arena;
     const char *path;   /* as the user typed it */
     const char *source; /* UTF-8, NUL-terminated; NULL until it is read */
@@ -55,6 +55,7 @@ typedef struct {
     const char *stage;  /* named by internal errors */
     Options options;
     Target targets[DEVICE_END];
+    struct DimTable *dims; /* NULL while no size varies */
     bool allowed[CODE_COUNT];
     VEC(Diagnostic *) diagnostics;
     Table reported;

@@ -7,14 +7,15 @@ typedef enum {
     FIELD_BOOL,
     FIELD_INT,
     FIELD_I64,
+    FIELD_DIM,
     FIELD_HEX,
     FIELD_DOUBLE,
     FIELD_STRING,
     FIELD_STRINGS,
     FIELD_SPAN,
     FIELD_AXES,
-    FIELD_PER_AXIS,        /* an int64 for each axis of a view */
-    FIELD_PER_WINDOW_AXIS, /* likewise for a window */
+    FIELD_PER_AXIS,        /* a Dim for each axis of a view */
+    FIELD_PER_WINDOW_AXIS, /* an int64 for each axis of a window */
     /* The rest are enumerations, written as words. */
     FIELD_DEVICE,
     FIELD_STAGE,

@@ -7,24 +7,28 @@ static int axis_with_role(const Kernel *kernel, AxisRole role) {
     return axes ? __builtin_ctz(axes) : -1;
 }
 
-static int64_t extent_of(const Kernel *kernel, int axis) {
-    return axis < 0 ? 1 : kernel->axes[axis].extent;
+static Dim extent_of(const Kernel *kernel, int axis) {
+    return axis < 0 ? DIM(1) : kernel->axes[axis].extent;
 }
 
-static int64_t stride_of(const Access *access, int axis) {
-    return axis < 0 ? 0 : access->index.strides[axis];
+static Dim stride_of(const Access *access, int axis) {
+    return axis < 0 ? DIM(0) : access->index.strides[axis];
 }
 
 typedef struct {
-    int64_t extent, stride;
+    Dim extent, stride;
 } Side;
 
 /* The leading dimension of a matrix that is dense along the side `down`; 0 if it is not. */
-static int64_t leading_of(Side down, Side across) {
-    if (down.extent > 1 && down.stride != 1)
-        return 0;
-    int64_t leading = across.extent > 1 ? across.stride : down.extent;
-    return leading >= down.extent ? leading : 0;
+static Dim leading_of(Side down, Side across) {
+    if (dim_may_step(down.extent) && !dim_equal(down.stride, 1))
+        return DIM(0);
+    Dim leading = dim_may_step(across.extent) ? across.stride : down.extent;
+    return dim_known_le(down.extent, leading) ? leading : DIM(0);
+}
+
+static bool is_taken(Dim leading) {
+    return !dim_equal(leading, 0);
 }
 
 bool view_as_matrices(View view, int batch_rank, int middle, View *matrices) {
@@ -37,14 +41,14 @@ bool view_as_matrices(View view, int batch_rank, int middle, View *matrices) {
 }
 
 bool is_blas_operand(View view, int batch_rank, int middle) {
-    if (!view_as_matrices(view, batch_rank, middle, &view) || view.strides[0] < 0)
+    if (!view_as_matrices(view, batch_rank, middle, &view) || dim_hint(view.strides[0]) < 0)
         return false;
     Side rows = {view.shape.dims[1], view.strides[1]},
          columns = {view.shape.dims[2], view.strides[2]};
-    return leading_of(rows, columns) || leading_of(columns, rows);
+    return is_taken(leading_of(rows, columns)) || is_taken(leading_of(columns, rows));
 }
 
-static int64_t leading_dimension(const Kernel *kernel, const Access *access, int down, int across) {
+static Dim leading_dimension(const Kernel *kernel, const Access *access, int down, int across) {
     return leading_of((Side){extent_of(kernel, down), stride_of(access, down)},
                       (Side){extent_of(kernel, across), stride_of(access, across)});
 }
@@ -58,12 +62,12 @@ static Matrix matrix_of(const Kernel *kernel, const Access *access, int down, in
         .leading = leading_dimension(kernel, access, down, across),
         .batch_stride = stride_of(access, axis_with_role(kernel, AXIS_OUTER)),
     };
-    if (!matrix.leading) {
+    if (!is_taken(matrix.leading)) {
         matrix.is_transposed = true;
         matrix.leading = leading_dimension(kernel, access, across, down);
     }
-    if (matrix.batch_stride < 0)
-        matrix.leading = 0;
+    if (dim_hint(matrix.batch_stride) < 0)
+        matrix.leading = DIM(0);
     return matrix;
 }
 
@@ -86,13 +90,13 @@ static bool find_bias(const Kernel *kernel, int m_axis, Gemm *gemm) {
     if (result->kind == EXPR_MATMUL)
         return true;
     if (result->kind != EXPR_ELEMENTWISE || result->op != OP_ADD || result->dtype != DT_F32 ||
-        m_axis < 0 || gemm->batch > 1)
+        m_axis < 0 || dim_may_step(gemm->batch))
         return false;
     for (int side = 0; side < 2; side++) {
         const Expr *bias = behind_rounding(kernel, result->args[side]);
         if (behind_rounding(kernel, result->args[!side])->kind == EXPR_MATMUL &&
             bias->kind == EXPR_LOAD && bias->dtype == gemm->c.dtype && bias->access.dynamic < 0 &&
-            bias->axes == AXIS(m_axis) && stride_of(&bias->access, m_axis) == 1)
+            bias->axes == AXIS(m_axis) && dim_equal(stride_of(&bias->access, m_axis), 1))
             gemm->bias = &bias->access;
     }
     return gemm->bias;
@@ -108,7 +112,7 @@ bool gemm_of_kernel(const Kernel *kernel, Gemm *gemm) {
     int row = axis_with_role(kernel, AXIS_ROW), column = axis_with_role(kernel, AXIS_COLUMN);
     int k = axis_with_role(kernel, AXIS_INNER);
 
-    bool is_row_major = leading_dimension(kernel, result, column, row) != 0;
+    bool is_row_major = is_taken(leading_dimension(kernel, result, column, row));
     int m = is_row_major ? column : row, n = is_row_major ? row : column;
     *gemm = (Gemm){
         .m = extent_of(kernel, m),
@@ -119,16 +123,18 @@ bool gemm_of_kernel(const Kernel *kernel, Gemm *gemm) {
         .b = matrix_of(kernel, is_row_major ? left : right, k, n),
         .c = matrix_of(kernel, result, m, n),
     };
-    bool has_every_axis =
-        gemm->m * gemm->n * gemm->k * gemm->batch == kernel_points(kernel, ALL_AXES(MAX_AXES));
+    bool has_every_axis = dim_equal(shape_count(SHAPE(gemm->m, gemm->n, gemm->k, gemm->batch)),
+                                    kernel_points(kernel, ALL_AXES(MAX_AXES)));
     bool types_agree =
         gemm->c.dtype == gemm->a.dtype || (gemm->a.dtype == DT_BF16 && gemm->c.dtype == DT_F32);
-    return has_every_axis && types_agree && gemm->a.leading && gemm->b.leading && gemm->c.leading &&
+    return has_every_axis && types_agree && is_taken(gemm->a.leading) &&
+           is_taken(gemm->b.leading) && is_taken(gemm->c.leading) &&
            !kernel->params.items[result->param].is_read && find_bias(kernel, m, gemm);
 }
 
 int matrix_column_alignment(const Matrix *matrix) {
-    int64_t steps = matrix->offset | matrix->leading | matrix->batch_stride;
+    int64_t steps = dim_alignment(matrix->offset, 16) | dim_alignment(matrix->leading, 16) |
+                    dim_alignment(matrix->batch_stride, 16);
     int64_t bytes = steps * dtype_bytes(matrix->dtype) | 16;
     return (int)(bytes & -bytes);
 }

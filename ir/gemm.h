@@ -8,11 +8,11 @@ typedef struct {
     int param;
     DType dtype;
     bool is_transposed;
-    int64_t offset, leading, batch_stride;
+    Dim offset, leading, batch_stride;
 } Matrix;
 
 typedef struct {
-    int64_t m, n, k, batch;
+    Dim m, n, k, batch;
     Matrix a, b, c;
     const Access *bias; /* or NULL. It is dense, and has C's type */
 } Gemm;

@@ -113,6 +113,11 @@ View value_view(const Value *value) {
     return view;
 }
 
+bool value_varies(const Value *value) {
+    return value->op == OP_DIM || shape_varies(value->type.shape) ||
+           (op_info(value->op)->form == FORM_VIEW && view_varies(value_view(value)));
+}
+
 bool value_is_constant(const Value *value, double number) {
     if (value->op != OP_CONSTANT)
         return false;

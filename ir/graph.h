@@ -94,11 +94,12 @@ typedef union {
     } pin;
     bool is_scalar_copy; /* one that placement may add in silence */
     struct {
-        int64_t offset, strides[MAX_RANK];
+        Dim offset, strides[MAX_RANK];
     } view;
     struct {
-        int64_t low, high;
+        Dim low, high;
     } range;
+    Dim dim;
     const char *message;
     struct {
         int batch_rank, inner_rank;
@@ -167,6 +168,13 @@ typedef struct {
 /* One for each of `Program.size_names`. */
 typedef VEC(SizeRange) SizeRanges;
 
+/* A condition on sizes that stops the run, as soon as its symbols are known, unless it holds. */
+typedef struct {
+    Dim condition;
+    const char *message;
+    const Origin *origin;
+} SizeCheck;
+
 struct Function {
     Program *program;
     const char *name; /* that of its kind, unless the description names it */
@@ -180,6 +188,7 @@ struct Function {
     Values values; /* each after its operands */
     int id_limit;  /* above every id in use */
     VEC(Binding) bindings;
+    VEC(SizeCheck) size_checks;
     struct Schedule *schedule; /* from STAGE_SCHEDULED on */
 };
 
@@ -232,6 +241,8 @@ Type control_type(const Program *program, Control control);
 View value_view(const Value *value);
 /* What an OP_SECOND_RESULT of this value gives. */
 Type second_result_type(const Value *value);
+/* Whether its shape, or the elements that it takes from its operands, follow a size. */
+bool value_varies(const Value *value);
 /* Whether it is an OP_CONSTANT that equals `number`. */
 bool value_is_constant(const Value *value, double number);
 

@@ -7,17 +7,44 @@ AxisSet kernel_axes_of(const Kernel *kernel, AxisRole role) {
     return axes;
 }
 
-int64_t kernel_points(const Kernel *kernel, AxisSet axes) {
-    int64_t points = 1;
+static Shape domain_of(const Kernel *kernel, AxisSet axes) {
+    Shape domain = {0};
     for (int i = 0; i < kernel->axis_count; i++)
-        points *= axes & AXIS(i) ? kernel->axes[i].extent : 1;
-    return points;
+        if (axes & AXIS(i))
+            domain.dims[domain.rank++] = kernel->axes[i].extent;
+    return domain;
+}
+
+Dim kernel_points(const Kernel *kernel, AxisSet axes) {
+    return shape_count(domain_of(kernel, axes));
+}
+
+int64_t kernel_points_hint(const Kernel *kernel, AxisSet axes) {
+    return shape_count_hint(domain_of(kernel, axes));
+}
+
+static bool access_varies(const Kernel *kernel, const Access *access) {
+    return view_varies(affine_view(kernel, &access->index)) || dim_varies(access->step);
+}
+
+bool kernel_varies(const Kernel *kernel) {
+    bool varies = shape_varies(domain_of(kernel, ALL_AXES(MAX_AXES)));
+    VEC_EACH (expr, kernel->exprs)
+        varies |=
+            access_varies(kernel, &expr->access) || dim_varies(expr->low) || dim_varies(expr->high);
+    VEC_EACH (store, kernel->stores)
+        varies |= access_varies(kernel, &store->access);
+    VEC_EACH (member, kernel->members)
+        varies |= kernel_varies(*member);
+    for (int role = 0; kernel->attention && role < ATTENTION_ROLES; role++)
+        varies |= view_varies(kernel->attention->roles[role].view);
+    return varies;
 }
 
 AxisSet affine_axes(const Affine *index) {
     AxisSet axes = 0;
     for (int i = 0; i < MAX_AXES; i++)
-        axes |= index->strides[i] ? AXIS(i) : 0;
+        axes |= dim_equal(index->strides[i], 0) ? 0 : AXIS(i);
     return axes;
 }
 
@@ -42,13 +69,13 @@ static double attention_flops(const AttentionKernel *kernel) {
     static const int matmuls[] = {
         [ATTENTION_FORWARD] = 2, [ATTENTION_QUERY_GRAD] = 3, [ATTENTION_KEY_GRAD] = 4};
     Shape queries = kernel->roles[ATTENTION_QUERIES].view.shape;
-    double keys = (double)kernel->roles[ATTENTION_KEYS].view.shape.dims[2],
-           length = (double)queries.dims[2];
+    double keys = (double)dim_hint(kernel->roles[ATTENTION_KEYS].view.shape.dims[2]),
+           length = (double)dim_hint(queries.dims[2]);
     if (kernel->attention.is_causal) {
         double square = MIN(keys, length);
         keys = square - square * (square - 1) / 2 / length;
     }
-    return 2 * matmuls[kernel->part] * (double)shape_count(queries) * keys;
+    return 2 * matmuls[kernel->part] * (double)shape_count_hint(queries) * keys;
 }
 
 double kernel_flops(const Kernel *kernel) {
@@ -59,21 +86,26 @@ double kernel_flops(const Kernel *kernel) {
         if (!dtype_is_float(expr->dtype) && expr->kind != EXPR_MATMUL)
             continue;
         if (expr->kind == EXPR_MATMUL)
-            flops += 2 * (double)kernel_points(kernel, ALL_AXES(kernel->axis_count));
+            flops += 2 * (double)kernel_points_hint(kernel, ALL_AXES(kernel->axis_count));
         else if (expr->kind == EXPR_REDUCE)
-            flops += (double)kernel_points(kernel, kernel->exprs.items[expr->args[0]].axes);
+            flops += (double)kernel_points_hint(kernel, kernel->exprs.items[expr->args[0]].axes);
         else if (expr->kind == EXPR_ELEMENTWISE || expr->kind == EXPR_SCAN)
-            flops += (double)kernel_points(kernel, expr->axes);
+            flops += (double)kernel_points_hint(kernel, expr->axes);
     }
     return flops;
 }
 
+static int64_t span_hint(View view) {
+    Dim first, last;
+    view_bounds(view, &first, &last);
+    return dim_hint(dim_sub(last, first)) + 1;
+}
+
 /* Overlapping windows count once. */
 static double access_bytes(const Kernel *kernel, const Access *access, AxisSet axes) {
-    int64_t elements = kernel_points(kernel, axes), first, last;
-    view_bounds(affine_view(kernel, &access->index), &first, &last);
+    int64_t elements = kernel_points_hint(kernel, axes);
     if (access->dynamic < 0)
-        elements = MIN(elements, last - first + 1);
+        elements = MIN(elements, span_hint(affine_view(kernel, &access->index)));
     return (double)elements * dtype_bytes(kernel->params.items[access->param].dtype);
 }
 
@@ -82,10 +114,8 @@ static double attention_bytes(const Kernel *kernel) {
     for (int role = 0; role < ATTENTION_ROLES; role++) {
         int param = kernel->attention->roles[role].param;
         View view = kernel->attention->roles[role].view;
-        int64_t first, last;
-        view_bounds(view, &first, &last);
         if (param >= 0)
-            bytes += (double)MIN(shape_count(view.shape), last - first + 1) *
+            bytes += (double)MIN(shape_count_hint(view.shape), span_hint(view)) *
                      dtype_bytes(kernel->params.items[param].dtype);
     }
     return bytes;
@@ -99,7 +129,7 @@ double kernel_bytes(const Kernel *kernel) {
         bytes += kernel_bytes(*member);
     if (kernel->kind == KERNEL_SORT || kernel->kind == KERNEL_ALL_REDUCE)
         VEC_EACH (param, kernel->params)
-            bytes += (double)kernel_points(kernel, ALL_AXES(kernel->axis_count)) *
+            bytes += (double)kernel_points_hint(kernel, ALL_AXES(kernel->axis_count)) *
                      dtype_bytes(param->dtype);
     VEC_EACH (expr, kernel->exprs)
         if (expr->kind == EXPR_LOAD)

@@ -65,16 +65,17 @@ typedef enum {
     AXIS_INNER,
 } AxisRole;
 
-/* No extent is 1, so a scalar kernel has no axes. They are ordered by role, then slowest first. */
+/* No extent is 1, so a scalar kernel has no axes. They are ordered by role, then slowest first.
+ * One that varies may be 0 or 1 at run time. */
 typedef struct {
-    int64_t extent;
+    Dim extent;
     AxisRole role;
 } Axis;
 
 /* offset + sum of strides[i] * the position on axis i, in elements. */
 typedef struct {
-    int64_t offset;
-    int64_t strides[MAX_AXES];
+    Dim offset;
+    Dim strides[MAX_AXES];
 } Affine;
 
 /* An element of a parameter: `index`, plus `step` times an i64 expression unless that is -1. */
@@ -82,7 +83,7 @@ typedef struct {
     int param;
     Affine index;
     int dynamic;
-    int64_t step;
+    Dim step;
 } Access;
 
 typedef enum {
@@ -106,7 +107,7 @@ typedef struct {
     int args[3]; /* earlier expressions */
     Scalar scalar;
     Access access;
-    int64_t low, high;
+    Dim low, high;
     AxisSet axes; /* those along which it varies */
     /* The passes that end before it is known. A reduction with `passes` n is folded in pass n - 1.
      */
@@ -152,13 +153,16 @@ static inline bool kernel_is_collective(const Kernel *kernel) {
 
 AxisSet kernel_axes_of(const Kernel *kernel, AxisRole role);
 /* The number of points on these axes. */
-int64_t kernel_points(const Kernel *kernel, AxisSet axes);
+Dim kernel_points(const Kernel *kernel, AxisSet axes);
+int64_t kernel_points_hint(const Kernel *kernel, AxisSet axes);
+/* Whether any of its extents, indices or ranges is known only at run time. */
+bool kernel_varies(const Kernel *kernel);
 AxisSet affine_axes(const Affine *index);
 /* The elements that an index visits, as a view with the kernel's axes. */
 View affine_view(const Kernel *kernel, const Affine *index);
 /* The one EXPR_MATMUL of a KERNEL_MATMUL. */
 const Expr *kernel_matmul(const Kernel *kernel);
 
-/* What one launch costs at the least. */
+/* What one launch costs at the least, at the usual sizes. */
 double kernel_flops(const Kernel *kernel);
 double kernel_bytes(const Kernel *kernel);

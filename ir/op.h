@@ -33,6 +33,7 @@ typedef enum {
     FORM_COPY,
     FORM_VIEW,
     FORM_RANGE,
+    FORM_DIM,
     FORM_MESSAGE,
     FORM_MATMUL,
     FORM_WINDOW,

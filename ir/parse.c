@@ -138,6 +138,22 @@ static int parse_integers(Parser *p, int64_t *numbers, int most, int64_t low, in
     return words.count;
 }
 
+static Dim parse_dim(Parser *p, int64_t low) {
+    return DIM(parse_integer(p, low, MOST_ELEMENTS));
+}
+
+static int parse_dims(Parser *p, Dim *dims, int64_t low) {
+    int count = 0;
+    for (expect(p, '['); !accept(p, ']'); count++) {
+        if (count == MAX_RANK)
+            expected(p, "a shorter list");
+        if (count)
+            expect(p, ',');
+        dims[count] = parse_dim(p, low);
+    }
+    return count;
+}
+
 /* type := ":" DTYPE list */
 static Type parse_type(Parser *p) {
     Type type = {0};
@@ -145,10 +161,10 @@ static Type parse_type(Parser *p) {
     while (!accept_word(p, dtype_name(type.dtype)))
         if (++type.dtype == DT_COUNT)
             expected(p, "an element type, such as f32");
-    type.shape.rank = parse_integers(p, type.shape.dims, MAX_RANK, 0, MOST_ELEMENTS);
+    type.shape.rank = parse_dims(p, type.shape.dims, 0);
     double elements = 1;
     for (int i = 0; i < type.shape.rank; i++)
-        elements *= (double)MAX(type.shape.dims[i], 1);
+        elements *= (double)MAX(dim_max(type.shape.dims[i]), 1);
     if (elements > (double)MOST_ELEMENTS)
         expected(p, "a smaller shape");
     return type;
@@ -176,12 +192,13 @@ static void parse_field(Parser *p, FieldKind kind, void *member) {
     case FIELD_BOOL: *(bool *)member = parse_enumerator(p, FIELD_SAYS) == SAYS_TRUE; break;
     case FIELD_INT: *(int *)member = (int)parse_integer(p, -1, 1 << 24); break;
     case FIELD_I64: *(int64_t *)member = parse_integer(p, -MOST_ELEMENTS, MOST_ELEMENTS); break;
+    case FIELD_DIM: *(Dim *)member = parse_dim(p, -MOST_ELEMENTS); break;
     case FIELD_HEX: *(uint64_t *)member = strtoull(parse_word(p), NULL, 16); break;
     case FIELD_DOUBLE: *(double *)member = scalar_from_word(p, DT_F64, parse_word(p)).real; break;
     case FIELD_STRING: *(const char **)member = parse_string(p); break;
     case FIELD_STRINGS: *(Strings *)member = parse_list(p, parse_string); break;
     case FIELD_SPAN: *(Span *)member = parse_span(p); break;
-    case FIELD_PER_AXIS: parse_integers(p, member, MAX_RANK, -MOST_ELEMENTS, MOST_ELEMENTS); break;
+    case FIELD_PER_AXIS: parse_dims(p, member, -MOST_ELEMENTS); break;
     case FIELD_PER_WINDOW_AXIS:
         parse_integers(p, member, MAX_WINDOW_RANK, INT16_MIN, INT16_MAX);
         break;
@@ -312,7 +329,7 @@ static void apply_subject(Parser *p, Value *value, Strings words) {
     } else if (form == FORM_SCALAR) {
         value->attr.scalar = scalar_from_word(p, dtype, words.items[0]);
     } else if (form == FORM_DATA) {
-        if (words.count != shape_count(value->type.shape))
+        if (!dim_equal(words.count, shape_count(value->type.shape)))
             expected(p, "a number for each element");
         void *data = arena_alloc(p->ctx->arena, (size_t)type_bytes(value->type));
         for (int i = 0; i < words.count; i++)

@@ -23,9 +23,18 @@ static void print_list(DType dtype, const void *data, int64_t count, Text *out) 
     text_append(out, "]");
 }
 
+static void print_dims(const Dim *dims, int count, Text *out) {
+    text_append(out, "[");
+    for (int i = 0; i < count; i++) {
+        text_append(out, i ? "," : "");
+        dim_print(dims[i], out);
+    }
+    text_append(out, "]");
+}
+
 static void print_type(Type type, Text *out) {
     text_printf(out, " : %s", dtype_name(type.dtype));
-    print_list(DT_I64, type.shape.dims, type.shape.rank, out);
+    print_dims(type.shape.dims, type.shape.rank, out);
 }
 
 static void print_field(FieldKind kind, const void *member, int rank, Text *out) {
@@ -33,10 +42,11 @@ static void print_field(FieldKind kind, const void *member, int rank, Text *out)
     case FIELD_BOOL: text_append(out, *(const bool *)member ? "true" : "false"); break;
     case FIELD_INT: text_printf(out, "%d", *(const int *)member); break;
     case FIELD_I64: text_printf(out, "%" PRId64, *(const int64_t *)member); break;
+    case FIELD_DIM: dim_print(*(const Dim *)member, out); break;
     case FIELD_HEX: text_printf(out, "0x%" PRIx64, *(const uint64_t *)member); break;
     case FIELD_DOUBLE: text_append_double(out, *(const double *)member); break;
     case FIELD_STRING: text_quote(out, *(const char *const *)member); break;
-    case FIELD_PER_AXIS: print_list(DT_I64, member, rank, out); break;
+    case FIELD_PER_AXIS: print_dims(member, rank, out); break;
     case FIELD_PER_WINDOW_AXIS: print_list(DT_I64, member, rank - 2, out); break;
     case FIELD_SPAN: {
         const Span *span = member;
@@ -105,7 +115,7 @@ static void print_subject(const Function *function, const Value *value, Text *ou
         print_scalar(value->type.dtype, value->attr.scalar, out);
     } else if (form == FORM_DATA) {
         text_append(out, " ");
-        print_list(value->type.dtype, value->attr.data, shape_count(value->type.shape), out);
+        print_list(value->type.dtype, value->attr.data, shape_count_max(value->type.shape), out);
     }
 }
 

@@ -8,27 +8,32 @@ static char axis_letter(int axis) {
     return (char)('i' + axis);
 }
 
+/* In brackets if it varies. */
+static const char *factor_text(Arena *arena, Dim d) {
+    return arena_printf(arena, dim_varies(d) ? "(%s)" : "%s", dim_text(arena, d));
+}
+
 static void print_affine(const Affine *index, Text *out) {
     bool is_first = true;
     for (int i = 0; i < MAX_AXES; i++) {
-        int64_t stride = index->strides[i];
-        if (!stride)
+        int64_t hint = dim_hint(index->strides[i]);
+        if (!hint)
             continue;
-        text_append(out, stride < 0 ? (is_first ? "-" : " - ") : (is_first ? "" : " + "));
-        if (llabs(stride) != 1)
-            text_printf(out, "%lld*", llabs(stride));
+        text_append(out, hint < 0 ? (is_first ? "-" : " - ") : (is_first ? "" : " + "));
+        if (llabs(hint) != 1)
+            text_printf(out, "%s*", factor_text(out->arena, dim_abs(index->strides[i])));
         text_printf(out, "%c", axis_letter(i));
         is_first = false;
     }
-    if (index->offset || is_first)
-        text_printf(out, "%s%" PRId64, is_first ? "" : " + ", index->offset);
+    if (!dim_equal(index->offset, 0) || is_first)
+        text_printf(out, "%s%s", is_first ? "" : " + ", factor_text(out->arena, index->offset));
 }
 
 static void print_access(const Access *access, Text *out) {
     text_printf(out, "p%d[", access->param);
     print_affine(&access->index, out);
     if (access->dynamic >= 0)
-        text_printf(out, " + %" PRId64 "*e%d", access->step, access->dynamic);
+        text_printf(out, " + %s*e%d", factor_text(out->arena, access->step), access->dynamic);
     text_append(out, "]");
 }
 
@@ -39,7 +44,8 @@ static void print_expr(const Expr *expr, Text *out) {
     case EXPR_LOAD: print_access(&expr->access, out); break;
     case EXPR_ELEMENTWISE: text_append(out, op_info(expr->op)->name); break;
     case EXPR_CHECK:
-        text_printf(out, "check [%" PRId64 ", %" PRId64 ")", expr->low, expr->high);
+        text_printf(out, "check [%s, %s)", dim_text(out->arena, expr->low),
+                    dim_text(out->arena, expr->high));
         break;
     case EXPR_REDUCE: text_printf(out, "reduce %s", fold_name(expr->fold)); break;
     case EXPR_SCAN: text_printf(out, "scan %s", fold_name(expr->fold)); break;
@@ -60,8 +66,8 @@ void print_kernel(const Kernel *kernel, Text *out) {
         text_printf(out, "%sp%d: %s", i ? ", " : "", i, dtype_name(kernel->params.items[i].dtype));
     text_append(out, ")");
     for (int i = 0; i < kernel->axis_count; i++)
-        text_printf(out, "%s%s%c < %" PRId64, i ? ", " : " for ", roles[kernel->axes[i].role],
-                    axis_letter(i), kernel->axes[i].extent);
+        text_printf(out, "%s%s%c < %s", i ? ", " : " for ", roles[kernel->axes[i].role],
+                    axis_letter(i), dim_text(out->arena, kernel->axes[i].extent));
     text_append(out, " {\n");
     VEC_EACH (member, kernel->members)
         text_printf(out, "  %s\n", (*member)->name);
@@ -88,8 +94,8 @@ static void print_argument(const Function *function, const Argument *argument, T
         text_printf(out, "t%d", buffer->id);
     else
         text_printf(out, "%s@%" PRId64, region_name(buffer->region), buffer->offset);
-    if (argument->offset)
-        text_printf(out, "+%" PRId64, argument->offset);
+    if (!dim_equal(argument->offset, 0))
+        text_printf(out, "+%s", factor_text(out->arena, argument->offset));
 }
 
 static void print_launch(const Function *function, const Launch *launch, Text *out) {
@@ -102,7 +108,7 @@ static void print_launch(const Function *function, const Launch *launch, Text *o
     }
     text_printf(out, ") %s flops=%.0f bytes=%.0f", device_name(launch->device),
                 kernel ? kernel_flops(kernel) : 0,
-                kernel ? kernel_bytes(kernel) : (double)launch->copy_bytes);
+                kernel ? kernel_bytes(kernel) : (double)dim_hint(launch->copy_bytes));
     if (launch->origin->span.line)
         text_printf(out, " @%d:%d", launch->origin->span.line, launch->origin->span.column);
     text_append(out, "\n");

@@ -69,6 +69,8 @@ Function *clone_function(const Function *function, EntryKind kind) {
         VEC_PUSH(arena, clone->outputs, *port);
     VEC_EACH (binding, function->bindings)
         VEC_PUSH(arena, clone->bindings, *binding);
+    VEC_EACH (check, function->size_checks)
+        VEC_PUSH(arena, clone->size_checks, *check);
     Value **copies = NEW_ARRAY(arena, Value *, function->id_limit);
     VEC_EACH (item, function->values) {
         Value *copy = copies[(*item)->id] = arena_copy(arena, *item, sizeof **item);

@@ -23,7 +23,8 @@ typedef enum {
 typedef struct {
     Region region;
     Device device;
-    int64_t bytes;
+    int64_t bytes; /* at the largest sizes */
+    Dim exact_bytes;
     int64_t offset;           /* in the region; set by the memory pass */
     const Global *global;     /* or NULL */
     int port;                 /* for REGION_INPUTS */
@@ -40,14 +41,14 @@ typedef struct {
 
 typedef struct {
     Buffer *buffer;
-    int64_t offset;      /* in bytes */
+    Dim offset;          /* in bytes */
     AccessCount follows; /* in the order that fusion gave, which the verifier holds later ones to */
 } Argument;
 
 typedef struct {
     /* NULL for a copy between devices, of `copy_bytes` from args[1] to args[0]. */
     Kernel *kernel;
-    int64_t copy_bytes;
+    Dim copy_bytes;
     Device device; /* of a copy: where it arrives */
     VEC(Argument) args;
     const Origin *origin;
@@ -68,7 +69,7 @@ typedef struct Schedule {
 typedef struct {
     const Origin *origin;
     const char *message; /* of an assertion; NULL for an index, which has a range */
-    int64_t low, high;
+    Dim low, high;
 } FaultSite;
 
 typedef struct Plan {

@@ -1,6 +1,5 @@
 #include "ir/type.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
@@ -101,22 +100,51 @@ void scalar_write(DType dtype, void *data, int64_t index, Scalar scalar) {
     }
 }
 
-int64_t shape_count_between(Shape shape, int first, int end) {
-    int64_t count = 1;
+Dim shape_count_between(Shape shape, int first, int end) {
+    Dim count = DIM(1);
     for (int i = first; i < end; i++)
-        count *= shape.dims[i];
+        count = dim_mul(count, shape.dims[i]);
     return count;
 }
 
-int64_t shape_count(Shape shape) {
+Dim shape_count(Shape shape) {
     return shape_count_between(shape, 0, shape.rank);
+}
+
+static int64_t count_by(Shape shape, int64_t (*size_of)(Dim)) {
+    int64_t count = 1;
+    for (int i = 0; i < shape.rank; i++)
+        count *= size_of(shape.dims[i]);
+    return count;
+}
+
+int64_t shape_count_hint(Shape shape) {
+    return count_by(shape, dim_hint);
+}
+
+int64_t shape_count_max(Shape shape) {
+    return count_by(shape, dim_max);
+}
+
+bool shape_is_empty(Shape shape) {
+    for (int i = 0; i < shape.rank; i++)
+        if (dim_equal(shape.dims[i], 0))
+            return true;
+    return false;
+}
+
+bool shape_varies(Shape shape) {
+    for (int i = 0; i < shape.rank; i++)
+        if (dim_varies(shape.dims[i]))
+            return true;
+    return false;
 }
 
 bool shape_equal(Shape a, Shape b) {
     return a.rank == b.rank && memcmp(a.dims, b.dims, sizeof *a.dims * (size_t)a.rank) == 0;
 }
 
-Shape shape_insert(Shape shape, int axis, int64_t size) {
+Shape shape_insert(Shape shape, int axis, Dim size) {
     for (int i = shape.rank++; i > axis; i--)
         shape.dims[i] = shape.dims[i - 1];
     shape.dims[axis] = size;
@@ -134,7 +162,7 @@ Shape shape_remove(Shape shape, AxisSet axes) {
 Shape shape_reduced(Shape shape, AxisSet axes) {
     for (int i = 0; i < shape.rank; i++)
         if (axes & AXIS(i))
-            shape.dims[i] = 1;
+            shape.dims[i] = DIM(1);
     return shape;
 }
 
@@ -142,13 +170,17 @@ const char *shape_text(Arena *arena, Shape shape) {
     Text text = {.arena = arena};
     text_append(&text, "[");
     for (int i = 0; i < shape.rank; i++)
-        text_printf(&text, "%s%" PRId64, i ? ", " : "", shape.dims[i]);
+        text_printf(&text, "%s%s", i ? ", " : "", dim_text(arena, shape.dims[i]));
     text_append(&text, "]");
     return text_string(&text);
 }
 
 int64_t type_bytes(Type type) {
-    return shape_count(type.shape) * dtype_bytes(type.dtype);
+    return shape_count_max(type.shape) * dtype_bytes(type.dtype);
+}
+
+Dim type_exact_bytes(Type type) {
+    return dim_mul(shape_count(type.shape), dtype_bytes(type.dtype));
 }
 
 bool type_equal(Type a, Type b) {

@@ -1,7 +1,7 @@
 /* Element types, shapes, strided views and devices. */
 #pragma once
 
-#include "ir/arena.h"
+#include "ir/dim.h"
 
 /* Lowering adds axes, so the IR has room for more than a description may use. */
 enum { MAX_RANK = 14 };
@@ -36,13 +36,19 @@ double bf16_value(Scalar scalar);
 Scalar scalar_read(DType dtype, const void *data, int64_t index);
 void scalar_write(DType dtype, void *data, int64_t index, Scalar scalar);
 
-/* Dims past the rank are zero. A dim may be 0: such values never reach a kernel. */
+/* Dims past the rank are zero. One that is 0 never reaches a kernel; one that varies may be 0
+ * there. */
 typedef struct {
     int rank;
-    int64_t dims[MAX_RANK];
+    Dim dims[MAX_RANK];
 } Shape;
 
-#define SHAPE(...) ((Shape){(int)(sizeof((int64_t[]){__VA_ARGS__}) / 8), {__VA_ARGS__}})
+/* Of one to six integers or Dims. */
+#define SHAPE(...)                                                                                 \
+    PADDED_SHAPE(SEVENTH(__VA_ARGS__, 6, 5, 4, 3, 2, 1, 0), __VA_ARGS__, 0, 0, 0, 0, 0, 0)
+#define SEVENTH(a, b, c, d, e, f, seventh, ...) seventh
+#define PADDED_SHAPE(rank, a, b, c, d, e, f, ...)                                                  \
+    ((Shape){rank, {DIM(a), DIM(b), DIM(c), DIM(d), DIM(e), DIM(f)}})
 #define SCALAR_SHAPE ((Shape){0})
 
 /* A set of axes, bit i for axis i. */
@@ -50,10 +56,14 @@ typedef uint32_t AxisSet;
 #define AXIS(i) ((AxisSet)1 << (i))
 #define ALL_AXES(rank) (AXIS(rank) - 1)
 
-int64_t shape_count(Shape shape);
-int64_t shape_count_between(Shape shape, int first, int end); /* of the axes before `end` */
+Dim shape_count(Shape shape);
+Dim shape_count_between(Shape shape, int first, int end); /* of the axes before `end` */
+int64_t shape_count_hint(Shape shape);                    /* for cost models */
+int64_t shape_count_max(Shape shape);
+bool shape_is_empty(Shape shape); /* at every size */
+bool shape_varies(Shape shape);
 bool shape_equal(Shape a, Shape b);
-Shape shape_insert(Shape shape, int axis, int64_t size);
+Shape shape_insert(Shape shape, int axis, Dim size);
 Shape shape_remove(Shape shape, AxisSet axes);
 Shape shape_reduced(Shape shape, AxisSet axes);    /* those axes become 1 */
 const char *shape_text(Arena *arena, Shape shape); /* "[8, 5]" */
@@ -63,7 +73,8 @@ typedef struct {
     Shape shape;
 } Type;
 
-int64_t type_bytes(Type type);
+int64_t type_bytes(Type type); /* at the largest sizes */
+Dim type_exact_bytes(Type type);
 bool type_equal(Type a, Type b);
 
 /*
@@ -72,13 +83,13 @@ bool type_equal(Type a, Type b);
  */
 typedef struct {
     Shape shape;
-    int64_t offset;
-    int64_t strides[MAX_RANK];
+    Dim offset;
+    Dim strides[MAX_RANK];
 } View;
 
 View view_whole(Shape shape);
 View view_permute(View view, const int *order); /* new axis i is old axis order[i] */
-View view_slice(View view, int axis, int64_t start, int64_t count, int64_t step);
+View view_slice(View view, int axis, Dim start, Dim count, int64_t step);
 View view_broadcast(View view, Shape shape); /* NumPy's rule: axes align at the end */
 /* False when the elements cannot be walked in the new shape by strides alone. */
 bool view_reshape(View view, Shape shape, View *result);
@@ -87,21 +98,28 @@ bool view_compose(View inner, View outer, View *result);
 /* An axis to be cut in two, of which the faster has `inner` elements. */
 typedef struct {
     int axis; /* -1 for none */
-    int64_t inner;
+    Dim inner;
 } AxisSplit;
 /* As `view_compose`. A failure also names a split of `outer` that gets further, if one does. */
 bool view_compose_or_split(View inner, View outer, View *result, AxisSplit *split);
 View view_split(View view, AxisSplit split);
+/* Inserts an axis before `axis`, or removes some. */
+View view_with_axis(View view, int axis, Dim size, Dim stride);
+View view_without_axes(View view, AxisSet axes);
+/* The axes by the hints of their strides' magnitudes, slowest first; equal ones keep their order.
+ */
+void view_axis_order(View view, int *order);
 /* The same elements in the same order, on the fewest axes. */
 View view_coalesce(View view);
 bool view_equal(View a, View b);
+bool view_varies(View view);
 bool view_is_contiguous(View view);
 /* True only when no two elements share a place. */
 bool view_is_injective(View view);
 /* The least and the greatest element of the base that a non-empty view touches. */
-void view_bounds(View view, int64_t *first, int64_t *last);
+void view_bounds(View view, Dim *first, Dim *last);
 /* The least and greatest coordinate along an axis of `base`; false if the view wraps around it. */
-bool view_range(View view, Shape base, int axis, int64_t *first, int64_t *last);
+bool view_range(View view, Shape base, int axis, Dim *first, Dim *last);
 
 /* `cuda:N` is DEVICE_CUDA + N. */
 typedef int Device;

@@ -13,21 +13,20 @@ static bool equal_but_along(Shape a, Shape b, int axis) {
     return shape_equal(shape_reduced(a, AXIS(axis)), shape_reduced(b, AXIS(axis)));
 }
 
+/* Where sizes vary, only what is wrong at all of them is found: run-time checks hold the rest. */
 static bool view_fits(View view, Shape base) {
-    int64_t count = shape_count(base), first, last;
-    if (shape_count(view.shape) == 0)
+    if (shape_is_empty(view.shape))
         return true;
+    int64_t count = shape_count_max(base);
     for (int i = 0; i < view.shape.rank; i++) {
-        int64_t most = view.shape.dims[i] > 1 ? count / (view.shape.dims[i] - 1) : 0;
-        if (most && (view.strides[i] > most || view.strides[i] < -most))
-            return false;
-        if (!most && view.shape.dims[i] > 1 && view.strides[i])
+        int64_t moves = dim_min(view.shape.dims[i]) - 1;
+        if (moves > 0 && dim_min(dim_abs(view.strides[i])) > count / moves)
             return false;
     }
-    if (view.offset < 0 || view.offset >= count)
-        return false;
+    Dim first, last;
     view_bounds(view, &first, &last);
-    return first >= 0 && last < count;
+    return dim_min(shape_count(view.shape)) <= 0 ||
+           (dim_max(first) >= 0 && !dim_known_le(shape_count(base), last));
 }
 
 static const char *elementwise_fault(const Value *value) {
@@ -48,23 +47,23 @@ static const char *elementwise_fault(const Value *value) {
 
 static const char *concat_fault(const Value *value) {
     int axis = value->attr.axis;
-    int64_t total = 0;
+    Dim total = {0};
     for (int i = 0; i < value->arg_count; i++) {
         Type part = value->args[i]->type;
         REQUIRE(part.dtype == value->type.dtype &&
                     equal_but_along(part.shape, value->type.shape, axis),
                 "a part does not fit");
-        total += part.shape.dims[axis];
+        total = dim_add(total, part.shape.dims[axis]);
     }
-    REQUIRE(total == value->type.shape.dims[axis], "the parts do not add up");
+    REQUIRE(dim_equal(total, value->type.shape.dims[axis]), "the parts do not add up");
     return NULL;
 }
 
 static const char *all_reduce_fault(const Value *value) {
-    int64_t total = 0;
+    Dim total = {0};
     for (int i = 0; i < value->arg_count; i++) {
         REQUIRE(value->args[i]->type.dtype == value->type.dtype, "the operands' types differ");
-        total += shape_count(value->args[i]->type.shape);
+        total = dim_add(total, shape_count(value->args[i]->type.shape));
     }
     REQUIRE(shape_equal(value->type.shape, SHAPE(total)), "the parts do not add up");
     return NULL;
@@ -76,9 +75,9 @@ static const char *matmul_fault(const Value *value) {
     REQUIRE(batch >= 0 && inner >= 0 && batch + inner <= MIN(x.rank, y.rank), "too few axes");
     REQUIRE(x.rank + y.rank - batch - inner <= MAX_RANK, "too many axes");
     for (int i = 0; i < batch; i++)
-        REQUIRE(x.dims[i] == y.dims[i], "the batch axes differ");
+        REQUIRE(dim_equal(x.dims[i], y.dims[i]), "the batch axes differ");
     for (int i = 0; i < inner; i++)
-        REQUIRE(x.dims[x.rank - inner + i] == y.dims[batch + i], "the inner axes differ");
+        REQUIRE(dim_equal(x.dims[x.rank - inner + i], y.dims[batch + i]), "the inner axes differ");
     REQUIRE(shape_equal(value->type.shape, matmul_result_shape(x, y, batch, inner)),
             "the result has the wrong shape");
     return NULL;
@@ -87,8 +86,8 @@ static const char *matmul_fault(const Value *value) {
 static const char *conv_fault(Shape image, Shape weight, Shape result, Window window) {
     REQUIRE(image.rank > 2 && image.rank <= 2 + MAX_WINDOW_RANK && weight.rank == image.rank,
             "the ranks are wrong");
-    REQUIRE(window.groups > 0 && image.dims[1] == weight.dims[1] * window.groups &&
-                weight.dims[0] % window.groups == 0,
+    REQUIRE(window.groups > 0 && dim_equal(image.dims[1], dim_mul(weight.dims[1], window.groups)) &&
+                dim_divides(DIM(window.groups), weight.dims[0], NULL),
             "the channels do not match");
     for (int i = 0; i + 2 < image.rank; i++)
         REQUIRE(window.stride[i] > 0 && window.dilation[i] > 0, "a stride or dilation is below 1");
@@ -99,9 +98,10 @@ static const char *conv_fault(Shape image, Shape weight, Shape result, Window wi
 
 static bool winograd_operands_fit(const Value *repair) {
     Shape sums = repair->type.shape, image = repair->args[1]->type.shape;
-    if (sums.rank != 3 || image.rank != 4 || image.dims[1] < 4 || image.dims[2] < 4)
+    if (sums.rank != 3 || image.rank != 4 || dim_max(image.dims[1]) < 4 ||
+        dim_max(image.dims[2]) < 4)
         return false;
-    int64_t tiles = image.dims[0] * (image.dims[1] / 2 - 1) * (image.dims[2] / 2 - 1);
+    Dim tiles = shape_count(winograd_tiles(image));
     Type taps = {repair->type.dtype, SHAPE(3, 3, image.dims[3], sums.dims[2])};
     return shape_equal(sums, SHAPE(16, tiles, sums.dims[2])) &&
            type_equal(repair->args[2]->type, taps) && repair->device <= DEVICE_CPU;
@@ -112,9 +112,9 @@ static const char *attention_fault(const Value *value, const Target *target) {
     Value *const *args = value->args + is_offer;
     Type queries = args[ATTENTION_QUERIES]->type, keys = args[ATTENTION_KEYS]->type;
     Type values = args[ATTENTION_VALUES]->type, mask = args[ATTENTION_MASK]->type;
-    const int64_t *q = queries.shape.dims, *k = keys.shape.dims;
-    REQUIRE(queries.shape.rank == 4 && keys.shape.rank == 4 && shape_count(keys.shape) > 0 &&
-                q[0] == k[0] && q[1] % k[1] == 0 && q[3] == k[3] &&
+    const Dim *q = queries.shape.dims, *k = keys.shape.dims;
+    REQUIRE(queries.shape.rank == 4 && keys.shape.rank == 4 && !shape_is_empty(keys.shape) &&
+                dim_equal(q[0], k[0]) && dim_divides(k[1], q[1], NULL) && dim_equal(q[3], k[3]) &&
                 equal_but_along(keys.shape, values.shape, 3),
             "the queries, keys and values do not match");
     REQUIRE((queries.dtype == DT_F32 || queries.dtype == DT_BF16) && keys.dtype == queries.dtype,
@@ -128,8 +128,8 @@ static const char *attention_fault(const Value *value, const Target *target) {
         return type_equal(value->type, value->args[0]->type) ? NULL
                                                              : "the result has the wrong type";
     }
-    REQUIRE(target->has_flash_attention && q[3] <= ATTENTION_LARGEST_HEAD &&
-                q[3] % ATTENTION_HEAD_MULTIPLE == 0 && type_equal(keys, values),
+    REQUIRE(target->has_flash_attention && dim_known_le(q[3], ATTENTION_LARGEST_HEAD) &&
+                dim_divides(DIM(ATTENTION_HEAD_MULTIPLE), q[3], NULL) && type_equal(keys, values),
             "no kernel takes these heads here");
     REQUIRE(type_equal(value->type, value->op == OP_ATTENTION_KEY_GRAD ? keys : queries),
             "the result has the wrong type");
@@ -193,6 +193,8 @@ static const char *attribute_fault(const Function *function, const Value *value)
     if (form == FORM_CONTROL)
         REQUIRE(type_equal(value->type, control_type(function->program, attr->control)),
                 "wrong type");
+    if (form == FORM_DATA)
+        REQUIRE(!shape_varies(value->type.shape), "its shape varies");
     if (form == FORM_GLOBAL)
         REQUIRE(type_equal(attr->global->type, value->type), "the global has another type");
     if (value->op == OP_UPDATE)
@@ -219,6 +221,7 @@ static const char *operand_fault(const Value *value) {
     REQUIRE(x.dtype == type.dtype || value->op == OP_ARGSORT || value->op == OP_MATMUL,
             "the result has the wrong type");
     switch (value->op) {
+    case OP_DIM: REQUIRE(type_equal(type, (Type){.dtype = DT_I64}), "wrong type"); return NULL;
     case OP_IOTA: REQUIRE(type.dtype == DT_I32 || type.dtype == DT_I64, "wrong type"); return NULL;
     case OP_RANDOM: REQUIRE(is_real || type.dtype == DT_I64, "wrong type"); return NULL;
     case OP_PLACE:
@@ -252,8 +255,8 @@ static const char *operand_fault(const Value *value) {
                 "it takes one bool, and a message");
         break;
     case OP_CHECK:
-        REQUIRE(type.dtype == DT_I64 && attr->range.low <= 0 &&
-                    (attr->range.high > 0 || shape_count(type.shape) == 0),
+        REQUIRE(type.dtype == DT_I64 && dim_min(attr->range.low) <= 0 &&
+                    (dim_max(attr->range.high) > 0 || dim_min(shape_count(type.shape)) == 0),
                 "it needs an i64, and a range that holds 0");
         break;
     case OP_REDUCE:

@@ -11,14 +11,18 @@ typedef struct {
     const Launch *launch; /* the one at fault */
 } Verifier;
 
-/* A dynamic index is checked at 0: OP_CHECK keeps the rest of it in range. */
+/* A dynamic index is checked at 0: OP_CHECK keeps the rest of it in range. Where sizes
+ * vary, only what is wrong at all of them is found. */
 static bool access_fits(const Launch *launch, const Access *access) {
     const Kernel *kernel = launch->kernel;
     const Argument *argument = &launch->args.items[access->param];
-    int64_t first, last, size = dtype_bytes(kernel->params.items[access->param].dtype);
+    Dim first, last;
+    int size = dtype_bytes(kernel->params.items[access->param].dtype);
     view_bounds(affine_view(kernel, &access->index), &first, &last);
-    return argument->offset + first * size >= 0 &&
-           argument->offset + (last + 1) * size <= argument->buffer->bytes;
+    first = dim_add(argument->offset, dim_mul(first, size));
+    last = dim_add(argument->offset, dim_mul(last, size));
+    return dim_min(kernel_points(kernel, ALL_AXES(MAX_AXES))) == 0 ||
+           (dim_max(first) >= 0 && !dim_known_le(argument->buffer->exact_bytes, last));
 }
 
 static bool fits_its_buffers(const Launch *launch) {
@@ -26,7 +30,8 @@ static bool fits_its_buffers(const Launch *launch) {
     bool fits = launch->args.count == (kernel ? kernel->params.count : 2);
     VEC_EACH (argument, launch->args)
         fits &= kernel ? argument->buffer->device == launch->device
-                       : argument->offset + launch->copy_bytes <= argument->buffer->bytes;
+                       : !dim_known_lt(argument->buffer->exact_bytes,
+                                       dim_add(argument->offset, launch->copy_bytes));
     if (!kernel || !fits)
         return fits;
     VEC_EACH (expr, kernel->exprs)

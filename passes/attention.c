@@ -11,10 +11,10 @@
 enum { LONGEST_SEQUENCE = 1 << 24 };
 
 static Value *widened(Builder *b, Value *x, int64_t size) {
-    int64_t missing = size - x->type.shape.dims[3];
-    if (missing == 0)
+    Dim missing = dim_sub(size, x->type.shape.dims[3]);
+    if (dim_equal(missing, 0))
         return x;
-    return ir_pad(b, x, (int64_t[4]){0}, (int64_t[4]){[3] = missing}, (Scalar){0});
+    return ir_pad(b, x, (Dim[4]){0}, (Dim[4]){[3] = missing}, (Scalar){0});
 }
 
 static Value *choose(Builder *b, Value *value, void *state) {
@@ -26,9 +26,11 @@ static Value *choose(Builder *b, Value *value, void *state) {
         args[i] = value->args[1 + i];
     Shape queries = args[ATTENTION_QUERIES]->type.shape,
           values = args[ATTENTION_VALUES]->type.shape;
-    int64_t size = round_up(MAX(queries.dims[3], values.dims[3]), ATTENTION_HEAD_MULTIPLE);
+    int64_t size =
+        round_up(MAX(dim_max(queries.dims[3]), dim_max(values.dims[3])), ATTENTION_HEAD_MULTIPLE);
     if (!target_of(b->function, value)->has_flash_attention || size > ATTENTION_LARGEST_HEAD ||
-        MAX(queries.dims[2], values.dims[2]) > LONGEST_SEQUENCE ||
+        shape_varies(queries) || shape_varies(values) ||
+        MAX(dim_max(queries.dims[2]), dim_max(values.dims[2])) > LONGEST_SEQUENCE ||
         (needs_plain && needs_plain[value->id]))
         return plain;
 
@@ -38,7 +40,7 @@ static Value *choose(Builder *b, Value *value, void *state) {
         args[ATTENTION_NOISE] = random_key(b, args[ATTENTION_NOISE]->attr.site);
     Value *output = ir_value(b, OP_ATTENTION, args[ATTENTION_QUERIES]->type, value->attr,
                              ATTENTION_FORWARD_OPERANDS, args);
-    return ir_slice(b, output, 3, 0, values.dims[3]);
+    return ir_slice(b, output, 3, DIM(0), values.dims[3]);
 }
 
 /*

@@ -35,7 +35,7 @@ static int by_readiness(const void *a, const void *b) {
 }
 
 static int64_t alignment_of(const Value *member) {
-    int64_t count = shape_count(member->type.shape) | BEST_ALIGNMENT;
+    int64_t count = shape_count_max(member->type.shape) | BEST_ALIGNMENT;
     return count & -count;
 }
 
@@ -51,7 +51,7 @@ static void close_bucket(Gathering *g, Bucket *bucket) {
     int64_t start = 0;
     VEC_EACH (member, bucket->members) {
         g->seats[(*member)->id] = (Seat){bucket, start};
-        start += shape_count((*member)->type.shape);
+        start += shape_count_max((*member)->type.shape);
     }
 }
 
@@ -96,7 +96,7 @@ static Value *use_buckets(Builder *b, Value *value, void *state) {
         return value;
     if (!seat.bucket->awaited)
         seat.bucket->awaited = ir_unary(b, OP_AWAIT, seat.bucket->started);
-    return ir_slice(b, seat.bucket->awaited, 0, seat.start, shape_count(value->type.shape));
+    return ir_slice(b, seat.bucket->awaited, 0, DIM(seat.start), shape_count(value->type.shape));
 }
 
 static void gather_function(Function *function) {

@@ -72,11 +72,12 @@ static bool has_room(const Slot *slot, const Launch *launch) {
 }
 
 /* cuBLAS cannot look at the addresses in a batch. For tensor cores it assumes them by the sizes. */
-static bool is_aligned_for_batch(const Kernel *kernel, const Matrix *matrix, int64_t sizes) {
+static bool is_aligned_for_batch(const Kernel *kernel, const Matrix *matrix, Dim size) {
     int bytes = dtype_bytes(matrix->dtype);
-    int64_t assumed = MIN((sizes & -sizes) * bytes, 16);
+    int64_t assumed = dim_alignment(dim_mul(size, bytes), 16);
     return kernel->params.items[matrix->param].alignment >= assumed &&
-           (matrix->offset | matrix->batch_stride) * bytes % assumed == 0;
+           dim_alignment(dim_mul(matrix->offset, bytes), 16) >= assumed &&
+           dim_alignment(dim_mul(matrix->batch_stride, bytes), 16) >= assumed;
 }
 
 static bool can_batch(const Target *target, const Kernel *kernel, Gemm *gemm) {
@@ -85,8 +86,8 @@ static bool can_batch(const Target *target, const Kernel *kernel, Gemm *gemm) {
     if (target->precision == PRECISION_FP32)
         return true;
     const Matrix *matrices[] = {&gemm->a, &gemm->b, &gemm->c};
-    int64_t heights[] = {gemm->a.is_transposed ? gemm->k : gemm->m,
-                         gemm->b.is_transposed ? gemm->n : gemm->k, gemm->m};
+    Dim heights[] = {gemm->a.is_transposed ? gemm->k : gemm->m,
+                     gemm->b.is_transposed ? gemm->n : gemm->k, gemm->m};
     for (int i = 0; i < COUNT_OF(matrices); i++)
         if (!is_aligned_for_batch(kernel, matrices[i], gemm->k) ||
             !is_aligned_for_batch(kernel, matrices[i], heights[i]))
@@ -95,15 +96,16 @@ static bool can_batch(const Target *target, const Kernel *kernel, Gemm *gemm) {
 }
 
 static Ints *family_of(Joiner *j, const Gemm *gemm) {
-    int64_t key[4 + 3 * 6] = {gemm->m, gemm->n, gemm->k, gemm->batch}, *word = key + 4;
+    int64_t key[4 + 3 * 6] = {gemm->m.bits, gemm->n.bits, gemm->k.bits, gemm->batch.bits},
+                        *word = key + 4;
     const Matrix *matrices[] = {&gemm->a, &gemm->b, &gemm->c};
     for (int i = 0; i < COUNT_OF(matrices); i++) {
         *word++ = matrices[i]->param;
         *word++ = matrices[i]->dtype;
         *word++ = matrices[i]->is_transposed;
-        *word++ = matrices[i]->offset;
-        *word++ = matrices[i]->leading;
-        *word++ = matrices[i]->batch_stride;
+        *word++ = matrices[i]->offset.bits;
+        *word++ = matrices[i]->leading.bits;
+        *word++ = matrices[i]->batch_stride.bits;
     }
     void **family = table_slot(&j->families, key, sizeof key);
     return *family = *family ? *family : NEW(&j->arena, Ints);
@@ -119,7 +121,7 @@ static int slot_for_matmul(Joiner *j, const Gemm *gemm, int first) {
     int chosen = -1;
     for (int i = family->count - 1;
          i >= MAX(family->count - MOST_PROBES, 0) && family->items[i] >= first; i--)
-        if ((j->slots.items[family->items[i]].launches.count + 1) * gemm->batch <=
+        if ((j->slots.items[family->items[i]].launches.count + 1) * dim_max(gemm->batch) <=
             MOST_BATCHED_MATRICES)
             chosen = family->items[i];
     if (chosen >= 0)
@@ -139,7 +141,7 @@ static int slot_for_loop(Joiner *j, const Launch *launch, int first) {
 /* The slot from `first` on that runs latest and has room, or else a new one. */
 static int choose_slot(Joiner *j, const Launch *launch, int first) {
     const Target *target = &j->program->ctx->targets[launch->device];
-    if (!launch->kernel || !target->joins_launches)
+    if (!launch->kernel || !target->joins_launches || kernel_varies(launch->kernel))
         return new_slot(j, false);
     Gemm gemm;
     bool is_matmul = can_batch(target, launch->kernel, &gemm);
@@ -173,7 +175,8 @@ static int by_kernel(const void *a, const void *b) {
     int64_t order = first->kernel->index - second->kernel->index;
     for (int i = 0; !order && i < first->args.count; i++) {
         const Argument *x = &first->args.items[i], *y = &second->args.items[i];
-        order = x->buffer == y->buffer ? x->offset - y->offset : x->buffer->id - y->buffer->id;
+        order = x->buffer == y->buffer ? dim_usual(x->offset) - dim_usual(y->offset)
+                                       : x->buffer->id - y->buffer->id;
     }
     return (order > 0) - (order < 0);
 }
@@ -213,8 +216,9 @@ static bool is_worth_joining(const Slot *slot) {
     Gemm gemm;
     if (slot->launches.count == 1 || !gemm_of_kernel(slot->launches.items[0].kernel, &gemm))
         return slot->launches.count > 1;
-    int64_t tiles = gemm.batch * ceil_div(gemm.m, TILE_SIDE) * ceil_div(gemm.n, TILE_SIDE);
-    return gemm.k <= LONGEST_SHORT_SUM * slot->launches.count ||
+    int64_t tiles = dim_hint(gemm.batch) * ceil_div(dim_hint(gemm.m), TILE_SIDE) *
+                    ceil_div(dim_hint(gemm.n), TILE_SIDE);
+    return dim_hint(gemm.k) <= LONGEST_SHORT_SUM * slot->launches.count ||
            tiles * slot->launches.count >= ENOUGH_TILES;
 }
 

@@ -1,7 +1,5 @@
 #include "passes/layout.h"
 
-#include <stdlib.h>
-
 static Layout row_major(LayoutStrength strength) {
     Layout layout = {.strength = (uint8_t)strength};
     for (int i = 0; i < MAX_RANK; i++)
@@ -25,10 +23,10 @@ Layout attention_layout(void) {
 
 View layout_view(Layout layout, Shape shape) {
     View view = {.shape = shape};
-    int64_t stride = 1;
+    Dim stride = DIM(1);
     for (int i = shape.rank - 1; i >= 0; i--) {
         view.strides[layout.order[i]] = stride;
-        stride *= shape.dims[layout.order[i]];
+        stride = dim_mul(stride, shape.dims[layout.order[i]]);
     }
     return view;
 }
@@ -42,16 +40,15 @@ static Layout layout_of_view(const Value *value, Layout *base) {
     }
     Layout layout = row_major(base->strength);
     for (int i = 0; i < view.shape.rank; i++) {
-        if (view.shape.dims[i] == 1)
-            view.strides[i] = INT64_MAX;
-        if (view.strides[i] == 0)
+        if (dim_equal(view.shape.dims[i], 1))
+            view.strides[i] = DIM(INT64_MAX);
+        if (dim_equal(view.strides[i], 0))
             return row_major(LAYOUT_FREE);
-        int place = i;
-        for (; place && llabs(view.strides[layout.order[place - 1]]) < llabs(view.strides[i]);
-             place--)
-            layout.order[place] = layout.order[place - 1];
-        layout.order[place] = (uint8_t)i;
     }
+    int order[MAX_RANK];
+    view_axis_order(view, order);
+    for (int i = 0; i < view.shape.rank; i++)
+        layout.order[i] = (uint8_t)order[i];
     return layout;
 }
 
@@ -68,6 +65,7 @@ static Layout layout_of(const Value *value, Layout *layouts) {
         return strongest_operand(value, layouts);
     switch (value->op) {
     case OP_CONSTANT:
+    case OP_DIM:
     case OP_IOTA: return row_major(LAYOUT_FREE);
     case OP_ATTENTION:
     case OP_ATTENTION_QUERY_GRAD:
@@ -83,7 +81,8 @@ static Layout layout_of(const Value *value, Layout *layouts) {
         /* Channels-last parts stay so. Others can be written in row-major order at no cost. */
         Layout layout = strongest_operand(value, layouts);
         Shape part = value->args[0]->type.shape;
-        bool follows = layout.strength == LAYOUT_OF_MATMUL && part.dims[value->attr.axis] > 1 &&
+        bool follows = layout.strength == LAYOUT_OF_MATMUL &&
+                       dim_may_step(part.dims[value->attr.axis]) &&
                        layout.order[part.rank - 1] != part.rank - 1;
         return follows ? layout : row_major(LAYOUT_OF_MEMORY);
     }

@@ -20,14 +20,14 @@ enum {
 static bool may_round_operands(const Value *matmul) {
     Type x = matmul->args[0]->type;
     int outer = x.shape.rank - matmul->attr.matmul.inner_rank;
-    return x.dtype == DT_F32 && shape_count_between(x.shape, outer, x.shape.rank) > 1;
+    return x.dtype == DT_F32 && dim_may_step(shape_count_between(x.shape, outer, x.shape.rank));
 }
 
 static bool is_many_windows(const Value *x) {
     if (x->op != OP_VIEW || type_bytes(x->type) < LEAST_UNCOPIED_BYTES)
         return false;
     for (int axis = 0; axis < x->type.shape.rank; axis++)
-        if (x->type.shape.dims[axis] > 1 && x->attr.view.strides[axis] == 0)
+        if (dim_may_step(x->type.shape.dims[axis]) && dim_equal(x->attr.view.strides[axis], 0))
             return false;
     return !view_is_injective(value_view(x));
 }
@@ -39,8 +39,8 @@ bool may_be_generated(const Value *matmul, const Target *target) {
             (target->precision != PRECISION_FP32 || is_many_windows(matmul->args[0])));
 }
 
-int64_t bf16_pitch(int64_t length) {
-    return length < SHORTEST_PADDED_ROW ? length : round_up(length, ALIGNED_ELEMENTS);
+Dim bf16_pitch(Dim length) {
+    return dim_hint(length) < SHORTEST_PADDED_ROW ? length : dim_round_up(length, ALIGNED_ELEMENTS);
 }
 
 static bool is_widened(const Value *x) {
@@ -49,7 +49,8 @@ static bool is_widened(const Value *x) {
 
 static bool only_moves(const Value *x) {
     if (x->op == OP_VIEW)
-        return LEAST_SHARE * shape_count(x->type.shape) >= shape_count(x->args[0]->type.shape);
+        return LEAST_SHARE * shape_count_hint(x->type.shape) >=
+               shape_count_hint(x->args[0]->type.shape);
     return x->op == OP_CONCAT || (x->op == OP_INSERT && x->args[0]->op == OP_CONSTANT);
 }
 

@@ -9,7 +9,7 @@ bool has_bf16_target(const Program *program);
 bool may_be_generated(const Value *matmul, const Target *target);
 
 /* How far apart rows of this many bf16 should lie, so that tensor cores find each aligned. */
-int64_t bf16_pitch(int64_t length);
+Dim bf16_pitch(Dim length);
 
 /* `x` in bf16. The cast goes behind views, padding and joins, so that those move half the bytes. */
 Value *cast_to_bf16(Builder *b, Value *x);

@@ -40,6 +40,8 @@ static Fixed *fixed_of(const Preparer *p, const Value *value) {
 }
 
 static bool is_fixed(const Preparer *p, const Value *value) {
+    if (value_varies(value))
+        return false;
     if (value->op == OP_LOAD) {
         const Global *global = value->attr.global;
         return global->kind != GLOBAL_STATE && !p->changes[global->index];
@@ -97,14 +99,14 @@ static bool wants_packed_weight(const Preparer *p, const Value *matmul) {
     return target_of(p->prepare, matmul)->packs_weights && fixed && fixed->weight_bytes &&
            (y->op != OP_VIEW || view_is_injective(value_view(y))) &&
            y->type.shape.rank == batch + inner + 1 && x->type.shape.rank + 2 <= MAX_RANK &&
-           shape_count(shape_remove(x->type.shape, ~rows)) > 1;
+           dim_may_step(shape_count(shape_remove(x->type.shape, ~rows)));
 }
 
 /* Stores the weight as [panel, inner..., column], so that a register tile reads one dense run. */
 static Value *with_packed_weight(Preparer *p, Builder *b, const Value *matmul) {
     Shape shape = matmul->args[1]->type.shape;
     int axis = shape.rank - 1, order[MAX_RANK], back[MAX_RANK];
-    int64_t columns = shape.dims[axis];
+    int64_t columns = dim_fixed(shape.dims[axis]);
     int64_t width = columns % WIDE_PANEL == 0     ? WIDE_PANEL
                     : columns % NARROW_PANEL == 0 ? NARROW_PANEL
                                                   : columns;
@@ -113,7 +115,7 @@ static Value *with_packed_weight(Preparer *p, Builder *b, const Value *matmul) {
         back[order[i]] = i;
     }
     Builder prepare = builder_like(p->prepare, matmul->args[1]);
-    View panels = view_permute(view_split(view_whole(shape), (AxisSplit){axis, width}), order);
+    View panels = view_permute(view_split(view_whole(shape), (AxisSplit){axis, DIM(width)}), order);
     Value *hoisted_copy =
         interned(p, ir_view(&prepare, fixed_of(p, matmul->args[1])->hoisted_copy, panels));
     Value *weight = ir_permute(b, load_derived(p, b, hoisted_copy), back);
@@ -162,8 +164,9 @@ static bool is_bf16_copy(const Value *value) {
     if (value->op != OP_CAST || value->type.dtype != DT_BF16 || value->args[0]->op != OP_LOAD)
         return false;
     Shape shape = value->type.shape;
-    int64_t length = shape.rank ? shape.dims[shape.rank - 1] : 1;
-    return value->args[0]->attr.global->kind == GLOBAL_PARAMETER && bf16_pitch(length) == length;
+    Dim length = shape.rank ? shape.dims[shape.rank - 1] : DIM(1);
+    return value->args[0]->attr.global->kind == GLOBAL_PARAMETER &&
+           dim_equal(bf16_pitch(length), length);
 }
 
 static Value *read_copy(Builder *b, Value *value, void *state) {

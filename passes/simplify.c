@@ -1,6 +1,7 @@
 /*
- * Merges equal values, folds constants, composes views, and removes what is dead or empty. No rule
- * loses a NaN or an infinity. Afterwards only a constant, or a sink of one, has no elements.
+ * Eliminates common subexpressions (CSE), folds constants, composes views, and removes what is dead
+ * or empty. No rule loses a NaN or an infinity. Afterwards only a constant, or a sink of one, has
+ * no elements.
  */
 #include <math.h>
 
@@ -30,12 +31,12 @@ static Value *broadcast(Simplifier *s, Value *x, Shape shape) {
     return viewed(s, x, view_broadcast(view_whole(x->type.shape), shape));
 }
 
-static const int64_t *part_starts(Simplifier *s, const Value *concat) {
+static const Dim *part_starts(Simplifier *s, const Value *concat) {
     void **slot = table_slot(&s->part_starts, &concat, sizeof concat);
     if (!*slot) {
-        int64_t *starts = *slot = NEW_ARRAY(&s->arena, int64_t, concat->arg_count + 1);
+        Dim *starts = *slot = NEW_ARRAY(&s->arena, Dim, concat->arg_count + 1);
         for (int i = 0; i < concat->arg_count; i++)
-            starts[i + 1] = starts[i] + concat->args[i]->type.shape.dims[concat->attr.axis];
+            starts[i + 1] = dim_add(starts[i], concat->args[i]->type.shape.dims[concat->attr.axis]);
     }
     return *slot;
 }
@@ -43,18 +44,19 @@ static const int64_t *part_starts(Simplifier *s, const Value *concat) {
 /* A view that stays within one part of a concat reads that part. Complex numbers go planar so. */
 static Value *view_of_concat(Simplifier *s, Value *concat, View view) {
     int axis = concat->attr.axis, low = 0, high = concat->arg_count;
-    int64_t first, last;
+    Dim first, last;
     if (!view_range(view, concat->type.shape, axis, &first, &last))
         return NULL;
-    const int64_t *starts = part_starts(s, concat);
+    const Dim *starts = part_starts(s, concat);
     while (high - low > 1) {
         int middle = (low + high) / 2;
-        *(starts[middle] <= first ? &low : &high) = middle;
+        *(dim_usual(starts[middle]) <= dim_usual(first) ? &low : &high) = middle;
     }
     View part = view_whole(concat->args[low]->type.shape);
     part.shape = concat->type.shape;
-    part.offset = -starts[low] * part.strides[axis];
-    if (last >= starts[high] || !view_compose(part, view, &view))
+    part.offset = dim_neg(dim_mul(starts[low], part.strides[axis]));
+    if (!dim_known_le(starts[low], first) || !dim_known_lt(last, starts[high]) ||
+        !view_compose(part, view, &view))
         return NULL;
     return viewed(s, concat->args[low], view);
 }
@@ -75,9 +77,9 @@ static Value *simplify_view(Simplifier *s, Value *value) {
 static AxisSet repeated_axes(const Value *value) {
     AxisSet axes = 0;
     for (int i = 0; i < value->type.shape.rank; i++) {
-        bool repeats =
-            value->op == OP_CONSTANT || (value->op == OP_VIEW && !value->attr.view.strides[i]);
-        axes |= repeats && value->type.shape.dims[i] > 1 ? AXIS(i) : 0;
+        bool repeats = value->op == OP_CONSTANT ||
+                       (value->op == OP_VIEW && dim_equal(value->attr.view.strides[i], 0));
+        axes |= repeats && dim_may_step(value->type.shape.dims[i]) ? AXIS(i) : 0;
     }
     return axes;
 }
@@ -159,7 +161,10 @@ static Value *simplify_reduce(Simplifier *s, Value *value) {
     Value *x = value->args[0];
     DType dtype = x->type.dtype;
     Fold fold = value->attr.fold;
-    int64_t count = shape_count(x->type.shape) / shape_count(value->type.shape);
+    Dim terms = shape_count(shape_remove(x->type.shape, ~value->attr.axes));
+    if (dim_varies(terms))
+        return NULL;
+    int64_t count = dim_fixed(terms);
     if (count == 0)
         return constant(s, value->type, fold_identity(fold, dtype));
     if (count == 1)
@@ -173,7 +178,7 @@ static Value *simplify_reduce(Simplifier *s, Value *value) {
 static Value *simplify_concat(Value *value) {
     int kept = 0;
     for (int i = 0; i < value->arg_count; i++)
-        if (shape_count(value->args[i]->type.shape) > 0)
+        if (!shape_is_empty(value->args[i]->type.shape))
             value->args[kept++] = value->args[i];
     value->arg_count = kept;
     return kept == 1 ? value->args[0] : NULL;
@@ -183,17 +188,18 @@ static Value *simplify_insert(Simplifier *s, Value *value) {
     Value *base = value->args[0], *part = value->args[1];
     View view = value_view(value);
     bool are_constants = base->op == OP_CONSTANT && part->op == OP_CONSTANT;
-    if (shape_count(view.shape) == 0 ||
+    if (shape_is_empty(view.shape) ||
         (are_constants && base->attr.scalar.integer == part->attr.scalar.integer))
         return base;
-    if (shape_count(view.shape) == shape_count(base->type.shape) && view_is_contiguous(view))
+    if (dim_equal(shape_count(view.shape), shape_count(base->type.shape)) &&
+        view_is_contiguous(view))
         return viewed(s, part, view_whole(base->type.shape));
     return NULL;
 }
 
 /* A simpler value that has itself been simplified, or NULL. */
 static Value *simpler_form(Simplifier *s, Value *value) {
-    if (value->op != OP_CONSTANT && shape_count(value->type.shape) == 0)
+    if (value->op != OP_CONSTANT && shape_is_empty(value->type.shape))
         return constant(s, value->type, (Scalar){0});
     if (op_info(value->op)->is_elementwise)
         return simplify_elementwise(s, value);
@@ -204,14 +210,15 @@ static Value *simpler_form(Simplifier *s, Value *value) {
     case OP_CONCAT: return simplify_concat(value);
     case OP_REDUCE: return simplify_reduce(s, value);
     case OP_COPY: return x->op == OP_CONSTANT ? constant(s, x->type, x->attr.scalar) : NULL;
-    case OP_SCATTER: return shape_count(value->args[1]->type.shape) == 0 ? x : NULL;
-    case OP_SCAN: return x->type.shape.dims[value->attr.axis] == 1 ? x : NULL;
+    case OP_SCATTER: return shape_is_empty(value->args[1]->type.shape) ? x : NULL;
+    case OP_SCAN: return dim_equal(x->type.shape.dims[value->attr.axis], 1) ? x : NULL;
     case OP_IOTA:
     case OP_ARGSORT:
-        return x->type.shape.dims[value->attr.axis] == 1 ? constant(s, value->type, (Scalar){0})
-                                                         : NULL;
+        return dim_equal(x->type.shape.dims[value->attr.axis], 1)
+                   ? constant(s, value->type, (Scalar){0})
+                   : NULL;
     case OP_MATMUL:
-        return shape_count(x->type.shape) == 0 ? constant(s, value->type, (Scalar){0}) : NULL;
+        return shape_is_empty(x->type.shape) ? constant(s, value->type, (Scalar){0}) : NULL;
     default: return NULL;
     }
 }

@@ -16,16 +16,16 @@ static int64_t wanted_pieces(const SplitLimits *limits, int64_t results, int64_t
     return MAX(1, MIN(pieces, limits->most_pieces));
 }
 
-static int64_t divisor_up_to(int64_t number, int64_t most) {
-    while (number % most)
+static int64_t divisor_up_to(Dim number, int64_t most) {
+    while (!dim_divides(DIM(most), number, NULL))
         most--;
     return most;
 }
 
 static Value *cut_axis(Builder *b, Value *x, int axis, int64_t pieces) {
     Shape shape = x->type.shape;
-    shape.dims[axis] /= pieces;
-    return ir_reshape(b, x, shape_insert(shape, axis, pieces));
+    shape.dims[axis] = dim_div(shape.dims[axis], pieces);
+    return ir_reshape(b, x, shape_insert(shape, axis, DIM(pieces)));
 }
 
 /* Of a reduction's `axes`, those in `whole` and `pieces` of `axis` are left for a second fold. */
@@ -60,12 +60,12 @@ static Value *deviations_of_pieces(Builder *b, Terms terms, Cut cut) {
     Value *sums = fold_pieces(b, terms.x, cut, FOLD_SUM);
     Value *pieces = cut_axis(b, terms.x, cut.axis, cut.pieces);
     AxisSet within = after_cut(cut.axes & ~cut.whole, cut);
-    int64_t length = shape_count(terms.x->type.shape) / shape_count(sums->type.shape);
+    int64_t length = dim_fixed(shape_count(shape_remove(pieces->type.shape, ~within)));
     Value *own_means = ir_binary_number(b, OP_DIV, sums, (double)length);
     Value *centred = ir_sub(b, pieces, ir_broadcast(b, own_means, pieces->type.shape));
     Value *errors = ir_reduce(b, centred, within, FOLD_SUM);
     Value *squares = ir_reduce(b, ir_mul(b, centred, centred), within, FOLD_SUM);
-    Value *mean = ir_reshape(b, terms.mean, shape_insert(terms.mean->type.shape, cut.axis, 1));
+    Value *mean = ir_reshape(b, terms.mean, shape_insert(terms.mean->type.shape, cut.axis, DIM(1)));
     Value *apart = ir_sub(b, own_means, ir_broadcast(b, mean, sums->type.shape));
     Value *plain = ir_add(b, errors, ir_binary_number(b, OP_MUL, apart, (double)length));
     return terms.is_squared ? ir_fma(b, apart, ir_add(b, errors, plain), squares) : plain;
@@ -111,14 +111,14 @@ static Value *split_reduce(Builder *b, Value *value, Layout layout, bool is_vari
     Fold fold = value->attr.fold;
     bool is_row = true;
     for (int i = 0; i < shape.rank; i++)
-        if (shape.dims[layout.order[i]] > 1)
+        if (dim_may_step(shape.dims[layout.order[i]]))
             is_row = axes & AXIS(layout.order[i]);
     const Target *target = target_of(b->function, value);
-    int64_t results = shape_count(value->type.shape);
+    int64_t results = shape_count_hint(value->type.shape);
     const SplitLimits *limits = is_row                                     ? &target->rows
                                 : results < target->columns.enough_results ? &target->columns
                                                                            : &target->wide_columns;
-    int64_t wanted = wanted_pieces(limits, results, shape_count(shape) / results);
+    int64_t wanted = wanted_pieces(limits, results, shape_count_hint(shape) / results);
     if (wanted == 1 || shape.rank == MAX_RANK)
         return value;
 
@@ -128,22 +128,23 @@ static Value *split_reduce(Builder *b, Value *value, Layout layout, bool is_vari
         axis = layout.order[i];
         if (!(axes & AXIS(axis)))
             continue;
-        if (shape.dims[axis] > wanted)
+        if (dim_hint(shape.dims[axis]) > wanted)
             break;
-        wanted /= shape.dims[axis];
+        wanted /= dim_hint(shape.dims[axis]);
         whole |= AXIS(axis);
     }
-    int64_t length = shape.dims[axis], pieces = divisor_up_to(length, wanted);
+    Dim length = shape.dims[axis];
+    int64_t pieces = divisor_up_to(length, wanted);
     Terms terms = {.x = x};
     if (is_variance)
         terms = (Terms){deviations_in(value)->args[0], deviations_in(value)->args[1]->args[0],
                         is_square(x)};
     if (4 * pieces > wanted)
         return reduce_in_pieces(b, terms, (Cut){axes, whole, axis, pieces}, fold);
-    int64_t even = length - length % wanted;
-    terms.x = ir_slice(b, terms.x, axis, 0, even);
+    Dim even = dim_mul(dim_div(length, wanted), wanted);
+    terms.x = ir_slice(b, terms.x, axis, DIM(0), even);
     Value *most = reduce_in_pieces(b, terms, (Cut){axes, whole, axis, wanted}, fold);
-    Value *rest = ir_reduce(b, ir_slice(b, x, axis, even, length - even), axes, fold);
+    Value *rest = ir_reduce(b, ir_slice(b, x, axis, even, dim_mod(length, wanted)), axes, fold);
     return ir_binary(b, fold_op(fold), most, rest);
 }
 
@@ -155,25 +156,45 @@ static Value *pieces_first(Builder *b, Value *x, int axis, int64_t pieces) {
     return ir_permute(b, cut_axis(b, x, axis, pieces), order);
 }
 
+static Value *matmul_in_pieces(Builder *b, const Value *matmul, Value *x, Value *y, int cut,
+                               int64_t pieces) {
+    int batch = matmul->attr.matmul.batch_rank, inner = matmul->attr.matmul.inner_rank;
+    x = pieces_first(b, x, x->type.shape.rank - inner + cut, pieces);
+    y = pieces_first(b, y, batch + cut, pieces);
+    Value *partial = ir_matmul(b, x, y, batch + 1, inner);
+    return ir_reshape(b, ir_reduce(b, partial, AXIS(0), FOLD_SUM), matmul->type.shape);
+}
+
 static Value *split_matmul(Builder *b, Value *value, const SplitLimits *limits) {
     Value *x = value->args[0], *y = value->args[1];
     int batch = value->attr.matmul.batch_rank, inner = value->attr.matmul.inner_rank;
     int x_rank = x->type.shape.rank, y_rank = y->type.shape.rank, cut = 0;
-    int64_t length = shape_count(shape_remove(x->type.shape, ALL_AXES(x_rank - inner)));
-    int64_t results = shape_count(value->type.shape);
-    int64_t wanted = wanted_pieces(limits, results, length);
+    int64_t results = shape_count_hint(value->type.shape);
+    int64_t terms = shape_count_hint(shape_remove(x->type.shape, ALL_AXES(x_rank - inner)));
+    int64_t wanted = wanted_pieces(limits, results, terms);
     wanted = MIN(wanted, ceil_div(2 * limits->enough_results, results));
     if (wanted == 1 || x_rank + y_rank - batch - inner == MAX_RANK)
         return value;
-    while (y->type.shape.dims[batch + cut] == 1)
+    while (dim_equal(y->type.shape.dims[batch + cut], 1))
         cut++;
-    int64_t pieces = divisor_up_to(y->type.shape.dims[batch + cut], wanted);
+    Dim length = y->type.shape.dims[batch + cut];
+    int64_t pieces = divisor_up_to(length, wanted);
+    if (pieces > 1)
+        return matmul_in_pieces(b, value, x, y, cut, pieces);
+    if (!dim_varies(length))
+        return value;
+
+    /* The pieces leave a remainder, which is empty at the usual size. */
+    pieces = divisor_up_to(DIM(dim_hint(length)), wanted);
     if (pieces == 1)
         return value;
-    x = pieces_first(b, x, x_rank - inner + cut, pieces);
-    y = pieces_first(b, y, batch + cut, pieces);
-    Value *partial = ir_matmul(b, x, y, batch + 1, inner);
-    return ir_reshape(b, ir_reduce(b, partial, AXIS(0), FOLD_SUM), value->type.shape);
+    Dim rest = dim_mod(length, pieces), even = dim_sub(length, rest);
+    int x_axis = x_rank - inner + cut, y_axis = batch + cut;
+    Value *x_most = ir_slice(b, x, x_axis, DIM(0), even),
+          *x_rest = ir_slice(b, x, x_axis, even, rest);
+    Value *most =
+        matmul_in_pieces(b, value, x_most, ir_slice(b, y, y_axis, DIM(0), even), cut, pieces);
+    return ir_add(b, most, ir_matmul(b, x_rest, ir_slice(b, y, y_axis, even, rest), batch, inner));
 }
 
 /* Updates to one place wait for each other. If the places are few, each piece gets its own. */
@@ -183,12 +204,13 @@ static Value *split_scatter(Builder *b, Value *scatter) {
     int axis = scatter->attr.axis;
     Fold fold = scatter->attr.fold;
     Shape shape = base->type.shape;
-    int64_t length = update->type.shape.dims[axis];
-    int64_t wanted = MIN(length / MAX(shape.dims[axis], LEAST_UPDATES), MOST_PIECES);
+    Dim length = update->type.shape.dims[axis];
+    int64_t wanted =
+        MIN(dim_hint(length) / MAX(dim_hint(shape.dims[axis]), LEAST_UPDATES), MOST_PIECES);
     int64_t pieces = divisor_up_to(length, MAX(wanted, 1));
     if (pieces < FEWEST_PIECES || fold == FOLD_REPLACE || shape.rank == MAX_RANK)
         return scatter;
-    Type copies = {base->type.dtype, shape_insert(shape, axis, pieces)};
+    Type copies = {base->type.dtype, shape_insert(shape, axis, DIM(pieces))};
     Value *partial = ir_scatter(b, ir_constant(b, copies, fold_identity(fold, copies.dtype)),
                                 cut_axis(b, index, axis, pieces), cut_axis(b, update, axis, pieces),
                                 axis + 1, fold);
@@ -199,8 +221,10 @@ static Value *split_scatter(Builder *b, Value *scatter) {
 static bool is_deep_and_uncached(const Value *matmul) {
     enum { DEPTH_RATIO = 8, CACHED_BYTES = 8 << 20 };
     Shape x = matmul->args[0]->type.shape;
-    int64_t depth = shape_count(shape_remove(x, ALL_AXES(x.rank - matmul->attr.matmul.inner_rank)));
-    int64_t widest = MAX(shape_count(x), shape_count(matmul->args[1]->type.shape)) / depth;
+    int64_t depth =
+        shape_count_hint(shape_remove(x, ALL_AXES(x.rank - matmul->attr.matmul.inner_rank)));
+    int64_t widest =
+        MAX(shape_count_hint(x), shape_count_hint(matmul->args[1]->type.shape)) / depth;
     return depth >= DEPTH_RATIO * widest &&
            depth * widest * dtype_bytes(matmul->type.dtype) > CACHED_BYTES;
 }
@@ -223,8 +247,8 @@ typedef struct {
 static Value *split_value(Builder *b, Value *value, void *state) {
     const Splitter *splitter = state;
     const Target *target = target_of(b->function, value);
-    if (value->arg_count == 0 || shape_count(value->args[0]->type.shape) == 0 ||
-        shape_count(value->type.shape) == 0)
+    if (value->arg_count == 0 || shape_is_empty(value->args[0]->type.shape) ||
+        shape_is_empty(value->type.shape))
         return value;
     if (value->op == OP_REDUCE)
         return split_reduce(b, value, splitter->layouts[value->id],
@@ -233,7 +257,7 @@ static Value *split_value(Builder *b, Value *value, void *state) {
         return split_scatter(b, value);
     if (value->op != OP_MATMUL || value->type.dtype == DT_BF16 || !is_generated(value, target))
         return value;
-    bool is_deep = shape_count(value->type.shape) >= target->matmuls.enough_results &&
+    bool is_deep = shape_count_hint(value->type.shape) >= target->matmuls.enough_results &&
                    is_deep_and_uncached(value);
     return split_matmul(b, value, is_deep ? &target->deep_matmuls : &target->matmuls);
 }
@@ -246,7 +270,8 @@ void split_sums(Program *program) {
         Splitter splitter = {choose_layouts(arena, function), NEW_ARRAY(arena, bool, count)};
         VEC_EACH (value, function->values)
             splitter.is_variance[(*value)->id] =
-                target_of(function, *value)->prefers_one_pass_variance && sums_deviations(*value);
+                target_of(function, *value)->prefers_one_pass_variance && sums_deviations(*value) &&
+                !shape_varies((*value)->args[0]->type.shape);
         rewrite_function(function, split_value, &splitter);
         if (function->values.count != count)
             simplify_function(function);

@@ -9,20 +9,21 @@
 /* How many writes a read looks back through. */
 enum { LOOK_BACK = 8 };
 
-/* A run of writes that covers [first, last] along one axis, and everything along the others. */
+/* A run of writes that covers [first, end) along one axis, and everything along the others. */
 typedef struct Slabs {
     int axis, count;
-    int64_t first, last;
-    int64_t start; /* of the latest write */
-    Value *part;   /* what it wrote */
+    Dim first, end;
+    Dim start, length; /* of the latest write */
+    Value *part;       /* what it wrote */
     const struct Slabs *earlier;
 } Slabs;
 
 static bool are_disjoint(View a, View b, Shape base) {
     for (int axis = 0; axis < base.rank; axis++) {
-        int64_t a_first, a_last, b_first, b_last;
+        Dim a_first, a_last, b_first, b_last;
         if (view_range(a, base, axis, &a_first, &a_last) &&
-            view_range(b, base, axis, &b_first, &b_last) && (a_last < b_first || b_last < a_first))
+            view_range(b, base, axis, &b_first, &b_last) &&
+            (dim_known_lt(a_last, b_first) || dim_known_lt(b_last, a_first)))
             return true;
     }
     return false;
@@ -50,11 +51,13 @@ static bool find_slab(Value *insert, Slabs *slab) {
     Shape shape = insert->type.shape;
     View view = value_view(insert);
     for (int axis = 0; axis < shape.rank; axis++) {
-        int64_t first, last;
-        if (view_range(view, shape, axis, &first, &last) && last - first + 1 < shape.dims[axis]) {
-            *slab = (Slabs){axis, 1, first, last, first, insert->args[1], NULL};
-            return visit_same_elements(
-                view, view_slice(view_whole(shape), axis, first, last - first + 1, 1));
+        Dim first, last;
+        if (!view_range(view, shape, axis, &first, &last))
+            continue;
+        Dim end = dim_add(last, 1), length = dim_sub(end, first);
+        if (!dim_equal(length, shape.dims[axis])) {
+            *slab = (Slabs){axis, 1, first, end, first, length, insert->args[1], NULL};
+            return visit_same_elements(view, view_slice(view_whole(shape), axis, first, length, 1));
         }
     }
     return false;
@@ -63,10 +66,10 @@ static bool find_slab(Value *insert, Slabs *slab) {
 static Value *join_slabs(Builder *b, const Slabs *slabs, Shape shape) {
     int axis = slabs->axis, count = slabs->count, low = 0, high = count - 1;
     Value **parts = NEW_ARRAY(builder_context(b)->arena, Value *, count);
-    int64_t across = shape_count(shape_remove(shape, AXIS(axis)));
     for (; slabs; slabs = slabs->earlier) {
-        shape.dims[axis] = shape_count(slabs->part->type.shape) / across;
-        parts[slabs->start == slabs->first ? low++ : high--] = ir_reshape(b, slabs->part, shape);
+        shape.dims[axis] = slabs->length;
+        parts[dim_equal(slabs->start, slabs->first) ? low++ : high--] =
+            ir_reshape(b, slabs->part, shape);
     }
     return ir_concat(b, count, parts, axis);
 }
@@ -80,22 +83,24 @@ static Value *follow_write(Builder *b, Value *insert, Slabs **runs) {
         return insert;
     const Slabs *run = insert->args[0]->op == OP_INSERT ? runs[insert->args[0]->id] : NULL;
     if (run && run->axis == slab.axis &&
-        (run->last + 1 == slab.first || slab.last + 1 == run->first)) {
-        slab.first = MIN(slab.first, run->first);
-        slab.last = MAX(slab.last, run->last);
+        (dim_equal(run->end, slab.first) || dim_equal(slab.end, run->first))) {
+        if (dim_equal(run->end, slab.first))
+            slab.first = run->first;
+        else
+            slab.end = run->end;
         slab.count += run->count;
         slab.earlier = run;
     }
-    if (slab.last - slab.first + 1 == shape.dims[slab.axis])
+    if (dim_equal(slab.first, 0) && dim_equal(slab.end, shape.dims[slab.axis]))
         return join_slabs(b, &slab, shape);
     runs[insert->id] = arena_copy(builder_context(b)->arena, &slab, sizeof slab);
     return insert;
 }
 
 static Value *see_through(Builder *b, Value *value, void *runs) {
-    if (value->op == OP_VIEW && shape_count(value->type.shape) > 0)
+    if (value->op == OP_VIEW && !shape_is_empty(value->type.shape))
         return forward_read(b, value);
-    if (value->op == OP_INSERT && shape_count(value->args[1]->type.shape) > 0)
+    if (value->op == OP_INSERT && !shape_is_empty(value->args[1]->type.shape))
         return follow_write(b, value, runs);
     return value;
 }

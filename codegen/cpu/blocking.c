@@ -24,8 +24,6 @@ enum {
     /* How deep a block may be, when its inner points lie far apart in an operand. */
     STREAMED_DEPTH = 32,
     SCATTERED_DEPTH = 256,
-    /* However much work further units repeat, a matmul that is worth it gets this many. */
-    MIN_UNITS = 4,
     LONG_UNIT_CYCLES = 3000000,
 };
 
@@ -33,7 +31,7 @@ enum {
 enum { COLD_VECTOR = 2, COLD_STEP = 3, ROW_START = 10, STREAM_START = 50 };
 
 static int64_t operand_bytes(const Tiling *t, const Access *operand) {
-    return kernel_points(t->kernel, affine_axes(&operand->index)) * t->element_bytes;
+    return kernel_points_hint(t->kernel, affine_axes(&operand->index)) * t->element_bytes;
 }
 
 /* Read across long rows, and hardly reused: the matmul goes as fast as memory gives it. */
@@ -52,8 +50,8 @@ static int64_t block_room(const Tiling *t) {
 /* With one or two panels the rows of `left` set the pace, and come fastest when they are read
  * whole. */
 static bool takes_whole_rows(const Tiling *t) {
-    return step_bytes(t, t->left) == t->element_bytes && t->panels < MIN_REUSE &&
-           t->depth * t->columns <= block_room(t) * 3 / 2;
+    return !t->depth_varies && step_bytes(t, t->left) == t->element_bytes &&
+           t->panels < MIN_REUSE && t->depth * t->columns <= block_room(t) * 3 / 2;
 }
 
 /* The inner points for which what the tiles read again and again stays in L1. */
@@ -70,7 +68,7 @@ static int64_t deepest_block(const Tiling *t) {
         depth = SCATTERED_DEPTH;
     else if (left_step >= CACHE_LINE_BYTES && t->panels < MIN_REUSE)
         depth = l1_bytes * 3 / 4 / (left_step + t->columns * t->element_bytes);
-    return MAX(1, MIN(depth, t->depth));
+    return MAX(1, t->depth_varies ? depth : MIN(depth, t->depth));
 }
 
 static Tiling with_blocks(Tiling t, int64_t row_blocks, int64_t column_blocks) {
@@ -78,7 +76,7 @@ static Tiling with_blocks(Tiling t, int64_t row_blocks, int64_t column_blocks) {
     t.column_blocks = MIN(column_blocks, t.panels);
     t.block_strips = ceil_div(t.strips, t.row_blocks);
     t.block_columns = ceil_div(t.panels, t.column_blocks) * t.panel_columns;
-    t.units = kernel_points(t.kernel, t.batch_axes) * t.row_blocks * t.column_blocks;
+    t.units = kernel_points_hint(t.kernel, t.batch_axes) * t.row_blocks * t.column_blocks;
     return t;
 }
 
@@ -107,7 +105,7 @@ static double waste_of(const Tiling *t) {
                       column_block_cycles(t) * (double)t->column_blocks;
     double largest = (double)(t->block_strips * MIN(t->block_columns, t->columns));
     double mean = (double)(t->strips * t->columns) / (double)(t->row_blocks * t->column_blocks);
-    return repeated * (double)kernel_points(t->kernel, t->batch_axes) / t->cycles +
+    return repeated * (double)kernel_points_hint(t->kernel, t->batch_axes) / t->cycles +
            (largest / mean - 1) / (double)t->units;
 }
 
@@ -117,6 +115,10 @@ static double tolerated_waste(const Tiling *t) {
         return INFINITY;
     bool is_long = t->cycles > (double)t->units * LONG_UNIT_CYCLES;
     return 0.08 / (double)t->units + (is_long ? 0.01 : 0.002);
+}
+
+int depth_grain(const Tiling *t) {
+    return t->packs_right ? lanes_along(packing_lanes(t), t->depth_axis) : 1;
 }
 
 static bool halve_for_cores(Tiling *t) {
@@ -145,23 +147,39 @@ static void cut_into_units(Tiling *t) {
     while (t->units < worth && halve_for_cores(t))
         continue;
     t->task_count = MIN(t->units, worth);
+
+    /* What was not cut at the usual size should not be cut at each larger one. */
+    if (dim_varies(t->column_extent) && t->column_blocks == 1)
+        t->block_columns = MAX(t->block_columns,
+                               round_up(MIN(dim_max(t->column_extent), widest), t->panel_columns));
+    if (t->row_blocks == 1 && dim_varies(kernel_points(t->kernel, ALL_AXES(MAX_AXES))))
+        t->block_strips = MAX(t->block_strips, block_room(t) / (t->tile_rows * t->block_columns));
 }
 
-/* Takes inner axes whole from the last one on, and the first that does not fit in even chunks. */
+/*
+ * Takes inner axes whole from the last one on, and the first that does not fit, or that varies, in
+ * even chunks. `depth_blocks` is for the largest sizes.
+ */
 static void cut_depth(Tiling *t) {
     const Kernel *kernel = t->kernel;
+    AxisSet inner = kernel_axes_of(kernel, AXIS_INNER);
     int64_t limit = deepest_block(t);
     if (!takes_whole_rows(t))
         limit = MAX(1, MIN(limit, block_room(t) / t->block_columns));
     t->depth_chunk = t->depth_block = t->depth_blocks = 1;
     t->depth_axis = kernel->axis_count;
-    for (int64_t below = 1; below < t->depth && below <= limit;) {
-        int64_t extent = kernel->axes[--t->depth_axis].extent;
+    for (int64_t below = 1; inner & ALL_AXES(t->depth_axis) && below <= limit;) {
+        bool varies = dim_varies(kernel->axes[--t->depth_axis].extent);
+        int64_t extent = dim_max(kernel->axes[t->depth_axis].extent);
         int64_t chunk = ceil_div(extent, ceil_div(extent, limit / below));
-        int grain = t->packs_right ? lanes_along(packing_lanes(t), t->depth_axis) : 1;
-        t->depth_chunk = MIN(extent, round_up(chunk, grain));
+        t->depth_chunk = round_up(chunk, depth_grain(t));
+        if (!varies)
+            t->depth_chunk = MIN(extent, t->depth_chunk);
         t->depth_block = below * t->depth_chunk;
-        t->depth_blocks = t->depth / below / extent * ceil_div(extent, t->depth_chunk);
+        t->depth_blocks = dim_max(kernel_points(kernel, inner & ALL_AXES(t->depth_axis))) *
+                          ceil_div(extent, t->depth_chunk);
+        if (varies)
+            break;
         below *= extent;
     }
 }
@@ -224,8 +242,8 @@ static void plan_left(Tiling *t) {
         return;
     }
     /* The rows of a strip lie side by side, so one copy or prefetch in each step covers them. */
-    t->packs_left = is_scattered(t, t->left) && t->depth_block > 2 * STREAMED_DEPTH &&
-                    panels_per_block(t) >= MIN_REUSE;
+    t->packs_left = !dim_varies(t->column_extent) && is_scattered(t, t->left) &&
+                    t->depth_block > 2 * STREAMED_DEPTH && panels_per_block(t) >= MIN_REUSE;
     if (t->block_strips >= t->strips_per_line)
         t->left_stream = stream_of(t, t->left, dense_span(t, t->left, t->row_axis, t->rows),
                                    t->strips / t->row_blocks * panels_per_block(t));
@@ -242,21 +260,25 @@ static const Store *direct_store(const Tiling *t) {
     bool is_plain = kernel->stores.count == 1 && store->access.dynamic < 0 &&
                     store->fold == FOLD_REPLACE &&
                     &kernel->exprs.items[store->value] == kernel_matmul(kernel);
-    return is_plain && stride_of(&store->access, t->column_axis) == 1 ? store : NULL;
+    return is_plain && !dim_varies(t->column_extent) &&
+                   stride_of(&store->access, t->column_axis) == 1
+               ? store
+               : NULL;
 }
 
 static void plan_epilogue(Tiling *t) {
     t->direct_store = direct_store(t);
-    int64_t results = kernel_points(t->kernel, ALL_AXES(t->kernel->axis_count)) / t->depth;
+    int64_t results = kernel_points_hint(t->kernel, ALL_AXES(t->kernel->axis_count)) / t->depth;
     t->prefetches_epilogue =
         results * t->element_bytes >= t->target->l1_bytes && t->depth >= STREAMED_DEPTH;
 
     /* Each block must begin on a whole step of the epilogue. */
-    int64_t grain = t->panels % t->column_blocks ? t->panel_columns : t->block_columns;
+    bool varies = dim_varies(t->column_extent);
+    int64_t grain = varies || t->panels % t->column_blocks ? t->panel_columns : t->block_columns;
     int unroll = MIN(MAX_EPILOGUE_UNROLL, unroll_limit(t->target, t->kernel, t->column_axis));
     t->epilogue_lanes = t->lanes;
     for (int lanes = 2 * t->lanes; lanes <= MIN(unroll * t->lanes, t->columns); lanes *= 2)
-        if (t->column_blocks == 1 || grain % lanes == 0)
+        if ((t->column_blocks == 1 && !varies) || grain % lanes == 0)
             t->epilogue_lanes = lanes;
 }
 

@@ -43,7 +43,14 @@ static CpuKernel emit_kernel(Emitter *e, const Kernel *kernel) {
         Ssa slot = element_after(e, DT_I64, LLVMGetParam(function, 0), i);
         params[i] = LLVMBuildLoad2(e->builder, pointer, slot, "");
     }
-    KernelFrame frame = {params, LLVMGetParam(function, 1), LLVMGetParam(function, 2)};
+    KernelFrame frame = {params, LLVMGetParam(function, 1), LLVMGetParam(function, 2), NULL};
+    if (kernel_varies(kernel)) {
+        Ssa slot = element_after(e, DT_I64, LLVMGetParam(function, 0), kernel->params.count);
+        function_take_sizes(e, LLVMBuildLoad2(e->builder, pointer, slot, ""));
+        if (dim_varies(kernel_points(kernel, ALL_AXES(MAX_AXES))))
+            frame.task_count =
+                LLVMBuildLoad2(e->builder, signature[1], element_after(e, DT_I64, slot, 1), "");
+    }
     if (kernel->may_flush)
         emit_flush_mode(e, true);
     CpuKernel result = emit_body(e, kernel, &frame);
@@ -128,7 +135,7 @@ static void deal_kernels(Arena *arena, const Plan *plan, Compilation *c) {
         const Kernel *kernel = plan->kernels.items[i];
         if (kernel->on_gpu || kernel_is_collective(kernel))
             continue;
-        int64_t shape[MAX_AXES] = {0};
+        Dim shape[MAX_AXES] = {0};
         for (int axis = 0; axis < kernel->axis_count; axis++)
             shape[axis] = kernel->axes[axis].extent;
         void *own = NULL;

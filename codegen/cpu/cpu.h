@@ -18,8 +18,10 @@ CpuTarget cpu_target(Context *ctx);
 LLVMTargetMachineRef cpu_target_machine(const CpuTarget *target, LLVMCodeGenOptLevel level);
 
 typedef struct {
-    int64_t task_count;    /* fixed by the shape, never by the number of threads */
+    int64_t task_count;    /* follows from the shape, never from the number of threads */
     int64_t scratch_bytes; /* that a task needs for itself */
+    /* If its points vary, `task_count` is the most, and a launch has a task for so many of them. */
+    int64_t points_per_task;
 } CpuKernel;
 
 typedef enum { CPU_OBJECT, CPU_ASSEMBLY, CPU_LLVM_IR } CpuFormat;

@@ -59,6 +59,17 @@ Ssa index_constant(Emitter *e, int64_t number) {
     return integer_constant(LLVMInt64TypeInContext(e->context), number);
 }
 
+Ssa index_dim(Emitter *e, Dim d) {
+    if (!dim_varies(d))
+        return index_constant(e, dim_fixed(d));
+    LLVMBasicBlockRef here = LLVMGetInsertBlock(e->builder);
+    LLVMBasicBlockRef entry = LLVMGetEntryBasicBlock(LLVMGetBasicBlockParent(here));
+    LLVMPositionBuilder(e->builder, entry, LLVMGetBasicBlockTerminator(entry));
+    Ssa value = emit_dim(&e->dims, d);
+    LLVMPositionBuilderAtEnd(e->builder, here);
+    return value;
+}
+
 static bool is_number(Ssa value, uint64_t number) {
     return LLVMIsAConstantInt(value) && LLVMConstIntGetZExtValue(value) == number;
 }
@@ -73,32 +84,42 @@ Ssa index_subtract(Emitter *e, Ssa a, Ssa b) {
     return is_number(b, 0) ? a : LLVMBuildNSWSub(e->builder, a, b, "");
 }
 
-Ssa index_plus(Emitter *e, Ssa a, int64_t number) {
-    return index_add(e, a, index_constant(e, number));
-}
-
-Ssa index_times(Emitter *e, Ssa a, int64_t number) {
-    if (number == 0)
+Ssa index_multiply(Emitter *e, Ssa a, Ssa b) {
+    if (is_number(a, 0) || is_number(b, 0))
         return index_constant(e, 0);
-    return number == 1 ? a : LLVMBuildNSWMul(e->builder, a, index_constant(e, number), "");
+    return is_number(b, 1) ? a : is_number(a, 1) ? b : LLVMBuildNSWMul(e->builder, a, b, "");
 }
 
-Ssa index_over(Emitter *e, Ssa a, int64_t number) {
-    return number == 1 ? a : LLVMBuildUDiv(e->builder, a, index_constant(e, number), "");
+Ssa index_divide(Emitter *e, Ssa a, Ssa b) {
+    b = index_max(e, b, index_constant(e, 1));
+    return is_number(b, 1) ? a : LLVMBuildUDiv(e->builder, a, b, "");
+}
+
+Ssa index_divide_up(Emitter *e, Ssa a, Ssa b) {
+    return index_divide(
+        e, index_add(e, a, index_plus(e, index_max(e, b, index_constant(e, 1)), -1)), b);
+}
+
+Ssa index_less(Emitter *e, Ssa a, Ssa b) {
+    return LLVMBuildICmp(e->builder, LLVMIntSLT, a, b, "");
 }
 
 Ssa index_min(Emitter *e, Ssa a, Ssa b) {
-    return emit_select(e, LLVMBuildICmp(e->builder, LLVMIntSLT, a, b, ""), a, b);
+    return emit_select(e, index_less(e, a, b), a, b);
+}
+
+Ssa index_max(Emitter *e, Ssa a, Ssa b) {
+    return emit_select(e, index_less(e, a, b), b, a);
 }
 
 Ssa index_compare(Emitter *e, LLVMIntPredicate predicate, Ssa a, int64_t number) {
     return LLVMBuildICmp(e->builder, predicate, a, index_constant(e, number), "");
 }
 
-Ssa index_take_digit(Emitter *e, Ssa *number, int64_t radix) {
+Ssa index_take_digit(Emitter *e, Ssa *number, Ssa radix) {
     Ssa whole = *number;
-    *number = index_over(e, whole, radix);
-    return index_subtract(e, whole, index_times(e, *number, radix));
+    *number = index_divide(e, whole, radix);
+    return index_subtract(e, whole, index_multiply(e, *number, radix));
 }
 
 Ssa element_address(Emitter *e, DType dtype, Ssa base, Ssa index) {
@@ -106,10 +127,6 @@ Ssa element_address(Emitter *e, DType dtype, Ssa base, Ssa index) {
         return base;
     LLVMTypeRef element = value_type(e, dtype == DT_BOOL ? DT_U8 : dtype, 1);
     return LLVMBuildGEP2(e->builder, element, base, &index, 1, "");
-}
-
-Ssa element_after(Emitter *e, DType dtype, Ssa base, int64_t count) {
-    return element_address(e, dtype, base, index_constant(e, count));
 }
 
 Ssa emit_select(Emitter *e, Ssa condition, Ssa if_true, Ssa if_false) {
@@ -164,10 +181,6 @@ void emit_flush_mode(Emitter *e, bool flushes) {
     Ssa mode =
         is_x86 ? x86_control_word(e, flushes) : index_constant(e, flushes ? ARM_FLUSH_TO_ZERO : 0);
     call_overloaded(e, is_x86 ? "llvm.x86.sse.ldmxcsr" : "llvm.aarch64.set.fpcr", NULL, 0, &mode);
-}
-
-Range range_to(Emitter *e, int64_t end) {
-    return (Range){index_constant(e, 0), index_constant(e, end)};
 }
 
 static LLVMBasicBlockRef new_block(Emitter *e, const char *name) {
@@ -273,4 +286,8 @@ Ssa function_begin(Emitter *e, const char *name, LLVMTypeRef *params, int param_
     add_attribute(e, function, LLVMAttributeFunctionIndex, "nounwind");
     LLVMPositionBuilderAtEnd(e->builder, LLVMAppendBasicBlockInContext(e->context, function, ""));
     return function;
+}
+
+void function_take_sizes(Emitter *e, Ssa sizes) {
+    e->dims = (DimEmitter){e->builder, value_type(e, DT_I64, 1), sizes, {.arena = e->arena}};
 }

@@ -4,6 +4,7 @@
 #include <llvm-c/Core.h>
 
 #include "codegen/cpu/cpu.h"
+#include "codegen/dims.h"
 
 typedef LLVMValueRef Ssa;
 
@@ -16,7 +17,8 @@ typedef struct {
     LLVMContextRef context;
     LLVMModuleRef module;
     LLVMBuilderRef builder;
-    Table helpers; /* functions that kernels share, by what they do */
+    DimEmitter dims; /* of the function under way */
+    Table helpers;   /* functions that kernels share, by what they do */
 } Emitter;
 
 /* One lane is a scalar, never a vector of one. A bool is an i1 here, and a byte in memory. */
@@ -33,17 +35,27 @@ Ssa always(Emitter *e);
 
 /* Indices are i64 scalars that are never negative where they are compared or divided. */
 Ssa index_constant(Emitter *e, int64_t number);
+/* It is worked out once, at the start of the function. */
+Ssa index_dim(Emitter *e, Dim d);
 Ssa index_add(Emitter *e, Ssa a, Ssa b);
 Ssa index_subtract(Emitter *e, Ssa a, Ssa b);
-Ssa index_plus(Emitter *e, Ssa a, int64_t number);
-Ssa index_times(Emitter *e, Ssa a, int64_t number);
-Ssa index_over(Emitter *e, Ssa a, int64_t number);
+Ssa index_multiply(Emitter *e, Ssa a, Ssa b);
+/* A divisor of 0 counts as 1. */
+Ssa index_divide(Emitter *e, Ssa a, Ssa b);
+Ssa index_divide_up(Emitter *e, Ssa a, Ssa b);
 Ssa index_min(Emitter *e, Ssa a, Ssa b);
+Ssa index_max(Emitter *e, Ssa a, Ssa b);
 Ssa index_compare(Emitter *e, LLVMIntPredicate predicate, Ssa a, int64_t number);
+Ssa index_less(Emitter *e, Ssa a, Ssa b);
 /* Removes the last digit of `*number` in base `radix`, and returns it. */
-Ssa index_take_digit(Emitter *e, Ssa *number, int64_t radix);
+Ssa index_take_digit(Emitter *e, Ssa *number, Ssa radix);
 Ssa element_address(Emitter *e, DType dtype, Ssa base, Ssa index);
-Ssa element_after(Emitter *e, DType dtype, Ssa base, int64_t count);
+
+/* The last argument of these is an integer or a Dim. */
+#define index_of(e, number) index_dim(e, DIM(number))
+#define index_plus(e, a, number) index_add(e, a, index_of(e, number))
+#define index_times(e, a, number) index_multiply(e, a, index_of(e, number))
+#define element_after(e, dtype, base, count) element_address(e, dtype, base, index_of(e, count))
 
 Ssa emit_select(Emitter *e, Ssa condition, Ssa if_true, Ssa if_false);
 /* Calls an intrinsic that is overloaded on `types`. */
@@ -64,7 +76,7 @@ typedef struct {
     Ssa begin, end;
 } Range;
 
-Range range_to(Emitter *e, int64_t end);
+#define range_to(e, end) ((Range){index_constant(e, 0), index_of(e, end)})
 
 /* Variables that a loop or a branch may assign. NULL entries are skipped. */
 typedef struct {
@@ -99,6 +111,8 @@ void branch_end(Emitter *e, const Branch *branch);
 
 /* Adds a function that returns nothing, and continues in its body. */
 Ssa function_begin(Emitter *e, const char *name, LLVMTypeRef *params, int param_count);
+/* Lets that function use Dims that vary. `sizes` must be known in its first block. */
+void function_take_sizes(Emitter *e, Ssa sizes);
 void add_attribute(Emitter *e, Ssa function, LLVMAttributeIndex index, const char *name);
 
 /* A core's share of the last cache is unknown. Data past this size is taken to come from memory. */

@@ -7,6 +7,7 @@
 typedef struct {
     const Ssa *params;
     Ssa task, scratch;
+    Ssa task_count; /* of this launch, if the kernel's points vary; else NULL */
 } KernelFrame;
 
 /* Also takes sequences, and matmuls that suit no register tile. */
@@ -17,5 +18,9 @@ CpuKernel emit_winograd_repair(Emitter *e, const Kernel *kernel, const KernelFra
 
 /* Into how many tasks to cut work that takes about this long. */
 int64_t tasks_worth(double cycles);
+/* The tasks of a kernel that takes this long at the usual sizes, and their number in this launch.
+ */
+CpuKernel plan_tasks(const Kernel *kernel, double cycles, int64_t most_tasks);
+Ssa task_count_of(Emitter *e, const KernelFrame *frame, CpuKernel plan);
 /* Part `part` of `parts` nearly equal ones of [0, extent), cut at multiples of `unit`. */
-Range share_of(Emitter *e, Ssa part, int64_t parts, int64_t extent, int64_t unit);
+Range share_of(Emitter *e, Ssa part, Ssa parts, Ssa extent, int64_t unit);

@@ -11,6 +11,7 @@ enum {
     LONG_CHAIN = 8, /* the least cost of an operation that waits on itself */
     LOOP_STEP = 2,
     LOOP_ENTRY = 6,
+    VARYING_TAIL_STEPS = 3,
     LINE_FROM_L2 = 3,
     LINE_FROM_L3 = 6,
     CACHE_JUMP = 8,   /* going to a line that no prefetcher expects */
@@ -71,7 +72,7 @@ static double access_cost(const Tally *t, const Access *access, Block block, boo
         if (index.minor.width > 1)
             return 4.0 * block.major.count * block.minor.count;
         if (index.major.width > 1)
-            block.major.stride = INT32_MAX; /* its rows are anywhere */
+            block.major.stride = DIM(INT32_MAX); /* its rows are anywhere */
     }
     return (is_store ? store_cost : load_cost)(t->target, dtype, block);
 }
@@ -79,14 +80,15 @@ static double access_cost(const Tally *t, const Access *access, Block block, boo
 /* The wait for the cache lines of one step. */
 static double traffic_cost(const Tally *t, const Access *access, Block block) {
     int size = dtype_bytes(t->kernel->params.items[access->param].dtype);
-    int64_t bytes = kernel_points(t->kernel, access_axes(t->kernel, access)) * size;
+    int64_t bytes = kernel_points_hint(t->kernel, access_axes(t->kernel, access)) * size;
     if (bytes <= t->target->l1_bytes)
         return 0;
     double lines = (double)(block.major.count * block.minor.count * size) / CACHE_LINE_BYTES;
     double cost = lines * (bytes > t->target->l2_bytes ? LINE_FROM_L3 : LINE_FROM_L2);
-    int64_t row_gap = (llabs(block.major.stride) - block.minor.count) * size;
+    int64_t row_gap = (llabs(dim_hint(block.major.stride)) - block.minor.count) * size;
     int64_t step_gap =
-        (llabs(access->index.strides[t->kernel->axis_count - 1]) - block.minor.count) * size;
+        (llabs(dim_hint(access->index.strides[t->kernel->axis_count - 1])) - block.minor.count) *
+        size;
     int streams = row_gap >= CACHE_LINE_BYTES ? block.major.count : 1;
     if (step_gap >= CACHE_LINE_BYTES)
         cost += CACHE_JUMP * streams;
@@ -138,12 +140,18 @@ static int count_steps(Tally *t) {
     int copies = 1;
     t->runs[0] = 1;
     for (int axis = 0; axis < t->kernel->axis_count; axis++) {
-        int64_t extent = t->kernel->axes[axis].extent;
+        Dim extent = t->kernel->axes[axis].extent;
         int width = lanes_along(t->lanes, axis);
-        int64_t whole = extent / width, rest = extent % width;
+        int64_t whole = dim_hint(extent) / width, rest = dim_hint(extent) % width;
         double tail = rest ? MAX(0.6, (double)power_of_two_above(rest) / width) : 0;
+        if (dim_varies(extent) && dim_alignment(extent, width) < width) {
+            /* Half a step is left on average, and taken in a few narrow ones. */
+            tail = (double)rest / width + MIN(width - 1, VARYING_TAIL_STEPS) * 0.5;
+            copies *= 3;
+        } else {
+            copies *= whole && rest ? 2 : 1;
+        }
         t->runs[axis + 1] = t->runs[axis] * ((double)whole + tail);
-        copies *= whole && rest ? 2 : 1;
         if (whole > 1)
             t->executed += LOOP_ENTRY * t->runs[axis] + LOOP_STEP * t->runs[axis + 1];
     }
@@ -202,12 +210,13 @@ int unroll_limit(const CpuTarget *target, const Kernel *kernel, int axis) {
 }
 
 static LaneAxis lane_axis(const Kernel *kernel, int axis, int width) {
-    return (LaneAxis){axis, width, (int)MIN(width, kernel->axes[axis].extent)};
+    Dim extent = kernel->axes[axis].extent;
+    return (LaneAxis){axis, width, dim_varies(extent) ? width : (int)MIN(width, dim_fixed(extent))};
 }
 
 /* Each width is worth trying until one covers the axis. */
 static bool is_useful_width(const Kernel *kernel, int axis, int width, int limit) {
-    return width <= limit && width / 2 < kernel->axes[axis].extent;
+    return width <= limit && width / 2 < dim_max(kernel->axes[axis].extent);
 }
 
 LaneChoice choose_lanes(const CpuTarget *target, const Kernel *kernel) {

@@ -39,8 +39,9 @@ typedef struct {
     int64_t chain_length;
 } Nest;
 
+/* At the most. */
 static int64_t steps_along(const Nest *n, int axis) {
-    return ceil_div(n->kernel->axes[axis].extent, lanes_along(n->point.full_lanes, axis));
+    return ceil_div(dim_max(n->kernel->axes[axis].extent), lanes_along(n->point.full_lanes, axis));
 }
 
 static bool is_folded_in(const Expr *expr, int pass) {
@@ -97,9 +98,9 @@ static void lay_out_kept_values(Nest *n) {
     n->kept_elements = 1;
     for (int i = n->kernel->axis_count; i >= 0; i--) {
         int axis = i == n->kernel->axis_count ? lanes.minor.axis : i;
-        if (axis < 0 || n->kept_layout.strides[axis])
+        if (axis < 0 || !dim_equal(n->kept_layout.strides[axis], 0))
             continue;
-        n->kept_layout.strides[axis] = n->kept_elements;
+        n->kept_layout.strides[axis] = DIM(n->kept_elements);
         n->kept_elements *=
             lanes_along(lanes, axis) * (n->inner & AXIS(axis) ? steps_along(n, axis) : 1);
     }
@@ -174,7 +175,7 @@ static Ssa kept_address(const Nest *n, int index, Block *block) {
     block->minor.count = block->minor.width;
     Affine along_inner = n->kept_layout;
     for (int axis = 0; axis < n->first_inner; axis++)
-        along_inner.strides[axis] = 0;
+        along_inner.strides[axis] = DIM(0);
     Ssa base = element_after(n->e, DT_U8, n->scratch, n->kept_offsets[index]);
     return point_address(&n->point, expr->dtype, base, &along_inner);
 }
@@ -193,8 +194,8 @@ static void prefetch_next_row(const Nest *n) {
         const Expr *expr = &n->kernel->exprs.items[i];
         const Access *access = &expr->access;
         Block block = lanes_block(p->lanes, expr->axes & n->inner, &access->index);
-        int64_t bytes = kernel_points(n->kernel, expr->axes) * dtype_bytes(expr->dtype);
-        if (expr->kind != EXPR_LOAD || access->dynamic >= 0 || block.minor.stride != 1 ||
+        int64_t bytes = kernel_points_hint(n->kernel, expr->axes) * dtype_bytes(expr->dtype);
+        if (expr->kind != EXPR_LOAD || access->dynamic >= 0 || !dim_equal(block.minor.stride, 1) ||
             lanes_along(p->lanes, axis) > 1 || !is_beyond_caches(n->e->target, bytes))
             continue;
         Ssa here = point_address(p, expr->dtype, p->params[access->param], &access->index);
@@ -299,20 +300,40 @@ static void emit_outer_axis(Nest *n, int axis, const Range *ranges) {
     emit_stores(n, n->pass_count);
 }
 
-/* Cuts the slowest axes into at least `wanted` boxes, and gives the task's box in `ranges`. */
-static int64_t cut_into_tasks(const Nest *n, int64_t wanted, Ssa task, Range *ranges) {
-    int64_t parts[MAX_AXES], tasks = 1;
+/* Cuts the slowest axes into at least `wanted` boxes, and gives their number. */
+static int64_t cut_into_boxes(const Nest *n, int64_t wanted, Ssa *parts) {
+    int64_t boxes = 1;
     for (int axis = 0; axis < n->first_inner; axis++) {
-        int64_t steps = steps_along(n, axis), missing = ceil_div(wanted, tasks);
-        parts[axis] = steps < 2 * missing && missing > 1 ? steps : missing;
-        tasks *= parts[axis];
+        int64_t steps = steps_along(n, axis), missing = ceil_div(wanted, boxes);
+        int64_t count = steps < 2 * missing && missing > 1 ? steps : missing;
+        parts[axis] = index_constant(n->e, count);
+        boxes *= count;
     }
+    return boxes;
+}
+
+/* The same at run time, into at most `tasks` boxes. If an outer axis is empty there are none. */
+static Ssa cut_at_run_time(const Nest *n, Ssa tasks, Ssa *parts) {
+    Emitter *e = n->e;
+    Ssa boxes = index_constant(e, 1);
+    for (int axis = 0; axis < n->first_inner; axis++) {
+        Ssa steps = index_divide_up(e, index_dim(e, n->kernel->axes[axis].extent),
+                                    index_constant(e, lanes_along(n->point.lanes, axis)));
+        parts[axis] = index_min(e, steps, index_divide(e, tasks, boxes));
+        boxes = index_multiply(e, boxes, parts[axis]);
+    }
+    return boxes;
+}
+
+static void emit_box(Nest *n, Ssa task, const Ssa *parts) {
+    Emitter *e = n->e;
+    Range ranges[MAX_AXES];
     for (int axis = n->first_inner - 1; axis >= 0; axis--) {
-        Ssa part = axis == 0 ? task : index_take_digit(n->e, &task, parts[axis]);
-        ranges[axis] = share_of(n->e, part, parts[axis], n->kernel->axes[axis].extent,
+        Ssa part = axis == 0 ? task : index_take_digit(e, &task, parts[axis]);
+        ranges[axis] = share_of(e, part, parts[axis], index_dim(e, n->kernel->axes[axis].extent),
                                 lanes_along(n->point.lanes, axis));
     }
-    return tasks;
+    emit_outer_axis(n, 0, ranges);
 }
 
 CpuKernel emit_loop_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
@@ -328,8 +349,20 @@ CpuKernel emit_loop_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *
     n.first_inner = kernel->axis_count - __builtin_popcount(n.inner);
     plan_passes(&n);
     plan_chains(&n);
-    Range ranges[MAX_AXES];
-    int64_t task_count = cut_into_tasks(&n, tasks_worth(choice.cycles), frame->task, ranges);
-    emit_outer_axis(&n, 0, ranges);
-    return (CpuKernel){task_count, n.scratch_bytes};
+    Ssa parts[MAX_AXES], has_box = always(e);
+    CpuKernel result = {0};
+    if (frame->task_count) {
+        int64_t most_boxes = 1;
+        for (int axis = 0; axis < n.first_inner; axis++)
+            most_boxes *= steps_along(&n, axis);
+        result = plan_tasks(kernel, choice.cycles, most_boxes);
+        has_box = index_less(e, frame->task, cut_at_run_time(&n, frame->task_count, parts));
+    } else {
+        result.task_count = cut_into_boxes(&n, tasks_worth(choice.cycles), parts);
+    }
+    Branch branch = branch_begin(e, has_box, NOTHING_CARRIED);
+    emit_box(&n, frame->task, parts);
+    branch_end(e, &branch);
+    result.scratch_bytes = n.scratch_bytes;
+    return result;
 }

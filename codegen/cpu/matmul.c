@@ -22,6 +22,7 @@ typedef struct {
     Point point;
     Ssa packed, sums, left_copy; /* in scratch */
     Affine packed_layout;        /* within a panel */
+    Ssa strips_per_line, strip_count;
     /* Of the unit. */
     Range strips, columns;
     /* Of the block of the inner axes. */
@@ -38,12 +39,20 @@ static Ssa moved(const MatmulEmitter *p, Ssa address, Ssa position, int64_t stri
     return element_address(p->e, p->t.dtype, address, index_times(p->e, position, stride));
 }
 
+static Dim term_count(const MatmulEmitter *p) {
+    return kernel_points(p->kernel, kernel_axes_of(p->kernel, AXIS_INNER));
+}
+
+static bool may_be_empty(const MatmulEmitter *p) {
+    return dim_min(term_count(p)) <= 0;
+}
+
 static void lay_out_panel(MatmulEmitter *p) {
     int64_t stride = p->t.panel_columns;
-    p->packed_layout.strides[p->t.column_axis] = 1;
+    p->packed_layout.strides[p->t.column_axis] = DIM(1);
     for (int axis = p->kernel->axis_count - 1; axis >= p->t.depth_axis; axis--) {
-        p->packed_layout.strides[axis] = stride;
-        stride *= p->kernel->axes[axis].extent;
+        p->packed_layout.strides[axis] = DIM(stride);
+        stride *= dim_max(p->kernel->axes[axis].extent);
     }
 }
 
@@ -53,11 +62,12 @@ static void pack_vector(const MatmulEmitter *p, const Point *point) {
     AxisSet all = ALL_AXES(p->kernel->axis_count);
     Block from = lanes_block(point->lanes, all, &t->right->index);
     Block to = lanes_block(point->lanes, all, &p->packed_layout);
-    from.minor.width = to.minor.width = to.minor.count = t->lanes;
+    if (!dim_varies(t->column_extent))
+        from.minor.width = to.minor.width = to.minor.count = t->lanes;
 
     Point local = *point;
     Ssa panel = index_subtract(e, point->positions[t->column_axis], p->columns.begin);
-    point_bind(&local, t->column_axis, index_take_digit(e, &panel, t->panel_columns));
+    point_bind(&local, t->column_axis, index_take_digit(e, &panel, index_of(e, t->panel_columns)));
     if (t->depth_axis < p->kernel->axis_count)
         point_bind(&local, t->depth_axis,
                    index_subtract(e, point->positions[t->depth_axis], p->depth.begin));
@@ -75,10 +85,10 @@ static void pack_axes(const MatmulEmitter *p, Point *point, AxisSet axes) {
         pack_vector(p, point);
         return;
     }
-    const int64_t *strides = p->t.right->index.strides;
+    const Dim *strides = p->t.right->index.strides;
     int slowest = __builtin_ctz(axes);
     for (int axis = slowest; axis < p->kernel->axis_count; axis++)
-        if (axes & AXIS(axis) && llabs(strides[axis]) > llabs(strides[slowest]))
+        if (axes & AXIS(axis) && llabs(dim_hint(strides[axis])) > llabs(dim_hint(strides[slowest])))
             slowest = axis;
     Sweep sweep = sweep_of(point, slowest);
     if (slowest == p->t.column_axis || slowest == p->t.depth_axis)
@@ -91,11 +101,24 @@ static void emit_packing(const MatmulEmitter *p) {
     Point point = p->point;
     point.lanes = point.full_lanes = packing_lanes(&p->t);
     AxisSet inner = ALL_AXES(p->kernel->axis_count) & ~ALL_AXES(p->t.depth_axis);
+    Ssa has_terms = may_be_empty(p) ? index_less(p->e, p->depth.begin, p->depth.end) : always(p->e);
+    Branch branch = branch_begin(p->e, has_terms, NOTHING_CARRIED);
     pack_axes(p, &point, inner | AXIS(p->t.column_axis));
+    branch_end(p->e, &branch);
 }
 
-static int64_t row_stride(const MatmulEmitter *p, const Access *access) {
-    return p->t.row_axis < 0 ? 0 : access->index.strides[p->t.row_axis];
+static Dim row_stride(const MatmulEmitter *p, const Access *access) {
+    return p->t.row_axis < 0 ? DIM(0) : access->index.strides[p->t.row_axis];
+}
+
+static bool tiles_take_sizes(const MatmulEmitter *p) {
+    const Tiling *t = &p->t;
+    bool varies = dim_varies(row_stride(p, t->left)) ||
+                  (t->direct_store && dim_varies(row_stride(p, &t->direct_store->access)));
+    for (int axis = t->depth_axis; axis < p->kernel->axis_count; axis++)
+        varies |= dim_varies(t->left->index.strides[axis]) ||
+                  (!t->packs_right && dim_varies(t->right->index.strides[axis]));
+    return varies;
 }
 
 static Tile describe_tile(const MatmulEmitter *p, int64_t rows, int64_t columns, bool is_first) {
@@ -105,9 +128,11 @@ static Tile describe_tile(const MatmulEmitter *p, int64_t rows, int64_t columns,
         .dtype = t->dtype,
         .rows = rows,
         .columns = t->packs_right && !t->direct_store ? round_up(columns, t->lanes) : columns,
-        .left_row_stride = reads_copy ? 1 : row_stride(p, t->left),
+        .left_row_stride = reads_copy ? DIM(1) : row_stride(p, t->left),
         .sums_row_stride =
-            t->direct_store ? row_stride(p, &t->direct_store->access) : t->block_columns,
+            t->direct_store ? row_stride(p, &t->direct_store->access) : DIM(t->block_columns),
+        .takes_sizes = tiles_take_sizes(p),
+        .may_be_empty = may_be_empty(p),
         .right_is_padded = t->packs_right,
         .can_resume = t->depth_blocks > 1,
         .copies_left = t->packs_left && is_first,
@@ -119,10 +144,10 @@ static Tile describe_tile(const MatmulEmitter *p, int64_t rows, int64_t columns,
     const Affine *right = t->packs_right ? &p->packed_layout : &t->right->index;
     for (int i = 0; i < tile.loop_count; i++) {
         int axis = t->depth_axis + i;
-        int64_t extent = p->kernel->axes[axis].extent;
+        int64_t extent = dim_max(p->kernel->axes[axis].extent);
         if (i == 0)
-            extent = extent % t->depth_chunk ? 0 : t->depth_chunk;
-        int64_t copy_stride = p->packed_layout.strides[axis] / t->panel_columns * rows;
+            extent = t->depth_varies || extent % t->depth_chunk ? 0 : t->depth_chunk;
+        Dim copy_stride = dim_mul(dim_div(p->packed_layout.strides[axis], t->panel_columns), rows);
         tile.loops[i] = (TileLoop){
             .extent = extent,
             .left_stride = reads_copy ? copy_stride : t->left->index.strides[axis],
@@ -132,19 +157,38 @@ static Tile describe_tile(const MatmulEmitter *p, int64_t rows, int64_t columns,
     return tile;
 }
 
+/* The heights that a strip may have, as bits. Past the square of the tile's, no new one occurs. */
+static unsigned strip_heights(const Tiling *t) {
+    int64_t step = dim_alignment(t->row_extent, MAX_LANES), least = MAX(dim_min(t->row_extent), 1);
+    int64_t most = MIN(dim_max(t->row_extent), least + step * t->tile_rows * t->tile_rows);
+    unsigned heights = 1U << t->tile_rows;
+    for (int64_t rows = round_up(least, step); rows <= most; rows += step) {
+        int64_t strips = ceil_div(rows, t->tile_rows);
+        heights |= 1U << rows / strips | 1U << ceil_div(rows, strips);
+    }
+    return heights;
+}
+
 static Ssa tile_for_strip(const MatmulEmitter *p, Range rows, int64_t columns, bool is_first) {
     Emitter *e = p->e;
-    Tile tall = describe_tile(p, p->t.tile_rows, columns, is_first);
-    if (p->t.rows % p->t.strips_per_line == 0)
-        return tile_function(e, &tall);
-    Tile low = describe_tile(p, tall.rows - 1, columns, is_first);
-    Ssa is_tall = index_compare(e, LLVMIntEQ, index_subtract(e, rows.end, rows.begin), tall.rows);
-    Ssa function = tile_function(e, &tall);
-    return emit_select(e, is_tall, function, tile_function(e, &low));
+    Ssa function = NULL, height = index_subtract(e, rows.end, rows.begin);
+    unsigned heights = strip_heights(&p->t);
+    for (int64_t count = p->t.tile_rows; count > 0; count--) {
+        if (!(heights >> count & 1))
+            continue;
+        Tile tile = describe_tile(p, count, columns, is_first);
+        Ssa own = tile_function(e, &tile);
+        function = function
+                       ? emit_select(e, index_compare(e, LLVMIntEQ, height, count), own, function)
+                       : own;
+    }
+    return function;
 }
 
 static Ssa tile_for_panel(const MatmulEmitter *p, Range rows, Ssa first_column) {
     const Tiling *t = &p->t;
+    if (dim_varies(t->column_extent))
+        return tile_for_strip(p, rows, t->panel_columns, false);
     int64_t last_start = (t->panels - 1) * t->panel_columns;
     Ssa last = tile_for_strip(p, rows, t->columns - last_start, false);
     if (t->panels == 1 || t->columns % t->panel_columns == 0)
@@ -155,14 +199,14 @@ static Ssa tile_for_panel(const MatmulEmitter *p, Range rows, Ssa first_column) 
 
 static void prefetch_tile_of(const MatmulEmitter *p, const Point *corner, const Access *access) {
     const Tiling *t = &p->t;
-    if (access->dynamic >= 0 || access->index.strides[t->column_axis] != 1 ||
-        !row_stride(p, access) ||
+    if (access->dynamic >= 0 || !dim_equal(access->index.strides[t->column_axis], 1) ||
+        dim_equal(row_stride(p, access), 0) ||
         affine_axes(&access->index) & kernel_axes_of(p->kernel, AXIS_INNER))
         return;
     DType dtype = p->kernel->params.items[access->param].dtype;
     Ssa first = point_address(corner, dtype, corner->params[access->param], &access->index);
     Block tile = {{.count = (int)t->tile_rows, .stride = row_stride(p, access)},
-                  {.count = (int)t->panel_columns, .stride = 1}};
+                  {.count = (int)t->panel_columns, .stride = DIM(1)}};
     prefetch_block(p->e, dtype, first, tile);
 }
 
@@ -206,8 +250,10 @@ static void start_streams(MatmulEmitter *p) {
     const Tiling *t = &p->t;
     Point corner = block_corner(p);
     if (t->row_axis >= 0 && !t->line_axes)
-        point_bind(&corner, t->row_axis,
-                   share_of(p->e, p->strips.begin, t->strips, t->rows, 1).begin);
+        point_bind(
+            &corner, t->row_axis,
+            share_of(p->e, p->strips.begin, p->strip_count, index_dim(p->e, t->row_extent), 1)
+                .begin);
     if (t->left_stream.pace)
         p->upcoming[0] = element_after(p->e, DT_U8, operand_address(p, &corner, t->left),
                                        t->left_stream.piece_bytes);
@@ -230,6 +276,7 @@ static void emit_tiles(MatmulEmitter *p, Range rows, Ssa sums) {
         .copy = p->left_copy,
         .first_extent = index_subtract(e, p->depth.end, p->depth.begin),
         .resumes = p->resumes,
+        .sizes = tiles_take_sizes(p) ? e->dims.sizes : NULL,
     };
     Range columns = p->columns;
     if (t->packs_left) {
@@ -256,7 +303,7 @@ static void emit_epilogue_row(MatmulEmitter *p, Ssa sums) {
         Ssa column = index_subtract(p->e, point->positions[sweep.axis], p->columns.begin);
         /* Rows of sums are padded to whole registers. */
         LaneAxis lanes = point->lanes.minor;
-        Run run = {lanes.width, (int)MIN(lanes.width, round_up(lanes.count, p->t.lanes)), 1};
+        Run run = DENSE_RUN(lanes.width, (int)MIN(lanes.width, round_up(lanes.count, p->t.lanes)));
         point_set(point, (int)(matmul - p->kernel->exprs.items),
                   load_run(p->e, p->t.dtype, moved(p, sums, column, 1), run));
         point_evaluate(point, NULL);
@@ -296,9 +343,9 @@ static void emit_strips(MatmulEmitter *p) {
     start_streams(p);
     Loop strip = loop_begin(e, p->strips, 1, (Carried){p->upcoming, 2});
     Ssa line = strip.index;
-    Ssa in_line = t->line_axes ? index_take_digit(e, &line, t->strips_per_line) : line;
+    Ssa in_line = t->line_axes ? index_take_digit(e, &line, p->strips_per_line) : line;
     point_bind_digits(&p->point, t->line_axes, &line);
-    Range rows = share_of(e, in_line, t->strips_per_line, t->rows, 1);
+    Range rows = share_of(e, in_line, p->strips_per_line, index_dim(e, t->row_extent), 1);
     Ssa sums =
         moved(p, p->sums, index_subtract(e, strip.index, p->strips.begin), strip_sums_stride(t));
     /* An epilogue keeps subnormal numbers, as the same operations would in any other kernel. */
@@ -312,41 +359,76 @@ static void emit_strips(MatmulEmitter *p) {
     loop_end(e, &strip);
 }
 
+/* A matmul with no terms has one empty block, which gives its zeros. */
 static void emit_depth_blocks(MatmulEmitter *p) {
     Emitter *e = p->e;
     const Tiling *t = &p->t;
-    Loop block = loop_begin(e, range_to(e, t->depth_blocks), 1, NOTHING_CARRIED);
+    bool has_axis = t->depth_axis < p->kernel->axis_count;
+    AxisSet slower = kernel_axes_of(p->kernel, AXIS_INNER) & ALL_AXES(t->depth_axis);
+    Dim length = has_axis ? p->kernel->axes[t->depth_axis].extent : DIM(1);
+    Ssa extent = index_dim(e, length), one = index_constant(e, 1);
+    Ssa chunks = index_divide_up(e, extent, index_of(e, t->depth_chunk));
+    Ssa blocks = index_max(e, index_times(e, chunks, kernel_points(p->kernel, slower)), one);
+    Loop block = loop_begin(e, (Range){index_constant(e, 0), blocks}, 1, NOTHING_CARRIED);
     p->resumes = index_compare(e, LLVMIntNE, block.index, 0);
-    p->is_last = index_compare(e, LLVMIntEQ, block.index, t->depth_blocks - 1);
-    p->depth = range_to(e, 1);
-    if (t->depth_axis < p->kernel->axis_count) {
-        int64_t extent = p->kernel->axes[t->depth_axis].extent,
-                chunks = ceil_div(extent, t->depth_chunk);
-        Ssa number = block.index;
-        p->depth =
-            share_of(e, index_take_digit(e, &number, chunks), chunks, extent, t->depth_chunk);
-        point_bind_digits(&p->point,
-                          kernel_axes_of(p->kernel, AXIS_INNER) & ALL_AXES(t->depth_axis), &number);
-    }
+    p->is_last = LLVMBuildICmp(e->builder, LLVMIntEQ, block.index, index_plus(e, blocks, -1), "");
+    Ssa number = block.index;
+    p->depth = share_of(e, index_take_digit(e, &number, chunks), chunks, extent,
+                        dim_varies(length) ? depth_grain(t) : t->depth_chunk);
+    if (may_be_empty(p))
+        p->depth.end = index_min(e, p->depth.end, index_dim(e, term_count(p)));
+    point_bind_digits(&p->point, slower, &number);
     emit_strips(p);
     loop_end(e, &block);
 }
 
-/* Neighbouring tasks have the same rows, as they do in the kernels before and after. */
-static void emit_units(MatmulEmitter *p, Ssa task) {
+typedef struct {
+    Ssa rows, columns, all;
+} Blocks;
+
+/* Blocks keep their planned size at the most, and a few tasks get one each if they can. */
+static Blocks count_blocks(MatmulEmitter *p, Ssa tasks) {
     Emitter *e = p->e;
     const Tiling *t = &p->t;
-    Loop unit = loop_begin(e, share_of(e, task, t->task_count, t->units, 1), 1, NOTHING_CARRIED);
+    Dim lines = kernel_points(p->kernel, t->line_axes);
+    p->strips_per_line = index_divide_up(e, index_dim(e, t->row_extent), index_of(e, t->tile_rows));
+    p->strip_count = index_times(e, p->strips_per_line, lines);
+    Blocks blocks = {index_of(e, t->row_blocks), index_of(e, t->column_blocks), NULL};
+    if (dim_varies(t->column_extent))
+        blocks.columns =
+            index_divide_up(e, index_dim(e, t->column_extent), index_of(e, t->block_columns));
+    Ssa others = index_times(e, blocks.columns, kernel_points(p->kernel, t->batch_axes));
+    if (dim_varies(t->row_extent) || dim_varies(lines)) {
+        Ssa wanted = index_divide_up(e, index_min(e, tasks, index_of(e, MIN_UNITS)), others);
+        blocks.rows = index_max(e, index_min(e, wanted, p->strip_count),
+                                index_divide_up(e, p->strip_count, index_of(e, t->block_strips)));
+    }
+    blocks.all = index_multiply(e, blocks.rows, others);
+    return blocks;
+}
+
+/* Neighbouring tasks have the same rows, as they do in the kernels before and after. */
+static void emit_units(MatmulEmitter *p, const KernelFrame *frame) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    Ssa tasks = frame->task_count ? frame->task_count : index_of(e, t->task_count);
+    Blocks blocks = count_blocks(p, tasks);
+    Range units = share_of(e, frame->task, tasks, blocks.all, 1);
+    Ssa has_units = frame->task_count ? index_less(e, units.begin, units.end) : always(e);
+    Branch branch = branch_begin(e, has_units, NOTHING_CARRIED);
+    Loop unit = loop_begin(e, units, 1, NOTHING_CARRIED);
     AxisSet batch = kernel_axes_of(p->kernel, AXIS_OUTER);
     Ssa number = unit.index;
-    Ssa column_block = index_take_digit(e, &number, t->column_blocks);
+    Ssa column_block = index_take_digit(e, &number, blocks.columns);
     point_bind_digits(&p->point, t->batch_axes & ~batch, &number);
-    Ssa row_block = index_take_digit(e, &number, t->row_blocks);
+    Ssa row_block = index_take_digit(e, &number, blocks.rows);
     point_bind_digits(&p->point, batch, &number);
-    p->columns = share_of(e, column_block, t->column_blocks, t->columns, t->panel_columns);
-    p->strips = share_of(e, row_block, t->row_blocks, t->strips, 1);
+    p->columns =
+        share_of(e, column_block, blocks.columns, index_dim(e, t->column_extent), t->panel_columns);
+    p->strips = share_of(e, row_block, blocks.rows, p->strip_count, 1);
     emit_depth_blocks(p);
     loop_end(e, &unit);
+    branch_end(e, &branch);
 }
 
 /* Dot products, and matmuls that only a batch axis makes wide, do better as plain reductions. */
@@ -372,6 +454,14 @@ CpuKernel emit_matmul_kernel(Emitter *e, const Kernel *kernel, const KernelFrame
     p.sums = element_after(e, t->dtype, frame->scratch, packed);
     p.left_copy = element_after(e, t->dtype, p.sums, sums);
     int64_t left_copy = t->packs_left ? t->depth_block * t->tile_rows : 0;
-    emit_units(&p, frame->task);
-    return (CpuKernel){t->task_count, (packed + sums + left_copy) * dtype_bytes(t->dtype)};
+    emit_units(&p, frame);
+    CpuKernel result = {.task_count = t->task_count};
+    if (frame->task_count) {
+        AxisSet outer = ~kernel_axes_of(kernel, AXIS_INNER);
+        int64_t growth =
+            ceil_div(dim_max(kernel_points(kernel, outer)), kernel_points_hint(kernel, outer));
+        result = plan_tasks(kernel, t->cycles, MAX(t->units * growth, MIN_UNITS));
+    }
+    result.scratch_bytes = (packed + sums + left_copy) * dtype_bytes(t->dtype);
+    return result;
 }

@@ -15,7 +15,7 @@ static bool is_among(LaneAxis lanes, AxisSet axes) {
 static Run lane_run(LaneAxis lanes, AxisSet axes, const Affine *index) {
     if (!is_among(lanes, axes))
         return SINGLE_RUN;
-    return (Run){lanes.width, lanes.count, index ? index->strides[lanes.axis] : 0};
+    return (Run){lanes.width, lanes.count, index ? index->strides[lanes.axis] : DIM(0)};
 }
 
 Block lanes_block(Lanes lanes, AxisSet axes, const Affine *index) {
@@ -50,7 +50,9 @@ void point_bind(Point *p, int axis, Ssa position) {
 void point_bind_digits(Point *p, AxisSet axes, Ssa *number) {
     for (int axis = p->kernel->axis_count - 1; axis >= 0; axis--)
         if (axes & AXIS(axis))
-            point_bind(p, axis, index_take_digit(p->e, number, p->kernel->axes[axis].extent));
+            point_bind(
+                p, axis,
+                index_take_digit(p->e, number, index_dim(p->e, p->kernel->axes[axis].extent)));
 }
 
 void point_set(Point *p, int expr, Ssa value) {
@@ -58,8 +60,16 @@ void point_set(Point *p, int expr, Ssa value) {
     p->depths[expr] = p->depth;
 }
 
+/* A Dim as an integer of this type, in every lane. */
+static Ssa dim_in_lanes(Emitter *e, DType dtype, int lanes, Dim d) {
+    if (!dim_varies(d))
+        return integer_constant(value_type(e, dtype, lanes), dim_fixed(d));
+    Ssa number = emit_cast(e, dtype, DT_I64, index_dim(e, d));
+    return broadcast(e, number, 1, (Block){SINGLE_RUN, DENSE_RUN(lanes, lanes)});
+}
+
 static Ssa point_offset(const Point *p, const Affine *index) {
-    Ssa offset = index_constant(p->e, index->offset);
+    Ssa offset = index_dim(p->e, index->offset);
     for (int axis = 0; axis < p->kernel->axis_count; axis++)
         if (p->bound & AXIS(axis))
             offset = index_add(p->e, offset,
@@ -108,7 +118,7 @@ static LaneAddresses place_of(const Point *p, const Access *access, AxisSet axes
     AxisSet varying = expr_at(p, access->dynamic)->axes;
     Ssa index = p->values[access->dynamic];
     Ssa offsets =
-        LLVMBuildMul(e->builder, index, integer_constant(LLVMTypeOf(index), access->step), "");
+        LLVMBuildMul(e->builder, index, dim_in_lanes(e, DT_I64, lanes_of(index), access->step), "");
     if (lanes_of(offsets) == 1)
         place.address = element_address(e, place.dtype, place.address, offsets);
     else if (is_among(p->lanes.minor, varying))
@@ -119,7 +129,8 @@ static LaneAddresses place_of(const Point *p, const Access *access, AxisSet axes
 }
 
 static Ssa row_address(Emitter *e, const LaneAddresses *place, int row) {
-    Ssa start = element_after(e, place->dtype, place->address, row * place->block.major.stride);
+    Ssa start =
+        element_after(e, place->dtype, place->address, dim_mul(row, place->block.major.stride));
     return element_address(e, place->dtype, start, take_lanes(e, place->row_offsets, row, 1));
 }
 
@@ -164,13 +175,18 @@ static Ssa evaluate_index(const Point *p, const Expr *expr) {
     Ssa first = emit_cast(e, expr->dtype, DT_I64, point_offset(p, &expr->access.index));
     if (block_lanes(block) == 1)
         return first;
-    Ssa steps[MAX_LANES];
-    for (int i = 0; i < block_lanes(block); i++)
-        steps[i] =
-            integer_constant(LLVMTypeOf(first), i / block.minor.width * block.major.stride +
-                                                    i % block.minor.width * block.minor.stride);
-    return LLVMBuildAdd(e->builder, broadcast(e, first, 1, block),
-                        LLVMConstVector(steps, (unsigned)block_lanes(block)), "");
+    int lanes = block_lanes(block);
+    Ssa index = broadcast(e, first, 1, block), positions[MAX_LANES];
+    for (int side = 0; side < 2; side++) {
+        for (int i = 0; i < lanes; i++)
+            positions[i] = integer_constant(LLVMTypeOf(first),
+                                            side ? i % block.minor.width : i / block.minor.width);
+        Ssa stride = dim_in_lanes(e, expr->dtype, lanes, (side ? block.minor : block.major).stride);
+        Ssa steps =
+            LLVMBuildMul(e->builder, LLVMConstVector(positions, (unsigned)lanes), stride, "");
+        index = LLVMBuildAdd(e->builder, index, steps, "");
+    }
+    return index;
 }
 
 /* Moves the lanes in use into a block that is at least as large, and `filler` into all others. */
@@ -189,8 +205,9 @@ static Ssa evaluate_check(const Point *p, const Expr *expr) {
     Block block = lanes_block(p->lanes, expr->axes, NULL);
     Ssa index = point_value(p, expr->args[0], expr->axes);
     LLVMTypeRef type = LLVMTypeOf(index);
-    Ssa distance = LLVMBuildSub(e->builder, index, integer_constant(type, expr->low), "");
-    Ssa size = integer_constant(type, (int64_t)((uint64_t)expr->high - (uint64_t)expr->low));
+    Ssa distance =
+        LLVMBuildSub(e->builder, index, dim_in_lanes(e, DT_I64, lanes_of(index), expr->low), "");
+    Ssa size = dim_in_lanes(e, DT_I64, lanes_of(index), dim_sub(expr->high, expr->low));
     Ssa is_outside = LLVMBuildICmp(e->builder, LLVMIntUGE, distance, size, "");
     Ssa is_fault = pad(e, is_outside, block, block, DT_BOOL, (Scalar){.integer = 0});
 
@@ -235,7 +252,7 @@ void point_start_fold(Point *p, int expr) {
 /* The accumulator's lanes, all of which count along inner axes, even in a tail. */
 static Run accumulator_run(const Point *p, Run run, LaneAxis lanes, int width) {
     bool is_inner = is_among(lanes, kernel_axes_of(p->kernel, AXIS_INNER));
-    return is_inner ? (Run){width, width, 0} : run;
+    return is_inner ? (Run){width, width, {0}} : run;
 }
 
 /* A product that has another use is rounded for that use, and so for the sum too. */
@@ -350,13 +367,43 @@ static void leave_step(Point *p, const Sweep *sweep) {
             p->values[i] = NULL;
 }
 
+static LaneAxis *lanes_of_axis(Point *p, int axis) {
+    return axis == p->lanes.minor.axis ? &p->lanes.minor : &p->lanes.major;
+}
+
+/* What the whole steps leave is taken in narrower ones: 45 positions as 32 + 8 + 1 + 1 + 1 + 1 + 1.
+ */
+static bool sweep_varying(Point *p, Sweep *sweep, Dim extent) {
+    enum { NARROWING = 4, LEAST_WIDTH = 4 };
+    Emitter *e = p->e;
+    if (sweep->phase == SWEEP_START) {
+        sweep->width = lanes_along(p->lanes, sweep->axis);
+    } else {
+        int multiple = (int)dim_alignment(extent, sweep->width),
+            narrower = sweep->width / NARROWING;
+        if (multiple == sweep->width)
+            return false;
+        sweep->width = MAX(narrower < LEAST_WIDTH ? 1 : narrower, multiple);
+        *lanes_of_axis(p, sweep->axis) = (LaneAxis){sweep->axis, sweep->width, sweep->width};
+    }
+    sweep->phase = SWEEP_WHOLE;
+    Ssa left = index_subtract(e, sweep->range.end, sweep->range.begin);
+    Ssa taken = LLVMBuildAnd(e->builder, left, index_constant(e, -sweep->width), "");
+    Range steps = {sweep->range.begin, index_add(e, sweep->range.begin, taken)};
+    sweep->range.begin = steps.end;
+    enter_step(p, sweep, index_less(e, steps.begin, steps.end), steps);
+    return true;
+}
+
 bool sweep_next(Point *p, Sweep *sweep) {
     Emitter *e = p->e;
     if (sweep->phase == SWEEP_START)
         sweep->lanes = p->lanes;
     else
         leave_step(p, sweep);
-    int64_t extent = p->kernel->axes[sweep->axis].extent;
+    if (dim_varies(p->kernel->axes[sweep->axis].extent))
+        return sweep_varying(p, sweep, p->kernel->axes[sweep->axis].extent);
+    int64_t extent = dim_fixed(p->kernel->axes[sweep->axis].extent);
     int rest = (int)(extent % lanes_along(p->lanes, sweep->axis));
     Ssa tail = index_constant(e, extent - rest);
     if (sweep->phase == SWEEP_START && rest < extent) {
@@ -370,8 +417,7 @@ bool sweep_next(Point *p, Sweep *sweep) {
     }
     if (sweep->phase == SWEEP_TAIL || rest == 0)
         return false;
-    LaneAxis *lanes = sweep->axis == p->lanes.minor.axis ? &p->lanes.minor : &p->lanes.major;
-    *lanes = (LaneAxis){sweep->axis, power_of_two_above(rest), rest};
+    *lanes_of_axis(p, sweep->axis) = (LaneAxis){sweep->axis, power_of_two_above(rest), rest};
     sweep->phase = SWEEP_TAIL;
     enter_step(p, sweep, index_compare(e, LLVMIntEQ, sweep->range.end, extent),
                (Range){tail, index_constant(e, extent)});

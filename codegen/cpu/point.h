@@ -68,12 +68,14 @@ typedef enum { SWEEP_START, SWEEP_WHOLE, SWEEP_TAIL } SweepPhase;
  *         emit the body;
  *
  * The body is emitted for the whole steps, and again with fewer lanes if the axis ends on a short
- * one. The range begins on a whole step, and ends on one or with the axis.
+ * one. The range begins on a whole step, and ends on one or with the axis. It may be empty only
+ * if the extent varies.
  */
 typedef struct {
     int axis;
     Range range;
     SweepPhase phase;
+    int width;   /* of the steps under way, if the extent varies */
     Lanes lanes; /* outside it */
     Branch guard;
     Loop loop;

@@ -7,7 +7,7 @@
 
 enum { PAIR_BYTES = 16, CYCLES_PER_MOVE = 8 };
 
-#define PAIR ((Run){2, 2, 1})
+#define PAIR DENSE_RUN(2, 2)
 
 /* An i64 that orders as the key does: NaN above all, and both zeros alike. */
 static Ssa ordered_key(Emitter *e, DType dtype, Ssa key) {
@@ -27,7 +27,7 @@ static Ssa pair_at(Emitter *e, Ssa pairs, Ssa index) {
     return element_address(e, DT_U8, pairs, index_times(e, index, PAIR_BYTES));
 }
 
-static void emit_pairing(Emitter *e, const Kernel *kernel, Ssa keys, Ssa pairs, int64_t length) {
+static void emit_pairing(Emitter *e, const Kernel *kernel, Ssa keys, Ssa pairs, Dim length) {
     DType dtype = kernel->params.items[0].dtype;
     Loop each = loop_begin(e, range_to(e, length), 1, NOTHING_CARRIED);
     Ssa address = element_address(e, dtype, keys, each.index);
@@ -57,9 +57,12 @@ static void emit_merge(Emitter *e, Ssa from, Ssa to, Ssa start, Ssa middle, Ssa 
 }
 
 /* Each round merges runs twice as long, from one buffer into the other. Returns the sorted one. */
-static Ssa emit_rounds(Emitter *e, Ssa first, Ssa second, int64_t length, int rounds) {
-    Ssa buffers[] = {first, second}, limit = index_constant(e, length);
-    Loop round = loop_begin(e, range_to(e, rounds), 1, (Carried){buffers, 2});
+static Ssa emit_rounds(Emitter *e, Ssa first, Ssa second, Dim length) {
+    Ssa buffers[] = {first, second}, limit = index_dim(e, length);
+    Ssa highest = index_max(e, index_plus(e, limit, -1), index_constant(e, 1));
+    Ssa zeros = INTRINSIC(e, "llvm.ctlz", highest, always(e));
+    Range rounds = {index_constant(e, 0), index_subtract(e, index_constant(e, 64), zeros)};
+    Loop round = loop_begin(e, rounds, 1, (Carried){buffers, 2});
     Ssa from = buffers[0], to = buffers[1];
     Ssa run = LLVMBuildShl(e->builder, index_constant(e, 1), round.index, "");
     Ssa last =
@@ -77,25 +80,31 @@ static Ssa emit_rounds(Emitter *e, Ssa first, Ssa second, int64_t length, int ro
 }
 
 CpuKernel emit_sort_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
-    int64_t length = kernel_points(kernel, kernel_axes_of(kernel, AXIS_INNER));
-    int64_t rows = kernel_points(kernel, ALL_AXES(kernel->axis_count)) / length;
-    int rounds = MAX(1, (int)ceil(log2((double)length)));
-    int64_t task_count =
-        MIN(rows, tasks_worth((double)rows * (double)length * rounds * CYCLES_PER_MOVE));
-    int64_t buffer_bytes = (length + 1) * PAIR_BYTES;
+    AxisSet inner = kernel_axes_of(kernel, AXIS_INNER);
+    Dim length = kernel_points(kernel, inner), rows = kernel_points(kernel, ~inner);
+    double cycles = (double)kernel_points_hint(kernel, ALL_AXES(MAX_AXES)) *
+                    MAX(1, ceil(log2((double)dim_hint(length)))) * CYCLES_PER_MOVE;
+    CpuKernel result = plan_tasks(kernel, cycles, dim_max(rows));
+    int64_t buffer_bytes = (dim_max(length) + 1) * PAIR_BYTES;
+    result.scratch_bytes = 2 * buffer_bytes;
 
-    Loop row = loop_begin(e, share_of(e, frame->task, task_count, rows, 1), 1, NOTHING_CARRIED);
+    Ssa tasks = task_count_of(e, frame, result);
+    Range share = share_of(e, frame->task, tasks, index_dim(e, rows), 1);
+    Ssa work = index_times(e, index_subtract(e, share.end, share.begin), length);
+    Branch branch = branch_begin(e, index_compare(e, LLVMIntSGT, work, 0), NOTHING_CARRIED);
+    Loop row = loop_begin(e, share, 1, NOTHING_CARRIED);
     Ssa first = index_times(e, row.index, length);
     Ssa keys = element_address(e, kernel->params.items[0].dtype, frame->params[0], first);
     emit_pairing(e, kernel, keys, frame->scratch, length);
     Ssa spare = element_after(e, DT_U8, frame->scratch, buffer_bytes);
-    Ssa sorted = emit_rounds(e, frame->scratch, spare, length, rounds);
+    Ssa sorted = emit_rounds(e, frame->scratch, spare, length);
 
     Loop each = loop_begin(e, range_to(e, length), 1, NOTHING_CARRIED);
     Ssa position = element_after(e, DT_I64, pair_at(e, sorted, each.index), 1);
-    Ssa result = element_address(e, DT_I64, frame->params[1], index_add(e, first, each.index));
-    store_run(e, DT_I64, result, SINGLE_RUN, load_run(e, DT_I64, position, SINGLE_RUN));
+    Ssa place = element_address(e, DT_I64, frame->params[1], index_add(e, first, each.index));
+    store_run(e, DT_I64, place, SINGLE_RUN, load_run(e, DT_I64, position, SINGLE_RUN));
     loop_end(e, &each);
     loop_end(e, &row);
-    return (CpuKernel){task_count, 2 * buffer_bytes};
+    branch_end(e, &branch);
+    return result;
 }

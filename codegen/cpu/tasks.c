@@ -12,20 +12,42 @@ int64_t tasks_worth(double cycles) {
     return tasks;
 }
 
-static Ssa share_start(Emitter *e, Ssa part, int64_t parts, int64_t units, int64_t unit) {
-    if (units % parts == 0)
-        return index_times(e, part, units / parts * unit);
-    return index_times(e, index_over(e, index_times(e, part, units), parts), unit);
+CpuKernel plan_tasks(const Kernel *kernel, double cycles, int64_t most_tasks) {
+    AxisSet all = ALL_AXES(MAX_AXES);
+    if (!dim_varies(kernel_points(kernel, all)))
+        return (CpuKernel){.task_count = MIN(tasks_worth(cycles), most_tasks)};
+    double each = cycles / (double)kernel_points_hint(kernel, all);
+    int64_t worth = tasks_worth(each * (double)dim_max(kernel_points(kernel, all)));
+    return (CpuKernel){MIN(worth, most_tasks),
+                       .points_per_task = (int64_t)(MIN_TASK_CYCLES / each) + 1};
 }
 
-Range share_of(Emitter *e, Ssa part, int64_t parts, int64_t extent, int64_t unit) {
-    if (parts == 1)
-        return range_to(e, extent);
-    int64_t units = ceil_div(extent, unit);
-    Range range = {share_start(e, part, parts, units, unit), NULL};
-    range.end = units % parts == 0 ? index_plus(e, range.begin, units / parts * unit)
-                                   : share_start(e, index_plus(e, part, 1), parts, units, unit);
-    if (extent % unit != 0)
-        range.end = index_min(e, range.end, index_constant(e, extent));
+Ssa task_count_of(Emitter *e, const KernelFrame *frame, CpuKernel plan) {
+    return frame->task_count ? frame->task_count : index_constant(e, plan.task_count);
+}
+
+static bool is_multiple(Ssa number, Ssa factor) {
+    return LLVMIsAConstantInt(number) && LLVMIsAConstantInt(factor) &&
+           LLVMConstIntGetSExtValue(number) % LLVMConstIntGetSExtValue(factor) == 0;
+}
+
+Range share_of(Emitter *e, Ssa part, Ssa parts, Ssa extent, int64_t unit) {
+    Ssa grain = index_constant(e, unit), units = index_divide_up(e, extent, grain);
+    if (parts == index_constant(e, 1))
+        return (Range){index_constant(e, 0), extent};
+    Range range;
+    if (is_multiple(units, parts)) {
+        Ssa length = index_multiply(e, index_divide(e, units, parts), grain);
+        range.begin = index_multiply(e, part, length);
+        range.end = index_add(e, range.begin, length);
+    } else {
+        Ssa *ends[] = {&range.begin, &range.end};
+        for (int i = 0; i < 2; i++) {
+            Ssa before = index_multiply(e, index_plus(e, part, i), units);
+            *ends[i] = index_multiply(e, index_divide(e, before, parts), grain);
+        }
+    }
+    if (unit > 1 && !is_multiple(extent, grain))
+        range.end = index_min(e, range.end, extent);
     return range;
 }

@@ -1,6 +1,16 @@
 #include "codegen/cpu/tile.h"
 
-enum { LEFT, RIGHT, SUMS, COPY, UPCOMING, FIRST_EXTENT = UPCOMING + 2, RESUMES, TILE_PARAMS };
+enum {
+    LEFT,
+    RIGHT,
+    SUMS,
+    COPY,
+    UPCOMING,
+    FIRST_EXTENT = UPCOMING + 2,
+    RESUMES,
+    SIZES,
+    TILE_PARAMS
+};
 
 /* In steps: about as long as a load from L2 takes. */
 enum { COPY_LOOKAHEAD = 6 };
@@ -25,16 +35,16 @@ static int64_t vector_start(const TileEmitter *t, int vector) {
 }
 
 static Run vector_run(const TileEmitter *t, int vector) {
-    return (Run){t->lanes, (int)MIN(t->lanes, t->tile->columns - vector_start(t, vector)), 1};
+    return DENSE_RUN(t->lanes, (int)MIN(t->lanes, t->tile->columns - vector_start(t, vector)));
 }
 
 static Ssa load_left(const TileEmitter *t, Ssa left, int row) {
-    Ssa address = element_after(t->e, t->dtype, left, row * t->tile->left_row_stride);
-    return load_run(t->e, t->dtype, address, (Run){t->lanes, 1, 0});
+    Ssa address = element_after(t->e, t->dtype, left, dim_mul(row, t->tile->left_row_stride));
+    return load_run(t->e, t->dtype, address, (Run){t->lanes, 1, {0}});
 }
 
 static Ssa load_right(const TileEmitter *t, Ssa right, int vector) {
-    Run run = t->tile->right_is_padded ? (Run){t->lanes, t->lanes, 1} : vector_run(t, vector);
+    Run run = t->tile->right_is_padded ? DENSE_RUN(t->lanes, t->lanes) : vector_run(t, vector);
     return load_run(t->e, t->dtype, element_after(t->e, t->dtype, right, vector_start(t, vector)),
                     run);
 }
@@ -44,7 +54,7 @@ static void copy_left(TileEmitter *t, Ssa left) {
     Emitter *e = t->e;
     Ssa *copy = &t->state[AT_COPY];
     int piece = MIN(t->lanes, power_of_two_above(t->rows + 1) / 2);
-    Run run = {piece, piece, 1};
+    Run run = DENSE_RUN(piece, piece);
     for (int done = 0; done < t->rows; done += piece) {
         int row = MIN(done, t->rows - piece);
         store_run(e, t->dtype, element_after(e, t->dtype, *copy, row), run,
@@ -80,7 +90,8 @@ static void emit_prefetches(TileEmitter *t, Ssa left, Ssa right) {
     prefetch_ahead(e, left, tile->left_ahead);
     prefetch_ahead(e, right, tile->right_ahead);
     if (tile->copies_left) {
-        int64_t soon = COPY_LOOKAHEAD * tile->loops[tile->loop_count - 1].left_stride + t->rows - 1;
+        int64_t soon =
+            COPY_LOOKAHEAD * dim_hint(tile->loops[tile->loop_count - 1].left_stride) + t->rows - 1;
         prefetch_ahead(e, left, soon * dtype_bytes(t->dtype));
     }
     for (int i = 0; i < 2; i++) {
@@ -106,7 +117,7 @@ static void emit_loops(TileEmitter *t, int depth, Ssa left, Ssa right) {
     Range range = range_to(e, shape->extent);
     if (shape->extent == 0)
         range.end = t->first_extent;
-    t->state[AT_LEFT] = shape->left_stride == 1 ? NULL : left;
+    t->state[AT_LEFT] = dim_equal(shape->left_stride, 1) ? NULL : left;
     t->state[AT_RIGHT] = right;
     Loop loop = loop_begin(e, range, 1, (Carried){t->state, FIRST_SUM + t->rows * t->vectors});
     left = t->state[AT_LEFT] ? t->state[AT_LEFT] : element_address(e, t->dtype, left, loop.index);
@@ -118,7 +129,8 @@ static void emit_loops(TileEmitter *t, int depth, Ssa left, Ssa right) {
 }
 
 static Ssa sum_address(const TileEmitter *t, Ssa sums, int i) {
-    int64_t offset = i / t->vectors * t->tile->sums_row_stride + vector_start(t, i % t->vectors);
+    Dim offset =
+        dim_add(dim_mul(i / t->vectors, t->tile->sums_row_stride), vector_start(t, i % t->vectors));
     return element_after(t->e, t->dtype, sums, offset);
 }
 
@@ -142,6 +154,7 @@ static void emit_results(TileEmitter *t, Ssa sums, Ssa resumes) {
 static void tile_params(Emitter *e, LLVMTypeRef *params) {
     for (int i = 0; i < FIRST_EXTENT; i++)
         params[i] = LLVMPointerTypeInContext(e->context, 0);
+    params[SIZES] = params[0];
     params[FIRST_EXTENT] = value_type(e, DT_I64, 1);
     params[RESUMES] = value_type(e, DT_BOOL, 1);
 }
@@ -155,7 +168,9 @@ static Ssa define_tile(Emitter *e, const Tile *tile) {
     tile_params(e, params);
     const char *name =
         arena_printf(e->arena, "tile_%s_%dx%d", dtype_name(t.dtype), t.rows, (int)tile->columns);
-    Ssa function = function_begin(e, name, params, TILE_PARAMS);
+    Ssa function = function_begin(e, name, params, SIZES + (int)tile->takes_sizes);
+    if (tile->takes_sizes)
+        function_take_sizes(e, LLVMGetParam(function, SIZES));
     LLVMSetLinkage(function, LLVMInternalLinkage);
     t.first_extent = LLVMGetParam(function, FIRST_EXTENT);
     for (int i = 0; i < t.rows * t.vectors; i++)
@@ -163,7 +178,11 @@ static Ssa define_tile(Emitter *e, const Tile *tile) {
     t.state[AT_COPY] = tile->copies_left ? LLVMGetParam(function, COPY) : NULL;
     for (int i = 0; i < 2; i++)
         t.state[AT_UPCOMING + i] = tile->paces[i] ? LLVMGetParam(function, UPCOMING + i) : NULL;
+    Ssa has_terms =
+        tile->may_be_empty ? index_compare(e, LLVMIntSGT, t.first_extent, 0) : always(e);
+    Branch branch = branch_begin(e, has_terms, (Carried){t.sums, t.rows * t.vectors});
     emit_loops(&t, 0, LLVMGetParam(function, LEFT), LLVMGetParam(function, RIGHT));
+    branch_end(e, &branch);
     emit_results(&t, LLVMGetParam(function, SUMS), LLVMGetParam(function, RESUMES));
     LLVMBuildRetVoid(e->builder);
     return function;
@@ -173,7 +192,9 @@ Ssa tile_function(Emitter *e, const Tile *tile) {
     void **known = table_slot(&e->helpers, tile, sizeof *tile);
     if (!*known) {
         LLVMBasicBlockRef caller = LLVMGetInsertBlock(e->builder);
+        DimEmitter dims = e->dims;
         *known = define_tile(e, tile);
+        e->dims = dims;
         LLVMPositionBuilderAtEnd(e->builder, caller);
     }
     return *known;
@@ -182,9 +203,10 @@ Ssa tile_function(Emitter *e, const Tile *tile) {
 void call_tile(Emitter *e, Ssa function, const TileCall *call) {
     LLVMTypeRef params[TILE_PARAMS];
     tile_params(e, params);
-    LLVMTypeRef type =
-        LLVMFunctionType(LLVMVoidTypeInContext(e->context), params, TILE_PARAMS, false);
-    Ssa args[] = {call->left,        call->right,       call->sums,         call->copy,
-                  call->upcoming[0], call->upcoming[1], call->first_extent, call->resumes};
-    LLVMBuildCall2(e->builder, type, function, args, TILE_PARAMS, "");
+    unsigned count = SIZES + (call->sizes != NULL);
+    LLVMTypeRef type = LLVMFunctionType(LLVMVoidTypeInContext(e->context), params, count, false);
+    Ssa args[] = {call->left,         call->right,       call->sums,
+                  call->copy,         call->upcoming[0], call->upcoming[1],
+                  call->first_extent, call->resumes,     call->sizes};
+    LLVMBuildCall2(e->builder, type, function, args, count, "");
 }

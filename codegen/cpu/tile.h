@@ -7,7 +7,8 @@
 enum { MAX_TILE_ROWS = 8, MAX_TILE_VECTORS = 8 };
 
 typedef struct {
-    int64_t extent, left_stride, right_stride;
+    int64_t extent;
+    Dim left_stride, right_stride;
 } TileLoop;
 
 /*
@@ -17,7 +18,9 @@ typedef struct {
  */
 typedef struct {
     int64_t dtype, rows, columns;
-    int64_t left_row_stride, sums_row_stride;
+    Dim left_row_stride, sums_row_stride;
+    int64_t takes_sizes;     /* a stride varies */
+    int64_t may_be_empty;    /* its first extent may be 0 */
     int64_t right_is_padded; /* to whole vectors */
     int64_t can_resume;
     int64_t copies_left; /* to `TileCall.copy`, with the rows of each step side by side */
@@ -31,6 +34,7 @@ typedef struct {
     Ssa left, right, sums, copy;
     Ssa upcoming[2];
     Ssa first_extent;
+    Ssa sizes;   /* or NULL, as the tile has it */
     Ssa resumes; /* a bool: add to what `sums` holds */
 } TileCall;
 

@@ -45,7 +45,7 @@ double packing_cycles(const Tiling *t) {
 }
 
 static bool should_pack_right(const Tiling *t) {
-    if (stride_of(t->right, t->column_axis) != 1)
+    if (stride_of(t->right, t->column_axis) != 1 || dim_varies(t->column_extent))
         return true;
     int64_t step = step_bytes(t, t->right);
     if (step % t->target->vector_bytes != 0 && t->strips >= MIN_STRIPS_TO_ALIGN)
@@ -78,7 +78,8 @@ static double epilogue_cycles(const Tiling *t) {
             instructions += expr_cost(t->target, expr, lanes);
     VEC_EACH (store, t->kernel->stores) {
         Block block = lanes_block(lanes, ALL_AXES(MAX_AXES), &store->access.index);
-        bool leaves_line = llabs(block.minor.stride) * t->element_bytes >= CACHE_LINE_BYTES;
+        bool leaves_line =
+            llabs(dim_hint(block.minor.stride)) * t->element_bytes >= CACHE_LINE_BYTES;
         instructions += store_cost(t->target, t->dtype, block) * (leaves_line ? 2 : 1);
     }
     return instructions / 2;
@@ -90,11 +91,11 @@ static double total_cycles(const Tiling *t) {
     double line = (double)whole_panels * panel_cycles(t, wide) +
                   panel_cycles(t, vectors - whole_panels * wide) +
                   (double)(t->rows * vectors) * epilogue_cycles(t);
-    double cycles = line * (double)kernel_points(t->kernel, t->line_axes);
+    double cycles = line * (double)kernel_points_hint(t->kernel, t->line_axes);
     cycles += t->packs_right ? packing_cycles(t) : 0;
     /* `right` comes from L2 and `left` from L1, which favours tall tiles over wide ones. */
     cycles *= 1 + 0.1 * MIN(1.5, (double)wide / (double)t->tile_rows);
-    return cycles * (double)kernel_points(t->kernel, t->batch_axes);
+    return cycles * (double)kernel_points_hint(t->kernel, t->batch_axes);
 }
 
 /*
@@ -113,18 +114,28 @@ static int most_rows(const CpuTarget *target, int vectors) {
     return rows;
 }
 
+/* A tile for a few rows or columns would be slow once there are many. */
+static int64_t planned_extent(Dim extent) {
+    enum { ENOUGH = 48 };
+    return MAX(dim_hint(extent), MIN(dim_max(extent), ENOUGH));
+}
+
 static void try_sizes(Tiling t, Tiling *best) {
-    t.rows = t.row_axis < 0 ? 1 : t.kernel->axes[t.row_axis].extent;
-    t.columns = t.kernel->axes[t.column_axis].extent;
+    t.row_extent = t.row_axis < 0 ? DIM(1) : t.kernel->axes[t.row_axis].extent;
+    t.column_extent = t.kernel->axes[t.column_axis].extent;
+    t.rows = planned_extent(t.row_extent);
+    t.columns = planned_extent(t.column_extent);
+    double usual_share =
+        (double)(dim_hint(t.row_extent) * dim_hint(t.column_extent)) / (double)(t.rows * t.columns);
     int64_t most_vectors = MIN(MAX_TILE_VECTORS, ceil_div(t.columns, t.lanes));
     for (int vectors = 1; vectors <= most_vectors; vectors++) {
         t.strips_per_line = ceil_div(t.rows, most_rows(t.target, vectors));
-        t.strips = t.strips_per_line * kernel_points(t.kernel, t.line_axes);
+        t.strips = t.strips_per_line * kernel_points_hint(t.kernel, t.line_axes);
         t.tile_rows = ceil_div(t.rows, t.strips_per_line);
         t.panel_columns = (int64_t)vectors * t.lanes;
         t.panels = ceil_div(t.columns, t.panel_columns);
         t.packs_right = should_pack_right(&t);
-        t.cycles = total_cycles(&t);
+        t.cycles = total_cycles(&t) * usual_share;
         if (t.cycles < best->cycles)
             *best = t;
     }
@@ -157,7 +168,8 @@ bool choose_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *tiling)
         .dtype = matmul->dtype,
         .lanes = native_lanes(target, matmul->dtype),
         .element_bytes = dtype_bytes(matmul->dtype),
-        .depth = kernel_points(kernel, kernel_axes_of(kernel, AXIS_INNER)),
+        .depth = kernel_points_hint(kernel, kernel_axes_of(kernel, AXIS_INNER)),
+        .depth_varies = dim_varies(kernel_points(kernel, kernel_axes_of(kernel, AXIS_INNER))),
         .left = first,
         .right = second,
         .cycles = INFINITY,

@@ -3,6 +3,9 @@
 
 #include "codegen/cpu/point.h"
 
+/* However much work further units repeat, a matmul that is worth it gets this many. */
+enum { MIN_UNITS = 4 };
+
 /*
  * An operand whose pieces follow each other in memory. The first tile would wait for all of a piece
  * and the others for none, so they share the prefetch of the next one evenly.
@@ -15,6 +18,7 @@ typedef struct {
 /*
  * Here a row axis is one along which `right` stays the same, and a column axis one along which
  * `left` does, whichever the kernel calls so. A strip is the rows of one tile, a panel its columns.
+ * Where an extent varies, its counts are for the usual size, and the sizes of blocks hold for any.
  */
 typedef struct {
     const CpuTarget *target;
@@ -23,6 +27,7 @@ typedef struct {
     int lanes;
     int64_t element_bytes;
     int64_t depth; /* the number of inner points */
+    bool depth_varies;
 
     /* Set by `choose_tiles`. */
     const Access *left, *right;
@@ -31,6 +36,7 @@ typedef struct {
     AxisSet line_axes;  /* the other row axes */
     AxisSet batch_axes; /* and the other column axes */
     int64_t rows, columns;
+    Dim row_extent, column_extent;
     int64_t strips_per_line, strips; /* a line's strips differ by one row at most */
     int64_t tile_rows, panel_columns, panels;
     bool packs_right;
@@ -61,6 +67,8 @@ void choose_blocks(Tiling *t);
 
 /* Vectors along the columns; and along an inner axis too, if only that has a unit stride. */
 Lanes packing_lanes(const Tiling *t);
+/* Chunks of `depth_axis` begin at multiples of this. */
+int depth_grain(const Tiling *t);
 /* For all of `right` at one point of the batch axes, were it in L1. */
 double packing_cycles(const Tiling *t);
 /* How far an operand moves in each step of a tile. */
@@ -68,6 +76,7 @@ int64_t step_bytes(const Tiling *t, const Access *operand);
 /* Whether each step takes a new cache line of it, and those do not all fit in L1. */
 bool is_scattered(const Tiling *t, const Access *operand);
 
+/* A hint, which is exact where it is 0 or 1. */
 static inline int64_t stride_of(const Access *access, int axis) {
-    return axis < 0 ? 0 : access->index.strides[axis];
+    return axis < 0 ? 0 : dim_hint(access->index.strides[axis]);
 }

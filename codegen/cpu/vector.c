@@ -96,12 +96,15 @@ static bool is_lane_used(Block block, int lane) {
            lane % block.minor.width < block.minor.count;
 }
 
+static Dim offset_in(Block block, int row, int column) {
+    return dim_add(dim_mul(row, block.major.stride), dim_mul(column, block.minor.stride));
+}
+
 static Ssa lane_address(Emitter *e, DType dtype, Ssa address, Block block, Ssa offsets, int lane) {
     if (offsets)
         address = element_address(e, dtype, address, take_lanes(e, offsets, lane, 1));
     return element_after(e, dtype, address,
-                         lane / block.minor.width * block.major.stride +
-                             lane % block.minor.width * block.minor.stride);
+                         offset_in(block, lane / block.minor.width, lane % block.minor.width));
 }
 
 Ssa gather_block(Emitter *e, DType dtype, Ssa address, Block block, Ssa offsets) {
@@ -127,12 +130,18 @@ void scatter_block(Emitter *e, DType dtype, Ssa address, Block block, Ssa offset
                            take_lanes(e, value, i, 1));
 }
 
+/* A stride that varies is never 1 here. */
+static int64_t step_of(Run run) {
+    return llabs(dim_hint(run.stride));
+}
+
 static int64_t span_of(Run run) {
-    return (run.count - 1) * llabs(run.stride) + 1;
+    return (run.count - 1) * step_of(run) + 1;
 }
 
 static bool loads_whole_span(Run run) {
-    return llabs(run.stride) <= MAX_SPANNED_STRIDE && span_of(run) <= MAX_LANES;
+    return !dim_varies(run.stride) && step_of(run) <= MAX_SPANNED_STRIDE &&
+           span_of(run) <= MAX_LANES;
 }
 
 /* A span that is no power of two long is read as two that overlap, so nothing past it is touched.
@@ -140,14 +149,14 @@ static bool loads_whole_span(Run run) {
 static Ssa load_span(Emitter *e, DType dtype, Ssa address, Run run) {
     int span = (int)span_of(run), piece = power_of_two_above(span);
     piece = piece == span ? piece : piece / 2;
-    int64_t lowest = MIN(0, (run.count - 1) * run.stride);
+    int64_t stride = dim_fixed(run.stride), lowest = MIN(0, (run.count - 1) * stride);
     Ssa low = load_adjacent(e, dtype, element_after(e, dtype, address, lowest), piece), high = NULL;
     if (piece < span)
         high =
             load_adjacent(e, dtype, element_after(e, dtype, address, lowest + span - piece), piece);
     int picks[MAX_LANES];
     for (int i = 0; i < run.width; i++) {
-        int place = (int)(MIN(i, run.count - 1) * run.stride - lowest);
+        int place = (int)(MIN(i, run.count - 1) * stride - lowest);
         picks[i] = place < piece ? place : place + 2 * piece - span;
     }
     return shuffle(e, low, high, picks, run.width);
@@ -160,18 +169,19 @@ Ssa load_run(Emitter *e, DType dtype, Ssa address, Run run) {
 }
 
 void store_run(Emitter *e, DType dtype, Ssa address, Run run, Ssa value) {
-    if (llabs(run.stride) != 1) {
+    if (step_of(run) != 1) {
         scatter_block(e, dtype, address, (Block){SINGLE_RUN, run}, NULL, value);
         return;
     }
     value = to_stored(e, dtype, value);
+    int stride = (int)dim_fixed(run.stride);
     for (int done = 0, piece = run.width; done < run.count; piece /= 2) {
         if (done + piece > run.count)
             continue;
-        int first = run.stride > 0 ? done : done + piece - 1, picks[MAX_LANES];
+        int first = stride > 0 ? done : done + piece - 1, picks[MAX_LANES];
         for (int i = 0; i < piece; i++)
-            picks[i] = first + i * (int)run.stride;
-        store_adjacent(e, dtype, element_after(e, dtype, address, first * run.stride),
+            picks[i] = first + i * stride;
+        store_adjacent(e, dtype, element_after(e, dtype, address, first * stride),
                        shuffle(e, value, NULL, picks, piece));
         done += piece;
     }
@@ -189,19 +199,19 @@ static bool as_run(Block block, Run *run) {
         return true;
     }
     *run = (Run){block_lanes(block), major.count * minor.count, minor.stride};
-    return major.width == 1 ||
-           (minor.count == minor.width && major.stride == minor.stride * minor.count);
+    return major.width == 1 || (minor.count == minor.width &&
+                                dim_equal(major.stride, dim_mul(minor.stride, minor.count)));
 }
 
 /* Whether its columns, rather than its rows, are what lies together in memory. */
 static bool goes_by_columns(Block block) {
-    return llabs(block.major.stride) == 1 && llabs(block.minor.stride) != 1;
+    return step_of(block.major) == 1 && step_of(block.minor) != 1;
 }
 
 static Ssa load_row(Emitter *e, DType dtype, Ssa address, Block block, int row) {
     if (row >= block.major.count)
         return LLVMConstNull(value_type(e, dtype, block.minor.width));
-    return load_run(e, dtype, element_after(e, dtype, address, row * block.major.stride),
+    return load_run(e, dtype, element_after(e, dtype, address, offset_in(block, row, 0)),
                     block.minor);
 }
 
@@ -228,7 +238,7 @@ static void load_rows_by_groups(Emitter *e, DType dtype, Ssa address, Block bloc
         int count = MIN(size, block.major.count - first);
         Block band = {block.minor, {size, count, block.major.stride}};
         band.major.count = count > 0 ? band.major.count : 0;
-        Ssa start = element_after(e, dtype, address, first * block.major.stride);
+        Ssa start = element_after(e, dtype, address, offset_in(block, first, 0));
         for (int i = 0; i < size; i++) {
             Ssa pieces[MAX_LANES];
             for (int group = 0; group < groups; group++)
@@ -248,7 +258,7 @@ static void store_rows_by_groups(Emitter *e, DType dtype, Ssa address, Block blo
         transpose_groups(e, rows, size);
         Run piece = {size, MIN(size, block.major.count - first), block.major.stride};
         for (int column = 0; column < block.minor.count; column++) {
-            int64_t offset = first * block.major.stride + column * block.minor.stride;
+            Dim offset = offset_in(block, first, column);
             store_run(e, dtype, element_after(e, dtype, address, offset), piece,
                       take_lanes(e, rows[column % size], column / size * size, size));
         }
@@ -288,13 +298,13 @@ void store_block(Emitter *e, DType dtype, Ssa address, Block block, Ssa value) {
         store_block(e, dtype, address, flipped(block), transposed(e, value, block.major.width));
     else
         for (int i = 0; i < block.major.count; i++)
-            store_run(e, dtype, element_after(e, dtype, address, i * block.major.stride),
+            store_run(e, dtype, element_after(e, dtype, address, offset_in(block, i, 0)),
                       block.minor, take_lanes(e, value, i * block.minor.width, block.minor.width));
 }
 
 /* The elements of a run that share a cache line. */
 static int per_line(DType dtype, Run run) {
-    return (int)MAX(1, CACHE_LINE_BYTES / MAX(1, llabs(run.stride) * dtype_bytes(dtype)));
+    return (int)MAX(1, CACHE_LINE_BYTES / MAX(1, step_of(run) * dtype_bytes(dtype)));
 }
 
 /* From each run's end: a line that it shares with the block before has been asked for. */
@@ -304,7 +314,7 @@ void prefetch_block(Emitter *e, DType dtype, Ssa address, Block block) {
          i += per_line(dtype, major))
         for (int j = (minor.count - 1) % per_line(dtype, minor); j < minor.count;
              j += per_line(dtype, minor))
-            emit_prefetch(e, element_after(e, dtype, address, i * major.stride + j * minor.stride));
+            emit_prefetch(e, element_after(e, dtype, address, offset_in(block, i, j)));
 }
 
 static double vectors_in(const CpuTarget *target, DType dtype, int64_t elements) {
@@ -316,7 +326,8 @@ double load_cost(const CpuTarget *target, DType dtype, Block block) {
     if (as_run(block, &run)) {
         if (!loads_whole_span(run))
             return 2.0 * run.count;
-        double shuffles = run.count == 1 ? 0 : (run.stride != 1) + 2 * (run.count < run.width);
+        double shuffles =
+            run.count == 1 ? 0 : !dim_equal(run.stride, 1) + 2 * (run.count < run.width);
         return vectors_in(target, dtype, span_of(run)) * (1 + shuffles);
     }
     if (goes_by_columns(block))
@@ -330,7 +341,7 @@ double load_cost(const CpuTarget *target, DType dtype, Block block) {
 double store_cost(const CpuTarget *target, DType dtype, Block block) {
     Run run;
     if (as_run(block, &run)) {
-        if (llabs(run.stride) != 1)
+        if (step_of(run) != 1)
             return 3.0 * run.count;
         int lanes = native_lanes(target, dtype), whole = run.count / lanes;
         return 2.0 * whole + 3 * __builtin_popcount((unsigned)(run.count % lanes));

@@ -12,7 +12,7 @@ enum { GROUP_BYTES = 16 };
  */
 typedef struct {
     int width, count;
-    int64_t stride;
+    Dim stride;
 } Run;
 
 /* A vector seen as a small matrix: lane `i * minor.width + j` is in row i and column j. */
@@ -20,7 +20,8 @@ typedef struct {
     Run major, minor;
 } Block;
 
-#define SINGLE_RUN ((Run){1, 1, 0})
+#define SINGLE_RUN ((Run){1, 1, {0}})
+#define DENSE_RUN(width, count) ((Run){width, count, {1}})
 
 static inline int block_lanes(Block block) {
     return block.major.width * block.minor.width;

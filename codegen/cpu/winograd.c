@@ -22,10 +22,10 @@ typedef struct {
     const Kernel *kernel;
     Point point;
     DType dtype;
-    int64_t channels, plane; /* the elements from one tile to the next, and one sum to the next */
+    Dim channels, plane; /* the elements from one tile to the next, and one sum to the next */
 } Repair;
 
-static Ssa load(const Repair *r, Ssa address, int64_t offset) {
+static Ssa load(const Repair *r, Ssa address, Dim offset) {
     return load_run(r->e, r->dtype, element_after(r->e, r->dtype, address, offset), SINGLE_RUN);
 }
 
@@ -50,11 +50,12 @@ static Ssa operand_address(const Repair *r, int expr) {
 }
 
 static void add_tap(Repair *r, Ssa *outputs) {
-    const int64_t *strides = r->kernel->exprs.items[0].access.index.strides;
+    const Dim *strides = r->kernel->exprs.items[0].access.index.strides;
     Loop in = loop_along(r, WINOGRAD_IN, (Carried){outputs, OUTPUTS});
-    Ssa window = operand_address(r, 0), weight = load(r, operand_address(r, 1), 0);
+    Ssa window = operand_address(r, 0), weight = load(r, operand_address(r, 1), DIM(0));
     for (int i = 0; i < OUTPUTS; i++) {
-        int64_t offset = i / 2 * strides[WINOGRAD_TAP_Y] + i % 2 * strides[WINOGRAD_TAP_X];
+        Dim offset = dim_add(dim_mul(i / 2, strides[WINOGRAD_TAP_Y]),
+                             dim_mul(i % 2, strides[WINOGRAD_TAP_X]));
         outputs[i] = multiply_add(r->e, load(r, window, offset), weight, outputs[i]);
     }
     loop_end(r->e, &in);
@@ -91,7 +92,7 @@ static void repair_tile(Repair *r, Ssa tile, Ssa sums) {
         repaired[corners[i]] = LLVMBuildFMul(e->builder, outputs[i], real(r, corner_signs[i]), "");
     Ssa first = element_address(e, r->dtype, sums, out.index);
     for (int i = 0; i < SPAN * SPAN; i++)
-        store_run(e, r->dtype, element_after(e, r->dtype, first, i * r->plane), SINGLE_RUN,
+        store_run(e, r->dtype, element_after(e, r->dtype, first, dim_mul(i, r->plane)), SINGLE_RUN,
                   repaired[i]);
     loop_end(e, &out);
 }
@@ -105,28 +106,31 @@ static Ssa total_of_channels(const Repair *r, Ssa sums) {
     Emitter *e = r->e;
     Ssa total = real(r, 0);
     Loop out = loop_begin(e, range_to(e, r->channels), 1, (Carried){&total, 1});
-    Ssa sum = load(r, element_address(e, r->dtype, sums, out.index), 0);
+    Ssa sum = load(r, element_address(e, r->dtype, sums, out.index), DIM(0));
     total = LLVMBuildFAdd(e->builder, total, sum, "");
     loop_end(e, &out);
     return total;
 }
 
 CpuKernel emit_winograd_repair(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
-    int64_t tiles = kernel_points(kernel, ALL_AXES(WINOGRAD_OUT));
-    int64_t channels = kernel->axes[WINOGRAD_OUT].extent;
+    Dim tiles = kernel_points(kernel, ALL_AXES(WINOGRAD_OUT));
+    Dim channels = kernel->axes[WINOGRAD_OUT].extent;
     Point point = point_create(e, kernel, frame->params, (Lanes){NO_LANE_AXIS, NO_LANE_AXIS});
-    Repair r = {e, kernel, point, kernel->params.items[0].dtype, channels, tiles * channels};
-    int64_t task_count = tasks_worth((double)tiles * CYCLES_A_TILE);
-    Range share = share_of(e, frame->task, task_count, tiles, 1);
+    Repair r = {
+        e, kernel, point, kernel->params.items[0].dtype, channels, dim_mul(tiles, channels)};
+    CpuKernel result = plan_tasks(kernel, (double)dim_hint(tiles) * CYCLES_A_TILE, dim_max(tiles));
+    Range share = share_of(e, frame->task, task_count_of(e, frame, result), index_dim(e, tiles), 1);
+    Branch branch = branch_begin(e, index_less(e, share.begin, share.end), NOTHING_CARRIED);
     Ssa of_weights = total_of_channels(&r, sums_of(&r, share.begin));
 
     Loop tile = loop_begin(e, share, 1, NOTHING_CARRIED);
     Ssa sums = sums_of(&r, tile.index), total = of_weights;
     for (int i = 0; i < OUTPUTS; i++)
-        total = LLVMBuildFAdd(e->builder, total, load(&r, sums, corners[i] * r.plane), "");
+        total = LLVMBuildFAdd(e->builder, total, load(&r, sums, dim_mul(corners[i], r.plane)), "");
     Branch spoiled = rare_branch_begin(e, is_not_finite(&r, total), NOTHING_CARRIED);
     repair_tile(&r, tile.index, sums);
     branch_end(e, &spoiled);
     loop_end(e, &tile);
-    return (CpuKernel){task_count, 0};
+    branch_end(e, &branch);
+    return result;
 }

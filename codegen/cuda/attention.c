@@ -22,16 +22,19 @@ static Tiling choose_tiling(const AttentionKernel *kernel, DType dtype) {
          is_forward = kernel->part == ATTENTION_FORWARD;
     Shape own = kernel->roles[owns_keys ? ATTENTION_KEYS : ATTENTION_QUERIES].view.shape;
     Shape other = kernel->roles[owns_keys ? ATTENTION_QUERIES : ATTENTION_KEYS].view.shape;
-    int width = (int)round_up(own.dims[3], 16);
+    int width = (int)round_up(dim_fixed(own.dims[3]), 16);
     int row_bytes = width * dtype_bytes(dtype) + ROW_PADDING_BYTES;
-    Tiling tiling = {.warps = (int)MIN(ceil_div(own.dims[2], ATTENTION_WARP_ROWS), MOST_WARPS)};
+    Tiling tiling = {
+        .warps = (int)MIN(ceil_div(dim_fixed(own.dims[2]), ATTENTION_WARP_ROWS), MOST_WARPS)};
     int rows = tiling.warps * ATTENTION_WARP_ROWS;
-    tiling.blocks = own.dims[0] * own.dims[1] * ceil_div(own.dims[2], rows);
+    tiling.blocks =
+        dim_fixed(own.dims[0]) * dim_fixed(own.dims[1]) * ceil_div(dim_fixed(own.dims[2]), rows);
     /* The gradients hold two tiles of scores beside their sums, in 255 registers. */
     tiling.step = is_forward ? 64 : width <= 64 ? 32 : 16;
     for (;; tiling.step /= 2) {
         tiling.shared_bytes = ((is_forward ? 1 : 2) * rows + 4 * tiling.step) * row_bytes;
-        bool fits = tiling.shared_bytes <= MOST_SHARED_BYTES && tiling.step < 2 * other.dims[2];
+        bool fits =
+            tiling.shared_bytes <= MOST_SHARED_BYTES && tiling.step < 2 * dim_fixed(other.dims[2]);
         if (fits || tiling.step == ATTENTION_WARP_ROWS)
             return tiling;
     }
@@ -43,12 +46,12 @@ static const char *operand_text(Source *s, const Kernel *kernel, AttentionRole r
         return "nullptr";
     const View *view = &kernel->attention->roles[role].view;
     const char *start =
-        source_format(s, "%s + %" PRId64, source_param(s, kernel, param), view->offset);
+        source_format(s, "%s + %" PRId64, source_param(s, kernel, param), dim_fixed(view->offset));
     if (role == ATTENTION_NOISE)
         return start;
     return source_format(s, "strided<%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ">(%s)",
-                         view->strides[0], view->strides[1], view->strides[2], view->strides[3],
-                         start);
+                         dim_fixed(view->strides[0]), dim_fixed(view->strides[1]),
+                         dim_fixed(view->strides[2]), dim_fixed(view->strides[3]), start);
 }
 
 Grid write_attention_kernel(Source *s, const Kernel *kernel) {
@@ -65,9 +68,9 @@ Grid write_attention_kernel(Source *s, const Kernel *kernel) {
     source_put(s,
                "typedef Attention<%s, %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64
                ", %d, %d, %s> A;",
-               source_type(dtype), queries.dims[1], keys.dims[1], queries.dims[2], keys.dims[2],
-               queries.dims[3], tiling.warps, tiling.step,
-               attention->attention.is_causal ? "true" : "false");
+               source_type(dtype), dim_fixed(queries.dims[1]), dim_fixed(keys.dims[1]),
+               dim_fixed(queries.dims[2]), dim_fixed(keys.dims[2]), dim_fixed(queries.dims[3]),
+               tiling.warps, tiling.step, attention->attention.is_causal ? "true" : "false");
     source_put(s, "%s<A>(%a, %a,", attention_part_name(attention->part), attention->attention.scale,
                attention->attention.dropout);
     for (AttentionRole role = 0; role < ATTENTION_ROLES; role++)

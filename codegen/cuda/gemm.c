@@ -7,19 +7,21 @@
 
 static MlrtMatrix describe_matrix(const Kernel *kernel, Matrix matrix) {
     int bytes = dtype_bytes(matrix.dtype);
-    int64_t steps = matrix.offset * bytes | kernel->params.items[matrix.param].alignment;
+    int64_t steps = dim_fixed(matrix.offset) * bytes | kernel->params.items[matrix.param].alignment;
     return (MlrtMatrix){.argument = matrix.param,
-                        .offset = matrix.offset * bytes,
+                        .offset = dim_fixed(matrix.offset) * bytes,
                         .alignment = steps & -steps,
                         .element_bytes = bytes,
                         .is_transposed = matrix.is_transposed,
-                        .leading = matrix.leading,
-                        .batch_stride = matrix.batch_stride};
+                        .leading = dim_fixed(matrix.leading),
+                        .batch_stride = dim_fixed(matrix.batch_stride)};
 }
 
 static void check_limits(Context *ctx, const Kernel *kernel, const Gemm *gemm) {
-    int64_t sizes[] = {gemm->m,         gemm->n,         gemm->k,        gemm->batch,
-                       gemm->a.leading, gemm->b.leading, gemm->c.leading};
+    int64_t sizes[] = {dim_fixed(gemm->m),         dim_fixed(gemm->n),
+                       dim_fixed(gemm->k),         dim_fixed(gemm->batch),
+                       dim_fixed(gemm->a.leading), dim_fixed(gemm->b.leading),
+                       dim_fixed(gemm->c.leading)};
     for (int i = 0; i < COUNT_OF(sizes); i++)
         if (sizes[i] > INT32_MAX)
             fail_at(ctx, CODE_LIMIT, kernel->origin->span,
@@ -36,11 +38,11 @@ bool describe_call(Context *ctx, const Kernel *kernel, Precision precision, Mlrt
         return false;
     check_limits(ctx, kernel, &gemm);
     *call = (MlrtGemm){
-        .is_tf32 = gemm.a.dtype == DT_F32 && precision == PRECISION_TF32 && gemm.k > 1,
-        .m = gemm.m,
-        .n = gemm.n,
-        .k = gemm.k,
-        .batch = gemm.batch,
+        .is_tf32 = gemm.a.dtype == DT_F32 && precision == PRECISION_TF32 && dim_fixed(gemm.k) > 1,
+        .m = dim_fixed(gemm.m),
+        .n = dim_fixed(gemm.n),
+        .k = dim_fixed(gemm.k),
+        .batch = dim_fixed(gemm.batch),
         .members = members,
         .member_arguments = first->params.count,
         .a = describe_matrix(first, gemm.a),

@@ -48,7 +48,7 @@ static void write_patch_place(const KernelWriter *w, const char *thread) {
     Source *s = w->source;
     const Mapping *m = &w->mapping;
     const char *type = index_type(w);
-    int64_t length = w->kernel->axes[w->kernel->axis_count - 1].extent;
+    int64_t length = dim_fixed(w->kernel->axes[w->kernel->axis_count - 1].extent);
     source_put(s, "const %s patch = (%s) / %d;", type, thread, WARP_THREADS);
     source_put(s, "const %s down = patch / %" PRId64 " * %d + threadIdx.x %% %d / %d;", type,
                m->patches_across, WARP_THREADS / m->patch_threads, WARP_THREADS, m->patch_threads);

@@ -56,7 +56,7 @@ static int choose_width(const Kernel *kernel, const Mapping *m) {
     if (m->rows * m->columns < FEWEST_VECTORIZED_POINTS)
         return 1;
     bool may_have_tail = (m->inner ? m->inner : m->outer) == AXIS(m->vector_axis) &&
-                         kernel->axes[m->vector_axis].extent >= FEWEST_VECTORIZED_POINTS;
+                         dim_fixed(kernel->axes[m->vector_axis].extent) >= FEWEST_VECTORIZED_POINTS;
     return (may_have_tail ? widest_aligned_vector : widest_vector)(kernel, m->vector_axis);
 }
 
@@ -66,7 +66,7 @@ static int threads_in_sector(const Kernel *kernel, const Mapping *m) {
     int least_bytes = VECTOR_BYTES;
     for (int i = 0; i < memory_access_limit(kernel); i++) {
         const Access *access = memory_access(kernel, i);
-        if (access && access->index.strides[m->vector_axis] == 1)
+        if (access && dim_fixed(access->index.strides[m->vector_axis]) == 1)
             least_bytes = MIN(least_bytes, dtype_bytes(kernel->params.items[access->param].dtype));
     }
     return SECTOR_BYTES / (m->width * least_bytes);
@@ -76,7 +76,8 @@ static int threads_in_sector(const Kernel *kernel, const Mapping *m) {
 static void map_transposition(const Kernel *kernel, Mapping *m) {
     m->width = choose_width(kernel, m);
     m->patch_threads = MIN(threads_in_sector(kernel, m), WARP_THREADS / 4);
-    m->patches_across = ceil_div(kernel->axes[m->vector_axis].extent, m->patch_threads * m->width);
+    m->patches_across =
+        ceil_div(dim_fixed(kernel->axes[m->vector_axis].extent), m->patch_threads * m->width);
 }
 
 /* Whether more of the memory that the passes touch is dense from row to row than along a row. */
@@ -92,14 +93,15 @@ static bool is_dense_across_rows(const Kernel *kernel, const Mapping *m) {
         AxisSet axes = affine_axes(&access->index);
         if (access->dynamic >= 0)
             axes |= kernel->exprs.items[access->dynamic].axes;
-        int64_t across = llabs(access->index.strides[last_outer]);
-        int64_t along = llabs(access->index.strides[last_inner]);
+        int64_t across = llabs(dim_fixed(access->index.strides[last_outer]));
+        int64_t along = llabs(dim_fixed(access->index.strides[last_inner]));
         if (!(axes & m->inner) || (!across && !along))
             continue;
         /* A sliding window is as dense both ways, and its own side is short. */
-        bool slides = across == along && kernel->axes[last_inner].extent < LONGEST_LONE_ROW;
+        bool slides =
+            across == along && dim_fixed(kernel->axes[last_inner].extent) < LONGEST_LONE_ROW;
         bool favours_rows = across && (!along || across < along || slides);
-        lead += (favours_rows ? 1 : -1) * (double)kernel_points(kernel, axes);
+        lead += (favours_rows ? 1 : -1) * (double)dim_fixed(kernel_points(kernel, axes));
     }
     return lead > 0;
 }
@@ -107,8 +109,8 @@ static bool is_dense_across_rows(const Kernel *kernel, const Mapping *m) {
 static void map_dense_rows(const Kernel *kernel, Mapping *m) {
     m->width = choose_width(kernel, m);
     /* A thread that made several accesses to a short row would leave gaps in each. */
-    bool is_window =
-        m->inner != AXIS(m->vector_axis) && kernel->axes[m->vector_axis].extent < LONGEST_LONE_ROW;
+    bool is_window = m->inner != AXIS(m->vector_axis) &&
+                     dim_fixed(kernel->axes[m->vector_axis].extent) < LONGEST_LONE_ROW;
     if (is_window ? m->columns <= LONGEST_LONE_COLUMN : m->columns / m->width <= 2)
         return;
     /* A few steps each, but a whole warp for coalescing, and more lanes when rows are scarce. */
@@ -161,7 +163,7 @@ static bool has_dynamic_store(const Kernel *kernel) {
 /* Whether the kernel is one scatter, whose updates meet only if their dynamic indices are equal. */
 static bool is_separable_scatter(const Kernel *kernel, const Mapping *m) {
     const Access *target = &kernel->stores.items[0].access;
-    if (kernel->stores.count != 1 || target->dynamic < 0 || target->step == 0 ||
+    if (kernel->stores.count != 1 || target->dynamic < 0 || dim_fixed(target->step) == 0 ||
         (affine_axes(&target->index) & m->inner) || count_exprs(kernel, EXPR_SCAN))
         return false;
     VEC_EACH (expr, kernel->exprs)
@@ -189,7 +191,7 @@ static void map_sequence(const Kernel *kernel, Mapping *m) {
 static Grid choose_grid(const Mapping *m) {
     int64_t threads = m->rows / rows_in_vector(m) * m->lanes + (m->inner ? 0 : m->tail);
     if (m->patch_threads) {
-        int64_t lines = m->rows / m->kernel->axes[m->kernel->axis_count - 1].extent;
+        int64_t lines = m->rows / dim_fixed(m->kernel->axes[m->kernel->axis_count - 1].extent);
         threads =
             ceil_div(lines, WARP_THREADS / m->patch_threads) * m->patches_across * WARP_THREADS;
     }
@@ -216,9 +218,10 @@ static int choose_unroll(const Kernel *kernel, const Mapping *m) {
 
 /* Half the range is left over for the threads and steps that go past the end. */
 static bool affine_fits_int(const Kernel *kernel, const Affine *index) {
-    double reach = (double)llabs(index->offset);
+    double reach = (double)llabs(dim_fixed(index->offset));
     for (int axis = 0; axis < kernel->axis_count; axis++)
-        reach += (double)llabs(index->strides[axis]) * (double)kernel->axes[axis].extent;
+        reach += (double)llabs(dim_fixed(index->strides[axis])) *
+                 (double)dim_fixed(kernel->axes[axis].extent);
     return reach <= INT32_MAX / 2;
 }
 
@@ -242,8 +245,8 @@ Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member) {
                  .width = 1,
                  .vector_axis = kernel->axis_count - 1};
     m.outer = ALL_AXES(kernel->axis_count) & ~m.inner;
-    m.rows = kernel_points(kernel, m.outer);
-    m.columns = kernel_points(kernel, m.inner);
+    m.rows = dim_fixed(kernel_points(kernel, m.outer));
+    m.columns = dim_fixed(kernel_points(kernel, m.inner));
 
     if (transposition)
         map_transposition(kernel, &m);
@@ -256,7 +259,7 @@ Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member) {
     else
         map_dense_rows(kernel, &m);
 
-    m.tail = m.width > 1 ? (int)(kernel->axes[m.vector_axis].extent % m.width) : 0;
+    m.tail = m.width > 1 ? (int)(dim_fixed(kernel->axes[m.vector_axis].extent) % m.width) : 0;
     m.grid = choose_grid(&m);
     m.steps = ceil_div(m.columns, columns_in_vector(&m) * m.lanes);
     m.unroll = choose_unroll(kernel, &m);

@@ -25,7 +25,7 @@ typedef struct {
 } Matmul;
 
 static int64_t role_points(const Kernel *kernel, AxisRole role) {
-    return kernel_points(kernel, kernel_axes_of(kernel, role));
+    return dim_fixed(kernel_points(kernel, kernel_axes_of(kernel, role)));
 }
 
 /* -1 if no axis has the role. */
@@ -36,8 +36,9 @@ static int fastest_axis(const Kernel *kernel, AxisRole role) {
 
 static int64_t step_along(const Kernel *kernel, const Access *access, AxisRole role) {
     int axis = fastest_axis(kernel, role);
-    return axis >= 0 && access->index.strides[axis] ? llabs(access->index.strides[axis])
-                                                    : INT64_MAX;
+    return axis >= 0 && dim_fixed(access->index.strides[axis])
+               ? llabs(dim_fixed(access->index.strides[axis]))
+               : INT64_MAX;
 }
 
 static DType dtype_at(const Kernel *kernel, const Access *access) {
@@ -84,10 +85,10 @@ static const char *finder(const Matmul *p, const Access *access, AxisRole first,
     Source *s = p->source;
     Text sum = {.arena = s->ctx->arena};
     text_append(&sum, source_param(s, kernel, access->param));
-    if (access->index.offset)
-        text_printf(&sum, " + %" PRId64, access->index.offset);
+    if (dim_fixed(access->index.offset))
+        text_printf(&sum, " + %" PRId64, dim_fixed(access->index.offset));
     for (int axis = 0; axis < kernel->axis_count; axis++) {
-        int64_t stride = access->index.strides[axis];
+        int64_t stride = dim_fixed(access->index.strides[axis]);
         AxisRole role = kernel->axes[axis].role;
         if (!stride)
             continue;

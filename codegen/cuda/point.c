@@ -32,7 +32,8 @@ bool is_held_for_each_row(const KernelWriter *w, const Expr *expr) {
 static bool is_flat(const Kernel *kernel, const Affine *index, AxisSet axes) {
     for (int axis = 0; axis + 1 < kernel->axis_count; axis++)
         if ((axes & AXIS(axis)) && (axes & AXIS(axis + 1)) &&
-            index->strides[axis] != index->strides[axis + 1] * kernel->axes[axis + 1].extent)
+            dim_fixed(index->strides[axis]) !=
+                dim_fixed(index->strides[axis + 1]) * dim_fixed(kernel->axes[axis + 1].extent))
             return false;
     return true;
 }
@@ -84,9 +85,10 @@ static void add_axes(const KernelWriter *w, Text *sum, const Affine *index, Axis
         if (!(axes & AXIS(axis)))
             continue;
         if (!flat)
-            add_term(w, sum, source_format(w->source, "i%d", axis), index->strides[axis]);
+            add_term(w, sum, source_format(w->source, "i%d", axis),
+                     dim_fixed(index->strides[axis]));
         else if (!(axes & AXIS(axis + 1)))
-            add_term(w, sum, flat_position(w, axes), index->strides[axis]);
+            add_term(w, sum, flat_position(w, axes), dim_fixed(index->strides[axis]));
     }
 }
 
@@ -97,8 +99,8 @@ static Text affine_text(const KernelWriter *w, const Affine *index, Neighbour ne
     add_axes(w, &sum, index, w->mapping.outer);
     add_axes(w, &sum, index, w->mapping.inner);
     if (neighbour == NEIGHBOUR_V && w->mapping.width > 1)
-        add_term(w, &sum, "v", index->strides[w->mapping.vector_axis]);
-    add_term(w, &sum, NULL, index->offset);
+        add_term(w, &sum, "v", dim_fixed(index->strides[w->mapping.vector_axis]));
+    add_term(w, &sum, NULL, dim_fixed(index->offset));
     return sum;
 }
 
@@ -141,7 +143,7 @@ static const char *value_text(const KernelWriter *w, int id) {
 static const char *element_text(const KernelWriter *w, const Access *access, Neighbour neighbour) {
     Text sum = affine_text(w, &access->index, neighbour);
     if (access->dynamic >= 0)
-        add_term(w, &sum, value_text(w, access->dynamic), access->step);
+        add_term(w, &sum, value_text(w, access->dynamic), dim_fixed(access->step));
     return source_format(w->source, "%s[%s]", source_param(w->source, w->kernel, access->param),
                          sum_text(&sum));
 }
@@ -162,7 +164,7 @@ static Vector vector_of(const KernelWriter *w, int number) {
         (store >= 0 && kernel->stores.items[store].fold != FOLD_REPLACE))
         return (Vector){0};
     Access start = *access;
-    start.index.offset &= partner < 0 ? ~0 : ~1;
+    start.index.offset = DIM(dim_fixed(start.index.offset) & (partner < 0 ? ~0 : ~1));
     /* Partners that are loaded may be wanted in different passes; the compiler merges their loads.
      */
     int owner = store >= 0 && partner >= 0 ? MIN(number, partner) : number;
@@ -176,9 +178,9 @@ static Vector vector_of(const KernelWriter *w, int number) {
         .address = element_text(w, &start, FIRST_NEIGHBOUR),
     };
     vector.element = source_format(s, "%s.at[%s]", vector.name,
-                                   partner < 0                ? "v"
-                                   : access->index.offset & 1 ? "2 * v + 1"
-                                                              : "2 * v");
+                                   partner < 0                           ? "v"
+                                   : dim_fixed(access->index.offset) & 1 ? "2 * v + 1"
+                                                                         : "2 * v");
     return vector;
 }
 
@@ -206,7 +208,8 @@ static const char *scan_text(const KernelWriter *w, int id, const char *operand)
 
 static const char *check_text(const KernelWriter *w, const Expr *expr, const char *operand) {
     return source_format(w->source, "checked(%s, %" PRId64 ", %" PRId64 ", &%s)", operand,
-                         expr->low, expr->high, element_text(w, &expr->access, NEIGHBOUR_V));
+                         dim_fixed(expr->low), dim_fixed(expr->high),
+                         element_text(w, &expr->access, NEIGHBOUR_V));
 }
 
 static const char *definition_text(const KernelWriter *w, int id) {

@@ -47,8 +47,8 @@ static Grid write_network_sort(Source *s, const Kernel *kernel, int64_t rows, in
 }
 
 Grid write_sort_kernel(Source *s, const Kernel *kernel) {
-    int64_t rows = kernel_points(kernel, kernel_axes_of(kernel, AXIS_OUTER));
-    int64_t length = kernel_points(kernel, kernel_axes_of(kernel, AXIS_INNER));
+    int64_t rows = dim_fixed(kernel_points(kernel, kernel_axes_of(kernel, AXIS_OUTER)));
+    int64_t length = dim_fixed(kernel_points(kernel, kernel_axes_of(kernel, AXIS_INNER)));
     return length <= LONGEST_RANKED_ROW ? write_rank_sort(s, kernel, rows, (int)length)
                                         : write_network_sort(s, kernel, rows, length);
 }

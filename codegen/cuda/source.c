@@ -81,6 +81,7 @@ const char *source_position(Source *s, const Kernel *kernel, AxisSet axes, int a
                             const char *flat) {
     AxisSet faster = axes & ~ALL_AXES(axis + 1), slower = axes & ALL_AXES(axis);
     if (faster)
-        flat = source_format(s, "%s / %" PRId64, flat, kernel_points(kernel, faster));
-    return slower ? source_format(s, "%s %% %" PRId64, flat, kernel->axes[axis].extent) : flat;
+        flat = source_format(s, "%s / %" PRId64, flat, dim_fixed(kernel_points(kernel, faster)));
+    return slower ? source_format(s, "%s %% %" PRId64, flat, dim_fixed(kernel->axes[axis].extent))
+                  : flat;
 }

@@ -11,14 +11,14 @@ static int dense_axis(const Kernel *kernel, const Access *access) {
         affine_axes(&access->index) != ALL_AXES(kernel->axis_count))
         return -1;
     for (int axis = kernel->axis_count - 1; axis >= 0; axis--)
-        if (access->index.strides[axis] == 1)
+        if (dim_fixed(access->index.strides[axis]) == 1)
             return axis;
     return -1;
 }
 
 /* A thread takes several neighbours along the last axis, so its extent should divide well. */
 static int64_t fitness(const Kernel *kernel, int axis) {
-    int64_t extent = kernel->axes[axis].extent;
+    int64_t extent = dim_fixed(kernel->axes[axis].extent);
     return MIN(extent & -extent, 8) * MIN(extent, WARP_THREADS);
 }
 
@@ -58,7 +58,7 @@ const Kernel *orient_transposition(Arena *arena, const Kernel *kernel) {
         if (axis >= 0 && (last < 0 || fitness(kernel, axis) > fitness(kernel, last)))
             last = axis;
     }
-    const int64_t *strides = NULL; /* of an access on the other side */
+    const Dim *strides = NULL; /* of an access on the other side */
     for (int i = 0; i < memory_access_limit(kernel); i++) {
         int axis = dense_axis(kernel, memory_access(kernel, i));
         if (axis >= 0 && axis != last)
@@ -72,7 +72,9 @@ const Kernel *orient_transposition(Arena *arena, const Kernel *kernel) {
         if (axis == last)
             continue;
         int place = count++;
-        for (; place && llabs(strides[order[place - 1]]) < llabs(strides[axis]); place--)
+        for (;
+             place && llabs(dim_fixed(strides[order[place - 1]])) < llabs(dim_fixed(strides[axis]));
+             place--)
             order[place] = order[place - 1];
         order[place] = axis;
     }

@@ -22,27 +22,27 @@ static bool is_aligned(const Kernel *kernel, const Access *access, int axis, int
     if (offset % elements || param->alignment % (elements * dtype_bytes(param->dtype)))
         return false;
     for (int other = 0; other < kernel->axis_count; other++)
-        if (other != axis && access->index.strides[other] % elements)
+        if (other != axis && dim_fixed(access->index.strides[other]) % elements)
             return false;
-    return access->dynamic < 0 || (access->step % elements == 0 &&
+    return access->dynamic < 0 || (dim_fixed(access->step) % elements == 0 &&
                                    !(kernel->exprs.items[access->dynamic].axes & AXIS(axis)));
 }
 
 bool starts_vectors(const Kernel *kernel, const Access *access, int axis, int width) {
-    return access->index.strides[axis] == 1 &&
-           is_aligned(kernel, access, axis, access->index.offset, width);
+    return dim_fixed(access->index.strides[axis]) == 1 &&
+           is_aligned(kernel, access, axis, dim_fixed(access->index.offset), width);
 }
 
 /* The access to the other half of each pair, such as a complex number's. -1 if there is none. */
 static int other_half(const Kernel *kernel, int number, int axis) {
     const Access *access = memory_access(kernel, number);
     bool is_store = number >= kernel->exprs.count;
-    if (!access || access->dynamic >= 0 || access->index.strides[axis] != 2 ||
+    if (!access || access->dynamic >= 0 || dim_fixed(access->index.strides[axis]) != 2 ||
         (is_store && (kernel->pass_count ||
                       kernel->stores.items[number - kernel->exprs.count].fold != FOLD_REPLACE)))
         return -1;
     Affine wanted = access->index;
-    wanted.offset ^= 1;
+    wanted.offset = DIM(dim_fixed(wanted.offset) ^ 1);
     for (int i = 0; i < memory_access_limit(kernel); i++) {
         const Access *other = memory_access(kernel, i);
         if (other && (i >= kernel->exprs.count) == is_store && other->param == access->param &&
@@ -55,13 +55,15 @@ static int other_half(const Kernel *kernel, int number, int axis) {
 int partner_along(const Kernel *kernel, int number, int axis, int width) {
     int other = other_half(kernel, number, axis);
     const Access *access = memory_access(kernel, number);
-    return other >= 0 && is_aligned(kernel, access, axis, access->index.offset & ~1, 2 * width)
+    return other >= 0 &&
+                   is_aligned(kernel, access, axis, dim_fixed(access->index.offset) & ~1, 2 * width)
                ? other
                : -1;
 }
 
 bool access_is_vectorized_along(const Kernel *kernel, const Access *access, int axis, int width) {
-    return kernel->axes[axis].extent % width == 0 && starts_vectors(kernel, access, axis, width);
+    return dim_fixed(kernel->axes[axis].extent) % width == 0 &&
+           starts_vectors(kernel, access, axis, width);
 }
 
 int64_t body_cost(const Kernel *kernel) {
@@ -76,7 +78,8 @@ static bool vectors_every_dense_access(const Kernel *kernel, int axis, int width
     bool vectors_any = false;
     for (int i = 0; i < memory_access_limit(kernel); i++) {
         const Access *access = memory_access(kernel, i);
-        if (!access || (access->index.strides[axis] != 1 && access->index.strides[axis] != 2))
+        if (!access || (dim_fixed(access->index.strides[axis]) != 1 &&
+                        dim_fixed(access->index.strides[axis]) != 2))
             continue;
         if (!starts_vectors(kernel, access, axis, width) &&
             partner_along(kernel, i, axis, width) < 0)
@@ -95,6 +98,6 @@ int widest_aligned_vector(const Kernel *kernel, int axis) {
 }
 
 int widest_vector(const Kernel *kernel, int axis) {
-    int64_t extent = kernel->axes[axis].extent;
+    int64_t extent = dim_fixed(kernel->axes[axis].extent);
     return (int)MIN(widest_aligned_vector(kernel, axis), extent & -extent);
 }

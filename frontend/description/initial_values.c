@@ -92,7 +92,7 @@ static void set_initial_value(Tracer *t, Module *module, NamedMember named, cons
     start_random_sites(t, join_path(t, module->path, named.name));
     Object value = evaluate_json(t, pattern, scope);
     if (!is_number(value) &&
-        !(is_tensor(value) && broadcasts_to(value.tensor->shape, first->shape)))
+        !(is_tensor(value) && broadcasts_to(t, value.tensor->shape, first->shape)))
         reject(t, is_tensor(value) ? CODE_SHAPE_MISMATCH : CODE_BAD_VALUE,
                "`shape` is the shape of the parameter", "`%s` has shape %s, and cannot start as %s",
                named.name, shape_text(t->arena, first->shape), describe(t, value));

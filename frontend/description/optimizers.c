@@ -310,7 +310,7 @@ static Value *overridden(Tracer *t, int group, Override which, Value *value) {
     if (t->ctx->options.emit == EMIT_EXE)
         return value;
     Value *given = ir_view(t->b, ir_control(t->b, CONTROL_OVERRIDES),
-                           (View){.offset = group * OVERRIDE_COUNT + which});
+                           (View){.offset = DIM(group * OVERRIDE_COUNT + which)});
     return ir_select(t->b, ir_binary_number(t->b, OP_LT, given, 0), value, given);
 }
 

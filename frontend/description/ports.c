@@ -14,13 +14,13 @@ static Shape read_shape(Tracer *t, const Json *json, const Scope *consts) {
     VEC_EACH (dim, *dims.sequence) {
         if (json->kind == JSON_ARRAY)
             point_at(t, json->items.items[shape.rank]->span);
-        if (dim->kind != OBJ_INT || dim->integer < 1)
+        if (!is_whole(*dim) || is_condition(*dim) || dim_min(dim_of_object(*dim)) < 1)
             reject(t, CODE_BAD_VALUE,
                    dim->kind == OBJ_FLOAT
                        ? "`1.0` is a float, and so is the result of `/`: use `//` or `int()`"
                        : "shapes are fixed: make it a const, with other values under `sizes`",
                    "a size must be an int of 1 or more, not %s", describe(t, *dim));
-        shape.dims[shape.rank++] = dim->integer;
+        shape.dims[shape.rank++] = dim_of_object(*dim);
         check_shape(t, shape);
     }
     return shape;
@@ -191,7 +191,7 @@ void name_outputs(Tracer *t, const Json *outputs, Object result, Scope *names, c
 
 void output_scalar(Tracer *t, const char *name, Object x, const char *what) {
     bool is_loss = !strcmp(name, "loss");
-    if (is_tensor(x) && shape_count(x.tensor->shape) != 1)
+    if (is_tensor(x) && !dim_equal(shape_count(x.tensor->shape), 1))
         reject(t, CODE_SHAPE_MISMATCH, "reduce it, as with `.mean()`",
                "%s must be one number, and has shape %s", what,
                shape_text(t->arena, x.tensor->shape));

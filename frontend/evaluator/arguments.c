@@ -24,6 +24,8 @@ bool has_arg(Tracer *t, const char *name) {
 
 static Object checked_arg(Tracer *t, const char *name, bool (*test)(Object)) {
     Object x = arg(t, name);
+    if (!test(x) && is_varying(x))
+        fail(t, CODE_UNSUPPORTED, "needs a fixed `%s`, not %s", name, describe(t, x));
     if (!test(x))
         fail(t, CODE_BAD_ARGUMENT, "cannot take %s for `%s`", describe(t, x), name);
     return x;
@@ -35,6 +37,10 @@ Tensor *tensor_arg(Tracer *t, const char *name) {
 
 int64_t int_arg(Tracer *t, const char *name) {
     return checked_arg(t, name, is_integer).integer;
+}
+
+Dim size_arg(Tracer *t, const char *name) {
+    return dim_of_object(checked_arg(t, name, is_whole));
 }
 
 double float_arg(Tracer *t, const char *name) {
@@ -67,7 +73,7 @@ AxisSet axes_arg(Tracer *t, const char *name, int rank) {
     Shape dims = has_arg(t, name) ? ints_arg(t, name) : SCALAR_SHAPE;
     AxisSet axes = 0;
     for (int i = 0; i < dims.rank; i++) {
-        int axis = wrap_axis(t, dims.dims[i], rank);
+        int axis = wrap_axis(t, dim_fixed(dims.dims[i]), rank);
         if (axes & AXIS(axis))
             fail(t, CODE_BAD_ARGUMENT, "is given dim %d twice", axis);
         axes |= AXIS(axis);
@@ -76,24 +82,26 @@ AxisSet axes_arg(Tracer *t, const char *name, int rank) {
 }
 
 Shape ints_arg(Tracer *t, const char *name) {
-    if (is_integer(arg(t, name)))
-        return SHAPE(int_arg(t, name));
+    if (is_whole(arg(t, name)))
+        return SHAPE(size_arg(t, name));
     const Sequence *numbers = sequence_arg(t, name);
     if (numbers->count > MAX_TENSOR_RANK)
         fail(t, CODE_LIMIT, "is given %d numbers for `%s`, but a tensor may have %d dimensions",
              numbers->count, name, MAX_TENSOR_RANK);
     Shape shape = {.rank = numbers->count};
     for (int i = 0; i < shape.rank; i++) {
-        if (!is_integer(numbers->items[i]))
+        if (!is_whole(numbers->items[i]))
             fail(t, CODE_BAD_ARGUMENT, "takes ints for `%s`, not %s", name,
                  describe(t, numbers->items[i]));
-        shape.dims[i] = numbers->items[i].integer;
+        shape.dims[i] = dim_of_object(numbers->items[i]);
     }
     return shape;
 }
 
 Shape shape_arg(Tracer *t, const char *name) {
     Shape shape = ints_arg(t, name);
+    for (int i = 0; i < shape.rank; i++)
+        shape.dims[i] = natural_size(t, shape.dims[i]);
     check_shape(t, shape);
     return shape;
 }

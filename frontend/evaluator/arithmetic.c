@@ -38,6 +38,8 @@ bool is_true(Tracer *t, Object x) {
     if (is_runtime_number(x))
         reject(t, CODE_DATA_DEPENDENT, "choose with `a if condition else b`",
                "this condition changes from step to step, but is needed while compiling");
+    if (x.kind == OBJ_SIZE)
+        return decide(t, truth_of_size(x));
     if (is_number(x))
         return real_part(x) != 0 || imag_part(x) != 0;
     if (x.kind == OBJ_STRING)
@@ -193,6 +195,7 @@ static bool is_same(Tracer *t, Object x, Object y) {
     case OBJ_MODULE: return x.module == y.module;
     case OBJ_CLASS: return x.class == y.class;
     case OBJ_FUNCTION: return x.callable == y.callable;
+    case OBJ_SIZE: return dim_equal(x.dim, y.dim);
     case OBJ_RUNTIME_NUMBER: return x.runtime_number == y.runtime_number;
     }
     return false;
@@ -275,7 +278,7 @@ static Object invoke_operator(Tracer *t, Operator op, int count, const Object *o
 }
 
 static bool is_operand(Object x) {
-    return is_tensor(x) || is_number(x);
+    return is_tensor(x) || is_number(x) || is_varying(x);
 }
 
 static bool is_repeatable(Object x) {
@@ -289,10 +292,10 @@ Object apply_binary(Tracer *t, Operator op, Object x, Object y) {
         return contains(t, y, x);
     if (op == OPERATOR_NOT_IN)
         return apply_binary(t, OPERATOR_EQ, contains(t, y, x), BOOL(false));
-    if (is_runtime_number(x) || is_runtime_number(y))
-        return scheduled_binary(t, op, x, y);
     if ((is_tensor(x) || is_tensor(y)) && is_operand(x) && is_operand(y))
         return invoke_operator(t, op, OBJECTS(x, y));
+    if ((is_varying(x) || is_varying(y)) && is_operand(x) && is_operand(y))
+        return varying_binary(t, op, x, y);
     if (is_comparison(op))
         return compare(t, op, x, y);
     if (is_integer(x) && is_integer(y))
@@ -317,7 +320,9 @@ Object apply_unary(Tracer *t, Operator op, Object x) {
         return invoke_operator(t, op, OBJECTS(x));
     if (op == OPERATOR_INVERT && is_integer(x))
         return INT(~x.integer);
-    if (op == OPERATOR_INVERT || !(is_number(x) || is_runtime_number(x)))
+    if (op == OPERATOR_INVERT && x.kind == OBJ_SIZE)
+        return size_object(dim_sub(-1, x.dim));
+    if (op == OPERATOR_INVERT || !(is_number(x) || is_varying(x)))
         reject(t, CODE_BAD_VALUE, NULL, "`%s` does not work on %s", operator_info(op)->spelling,
                kind_name(x));
     if (x.kind == OBJ_COMPLEX)

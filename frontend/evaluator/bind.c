@@ -50,6 +50,8 @@ static Accepts kinds_that_take(Object x, bool is_exact) {
     case OBJ_INT:
         return ACCEPTS_INT | ACCEPTS_FLOAT | ACCEPTS_NUMBER |
                (is_exact ? 0 : ACCEPTS_BOOL | ACCEPTS_DEVICE);
+    case OBJ_SIZE: return ACCEPTS_INT | ACCEPTS_FLOAT | ACCEPTS_NUMBER;
+    case OBJ_RUNTIME_NUMBER:
     case OBJ_FLOAT: return ACCEPTS_FLOAT | ACCEPTS_NUMBER;
     case OBJ_COMPLEX: return ACCEPTS_NUMBER;
     case OBJ_STRING: return ACCEPTS_STRING | ACCEPTS_DEVICE;
@@ -62,12 +64,26 @@ static Accepts kinds_that_take(Object x, bool is_exact) {
     }
 }
 
+static bool holds_kind(Object x, ObjectKind kind) {
+    for (int i = 0; is_sequence(x) && i < x.sequence->count; i++)
+        if (x.sequence->items[i].kind == kind)
+            return true;
+    return x.kind == kind;
+}
+
+static bool is_any_real(Object x) {
+    return is_real(x) || is_varying(x);
+}
+
 /* Whether the annotation allows `*x`, which becomes a tuple where the annotation asks for one. */
 static bool coerce(Binder *binder, const Parameter *parameter, Object *x) {
     Tracer *t = binder->t;
     Accepts accepts = parameter->accepts;
     if (accepts && is_sequence(*x))
         spend(t, x->sequence->count / 4);
+    if (accepts && !(binder->forms & VARYING) &&
+        (holds_kind(*x, OBJ_SIZE) || holds_kind(*x, OBJ_RUNTIME_NUMBER)))
+        return false;
     if (!accepts || accepts & kinds_that_take(*x, binder->is_exact) || is_word(parameter, *x))
         return true;
     if (accepts & ACCEPTS_DTYPE && x->kind == OBJ_FUNCTION) { /* `dtype=float` */
@@ -81,8 +97,10 @@ static bool coerce(Binder *binder, const Parameter *parameter, Object *x) {
     }
     if (!(accepts & (ACCEPTS_INTS | ACCEPTS_FLOATS)) || (binder->is_exact && x->kind == OBJ_BOOL))
         return false;
-    Object tuple = is_real(*x) ? new_tuple(t, 1, x) : x->kind == OBJ_RANGE ? list_of(t, *x) : *x;
-    if (!all_items(tuple, accepts & ACCEPTS_FLOATS ? is_real : is_integer))
+    Object tuple = is_any_real(*x)        ? new_tuple(t, 1, x)
+                   : x->kind == OBJ_RANGE ? list_of(t, *x)
+                                          : *x;
+    if (!all_items(tuple, accepts & ACCEPTS_FLOATS ? is_any_real : is_whole))
         return false;
     *x = tuple.kind == OBJ_TUPLE ? tuple
                                  : new_tuple(t, tuple.sequence->count, tuple.sequence->items);
@@ -112,25 +130,23 @@ static const char *wanted_text(Tracer *t, const Parameter *parameter) {
     return text_string(&text);
 }
 
-static bool holds_kind(Object x, ObjectKind kind) {
-    for (int i = 0; is_sequence(x) && i < x.sequence->count; i++)
-        if (x.sequence->items[i].kind == kind)
-            return true;
-    return x.kind == kind;
-}
-
 static bool wrong_kind(Binder *binder, const Parameter *parameter, Argument argument) {
     Tracer *t = binder->t;
     Object x = argument.value;
     if (!binder->is_final)
         return false;
     Accepts numbers = ACCEPTS_INT | ACCEPTS_FLOAT | ACCEPTS_NUMBER | ACCEPTS_INTS | ACCEPTS_FLOATS;
-    bool is_scalar = is_tensor(x) ? shape_count(x.tensor->shape) == 1 : holds_kind(x, OBJ_TENSOR);
+    bool is_scalar =
+        is_tensor(x) ? dim_equal(shape_count(x.tensor->shape), 1) : holds_kind(x, OBJ_TENSOR);
     if (is_scalar && parameter->accepts & numbers && !(parameter->accepts & ACCEPTS_TENSORS))
         return mismatch(binder, argument.span, CODE_DATA_DEPENDENT,
                         "use a fixed size, and mask the rest with `torch.where` or `masked_fill`",
                         "needs `%s` while compiling, so it cannot come from a tensor",
                         parameter->name);
+    if (!(binder->forms & VARYING) &&
+        (holds_kind(x, OBJ_SIZE) || holds_kind(x, OBJ_RUNTIME_NUMBER)))
+        return mismatch(binder, argument.span, CODE_UNSUPPORTED, NULL, "needs a fixed `%s`, not %s",
+                        parameter->name, describe(t, x));
     NearMiss search = {.word = x.kind == OBJ_STRING ? x.string : ""};
     VEC_EACH (word, parameter->words)
         near_miss_offer(&search, *word);
@@ -238,9 +254,9 @@ static bool give_keyword(Binder *binder, Argument argument) {
         return true;
     }
     const Parameter *parameter = body_parameter(body, argument.keyword);
-    if (!parameter && binder->forms && !strcmp(argument.keyword, "axis"))
+    if (!parameter && binder->extras && !strcmp(argument.keyword, "axis"))
         parameter = body_parameter(body, "dim");
-    if (!parameter && binder->forms && !strcmp(argument.keyword, "keepdims"))
+    if (!parameter && binder->extras && !strcmp(argument.keyword, "keepdims"))
         parameter = body_parameter(body, "keepdim");
     if (parameter && (!parameter->is_rest || parameter->accepts))
         return give(binder, parameter, argument);
@@ -287,7 +303,7 @@ static bool bind_all(Binder *binder, Arguments arguments) {
 }
 
 void bind_arguments(Tracer *t, Arguments arguments) {
-    bind_all(&(Binder){.t = t, .is_final = true}, arguments);
+    bind_all(&(Binder){.t = t, .forms = VARYING, .is_final = true}, arguments);
 }
 
 static bool try_overload(Binder *binder, const Definition *definition, Arguments arguments,
@@ -295,7 +311,7 @@ static bool try_overload(Binder *binder, const Definition *definition, Arguments
     Position before = binder->t->at;
     *frame = (Frame){.body = definition->body, .row_data = definition->data};
     *binder->extras = (Extras){NONE, NONE, NONE};
-    binder->forms = definition->forms;
+    binder->forms = definition->forms | (definition->run ? 0 : VARYING);
     push_frame(binder->t, frame);
     if (bind_all(binder, arguments))
         return true;

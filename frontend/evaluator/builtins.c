@@ -17,7 +17,9 @@ static Object range(Tracer *t) {
 }
 
 static Object len(Tracer *t) {
-    return INT(length_of(t, arg(t, "obj")));
+    Object x = arg(t, "obj");
+    return is_tensor(x) && is_iterable(x) ? size_object(x.tensor->shape.dims[0])
+                                          : INT(length_of(t, x));
 }
 
 static Object list(Tracer *t) {
@@ -82,7 +84,9 @@ static Object extreme(Tracer *t) {
             fail_with_help(t, CODE_DATA_DEPENDENT,
                            "use `torch.maximum`, `torch.minimum` or `clamp`",
                            "is Python's, and cannot choose by a tensor's contents");
-        if (is_runtime_number(is_better))
+        if (is_better.kind == OBJ_SIZE && !has_arg(t, "key"))
+            best = choose_extreme(row_data(t), item, best);
+        else if (is_runtime_number(is_better))
             best = scheduled_choice(t, is_better, item, best);
         else if (is_true(t, is_better))
             best = item;
@@ -110,6 +114,8 @@ static Object absolute(Tracer *t) {
     Object x = arg(t, "x");
     if (is_tensor(x))
         return invoke(t, "torch.abs", OBJECTS(x));
+    if (x.kind == OBJ_SIZE)
+        return size_object(dim_larger(x.dim, dim_neg(x.dim)));
     if (is_integer(x))
         return apply_unary(t, x.integer < 0 ? OPERATOR_NEG : OPERATOR_PLUS, x);
     return x.kind == OBJ_COMPLEX ? FLOAT(hypot(x.real, x.imag))
@@ -143,7 +149,7 @@ static Object to_int(Tracer *t) {
 
 static Object to_float(Tracer *t) {
     Object x = number_arg(t);
-    return is_runtime_number(x) ? x : FLOAT(real_part(x));
+    return is_varying(x) ? varying_binary(t, OPERATOR_MUL, x, FLOAT(1)) : FLOAT(real_part(x));
 }
 
 static Object to_complex(Tracer *t) {
@@ -152,7 +158,7 @@ static Object to_complex(Tracer *t) {
 
 static Object to_bool(Tracer *t) {
     Object x = arg(t, "x");
-    return is_runtime_number(x) ? scheduled_binary(t, OPERATOR_NE, x, INT(0)) : BOOL(is_true(t, x));
+    return is_varying(x) ? varying_binary(t, OPERATOR_NE, x, INT(0)) : BOOL(is_true(t, x));
 }
 
 static Object to_string(Tracer *t) {
@@ -166,8 +172,8 @@ static Object round_number(Tracer *t) {
         fail(t, CODE_UNSUPPORTED, "cannot round this to %s digits", object_text(t, INT(digits)));
     if (is_runtime_number(x))
         return scheduled(ir_unary(t->b, OP_ROUND, x.runtime_number));
-    if (is_integer(x))
-        return INT(x.integer);
+    if (is_whole(x))
+        return x.kind == OBJ_SIZE ? x : INT(x.integer);
     if (!has_arg(t, "ndigits"))
         return INT(truncate_to_int(t, nearbyint(x.real)));
     return FLOAT(strtod(arena_printf(t->arena, "%.*f", (int)MIN(digits, 400), x.real), NULL));
@@ -184,6 +190,8 @@ static bool is_instance(Tracer *t, Object x, Object type) {
     };
     if (type.kind == OBJ_CLASS)
         return x.kind == OBJ_MODULE && x.module->class == type.class;
+    if (is_varying(x))
+        x = is_condition(x) ? BOOL(true) : result_type(1, &x) == DT_I64 ? INT(0) : FLOAT(0);
     bool is_known = false, matches = false;
     for (int i = 0; i < COUNT_OF(types) && type.kind == OBJ_FUNCTION; i++) {
         if (!strcmp(type.callable->overloads->name, types[i].name)) {

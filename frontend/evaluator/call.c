@@ -33,7 +33,7 @@ void write_in_place(Tracer *t, Object target, Object result) {
     if (!is_tensor(target) || !is_tensor(result))
         fail(t, CODE_BAD_ARGUMENT, "cannot write %s into %s", kind_name(result), kind_name(target));
     Tensor *x = target.tensor, *y = result.tensor;
-    if (!shape_equal(x->shape, y->shape))
+    if (!expect_shape(t, x->shape, y->shape))
         fail_with_help(t, CODE_SHAPE_MISMATCH, "assign the result instead, as in `x = x + y`",
                        "writes a result of shape %s into a tensor of shape %s",
                        shape_text(t->arena, y->shape), shape_text(t->arena, x->shape));
@@ -52,7 +52,8 @@ void write_in_place(Tracer *t, Object target, Object result) {
 static Object with_zeros_for_target(Tracer *t, Object target, Object result) {
     if (!is_tensor(target) || !is_float_type(target.tensor->dtype) || t->at.no_grad ||
         !tensor_requires_grad(t, target.tensor) ||
-        shape_count(target.tensor->shape) < shape_count(target.tensor->storage->value->type.shape))
+        !dim_known_le(shape_count(target.tensor->storage->value->type.shape),
+                      shape_count(target.tensor->shape)))
         return result;
     return invoke(t, "_with_zeros_for", OBJECTS(result, target));
 }
@@ -84,9 +85,10 @@ static bool is_channels_last(Object x, int rank) {
     int64_t least = 1;
     for (int i = rank - 1; i >= 0; i--) {
         int axis = order[i];
-        if (view->strides[axis] < least || (axis == 0 && least == view->strides[1]))
+        if (dim_usual(view->strides[axis]) < least ||
+            (axis == 0 && least == dim_usual(view->strides[1])))
             return false;
-        least = view->strides[axis] * view->shape.dims[axis];
+        least = dim_usual(dim_mul(view->strides[axis], view->shape.dims[axis]));
     }
     return true;
 }

@@ -42,16 +42,17 @@ static bool is_nested(Object x) {
 }
 
 static void gather_leaves(Tracer *t, Object data, Shape shape, int axis, Sequence *leaves) {
-    bool is_leaf = is_number(data) || (is_tensor(data) && shape_count(data.tensor->shape) == 1);
+    bool is_leaf = is_number(data) || is_varying(data) ||
+                   (is_tensor(data) && dim_equal(shape_count(data.tensor->shape), 1));
     if (!is_leaf && !is_nested(data))
         fail_with_help(t, CODE_BAD_ARGUMENT,
                        is_tensor(data) ? "join tensors with `torch.stack`" : NULL,
                        "cannot make an element of %s", describe(t, data));
-    if (axis == shape.rank ? !is_leaf : is_leaf || length_of(t, data) != shape.dims[axis])
+    if (axis == shape.rank ? !is_leaf : is_leaf || !dim_equal(length_of(t, data), shape.dims[axis]))
         fail(t, CODE_SHAPE_MISMATCH, "is given lists of different lengths");
     if (is_leaf)
         sequence_append(t, leaves, data);
-    for (int64_t i = 0; !is_leaf && i < shape.dims[axis]; i++)
+    for (int64_t i = 0; !is_leaf && i < dim_fixed(shape.dims[axis]); i++)
         gather_leaves(t, item_at(t, data, i), shape, axis + 1, leaves);
 }
 
@@ -86,7 +87,7 @@ Tensor *tensor_from_data(Tracer *t, Object data, ScalarType dtype) {
     }
     Shape shape = SCALAR_SHAPE;
     for (Object x = data; is_nested(x); x = length_of(t, x) ? item_at(t, x, 0) : NONE) {
-        shape.dims[shape.rank++] = length_of(t, x);
+        shape.dims[shape.rank++] = DIM(length_of(t, x));
         check_shape(t, shape);
     }
     Sequence *leaves = new_list(t, 0, NULL).sequence;
@@ -95,7 +96,7 @@ Tensor *tensor_from_data(Tracer *t, Object data, ScalarType dtype) {
     bool has_tensor = false;
     VEC_EACH (leaf, *leaves) {
         inferred = promote_types(inferred, result_type(1, leaf));
-        has_tensor |= is_tensor(*leaf);
+        has_tensor |= !is_number(*leaf);
     }
     dtype = dtype == DT_UNSET ? inferred : dtype;
     Value *value = has_tensor ? joined_leaves(t, leaves, dtype, shape)
@@ -190,7 +191,7 @@ static Object device_of_constructor(const char *name) {
 static Object old_constructor(Tracer *t) {
     const Sequence *data = sequence_arg(t, "data");
     Object first = data->count ? data->items[0] : new_list(t, 0, NULL);
-    bool is_size = is_integer(first) || (is_sequence(first) && first.sequence->is_size);
+    bool is_size = is_whole(first) || (is_sequence(first) && first.sequence->is_size);
     if (!is_size && data->count > 1)
         fail(t, CODE_BAD_ARGUMENT, "takes sizes, or one list or tensor");
     if (is_size)
@@ -296,7 +297,8 @@ const Operation conversion_operations[] = {
      METHOD | OWN_ORDER, contiguous, 0},
     {"copy(input: Tensor, src: Tensor | number, non_blocking: bool = False)", METHOD | INPLACE_ONLY,
      copy, 0},
-    {"fill(input: Tensor, value: Tensor | number)", TORCH | METHOD | INPLACE_ONLY, copy, 0},
-    {"zero(input: Tensor)", TORCH | METHOD | INPLACE_ONLY, copy, 0},
+    {"fill(input: Tensor, value: Tensor | number)", TORCH | METHOD | INPLACE_ONLY | VARYING, copy,
+     0},
+    {"zero(input: Tensor)", TORCH | METHOD | INPLACE_ONLY | VARYING, copy, 0},
     {0},
 };

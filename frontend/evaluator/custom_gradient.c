@@ -61,7 +61,7 @@ static Value *pack(Tracer *t, const Sequence *results) {
 static Object unpack(Tracer *t, const Sequence *results, Value *packed) {
     Object unpacked = new_tuple(t, results->count, results->items);
     bool is_alone = count_with_gradient(results) == 1;
-    int64_t start = 0;
+    Dim start = {0};
     VEC_EACH (item, *unpacked.sequence) {
         if (!has_gradient(*item))
             continue;
@@ -70,7 +70,7 @@ static Object unpack(Tracer *t, const Sequence *results, Value *packed) {
         Value *part = is_alone ? packed : ir_slice(t->b, packed, 0, start, shape_count(shape));
         part = ir_cast(t->b, ir_reshape(t->b, part, shape), real_type(like->dtype));
         *item = TENSOR(tensor_arrange_like(t, tensor_of_type(t, part, like->dtype), like));
-        start += shape_count(shape);
+        start = dim_add(start, shape_count(shape));
     }
     return unpacked;
 }
@@ -89,7 +89,7 @@ static const Sequence *placeholders(Tracer *t, const Custom *custom, int operand
 /* As in PyTorch, a share is summed to its input's shape, and takes its type. */
 static void add_share(Tracer *t, Custom *custom, int index, Object share) {
     const Tensor *input = custom->inputs->items[index].tensor;
-    if (!is_tensor(share) || !broadcasts_to(input->shape, share.tensor->shape))
+    if (!is_tensor(share) || !broadcasts_to(t, input->shape, share.tensor->shape))
         reject(t, is_tensor(share) ? CODE_SHAPE_MISMATCH : CODE_BAD_VALUE, NULL,
                "`backward` returns %s as the gradient of %s", describe(t, share),
                describe(t, custom->inputs->items[index]));

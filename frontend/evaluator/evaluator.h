@@ -58,6 +58,8 @@ Object item_at(Tracer *t, Object iterable, int64_t index);
 /* The items of any iterable, in a new list. */
 Object list_of(Tracer *t, Object iterable);
 Object new_range(Tracer *t, Range range);
+/* Fails unless it is a fixed int. */
+int64_t index_number(Tracer *t, Object index);
 Range slice_range(Tracer *t, Object slice, int64_t length);
 /* An index counted from the front; fails if it is out of range. */
 int64_t wrap_index(Tracer *t, Object index, int64_t length);
@@ -91,15 +93,22 @@ int64_t truncate_to_int(Tracer *t, double number);
 
 /* schedule.c */
 
-static inline bool is_runtime_number(Object x) {
-    return x.kind == OBJ_RUNTIME_NUMBER;
-}
-
 Object scheduled(Value *value);
 Value *scheduled_value(Tracer *t, Object number);
 Object scheduled_binary(Tracer *t, Operator op, Object x, Object y);
 Object scheduled_choice(Tracer *t, Object condition, Object if_true, Object if_false);
 Object scheduled_item(Tracer *t, Object sequence, Object index);
+
+/* sizes.c */
+
+/* Where an operand varies. */
+Object varying_binary(Tracer *t, Operator op, Object x, Object y);
+/* Whether a whole number is true. */
+Dim truth_of_size(Object x);
+/* The floor, ceiling or whole part of a run-time number, if that is known to be a size. */
+bool round_to_size(Object x, Op op, Object *result);
+/* The lesser of two whole numbers for `<`, and else the greater. */
+Object choose_extreme(Operator op, Object x, Object y);
 
 /* evaluate.c */
 

@@ -24,7 +24,7 @@ static const Sequence *as_sequence(Tracer *t, Object x) {
 
 /* Ones, if `seed` is None. */
 static void add_output(Tracer *t, Pass *pass, const Tensor *y, Object seed) {
-    if (is_none(seed) && (shape_count(y->shape) != 1 || is_complex_type(y->dtype)))
+    if (is_none(seed) && (!dim_equal(shape_count(y->shape), 1) || is_complex_type(y->dtype)))
         fail_with_help(
             t, CODE_SHAPE_MISMATCH,
             "reduce it, as with `.sum()`, or give a gradient such as `torch.ones_like(y)`",

@@ -52,36 +52,65 @@ static int count_axes_used(Tracer *t, const Sequence *items) {
 }
 
 static View with_new_axis(Tracer *t, View view, int axis) {
-    for (int i = view.shape.rank; i > axis; i--)
-        view.strides[i] = view.strides[i - 1];
-    view.strides[axis] = 0;
-    view.shape = shape_insert(view.shape, axis, 1);
+    view = view_with_axis(view, axis, DIM(1), DIM(0));
     check_shape(t, view.shape);
     return view;
 }
 
 static View without_axis(View view, int axis) {
-    for (int i = axis; i < view.shape.rank; i++)
-        view.strides[i] = view.strides[i + 1];
-    view.shape = shape_remove(view.shape, AXIS(axis));
-    return view;
+    return view_without_axes(view, AXIS(axis));
+}
+
+static Dim index_size(Tracer *t, Object index) {
+    return index.kind == OBJ_SIZE ? index.dim : dim_of_object(INT(index_number(t, index)));
+}
+
+static Dim wrap_size(Tracer *t, Object index, Dim length) {
+    Dim number = index_size(t, index);
+    if (!expect_le(t, dim_neg(length), number) || !expect_lt(t, number, length))
+        reject(t, CODE_INDEX_OUT_OF_RANGE, NULL, "index %s is out of range for a length of %s",
+               object_text(t, index), dim_text(t->arena, length));
+    return from_front(number, length);
+}
+
+/* As Python does, it cuts the slice's ends to the axis. */
+static View sliced(Tracer *t, View view, int axis, Object slice) {
+    const Object *parts = slice.sequence->items;
+    Dim length = view.shape.dims[axis], ends[2] = {DIM(0), length};
+    int64_t step = is_none(parts[2]) ? 1 : index_number(t, parts[2]);
+    if (step == 0)
+        reject(t, CODE_BAD_VALUE, NULL, "a slice's step cannot be 0");
+    if (step < 0)
+        reject(t, CODE_BAD_VALUE, "reverse it with `.flip(dim)`",
+               "a tensor's slice cannot have a negative step");
+    step = MIN(step, MAX(dim_max(length), 1));
+    for (int i = 0; i < 2; i++) {
+        if (is_none(parts[i]))
+            continue;
+        Dim end = index_size(t, parts[i]);
+        if (!dim_varies(end))
+            end = dim_larger(-MAX_TENSOR_ELEMENTS, dim_smaller(end, MAX_TENSOR_ELEMENTS));
+        ends[i] = dim_smaller(dim_larger(from_front(end, length), 0), length);
+    }
+    Dim count = dim_ceil_div(dim_larger(dim_sub(ends[1], ends[0]), 0), step);
+    return view_slice(view, axis, ends[0], count, step);
 }
 
 /* A list is checked now, and a list of bools becomes the places where it is true. */
-static Tensor *picker_from_list(Tracer *t, Object list, int64_t size) {
+static Tensor *picker_from_list(Tracer *t, Object list, Dim size) {
     const Sequence *items = list_of(t, list).sequence;
     Object places = new_list(t, 0, NULL);
     bool is_bools = items->count > 0;
     VEC_EACH (item, *items)
         is_bools &= item->kind == OBJ_BOOL;
-    if (is_bools && items->count != size)
-        reject(t, CODE_SHAPE_MISMATCH, NULL, "this mask has %d items, for an axis of size %" PRId64,
-               items->count, size);
+    if (is_bools && !expect_equal(t, items->count, size))
+        reject(t, CODE_SHAPE_MISMATCH, NULL, "this mask has %d items, for an axis of size %s",
+               items->count, dim_text(t->arena, size));
     for (int i = 0; i < items->count; i++) {
         Object item = items->items[i];
         if (!is_bools)
             sequence_append(t, places.sequence,
-                            is_number(item) ? INT(wrap_index(t, item, size)) : item);
+                            is_number(item) ? size_object(wrap_size(t, item, size)) : item);
         else if (item.integer)
             sequence_append(t, places.sequence, INT(i));
     }
@@ -94,7 +123,7 @@ static Tensor *picker_from_list(Tracer *t, Object list, int64_t size) {
 static void add_picker(Tracer *t, Selection *selection, Shape shape, int axis, Tensor *picker) {
     if (is_mask(TENSOR(picker))) {
         for (int i = 0; i < picker->shape.rank; i++)
-            if (picker->shape.dims[i] != shape.dims[axis + i])
+            if (!expect_equal(t, picker->shape.dims[i], shape.dims[axis + i]))
                 reject(t, CODE_SHAPE_MISMATCH, NULL,
                        "a mask of shape %s does not fit a tensor of shape %s from dim %d on",
                        shape_text(t->arena, picker->shape), shape_text(t->arena, shape), axis);
@@ -132,26 +161,22 @@ static Selection select_basic(Tracer *t, Tensor *x, Object index) {
                shape_text(t->arena, x->shape));
     View view = x->view;
     VEC_EACH (item, *items) {
-        int64_t size = view.shape.dims[axis];
+        Dim size = view.shape.dims[axis];
         if (item->kind == OBJ_ELLIPSIS) {
             axis += x->shape.rank - used;
         } else if (is_none(*item)) {
             view = with_new_axis(t, view, axis++);
         } else if (item->kind == OBJ_SLICE) {
-            Range range = slice_range(t, *item, size);
-            if (range.step < 0)
-                reject(t, CODE_BAD_VALUE, "reverse it with `.flip(dim)`",
-                       "a tensor's slice cannot have a negative step");
-            view = view_slice(view, axis++, range.start, range.count, range.step);
+            view = sliced(t, view, axis++, *item);
         } else if (is_tensor(*item)) {
             add_picker(t, &selection, view.shape, axis, brought_to(t, x, item->tensor, DEVICE_CPU));
             axis += is_mask(*item) ? item->tensor->shape.rank : 1;
         } else if (is_sequence(*item) || item->kind == OBJ_RANGE) {
             add_picker(t, &selection, view.shape, axis++, picker_from_list(t, *item, size));
-        } else if (item->kind == OBJ_BOOL) {
+        } else if (is_condition(*item)) {
             reject(t, CODE_UNSUPPORTED, NULL, "a tensor cannot be indexed with `True` or `False`");
         } else {
-            view = without_axis(view_slice(view, axis, wrap_index(t, *item, size), 1, 1), axis);
+            view = without_axis(view_slice(view, axis, wrap_size(t, *item, size), DIM(1), 1), axis);
         }
     }
     selection.base = tensor_alias(t, x, view);
@@ -179,13 +204,17 @@ static int place_of_picks(const Selection *selection) {
     return first >= 0 ? first : first_scalar;
 }
 
-static Value *checked_index(Tracer *t, Tensor *picker, int64_t size) {
+static Value *checked_index(Tracer *t, Tensor *picker, Dim size) {
     Builder *b = t->b;
-    if (size == 0 && shape_count(picker->shape) > 0)
+    if (!expect_le(t, dim_lt(0, shape_count(picker->shape)), size))
         reject(t, CODE_INDEX_OUT_OF_RANGE, NULL, "this picks from an axis of size 0");
-    Value *index = ir_check(b, ir_cast(b, tensor_read(t, picker), DT_I64), -size, size);
-    Value *from_end = ir_binary_number(b, OP_ADD, index, (double)size);
+    Value *index = ir_check(b, ir_cast(b, tensor_read(t, picker), DT_I64), dim_neg(size), size);
+    Value *from_end = ir_binary_dim(b, OP_ADD, index, size);
     return ir_select(b, ir_binary_number(b, OP_LT, index, 0), from_end, index);
+}
+
+static Value *broadcast_value(Tracer *t, Value *value, Shape shape) {
+    return read_operand(t, TENSOR(tensor_new(t, value)), value->type.dtype, shape);
 }
 
 /* Each pick's place in the merged axes, in the shape that the pickers broadcast to. */
@@ -195,19 +224,19 @@ static Value *merged_index(Tracer *t, const Selection *selection) {
     for (int axis = 0; axis < selection->base->shape.rank; axis++) {
         if (!selection->pickers[axis])
             continue;
-        int64_t size = selection->base->shape.dims[axis];
+        Dim size = selection->base->shape.dims[axis];
         Value *index = checked_index(t, selection->pickers[axis], size);
         if (merged) {
             Shape shape = broadcast_shapes(t, merged->type.shape, index->type.shape);
-            merged = ir_broadcast(b, ir_binary_number(b, OP_MUL, merged, (double)size), shape);
-            index = ir_add(b, merged, ir_broadcast(b, index, shape));
+            merged = broadcast_value(t, ir_binary_dim(b, OP_MUL, merged, size), shape);
+            index = ir_add(b, merged, broadcast_value(t, index, shape));
         }
         merged = index;
     }
     return merged;
 }
 
-static void append_dim(Tracer *t, Shape *shape, int64_t size) {
+static void append_dim(Tracer *t, Shape *shape, Dim size) {
     shape->dims[shape->rank++] = size;
     check_shape(t, *shape);
 }
@@ -221,10 +250,11 @@ static Picking plan_picking(Tracer *t, const Selection *selection) {
     for (int axis = 0; axis < base->shape.rank; axis++) {
         if (axis == place) {
             picking.axis = source.rank;
-            append_dim(t, &source, 1);
+            append_dim(t, &source, DIM(1));
             for (int picked = 0; picked < base->shape.rank; picked++)
                 if (selection->pickers[picked])
-                    source.dims[picking.axis] *= base->shape.dims[order[count++] = picked];
+                    source.dims[picking.axis] = dim_mul(source.dims[picking.axis],
+                                                        base->shape.dims[order[count++] = picked]);
             for (int i = 0; i < index->type.shape.rank; i++)
                 append_dim(t, &picking.result, index->type.shape.dims[i]);
         }
@@ -237,7 +267,7 @@ static Picking plan_picking(Tracer *t, const Selection *selection) {
     View spread = {.shape = stored_shape(source, base->dtype)};
     picking.source = ir_reshape(t->b, tensor_read(t, picking.ordered), spread.shape);
     spread.shape.dims[picking.axis] = shape_count(index->type.shape);
-    spread.strides[picking.axis] = 1;
+    spread.strides[picking.axis] = DIM(1);
     picking.index = ir_view(t->b, index, spread);
     return picking;
 }
@@ -270,12 +300,12 @@ Tensor *tensor_index(Tracer *t, Tensor *x, Object index) {
 static Object assigned_operand(Tracer *t, Object value, const Tensor *target, int rank) {
     if (is_sequence(value))
         value = TENSOR(tensor_from_data(t, value, target->dtype));
-    if (is_number(value))
+    if (is_number(value) || is_varying(value))
         return value;
     if (!is_tensor(value))
         reject(t, CODE_BAD_VALUE, NULL, "%s cannot be written into a tensor", describe(t, value));
     View view = value.tensor->view;
-    while (view.shape.rank > rank && view.shape.dims[0] == 1)
+    while (view.shape.rank > rank && dim_equal(view.shape.dims[0], 1))
         view = without_axis(view, 0);
     return view.shape.rank == value.tensor->shape.rank
                ? value
@@ -284,7 +314,7 @@ static Object assigned_operand(Tracer *t, Object value, const Tensor *target, in
 
 static Value *read_assigned(Tracer *t, Object value, const Tensor *target, Shape shape) {
     value = assigned_operand(t, value, target, shape.rank);
-    if (is_tensor(value) && !broadcasts_to(value.tensor->shape, shape))
+    if (is_tensor(value) && !broadcasts_to(t, value.tensor->shape, shape))
         reject(t, CODE_SHAPE_MISMATCH, NULL, "a value of shape %s cannot fill a part of shape %s",
                shape_text(t->arena, value.tensor->shape), shape_text(t->arena, shape));
     return read_operand(t, value, target->dtype, shape);
@@ -305,7 +335,7 @@ static Object spread_over_mask(Tracer *t, const Selection *selection, Object val
     value = assigned_operand(t, value, selection->base, rank - mask_rank + 1);
     View view = is_tensor(value) ? value.tensor->view : (View){0};
     int axis = view.shape.rank - (rank - selection->mask_axis - mask_rank) - 1;
-    if (selection->picker_count > 1 || (axis >= 0 && view.shape.dims[axis] != 1))
+    if (selection->picker_count > 1 || (axis >= 0 && !dim_equal(view.shape.dims[axis], 1)))
         reject(t, CODE_DATA_DEPENDENT,
                "compute a whole tensor, and write `torch.where(mask, y, x)`",
                "which element goes where depends on the mask's contents");

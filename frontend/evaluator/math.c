@@ -10,7 +10,7 @@ Object real_arg(Tracer *t, const char *name) {
         fail_with_help(t, CODE_DATA_DEPENDENT,
                        "leave it a tensor, and use its methods, such as `.long()` or `.sqrt()`",
                        "needs a tensor's contents, which are not known while compiling");
-    if (!is_real(x) && !is_runtime_number(x))
+    if (!is_real(x) && !is_varying(x))
         fail(t, CODE_BAD_ARGUMENT, "takes a real number, not %s", describe(t, x));
     return x;
 }
@@ -23,7 +23,7 @@ static Object checked(Tracer *t, double result, double x, double y) {
 
 /* An elementwise operation of the IR; `y` is None for one that has one operand. */
 static Object compute(Tracer *t, Op op, Object x, Object y) {
-    if (is_runtime_number(x) || is_runtime_number(y)) {
+    if (is_varying(x) || is_varying(y)) {
         Value *first = scheduled_value(t, x);
         return scheduled(is_none(y) ? ir_unary(t->b, op, first)
                                     : ir_binary(t->b, op, first, scheduled_value(t, y)));
@@ -43,8 +43,10 @@ static Object arc_tangent(Tracer *t) {
 
 static Object to_whole(Tracer *t) {
     Object x = real_arg(t, "x");
-    if (is_integer(x))
-        return INT(x.integer);
+    if (is_whole(x))
+        return x.kind == OBJ_SIZE ? size_object(x.dim) : INT(x.integer);
+    if (round_to_size(x, row_data(t), &x))
+        return x;
     x = compute(t, row_data(t), x, NONE);
     return is_runtime_number(x) ? x : INT(truncate_to_int(t, x.real));
 }
@@ -65,7 +67,7 @@ enum { TAN, ASIN, ACOS, SINH, COSH, ASINH, ACOSH, ATANH, ERFC, GAMMA, LGAMMA, CB
 
 static double fixed_arg(Tracer *t, const char *name) {
     Object x = real_arg(t, name);
-    if (is_runtime_number(x))
+    if (is_varying(x))
         fail(t, CODE_UNSUPPORTED, "cannot take a number that changes from step to step");
     return real_part(x);
 }
@@ -90,6 +92,8 @@ static Object angle(Tracer *t) {
 }
 
 static Object classify(Tracer *t) {
+    if (arg(t, "x").kind == OBJ_SIZE)
+        return BOOL(row_data(t) == FP_NORMAL);
     double x = fixed_arg(t, "x");
     return BOOL(row_data(t) == FP_NORMAL ? isfinite(x) : fpclassify(x) == row_data(t));
 }
@@ -105,10 +109,10 @@ static Object isqrt(Tracer *t) {
 }
 
 static Object factorial(Tracer *t) {
-    Object matmul = INT(1);
+    Object product = INT(1);
     for (int64_t factor = natural_arg(t); factor > 1; factor--)
-        matmul = apply_binary(t, OPERATOR_MUL, matmul, INT(factor));
-    return matmul;
+        product = apply_binary(t, OPERATOR_MUL, product, INT(factor));
+    return product;
 }
 
 static Object gcd(Tracer *t) {

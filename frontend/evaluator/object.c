@@ -38,7 +38,7 @@ Object new_named_tuple(Tracer *t, const char *fields, int count, const Object *i
 Object new_size(Tracer *t, Shape shape) {
     Object size = new_tuple(t, shape.rank, NULL);
     for (int i = 0; i < shape.rank; i++)
-        size.sequence->items[i] = INT(shape.dims[i]);
+        size.sequence->items[i] = size_object(shape.dims[i]);
     size.sequence->is_size = true;
     return size;
 }
@@ -100,7 +100,7 @@ int64_t length_of(Tracer *t, Object iterable) {
     case OBJ_RANGE: return iterable.range->count;
     case OBJ_DICT: return iterable.dict->keys.count;
     case OBJ_STRING: return string_length(t, iterable.string);
-    case OBJ_TENSOR: return iterable.tensor->shape.dims[0];
+    case OBJ_TENSOR: return fixed_count(t, iterable.tensor->shape.dims[0]);
     case OBJ_MODULE: return iterable.module->members.count;
     default: return iterable.sequence->count;
     }
@@ -132,12 +132,14 @@ Object list_of(Tracer *t, Object iterable) {
     return list;
 }
 
-static int64_t index_number(Tracer *t, Object index) {
+int64_t index_number(Tracer *t, Object index) {
     if (is_tensor(index))
         reject(t, CODE_DATA_DEPENDENT,
                "index a tensor with a tensor, as in `x[start + torch.arange(count)]` or "
                "`torch.stack(items)[i]`",
                "this index depends on a tensor's contents, which are not known while compiling");
+    if (index.kind == OBJ_SIZE)
+        return fixed_count(t, index.dim);
     if (!is_integer(index))
         reject(t, CODE_BAD_VALUE,
                index.kind == OBJ_FLOAT ? "`/` gives a float, and `//` an int" : NULL,
@@ -262,6 +264,7 @@ const char *kind_name(Object x) {
         [OBJ_CLASS] = "a type of layer",
         [OBJ_NAMESPACE] = "a namespace",
         [OBJ_FUNCTION] = "a function",
+        [OBJ_SIZE] = "an int that varies",
         [OBJ_RUNTIME_NUMBER] = "a number that changes from step to step",
     };
     return is_module_list(x) ? "a list of layers" : names[x.kind];
@@ -287,6 +290,7 @@ static void append_object(Tracer *t, Text *text, Object x) {
     switch (x.kind) {
     case OBJ_BOOL: text_append(text, x.integer ? "True" : "False"); break;
     case OBJ_INT: text_printf(text, "%" PRId64, x.integer); break;
+    case OBJ_SIZE: dim_print(x.dim, text); break;
     case OBJ_FLOAT: text_append_double(text, x.real); break;
     case OBJ_COMPLEX: text_printf(text, "(%g%+gj)", x.real, x.imag); break;
     case OBJ_STRING: text_append(text, x.string); break;
@@ -316,6 +320,8 @@ const char *describe(Tracer *t, Object x) {
     case OBJ_DTYPE:
         return arena_printf(t->arena, "the %s %s", strchr(kind_name(x), ' ') + 1,
                             clipped(t, object_text(t, x)));
+    case OBJ_SIZE:
+        return arena_printf(t->arena, "`%s`, which varies", clipped(t, object_text(t, x)));
     case OBJ_STRING: return arena_printf(t->arena, "the string '%s'", clipped(t, x.string));
     case OBJ_TENSOR: {
         const char *dtype = scalar_type_name(x.tensor->dtype);

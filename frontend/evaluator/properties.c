@@ -11,19 +11,19 @@ static Object size(Tracer *t) {
         return new_size(t, shape);
     if (shape.rank == 0)
         fail(t, CODE_INDEX_OUT_OF_RANGE, "is given a dim of a tensor that has no dimensions");
-    return INT(shape.dims[axis_arg(t, "dim", shape.rank)]);
+    return size_object(shape.dims[axis_arg(t, "dim", shape.rank)]);
 }
 
 static Object stride(Tracer *t) {
     const Tensor *x = tensor_arg(t, "input");
     Shape strides = x->shape;
-    int64_t next = 1; /* for an axis of size 1, whose stride views do not keep */
+    Dim next = DIM(1); /* for an axis of size 1, whose stride views do not keep */
     for (int i = x->shape.rank - 1; i >= 0; i--) {
-        int64_t step = x->view.strides[i] / (is_complex_type(x->dtype) ? 2 : 1);
-        strides.dims[i] = x->shape.dims[i] == 1 ? next : step;
-        next = strides.dims[i] * x->shape.dims[i];
+        Dim step = dim_div(x->view.strides[i], is_complex_type(x->dtype) ? 2 : 1);
+        strides.dims[i] = dim_equal(x->shape.dims[i], 1) ? next : step;
+        next = dim_mul(strides.dims[i], x->shape.dims[i]);
     }
-    return has_arg(t, "dim") ? INT(strides.dims[axis_arg(t, "dim", x->shape.rank)])
+    return has_arg(t, "dim") ? size_object(strides.dims[axis_arg(t, "dim", x->shape.rank)])
                              : new_size(t, strides);
 }
 
@@ -33,7 +33,8 @@ static Object rank(Tracer *t) {
 
 static Object numel(Tracer *t) {
     Object x = arg_at(t, 0);
-    return is_tensor(x) ? INT(shape_count(x.tensor->shape)) : invoke(t, "math.prod", OBJECTS(x));
+    return is_tensor(x) ? size_object(shape_count(x.tensor->shape))
+                        : invoke(t, "math.prod", OBJECTS(x));
 }
 
 static Object dtype(Tracer *t) {
@@ -85,7 +86,8 @@ static Object view_as_real(Tracer *t) {
 
 static Object view_as_complex(Tracer *t) {
     Tensor *x = tensor_arg(t, "input");
-    if (!is_float_type(x->dtype) || x->shape.rank == 0 || x->shape.dims[x->shape.rank - 1] != 2)
+    if (!is_float_type(x->dtype) || x->shape.rank == 0 ||
+        !dim_equal(x->shape.dims[x->shape.rank - 1], 2))
         fail(t, is_float_type(x->dtype) ? CODE_SHAPE_MISMATCH : CODE_DTYPE_MISMATCH,
              "needs floats whose last dimension has size 2, not %s", describe(t, TENSOR(x)));
     return TENSOR(tensor_as_complex(t, x));
@@ -164,7 +166,7 @@ const Operation tensor_operations[] = {
     {"ndim(input: Tensor)", PROPERTY, rank, 0},
     {"numel(input: Tensor)", TORCH | METHOD, numel, 0},
     {"nelement(input: Tensor)", METHOD, numel, 0},
-    {"numel(self: ints)", LIST, numel, 0},
+    {"numel(self: ints)", LIST | VARYING, numel, 0},
     {"dtype(input: Tensor)", PROPERTY, dtype, 0},
     {"is_floating_point(input: Tensor)", TORCH | METHOD, is_floating_point, 0},
     {"is_complex(input: Tensor)", TORCH | METHOD, is_complex, 0},
@@ -180,9 +182,10 @@ const Operation tensor_operations[] = {
     {"view_as_complex(input: Tensor)", TORCH, view_as_complex, 0},
     {"index_put(input: Tensor, indices: Tensors, values: Tensor, accumulate: bool = False)",
      TORCH | METHOD | INPLACE, index_put, 0},
-    {"Size(sizes: ints = ())", TORCH, new_torch_size, 0},
+    {"Size(sizes: ints = ())", TORCH | VARYING, new_torch_size, 0},
     {"get_default_dtype()", TORCH, default_dtype, 0},
-    {"result_type(tensor1: Tensor | number, tensor2: Tensor | number)", TORCH, result_type_of, 0},
+    {"result_type(tensor1: Tensor | number, tensor2: Tensor | number)", TORCH | VARYING,
+     result_type_of, 0},
     {"promote_types(type1: dtype, type2: dtype)", TORCH, promoted_type, 0},
     {"finfo(type: dtype = None)", TORCH, finfo, 0},
     {"iinfo(type: dtype)", TORCH, iinfo, 0},

@@ -10,12 +10,10 @@ Object scheduled(Value *value) {
 
 Value *scheduled_value(Tracer *t, Object number) {
     mark_origin(t);
-    if (is_runtime_number(number))
-        return number.runtime_number;
-    if (!is_real(number))
-        reject(t, CODE_BAD_VALUE, NULL, "a schedule computes with real numbers, not with %s",
+    if (!is_real(number) && !is_varying(number))
+        reject(t, CODE_BAD_VALUE, NULL, "a number that varies works with real numbers, not with %s",
                kind_name(number));
-    return ir_full(t->b, (Type){.dtype = DT_F64}, real_part(number));
+    return number_value(t, number);
 }
 
 static Value *truth(Builder *b, Op op, Value *x, Value *y) {

@@ -11,6 +11,8 @@ static Object as_tensor_of(Tracer *t, Object x, ScalarType dtype) {
 
 /* The real or the imaginary part of any operand. */
 static Object part_of(Tracer *t, Object x, int part, DType dtype) {
+    if (is_varying(x))
+        return constant_tensor(t, part ? INT(0) : x, dtype);
     if (!is_tensor(x))
         return constant_tensor(t, FLOAT(part ? imag_part(x) : real_part(x)), dtype);
     if (is_complex_type(x.tensor->dtype))
@@ -138,12 +140,12 @@ static Object add_scaled(Tracer *t) {
     ScalarType dtype = result_type(OBJECTS(x, y));
     if (row_data(t) == OP_SUB && (result_type(1, &x) == DT_BOOL || result_type(1, &y) == DT_BOOL))
         fail(t, CODE_DTYPE_MISMATCH, "does not take bools: use `~` to invert a mask, or `^`");
-    if (!is_integer(alpha) && !can_cast(result_type(1, &alpha), dtype))
+    if (!is_whole(alpha) && !can_cast(result_type(1, &alpha), dtype))
         fail(t, CODE_DTYPE_MISMATCH, "cannot scale %s tensors by %s", scalar_type_name(dtype),
              describe(t, alpha));
-    if (real_part(alpha) == 1 && imag_part(alpha) == 0)
+    if (!is_varying(alpha) && real_part(alpha) == 1 && imag_part(alpha) == 0)
         return apply_arithmetic(t, row_data(t), dtype, x, y);
-    if (!is_float_type(dtype))
+    if (!is_float_type(dtype) || is_varying(alpha))
         return apply_arithmetic(t, row_data(t), dtype, x,
                                 apply_arithmetic(t, OP_MUL, dtype, y, alpha));
     double factor = row_data(t) == OP_SUB ? -real_part(alpha) : real_part(alpha);
@@ -239,14 +241,15 @@ const Operation elementwise_operations[] = {
     {"complex(real: Tensor, imag: Tensor)", TORCH | POINTWISE, from_parts, 0},
 
     {"_round" UNARY, INTERNAL, rounding, OP_ROUND},
-    {"_power" BINARY, INTERNAL, arithmetic, OP_POW},
-    {"_multiply_add(x: Tensor|number, y: Tensor|number, addend: Tensor|number)", INTERNAL,
+    {"_power" BINARY, INTERNAL | VARYING, arithmetic, OP_POW},
+    {"_multiply_add(x: Tensor|number, y: Tensor|number, addend: Tensor|number)", INTERNAL | VARYING,
      multiply_add, 0},
-    {"_quotient" BINARY, INTERNAL, binary, OP_DIV},
-    {"_remainder" BINARY, INTERNAL, binary, OP_REM},
-    {"_shift_left" BINARY, INTERNAL, binary, OP_SHL},
-    {"_shift_right" BINARY, INTERNAL, binary, OP_SHR},
-    {"_where(condition: Tensor, input: Tensor|number, other: Tensor|number)", INTERNAL, where, 0},
+    {"_quotient" BINARY, INTERNAL | VARYING, binary, OP_DIV},
+    {"_remainder" BINARY, INTERNAL | VARYING, binary, OP_REM},
+    {"_shift_left" BINARY, INTERNAL | VARYING, binary, OP_SHL},
+    {"_shift_right" BINARY, INTERNAL | VARYING, binary, OP_SHR},
+    {"_where(condition: Tensor, input: Tensor|number, other: Tensor|number)", INTERNAL | VARYING,
+     where, 0},
     {"_promote(*operands)", INTERNAL | OWN_ORDER, promote, 0},
     {"_with_gradient(value: Tensor, model: Tensor)", INTERNAL, with_gradient, 0},
     {0},

@@ -26,7 +26,7 @@ static Object fill(Tracer *t) {
     ScalarType dtype = dtype_arg(t, "dtype", like ? like->dtype : result_type(1, &number));
     if (is_tensor(number) && number.tensor->shape.rank > 0)
         fail(t, CODE_SHAPE_MISMATCH, "fills with one number, not %s", describe(t, number));
-    if (!is_tensor(number) && !fits_dtype(number, dtype))
+    if (is_number(number) && !fits_dtype(number, dtype))
         fail(t, CODE_BAD_ARGUMENT, "cannot hold %s in %s", object_text(t, number),
              scalar_type_name(dtype));
     return new_result(t, read_operand(t, number, dtype, shape), dtype);
@@ -38,7 +38,7 @@ static Object positions(Tracer *t) {
     if (shape.rank == 0)
         return real_result(t, ir_full(t->b, (Type){DT_I32, shape}, 0));
     int axis = axis_arg(t, "dim", shape.rank);
-    DType dtype = dtype_arg(t, "dtype", shape.dims[axis] < INT32_MAX ? DT_I32 : DT_I64);
+    DType dtype = dtype_arg(t, "dtype", dim_max(shape.dims[axis]) < INT32_MAX ? DT_I32 : DT_I64);
     return real_result(t, ir_iota(t->b, (Type){dtype, shape}, axis));
 }
 
@@ -57,21 +57,21 @@ static Object random_is_fixed(Tracer *t) {
 #define FILLED "fill_value: Tensor|number, *, dtype: dtype = None)"
 
 const Operation factory_operations[] = {
-    {"empty" SIZED, TORCH | FACTORY, fill, 0},
-    {"zeros" SIZED, TORCH | FACTORY, fill, 0},
-    {"ones" SIZED, TORCH | FACTORY, fill, 1},
-    {"full(size: ints, " FILLED, TORCH | FACTORY, fill, 0},
-    {"empty_like" ALIKE, TORCH | FACTORY | LIKE | POINTWISE, fill, 0},
-    {"zeros_like" ALIKE, TORCH | FACTORY | LIKE | POINTWISE, fill, 0},
-    {"ones_like" ALIKE, TORCH | FACTORY | LIKE | POINTWISE, fill, 1},
-    {"full_like(input: Tensor, " FILLED, TORCH | FACTORY | LIKE | POINTWISE, fill, 0},
-    {"new_empty" BESIDE, METHOD | FACTORY | LIKE, fill, 0},
-    {"new_zeros" BESIDE, METHOD | FACTORY | LIKE, fill, 0},
-    {"new_ones" BESIDE, METHOD | FACTORY | LIKE, fill, 1},
-    {"new_full(input: Tensor, size: ints, " FILLED, METHOD | FACTORY | LIKE, fill, 0},
+    {"empty" SIZED, TORCH | FACTORY | VARYING, fill, 0},
+    {"zeros" SIZED, TORCH | FACTORY | VARYING, fill, 0},
+    {"ones" SIZED, TORCH | FACTORY | VARYING, fill, 1},
+    {"full(size: ints, " FILLED, TORCH | FACTORY | VARYING, fill, 0},
+    {"empty_like" ALIKE, TORCH | FACTORY | LIKE | POINTWISE | VARYING, fill, 0},
+    {"zeros_like" ALIKE, TORCH | FACTORY | LIKE | POINTWISE | VARYING, fill, 0},
+    {"ones_like" ALIKE, TORCH | FACTORY | LIKE | POINTWISE | VARYING, fill, 1},
+    {"full_like(input: Tensor, " FILLED, TORCH | FACTORY | LIKE | POINTWISE | VARYING, fill, 0},
+    {"new_empty" BESIDE, METHOD | FACTORY | LIKE | VARYING, fill, 0},
+    {"new_zeros" BESIDE, METHOD | FACTORY | LIKE | VARYING, fill, 0},
+    {"new_ones" BESIDE, METHOD | FACTORY | LIKE | VARYING, fill, 1},
+    {"new_full(input: Tensor, size: ints, " FILLED, METHOD | FACTORY | LIKE | VARYING, fill, 0},
 
-    {"_positions(size: ints, dim: int = 0, dtype: dtype = None)", INTERNAL, positions, 0},
-    {"_random(size: ints, dtype: dtype = None)", INTERNAL, uniform, 0},
+    {"_positions(size: ints, dim: int = 0, dtype: dtype = None)", INTERNAL | VARYING, positions, 0},
+    {"_random(size: ints, dtype: dtype = None)", INTERNAL | VARYING, uniform, 0},
     {"_random_is_fixed()", INTERNAL, random_is_fixed, 0},
     {0},
 };

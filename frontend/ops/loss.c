@@ -4,15 +4,16 @@
 static Object check_loss_shapes(Tracer *t) {
     Shape input = tensor_arg(t, "input")->shape, target = tensor_arg(t, "target")->shape;
     Shape both = broadcast_shapes(t, input, target);
-    int64_t count = shape_count(both);
+    Dim count = shape_count(both);
     if (t->ctx->allowed[CODE_LOSS_BROADCAST] ||
-        (shape_count(input) == count && shape_count(target) == count))
+        (dim_usual(shape_count(input)) == dim_usual(count) &&
+         dim_usual(shape_count(target)) == dim_usual(count)))
         return NONE;
     Diagnostic *error =
         trace_error(t, CODE_LOSS_BROADCAST, "broadcasts its input %s and its target %s to %s",
                     text_of(t, input), text_of(t, target), text_of(t, both));
     add_help(t->ctx, error, "%s, or pass `--allow loss-broadcast` if this is meant",
-             shape_count(input) == shape_count(target)
+             dim_equal(shape_count(input), shape_count(target))
                  ? "give both one shape with `.view_as(...)` or `.squeeze(...)`"
                  : "give both one shape with `.expand_as(...)`");
     abandon(t);

@@ -8,6 +8,11 @@
 static Object multiply_matrices(Tracer *t) {
     Tensor *x = tensor_arg(t, "x"), *y = tensor_arg(t, "y");
     int batch_rank = y->shape.rank - 2;
+    Shape wanted = x->shape;
+    for (int i = 0; i < batch_rank; i++)
+        wanted.dims[i] = y->shape.dims[i];
+    wanted.dims[wanted.rank - 1] = y->shape.dims[batch_rank];
+    x = tensor_in_shape(t, x, wanted);
     check_shape(t, matmul_result_shape(x->shape, y->shape, batch_rank, 1));
     Value *left = tensor_read(t, x);
     return real_result(t, ir_matmul(t->b, left, tensor_read(t, y), batch_rank, 1));
@@ -15,10 +20,19 @@ static Object multiply_matrices(Tracer *t) {
 
 static void copy_ints(Tracer *t, const char *name, int64_t *numbers) {
     Shape given = ints_arg(t, name);
-    memcpy(numbers, given.dims, (size_t)given.rank * sizeof *numbers);
+    if (shape_varies(given))
+        fail(t, CODE_UNSUPPORTED, "needs a fixed window, and one of its settings is %s",
+             text_of(t, given));
+    for (int i = 0; i < given.rank; i++)
+        numbers[i] = dim_fixed(given.dims[i]);
 }
 
 static Window window_of_arguments(Tracer *t) {
+    Shape weight = tensor_arg(t, "weight")->shape;
+    if (shape_varies(weight) || dim_varies(tensor_arg(t, "input")->shape.dims[1]))
+        fail(t, CODE_UNSUPPORTED,
+             "needs fixed channels and a fixed weight shape, and has a weight of %s",
+             text_of(t, weight));
     Window window = {.groups = int_arg(t, "groups")};
     copy_ints(t, "stride", window.stride);
     copy_ints(t, "dilation", window.dilation);
@@ -39,7 +53,9 @@ static Object convolve_transposed(Tracer *t) {
     Shape shape = shape_arg(t, "size");
     Value *pixels = tensor_read(t, tensor_arg(t, "input"));
     Value *weight = tensor_read(t, tensor_arg(t, "weight"));
-    return real_result(t, ir_conv_image_grad(t->b, pixels, weight, window_of_arguments(t), shape));
+    Window window = window_of_arguments(t);
+    pixels = value_in_shape(t, pixels, conv_result_shape(shape, weight->type.shape, window));
+    return real_result(t, ir_conv_image_grad(t->b, pixels, weight, window, shape));
 }
 
 /*
@@ -74,8 +90,8 @@ static Object parse_equation(Tracer *t) {
 
 const Operation matmul_operations[] = {
     {"_multiply_matrices(x: Tensor, y: Tensor)", INTERNAL, multiply_matrices, 0},
-    {"_convolve(" WINDOW ")", INTERNAL, convolve, 0},
-    {"_convolve_transposed(" WINDOW ", size: ints)", INTERNAL, convolve_transposed, 0},
+    {"_convolve(" WINDOW ")", INTERNAL | VARYING, convolve, 0},
+    {"_convolve_transposed(" WINDOW ", size: ints)", INTERNAL | VARYING, convolve_transposed, 0},
     {"_parse_equation(equation: str)", INTERNAL, parse_equation, 0},
     {0},
 };

@@ -49,7 +49,7 @@ static Object extreme(Tracer *t) {
     Tensor *x = tensor_arg(t, "input");
     require_dtype(t, x->dtype, TAKES_ANY);
     AxisSet axes = reduced_axes(t, x);
-    if (shape_count(shape_remove(x->shape, ~axes)) == 0)
+    if (!expect_lt(t, 0, shape_count(shape_remove(x->shape, ~axes))))
         fail(t, CODE_SHAPE_MISMATCH, "has no elements to choose from in shape %s",
              text_of(t, x->shape));
     return reduced_result(t, ir_reduce(t->b, tensor_read(t, x), axes, row_data(t)), axes, x->dtype);

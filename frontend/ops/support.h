@@ -5,7 +5,7 @@
 
 /* The forms of most operations. */
 #define TENSOR_FUNCTION (TORCH | METHOD)
-#define EACH_ELEMENT (TENSOR_FUNCTION | INPLACE | POINTWISE)
+#define EACH_ELEMENT (TENSOR_FUNCTION | INPLACE | POINTWISE | VARYING)
 
 static inline Object new_result(Tracer *t, Value *value, ScalarType dtype) {
     return TENSOR(tensor_of_type(t, value, dtype));
@@ -25,7 +25,7 @@ static inline const char *text_of(Tracer *t, Shape shape) {
 
 /* The shape of the value that holds a tensor. */
 static inline Shape value_shape(Shape shape, ScalarType dtype) {
-    return is_complex_type(dtype) ? shape_insert(shape, shape.rank, 2) : shape;
+    return is_complex_type(dtype) ? shape_insert(shape, shape.rank, DIM(2)) : shape;
 }
 
 static inline _Noreturn void refuse_dtype(Tracer *t, ScalarType dtype) {

@@ -22,13 +22,15 @@ static ScalarType promote_with_weaker(ScalarType strong, ScalarType weak) {
 }
 
 static ScalarType number_type(Object x) {
-    return x.kind == OBJ_BOOL ? DT_BOOL : x.kind == OBJ_INT ? DT_I64 : is_real(x) ? DT_F32 : DT_C64;
+    if (is_runtime_number(x))
+        return x.about && x.about->is_whole ? DT_I64 : DT_F32;
+    return is_condition(x) ? DT_BOOL : is_whole(x) ? DT_I64 : is_real(x) ? DT_F32 : DT_C64;
 }
 
 ScalarType result_type(int count, const Object *operands) {
     ScalarType tensors = DT_UNSET, scalars = DT_UNSET, numbers = DT_UNSET;
     for (const Object *x = operands; x < operands + count; x++) {
-        if (is_number(*x))
+        if (is_number(*x) || is_varying(*x))
             numbers = promote_types(numbers, number_type(*x));
         else if (is_tensor(*x) && x->tensor->shape.rank == 0)
             scalars = promote_types(scalars, x->tensor->dtype);
@@ -52,10 +54,15 @@ void check_shape(Tracer *t, Shape shape) {
                MAX_TENSOR_RANK, shape.rank);
     int64_t count = 1;
     for (int i = 0; i < shape.rank; i++) {
-        if (shape.dims[i] < 0)
+        if (dim_min(shape.dims[i]) < 0)
             fail(t, CODE_BAD_ARGUMENT, "cannot make a tensor of shape %s: a size is negative",
                  shape_text(t->arena, shape));
-        if (__builtin_mul_overflow(count, MAX(shape.dims[i], 1), &count) ||
+        const Symbol *last = dim_last_symbol(shape.dims[i]);
+        if (last && last->is_from_data && dim_max(shape.dims[i]) > MAX_TENSOR_ELEMENTS)
+            fail_with_help(t, CODE_DATA_DEPENDENT,
+                           "give it one before this, as with `assert n <= 512`",
+                           "has a size that comes from data, and has no bound");
+        if (__builtin_mul_overflow(count, MAX(dim_max(shape.dims[i]), 1), &count) ||
             count > MAX_TENSOR_ELEMENTS)
             reject(t, CODE_LIMIT, NULL,
                    "a tensor may have %" PRId64 " elements, and one of shape %s has more",
@@ -75,11 +82,14 @@ Shape broadcast_shapes(Tracer *t, Shape a, Shape b) {
     Shape result = a.rank >= b.rank ? a : b;
     const Shape *shorter = a.rank >= b.rank ? &b : &a;
     for (int i = 0; i < shorter->rank; i++) {
-        int64_t *size = &result.dims[result.rank - shorter->rank + i];
-        if (*size != shorter->dims[i] && *size != 1 && shorter->dims[i] != 1)
+        Dim *size = &result.dims[result.rank - shorter->rank + i], other = shorter->dims[i];
+        if (dim_equal(*size, 1) || dim_equal(other, 1))
+            *size = dim_mul(*size, other);
+        else if (expect_equal(t, *size, other))
+            *size = plainer_size(*size, other);
+        else
             fail(t, CODE_SHAPE_MISMATCH, "cannot broadcast shapes %s and %s together",
                  shape_text(t->arena, a), shape_text(t->arena, b));
-        *size = *size == 1 ? shorter->dims[i] : *size;
     }
     check_shape(t, result);
     return result;
@@ -93,12 +103,20 @@ Shape result_shape(Tracer *t, int count, const Object *operands) {
     return shape;
 }
 
-bool broadcasts_to(Shape from, Shape to) {
+bool broadcasts_to(Tracer *t, Shape from, Shape to) {
     for (int i = 1; i <= from.rank; i++)
-        if (i > to.rank ||
-            (from.dims[from.rank - i] != 1 && from.dims[from.rank - i] != to.dims[to.rank - i]))
+        if (i > to.rank || (!dim_equal(from.dims[from.rank - i], 1) &&
+                            !expect_equal(t, from.dims[from.rank - i], to.dims[to.rank - i])))
             return false;
     return true;
+}
+
+/* `from`, with the spelling of `to` for each size that is not broadcast. */
+static Shape spelled_as(Shape from, Shape to) {
+    for (int i = 1; i <= from.rank; i++)
+        if (!dim_equal(from.dims[from.rank - i], 1))
+            from.dims[from.rank - i] = to.dims[to.rank - i];
+    return from;
 }
 
 static Value *read_as(Tracer *t, const Tensor *x, ScalarType dtype) {
@@ -132,28 +150,49 @@ Scalar number_scalar(Tracer *t, Object number, ScalarType dtype) {
                               : scalar_from_double(real_type(dtype), number.real);
 }
 
+Value *number_value(Tracer *t, Object number) {
+    Type type = {.dtype = DT_F64};
+    if (number.kind == OBJ_SIZE)
+        return ir_dim(t->b, type, number.dim);
+    if (!is_runtime_number(number))
+        return ir_full(t->b, type, real_part(number));
+    return number.about ? value_here(t, number.runtime_number, number.about->function)
+                        : number.runtime_number;
+}
+
 Value *read_operand(Tracer *t, Object operand, ScalarType dtype, Shape shape) {
     if (is_tensor(operand)) {
-        if (!broadcasts_to(operand.tensor->shape, shape))
+        if (!broadcasts_to(t, operand.tensor->shape, shape))
             fail(t, CODE_SHAPE_MISMATCH, "cannot broadcast shape %s to %s",
                  shape_text(t->arena, operand.tensor->shape), shape_text(t->arena, shape));
-        return ir_broadcast(t->b, read_as(t, operand.tensor, dtype), stored_shape(shape, dtype));
+        Tensor *x = tensor_in_shape(t, operand.tensor, spelled_as(operand.tensor->shape, shape));
+        return ir_broadcast(t->b, read_as(t, x, dtype), stored_shape(shape, dtype));
     }
     Type type = {real_type(dtype), shape};
-    Value *real = ir_constant(t->b, type, number_scalar(t, operand, dtype));
+    Value *real =
+        operand.kind == OBJ_SIZE ? ir_dim(t->b, type, operand.dim)
+        : is_runtime_number(operand)
+            ? ir_broadcast(t->b, ir_cast(t->b, number_value(t, operand), type.dtype), shape)
+            : ir_constant(t->b, type, number_scalar(t, operand, dtype));
     if (!is_complex_type(dtype))
         return real;
     return tensor_read(t, tensor_from_parts(t, real, ir_full(t->b, type, imag_part(operand))));
 }
 
+static bool is_plainly_broadcast(Shape from, Shape to) {
+    return from.rank <= to.rank && shape_equal(from, spelled_as(from, to));
+}
+
 /* Positive if the first operand that steps along both axes has `a` outside `b`; 0 if none says. */
 static int compare_axes(Shape shape, int count, const Object *operands, int a, int b) {
-    for (int i = 0; i < count && shape.dims[a] > 1 && shape.dims[b] > 1; i++) {
-        if (!broadcasts_to(operands[i].tensor->shape, shape))
+    for (int i = 0; i < count && dim_may_step(shape.dims[a]) && dim_may_step(shape.dims[b]); i++) {
+        View view = operands[i].tensor->view;
+        if (!is_plainly_broadcast(view.shape, shape))
             continue;
-        View view = view_broadcast(operands[i].tensor->view, shape);
-        if (view.strides[a] && view.strides[b] && view.strides[a] != view.strides[b])
-            return view.strides[a] > view.strides[b] ? 1 : -1;
+        view = view_broadcast(view, shape);
+        int64_t first = dim_hint(view.strides[a]), second = dim_hint(view.strides[b]);
+        if (first && second && first != second)
+            return first > second ? 1 : -1;
     }
     return 0;
 }

@@ -16,21 +16,19 @@ typedef struct Family {
 } Family;
 
 Shape stored_shape(Shape shape, ScalarType dtype) {
-    return is_complex_type(dtype) ? shape_insert(shape, shape.rank, 2) : shape;
+    return is_complex_type(dtype) ? shape_insert(shape, shape.rank, DIM(2)) : shape;
 }
 
 View stored_view(const Tensor *x) {
     View view = x->view;
     if (is_complex_type(x->dtype))
-        view.strides[view.shape.rank] = 1;
+        view.strides[view.shape.rank] = DIM(1);
     view.shape = stored_shape(view.shape, x->dtype);
     return view;
 }
 
 static View without_pair_axis(View view) {
-    view.shape.rank--;
-    view.shape.dims[view.shape.rank] = view.strides[view.shape.rank] = 0;
-    return view;
+    return view_without_axes(view, AXIS(view.shape.rank - 1));
 }
 
 static Tensor *make_tensor(Tracer *t, Storage *storage, View view, ScalarType dtype) {
@@ -82,7 +80,7 @@ Tensor *tensor_from_pairs(Tracer *t, Value *pairs) {
 }
 
 Tensor *tensor_from_parts(Tracer *t, Value *real, Value *imag) {
-    Shape shape = real->type.shape, column = shape_insert(shape, shape.rank, 1);
+    Shape shape = real->type.shape, column = shape_insert(shape, shape.rank, DIM(1));
     Value *parts[] = {ir_reshape(t->b, real, column), ir_reshape(t->b, imag, column)};
     return tensor_from_pairs(t, ir_concat(t->b, 2, parts, shape.rank));
 }
@@ -162,6 +160,10 @@ static Value *import(Tracer *t, Value *root) {
         push_assertions(t, value->origin, &stack);
     }
     return t->imported[root->id];
+}
+
+Value *value_here(Tracer *t, Value *value, const Function *function) {
+    return function == t->b->function ? value : import(t, value);
 }
 
 void tensor_link(Tracer *t, Tensor *copy, const Tensor *x) {
@@ -280,15 +282,10 @@ static void check_writable(Tracer *t, const Tensor *x) {
 
 /* The view that lays `x`'s elements out as they lie in its storage, if they are all of it. */
 static bool inverse_view(View view, Shape whole, View *inverse) {
-    if (shape_count(view.shape) != shape_count(whole) || shape_count(whole) == 0)
+    if (!dim_equal(shape_count(view.shape), shape_count(whole)) || shape_is_empty(whole))
         return false;
     int order[MAX_RANK];
-    for (int i = 0; i < view.shape.rank; i++) {
-        int place = i;
-        for (; place > 0 && view.strides[order[place - 1]] < view.strides[i]; place--)
-            order[place] = order[place - 1];
-        order[place] = i;
-    }
+    view_axis_order(view, order);
     *inverse = view_permute(view_whole(view.shape), order);
     return view_is_contiguous(view_permute(view, order));
 }
@@ -354,7 +351,7 @@ Tensor *tensor_alias(Tracer *t, const Tensor *x, View view) {
 
 Tensor *tensor_part(Tracer *t, const Tensor *x, int part) {
     View view = x->view;
-    view.offset += part;
+    view.offset = dim_add(view.offset, part);
     return alias_of_type(t, x, view, real_type(x->dtype));
 }
 
@@ -363,7 +360,7 @@ Tensor *tensor_as_real(Tracer *t, const Tensor *x) {
 }
 
 Tensor *tensor_as_complex(Tracer *t, const Tensor *x) {
-    if (x->view.strides[x->shape.rank - 1] != 1)
+    if (!dim_equal(x->view.strides[x->shape.rank - 1], 1))
         x = tensor_copy(t, x);
     return alias_of_type(t, x, without_pair_axis(x->view), complex_type(x->dtype));
 }
@@ -372,9 +369,20 @@ Tensor *tensor_copy(Tracer *t, const Tensor *x) {
     return tensor_of_type(t, tensor_read(t, x), x->dtype);
 }
 
+Tensor *tensor_in_shape(Tracer *t, Tensor *x, Shape shape) {
+    if (shape_equal(x->shape, shape))
+        return x;
+    View view = x->view;
+    view.shape = shape;
+    return tensor_alias(t, x, view);
+}
+
 Tensor *tensor_reshape(Tracer *t, const Tensor *x, Shape shape) {
     View view;
     check_shape(t, shape);
+    if (!dim_equal(shape_count(x->shape), shape_count(shape)))
+        x = tensor_in_shape(t, tensor_reshape(t, x, SHAPE(shape_count(x->shape))),
+                            SHAPE(shape_count(shape)));
     if (view_reshape(x->view, shape, &view))
         return tensor_alias(t, x, view);
     return tensor_of_type(t, ir_reshape(t->b, tensor_read(t, x), stored_shape(shape, x->dtype)),

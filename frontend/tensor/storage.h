@@ -45,6 +45,8 @@ typedef struct Leaf {
     bool requires_grad;
 } Leaf;
 
+/* A value of `function`, which may be the setup, in the function that is being built. */
+Value *value_here(Tracer *t, Value *value, const Function *function);
 /* The contents, with their history even under `no_grad`. */
 Value *tensor_peek(Tracer *t, const Tensor *x);
 Tensor *tensor_detach(Tracer *t, const Tensor *x);

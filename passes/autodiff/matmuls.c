@@ -33,15 +33,15 @@ static Family *family_of(Matmuls *matmuls, const Value *matmul, int operand) {
                                      operand,
                                      matmul->attr.matmul.batch_rank,
                                      matmul->attr.matmul.inner_rank,
-                                     x.view.offset,
+                                     x.view.offset.bits,
                                      x.view.shape.rank};
     size_t length = 6;
     for (int i = 0; i < x.view.shape.rank; i++) {
-        key[length++] = x.view.shape.dims[i];
-        key[length++] = x.view.strides[i];
+        key[length++] = x.view.shape.dims[i].bits;
+        key[length++] = x.view.strides[i].bits;
     }
     for (int i = 0; i < matmul->type.shape.rank; i++)
-        key[length++] = matmul->type.shape.dims[i];
+        key[length++] = matmul->type.shape.dims[i].bits;
     void **family = table_slot(&matmuls->families, key, length * sizeof *key);
     if (!*family)
         *family = NEW(matmuls->arena, Family);
@@ -85,7 +85,8 @@ static Value *as_factor(Builder *b, Value *x, AxisSet batch, AxisSet summed) {
 static int64_t least_stride(View view, AxisSet axes) {
     int64_t least = 0;
     for (int axis = 0; axis < view.shape.rank; axis++) {
-        int64_t stride = view.shape.dims[axis] > 1 ? llabs(view.strides[axis]) : 0;
+        int64_t stride =
+            dim_may_step(view.shape.dims[axis]) ? llabs(dim_hint(view.strides[axis])) : 0;
         if (axes & AXIS(axis) && stride && (!least || stride < least))
             least = stride;
     }
@@ -99,7 +100,7 @@ static Matmul plan_matmul(Builder *b, const Value *matmul, int operand, Viewed x
     int column_rank = matmul->type.shape.rank - batch_rank - row_rank;
     AxisSet broadcast = 0;
     for (int axis = 0; axis < batch_rank; axis++)
-        if (x.view.strides[axis] == 0 && x.view.shape.dims[axis] > 1)
+        if (dim_equal(x.view.strides[axis], 0) && dim_may_step(x.view.shape.dims[axis]))
             broadcast |= AXIS(axis);
     AxisSet batch = ALL_AXES(batch_rank) & ~broadcast;
     AxisSet rows = axes_from(batch_rank, row_rank);
@@ -134,8 +135,9 @@ static void emit_matmul(Matmuls *matmuls, Builder *b, Matmul matmul) {
 /* Joining copies the factors, and saves a launch and a pass over the result for each. */
 static bool is_worth_joining(const Family *family, Matmul matmul) {
     enum { LEAST_COUNT = 3, FACTORS_PER_RESULT = 8, ALWAYS_SMALL = 1 << 16 };
-    int64_t factors = shape_count(matmul.left->type.shape) + shape_count(matmul.right->type.shape);
-    int64_t result = shape_count(matmul.target.view.shape);
+    int64_t factors =
+        shape_count_hint(matmul.left->type.shape) + shape_count_hint(matmul.right->type.shape);
+    int64_t result = shape_count_hint(matmul.target.view.shape);
     return family->count >= LEAST_COUNT &&
            factors <= MAX(FACTORS_PER_RESULT * result, ALWAYS_SMALL);
 }
@@ -143,8 +145,10 @@ static bool is_worth_joining(const Family *family, Matmul matmul) {
 static void join_family(Matmuls *matmuls, Builder *b, Family *family, Matmul matmul) {
     int axis = matmul.batch_rank;
     if (matmul.summed_rank == 0) {
-        matmul.left = ir_reshape(b, matmul.left, shape_insert(matmul.left->type.shape, axis, 1));
-        matmul.right = ir_reshape(b, matmul.right, shape_insert(matmul.right->type.shape, axis, 1));
+        matmul.left =
+            ir_reshape(b, matmul.left, shape_insert(matmul.left->type.shape, axis, DIM(1)));
+        matmul.right =
+            ir_reshape(b, matmul.right, shape_insert(matmul.right->type.shape, axis, DIM(1)));
         matmul.summed_rank = 1;
     }
     if (!family->lefts) {

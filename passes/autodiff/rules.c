@@ -106,8 +106,8 @@ static Value *reduce_gradient(Builder *b, Value *y, Value *dy) {
 }
 
 static Value *flipped(Builder *b, Value *x, int axis) {
-    int64_t size = x->type.shape.dims[axis];
-    return ir_view(b, x, view_slice(view_whole(x->type.shape), axis, size - 1, size, -1));
+    Dim size = x->type.shape.dims[axis];
+    return ir_view(b, x, view_slice(view_whole(x->type.shape), axis, dim_sub(size, 1), size, -1));
 }
 
 static Value *sum_from_end(Builder *b, Value *x, int axis) {
@@ -264,6 +264,7 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_CONSTANT:
     case OP_LITERAL:
     case OP_IOTA:
+    case OP_DIM:
     case OP_RANDOM:
     case OP_OUTPUT:
     case OP_STORE:

@@ -19,6 +19,8 @@
 
 #include "passes/autodiff/gradients.h"
 
+enum { MOST_PIECES = 64 };
+
 /* `from` of `source` belongs at `place` of the gradient. The strides of `place` fall. */
 typedef struct {
     Value *source;
@@ -31,7 +33,7 @@ typedef VEC(Piece) Pieces;
 
 /* The elements from `start` to `end` of every `period`, through the whole of a tensor. */
 typedef struct {
-    int64_t period, start, end;
+    Dim period, start, end;
 } Slab;
 
 /* A gradient that still has to be zeroed in the parts that inserts overwrote. */
@@ -88,26 +90,21 @@ void contribute(Sums *sums, Builder *b, Value *x, Value *gradient) {
 
 /* Drops the axes along which `place` does not move, and makes the others rise, slowest first. */
 static void put_in_memory_order(View *place, View *from) {
-    View old_place = *place, old_from = *from;
-    place->shape = from->shape = SCALAR_SHAPE;
-    for (int axis = 0; axis < old_place.shape.rank; axis++) {
-        int64_t size = old_place.shape.dims[axis], stride = old_place.strides[axis];
-        if (size == 1 || stride == 0)
-            continue;
-        if (stride < 0) {
-            place->offset += stride * (size - 1);
-            from->offset += old_from.strides[axis] * (size - 1);
+    AxisSet still = 0;
+    for (int axis = 0; axis < place->shape.rank; axis++) {
+        Dim size = place->shape.dims[axis];
+        if (dim_equal(size, 1) || dim_equal(place->strides[axis], 0)) {
+            still |= AXIS(axis);
+        } else if (dim_hint(place->strides[axis]) < 0) {
+            *place = view_slice(*place, axis, dim_sub(size, 1), size, -1);
+            *from = view_slice(*from, axis, dim_sub(size, 1), size, -1);
         }
-        int at = place->shape.rank++;
-        for (; at > 0 && place->strides[at - 1] < llabs(stride); at--) {
-            place->shape.dims[at] = place->shape.dims[at - 1];
-            place->strides[at] = place->strides[at - 1];
-            from->strides[at] = from->strides[at - 1];
-        }
-        place->shape.dims[at] = size;
-        place->strides[at] = llabs(stride);
-        from->strides[at] = stride < 0 ? -old_from.strides[axis] : old_from.strides[axis];
     }
+    int order[MAX_RANK];
+    *place = view_without_axes(*place, still);
+    view_axis_order(*place, order);
+    *place = view_permute(*place, order);
+    *from = view_permute(view_without_axes(*from, still), order);
     from->shape = place->shape;
 }
 
@@ -118,15 +115,16 @@ static Value *piece_as(Builder *b, const Piece *piece, Shape shape) {
     return ir_reshape(b, ir_view(b, piece->source, piece->from), shape);
 }
 
-/* The fastest axis whose steps overlap, and the least multiple of its step that would not. */
+/* The fastest axis whose steps may overlap, and the least multiple of its step that would not. */
 static int find_overlap(View place, int64_t *multiple) {
-    int64_t reach = 0;
+    Dim reach = {0};
     for (int axis = place.shape.rank - 1; axis >= 0; axis--) {
-        if (place.strides[axis] <= reach) {
-            *multiple = reach / place.strides[axis] + 1;
+        Dim size = place.shape.dims[axis], stride = place.strides[axis];
+        if (dim_max(size) > 1 && !dim_known_lt(reach, stride)) {
+            *multiple = MAX(dim_max(dim_div(reach, stride)), 1) + 1;
             return axis;
         }
-        reach += place.strides[axis] * (place.shape.dims[axis] - 1);
+        reach = dim_add(reach, dim_mul(stride, dim_sub(size, 1)));
     }
     return -1;
 }
@@ -137,15 +135,15 @@ static void add_piece(Sums *sums, Builder *b, Value *base, Piece piece) {
     int64_t multiple;
     int axis = find_overlap(piece.place, &multiple);
     if (axis >= 0) {
-        int64_t size = piece.place.shape.dims[axis];
-        for (int64_t first = 0; first < MIN(multiple, size); first++) {
-            int64_t count = ceil_div(size - first, multiple);
+        Dim size = piece.place.shape.dims[axis];
+        for (int64_t first = 0; first < MIN(multiple, dim_max(size)); first++) {
+            Dim count = dim_ceil_div(dim_sub(size, first), multiple);
             Piece dealt = piece;
-            dealt.place = view_slice(piece.place, axis, first, count, multiple);
-            dealt.from = view_slice(piece.from, axis, first, count, multiple);
+            dealt.place = view_slice(piece.place, axis, DIM(first), count, multiple);
+            dealt.from = view_slice(piece.from, axis, DIM(first), count, multiple);
             add_piece(sums, b, base, dealt);
         }
-    } else if (shape_count(piece.place.shape) == shape_count(base->type.shape)) {
+    } else if (dim_equal(shape_count(piece.place.shape), shape_count(base->type.shape))) {
         contribute(sums, b, base, piece_as(b, &piece, base->type.shape));
     } else {
         piece.order = sums->of[base->id].pieces.count;
@@ -156,10 +154,10 @@ static void add_piece(Sums *sums, Builder *b, Value *base, Piece piece) {
 /* A bound on how many pieces `add_piece` makes of a view that is in memory order. */
 static int64_t piece_count(View place) {
     int64_t count = 1, multiple;
-    for (int axis; (axis = find_overlap(place, &multiple)) >= 0;) {
-        int64_t size = place.shape.dims[axis];
-        count *= MIN(multiple, size);
-        place = view_slice(place, axis, 0, ceil_div(size, multiple), multiple);
+    for (int axis; count <= MOST_PIECES && (axis = find_overlap(place, &multiple)) >= 0;) {
+        Dim size = place.shape.dims[axis];
+        count *= MIN(multiple, dim_max(size));
+        place = view_slice(place, axis, DIM(0), dim_ceil_div(size, multiple), multiple);
         View unused = place;
         put_in_memory_order(&place, &unused);
     }
@@ -177,12 +175,11 @@ static Value *scatter_piece(Builder *b, const Piece *piece, Type type) {
 }
 
 void contribute_to_view(Sums *sums, Builder *b, Viewed x, Value *gradient) {
-    enum { MOST_PIECES = 64 };
-    if (shape_count(x.view.shape) == 0)
+    if (shape_is_empty(x.view.shape))
         return;
     AxisSet broadcast = 0;
     for (int axis = 0; axis < x.view.shape.rank; axis++)
-        if (x.view.shape.dims[axis] > 1 && x.view.strides[axis] == 0)
+        if (dim_may_step(x.view.shape.dims[axis]) && dim_equal(x.view.strides[axis], 0))
             broadcast |= AXIS(axis);
     Value *source = ir_reduce(b, gradient, broadcast, FOLD_SUM);
     Piece piece = {source, view_whole(source->type.shape), x.view, b->origin, 0};
@@ -197,19 +194,35 @@ void contribute_gathered(Sums *sums, const Value *gather, Value *gradient) {
     Value *source = gather->args[0];
     Viewed viewed = look_through_views(sums, source);
     if (view_is_contiguous(viewed.view) &&
-        shape_count(viewed.view.shape) == shape_count(viewed.base->type.shape))
+        dim_equal(shape_count(viewed.view.shape), shape_count(viewed.base->type.shape)))
         source = viewed.base;
     VEC_PUSH(sums->arena, sums->of[source->id].gathered, (Gathered){gather, gradient});
 }
 
 /* A period of 0 when this view, which is in memory order, is not a slab of `total` elements. */
-static Slab slab_of(View place, int64_t total) {
+static Slab slab_of(View place, Dim total) {
     place = view_coalesce(place);
     int rank = place.shape.rank;
-    int64_t run = rank > 0 && place.strides[rank - 1] == 1 ? place.shape.dims[--rank] : 1;
-    bool is_slab = rank == 0 || (rank == 1 && place.shape.dims[0] * place.strides[0] == total);
-    int64_t period = rank == 0 ? total : place.strides[0];
-    return (Slab){is_slab ? period : 0, place.offset, place.offset + run};
+    Dim run = rank > 0 && dim_equal(place.strides[rank - 1], 1) ? place.shape.dims[--rank] : DIM(1);
+    Slab slab = {rank == 0 ? total : place.strides[0], place.offset, dim_add(place.offset, run)};
+    bool repeats =
+        rank == 0 || (rank == 1 && dim_equal(dim_mul(place.shape.dims[0], slab.period), total));
+    if (!repeats || !dim_known_le(0, slab.start) || !dim_known_le(slab.end, slab.period))
+        slab.period = DIM(0);
+    return slab;
+}
+
+/* Widens the hull by a slab that is known to lie on one side of it. False if it is not. */
+static bool widen_hull(Slab *hull, Slab slab) {
+    if (dim_equal(slab.period, 0) || !dim_equal(slab.period, hull->period))
+        return false;
+    if (dim_known_le(slab.end, hull->start))
+        hull->start = slab.start;
+    else if (dim_known_le(hull->end, slab.start))
+        hull->end = slab.end;
+    else
+        return false;
+    return true;
 }
 
 static void zero_holes(Sums *sums, Builder *b, Value *x, const Holed *holed) {
@@ -226,19 +239,15 @@ void contribute_inserted(Sums *sums, Builder *b, Value *insert) {
     put_in_memory_order(&place, &unused);
     Slab slab = slab_of(place, shape_count(insert->type.shape));
     Holed *holed = sums->of[insert->id].holed;
-    if (holed && slab.period && slab.period == holed->hull.period &&
-        (slab.end <= holed->hull.start || slab.start >= holed->hull.end)) {
-        slab.start = MIN(slab.start, holed->hull.start);
-        slab.end = MAX(slab.end, holed->hull.end);
-    } else {
+    if (!holed || !widen_hull(&holed->hull, slab)) {
         holed = NEW(sums->arena, Holed);
+        holed->hull = slab;
         holed->value = gradient_of(sums, insert);
     }
     if (sums->active[part->id])
         contribute(sums, b, part, ir_view(b, holed->value, hole));
     if (!sums->active[base->id])
         return;
-    holed->hull = slab;
     VEC_PUSH(sums->arena, holed->holes, hole);
     if (sums->of[base->id].holed)
         zero_holes(sums, b, base, holed);
@@ -248,9 +257,8 @@ void contribute_inserted(Sums *sums, Builder *b, Value *insert) {
 
 static int compare_pieces(const void *left, const void *right) {
     const Piece *a = left, *b = right;
-    if (a->place.offset != b->place.offset)
-        return a->place.offset < b->place.offset ? -1 : 1;
-    return a->order - b->order;
+    int64_t distance = dim_usual(a->place.offset) - dim_usual(b->place.offset);
+    return distance ? (distance < 0 ? -1 : 1) : a->order - b->order;
 }
 
 /* Sorts by offset, and adds up the pieces that have one place. */
@@ -271,14 +279,13 @@ static void merge_pieces(Builder *b, Pieces *pieces) {
 }
 
 /* The period that all the pieces share as slabs side by side, or 0. */
-static int64_t tiling_period(Pieces pieces, int64_t total, int64_t *covered) {
-    Slab previous = {slab_of(pieces.items[0].place, total).period, 0, 0};
-    *covered = 0;
+static Dim tiling_period(Pieces pieces, Dim total, int64_t *covered) {
+    Slab previous = {.period = slab_of(pieces.items[0].place, total).period};
     VEC_EACH (piece, pieces) {
         Slab slab = slab_of(piece->place, total);
-        if (slab.period != previous.period || slab.start < previous.end)
-            return 0;
-        *covered += shape_count(piece->place.shape);
+        if (!dim_equal(slab.period, previous.period) || !dim_known_le(previous.end, slab.start))
+            return DIM(0);
+        *covered += shape_count_hint(piece->place.shape);
         previous = slab;
     }
     return previous.period;
@@ -288,46 +295,47 @@ static int64_t tiling_period(Pieces pieces, int64_t total, int64_t *covered) {
 typedef struct {
     Shape shape;
     int axis;
-    int64_t step; /* the elements after that axis */
+    Dim step; /* the elements after that axis */
 } Frame;
 
-static Shape slice_shape(Frame frame, int64_t start, int64_t end) {
-    frame.shape.dims[frame.axis] = (end - start) / frame.step;
+static Shape slice_shape(Frame frame, Dim start, Dim end) {
+    frame.shape.dims[frame.axis] = dim_div(dim_sub(end, start), frame.step);
     return frame.shape;
 }
 
 /* Whether `shape` has an axis along which each piece is a slice, and a single view of its source.
  */
-static bool try_frame(Pieces pieces, int64_t total, int64_t period, Shape shape, Frame *frame) {
+static bool try_frame(Pieces pieces, Dim total, Dim period, Shape shape, Frame *frame) {
     int axis = 0;
-    int64_t before = 1;
-    while (axis < shape.rank && before * shape.dims[axis] <= total / period)
-        before *= shape.dims[axis++];
-    if (before != total / period || axis == shape.rank)
+    Dim rows = dim_div(total, period);
+    while (axis < shape.rank && dim_divides(shape_count_between(shape, 0, axis + 1), rows, NULL))
+        axis++;
+    if (axis == shape.rank || !dim_equal(shape_count_between(shape, 0, axis), rows))
         return false;
-    *frame = (Frame){shape, axis, shape_count(shape) / before / shape.dims[axis]};
+    *frame = (Frame){shape, axis, shape_count_between(shape, axis + 1, shape.rank)};
     VEC_EACH (piece, pieces) {
         Slab slab = slab_of(piece->place, total);
         View unused;
-        if (slab.start % frame->step || slab.end % frame->step ||
+        if (!dim_divides(frame->step, slab.start, NULL) ||
+            !dim_divides(frame->step, slab.end, NULL) ||
             !view_reshape(piece->from, slice_shape(*frame, slab.start, slab.end), &unused))
             return false;
     }
-    return period % frame->step == 0;
+    return dim_divides(frame->step, period, NULL);
 }
 
-static Value *concatenate_pieces(Builder *b, Pieces pieces, Type type, int64_t period) {
+static Value *concatenate_pieces(Builder *b, Pieces pieces, Type type, Dim period) {
     Arena *arena = builder_context(b)->arena;
-    int64_t total = shape_count(type.shape), filled = 0;
+    Dim total = shape_count(type.shape), filled = {0};
     Frame frame;
     if (!try_frame(pieces, total, period, type.shape, &frame) &&
         !try_frame(pieces, total, period, pieces.items[0].place.shape, &frame))
-        frame = (Frame){SHAPE(total / period, period), 1, 1};
+        frame = (Frame){SHAPE(dim_div(total, period), period), 1, DIM(1)};
     Values parts = {0};
     for (int i = 0; i <= pieces.count; i++) {
         Slab slab =
             i < pieces.count ? slab_of(pieces.items[i].place, total) : (Slab){.start = period};
-        if (slab.start > filled)
+        if (!dim_equal(slab.start, filled))
             VEC_PUSH(arena, parts,
                      ir_full(b, (Type){type.dtype, slice_shape(frame, filled, slab.start)}, 0));
         if (i < pieces.count)
@@ -341,9 +349,10 @@ static Value *concatenate_pieces(Builder *b, Pieces pieces, Type type, int64_t p
 static void settle_pieces(Sums *sums, Builder *b, Value *x) {
     Sum *sum = &sums->of[x->id];
     merge_pieces(b, &sum->pieces);
-    int64_t total = shape_count(x->type.shape), covered;
-    int64_t period = sum->pieces.count > 1 ? tiling_period(sum->pieces, total, &covered) : 0;
-    if (period && (!sum->whole || 2 * covered >= total)) {
+    Dim total = shape_count(x->type.shape);
+    int64_t covered = 0;
+    Dim period = sum->pieces.count > 1 ? tiling_period(sum->pieces, total, &covered) : DIM(0);
+    if (!dim_equal(period, 0) && (!sum->whole || 2 * covered >= shape_count_hint(x->type.shape))) {
         contribute(sums, b, x, concatenate_pieces(b, sum->pieces, x->type, period));
         return;
     }

@@ -19,13 +19,13 @@ static bool flows_to(const Backward *back, const Value *value, int operand) {
 
 static void split_among_parts(Backward *back, Builder *b, const Value *concat, Value *gradient) {
     int axis = concat->attr.axis;
-    int64_t start = 0;
+    Dim start = {0};
     for (int i = 0; i < concat->arg_count; i++) {
         Value *part = concat->args[i];
-        int64_t size = part->type.shape.dims[axis];
+        Dim size = part->type.shape.dims[axis];
         if (flows_to(back, concat, i))
             contribute(back->sums, b, part, ir_slice(b, gradient, axis, start, size));
-        start += size;
+        start = dim_add(start, size);
     }
 }
 

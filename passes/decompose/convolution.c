@@ -6,7 +6,8 @@
 
 /* A pixel axis of a matmul's operand: `count` places, `step` pixels apart. */
 typedef struct {
-    int64_t count, step;
+    Dim count;
+    int64_t step;
 } Run;
 
 /* Along one pixel axis, output j and tap t meet pixel `first + j * outputs.step + t * taps.step`.
@@ -26,13 +27,11 @@ typedef struct {
 /* [n, pixels..., channels], with zeros around the pixels. */
 typedef struct {
     Value *value;
-    int64_t before[MAX_RANK];
+    Dim before[MAX_RANK];
 } Image;
 
-static View with_axis(View view, int64_t count, int64_t stride) {
-    view.strides[view.shape.rank] = stride;
-    view.shape.dims[view.shape.rank++] = count;
-    return view;
+static View with_axis(View view, Dim count, Dim stride) {
+    return view_with_axis(view, view.shape.rank, count, stride);
 }
 
 /* The axes from `first` up to `end` go to the back. */
@@ -49,20 +48,20 @@ static Value *channels_first(Builder *b, Value *x) {
 
 /* So few channels would leave a GPU's tiles empty. Plain loops do better, over whole planes. */
 static bool is_thin(const Builder *b, Shape weight, const Window *window) {
-    return window->groups == 1 && weight.dims[0] * weight.dims[1] <=
+    return window->groups == 1 && dim_max(shape_count_between(weight, 0, 2)) <=
                                       builder_context(b)->targets[b->device].thin_channel_pairs;
 }
 
-static Image padded_image(Builder *b, Value *x, const int64_t *before, const int64_t *after,
+static Image padded_image(Builder *b, Value *x, const int64_t *before, const Dim *after,
                           const Geometry *geometry) {
     Image image = {0};
-    int64_t behind[MAX_RANK] = {0};
+    Dim behind[MAX_RANK] = {0};
     for (int i = 0; i + 2 < x->type.shape.rank; i++) {
-        image.before[i + 1] = MAX(before[i], 0);
-        behind[i + 1] = MAX(after[i], 0);
+        image.before[i + 1] = DIM(MAX(before[i], 0));
+        behind[i + 1] = dim_larger(after[i], 0);
     }
     if (geometry->is_thin) {
-        int64_t plane_before[MAX_RANK] = {0}, plane_behind[MAX_RANK] = {0};
+        Dim plane_before[MAX_RANK] = {0}, plane_behind[MAX_RANK] = {0};
         for (int i = 1; i <= geometry->rank; i++) {
             plane_before[i + 1] = image.before[i];
             plane_behind[i + 1] = behind[i];
@@ -74,22 +73,36 @@ static Image padded_image(Builder *b, Value *x, const int64_t *before, const int
     return image;
 }
 
+static Image padded_for_window(Builder *b, Value *x, const Window *window,
+                               const Geometry *geometry) {
+    Dim after[MAX_WINDOW_RANK];
+    for (int i = 0; i < MAX_WINDOW_RANK; i++)
+        after[i] = DIM(window->pad_after[i]);
+    return padded_image(b, x, window->pad_before, after, geometry);
+}
+
+static Image unpadded_image(Builder *b, Value *x, const Geometry *geometry) {
+    return padded_for_window(b, x, &(Window){0}, geometry);
+}
+
 /* [group, n, outputs..., taps..., channel] */
 static View window_view(const Image *image, const Geometry *geometry) {
     View whole = view_whole(image->value->type.shape), view = {0};
-    int64_t channels = whole.shape.dims[geometry->rank + 1] / geometry->groups;
-    view = with_axis(view, geometry->groups, channels);
+    Dim channels = dim_div(whole.shape.dims[geometry->rank + 1], geometry->groups);
+    view = with_axis(view, DIM(geometry->groups), channels);
     view = with_axis(view, whole.shape.dims[0], whole.strides[0]);
     for (int i = 0; i < geometry->rank; i++) {
         const Walk *walk = &geometry->walks[i];
-        view.offset += (walk->first + image->before[i + 1]) * whole.strides[i + 1];
-        view = with_axis(view, walk->outputs.count, walk->outputs.step * whole.strides[i + 1]);
+        Dim first = dim_add(walk->first, image->before[i + 1]);
+        view.offset = dim_add(view.offset, dim_mul(first, whole.strides[i + 1]));
+        view =
+            with_axis(view, walk->outputs.count, dim_mul(walk->outputs.step, whole.strides[i + 1]));
     }
     for (int i = 0; i < geometry->rank; i++) {
         Run taps = geometry->walks[i].taps;
-        view = with_axis(view, taps.count, taps.step * whole.strides[i + 1]);
+        view = with_axis(view, taps.count, dim_mul(taps.step, whole.strides[i + 1]));
     }
-    return with_axis(view, channels, 1);
+    return with_axis(view, channels, DIM(1));
 }
 
 static Value *windows(Builder *b, const Image *image, const Geometry *geometry) {
@@ -99,7 +112,8 @@ static Value *windows(Builder *b, const Image *image, const Geometry *geometry) 
 /* [group, n, pixels..., channel] */
 static Value *grouped_pixels(Builder *b, const Image *image, Geometry geometry) {
     for (int i = 0; i < geometry.rank; i++)
-        geometry.walks[i] = (Walk){.outputs = {geometry.walks[i].outputs.count, 1}, .taps = {1, 0}};
+        geometry.walks[i] =
+            (Walk){.outputs = {geometry.walks[i].outputs.count, 1}, .taps = {DIM(1), 0}};
     Value *x = windows(b, image, &geometry);
     AxisSet taps = ALL_AXES(geometry.rank) << (geometry.rank + 2);
     return ir_reshape(b, x, shape_remove(x->type.shape, taps));
@@ -107,8 +121,9 @@ static Value *grouped_pixels(Builder *b, const Image *image, Geometry geometry) 
 
 /* [group, taps..., in, out], of a weight [out, in, taps...] or of a view of one. */
 static Value *grouped_weight(Builder *b, Value *weight, View view, int64_t groups) {
-    int64_t outs = view.shape.dims[0] / groups;
-    View grouped = with_axis((View){.offset = view.offset}, groups, outs * view.strides[0]);
+    Dim outs = dim_div(view.shape.dims[0], groups);
+    View grouped =
+        with_axis((View){.offset = view.offset}, DIM(groups), dim_mul(outs, view.strides[0]));
     for (int i = 2; i < view.shape.rank; i++)
         grouped = with_axis(grouped, view.shape.dims[i], view.strides[i]);
     grouped = with_axis(grouped, view.shape.dims[1], view.strides[1]);
@@ -118,12 +133,12 @@ static Value *grouped_weight(Builder *b, Value *weight, View view, int64_t group
 /* The same matmul as a sum over [group, column, rows..., inner...]. */
 static Value *matmul_by_loops(Builder *b, Value *x, Value *y, int inner_rank) {
     Shape first = x->type.shape, result = matmul_result_shape(first, y->type.shape, 1, inner_rank);
-    int64_t columns = shape_count(shape_remove(y->type.shape, ALL_AXES(1 + inner_rank)));
+    Dim columns = shape_count(shape_remove(y->type.shape, ALL_AXES(1 + inner_rank)));
     Shape domain = shape_insert(first, 1, columns);
     AxisSet inner = ALL_AXES(inner_rank) << (domain.rank - inner_rank);
     y = move_to_back(b, y, 1, 1 + inner_rank);
     y = ir_reshape(b, y, shape_reduced(domain, ALL_AXES(domain.rank) & ~(inner | ALL_AXES(2))));
-    x = ir_reshape(b, x, shape_insert(first, 1, 1));
+    x = ir_reshape(b, x, shape_insert(first, 1, DIM(1)));
     Value *terms = ir_mul(b, ir_broadcast(b, x, domain), ir_broadcast(b, y, domain));
     return ir_reshape(b, move_to_back(b, ir_reduce(b, terms, inner, FOLD_SUM), 1, 2), result);
 }
@@ -133,8 +148,9 @@ static Value *matmul_by_loops(Builder *b, Value *x, Value *y, int inner_rank) {
  * and a sum of elementwise products lets the groups fill the vectors.
  */
 static Value *grouped_matmul(Builder *b, Value *x, Value *y, int inner_rank, bool by_loops) {
-    bool has_one_column = shape_count(shape_remove(y->type.shape, ALL_AXES(1 + inner_rank))) == 1;
-    return by_loops || (x->type.shape.dims[0] > 1 && has_one_column)
+    bool has_one_column =
+        dim_equal(shape_count(shape_remove(y->type.shape, ALL_AXES(1 + inner_rank))), 1);
+    return by_loops || (dim_may_step(x->type.shape.dims[0]) && has_one_column)
                ? matmul_by_loops(b, x, y, inner_rank)
                : ir_matmul(b, x, y, 1, inner_rank);
 }
@@ -145,7 +161,7 @@ static Value *join_groups(Builder *b, Value *x) {
     for (int i = 0; i < rank; i++)
         order[i] = i < rank - 2 ? i + 1 : i == rank - 2 ? 0 : i;
     Shape joined = shape_remove(x->type.shape, AXIS(0));
-    joined.dims[rank - 2] *= x->type.shape.dims[0];
+    joined.dims[rank - 2] = dim_mul(joined.dims[rank - 2], x->type.shape.dims[0]);
     return ir_reshape(b, ir_permute(b, x, order), joined);
 }
 
@@ -161,7 +177,7 @@ static Geometry geometry_of(const Builder *b, const Window *window, Shape weight
 
 static Value *forward(Builder *b, Value *x, Value *weight, const Window *window, Shape result) {
     Geometry geometry = geometry_of(b, window, weight->type.shape, result);
-    Image image = padded_image(b, x, window->pad_before, window->pad_after, &geometry);
+    Image image = padded_for_window(b, x, window, &geometry);
     weight = grouped_weight(b, weight, view_whole(weight->type.shape), window->groups);
     Value *y = grouped_matmul(b, windows(b, &image, &geometry), weight, geometry.rank + 1,
                               geometry.is_thin);
@@ -170,13 +186,12 @@ static Value *forward(Builder *b, Value *x, Value *weight, const Window *window,
 
 static Value *weight_gradient(Builder *b, Value *grad, Value *x, const Window *window, Shape weight,
                               const Table *padded) {
-    static const int64_t none[MAX_WINDOW_RANK];
     Geometry geometry = geometry_of(b, window, weight, grad->type.shape);
     int rank = geometry.rank;
-    Image image = padded_image(b, x, window->pad_before, window->pad_after, &geometry);
+    Image image = padded_for_window(b, x, window, &geometry);
     /* Reading the copy that the image's gradient made saves storing the gradient twice. */
     const Image *shared = table_find(padded, &grad, sizeof grad);
-    Image grads = shared ? *shared : padded_image(b, grad, none, none, &geometry);
+    Image grads = shared ? *shared : unpadded_image(b, grad, &geometry);
     Value *patches = move_to_back(b, windows(b, &image, &geometry), 1, rank + 2);
     Value *sums =
         grouped_matmul(b, patches, grouped_pixels(b, &grads, geometry), rank + 1, geometry.is_thin);
@@ -189,14 +204,12 @@ static Value *weight_gradient(Builder *b, Value *grad, Value *x, const Window *w
 /* Where no two windows share a pixel, one matmul gives all of their gradients. Otherwise NULL. */
 static Value *spread_over_windows(Builder *b, Value *grad, Value *weight, const Window *window,
                                   Type type) {
-    static const int64_t none[MAX_WINDOW_RANK];
     Geometry geometry = geometry_of(b, window, weight->type.shape, grad->type.shape);
-    Image image =
-        padded_image(b, ir_full(b, type, 0), window->pad_before, window->pad_after, &geometry);
+    Image image = padded_for_window(b, ir_full(b, type, 0), window, &geometry);
     View places = window_view(&image, &geometry);
     if (!view_is_injective(places))
         return NULL;
-    Image grads = padded_image(b, grad, none, none, &geometry);
+    Image grads = unpadded_image(b, grad, &geometry);
     weight = grouped_weight(b, weight, view_whole(weight->type.shape), window->groups);
     weight = move_to_back(b, weight, 1, geometry.rank + 2);
     Value *patches =
@@ -211,20 +224,21 @@ static Value *spread_over_windows(Builder *b, Value *grad, Value *weight, const 
  * The pixels at `phase` modulo the stride are reached by evenly spaced taps alone, so their
  * gradient is a convolution of stride 1 with those taps, reversed. False if no tap reaches them.
  */
-static bool walk_phase(const Window *window, int axis, int64_t phase, int64_t pixels, Walk *walk,
+static bool walk_phase(const Window *window, int axis, int64_t phase, Dim pixels, Walk *walk,
                        View *weight) {
     int64_t stride = window->stride[axis], dilation = window->dilation[axis], spacing = 1;
-    int64_t reach = phase + window->pad_before[axis], last = weight->shape.dims[axis + 2] - 1;
+    int64_t reach = phase + window->pad_before[axis],
+            last = dim_fixed(weight->shape.dims[axis + 2]) - 1;
     while (last >= 0 && (reach - last * dilation) % stride != 0)
         last--;
-    if (last < 0 || phase >= pixels)
+    if (last < 0 || dim_known_le(pixels, phase))
         return false;
     while (spacing * dilation % stride != 0)
         spacing++;
     *walk = (Walk){(reach - last * dilation) / stride,
-                   {ceil_div(pixels - phase, stride), 1},
-                   {last / spacing + 1, spacing * dilation / stride}};
-    *weight = view_slice(*weight, axis + 2, last, walk->taps.count, -spacing);
+                   {dim_ceil_div(dim_sub(pixels, phase), stride), 1},
+                   {DIM(last / spacing + 1), spacing * dilation / stride}};
+    *weight = view_slice(*weight, axis + 2, DIM(last), walk->taps.count, -spacing);
     return true;
 }
 
@@ -233,12 +247,14 @@ static Value *sum_by_phases(Builder *b, Value *grad, Value *weight, const Window
     Geometry geometry = {.rank = type.shape.rank - 2,
                          .groups = window->groups,
                          .is_thin = is_thin(b, weight->type.shape, window)};
-    int64_t before[MAX_WINDOW_RANK] = {0}, after[MAX_WINDOW_RANK] = {0}, phases = 1;
+    int64_t before[MAX_WINDOW_RANK] = {0}, phases = 1;
+    Dim after[MAX_WINDOW_RANK] = {0};
     for (int i = 0; i < geometry.rank; i++) {
-        int64_t span = window->dilation[i] * (weight->type.shape.dims[i + 2] - 1);
-        int64_t last_pixel = type.shape.dims[i + 2] - 1 + window->pad_before[i];
+        int64_t span = window->dilation[i] * (dim_fixed(weight->type.shape.dims[i + 2]) - 1);
+        Dim last_pixel = dim_add(type.shape.dims[i + 2], window->pad_before[i] - 1);
         before[i] = (span - window->pad_before[i]) / window->stride[i];
-        after[i] = last_pixel / window->stride[i] - (grad->type.shape.dims[i + 2] - 1);
+        after[i] = dim_sub(dim_div(last_pixel, window->stride[i]),
+                           dim_sub(grad->type.shape.dims[i + 2], 1));
         phases *= window->stride[i];
     }
     Image grads = padded_image(b, grad, before, after, &geometry);
@@ -253,7 +269,7 @@ static Value *sum_by_phases(Builder *b, Value *grad, Value *weight, const Window
             Walk *walk = &geometry.walks[axis];
             if (!walk_phase(window, axis, rest % stride, type.shape.dims[axis + 2], walk, &taps))
                 break;
-            places = view_slice(places, axis + 1, rest % stride, walk->outputs.count, stride);
+            places = view_slice(places, axis + 1, DIM(rest % stride), walk->outputs.count, stride);
         }
         if (axis < geometry.rank)
             continue;
@@ -270,7 +286,7 @@ Value *decompose_convolution(Builder *b, const Value *convolution, Table *padded
     Value *x = convolution->args[0], *y = convolution->args[1];
     const Window *window = &convolution->attr.window;
     Type type = convolution->type;
-    if (shape_count(x->type.shape) == 0 || shape_count(y->type.shape) == 0)
+    if (shape_is_empty(x->type.shape) || shape_is_empty(y->type.shape))
         return ir_full(b, type, 0);
     Shape weight = (convolution->op == OP_CONV_WEIGHT_GRAD ? convolution : y)->type.shape;
     Shape result = (convolution->op == OP_CONV ? convolution : x)->type.shape;

@@ -35,7 +35,7 @@ static Value *decompose_normalize(Builder *b, const Value *normalize) {
 static Value *decompose_value(Builder *b, Value *value, void *padded) {
     if (op_info(value->op)->last_stage >= STAGE_LOWERED)
         return value;
-    if (shape_count(value->type.shape) == 0)
+    if (shape_is_empty(value->type.shape))
         return ir_full(b, value->type, 0);
     switch (value->op) {
     case OP_RANDOM: return decompose_random(b, value);

@@ -55,7 +55,7 @@ Value *decompose_random(Builder *b, const Value *random) {
     Shape shape = random->type.shape;
     DType dtype = random->type.dtype;
     Value *key = random_key(b, random->attr.site);
-    if (dtype == DT_F32 && shape_count(shape) <= INT32_MAX)
+    if (dtype == DT_F32 && shape_count_max(shape) <= INT32_MAX)
         return fraction(b, bits32(b, key, shape), 24, dtype);
     Value *bits = advance(b, ir_broadcast(b, key, shape), element_numbers(b, DT_I64, shape));
     if (dtype == DT_I64)

@@ -25,10 +25,12 @@ bool suits_winograd(const Target *target, const Window *window, Shape weight, Sh
     if (!target->has_winograd || weight.rank != 4 || window->groups != 1)
         return false;
     for (int i = 0; i < 2; i++)
-        if (weight.dims[i] < LEAST_CHANNELS || weight.dims[i + 2] != TAPS ||
-            window->stride[i] != 1 || window->dilation[i] != 1 || result.dims[i + 2] < SPAN)
+        if (dim_hint(weight.dims[i]) < LEAST_CHANNELS || !dim_equal(weight.dims[i + 2], TAPS) ||
+            window->stride[i] != 1 || window->dilation[i] != 1 ||
+            dim_hint(result.dims[i + 2]) < SPAN)
             return false;
-    return result.dims[0] * ceil_div(result.dims[2], TILE) * ceil_div(result.dims[3], TILE) >=
+    return dim_hint(result.dims[0]) * ceil_div(dim_hint(result.dims[2]), TILE) *
+               ceil_div(dim_hint(result.dims[3]), TILE) >=
            LEAST_TILES;
 }
 
@@ -48,11 +50,12 @@ static Value *signed_sum(Builder *b, const int *signs, Value *const *terms) {
 
 /* From [n, channels, y, x] to [n, y, x, channels], padded for tiles over `span` pixels each way. */
 static Value *tiled_image(Builder *b, Value *x, const int64_t *before, Shape result, int span) {
-    int64_t front[MAX_RANK] = {0}, back[MAX_RANK] = {0};
+    Dim front[MAX_RANK] = {0}, back[MAX_RANK] = {0};
     for (int i = 0; i < 2; i++) {
-        int64_t tiles = ceil_div(result.dims[i + 2], TILE);
-        front[i + 1] = before[i];
-        back[i + 1] = (tiles - 1) * TILE + span - before[i] - x->type.shape.dims[i + 2];
+        Dim tiles = dim_ceil_div(result.dims[i + 2], TILE);
+        front[i + 1] = DIM(before[i]);
+        back[i + 1] = dim_sub(dim_add(dim_mul(tiles, TILE), span - TILE - before[i]),
+                              x->type.shape.dims[i + 2]);
     }
     return ir_pad(b, ir_permute(b, x, (int[]){0, 2, 3, 1}), front, back, (Scalar){0});
 }
@@ -60,19 +63,22 @@ static Value *tiled_image(Builder *b, Value *x, const int64_t *before, Shape res
 /* From such an image to [16, tiles, channels]. */
 static Value *transformed_tiles(Builder *b, Value *image, const Transform transform, int span) {
     Shape shape = image->type.shape;
-    int64_t tiles[] = {(shape.dims[1] - span) / TILE + 1, (shape.dims[2] - span) / TILE + 1};
+    Dim tiles[2];
+    for (int i = 0; i < 2; i++)
+        tiles[i] = dim_div(dim_add(shape.dims[i + 1], TILE - span), TILE);
     Value *halfway[SPAN][SPAN] = {0}, *parts[SPAN * SPAN];
     for (int column = 0; column < span; column++) {
         Value *pixels[SPAN] = {0};
-        View view = view_slice(view_whole(image->type.shape), 2, column, tiles[1], TILE);
+        View view = view_slice(view_whole(image->type.shape), 2, DIM(column), tiles[1], TILE);
         for (int row = 0; row < span; row++)
-            pixels[row] = ir_view(b, image, view_slice(view, 1, row, tiles[0], TILE));
+            pixels[row] = ir_view(b, image, view_slice(view, 1, DIM(row), tiles[0], TILE));
         for (int row = 0; row < SPAN; row++)
             halfway[row][column] = signed_sum(b, transform[row], pixels);
     }
     for (int i = 0; i < SPAN * SPAN; i++)
         parts[i] = signed_sum(b, transform[i % SPAN], halfway[i / SPAN]);
-    Shape flat = SHAPE(SPAN * SPAN, shape.dims[0] * tiles[0] * tiles[1], shape.dims[3]);
+    Shape flat =
+        SHAPE(SPAN * SPAN, dim_mul(shape.dims[0], dim_mul(tiles[0], tiles[1])), shape.dims[3]);
     return ir_reshape(b, ir_concat(b, SPAN * SPAN, parts, 0), flat);
 }
 
@@ -96,29 +102,30 @@ static Value *output_along(Builder *b, Value *const *terms, int axis) {
     for (int i = 0; i < TILE; i++)
         scalar_write(type.dtype, signs, i, (Scalar){.real = i ? -1 : 1});
     View along = {.shape = type.shape};
-    along.strides[axis] = 1;
+    along.strides[axis] = DIM(1);
     Value *sign = ir_view(b, ir_literal(b, (Type){type.dtype, SHAPE(TILE)}, signs), along);
     return ir_fma(b, sign, ir_add(b, terms[1], terms[2]), terms[0]);
 }
 
 /* From [16, tiles, channels] to `result`. It is elementwise, so what follows fuses with it. */
 static Value *untransformed(Builder *b, Value *sums, Shape result) {
-    int64_t channels = result.dims[1], plane = shape_count(sums->type.shape) / (SPAN * SPAN);
-    int64_t high = ceil_div(result.dims[2], TILE), wide = ceil_div(result.dims[3], TILE);
-    View view = {SHAPE(result.dims[0], high, TILE, wide, TILE, channels),
-                 0,
-                 {high * wide * channels, wide * channels, SPAN * plane, channels, plane, 1}};
+    Dim batch = result.dims[0], channels = result.dims[1];
+    Dim high = dim_ceil_div(result.dims[2], TILE), wide = dim_ceil_div(result.dims[3], TILE);
+    View view = view_whole(SHAPE(batch, high, wide, channels));
+    Dim plane = shape_count(view.shape);
+    view = view_with_axis(view, 3, DIM(TILE), plane);
+    view = view_with_axis(view, 2, DIM(TILE), dim_mul(plane, SPAN));
     Value *rows[TAPS], *columns[TAPS];
     for (int row = 0; row < TAPS; row++) {
         for (int column = 0; column < TAPS; column++) {
-            view.offset = (row * SPAN + column) * plane;
+            view.offset = dim_mul(plane, row * SPAN + column);
             columns[column] = ir_view(b, sums, view);
         }
         rows[row] = output_along(b, columns, 4);
     }
-    View pixels = view_whole(SHAPE(result.dims[0], high * TILE, wide * TILE, channels));
+    View pixels = view_whole(SHAPE(batch, dim_mul(high, TILE), dim_mul(wide, TILE), channels));
     for (int i = 0; i < 2; i++)
-        pixels = view_slice(pixels, i + 1, 0, result.dims[i + 2], 1);
+        pixels = view_slice(pixels, i + 1, DIM(0), result.dims[i + 2], 1);
     return ir_view(b, output_along(b, rows, 2), view_permute(pixels, (int[]){0, 3, 1, 2}));
 }
 
@@ -162,7 +169,7 @@ Value *decompose_winograd(Builder *b, const Value *convolution) {
     int64_t before[2];
     for (int i = 0; i < 2; i++) {
         before[i] = TAPS - 1 - window->pad_before[i];
-        taps = view_slice(taps, i + 2, TAPS - 1, TAPS, -1);
+        taps = view_slice(taps, i + 2, DIM(TAPS - 1), DIM(TAPS), -1);
     }
     return convolve(b, x, before, y, view_permute(taps, (int[]){2, 3, 0, 1}), shape);
 }

@@ -4,10 +4,11 @@
 enum { PIECE_BYTES = 16 };
 
 static bool has_dense_aligned_rows(View view, DType dtype) {
-    int64_t steps = view.offset;
+    int64_t steps = dim_alignment(view.offset, PIECE_BYTES);
     for (int axis = 0; axis < 3; axis++)
-        steps |= view.shape.dims[axis] > 1 ? view.strides[axis] : 0;
-    return view.strides[3] == 1 && steps * dtype_bytes(dtype) % PIECE_BYTES == 0;
+        if (dim_may_step(view.shape.dims[axis]))
+            steps |= dim_alignment(view.strides[axis], PIECE_BYTES);
+    return dim_equal(view.strides[3], 1) && steps * dtype_bytes(dtype) % PIECE_BYTES == 0;
 }
 
 static bool is_used(const Value *value, AttentionRole role) {
@@ -31,7 +32,7 @@ static BufferView result_buffer_view(Fuser *f, const Value *value, const Value *
         has_dense_aligned_rows(wanted.view, type.dtype))
         return wanted;
     View view = is_by_head ? layout_view(attention_layout(), type.shape) : view_whole(type.shape);
-    return (BufferView){scratch_buffer(f, value->device, type_bytes(type)), view};
+    return (BufferView){scratch_buffer(f, value->device, type), view};
 }
 
 static void give_role(Fuser *f, Draft *draft, AttentionKernel *kernel, AttentionRole role,

@@ -7,23 +7,23 @@ void set_buffer_view(Fuser *f, const Value *value, BufferView place) {
 }
 
 BufferView new_buffer_view(Fuser *f, const Value *value, View view) {
-    return (BufferView){scratch_buffer(f, value->device, type_bytes(value->type)), view};
+    return (BufferView){scratch_buffer(f, value->device, value->type), view};
 }
 
 BufferView natural_buffer_view(Fuser *f, const Value *value) {
     Layout layout = f->layouts[value->id];
     Type room = value->type;
     if (room.dtype == DT_BF16 && room.shape.rank > 1) {
-        int64_t *length = &room.shape.dims[layout.order[room.shape.rank - 1]];
+        Dim *length = &room.shape.dims[layout.order[room.shape.rank - 1]];
         *length = bf16_pitch(*length);
     }
     View view = layout_view(layout, room.shape);
     view.shape = value->type.shape;
-    return (BufferView){scratch_buffer(f, value->device, type_bytes(room)), view};
+    return (BufferView){scratch_buffer(f, value->device, room), view};
 }
 
 void write_value(Fuser *f, Value *value, BufferView place) {
-    if (shape_count(value->type.shape) > 0)
+    if (!shape_is_empty(value->type.shape))
         schedule_draft(f, draft_of_value(f, value, place, false));
 }
 

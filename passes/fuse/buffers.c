@@ -7,14 +7,19 @@ enum { LITERAL_ALIGNMENT = 16 };
 static Buffer *add_buffer(Fuser *f, Buffer buffer) {
     Arena *lasting = f->sharing->program->ctx->arena;
     Schedule *schedule = f->function->schedule;
+    if (dim_equal(buffer.exact_bytes, 0))
+        buffer.exact_bytes = DIM(buffer.bytes);
     buffer.id = schedule->buffers.count;
     VEC_PUSH(lasting, schedule->buffers, arena_copy(lasting, &buffer, sizeof buffer));
     VEC_PUSH(f->arena, f->uses, (BufferUse){0});
     return VEC_LAST(schedule->buffers);
 }
 
-Buffer *scratch_buffer(Fuser *f, Device device, int64_t bytes) {
-    return add_buffer(f, (Buffer){.region = REGION_SCRATCH, .device = device, .bytes = bytes});
+Buffer *scratch_buffer(Fuser *f, Device device, Type type) {
+    return add_buffer(f, (Buffer){.region = REGION_SCRATCH,
+                                  .device = device,
+                                  .bytes = type_bytes(type),
+                                  .exact_bytes = type_exact_bytes(type)});
 }
 
 /* One Buffer for each piece of memory, so that all accesses to it are seen to depend. */
@@ -65,6 +70,7 @@ Buffer *source_buffer(Fuser *f, const Value *source) {
     Buffer input = {.region = REGION_INPUTS,
                     .device = source->device,
                     .bytes = bytes,
+                    .exact_bytes = type_exact_bytes(source->type),
                     .port = source->attr.port};
     return fixed_buffer(f, input, input.port);
 }
@@ -76,7 +82,8 @@ Buffer *fault_buffer(Fuser *f, const Value *check) {
         check->op == OP_ASSERT
             ? (FaultSite){check->origin, .message = check->attr.message}
             : (FaultSite){check->origin, NULL, check->attr.range.low, check->attr.range.high};
-    int64_t numbers[] = {site.origin->span.line, site.origin->span.column, site.low, site.high};
+    int64_t numbers[] = {site.origin->span.line, site.origin->span.column, site.low.bits,
+                         site.high.bits};
     Text key = {.arena = f->arena};
     text_append_bytes(&key, numbers, sizeof numbers);
     text_append(&key, site.message ? site.message : "");

@@ -11,8 +11,7 @@ static BufferView concat_buffer_view(Fuser *f, const Value *concat) {
     return **reserved;
 }
 
-static BufferView part_buffer_view(Fuser *f, const Value *concat, const Value *part,
-                                   int64_t start) {
+static BufferView part_buffer_view(Fuser *f, const Value *concat, const Value *part, Dim start) {
     BufferView whole = concat_buffer_view(f, concat);
     int axis = concat->attr.axis;
     return (BufferView){whole.buffer,
@@ -23,14 +22,9 @@ static BufferView part_buffer_view(Fuser *f, const Value *concat, const Value *p
 static bool undo_view(const Value *view, BufferView *place) {
     View strides = value_view(view);
     int order[MAX_RANK];
-    for (int axis = 0; axis < strides.shape.rank; axis++) {
-        int turn = axis;
-        for (; turn && strides.strides[order[turn - 1]] < strides.strides[axis]; turn--)
-            order[turn] = order[turn - 1];
-        order[turn] = axis;
-    }
+    view_axis_order(strides, order);
     Shape base = view->args[0]->type.shape;
-    return shape_count(strides.shape) == shape_count(base) &&
+    return dim_equal(shape_count(strides.shape), shape_count(base)) &&
            view_is_contiguous(view_permute(strides, order)) &&
            view_reshape(view_permute(place->view, order), base, &place->view);
 }
@@ -46,9 +40,9 @@ static bool find_destination_within(Fuser *f, const Value *value, BufferView *pl
                find_destination_within(f, user, place, views_left - 1) && undo_view(user, place);
     if (user->op != OP_CONCAT)
         return false;
-    int64_t start = 0;
+    Dim start = {0};
     for (int i = 0; user->args[i] != value; i++)
-        start += user->args[i]->type.shape.dims[user->attr.axis];
+        start = dim_add(start, user->args[i]->type.shape.dims[user->attr.axis]);
     *place = part_buffer_view(f, user, value, start);
     return true;
 }
@@ -58,14 +52,14 @@ bool find_destination(Fuser *f, const Value *value, BufferView *place) {
 }
 
 BufferView emit_concat(Fuser *f, const Value *concat) {
-    int64_t start = 0;
+    Dim start = {0};
     for (int i = 0; i < concat->arg_count; i++) {
         Value *part = concat->args[i];
         BufferView wanted = part_buffer_view(f, concat, part, start);
         const BufferView *found = f->facts[behind_views(part)->id].place;
         if (!found || found->buffer != wanted.buffer)
             write_value(f, part, wanted);
-        start += part->type.shape.dims[concat->attr.axis];
+        start = dim_add(start, part->type.shape.dims[concat->attr.axis]);
     }
     return concat_buffer_view(f, concat);
 }

@@ -50,7 +50,7 @@ bool expr_has_param(const Expr *expr) {
 }
 
 bool access_equal(const Access *a, const Access *b) {
-    return a->param == b->param && a->dynamic == b->dynamic && a->step == b->step &&
+    return a->param == b->param && a->dynamic == b->dynamic && dim_equal(a->step, b->step) &&
            memcmp(&a->index, &b->index, sizeof a->index) == 0;
 }
 
@@ -89,7 +89,7 @@ void draft_reorder_axes(Draft *draft, int count, const int *order) {
     for (int a = 0; a < access_count(kernel); a++) {
         Affine *index = &access_at(kernel, a)->index, moved = {.offset = index->offset};
         for (int i = 0; i < count; i++)
-            moved.strides[i] = order[i] >= 0 ? index->strides[order[i]] : 0;
+            moved.strides[i] = order[i] >= 0 ? index->strides[order[i]] : DIM(0);
         *index = moved;
     }
 }
@@ -100,10 +100,12 @@ void draft_split_axis(Draft *draft, AxisSplit split) {
     for (int i = 0; i <= kernel->axis_count; i++)
         order[i] = i <= split.axis ? i : i - 1;
     draft_reorder_axes(draft, kernel->axis_count + 1, order);
-    kernel->axes[split.axis].extent /= split.inner;
+    dim_divides(split.inner, kernel->axes[split.axis].extent, &kernel->axes[split.axis].extent);
     kernel->axes[split.axis + 1].extent = split.inner;
-    for (int a = 0; a < access_count(kernel); a++)
-        access_at(kernel, a)->index.strides[split.axis] *= split.inner;
+    for (int a = 0; a < access_count(kernel); a++) {
+        Dim *stride = &access_at(kernel, a)->index.strides[split.axis];
+        *stride = dim_mul(*stride, split.inner);
+    }
 }
 
 /* Each access that varies along both axes has a vote, as heavy as the elements that it touches. */
@@ -114,9 +116,10 @@ static bool is_slower(const Kernel *kernel, const double *weights, int a, int b)
         return false;
     double votes = 0;
     for (int i = 0; i < access_count(kernel); i++) {
-        const int64_t *strides = access_at(kernel, i)->index.strides;
-        if (strides[a] && strides[b] && llabs(strides[a]) != llabs(strides[b]))
-            votes += llabs(strides[a]) > llabs(strides[b]) ? weights[i] : -weights[i];
+        const Dim *strides = access_at(kernel, i)->index.strides;
+        int64_t a_step = llabs(dim_hint(strides[a])), b_step = llabs(dim_hint(strides[b]));
+        if (a_step && b_step && a_step != b_step)
+            votes += a_step > b_step ? weights[i] : -weights[i];
     }
     return votes > 0;
 }
@@ -128,11 +131,11 @@ static void sort_axes(Draft *draft) {
         bool is_store = i >= kernel->exprs.count;
         bool is_load = !is_store && kernel->exprs.items[i].kind == EXPR_LOAD;
         AxisSet axes = is_store || is_load ? affine_axes(&access_at(kernel, i)->index) : 0;
-        weights[i] = axes ? (double)kernel_points(kernel, axes) * (is_store ? 1.5 : 1) : 0;
+        weights[i] = axes ? (double)kernel_points_hint(kernel, axes) * (is_store ? 1.5 : 1) : 0;
     }
     int order[MAX_AXES], count = 0;
     for (int axis = 0; axis < kernel->axis_count; axis++) {
-        if (kernel->axes[axis].extent == 1)
+        if (dim_equal(kernel->axes[axis].extent, 1))
             continue;
         int place = count++;
         for (; place && is_slower(kernel, weights, axis, order[place - 1]); place--)
@@ -149,8 +152,8 @@ static bool can_join(const Kernel *kernel, int slow, int fast) {
         slow + 1 != fast)
         return false;
     for (int i = 0; i < access_count(kernel); i++) {
-        const int64_t *strides = access_at(kernel, i)->index.strides;
-        if (strides[slow] != strides[fast] * kernel->axes[fast].extent)
+        const Dim *strides = access_at(kernel, i)->index.strides;
+        if (!dim_equal(strides[slow], dim_mul(strides[fast], kernel->axes[fast].extent)))
             return false;
     }
     return true;
@@ -162,7 +165,7 @@ static bool join_two_axes(Draft *draft) {
         for (int fast = 0; fast < kernel->axis_count; fast++) {
             if (!can_join(kernel, slow, fast))
                 continue;
-            kernel->axes[fast].extent *= kernel->axes[slow].extent;
+            kernel->axes[fast].extent = kernel_points(kernel, AXIS(slow) | AXIS(fast));
             int order[MAX_AXES];
             for (int i = 0; i < kernel->axis_count - 1; i++)
                 order[i] = i < slow ? i : i + 1;
@@ -283,10 +286,10 @@ void draft_prune(Arena *arena, Draft *draft, Draft *spare) {
 }
 
 static bool are_apart(const Kernel *kernel, const Access *a, const Access *b) {
-    int64_t a_first, a_last, b_first, b_last;
+    Dim a_first, a_last, b_first, b_last;
     view_bounds(affine_view(kernel, &a->index), &a_first, &a_last);
     view_bounds(affine_view(kernel, &b->index), &b_first, &b_last);
-    return a_last < b_first || b_last < a_first;
+    return dim_known_lt(a_last, b_first) || dim_known_lt(b_last, a_first);
 }
 
 bool draft_races(const Draft *draft) {

@@ -19,7 +19,7 @@ typedef struct {
     const Origin *unfused_from;
     /* A copy between devices has no kernel: it writes all of parameter 0, from parameter 1. */
     bool is_copy;
-    int64_t copy_offset;
+    Dim copy_offset;
     int64_t position; /* launches run in this order */
     int64_t ready;    /* no launch that it depends on has a later position */
 } Draft;

@@ -22,9 +22,10 @@ static BufferView emit_sort(Fuser *f, const Value *sort) {
     write_value(f, x, keys);
     Draft *draft = draft_between(f, sort, KERNEL_SORT, (Buffer *[]){keys.buffer, order.buffer}, 1);
     Kernel *kernel = &draft->kernel;
-    int64_t length = shape.dims[sort->attr.axis];
-    if (shape_count(shape) > length)
-        kernel->axes[kernel->axis_count++] = (Axis){shape_count(shape) / length, AXIS_OUTER};
+    Dim length = shape.dims[sort->attr.axis],
+        count = shape_count(shape_remove(shape, AXIS(sort->attr.axis)));
+    if (dim_may_step(count))
+        kernel->axes[kernel->axis_count++] = (Axis){count, AXIS_OUTER};
     kernel->axes[kernel->axis_count++] = (Axis){length, AXIS_INNER};
     kernel->descending = sort->attr.descending;
     schedule_draft(f, draft);
@@ -38,7 +39,7 @@ static BufferView emit_copy(Fuser *f, const Value *copy) {
         from = store_row_major(f, copy->args[0]);
     Draft *draft = draft_between(f, copy, KERNEL_LOOP, (Buffer *[]){to.buffer, from.buffer}, 0);
     draft->is_copy = true;
-    draft->copy_offset = from.view.offset * dtype_bytes(copy->type.dtype);
+    draft->copy_offset = dim_mul(from.view.offset, dtype_bytes(copy->type.dtype));
     schedule_draft(f, draft);
     return to;
 }
@@ -48,7 +49,7 @@ static BufferView emit_collective(Fuser *f, const Value *value, KernelKind kind,
     Kernel *kernel = &draft->kernel;
     draft_param(f->arena, draft, place.buffer, value->type.dtype);
     kernel->params.items[0].is_read = kernel->params.items[0].is_written = true;
-    if (shape_count(value->type.shape) > 1)
+    if (dim_may_step(shape_count(value->type.shape)))
         kernel->axes[kernel->axis_count++] = (Axis){shape_count(value->type.shape), AXIS_OUTER};
     schedule_draft(f, draft);
     return place;
@@ -57,26 +58,27 @@ static BufferView emit_collective(Fuser *f, const Value *value, KernelKind kind,
 static BufferView emit_all_reduce(Fuser *f, const Value *sum) {
     BufferView place = natural_buffer_view(f, sum);
     place.buffer->is_written_in_parts = true;
-    int64_t start = 0;
+    Dim start = {0};
     for (int i = 0; i < sum->arg_count; i++) {
         View part = view_whole(sum->args[i]->type.shape);
         part.offset = start;
         write_value(f, sum->args[i], (BufferView){place.buffer, part});
-        start += shape_count(part.shape);
+        start = dim_add(start, shape_count(part.shape));
     }
     return emit_collective(f, sum, KERNEL_ALL_REDUCE, place);
 }
 
 /* Whether an insert's part is a box within its base, and where the box starts. */
-static bool find_box(const Value *insert, int64_t *starts) {
+static bool find_box(const Value *insert, Dim *starts) {
     View view = value_view(insert), box = view_whole(insert->type.shape);
     if (view.shape.rank != box.shape.rank)
         return false;
     for (int axis = 0; axis < box.shape.rank; axis++) {
-        int64_t last;
-        if (!view_range(view, insert->type.shape, axis, &starts[axis], &last))
+        Dim last;
+        if (!view_range(view, insert->type.shape, axis, &starts[axis], &last) ||
+            !dim_known_le(0, starts[axis]) || !dim_known_lt(last, insert->type.shape.dims[axis]))
             return false;
-        box = view_slice(box, axis, starts[axis], last - starts[axis] + 1, 1);
+        box = view_slice(box, axis, starts[axis], dim_sub(dim_add(last, 1), starts[axis]), 1);
     }
     return view_equal(view, box);
 }
@@ -88,17 +90,17 @@ static void fill(Fuser *f, const Value *constant, Buffer *buffer, View view) {
 }
 
 /* Only the borders are filled, so that the kernel which makes the part can write it directly. */
-static BufferView emit_padding(Fuser *f, const Value *insert, const int64_t *starts) {
+static BufferView emit_padding(Fuser *f, const Value *insert, const Dim *starts) {
     BufferView place = natural_buffer_view(f, insert);
     place.buffer->is_written_in_parts = true;
     Shape part = insert->args[1]->type.shape;
     View rest = place.view;
     for (int i = 0; i < part.rank; i++) {
         int axis = f->layouts[insert->id].order[i];
-        int64_t end = starts[axis] + part.dims[axis];
-        fill(f, insert->args[0], place.buffer, view_slice(rest, axis, 0, starts[axis], 1));
+        Dim end = dim_add(starts[axis], part.dims[axis]);
+        fill(f, insert->args[0], place.buffer, view_slice(rest, axis, DIM(0), starts[axis], 1));
         fill(f, insert->args[0], place.buffer,
-             view_slice(rest, axis, end, rest.shape.dims[axis] - end, 1));
+             view_slice(rest, axis, end, dim_sub(rest.shape.dims[axis], end), 1));
         rest = view_slice(rest, axis, starts[axis], part.dims[axis], 1);
     }
     write_value(f, insert->args[1], (BufferView){place.buffer, rest});
@@ -109,7 +111,7 @@ static BufferView emit_padding(Fuser *f, const Value *insert, const int64_t *sta
 static bool take_over_base(Fuser *f, const Value *write, BufferView *place) {
     const Value *owner = find_buffer_view(f, write->args[0], place);
     if (!owner || f->facts[owner->id].last_need > write->id || !view_is_injective(place->view) ||
-        type_bytes(write->type) != place->buffer->bytes)
+        !dim_equal(type_exact_bytes(write->type), place->buffer->exact_bytes))
         return false;
     const Global *global = place->buffer->global;
     return place->buffer->region == REGION_SCRATCH ||
@@ -119,7 +121,7 @@ static bool take_over_base(Fuser *f, const Value *write, BufferView *place) {
 static BufferView emit_write(Fuser *f, Value *write) {
     Value *base = write->args[0];
     bool is_insert = write->op == OP_INSERT;
-    int64_t starts[MAX_RANK];
+    Dim starts[MAX_RANK];
     if (is_insert && base->op == OP_CONSTANT && find_box(write, starts))
         return emit_padding(f, write, starts);
 
@@ -190,7 +192,8 @@ static BufferView emit_root(Fuser *f, Value *value) {
 }
 
 static bool fills_its_buffer(const Value *value, BufferView place) {
-    return place.buffer->bytes == type_bytes(value->type) && view_is_contiguous(place.view);
+    return dim_equal(place.buffer->exact_bytes, type_exact_bytes(value->type)) &&
+           view_is_contiguous(place.view);
 }
 
 static void emit_output(Fuser *f, const Value *output) {

@@ -43,7 +43,7 @@ static void remove_dead_work(Fuser *f) {
 }
 
 /* Makes the lowest offset into a parameter 0, and returns what it was. */
-static int64_t rebase(Kernel *kernel, int param) {
+static Dim rebase(Kernel *kernel, int param) {
     Access *accesses[MOST_EXPRS + MOST_STORES];
     int count = 0;
     VEC_EACH (expr, kernel->exprs)
@@ -52,31 +52,36 @@ static int64_t rebase(Kernel *kernel, int param) {
     VEC_EACH (store, kernel->stores)
         if (store->access.param == param)
             accesses[count++] = &store->access;
-    int64_t base = count ? INT64_MAX : 0;
+    Dim base = count ? accesses[0]->index.offset : DIM(0);
+    for (int i = 1; i < count; i++)
+        if (dim_usual(accesses[i]->index.offset) < dim_usual(base))
+            base = accesses[i]->index.offset;
     for (int i = 0; i < count; i++)
-        base = MIN(base, accesses[i]->index.offset);
-    for (int i = 0; i < count; i++)
-        accesses[i]->index.offset -= base;
+        accesses[i]->index.offset = dim_sub(accesses[i]->index.offset, base);
     return base;
 }
 
 static int alignment_of(const Target *target, const Argument *argument, DType dtype) {
-    int64_t address = (argument->buffer->offset + argument->offset) | target->aligned_vector_bytes;
-    bool is_scalar = argument->buffer->bytes == dtype_bytes(dtype);
-    return target->aligned_vector_bytes && !is_scalar ? (int)(address & -address)
-                                                      : dtype_bytes(dtype);
+    if (!target->aligned_vector_bytes || argument->buffer->bytes == dtype_bytes(dtype))
+        return dtype_bytes(dtype);
+    Dim address = dim_add(argument->buffer->offset, argument->offset);
+    return (int)dim_alignment(address, target->aligned_vector_bytes);
 }
 
 static void append_words(Text *key, const int64_t *words, int count) {
     text_append_bytes(key, words, sizeof *words * (size_t)count);
 }
 
+static void append_dims(Text *key, const Dim *dims, int count) {
+    text_append_bytes(key, dims, sizeof *dims * (size_t)count);
+}
+
 #define APPEND_WORDS(key, ...)                                                                     \
     append_words(key, (int64_t[]){__VA_ARGS__}, COUNT_OF(((int64_t[]){__VA_ARGS__})))
 
 static void append_access(Text *key, const Kernel *kernel, const Access *access) {
-    APPEND_WORDS(key, access->param, access->dynamic, access->step, access->index.offset);
-    append_words(key, access->index.strides, kernel->axis_count);
+    APPEND_WORDS(key, access->param, access->dynamic, access->step.bits, access->index.offset.bits);
+    append_dims(key, access->index.strides, kernel->axis_count);
 }
 
 static void append_attention(Text *key, const AttentionKernel *kernel) {
@@ -85,9 +90,9 @@ static void append_attention(Text *key, const AttentionKernel *kernel) {
                  (Scalar){attention->dropout}.integer);
     for (int role = 0; role < ATTENTION_ROLES; role++) {
         const View *view = &kernel->roles[role].view;
-        APPEND_WORDS(key, kernel->roles[role].param, view->offset);
-        append_words(key, view->shape.dims, view->shape.rank);
-        append_words(key, view->strides, view->shape.rank);
+        APPEND_WORDS(key, kernel->roles[role].param, view->offset.bits);
+        append_dims(key, view->shape.dims, view->shape.rank);
+        append_dims(key, view->strides, view->shape.rank);
     }
 }
 
@@ -96,14 +101,15 @@ static void write_key(Text *key, const Kernel *kernel) {
     APPEND_WORDS(key, kernel->kind, kernel->on_gpu, kernel->may_flush, kernel->descending,
                  kernel->axis_count, kernel->params.count, kernel->exprs.count);
     for (int i = 0; i < kernel->axis_count; i++)
-        APPEND_WORDS(key, kernel->axes[i].extent, kernel->axes[i].role);
+        APPEND_WORDS(key, kernel->axes[i].extent.bits, kernel->axes[i].role);
     if (kernel->attention)
         append_attention(key, kernel->attention);
     VEC_EACH (param, kernel->params)
         APPEND_WORDS(key, param->dtype, param->alignment);
     VEC_EACH (expr, kernel->exprs) {
         APPEND_WORDS(key, expr->kind, expr->dtype, expr->op, expr->fold, expr->args[0],
-                     expr->args[1], expr->args[2], expr->scalar.integer, expr->low, expr->high);
+                     expr->args[1], expr->args[2], expr->scalar.integer, expr->low.bits,
+                     expr->high.bits);
         append_access(key, kernel, &expr->access);
     }
     VEC_EACH (store, kernel->stores) {
@@ -193,12 +199,12 @@ static Launch launch_of(Fuser *f, Draft *draft, Text *key) {
     for (int i = 0; i < draft->buffers.count; i++) {
         Param *param = &kernel->params.items[i];
         Argument argument = {.buffer = draft->buffers.items[i],
-                             .offset = rebase(kernel, i) * dtype_bytes(param->dtype)};
+                             .offset = dim_mul(rebase(kernel, i), dtype_bytes(param->dtype))};
         param->alignment = alignment_of(draft->target, &argument, param->dtype);
         VEC_PUSH(f->sharing->program->ctx->arena, launch.args, argument);
     }
     if (draft->is_copy) {
-        launch.copy_bytes = launch.args.items[0].buffer->bytes;
+        launch.copy_bytes = launch.args.items[0].buffer->exact_bytes;
         launch.args.items[1].offset = draft->copy_offset;
     } else {
         kernel->may_flush = draft->target->is_host && may_flush(draft);

@@ -68,7 +68,7 @@ Value *behind_views(Value *value);
 void find_siblings(Fuser *f);
 
 /* buffers.c */
-Buffer *scratch_buffer(Fuser *f, Device device, int64_t bytes);
+Buffer *scratch_buffer(Fuser *f, Device device, Type type);
 Buffer *global_buffer(Fuser *f, const Global *global);
 /* For an input, a load, a control or a literal. */
 Buffer *source_buffer(Fuser *f, const Value *source);

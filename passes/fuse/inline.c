@@ -3,6 +3,7 @@
  * element of a value is wanted; a view only changes the position. Where that would not be affine,
  * an axis of the domain is split and the kernel begun again, or else the value goes through memory.
  */
+#include "ir/build.h"
 #include "passes/fuse/fuser.h"
 
 /* Once it needs a split or meets an obstacle, what is built is thrown away. */
@@ -19,12 +20,13 @@ static const Access no_access = {.dynamic = -1};
 static Affine affine_of(View view) {
     Affine index = {.offset = view.offset};
     for (int i = 0; i < view.shape.rank; i++)
-        index.strides[i] = view.shape.dims[i] > 1 ? view.strides[i] : 0;
+        index.strides[i] = dim_may_step(view.shape.dims[i]) ? view.strides[i] : DIM(0);
     return index;
 }
 
 static Access access_to(Inliner *in, Buffer *buffer, DType dtype, View view) {
-    return (Access){draft_param(in->f->arena, in->draft, buffer, dtype), affine_of(view), -1, 0};
+    return (Access){draft_param(in->f->arena, in->draft, buffer, dtype), affine_of(view), -1,
+                    DIM(0)};
 }
 
 static int add_expr(Inliner *in, Expr expr) {
@@ -82,7 +84,7 @@ static int inline_view(Inliner *in, Value *view, View position) {
 /* The places that a gather or scatter reaches when its index is 0. */
 static View across(View view, Shape shape, int axis) {
     view.shape = shape;
-    view.strides[axis] = 0;
+    view.strides[axis] = DIM(0);
     return view;
 }
 
@@ -104,7 +106,7 @@ static int add_unary(Inliner *in, Op op, DType dtype, int operand) {
 /* An assertion checks that its count of failures is in [0, 1). */
 static int inline_assertion(Inliner *in, Value *assertion, View position) {
     int fails = add_unary(in, OP_NOT, DT_BOOL, inline_value(in, assertion->args[0], position));
-    Expr check = {EXPR_CHECK, DT_I64, .arg_count = 1, .high = 1};
+    Expr check = {EXPR_CHECK, DT_I64, .arg_count = 1, .high = DIM(1)};
     check.args[0] = add_unary(in, OP_CAST, DT_I64, fails);
     check.access = access_to(in, fault_buffer(in->f, assertion), DT_I64, (View){0});
     return add_unary(in, OP_CAST, DT_BOOL, add_expr(in, check));
@@ -120,9 +122,13 @@ static int inline_operation(Inliner *in, Value *value, View position) {
         expr.kind = EXPR_CONSTANT;
         expr.scalar = value->attr.scalar;
         break;
+    case OP_DIM:
+        expr.kind = EXPR_INDEX;
+        expr.access.index.offset = value->attr.dim;
+        break;
     case OP_IOTA: {
         View coordinate = {.shape = value->type.shape};
-        coordinate.strides[value->attr.axis] = 1;
+        coordinate.strides[value->attr.axis] = DIM(1);
         expr.kind = EXPR_INDEX;
         expr.access.index = affine_of(follow(in, value, coordinate, position));
         break;
@@ -173,7 +179,7 @@ static Store store_of(Inliner *in, Value *value, Op op, BufferView place, View p
     store.access =
         access_to(in, place.buffer, value->type.dtype, follow(in, value, view, position));
     store.access.dynamic = dynamic;
-    store.access.step = dynamic < 0 ? 0 : place.view.strides[value->attr.axis];
+    store.access.step = dynamic < 0 ? DIM(0) : place.view.strides[value->attr.axis];
     return store;
 }
 
@@ -224,12 +230,14 @@ Draft *draft_of_matmul(Fuser *f, const Value *matmul, BufferView x, BufferView y
                      : role == AXIS_COLUMN ? batch + inner + i - first_column
                                            : i;
         domain.dims[i] = role == AXIS_INNER ? x.view.shape.dims[x_axis] : result.view.shape.dims[i];
-        views[0].strides[i] = role == AXIS_COLUMN ? 0 : x.view.strides[x_axis];
-        views[1].strides[i] = role == AXIS_ROW ? 0 : y.view.strides[y_axis];
-        views[2].strides[i] = role == AXIS_INNER ? 0 : result.view.strides[i];
+        views[0].strides[i] = role == AXIS_COLUMN ? DIM(0) : x.view.strides[x_axis];
+        views[1].strides[i] = role == AXIS_ROW ? DIM(0) : y.view.strides[y_axis];
+        views[2].strides[i] = role == AXIS_INNER ? DIM(0) : result.view.strides[i];
         /* A batch over which one operand is broadcast is more rows or columns. */
         if (role == AXIS_OUTER && !draft->target->has_blas)
-            role = !views[1].strides[i] ? AXIS_ROW : !views[0].strides[i] ? AXIS_COLUMN : role;
+            role = dim_equal(views[1].strides[i], 0)   ? AXIS_ROW
+                   : dim_equal(views[0].strides[i], 0) ? AXIS_COLUMN
+                                                       : role;
         kernel->axes[i] = (Axis){domain.dims[i], role};
     }
     views[0].shape = views[1].shape = views[2].shape = domain;
@@ -251,17 +259,19 @@ Draft *draft_of_winograd_repair(Fuser *f, const Value *repair, Buffer *sums, Buf
     Draft *draft = new_draft(f, repair, KERNEL_WINOGRAD_REPAIR);
     Kernel *kernel = &draft->kernel;
     DType dtype = repair->type.dtype;
-    const int64_t *size = image.view.shape.dims, *pixel = image.view.strides;
-    const int64_t *tap = taps.view.strides;
-    Shape domain =
-        SHAPE(size[0], size[1] / 2 - 1, size[2] / 2 - 1, taps.view.shape.dims[3], 3, 3, size[3]);
+    const Dim *pixel = image.view.strides, *tap = taps.view.strides;
+    Shape domain = winograd_tiles(image.view.shape);
+    const Dim rest[] = {taps.view.shape.dims[3], DIM(3), DIM(3), image.view.shape.dims[3]};
+    for (int i = 0; i < COUNT_OF(rest); i++)
+        domain.dims[domain.rank++] = rest[i];
     kernel->axis_count = WINOGRAD_AXES;
     for (int i = 0; i < WINOGRAD_AXES; i++)
         kernel->axes[i] = (Axis){domain.dims[i], i < WINOGRAD_TAP_Y ? AXIS_OUTER : AXIS_INNER};
     View windows = {domain,
                     image.view.offset,
-                    {pixel[0], 2 * pixel[1], 2 * pixel[2], 0, pixel[1], pixel[2], pixel[3]}};
-    View weights = {domain, taps.view.offset, {0, 0, 0, tap[3], tap[0], tap[1], tap[2]}};
+                    {pixel[0], dim_mul(pixel[1], 2), dim_mul(pixel[2], 2), DIM(0), pixel[1],
+                     pixel[2], pixel[3]}};
+    View weights = {domain, taps.view.offset, {[WINOGRAD_OUT] = tap[3], tap[0], tap[1], tap[2]}};
 
     Inliner in = {f, draft, .split.axis = -1};
     draft_param(f->arena, draft, sums, dtype);

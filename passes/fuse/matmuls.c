@@ -7,9 +7,9 @@
 enum { MANY_MATMULS = 3, MANY_ROWS = 1024, MANY_WINDOW_ROWS = 64 };
 
 static bool ends_densely(View view, int first, int end) {
-    while (end > first && view.shape.dims[end - 1] == 1)
+    while (end > first && dim_equal(view.shape.dims[end - 1], 1))
         end--;
-    return end > first && view.strides[end - 1] == 1;
+    return end > first && dim_equal(view.strides[end - 1], 1);
 }
 
 /* A generated kernel takes any strides, but its loads coalesce only along a side's fastest axis. */
@@ -24,9 +24,9 @@ static bool is_read_in_place(const Fuser *f, const Value *matmul, View view, int
 static bool is_worth_rearranging(const Fuser *f, const Value *matmul, View y) {
     int batch = matmul->attr.matmul.batch_rank, inner = matmul->attr.matmul.inner_rank;
     Shape x = matmul->args[0]->type.shape;
-    int64_t rows = shape_count_between(x, batch, x.rank - inner);
+    int64_t rows = dim_hint(shape_count_between(x, batch, x.rank - inner));
     int last = y.shape.rank - 1;
-    if (last < batch + inner || y.shape.dims[last] == 1 || y.strides[last] == 1 ||
+    if (last < batch + inner || dim_equal(y.shape.dims[last], 1) || dim_equal(y.strides[last], 1) ||
         !view_is_injective(y))
         return false;
     View matrices;

@@ -36,20 +36,27 @@ static bool is_paired(const Pairing *pairing, int second_axis) {
     return false;
 }
 
+static bool can_cut(Dim extent, Dim inner) {
+    Dim rounds;
+    return dim_divides(inner, extent, &rounds) && dim_min(rounds) >= 0;
+}
+
 /* Pairs two axes, after cutting the longer to the length of the shorter. */
 static bool pair_axes(Pairing *pairing, int a, int b) {
     Kernel *first = &pairing->first->kernel, *second = &pairing->second->kernel;
-    int64_t a_extent = first->axes[a].extent, b_extent = second->axes[b].extent;
-    if (a_extent > b_extent) {
-        if (a_extent % b_extent || first->axis_count == MAX_AXES)
+    Dim a_extent = first->axes[a].extent, b_extent = second->axes[b].extent;
+    if (dim_equal(a_extent, b_extent)) {
+        /* Neither needs cutting. */
+    } else if (can_cut(a_extent, b_extent)) {
+        if (first->axis_count == MAX_AXES)
             return false;
         for (int i = first->axis_count; i > a; i--)
             pairing->partners[i] = pairing->partners[i - 1];
         AxisSet later = pairing->excluded & ~ALL_AXES(a);
         pairing->excluded ^= later ^ later << 1;
         draft_split_axis(pairing->first, (AxisSplit){a++, b_extent});
-    } else if (b_extent > a_extent) {
-        if (b_extent % a_extent || second->axis_count == MAX_AXES)
+    } else {
+        if (!can_cut(b_extent, a_extent) || second->axis_count == MAX_AXES)
             return false;
         for (int i = 0; i < first->axis_count; i++)
             pairing->partners[i] += pairing->partners[i] > b;
@@ -63,11 +70,11 @@ static bool pair_axes(Pairing *pairing, int a, int b) {
 static bool pair_next(Pairing *pairing, const Affine *first, const Affine *second) {
     for (int a = pairing->first->kernel.axis_count - 1; a >= 0; a--) {
         if (pairing->partners[a] >= 0 || pairing->excluded & AXIS(a) ||
-            (first && !first->strides[a]))
+            (first && dim_equal(first->strides[a], 0)))
             continue;
         for (int b = pairing->second->kernel.axis_count - 1; b >= 0; b--)
-            if ((!first || first->strides[a] == second->strides[b]) && !is_paired(pairing, b) &&
-                pair_axes(pairing, a, b))
+            if ((!first || dim_equal(first->strides[a], second->strides[b])) &&
+                !is_paired(pairing, b) && pair_axes(pairing, a, b))
                 return true;
     }
     return false;
@@ -78,7 +85,7 @@ static void pair_by_access(Pairing *pairing, const Access *access) {
     VEC_EACH (expr, pairing->second->kernel.exprs) {
         bool is_same = expr->kind == EXPR_LOAD &&
                        pairing->second->buffers.items[expr->access.param] == buffer &&
-                       expr->access.index.offset == access->index.offset;
+                       dim_equal(expr->access.index.offset, access->index.offset);
         while (is_same && pair_next(pairing, &access->index, &expr->access.index))
             ;
     }
@@ -151,7 +158,7 @@ static const char *splice(Arena *arena, Draft *merged, const Draft *second) {
 static int64_t fastest_extent(const Kernel *kernel, AxisRole role) {
     int64_t extent = 1;
     for (int i = 0; i < kernel->axis_count; i++)
-        extent = kernel->axes[i].role == role ? kernel->axes[i].extent : extent;
+        extent = kernel->axes[i].role == role ? dim_hint(kernel->axes[i].extent) : extent;
     return extent;
 }
 
@@ -193,17 +200,17 @@ static bool results_coalesce(const Kernel *kernel, AxisRole role) {
     bool is_dense = true;
     VEC_EACH (expr, kernel->exprs)
         if (expr->kind == EXPR_LOAD && !(expr->axes & inner))
-            is_dense &= llabs(expr->access.index.strides[fastest]) <= 1;
+            is_dense &= llabs(dim_hint(expr->access.index.strides[fastest])) <= 1;
     VEC_EACH (store, kernel->stores)
         if (!(affine_axes(&store->access.index) & inner))
-            is_dense &= llabs(store->access.index.strides[fastest]) == 1;
+            is_dense &= llabs(dim_hint(store->access.index.strides[fastest])) == 1;
     return is_dense;
 }
 
 /* Only a kernel with no sum can transpose well on a GPU. */
 static bool transposes_its_sums(const Kernel *merged, const Kernel *sums) {
     AxisSet inner = kernel_axes_of(sums, AXIS_INNER);
-    return inner && kernel_points(sums, ~inner) >= LEAST_TRANSPOSED &&
+    return inner && kernel_points_hint(sums, ~inner) >= LEAST_TRANSPOSED &&
            results_coalesce(sums, AXIS_OUTER) && !results_coalesce(merged, AXIS_OUTER);
 }
 
@@ -232,9 +239,10 @@ const char *draft_merge(Arena *arena, const Draft *first, const Draft *second, D
         return "a BLAS call has one result, and that one is needed as it is";
     /* `second` runs at every point of `first`, or once for each of its results. */
     AxisSet all = ALL_AXES(MAX_AXES), inner = kernel_axes_of(a, AXIS_INNER);
-    int64_t points = kernel_points(b, all);
-    bool is_per_result = points == kernel_points(a, ~inner) && !kernel_axes_of(b, AXIS_INNER);
-    if (!is_per_result && (is_matmul || points != kernel_points(a, all)))
+    Dim points = kernel_points(b, all);
+    bool is_per_result =
+        dim_equal(points, kernel_points(a, ~inner)) && !kernel_axes_of(b, AXIS_INNER);
+    if (!is_per_result && (is_matmul || !dim_equal(points, kernel_points(a, all))))
         return "they run over different points";
 
     draft_assign(arena, merged, first);

@@ -88,12 +88,12 @@ static void offer(Candidate *best, Candidate candidate) {
 }
 
 static void find_candidates(Fuser *f, const Draft *draft, Candidate *best) {
-    int64_t points = kernel_points(&draft->kernel, ALL_AXES(MAX_AXES));
+    int64_t points = kernel_points_hint(&draft->kernel, ALL_AXES(MAX_AXES));
     VEC_EACH (expr, draft->kernel.exprs) {
         if (expr->kind != EXPR_LOAD)
             continue;
         const BufferUse *use = use_of(f, draft, expr->access.param);
-        int64_t elements = kernel_points(&draft->kernel, expr->axes);
+        int64_t elements = kernel_points_hint(&draft->kernel, expr->axes);
         offer(best, (Candidate){use->writer, 2 * elements * dtype_bytes(expr->dtype)});
         if (use->reader && use->reader->kernel.kind == KERNEL_LOOP && elements == points)
             offer(best, (Candidate){use->reader, elements * dtype_bytes(expr->dtype)});
@@ -162,7 +162,7 @@ static const char *try_merge(Fuser *f, Draft *earlier, const Draft *draft, int64
 
 void schedule_draft(Fuser *f, Draft *draft) {
     int64_t conflict = draft->ready = last_conflict(f, draft, NULL);
-    int64_t points = kernel_points(&draft->kernel, ALL_AXES(MAX_AXES));
+    int64_t points = kernel_points_hint(&draft->kernel, ALL_AXES(MAX_AXES));
     Candidate best[MOST_CANDIDATES] = {0};
     if (!f->options->no_fusion && draft->kernel.kind == KERNEL_LOOP)
         find_candidates(f, draft, best);

@@ -31,8 +31,8 @@ static Buffer *buffer_to_overwrite(const Draft *draft, int turn, const Store *st
         Buffer *buffer = draft->buffers.items[i];
         const Param *param = &kernel->params.items[i];
         if (buffer->region == REGION_SCRATCH && buffer->bytes == result->bytes &&
-            lives[buffer->id].last == turn && !param->is_written &&
-            param->dtype == kernel->params.items[store->access.param].dtype &&
+            dim_equal(buffer->exact_bytes, result->exact_bytes) && lives[buffer->id].last == turn &&
+            !param->is_written && param->dtype == kernel->params.items[store->access.param].dtype &&
             reads_only_at(kernel, i, store->access))
             return buffer;
     }

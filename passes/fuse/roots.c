@@ -33,7 +33,7 @@ Value *behind_views(Value *value) {
 static bool can_inline(const Value *value) {
     Op op = value->op;
     return op_info(op)->is_elementwise || op == OP_VIEW || op == OP_CONSTANT || op == OP_IOTA ||
-           op == OP_GATHER || op == OP_CHECK;
+           op == OP_DIM || op == OP_GATHER || op == OP_CHECK;
 }
 
 static bool is_write(const Value *value) {
@@ -58,8 +58,8 @@ static void measure_demand(Fuser *f, Demand *demands) {
             Demand *demand = &demands[arg->id];
             f->facts[arg->id].users++;
             if (value->op == OP_VIEW) {
-                double share =
-                    (double)shape_count(value->type.shape) / (double)shape_count(arg->type.shape);
+                double share = (double)shape_count_hint(value->type.shape) /
+                               (double)shape_count_hint(arg->type.shape);
                 demand->times += demands[id].times * share;
                 demand->is_broadcast |= demands[id].is_broadcast || share > 1;
             } else {
@@ -125,8 +125,9 @@ static void find_last_needs(Fuser *f, const Demand *demands) {
         if (value->op == OP_VIEW) {
             const Value *base = behind_views(value);
             int overwriter = demands[base->id].overwriter;
-            facts->is_root |= id < overwriter && overwriter < facts->last_need &&
-                              shape_count(value->type.shape) < shape_count(base->type.shape);
+            facts->is_root |=
+                id < overwriter && overwriter < facts->last_need &&
+                shape_count_hint(value->type.shape) < shape_count_hint(base->type.shape);
         }
         int need = value->op == OP_OUTPUT ? INT_MAX : facts->is_root ? id : facts->last_need;
         if (value->op == OP_STORE)

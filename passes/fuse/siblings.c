@@ -10,12 +10,13 @@ enum { FEWEST_SIBLINGS = 3 };
 
 static int *family_size(Fuser *f, Table *families, const Value *matmul, int depth) {
     Shape x = matmul->args[0]->type.shape, result = matmul->type.shape;
-    int64_t terms = shape_count(shape_remove(x, ALL_AXES(x.rank - matmul->attr.matmul.inner_rank)));
+    int64_t terms =
+        shape_count_hint(shape_remove(x, ALL_AXES(x.rank - matmul->attr.matmul.inner_rank)));
     if (!target_of(f->function, matmul)->joins_launches ||
-        2 * (double)shape_count(result) * (double)terms > MOST_BATCHED_FLOPS)
+        2 * (double)shape_count_hint(result) * (double)terms > MOST_BATCHED_FLOPS)
         return NULL;
-    int64_t key[] = {depth, matmul->device, matmul->type.dtype,
-                     terms, shape_count(x), shape_count(result)};
+    int64_t key[] = {depth, matmul->device,      matmul->type.dtype,
+                     terms, shape_count(x).bits, shape_count(result).bits};
     void **slot = table_slot(families, key, sizeof key);
     return *slot = *slot ? *slot : NEW(f->arena, int);
 }

@@ -79,7 +79,7 @@ static void pass_in(Builder *b, Factors *factors) {
     Value *packed = ir_copy(b, ir_concat(&host, count, parts, 0), true);
     for (int i = FACTOR_COUNT - 1; i >= 0; i--)
         if (factors->of[i])
-            factors->of[i] = ir_view(b, packed, (View){.offset = --count});
+            factors->of[i] = ir_view(b, packed, (View){.offset = DIM(--count)});
 }
 
 const Factors *factors_for(FactorCache *cache, Builder b, int group, Turn turn, DType dtype) {

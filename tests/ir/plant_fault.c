@@ -32,7 +32,7 @@ static void plant(Schedule *schedule, const char *change) {
         VEC_EACH (buffer, schedule->buffers)
             (*buffer)->offset = 0;
     } else if (strcmp(change, "shift") == 0) {
-        launches[0].args.items[0].offset += 4;
+        launches[0].args.items[0].offset = DIM(4);
     }
 }
 

@@ -42,7 +42,7 @@ Trial *add_trial(Bench *bench, KernelKind kind) {
 }
 
 void add_axis(Trial *trial, AxisRole role, int64_t extent) {
-    trial->kernel.axes[trial->kernel.axis_count++] = (Axis){extent, role};
+    trial->kernel.axes[trial->kernel.axis_count++] = (Axis){DIM(extent), role};
 }
 
 int add_param(Bench *bench, Trial *trial, DType dtype, int64_t elements) {

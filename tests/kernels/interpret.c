@@ -16,7 +16,7 @@ static bool advance(Interpreter *in, AxisSet axes) {
     for (int axis = in->kernel->axis_count - 1; axis >= 0; axis--) {
         if (!(axes & AXIS(axis)))
             continue;
-        if (++in->position[axis] < in->kernel->axes[axis].extent)
+        if (++in->position[axis] < dim_fixed(in->kernel->axes[axis].extent))
             return true;
         in->position[axis] = 0;
     }
@@ -24,15 +24,15 @@ static bool advance(Interpreter *in, AxisSet axes) {
 }
 
 static int64_t affine_value(const Interpreter *in, const Affine *index) {
-    int64_t value = index->offset;
+    int64_t value = dim_fixed(index->offset);
     for (int axis = 0; axis < in->kernel->axis_count; axis++)
-        value += index->strides[axis] * in->position[axis];
+        value += dim_fixed(index->strides[axis]) * in->position[axis];
     return value;
 }
 
 static int64_t element_of(const Interpreter *in, const Access *access) {
     int64_t dynamic = access->dynamic < 0 ? 0 : in->values[access->dynamic].integer;
-    return affine_value(in, &access->index) + dynamic * access->step;
+    return affine_value(in, &access->index) + dynamic * dim_fixed(access->step);
 }
 
 static Scalar fold(Fold how, DType dtype, Scalar total, Scalar term) {
@@ -55,9 +55,10 @@ static Scalar evaluate(Interpreter *in, int index) {
         return op_evaluate(expr->op, expr->dtype,
                            in->kernel->exprs.items[expr->args[expr->arg_count - 1]].dtype, args);
     case EXPR_CHECK:
-        if (args[0].integer >= expr->low && args[0].integer < expr->high)
+        if (args[0].integer >= dim_fixed(expr->low) && args[0].integer < dim_fixed(expr->high))
             return args[0];
-        scalar_write(DT_I64, in->results[expr->access.param], expr->access.index.offset, args[0]);
+        scalar_write(DT_I64, in->results[expr->access.param], dim_fixed(expr->access.index.offset),
+                     args[0]);
         return (Scalar){.integer = 0};
     case EXPR_MATMUL: args[0] = op_evaluate(OP_MUL, expr->dtype, expr->dtype, args); break;
     case EXPR_REDUCE:
@@ -129,7 +130,7 @@ void **interpret(Arena *arena, const Trial *trial) {
     in.values = NEW_ARRAY(arena, Scalar, kernel->exprs.count);
     in.totals = NEW_ARRAY(arena, Scalar, kernel->exprs.count);
     AxisSet inner = kernel_axes_of(kernel, AXIS_INNER);
-    int64_t row = 0, length = kernel_points(kernel, inner);
+    int64_t row = 0, length = dim_fixed(kernel_points(kernel, inner));
     do {
         if (kernel->kind == KERNEL_SORT)
             sort_row(&in, row++ * length, length);

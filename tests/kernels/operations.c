@@ -35,7 +35,7 @@ static Scalar sample(Bench *bench, DType dtype, int64_t i, int operand) {
 }
 
 static Access dense(int param) {
-    return (Access){param, {.strides = {1}}, .dynamic = -1};
+    return (Access){param, {.strides = {DIM(1)}}, .dynamic = -1};
 }
 
 static void add_operation(Bench *bench, Op op, DType result, DType operand) {

@@ -39,7 +39,7 @@ static void add_axes(Maker *m, AxisRole role, int64_t count, int64_t most_points
     for (int i = 0; i < count; i++) {
         int64_t extent =
             ONE_OF(m, 2, 3, 4, 5, 7, 8, 10, 16, 17, 32, 33, 55, 64, 77, 200, 601, 2100, 20011);
-        while (extent > 3 && extent * kernel_points(m->kernel, m->all) > most_points)
+        while (extent > 3 && extent * kernel_points_hint(m->kernel, m->all) > most_points)
             extent = extent / 3 + 1;
         m->inner |= role == AXIS_INNER ? AXIS(m->kernel->axis_count) : 0;
         add_axis(m->trial, role, extent);
@@ -60,27 +60,27 @@ static void fill(const Maker *m, int param, int64_t low, int64_t high) {
 
 /* A new parameter of `copies` blocks, each often permuted, with gaps, reversed or overlapping. */
 static Access new_access(Maker *m, DType dtype, AxisSet axes, bool may_overlap, int copies) {
-    Access access = {.dynamic = -1, .step = 1};
+    Access access = {.dynamic = -1, .step = DIM(1)};
     bool is_permuted = one_in(m, 3);
     for (AxisSet left = axes; left;) {
         int axis = is_permuted ? (int)random_below(m->bench, m->kernel->axis_count)
                                : 31 - __builtin_clz(left);
         if (!(left & AXIS(axis)))
             continue;
-        int64_t stride = access.step, last = m->kernel->axes[axis].extent - 1;
+        int64_t stride = dim_fixed(access.step), last = dim_fixed(m->kernel->axes[axis].extent) - 1;
         if (one_in(m, 8))
             stride = left == axes                  ? ONE_OF(m, 2, 3, 5)
                      : may_overlap && one_in(m, 2) ? 1
                                                    : stride + 3;
-        access.step += stride * last;
+        access.step = dim_add(access.step, stride * last);
         if (one_in(m, 12)) {
-            access.index.offset += stride * last;
+            access.index.offset = dim_add(access.index.offset, stride * last);
             stride = -stride;
         }
-        access.index.strides[axis] = stride;
+        access.index.strides[axis] = DIM(stride);
         left &= ~AXIS(axis);
     }
-    access.param = add_param(m->bench, m->trial, dtype, access.step * copies);
+    access.param = add_param(m->bench, m->trial, dtype, dim_fixed(access.step) * copies);
     fill(m, access.param, -LARGEST_INPUT, LARGEST_INPUT);
     return access;
 }
@@ -118,10 +118,11 @@ static int checked_index(Maker *m, AxisSet axes) {
     fill(m, access.param, 0, TABLE_ROWS - 1);
     if (one_in(m, 2))
         ((int64_t *)m->trial->buffers.items[access.param]
-             .data)[random_below(m->bench, access.step)] = FAULTY_INDEX;
+             .data)[random_below(m->bench, dim_fixed(access.step))] = FAULTY_INDEX;
     Expr check = {EXPR_CHECK, DT_I64, .arg_count = 1,
-                  .args = {add_load(m->bench, m->trial, access)}, .high = TABLE_ROWS};
-    check.access = (Access){add_param(m->bench, m->trial, DT_I64, 3), {.offset = 2}, .dynamic = -1};
+                  .args = {add_load(m->bench, m->trial, access)}, .high = DIM(TABLE_ROWS)};
+    check.access =
+        (Access){add_param(m->bench, m->trial, DT_I64, 3), {.offset = DIM(2)}, .dynamic = -1};
     return add_expr(m->bench, m->trial, check);
 }
 
@@ -263,7 +264,7 @@ static void make_matmul(Maker *m) {
 static void make_sort(Maker *m) {
     add_axes(m, AXIS_OUTER, random_below(m->bench, 2), 60);
     add_axes(m, AXIS_INNER, !one_in(m, 10), 2500);
-    int64_t elements = kernel_points(m->kernel, m->all);
+    int64_t elements = kernel_points_hint(m->kernel, m->all);
     DType dtype = any_dtype(m);
     fill(m, add_param(m->bench, m->trial, dtype, elements), -20, 20);
     add_param(m->bench, m->trial, DT_I64, elements);

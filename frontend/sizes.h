@@ -1,0 +1,31 @@
+/* Sizes that vary at run time: what an operation demands of them, and what it asks about them. */
+#pragma once
+
+#include "frontend/tracer.h"
+
+/*
+ * Each is false if the demand fails whatever the data: the caller then reports its own error. One
+ * that cannot be proved becomes a check that stops the run, and counts as met from here on.
+ */
+#define expect_equal(t, a, b) expect_relation(t, DIM(a), "==", DIM(b))
+#define expect_le(t, a, b) expect_relation(t, DIM(a), "<=", DIM(b))
+#define expect_lt(t, a, b) expect_relation(t, DIM(a), "<", DIM(b))
+bool expect_relation(Tracer *t, Dim a, const char *relation, Dim b);
+bool expect_shape(Tracer *t, Shape a, Shape b);
+/* `message` is a whole sentence. */
+bool expect_condition(Tracer *t, Dim condition, const char *message);
+/* Demands that it is not negative, and gives a Dim that is known not to be. */
+Dim natural_size(Tracer *t, Dim size);
+
+/* An index that counts from the end if it is negative, counted from the front. */
+Dim from_front(Dim index, Dim size);
+/* A number of Python objects, such as a list's items. Fails if it varies. */
+int64_t fixed_count(Tracer *t, Dim count);
+
+/* For two sizes that must be equal: the one that says more. */
+Dim plainer_size(Dim a, Dim b);
+/* The value, in a shape that has been demanded to equal its own. */
+Value *value_in_shape(Tracer *t, Value *value, Shape shape);
+
+/* Whether a condition holds, where no run-time check can stand in for the answer. */
+bool decide(Tracer *t, Dim condition);
