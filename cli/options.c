@@ -51,7 +51,8 @@ static OptionList options_of(Arena *arena, unsigned groups) {
 void usage_error(const Request *request, const NearMiss *near, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    fprintf(stderr, "mlower: error: %s\n", arena_vprintf(request->ctx->arena, format, arguments));
+    const char *message = arena_vprintf(request->ctx->arena, format, arguments);
+    fprintf(stderr, "mlower: error: %s\n", escape_controls(request->ctx->arena, message));
     va_end(arguments);
     if (near && near->best)
         fprintf(stderr, "help: did you mean `%s`?\n", near->best);

@@ -55,23 +55,9 @@ static void render_excerpt(Context *ctx, Text *out, Span span, const char *colou
     text_printf(out, "%s\n", palette->plain);
 }
 
-/* A name or a path must neither start a line of its own, nor drive the terminal. */
-static const char *escaped(Arena *arena, const char *text) {
-    Text out = {.arena = arena};
-    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
-        if (c[0] == 0xc2 && c[1] >= 0x80 && c[1] < 0xa0)
-            text_printf(&out, "\\u%04x", *++c);
-        else if (*c == '\n')
-            text_append(&out, "\\n");
-        else
-            text_printf(&out, *c < ' ' || *c == 0x7f ? "\\x%02x" : "%c", *c);
-    }
-    return text_string(&out);
-}
-
 static void render_place(Context *ctx, Text *out, Span span, const Palette *palette) {
     text_printf(out, "%s%s", palette->strong,
-                ctx->path ? escaped(out->arena, ctx->path) : "mlower");
+                ctx->path ? escape_controls(out->arena, ctx->path) : "mlower");
     if (span.line)
         text_printf(out, ":%d:%d", span.line, span.column);
     text_printf(out, ":%s ", palette->plain);
@@ -95,7 +81,7 @@ static void render_one(Context *ctx, Text *out, const Diagnostic *diagnostic,
     /* An internal error may quote a log of several lines. */
     const char *message = diagnostic->code == CODE_INTERNAL
                               ? diagnostic->message
-                              : escaped(out->arena, diagnostic->message);
+                              : escape_controls(out->arena, diagnostic->message);
     render_place(ctx, out, diagnostic->span, palette);
     text_printf(out, "%s%s[%s]:%s %s%s%s", colour, severity(diagnostic),
                 code_name(diagnostic->code), palette->plain, palette->strong, message,
@@ -106,13 +92,13 @@ static void render_one(Context *ctx, Text *out, const Diagnostic *diagnostic,
         if (note->span.line)
             render_place(ctx, out, note->span, palette);
         text_printf(out, "%snote:%s %s", palette->note, palette->plain,
-                    escaped(out->arena, note->message));
+                    escape_controls(out->arena, note->message));
         render_python_line(ctx, out, note->span);
         render_excerpt(ctx, out, note->span, palette->note, palette);
     }
     if (diagnostic->help)
         text_printf(out, "%shelp:%s %s\n", palette->note, palette->plain,
-                    escaped(out->arena, diagnostic->help));
+                    escape_controls(out->arena, diagnostic->help));
 }
 
 void render_diagnostics(Context *ctx, Text *out, bool colour) {

@@ -129,3 +129,16 @@ void near_miss_offer(NearMiss *search, const char *candidate) {
         search->distance = distance;
     }
 }
+
+const char *escape_controls(Arena *arena, const char *text) {
+    Text out = {.arena = arena};
+    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
+        if (c[0] == 0xc2 && c[1] >= 0x80 && c[1] < 0xa0)
+            text_printf(&out, "\\u%04x", *++c);
+        else if (*c == '\n')
+            text_append(&out, "\\n");
+        else
+            text_printf(&out, *c < ' ' || *c == 0x7f ? "\\x%02x" : "%c", *c);
+    }
+    return text_string(&out);
+}

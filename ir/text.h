@@ -23,6 +23,9 @@ void text_append_float(Text *text, float number);
 /* NUL-terminated, and never NULL. */
 const char *text_string(const Text *text);
 
+/* For a message: a name or a path in it must neither start a line, nor drive the terminal. */
+const char *escape_controls(Arena *arena, const char *text);
+
 /* Finds the candidate that a mistyped word most likely meant. Start it as `{.word = word}`. */
 typedef struct {
     const char *word;

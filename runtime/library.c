@@ -10,12 +10,12 @@
 #include <string.h>
 
 #include "runtime/checkpoint.h"
-#include "runtime/forks.h"
+#include "runtime/turns.h"
 #include "runtime/weights.h"
 
 struct MlrtHandle {
     MlrtEngine *engine; /* NULL if it could not be created */
-    pthread_mutex_t turn;
+    MlrtTurns turns;
     int generation; /* of the process that has its threads, as `mlrt_hold_forks` counts */
     MlrtError error;
     MlrtPosition position;
@@ -36,7 +36,7 @@ static void lock_weights(const MlrtHandle *handle, Access access) {
 static int leave(MlrtHandle *handle) {
     bool has_failed = handle->error.failed;
     pthread_rwlock_unlock(&handle->engine->shared->lock);
-    pthread_mutex_unlock(&handle->turn);
+    mlrt_end_turn(&handle->turns);
     mlrt_allow_forks();
     return has_failed;
 }
@@ -55,7 +55,7 @@ static bool enter(MlrtHandle *handle, Access access) {
     if (!handle || !handle->engine)
         return false;
     int generation = mlrt_hold_forks();
-    pthread_mutex_lock(&handle->turn);
+    mlrt_take_turn(&handle->turns);
     lock_weights(handle, access);
     handle->error.failed = false;
     if (generation == handle->generation || adopt(handle, generation))
@@ -69,7 +69,7 @@ static MlrtHandle *new_handle(const MlrtModel *model, uint64_t seed, int generat
     MlrtHandle *handle = calloc(1, sizeof *handle + model->size_name_count * sizeof(int64_t));
     if (!handle)
         return NULL;
-    pthread_mutex_init(&handle->turn, NULL);
+    handle->turns = MLRT_NEW_TURNS;
     handle->generation = generation;
     handle->position = mlrt_first_position(seed);
     for (int64_t i = 0; i < model->size_name_count; i++)

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import mlower
 import numpy as np
 import pytest
 import torch
@@ -62,6 +63,12 @@ def test_csv_needs_the_same_rows_of_each_output(tmp_path):
     assert refused(["`loss` and `scores`"], *command, "-").stdout == ""
     run(*command, tmp_path / "out")
     assert sorted(loaded(tmp_path / "out")) == ["loss", "scores"]
+
+
+def test_kept_outputs_in_python(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with mlower.load(write(DOC, tmp_path), keep_outputs=["scores"], inference=True) as net:
+        assert_equal(net(X[:2]), X[:2] / 4)
 
 
 def test_an_unknown_output(tmp_path):

@@ -1,6 +1,19 @@
-#include "runtime/forks.h"
+#include "runtime/turns.h"
 
-#include <pthread.h>
+/* With a bare mutex, a thread that calls in a loop would take it again before another wakes up. */
+void mlrt_take_turn(MlrtTurns *turns) {
+    pthread_mutex_lock(&turns->mutex);
+    for (unsigned ticket = turns->next_ticket++; ticket != turns->serving;)
+        pthread_cond_wait(&turns->has_moved, &turns->mutex);
+    pthread_mutex_unlock(&turns->mutex);
+}
+
+void mlrt_end_turn(MlrtTurns *turns) {
+    pthread_mutex_lock(&turns->mutex);
+    turns->serving++;
+    pthread_cond_broadcast(&turns->has_moved);
+    pthread_mutex_unlock(&turns->mutex);
+}
 
 /* Calls that follow each other without a pause must not keep a fork out for ever. */
 #define OPEN_GATE PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP
