@@ -21,6 +21,11 @@ static bool has(Sample sample, const char *text) {
     return memmem(sample.bytes, sample.length, text, strlen(text)) != NULL;
 }
 
+/* The header's length takes 8 bytes, and is far below 4 GiB. */
+static bool is_safetensors(Sample sample) {
+    return has_at(sample, 8, "{") && !memcmp(sample.bytes + 4, (char[4]){0}, 4);
+}
+
 /* A protocol buffer whose field 1 is a small version, followed by the producer or the graph. */
 static bool is_onnx(Sample sample) {
     return sample.length > 2 && sample.bytes[0] == 0x08 && sample.bytes[1] < 0x20 &&
@@ -50,8 +55,7 @@ static _Noreturn void refuse(Context *ctx, const char *kind, const char *help) {
 void refuse_foreign_file(Context *ctx, const void *bytes, size_t length) {
     Sample sample = {bytes, MIN(length, SAMPLE_BYTES)};
     bool is_zip = has_at(sample, 0, "PK\3\4");
-    if (has_at(sample, 8, "{") && sample.bytes[0] + sample.bytes[1] + sample.bytes[2] > 0 &&
-        !memcmp(sample.bytes + 4, "\0\0\0", 4))
+    if (is_safetensors(sample))
         refuse(ctx, "a safetensors file",
                "it holds weights or data alone. Write the description from PyTorch with " EXPORT
                ", and give this file to the built model, with `--weights` or `--data`");

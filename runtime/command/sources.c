@@ -241,8 +241,8 @@ static bool read_source(Reader *reader, Source *source) {
     if (source->name)
         return read_named(reader, source, &file, &reader->entry->inputs[input].tensor, &array) &&
                add_shard(reader, input, &array);
-    return mlrt_recognise(&file).kind == MLRT_NPZ ? read_npz(reader, source, &file)
-                                                  : read_safetensors(reader, source, &file);
+    return mlrt_is_npz(&file) ? read_npz(reader, source, &file)
+                              : read_safetensors(reader, source, &file);
 }
 
 static void list_names(const Source *source, MlrtError *error) {

@@ -5,6 +5,7 @@
 
 #include "runtime/files/idx.h"
 #include "runtime/files/npy.h"
+#include "runtime/files/npz.h"
 #include "runtime/files/safetensors.h"
 
 /* How much of a file is looked at. */
@@ -106,10 +107,10 @@ static MlrtFormat with_header(const MlrtFile *file) {
 static MlrtFormat by_signature(const MlrtFile *file) {
     bool is_zip = mlrt_file_has(file, 0, "PK\3\4");
     uint64_t protocol = mlrt_file_has(file, 0, "\x80") ? mlrt_file_number(file, 1, 1) : 0;
+    if (mlrt_is_npz(file))
+        return (MlrtFormat){MLRT_NPZ, "a NumPy .npz archive", 0};
     if (is_zip && (find_in_sample(file, ".pkl") || find_in_sample(file, "/.format_version")))
         return (MlrtFormat){MLRT_PICKLE, "a PyTorch pickle", 0};
-    if (is_zip && find_in_sample(file, ".npy"))
-        return (MlrtFormat){MLRT_NPZ, "a NumPy .npz archive", 0};
     if (is_zip && find_in_sample(file, ".xml"))
         return (MlrtFormat){MLRT_FOREIGN, "a spreadsheet or a document", 0};
     for (int i = 0; i < MLRT_COUNT_OF(signatures); i++)

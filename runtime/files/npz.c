@@ -37,6 +37,12 @@ static int64_t field(const MlrtFile *file, int64_t offset, int bytes) {
     return (int64_t)MIN(mlrt_file_number(file, offset, bytes), (uint64_t)INT64_MAX / 4);
 }
 
+bool mlrt_is_npz(const MlrtFile *file) {
+    int64_t name_end = LOCAL_BYTES + field(file, LOCAL_NAME_LENGTH, 2);
+    return mlrt_file_has(file, 0, LOCAL_MAGIC) &&
+           mlrt_file_has(file, name_end - (int64_t)strlen(EXTENSION), EXTENSION);
+}
+
 /* The directory as a file of its own. */
 static bool find_directory(const MlrtFile *file, MlrtFile *directory) {
     int64_t end = file->bytes - END_BYTES, first = MAX(end - MAX_COMMENT_BYTES, 0);

@@ -16,6 +16,8 @@ typedef struct {
     int64_t count;
 } MlrtNpz;
 
+/* Whether it begins as a zip archive whose first member is an array. */
+bool mlrt_is_npz(const MlrtFile *file);
 /* Lists the members. Each is read only when it is asked for, so the others may hold anything. */
 bool mlrt_parse_npz(MlrtArena *arena, const MlrtFile *file, MlrtNpz *archive);
 /* NULL if there is none. Of several, the last counts, as in NumPy. */

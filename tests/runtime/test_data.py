@@ -115,7 +115,9 @@ def test_npz(echo, zip64_limit, tmp_path, monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", zip64_limit)
     values, file = np.arange(24, dtype="f4").reshape(4, 3, 2), tmp_path / "arrays.npz"
     turned = np.asfortranarray(values.astype(">i2"))
-    np.savez(file, names=np.array([None]), a_float32=values, a_int64=turned)
+    np.savez(
+        file, files=np.array([b"a.pkl"]), names=np.array([None]), a_float32=values, a_int64=turned
+    )
     with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("notes.txt", "other members may be compressed")
         archive.comment = b"a comment"
@@ -218,7 +220,7 @@ WRONG_FILES = {
     ),
     "arrays.npz": (lambda p: np.savez(p, x=ROWS), NAMED, [".npz", "numpy.load("]),
     "as_raw.npz": (lambda p: np.savez(p, x=ROWS), NAMED + ":uint8", [".npz", "numpy.load("]),
-    "cut.npz": (raw(b"PK\3\4" + bytes(26) + b"x.npy"), "{}", ["cut short"]),
+    "cut.npz": (raw(b"PK\3\4" + bytes(22) + b"\5\0\0\0x.npy"), "{}", ["cut short"]),
     "cut.idx": (raw(idx(IMAGES)[:-1]), NAMED, ["cut short", "[4, 6]"]),
     "wide.idx": (raw(idx(IMAGES.reshape(2, 12))), NAMED, ["[2, 12]"]),
     "idx.bin": (raw(idx(IMAGES)), NAMED + ":uint8", ["an IDX file"]),
