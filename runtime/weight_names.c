@@ -91,19 +91,19 @@ static int compare_paths(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static void add_name(MlrtArena *arena, MlrtNameTable *table, const char *name,
+static void add_name(MlrtWeightNames *names, MlrtNameTable *table, const char *name,
                      const MlrtGlobal *global) {
-    table->items[table->count++] = (Name){name, respelled(arena, wrappers, name), global};
+    table->items[table->count++] = (Name){name, respelled(names->arena, wrappers, name), global};
+    names->paths[names->path_count++] = name;
 }
 
 static void add_names(MlrtWeightNames *names, const char *name, const MlrtGlobal *global) {
     const Spelling *forms[] = {in_adapter, in_base_model};
-    names->paths[names->path_count++] = name;
-    add_name(names->arena, &names->own, name, global);
+    add_name(names, &names->own, name, global);
     for (int i = 0; i < MLRT_COUNT_OF(forms); i++) {
         const char *other = respelled(names->arena, forms[i], name);
         if (other && strcmp(other, name) != 0)
-            add_name(names->arena, &names->peft, other, global);
+            add_name(names, &names->peft, other, global);
     }
 }
 
@@ -113,7 +113,7 @@ bool mlrt_index_weight_names(MlrtWeightNames *names, MlrtArena *arena, const Mlr
         .arena = arena,
         .own.items = mlrt_allocate(arena, count, sizeof(Name)),
         .peft.items = mlrt_allocate(arena, 2 * count, sizeof(Name)),
-        .paths = mlrt_allocate(arena, count + model->layer_count, sizeof(char *))};
+        .paths = mlrt_allocate(arena, 3 * count + model->layer_count, sizeof(char *))};
     for (int64_t i = 0; i < model->global_count && !arena->error->failed; i++) {
         const MlrtGlobal *global = &model->globals[i];
         for (int64_t j = 0; mlrt_is_weight(global) && j <= global->alias_count; j++)
@@ -157,8 +157,10 @@ const MlrtGlobal *mlrt_match_other_spelling(const MlrtWeightNames *names, const 
     return global ? global : look_up(names->arena, &names->peft, today);
 }
 
-/* What follows the first `length` bytes of `name` in the first path that has them and then `least`
- * or more; NULL if there is none. */
+/*
+ * Finds the first path that starts with `length` bytes of `name` and goes on with `least` or a
+ * later character. Gives what follows those bytes, or NULL.
+ */
 static const char *rest_of_path(const MlrtWeightNames *names, const char *name, size_t length,
                                 char least) {
     int64_t low = 0, high = names->path_count;
@@ -176,6 +178,14 @@ static const char *rest_of_path(const MlrtWeightNames *names, const char *name, 
                : NULL;
 }
 
+/*
+ * Follows the name to its first part that the model lacks. If the model has the built-in layers
+ * `blocks.0.fc` and `blocks.1.fc`:
+ *
+ *   blocks.1.fc.scale     stops at `scale`, inside a built-in layer    -> blocks.1.fc.scale
+ *   blocks.2.fc.weight    stops at `2`, beside other items             -> blocks.2.
+ *   blocks.1.mask         stops at `mask`, in the user's own module    -> NULL
+ */
 static const char *find_foreign(const MlrtWeightNames *names, const char *name) {
     bool is_in_layer = false;
     for (size_t start = 0; name[start]; start += part_length(name + start)) {

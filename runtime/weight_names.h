@@ -11,7 +11,7 @@ typedef struct {
 typedef struct {
     MlrtArena *arena;
     MlrtNameTable own, peft; /* the model's names, and what PEFT makes of them */
-    const char **paths;      /* in order: the names, and the built-in layers as `fc.` */
+    const char **paths;      /* sorted: all those names, and the built-in layers as `fc.` */
     int64_t path_count;
 } MlrtWeightNames;
 

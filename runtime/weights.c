@@ -112,7 +112,8 @@ static bool take_array(Loader *loader, const MlrtSafetensors *contents, const Ml
 /* A checkpoint also holds its place in the run, and an optimizer's state as `NAME.exp_avg`. */
 static bool is_state_of_run(MlrtArena *arena, const MlrtSafetensors *contents, const char *name) {
     char *owner = mlrt_arena_printf(arena, "%s", name);
-    for (char *dot; owner && (dot = strrchr(owner, '.'));) {
+    for (char *dot = owner ? owner + strlen(owner) : NULL;
+         dot && (dot = memrchr(owner, '.', dot - owner));) {
         *dot = '\0';
         if (!strcmp(owner, "mlower") || mlrt_find_array(contents, owner))
             return true;
