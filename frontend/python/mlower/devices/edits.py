@@ -93,7 +93,7 @@ def move_tensor(placement: Placement, variable: Variable | None, device: Any) ->
 
 def _start_on_device(placement: Placement, device: Any) -> str | None:
     site, call = placement.site, _call_at(placement.site)
-    is_inside_the_call = site in map(site_of, user_frames())
+    is_inside_the_call = any(site_of(frame) == site for frame in user_frames())
     if not call or is_inside_the_call or placement.on_gpu or placement.has_company:
         return None
     name, spelled = _function_name(call), spell_device(device, site)
