@@ -1,29 +1,7 @@
 /* The derivative of each operation, with PyTorch's choices at ties, zeros, infinities and NaN. */
 #include <math.h>
 
-#include "passes/autodiff/gradients.h"
-
-static Value *like(Builder *b, const Value *x, double number) {
-    return ir_full(b, x->type, number);
-}
-
-static Value *is_zero(Builder *b, Value *x) {
-    return ir_binary_number(b, OP_EQ, x, 0);
-}
-
-/* `x`, with `number` where the condition holds. */
-static Value *filled(Builder *b, Value *x, Value *condition, double number) {
-    return ir_select(b, condition, like(b, x, number), x);
-}
-
-/* 1 where `x op y`, else 0. */
-static Value *indicator(Builder *b, Op op, Value *x, Value *y) {
-    return ir_cast(b, ir_binary(b, op, x, y), x->type.dtype);
-}
-
-static Value *spread(Builder *b, Value *reduced, const Value *over) {
-    return ir_broadcast(b, reduced, over->type.shape);
-}
+#include "passes/autodiff/rules.h"
 
 static Value *abs_gradient(Builder *b, Value *x, Value *dy) {
     Value *zero = like(b, x, 0);
@@ -84,16 +62,6 @@ static Value *normalize_gradient(Builder *b, Value *y, Value *dy) {
     return ir_mul(b, ir_sub(b, centred, along_y), spread(b, scale, y));
 }
 
-/* Each factor gets the product of the others, which is found without dividing by a zero. */
-static Value *product_gradient(Builder *b, Value *y, Value *dy) {
-    Value *x = y->args[0], *own_zero = indicator(b, OP_EQ, x, like(b, x, 0));
-    Value *zeros = spread(b, ir_reduce(b, own_zero, y->attr.axes, FOLD_SUM), x);
-    Value *factors = filled(b, x, is_zero(b, x), 1);
-    Value *others =
-        ir_div(b, spread(b, ir_reduce(b, factors, y->attr.axes, FOLD_PRODUCT), x), factors);
-    return ir_mul(b, spread(b, dy, x), filled(b, others, ir_binary(b, OP_LT, own_zero, zeros), 0));
-}
-
 static Value *reduce_gradient(Builder *b, Value *y, Value *dy) {
     Value *x = y->args[0];
     if (y->attr.fold == FOLD_SUM)
@@ -103,27 +71,6 @@ static Value *reduce_gradient(Builder *b, Value *y, Value *dy) {
     Value *wins = indicator(b, OP_EQ, x, spread(b, y, x));
     Value *share = ir_div(b, dy, ir_reduce(b, wins, y->attr.axes, FOLD_SUM));
     return ir_mul(b, spread(b, share, x), wins);
-}
-
-static Value *flipped(Builder *b, Value *x, int axis) {
-    Dim size = x->type.shape.dims[axis];
-    return ir_view(b, x, view_slice(view_whole(x->type.shape), axis, dim_sub(size, 1), size, -1));
-}
-
-static Value *sum_from_end(Builder *b, Value *x, int axis) {
-    return flipped(b, ir_scan(b, flipped(b, x, axis), axis, FOLD_SUM), axis);
-}
-
-/* Past the first zero no factor matters. That zero itself sees the products that leave it out. */
-static Value *running_product_gradient(Builder *b, Value *y, Value *dy) {
-    Value *x = y->args[0], *own_zero = indicator(b, OP_EQ, x, like(b, x, 0));
-    int axis = y->attr.axis;
-    Value *follows_zero = ir_binary(b, OP_LT, own_zero, ir_scan(b, own_zero, axis, FOLD_SUM));
-    Value *factors = ir_select(b, follows_zero, x, filled(b, x, is_zero(b, x), 1));
-    Value *without_zero = ir_scan(b, factors, axis, FOLD_PRODUCT);
-    Value *at_zero = sum_from_end(b, ir_mul(b, dy, without_zero), axis);
-    Value *elsewhere = ir_div(b, sum_from_end(b, ir_mul(b, dy, y), axis), x);
-    return filled(b, ir_select(b, is_zero(b, x), at_zero, elsewhere), follows_zero, 0);
 }
 
 static Value *scan_gradient(Builder *b, Value *y, Value *dy) {
@@ -138,27 +85,6 @@ static Value *scan_gradient(Builder *b, Value *y, Value *dy) {
     Value *place = ir_iota(b, (Type){DT_I64, x->type.shape}, axis);
     Value *source = ir_scan(b, ir_select(b, reaches, place, like(b, place, 0)), axis, FOLD_MAX);
     return ir_scatter(b, like(b, x, 0), source, dy, axis, FOLD_SUM);
-}
-
-static Value *scatter_like(Builder *b, const Value *scatter, Value *base, Value *update,
-                           Fold fold) {
-    return ir_scatter(b, base, scatter->args[1], update, scatter->attr.axis, fold);
-}
-
-static Value *gather_like(Builder *b, const Value *scatter, Value *source) {
-    return ir_gather(b, source, scatter->args[1], scatter->attr.axis);
-}
-
-/* As for a product, with the base and the updates to each place as the factors. */
-static Value *scatter_product_gradient(Builder *b, Value *y, int operand, Value *dy) {
-    Value *base = y->args[0], *update = y->args[2];
-    if (operand == 0)
-        return ir_mul(b, dy, scatter_like(b, y, like(b, base, 1), update, FOLD_PRODUCT));
-    Value *own_zero = indicator(b, OP_EQ, update, like(b, update, 0));
-    Value *zeros = gather_like(b, y, scatter_like(b, y, like(b, base, 0), own_zero, FOLD_SUM));
-    Value *factors = filled(b, update, is_zero(b, update), 1);
-    Value *all = gather_like(b, y, ir_mul(b, dy, scatter_like(b, y, base, factors, FOLD_PRODUCT)));
-    return filled(b, ir_div(b, all, factors), ir_binary(b, OP_LT, own_zero, zeros), 0);
 }
 
 static Value *scatter_gradient(Builder *b, Value *y, int operand, Value *dy) {

@@ -1,4 +1,4 @@
-"""Each operation and built-in layer against PyTorch: values, result types and gradients.
+"""Each operation and built-in layer against PyTorch: values, result types, and two derivatives.
 
 A case is a line of operations/*.txt. ` ;; ` separates its statements, and the last gives a tensor
 or a tuple of them. A line may open with a layer in JSON, which the statements call as `f`. Several
@@ -15,7 +15,8 @@ import torch
 from operation_cases import describe
 from reference import Reference
 from safetensors.torch import load_file
-from support import PROBE_RATE, TESTS, Case, agree, run
+from second_order import exact_derivatives, reals, with_second_order
+from support import DEVICE, PROBE_RATE, TESTS, Case, agree, run
 
 pytestmark = pytest.mark.numeric
 
@@ -25,7 +26,10 @@ LARGE_FAMILIES = ("distributions", "fourier", "linalg")
 
 
 def with_loss(doc):
-    """Names the outputs, and adds a loss that weighs each of their elements at random."""
+    """Names the outputs, and adds a loss that weighs each of their elements at random.
+
+    Also gives the case and the element count of each parameter and output that has a gradient.
+    """
     reference = Reference(doc)
     batch = reference.batch(reference.sample(1), 0)
     outputs = {
@@ -33,35 +37,40 @@ def with_loss(doc):
         for name, case in reference.model.named_children()
         for i, x in enumerate(case(**batch))
     }
-    reals = [
-        f"torch.view_as_real({name})" if x.is_complex() else name
-        for name, x in outputs.items()
-        if x.requires_grad
-    ]
+    tracked = {name: x for name, x in outputs.items() if x.requires_grad}
+    flat = [f"torch.view_as_real({k})" if x.is_complex() else k for k, x in tracked.items()]
+    live = {k: p for k, p in sorted(reference.model.named_parameters()) if p.requires_grad}
+    sizes = {name: len(reals(x)) for name, x in (live | tracked).items()}
     doc = doc | {"outputs": [*outputs]}
-    if reals:
-        size = 2 * max(x.numel() for x in outputs.values()) + len(reals)
+    if flat:
+        size = 2 * max(x.numel() for x in outputs.values()) + len(flat)
         doc["targets"] = {"weight": {"shape": [size]}}
         doc["loss"] = [
-            f"flat = [x.flatten() for x in [{', '.join(reals)}]]",
+            f"flat = [x.flatten() for x in [{', '.join(flat)}]]",
             "return sum((x * weight[i:i + len(x)]).sum() for i, x in enumerate(flat))",
         ]
         doc["optimizers"] = [{"type": "SGD", "lr": PROBE_RATE}]
-    return doc
+    return doc, flat, sizes
 
 
 class Results:
     """What mlower, PyTorch in float64 and PyTorch in float32 compute for some cases."""
 
     def __init__(self, lines):
-        doc = with_loss(describe(lines))
+        doc, flat, self.sizes = with_loss(describe(lines))
+        # A second derivative is made of the same operations, which the simulated GPU is slow at.
+        self.has_second_order = bool(flat) and DEVICE == "cpu"
+        built = with_second_order(doc, flat, self.sizes.values()) if self.has_second_order else doc
+        self.doc = doc | {"modules": built["modules"]}
         with TemporaryDirectory() as folder:
-            self.case = case = Case(doc, Path(folder), batches=1)
+            self.case = case = Case(built, Path(folder), batches=1)
             run(case.binary, "infer", *case.files, "--out", case.folder / "out")
             outputs = {name: x.clone() for name, x in load_file(case.folder / "out").items()}
-            trained = case.train(case.binary, 1)[0] if "loss" in doc else None
-        self.outputs = [outputs, *case.references(doc, self.infer)]
-        self.states = trained and [trained, *case.references(doc, self.step)]
+            trained = case.train(case.binary, 1)[0] if flat else None
+        self.outputs = [outputs, *case.references(self.doc, self.infer)]
+        self.states = trained and [trained, *case.references(self.doc, self.step)]
+        if self.has_second_order:
+            self.second_order = case.references(self.doc, self.second_derivatives)
 
     def infer(self, reference):
         reference.model.eval()
@@ -72,6 +81,31 @@ class Results:
     def step(self, reference):
         reference.train_step(reference.batch(self.case.data, 0))
         return reference.state()
+
+    def second_derivatives(self, reference):
+        """By the name of a parameter or an output."""
+        inputs, derivatives = reference.batch(self.case.data, 0), {}
+        weight, outputs = inputs.pop("weight"), [key for key in self.sizes if "." not in key]
+        seeds = {key: weight[i : i + self.sizes[key]] for i, key in enumerate(outputs)}
+        for name, case in reference.model.named_children():
+            keys = [key for key in self.sizes if key.startswith((f"{name}.", f"{name}_"))]
+            if own := [seeds[key] for key in keys if key in seeds]:
+                found = exact_derivatives(case, inputs, own)
+                derivatives |= {key: x.flatten() for key, x in zip(keys, found, strict=True)}
+        return derivatives
+
+    def check_second_order(self, name):
+        got = dict(
+            zip(self.sizes, self.states[0]["second"].split([*self.sizes.values()]), strict=True)
+        )
+        exact, single = self.second_order
+        keys = [key for key in exact if key.startswith((f"{name}.", f"{name}_"))]
+        largest = max((exact[key].nan_to_num(0, 0, 0).norm() for key in keys), default=0)
+        for key in keys:
+            what = f"second derivative for {key}"
+            # PyTorch divides 0 by 0 at some points, such as a norm of 0.
+            sides = [x[key][~exact[key].isnan()] for x in (got, exact, single)]
+            agree(what, *sides, 2e-4, 1e-5 + 1e-6 * largest)
 
     def check_outputs(self, name):
         got, exact, single = self.outputs
@@ -132,3 +166,5 @@ def test_operation(name, neighbours):
     results.check_outputs(name)
     if results.states:
         results.check_step(name)
+    if results.has_second_order:
+        results.check_second_order(name)
