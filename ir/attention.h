@@ -37,7 +37,7 @@ enum {
     ATTENTION_GRADIENT_OPERANDS = ATTENTION_EARLIER + 1,
     ATTENTION_LARGEST_HEAD = 128,
     ATTENTION_HEAD_MULTIPLE = 8, /* so that rows are whole 16-byte pieces */
-    ATTENTION_WARP_ROWS = 16,    /* numbers for each query are padded to a multiple of this */
+    ATTENTION_STRIP_ROWS = 16,   /* numbers for each query are padded to a multiple of this */
 };
 
 typedef enum { ATTENTION_FORWARD, ATTENTION_QUERY_GRAD, ATTENTION_KEY_GRAD } AttentionPart;
@@ -60,5 +60,5 @@ static inline const char *attention_part_name(AttentionPart part) {
 /* The f32 that hold `count` numbers for each query. */
 static inline Type attention_row_numbers(Shape queries, int count) {
     return (Type){DT_F32, SHAPE(queries.dims[0], queries.dims[1], count,
-                                dim_round_up(queries.dims[2], ATTENTION_WARP_ROWS))};
+                                dim_round_up(queries.dims[2], ATTENTION_STRIP_ROWS))};
 }

@@ -1,6 +1,7 @@
 /* Chooses the tiles of an attention kernel, and instantiates its template from attention.cuh. */
 #include "codegen/cuda/attention.h"
 
+#include <float.h>
 #include <inttypes.h>
 
 enum {
@@ -10,13 +11,32 @@ enum {
 };
 
 typedef struct {
-    int warps;
+    int warps, warp_rows;
     int step; /* the rows of the other sequence that a block takes at a time */
     int shared_bytes;
     int64_t blocks;
 } Tiling;
 
-/* A block keeps its own rows, of one or two operands, and two steps of the two others. */
+/* Masks and dropout need registers for their addresses and hashes. */
+static bool has_work_for_each_score(const AttentionKernel *kernel) {
+    return kernel->roles[ATTENTION_MASK].param >= 0 || kernel->roles[ATTENTION_NOISE].param >= 0;
+}
+
+/*
+ * With 32 rows, a warp uses each operand that it loads twice. Its sums then fill its registers, so
+ * the heads must be small.
+ */
+static int choose_warp_rows(const AttentionKernel *kernel, Shape own, DType dtype) {
+    int most = 2 * ATTENTION_STRIP_ROWS;
+    bool has_room =
+        dim_fixed(own.dims[3]) <= 64 && dtype == DT_BF16 && !has_work_for_each_score(kernel);
+    return has_room && dim_fixed(own.dims[2]) >= MOST_WARPS * most ? most : ATTENTION_STRIP_ROWS;
+}
+
+/*
+ * A block keeps its own rows, of one or two operands, and two steps of the two others. The queries'
+ * gradient begins with its rows of the output in the steps' place.
+ */
 static Tiling choose_tiling(const AttentionKernel *kernel, DType dtype) {
     bool owns_keys = kernel->part == ATTENTION_KEY_GRAD,
          is_forward = kernel->part == ATTENTION_FORWARD;
@@ -24,20 +44,28 @@ static Tiling choose_tiling(const AttentionKernel *kernel, DType dtype) {
     Shape other = kernel->roles[owns_keys ? ATTENTION_QUERIES : ATTENTION_KEYS].view.shape;
     int width = (int)round_up(dim_fixed(own.dims[3]), 16);
     int row_bytes = width * dtype_bytes(dtype) + ROW_PADDING_BYTES;
-    Tiling tiling = {
-        .warps = (int)MIN(ceil_div(dim_fixed(own.dims[2]), ATTENTION_WARP_ROWS), MOST_WARPS)};
-    int rows = tiling.warps * ATTENTION_WARP_ROWS;
+    Tiling tiling = {.warp_rows = choose_warp_rows(kernel, own, dtype)};
+    tiling.warps = (int)MIN(ceil_div(dim_fixed(own.dims[2]), tiling.warp_rows), MOST_WARPS);
+    int rows = tiling.warps * tiling.warp_rows;
     tiling.blocks =
         dim_fixed(own.dims[0]) * dim_fixed(own.dims[1]) * ceil_div(dim_fixed(own.dims[2]), rows);
     /* The gradients hold two tiles of scores beside their sums, in 255 registers. */
     tiling.step = is_forward ? 64 : width <= 64 ? 32 : 16;
     for (;; tiling.step /= 2) {
-        tiling.shared_bytes = ((is_forward ? 1 : 2) * rows + 4 * tiling.step) * row_bytes;
+        tiling.shared_bytes =
+            ((is_forward ? 1 : 2) * rows + MAX(4 * tiling.step, rows)) * row_bytes;
         bool fits =
             tiling.shared_bytes <= MOST_SHARED_BYTES && tiling.step < 2 * dim_fixed(other.dims[2]);
-        if (fits || tiling.step == ATTENTION_WARP_ROWS)
+        if (fits || tiling.step == ATTENTION_STRIP_ROWS)
             return tiling;
     }
+}
+
+/* A float mask is added to scaled scores, and only a positive scale keeps their order. */
+static bool scales_first(const Kernel *kernel) {
+    int mask = kernel->attention->roles[ATTENTION_MASK].param;
+    return !((float)kernel->attention->attention.scale >= FLT_MIN) ||
+           (mask >= 0 && kernel->params.items[mask].dtype != DT_BOOL);
 }
 
 static const char *operand_text(Source *s, const Kernel *kernel, AttentionRole role) {
@@ -55,7 +83,6 @@ static const char *operand_text(Source *s, const Kernel *kernel, AttentionRole r
 }
 
 Grid write_attention_kernel(Source *s, const Kernel *kernel) {
-
     const AttentionKernel *attention = kernel->attention;
     Shape queries = attention->roles[ATTENTION_QUERIES].view.shape;
     Shape keys = attention->roles[ATTENTION_KEYS].view.shape;
@@ -67,11 +94,13 @@ Grid write_attention_kernel(Source *s, const Kernel *kernel) {
     source_open_kernel(s, kernel, tiling.warps * WARP_THREADS);
     source_put(s,
                "typedef Attention<%s, %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64
-               ", %d, %d, %s> A;",
+               ", %d, %d, %d, %s> A;",
                source_type(dtype), dim_fixed(queries.dims[1]), dim_fixed(keys.dims[1]),
                dim_fixed(queries.dims[2]), dim_fixed(keys.dims[2]), dim_fixed(queries.dims[3]),
-               tiling.warps, tiling.step, attention->attention.is_causal ? "true" : "false");
-    source_put(s, "%s<A>(%a, %a,", attention_part_name(attention->part), attention->attention.scale,
+               tiling.warps, tiling.warp_rows, tiling.step,
+               attention->attention.is_causal ? "true" : "false");
+    source_put(s, "%s<A>(Softmax<%s>{float(%a)}, %a,", attention_part_name(attention->part),
+               scales_first(kernel) ? "true" : "false", attention->attention.scale,
                attention->attention.dropout);
     for (AttentionRole role = 0; role < ATTENTION_ROLES; role++)
         if (role <= ATTENTION_NOISE || attention->roles[role].param >= 0)

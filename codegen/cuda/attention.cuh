@@ -1,14 +1,18 @@
 
 // Attention that never stores its scores, after Dao et al., "FlashAttention" (2022). This file
-// continues prelude.cuh. A block owns 16 rows a warp of one sequence, and walks along the other a
-// step at a time. Nothing is added atomically, so the gradients take one kernel for each sequence.
+// continues prelude.cuh. A block owns 16 or 32 rows a warp of one sequence, and walks along the
+// other a step at a time. Nothing is added atomically, so the gradients take one kernel for each
+// sequence.
 
 //@ Attention
 // Element (batch, head, row, column) of an operand.
 template <typename T, i64 BATCH, i64 HEAD, i64 ROW, i64 COLUMN> struct Strided {
     T *start;
+    static HELPER i64 offset(int row, int column) {
+        return row * ROW + column * COLUMN;
+    }
     HELPER T &operator()(int batch, int head, int row, int column) const {
-        return start[batch * BATCH + head * HEAD + row * ROW + column * COLUMN];
+        return start[batch * BATCH + head * HEAD + offset(row, column)];
     }
 };
 
@@ -28,27 +32,39 @@ HELPER float with_mask(float score, float bias) {
     return score + bias;
 }
 
-HELPER float quick_exp(float x) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
-    return power;
-}
+// Scores are kept unscaled if they can be, and the scale then joins the factor that the exponential
+// needs anyway. The subtraction stays apart from that product: fused with it, the largest of very
+// large scores would not give 1.
+template <bool SCALES_FIRST> struct Softmax {
+    float scale;
+
+    HELPER float score(float dot) const {
+        return SCALES_FIRST ? dot * scale : dot;
+    }
+    HELPER float weight(float score, float largest) const {
+        float power, exponent = (score - largest) * (1.44269504f * (SCALES_FIRST ? 1 : scale));
+        asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+        return power;
+    }
+};
 
 template <typename Element, int HEADS_, int KEY_HEADS_, int QUERIES_, int KEYS_, int SIZE,
-          int WARPS, int STEP_, bool CAUSAL_>
+          int WARPS, int WARP_ROWS, int STEP_, bool CAUSAL_>
 struct Attention {
     typedef Element T;
     static constexpr int HEADS = HEADS_, KEY_HEADS = KEY_HEADS_, GROUP = HEADS / KEY_HEADS;
-    static constexpr int QUERIES = QUERIES_, KEYS = KEYS_, STEP = STEP_, ROWS = 16 * WARPS;
+    static constexpr int QUERIES = QUERIES_, KEYS = KEYS_, STEP = STEP_, ROWS = WARP_ROWS * WARPS;
+    // An mma makes a strip of 16 rows, of which a lane has two.
+    static constexpr int STRIPS = WARP_ROWS / 16, LANE_ROWS = 2 * STRIPS;
     static constexpr bool CAUSAL = CAUSAL_;
     // A tile's rows are padded with zeros to WIDTH. The odd number of 16-byte pieces from one row
     // to the next puts eight rows in different banks.
     static constexpr int PIECE = 16 / sizeof(T), WIDTH = (SIZE + 15) / 16 * 16,
                          PITCH = WIDTH + PIECE;
 
-    // 16 rows by N columns over a warp. at[j][i] is in row(i) and column(j, i).
+    // A warp's rows by N columns. at[j][i] is in row(i), the lane's row i / 2, and in column(j, i).
     template <int N> struct Sums {
-        float at[N / 8][4] = {};
+        float at[N / 8][2 * LANE_ROWS] = {};
     };
     static HELPER int row(int i) {
         return threadIdx.x % 32 / 4 + i / 2 * 8;
@@ -57,13 +73,19 @@ struct Attention {
         return 8 * j + threadIdx.x % 4 * 2 + i % 2;
     }
     static HELPER int warp_row() {
-        return threadIdx.x / 32 * 16;
+        return threadIdx.x / 32 * WARP_ROWS;
     }
 
     template <int N, typename Visit> static HELPER void each(Visit visit) {
 #pragma unroll
-        for (int position = 0; position < N / 2; position++)
-            visit(position / 4, position % 4);
+        for (int n = 0; n < N / 4 * LANE_ROWS; n++)
+            visit(n / (2 * LANE_ROWS), n % (2 * LANE_ROWS));
+    }
+
+    template <typename Visit> static HELPER void each_row(Visit visit) {
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; r++)
+            visit(r);
     }
 
     // Over the four lanes that share a row.
@@ -95,19 +117,21 @@ struct Attention {
                 (LAST_FIRST ? PARTS - 1 - part : part) * ROWS};
     }
 
-    // Starts to copy COUNT rows to a tile. Those past LENGTH become zeros.
+    // Starts to copy COUNT rows to a tile. Those past LENGTH become zeros. A thread keeps to one
+    // column, so that its copies differ by constants.
     template <int COUNT, int LENGTH, typename From>
     static HELPER void fetch(T *to, From from, BlockPosition position) {
-        constexpr int PIECES = WIDTH / PIECE, ALL = COUNT * PIECES;
+        constexpr int PIECES = WIDTH / PIECE, AT_ONCE = 32 * WARPS / PIECES;
+        const int r = threadIdx.x / PIECES, c = threadIdx.x % PIECES * PIECE;
+        const T *first = computed_once(&from(position.batch, position.head, r, c)) +
+                         from.offset(position.first, 0);
 #pragma unroll
-        for (int turn = 0; turn < ALL; turn += 32 * WARPS) {
-            const int piece = turn + threadIdx.x, r = piece / PIECES, c = piece % PIECES * PIECE;
-            const bool exists =
-                (LENGTH % COUNT == 0 || position.first + r < LENGTH) && (SIZE == WIDTH || c < SIZE);
-            if (ALL % (32 * WARPS) == 0 || piece < ALL)
-                copy_async(to + r * PITCH + c,
-                           exists ? &from(position.batch, position.head, position.first + r, c) : from.start,
-                           exists);
+        for (int turn = 0; turn < COUNT; turn += AT_ONCE) {
+            const bool exists = (LENGTH % COUNT == 0 || position.first + turn + r < LENGTH) &&
+                                (SIZE == WIDTH || c < SIZE);
+            if ((32 * WARPS % PIECES == 0 && turn + AT_ONCE <= COUNT) || r < min(AT_ONCE, COUNT - turn))
+                copy_async(to + (r * PITCH + c), exists ? first + from.offset(turn, 0) : from.start,
+                           exists, turn * PITCH);
         }
     }
 
@@ -133,27 +157,30 @@ struct Attention {
         }
     }
 
-    static HELPER void load_rounded(unsigned (&parts)[4], const T *row_start) {
-        load_matrices<false>(parts, row_start);
-        if constexpr (sizeof(T) == 4)
-            for (unsigned &part : parts)
-                part = to_tf32(__uint_as_float(part));
+    // Adds the product of each strip's first operand and one second operand to 8 columns.
+    static HELPER void add_to_strips(float *sums, const unsigned (&a)[STRIPS][4], const unsigned *b) {
+#pragma unroll
+        for (int strip = 0; strip < STRIPS; strip++)
+            multiply_add<T>(sums + 4 * strip, a[strip], b);
     }
 
-    // Each of 16 rows of `own`, dotted with each of N rows of `other`.
+    // Each of a warp's rows of `own`, dotted with each of N rows of `other`.
     template <int N> static HELPER Sums<N> dots(const T *own, const T *other) {
         const int lane = threadIdx.x % 32;
+        own += lane % 16 * PITCH + lane / 16 * PIECE;
+        other += (lane / 16 * 8 + lane % 8) * PITCH + lane / 8 % 2 * PIECE;
         Sums<N> sums;
 #pragma unroll 4
         for (int k = 0; k < WIDTH; k += 2 * PIECE) {
-            unsigned a[4], b[4];
-            load_rounded(a, own + lane % 16 * PITCH + k + lane / 16 * PIECE);
+            unsigned a[STRIPS][4], b[4];
+#pragma unroll
+            for (int strip = 0; strip < STRIPS; strip++)
+                load_operands(a[strip], own, 16 * strip * PITCH + k);
 #pragma unroll
             for (int j = 0; j < N / 8; j += 2) {
-                load_rounded(b, other + (8 * j + lane / 16 * 8 + lane % 8) * PITCH + k +
-                                    lane / 8 % 2 * PIECE);
-                multiply_add<T>(sums.at[j], a, b[0], b[1]);
-                multiply_add<T>(sums.at[j + 1], a, b[2], b[3]);
+                load_operands(b, other, 8 * j * PITCH + k);
+                add_to_strips(sums.at[j], a, b);
+                add_to_strips(sums.at[j + 1], a, b + 2);
             }
         }
         return sums;
@@ -165,40 +192,47 @@ struct Attention {
         return pair;
     }
 
+    // The weights from column 8 * j on, as the first operand of an mma. A sum may take its terms in
+    // any order, so in tf32 each lane gives the two that it has.
+    static HELPER void round_weights(unsigned (&a)[STRIPS][4], const Sums<STEP> &weights, int j) {
+#pragma unroll
+        for (int n = 0; n < 4 * STRIPS; n++) {
+            const int strip = n / 4, part = n % 4, i = 4 * strip + part % 2 * 2;
+            if constexpr (sizeof(T) == 2)
+                a[strip][part] = bf16_pair(weights.at[j + part / 2][i], weights.at[j + part / 2][i + 1]);
+            else
+                a[strip][part] = to_tf32(weights.at[j][i + part / 2]);
+        }
+    }
+
     // Adds the rows of a step's tile to each row of `sums`, by its weights.
     static HELPER void add_weighted(Sums<WIDTH> &sums, const Sums<STEP> &weights, const T *rows) {
         const int lane = threadIdx.x % 32;
 #pragma unroll
         for (int k = 0; k < STEP / 8; k += PIECE / 4) {
-            const float *w = weights.at[k];
-            if constexpr (sizeof(T) == 2) {
-                const float *next = weights.at[k + 1];
-                unsigned b[4], a[4] = {bf16_pair(w[0], w[1]), bf16_pair(w[2], w[3]),
-                                       bf16_pair(next[0], next[1]), bf16_pair(next[2], next[3])};
+            unsigned a[STRIPS][4], b[4];
+            round_weights(a, weights, k);
 #pragma unroll
-                for (int j = 0; j < WIDTH / 8; j += 2) {
-                    load_matrices<true>(b,
-                                        rows + (8 * k + lane % 16) * PITCH + 8 * j + lane / 16 * 8);
-                    multiply_add<T>(sums.at[j], a, b[0], b[1]);
-                    multiply_add<T>(sums.at[j + 1], a, b[2], b[3]);
-                }
-            } else {
-                // A sum may take its terms in any order, so each lane gives the two that it has.
-                unsigned a[4] = {to_tf32(w[0]), to_tf32(w[2]), to_tf32(w[1]), to_tf32(w[3])};
-                const T *b = rows + column(k, 0) * PITCH + lane / 4;
+            for (int j = 0; j < WIDTH / 8; j += 2) {
+                if constexpr (sizeof(T) == 2)
+                    load_matrices<true>(b, rows + (lane % 16 * PITCH + lane / 16 * 8),
+                                        8 * k * PITCH + 8 * j);
+                else
 #pragma unroll
-                for (int j = 0; j < WIDTH / 8; j++)
-                    multiply_add<T>(sums.at[j], a, to_tf32(b[8 * j]), to_tf32(b[8 * j + PITCH]));
+                    for (int i = 0; i < 4; i++)
+                        b[i] = to_tf32(rows[column(k, i) * PITCH + 8 * (j + i / 2) + lane / 4]);
+                add_to_strips(sums.at[j], a, b);
+                add_to_strips(sums.at[j + 1], a, b + 2);
             }
         }
     }
 
-    // Scales a warp's rows, and writes them through its own rows of a tile, 16 bytes a lane.
-    template <int LENGTH, typename To>
-    static HELPER void store(To to, BlockPosition position, T *own, const Sums<WIDTH> &sums, float upper_scale,
-                             float lower_scale) {
+    // Scales each of a lane's rows, and writes the warp's through its own rows of a tile, 16 bytes
+    // a lane.
+    template <int LENGTH, typename To, typename Scale>
+    static HELPER void store(To to, BlockPosition position, T *own, const Sums<WIDTH> &sums, Scale scale_of) {
         each<WIDTH>([&](int j, int i) {
-            const float scale = i < 2 ? upper_scale : lower_scale;
+            const float scale = scale_of(i / 2);
             const float first = sums.at[j][i] * scale, second = sums.at[j][i | 1] * scale;
             T *pair = own + row(i) * PITCH + column(j, i);
             if (i % 2 == 0 && sizeof(T) == 2)
@@ -209,58 +243,57 @@ struct Attention {
         __syncwarp();
         constexpr int PIECES = SIZE / PIECE;
 #pragma unroll
-        for (int turn = 0; turn < 16 * PIECES; turn += 32) {
-            const int piece = turn + threadIdx.x % 32, r = piece / PIECES,
-                      c = piece % PIECES * PIECE;
+        for (int turn = 0; turn < WARP_ROWS * PIECES; turn += 32) {
+            const int piece = turn + threadIdx.x % 32, r = piece / PIECES, c = piece % PIECES * PIECE;
             const int line = position.first + warp_row() + r;
-            if (r < 16 && line < LENGTH)
-                *(uint4 *)&to(position.batch, position.head, line, c) =
-                    *(uint4 *)(own + r * PITCH + c);
+            if (r < WARP_ROWS && line < LENGTH)
+                *(uint4 *)&to(position.batch, position.head, line, c) = *(uint4 *)(own + r * PITCH + c);
         }
     }
 
-    // A warp's 16 by STEP scores. Its rows are queries, or if TURNED, keys.
-    template <bool TURNED> struct Corner {
+    // A warp's rows by STEP scores. Its rows are queries, or if TRANSPOSED, keys.
+    template <bool TRANSPOSED> struct Corner {
+        static constexpr int QUERY_COUNT = TRANSPOSED ? STEP : WARP_ROWS;
+        static constexpr int KEY_COUNT = TRANSPOSED ? WARP_ROWS : STEP;
         int batch, head, first_query, first_key;
 
         HELPER int query(int j, int i) const {
-            return first_query + (TURNED ? column(j, i) : row(i));
+            return first_query + (TRANSPOSED ? column(j, i) : row(i));
         }
         HELPER int key(int j, int i) const {
-            return first_key + (TURNED ? row(i) : column(j, i));
+            return first_key + (TRANSPOSED ? row(i) : column(j, i));
         }
 
         HELPER bool sees_nothing() const {
             return first_query >= QUERIES || first_key >= KEYS ||
-                   (CAUSAL && first_key >= first_query + (TURNED ? STEP : 16));
+                   (CAUSAL && first_key >= first_query + QUERY_COUNT);
         }
 
-        template <typename Mask>
-        HELPER Sums<STEP> scores(const T *own, const T *other, float scale, Mask mask) const {
+        template <typename S, typename Mask>
+        HELPER Sums<STEP> scores(const T *own, const T *other, S softmax, Mask mask) const {
             Sums<STEP> s = dots<STEP>(own, other);
             each<STEP>([&](int j, int i) {
-                s.at[j][i] *= scale;
+                s.at[j][i] = softmax.score(s.at[j][i]);
                 if constexpr (is_given<Mask>)
-                    s.at[j][i] =
-                        with_mask(s.at[j][i], mask(batch, head, min(query(j, i), QUERIES - 1),
+                    s.at[j][i] = with_mask(s.at[j][i], mask(batch, head, min(query(j, i), QUERIES - 1),
                                                    min(key(j, i), KEYS - 1)));
             });
-            const int last_key = first_key + (TURNED ? 16 : STEP) - 1;
+            const int last_key = first_key + KEY_COUNT - 1;
             if (last_key >= KEYS || (CAUSAL && last_key > first_query) ||
-                (TURNED && first_query + STEP > QUERIES))
+                (TRANSPOSED && first_query + STEP > QUERIES))
                 each<STEP>([&](int j, int i) {
                     const int q = query(j, i), k = key(j, i);
-                    if (k >= KEYS || (CAUSAL && k > q) || (TURNED && q >= QUERIES))
+                    if (k >= KEYS || (CAUSAL && k > q) || (TRANSPOSED && q >= QUERIES))
                         s.at[j][i] = -INF;
                 });
             return s;
         }
 
-        // If TURNED, a lane's two columns come in one access.
-        template <typename From>
-        HELPER float number_of_query(From from, int kind, int j, int i) const {
-            const int even = min(query(j, 0), (QUERIES - 1) / 2 * 2);
-            const float2 pair = *(const float2 *)&from(batch, head, kind, even);
+        // If TRANSPOSED, a lane's two columns come in one access.
+        template <typename From> HELPER float number_of_query(From from, int kind, int j, int i) const {
+            const float *first = &from(batch, head, kind, first_query) + column(0, 0);
+            const int last = (QUERIES - 1) / 2 * 2 - query(0, 0);
+            const float2 pair = *(const float2 *)(first + (QUERIES % STEP ? min(8 * j, last) : 8 * j));
             return i % 2 ? pair.y : pair.x;
         }
 
@@ -301,63 +334,66 @@ struct Attention {
              });
     }
 
-    // Writes one number for each of the warp's queries, of which a lane has row(0) and row(2).
+    // Writes one number for each of the warp's queries. The four lanes of a row take one each.
     template <typename To>
-    static HELPER void store_numbers(To to, BlockPosition position, int kind, const float (&numbers)[2]) {
-        const int half = threadIdx.x % 4, first = position.first + warp_row();
-        if (half < 2 && first < QUERIES)
-            to(position.batch, position.head, kind, first + row(2 * half)) =
-                half ? numbers[1] : numbers[0];
+    static HELPER void store_numbers(To to, BlockPosition position, int kind, const float (&numbers)[LANE_ROWS]) {
+        const int own = threadIdx.x % 4, first = position.first + warp_row();
+        float number = numbers[0];
+        each_row([&](int r) { number = own == r ? numbers[r] : number; });
+        if (own < LANE_ROWS && first + own / 2 * 16 < QUERIES)
+            to(position.batch, position.head, kind, first + row(2 * own)) = number;
     }
 };
 
 //@ attend
 // The running sums are kept relative to the largest score so far, or to 0 while that is -inf.
-template <typename A, typename Q, typename K, typename V, typename Mask, typename Noise, typename O,
-          typename Statistics>
-HELPER void attend(float scale, double dropout, Q queries, K keys, V values, Mask mask, Noise noise,
+template <typename A, typename S, typename Q, typename K, typename V, typename Mask, typename Noise,
+          typename O, typename Statistics>
+HELPER void attend(S softmax, double dropout, Q queries, K keys, V values, Mask mask, Noise noise,
                    O output, Statistics statistics) {
     typedef typename A::T T;
     const auto position = A::template position_of_block<A::HEADS, A::QUERIES, A::CAUSAL>();
     const auto own = A::tile(A::warp_row());
     A::template fetch<A::ROWS, A::QUERIES>(A::tile(0), queries, position);
     typename A::template Sums<A::WIDTH> sums;
-    float largest[2] = {-INF, -INF}, base[2] = {}, total[2] = {};
+    float largest[A::LANE_ROWS], base[A::LANE_ROWS] = {}, total[A::LANE_ROWS] = {};
+    A::each_row([&](int r) { largest[r] = -INF; });
     const auto work = [&](typename A::template Corner<false> corner, T *key_tile, T *value_tile) {
-        auto s = corner.scores(own, key_tile, scale, mask);
-        float fade[2] = {largest[0], largest[1]};
+        auto s = corner.scores(own, key_tile, softmax, mask);
+        float fade[A::LANE_ROWS];
+        A::each_row([&](int r) { fade[r] = largest[r]; });
         A::template each<A::STEP>(
             [&](int j, int i) { largest[i / 2] = fmaxf(largest[i / 2], s.at[j][i]); });
-        for (int half = 0; half < 2; half++) {
-            largest[half] = A::row_max(largest[half]);
-            base[half] = largest[half] == -INF ? 0 : largest[half];
-            fade[half] = quick_exp(fade[half] - base[half]);
-            total[half] *= fade[half];
-        }
+        A::each_row([&](int r) {
+            largest[r] = A::row_max(largest[r]);
+            base[r] = largest[r] == -INF ? 0 : largest[r];
+            fade[r] = softmax.weight(fade[r], base[r]);
+            total[r] *= fade[r];
+        });
         A::template each<A::WIDTH>([&](int j, int i) { sums.at[j][i] *= fade[i / 2]; });
         A::template each<A::STEP>([&](int j, int i) {
-            const float weight = quick_exp(s.at[j][i] - base[i / 2]);
+            const float weight = softmax.weight(s.at[j][i], base[i / 2]);
             total[i / 2] += weight;
             s.at[j][i] = corner.dropped(weight, j, i, dropout, noise);
         });
         A::add_weighted(sums, s, value_tile);
     };
     A::walk_keys(A::tile(A::ROWS), position, keys, values, work);
-    for (float &sum : total) {
-        sum = A::row_sum(sum);
-        sum = sum == 0 ? 0 : 1 / sum;
-    }
+    A::each_row([&](int r) {
+        const float sum = A::row_sum(total[r]);
+        total[r] = sum == 0 ? 0 : 1 / sum;
+    });
     // These two stay apart: beside a mask of -1e9, a logarithm of the sum would be lost.
     A::store_numbers(statistics, position, 0, base);
     A::store_numbers(statistics, position, 1, total);
-    A::template store<A::QUERIES>(output, position, own, sums, total[0], total[1]);
+    A::template store<A::QUERIES>(output, position, own, sums, [&](int r) { return total[r]; });
 }
 
 //@ attend_query_grad
 // With weights p, and d = output . its gradient, a score's gradient is p (p's gradient - d).
-template <typename A, typename Q, typename K, typename V, typename Mask, typename Noise, typename G,
-          typename Statistics, typename O, typename Result, typename Dots>
-HELPER void attend_query_grad(float scale, double dropout, Q queries, K keys, V values, Mask mask,
+template <typename A, typename S, typename Q, typename K, typename V, typename Mask, typename Noise,
+          typename G, typename Statistics, typename O, typename Result, typename Dots>
+HELPER void attend_query_grad(S softmax, double dropout, Q queries, K keys, V values, Mask mask,
                               Noise noise, G output_grad, Statistics statistics, O output,
                               Result query_grad, Dots output_dots) {
     typedef typename A::T T;
@@ -369,39 +405,44 @@ HELPER void attend_query_grad(float scale, double dropout, Q queries, K keys, V 
     A::await_tiles();
 
     // d is a diagonal of the same matmul as p's gradient, so the two cancel where they should.
-    const auto square = A::template dots<16>(own_grad, A::tile(2 * A::ROWS + A::warp_row()));
-    float base[2], share[2], dot[2];
-    for (int half = 0; half < 2; half++) {
-        const int r = A::row(0),
-                  query = min(position.first + A::warp_row() + 8 * half + r, A::QUERIES - 1);
-        const float *pair = square.at[half] + 2 * half;
-        dot[half] = __shfl_sync(~0u, r % 2 ? pair[1] : pair[0], 4 * r + r / 2);
-        base[half] = statistics(position.batch, position.head, 0, query);
-        share[half] = statistics(position.batch, position.head, 1, query);
-    }
+    const auto square =
+        A::template dots<8 * A::LANE_ROWS>(own_grad, A::tile(2 * A::ROWS + A::warp_row()));
+    const auto statistic = [&](int kind, int r) {
+        const int query = position.first + A::warp_row() + A::row(2 * r);
+        return statistics(position.batch, position.head, kind, min(query, A::QUERIES - 1));
+    };
+    float base[A::LANE_ROWS], dot[A::LANE_ROWS];
+    A::each_row([&](int r) {
+        const int first = A::row(0);
+        const float *pair = square.at[r] + 2 * r;
+        dot[r] = __shfl_sync(~0u, first % 2 ? pair[1] : pair[0], 4 * first + first / 2);
+        base[r] = statistic(0, r);
+    });
     A::store_numbers(output_dots, position, 0, dot);
     __syncthreads();
 
+    // The weights are not divided by their sum until the end.
     typename A::template Sums<A::WIDTH> sums;
     const auto work = [&](typename A::template Corner<false> corner, T *key_tile, T *value_tile) {
-        auto s = corner.scores(own, key_tile, scale, mask);
+        auto s = corner.scores(own, key_tile, softmax, mask);
         const auto weight_grads = A::template dots<A::STEP>(own_grad, value_tile);
         A::template each<A::STEP>([&](int j, int i) {
             const float weight_grad = corner.dropped(weight_grads.at[j][i], j, i, dropout, noise);
-            s.at[j][i] =
-                quick_exp(s.at[j][i] - base[i / 2]) * share[i / 2] * (weight_grad - dot[i / 2]);
+            s.at[j][i] = softmax.weight(s.at[j][i], base[i / 2]) * (weight_grad - dot[i / 2]);
         });
         A::add_weighted(sums, s, key_tile);
     };
     A::walk_keys(A::tile(2 * A::ROWS), position, keys, values, work);
-    A::template store<A::QUERIES>(query_grad, position, own, sums, scale, scale);
+    float scales[A::LANE_ROWS];
+    A::each_row([&](int r) { scales[r] = softmax.scale * statistic(1, r); });
+    A::template store<A::QUERIES>(query_grad, position, own, sums, [&](int r) { return scales[r]; });
 }
 
 //@ attend_key_grad
 // A block of keys walks along the queries that see it, in each head of its group.
-template <typename A, typename Q, typename K, typename V, typename Mask, typename Noise, typename G,
-          typename Statistics, typename Dots, typename KeyGrad, typename ValueGrad>
-HELPER void attend_key_grad(float scale, double dropout, Q queries, K keys, V values, Mask mask,
+template <typename A, typename S, typename Q, typename K, typename V, typename Mask, typename Noise,
+          typename G, typename Statistics, typename Dots, typename KeyGrad, typename ValueGrad>
+HELPER void attend_key_grad(S softmax, double dropout, Q queries, K keys, V values, Mask mask,
                             Noise noise, G output_grad, Statistics statistics, Dots output_dots,
                             KeyGrad key_grad, ValueGrad value_grad) {
     typedef typename A::T T;
@@ -412,27 +453,27 @@ HELPER void attend_key_grad(float scale, double dropout, Q queries, K keys, V va
 
     const int skipped = A::CAUSAL ? position.first / A::STEP : 0;
     const int steps = (A::QUERIES + A::STEP - 1) / A::STEP - skipped;
-    const auto place_of_step = [&](int step) {
+    const auto position_of_step = [&](int step) {
         return typename A::BlockPosition{position.batch, position.head * A::GROUP + step % A::GROUP,
                                  (skipped + step / A::GROUP) * A::STEP};
     };
     const auto fetch_step = [&](int step, T *query_tile, T *grad_tile) {
-        A::template fetch<A::STEP, A::QUERIES>(query_tile, queries, place_of_step(step));
-        A::template fetch<A::STEP, A::QUERIES>(grad_tile, output_grad, place_of_step(step));
+        A::template fetch<A::STEP, A::QUERIES>(query_tile, queries, position_of_step(step));
+        A::template fetch<A::STEP, A::QUERIES>(grad_tile, output_grad, position_of_step(step));
     };
     typename A::template Sums<A::WIDTH> key_sums, value_sums;
     const auto work = [&](int step, T *query_tile, T *grad_tile) {
-        const auto from = place_of_step(step);
+        const auto from = position_of_step(step);
         const typename A::template Corner<true> corner = {from.batch, from.head, from.first,
                                                           position.first + A::warp_row()};
         if (corner.sees_nothing())
             return;
-        auto s = corner.scores(own, query_tile, scale, mask);
+        auto s = corner.scores(own, query_tile, softmax, mask);
         auto grads = A::template dots<A::STEP>(own_values, grad_tile);
         A::template each<A::STEP>([&](int j, int i) {
             const float base = corner.number_of_query(statistics, 0, j, i);
             const float weight =
-                quick_exp(s.at[j][i] - base) * corner.number_of_query(statistics, 1, j, i);
+                softmax.weight(s.at[j][i], base) * corner.number_of_query(statistics, 1, j, i);
             const float weight_grad = corner.dropped(grads.at[j][i], j, i, dropout, noise);
             s.at[j][i] = corner.dropped(weight, j, i, dropout, noise);
             grads.at[j][i] = weight * (weight_grad - corner.number_of_query(output_dots, 0, j, i));
@@ -441,6 +482,6 @@ HELPER void attend_key_grad(float scale, double dropout, Q queries, K keys, V va
         A::add_weighted(key_sums, grads, query_tile);
     };
     A::walk(A::tile(2 * A::ROWS), steps * A::GROUP, fetch_step, work);
-    A::template store<A::KEYS>(key_grad, position, own, key_sums, scale, scale);
-    A::template store<A::KEYS>(value_grad, position, own_values, value_sums, 1, 1);
+    A::template store<A::KEYS>(key_grad, position, own, key_sums, [&](int) { return softmax.scale; });
+    A::template store<A::KEYS>(value_grad, position, own_values, value_sums, [](int) { return 1.0f; });
 }

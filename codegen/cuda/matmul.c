@@ -57,17 +57,8 @@ static bool has_dense_terms(const Kernel *kernel, const Access *access, AxisRole
 }
 
 static const char *operand_type(const Matmul *p, const Access *access, AxisRole role, int lines) {
-    const Kernel *kernel = p->kernel;
-    bool terms_are_dense = has_dense_terms(kernel, access, role);
-    bool is_vectorized = width_along(kernel, access, terms_are_dense ? AXIS_INNER : role) > 1;
-    View view = affine_view(kernel, &access->index);
-    view.shape = shape_reduced(view.shape, ~affine_axes(&access->index));
-    return source_format(p->source, "Operand<%s, %d, %s, %s>",
-                         source_type(dtype_at(kernel, access)), lines,
-                         terms_are_dense ? "true" : "false",
-                         !is_vectorized            ? "ONE_BY_ONE"
-                         : view_is_injective(view) ? "VECTORIZED"
-                                                   : "VECTORIZED_AND_CACHED");
+    return source_format(p->source, "Operand<%s, %d, %s>", source_type(dtype_at(p->kernel, access)),
+                         lines, has_dense_terms(p->kernel, access, role) ? "true" : "false");
 }
 
 /* The size of the Operand above. */
@@ -79,27 +70,68 @@ static int operand_bytes(const Kernel *kernel, const Access *access, AxisRole ro
 static const char *const role_names[] = {
     [AXIS_OUTER] = "batch", [AXIS_ROW] = "m", [AXIS_COLUMN] = "n", [AXIS_INNER] = "k"};
 
-/* The function from two positions to the address of their element. */
-static const char *finder(const Matmul *p, const Access *access, AxisRole first, AxisRole second) {
+/* The terms, such as " + m / 32 * 2176", that the axes of a role add to the access's index. */
+static const char *offset_terms(const Matmul *p, const Access *access, AxisRole role) {
     const Kernel *kernel = p->kernel;
-    Source *s = p->source;
-    Text sum = {.arena = s->ctx->arena};
-    text_append(&sum, source_param(s, kernel, access->param));
-    if (dim_fixed(access->index.offset))
-        text_printf(&sum, " + %" PRId64, dim_fixed(access->index.offset));
+    AxisSet axes = kernel_axes_of(kernel, role);
+    Text sum = {.arena = p->source->ctx->arena};
     for (int axis = 0; axis < kernel->axis_count; axis++) {
-        int64_t stride = dim_fixed(access->index.strides[axis]);
-        AxisRole role = kernel->axes[axis].role;
-        if (!stride)
-            continue;
-        text_printf(
-            &sum, " %c %s", stride < 0 ? '-' : '+',
-            source_position(s, kernel, kernel_axes_of(kernel, role), axis, role_names[role]));
-        if (llabs(stride) != 1)
+        int64_t stride = axes & AXIS(axis) ? dim_fixed(access->index.strides[axis]) : 0;
+        if (stride)
+            text_printf(&sum, " %c %s", stride < 0 ? '-' : '+',
+                        source_position(p->source, kernel, axes, axis, role_names[role]));
+        if (llabs(stride) > 1)
             text_printf(&sum, " * %lld", llabs(stride));
     }
-    return source_format(s, "[=](%s %s, %s %s) { return %s; }", p->index_type, role_names[first],
-                         p->index_type, role_names[second], sum.data);
+    return text_string(&sum);
+}
+
+/* The function from a position on the axes of a role to its part of the access's index. */
+static const char *offset_function(const Matmul *p, const Access *access, AxisRole role) {
+    /* Unsigned positions divide faster. A negative offset wraps around, and back in the cast. */
+    return source_format(p->source, "[](%s %s) { return %s(0%s); }",
+                         p->has_int_indices ? "unsigned" : "u64", role_names[role], p->index_type,
+                         offset_terms(p, access, role));
+}
+
+/* Whether the terms of each step lie as those of the first: no step wraps around an axis midway. */
+static bool steps_are_alike(const Kernel *kernel, const Access *access) {
+    int64_t terms = STEP_BYTES / dtype_bytes(dtype_at(kernel, access));
+    for (int axis = kernel->axis_count - 1; axis > 0 && kernel->axes[axis - 1].role == AXIS_INNER;
+         axis--) {
+        int64_t extent = dim_fixed(kernel->axes[axis].extent);
+        if (extent % terms == 0)
+            break;
+        if (terms % extent)
+            return false;
+        terms /= extent;
+    }
+    return true;
+}
+
+static const char *fetch_kind(const Kernel *kernel, const Access *access, AxisRole role) {
+    if (width_along(kernel, access, has_dense_terms(kernel, access, role) ? AXIS_INNER : role) == 1)
+        return "ONE_BY_ONE";
+    View view = affine_view(kernel, &access->index);
+    view.shape = shape_reduced(view.shape, ~affine_axes(&access->index));
+    return view_is_injective(view) ? "VECTORIZED" : "VECTORIZED_AND_CACHED";
+}
+
+/* Declares the type of an operand's tile, `A` or `B`, and the function that fetches it. */
+static void write_fetcher(const Matmul *p, const Access *access, AxisRole role, int lines) {
+    const Kernel *kernel = p->kernel;
+    Source *s = p->source;
+    const char *type = role == AXIS_ROW ? "A" : "B";
+    source_put(s, "typedef %s %s;", operand_type(p, access, role, lines), type);
+    source_put(s, "const auto fetch_%s = fetcher<%s, %s, %s, %s>(", role == AXIS_ROW ? "a" : "b",
+               type, fetch_kind(kernel, access, role),
+               steps_are_alike(kernel, access) ? "true" : "false", p->index_type);
+    source_put(s, "    %s + %" PRId64 "%s, first_%s, %" PRId64 ", %" PRId64 ",",
+               source_param(s, kernel, access->param), dim_fixed(access->index.offset),
+               offset_terms(p, access, AXIS_OUTER), role_names[role], role_points(kernel, role),
+               role_points(kernel, AXIS_INNER));
+    source_put(s, "    %s,", offset_function(p, access, role));
+    source_put(s, "    %s);", offset_function(p, access, AXIS_INNER));
 }
 
 static int side_for(int64_t points, int most) {
@@ -195,17 +227,17 @@ Grid write_matmul_kernel(Source *s, const Kernel *kernel, Precision precision) {
     source_open_kernel(s, kernel, THREADS);
     source_put(s, "const %s batch = blockIdx.x / %" PRId64 ", tile = blockIdx.x %% %" PRId64 ";",
                p.index_type, tiles, tiles);
+    source_put(s, "const %s first_m = tile / %" PRId64 " * %d, first_n = tile %% %" PRId64 " * %d;",
+               p.index_type, tile.across, tile.rows, tile.across, tile.columns);
+    write_fetcher(&p, a, AXIS_ROW, tile.rows);
+    write_fetcher(&p, b, AXIS_COLUMN, tile.columns);
     write_epilogue(&p, &epilogue);
-    source_put(s, "multiply_tile<%s, %s,", operand_type(&p, a, AXIS_ROW, tile.rows),
-               operand_type(&p, b, AXIS_COLUMN, tile.columns));
-    source_put(s, "              %s, %s, %d, %d, %s>(", is_exact ? "true" : "false",
+    source_put(s, "multiply_tile<A, B, %s, %s, %d, %d, %s>(", is_exact ? "true" : "false",
                source_type(matmul->dtype), epilogue.mapping.width, shared_bytes, p.index_type);
     source_put(s,
-               "    tile / %" PRId64 " * %d, tile %% %" PRId64 " * %d, %" PRId64 ", %" PRId64
-               ", %" PRId64 ",",
-               tile.across, tile.rows, tile.across, tile.columns, rows, columns, terms);
-    source_put(s, "    %s,", finder(&p, a, AXIS_ROW, AXIS_INNER));
-    source_put(s, "    %s, finish);", finder(&p, b, AXIS_COLUMN, AXIS_INNER));
+               "    first_m, first_n, %" PRId64 ", %" PRId64 ", %" PRId64
+               ", fetch_a, fetch_b, finish);",
+               rows, columns, terms);
     source_close(s);
     return (Grid){.blocks = batch * tiles, .threads = THREADS, .shared_bytes = shared_bytes};
 }

@@ -211,23 +211,38 @@ HELPER void sort_by_network(const T *keys, Index *order, Index length) {
     }
 }
 
+//@ computed_once
+// Hides how an address was found. The compiler would otherwise find it again in each turn of a loop.
+template <typename T> HELPER const T *computed_once(const T *address) {
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+    return address;
+}
+
+//@ shared_address
+// A constant that is added last, in 32 bits, becomes a part of the instruction that uses it.
+template <typename T> HELPER unsigned shared_address(const T *element, int offset) {
+    return unsigned(__cvta_generic_to_shared(element)) + offset * unsigned(sizeof(T));
+}
+
 //@ copy_async commit_copies await_copies
 // Starts a copy of 16 bytes to shared memory, or of zeros if they are not `wanted`. CACHED is for
 // bytes that the block will want again. Before sm_80 the copy is done at once.
-template <bool CACHED = false> HELPER void copy_async(void *to, const void *from, bool wanted) {
+template <bool CACHED = false, typename T>
+HELPER void copy_async(T *to, const T *from, bool wanted, int offset = 0) {
 #if __CUDA_ARCH__ >= 800
 #define COPY_ASYNC(level)                                                                          \
     asm volatile("cp.async." level ".shared.global [%0], [%1], 16, %2;"                            \
                  :                                                                                 \
                  : "r"(place), "l"(__cvta_generic_to_global(from)), "r"(wanted ? 16 : 0)           \
                  : "memory")
-    const unsigned place = __cvta_generic_to_shared(to);
+    const unsigned place = shared_address(to, offset);
     if constexpr (CACHED)
         COPY_ASYNC("ca");
     else
         COPY_ASYNC("cg");
 #else
-    *(uint4 *)to = wanted ? *(const uint4 *)from : uint4{};
+    *(uint4 *)(to + offset) = wanted ? *(const uint4 *)from : uint4{};
 #endif
 }
 
@@ -247,8 +262,9 @@ template <int PENDING> HELPER void await_copies() {
 
 //@ load_matrices
 // A warp loads four 8 x 8 matrices of 16-bit numbers. Thread 8 * i + r points at row r of matrix i.
-template <bool TRANSPOSE> HELPER void load_matrices(unsigned (&to)[4], const void *row) {
-    const unsigned place = __cvta_generic_to_shared(row);
+template <bool TRANSPOSE, typename T>
+HELPER void load_matrices(unsigned (&to)[4], const T *row, int offset = 0) {
+    const unsigned place = shared_address(row, offset);
     if constexpr (TRANSPOSE)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -268,15 +284,24 @@ HELPER unsigned to_tf32(float x) {
     return bits;
 }
 
+//@ load_operands
+// As load_matrices, of rows of 16 bytes: bf16, or floats that are rounded for tensor cores.
+template <typename T> HELPER void load_operands(unsigned (&parts)[4], const T *row, int offset = 0) {
+    load_matrices<false>(parts, row, offset);
+    if constexpr (sizeof(T) == 4)
+        for (unsigned &part : parts)
+            part = to_tf32(__uint_as_float(part));
+}
+
 //@ multiply_add
 // A warp adds a matmul to 16 x 8 sums: of 16 terms in bf16, or of 8 in tf32 if T is float.
 template <typename T>
-HELPER void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+HELPER void multiply_add(float *sums, const unsigned (&a)[4], const unsigned *b) {
 #define MULTIPLY_ADD(shape, type)                                                                  \
     asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                   \
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
                  : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
     if constexpr (sizeof(T) == 2)
         MULTIPLY_ADD("m16n8k16", "bf16");
     else

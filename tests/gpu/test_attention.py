@@ -7,7 +7,7 @@ import re
 
 import pytest
 import torch
-from binaries import description, loaded
+from binaries import description, loaded, saved
 from simulation import SIMULATE, counters, with_settings
 from support import DEVICE, MLOWER, Case, agree, build, run, write
 
@@ -38,10 +38,11 @@ LENGTHS_AND_SIZES = {
         attention(65, 65, 64, CAUSAL, batch=(2,)),
         attention(65, 200, 128, f"{CAUSAL}, {GROUPED}", heads=(2, 1)),
         attention(200, 65, 24, f"{SOME_KEYS}, {GROUPED}", heads=(6, 2)),
+        attention(150, 133, 40, f"{CAUSAL}, {GROUPED}", heads=(2, 1)),
         attention(33, 17, 5, f"{HUGE_BIAS}, scale=0.7", value_size=11, batch=(2, 3)),
     ],
     "tf32": [
-        attention(1, 200, 64, GROUPED, heads=(4, 2)),
+        attention(1, 200, 64, f"{GROUPED}, scale=-0.2", heads=(4, 2)),
         attention(65, 1, 128, "attn_mask={scores}"),
         attention(200, 200, 24, CAUSAL),
     ],
@@ -130,6 +131,16 @@ def test_nan_reaches_only_its_query(tmp_path):
     run(case.binary, "infer", *case.files, "--out", tmp_path / "out.safetensors")
     spoiled = loaded(tmp_path / "out.safetensors")["y0"].isnan()
     assert torch.equal(spoiled, (torch.arange(20) == 3)[:, None].expand_as(spoiled))
+
+
+@pytest.mark.numeric
+@needs_gpu
+def test_the_largest_of_huge_scores_takes_all_the_weight(tmp_path):
+    forward = ["y = x.view(1, 1, 8, 8)", "return F.scaled_dot_product_attention(y * 1e15, y, y)"]
+    doc = description({"x": {"shape": [8, 8]}}, forward)
+    binary, x = build(doc, tmp_path, flags=["--precision", "bf16"]), 3 * torch.eye(8) + 0.25
+    run(binary, "infer", "--data", saved({"x": x}, tmp_path), "--out", tmp_path / "out")
+    assert torch.equal(loaded(tmp_path / "out")["output"][0, 0], x)
 
 
 @pytest.mark.parametrize(
