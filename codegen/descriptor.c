@@ -135,6 +135,7 @@ static LLVMValueRef describe_inputs(Module *m, const Function *function) {
     MlrtInput *input = record.items;
     VEC_EACH (port, function->inputs) {
         *input = (MlrtInput){.is_target = port->is_target,
+                             .has_rows = port->has_rows,
                              .has_range = port->has_range,
                              .low = port->low,
                              .high = port->high};
@@ -210,6 +211,7 @@ static void fill_entry(Record *record, MlrtEntry *entry, const Function *functio
     entry->kind = function->kind;
     entry->flags = function->flags | region_flags(schedule);
     entry->size = function->size;
+    entry->padded_rows = function->padded_rows;
     entry->input_count = function->inputs.count;
     entry->output_count = function->outputs.count;
     entry->launch_count = schedule->launches.count;
@@ -248,7 +250,7 @@ RuntimeGlobals runtime_globals(const Program *program) {
     RuntimeGlobals globals = {0};
     VEC_EACH (item, program->globals) {
         const Global *global = *item;
-        if (global->kind == GLOBAL_GRADIENT || global->kind == GLOBAL_DERIVED)
+        if (global->kind > GLOBAL_OPTIMIZER)
             continue;
         bool changes = is_stored[global->index] || global->group >= 0;
         MlrtGlobal entry = {

@@ -36,7 +36,7 @@ HostCode host_compile(const HostInput *input, CpuFormat format);
 
 typedef VEC(MlrtGlobal) RuntimeGlobals;
 
-/* The globals that the runtime knows of: all but gradients and derived ones. */
+/* The globals that the runtime knows of: all but gradients, totals and derived ones. */
 RuntimeGlobals runtime_globals(const Program *program);
 
 #define HEADER_MARK "compiled by mlower. This file is generated."

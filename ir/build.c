@@ -284,7 +284,7 @@ Value *ir_check(Builder *b, Value *index, Dim low, Dim high) {
 
 Value *ir_reduce(Builder *b, Value *x, AxisSet axes, Fold fold) {
     Shape shape = shape_reduced(x->type.shape, axes);
-    if (shape_equal(shape, x->type.shape))
+    if (shape_equal(shape, x->type.shape) && !(axes && b->function->keeps_reductions))
         return x;
     return of_one(b, OP_REDUCE, shape, (Attributes){.axes = axes, .fold = fold}, x);
 }

@@ -19,6 +19,11 @@ const Field program_fields[] = {
     {0},
 };
 
+const Field function_fields[] = {
+    IF_SET(Function, "padded_rows", I64, padded_rows),
+    {0},
+};
+
 const Field global_fields[] = {
     ALWAYS(Global, "kind", GLOBAL_KIND, kind),
     ALWAYS(Global, "device", DEVICE, device),
@@ -34,11 +39,17 @@ const Field global_fields[] = {
 };
 
 const Field port_fields[] = {
-    IF_SET(Port, "complex", BOOL, is_complex), IF_SET(Port, "target", BOOL, is_target),
-    IF_SET(Port, "pin", DEVICE, pin),          IF_SET(Port, "has_range", BOOL, has_range),
-    IF_SET(Port, "low", DOUBLE, low),          IF_SET(Port, "high", DOUBLE, high),
-    IF_SET(Port, "merge", MERGE, merge),       IF_SET(Port, "at", SPAN, span),
-    IF_SET(Port, "pin_at", SPAN, pin_span),    {0},
+    IF_SET(Port, "complex", BOOL, is_complex),
+    IF_SET(Port, "target", BOOL, is_target),
+    IF_SET(Port, "rows", BOOL, has_rows),
+    IF_SET(Port, "pin", DEVICE, pin),
+    IF_SET(Port, "has_range", BOOL, has_range),
+    IF_SET(Port, "low", DOUBLE, low),
+    IF_SET(Port, "high", DOUBLE, high),
+    IF_SET(Port, "merge", MERGE, merge),
+    IF_SET(Port, "at", SPAN, span),
+    IF_SET(Port, "pin_at", SPAN, pin_span),
+    {0},
 };
 
 const Field group_fields[] = {
@@ -98,13 +109,13 @@ const Field *attribute_fields(AttributeForm form) {
 
 const char *field_word(FieldKind kind, int value) {
     static const char *const says[] = {"unset", "false", "true"};
-    static const char *const merges[] = {"mean", "min", "max"};
+    static const char *const merges[] = {"mean", "min", "max", "last"};
     switch (kind) {
     case FIELD_DEVICE: return value < DEVICE_END ? device_name(value) : NULL;
     case FIELD_STAGE: return value <= STAGE_SCHEDULED ? stage_name(value) : NULL;
     case FIELD_FOLD: return value <= FOLD_REPLACE ? fold_name(value) : NULL;
     case FIELD_CONTROL: return value < CONTROL_COUNT ? control_name(value) : NULL;
-    case FIELD_GLOBAL_KIND: return value <= GLOBAL_DERIVED ? global_kind_name(value) : NULL;
+    case FIELD_GLOBAL_KIND: return value <= GLOBAL_TOTAL ? global_kind_name(value) : NULL;
     case FIELD_OPTIMIZER: return value < OPTIMIZER_COUNT ? optimizer_name(value) : NULL;
     case FIELD_SAYS: return value < COUNT_OF(says) ? says[value] : NULL;
     case FIELD_MERGE: return value < COUNT_OF(merges) ? merges[value] : NULL;

@@ -35,8 +35,8 @@ typedef struct {
     bool is_optional; /* then it is left out while it is zero */
 } Field;
 
-extern const Field program_fields[], global_fields[], port_fields[], group_fields[],
-    binding_fields[];
+extern const Field program_fields[], function_fields[], global_fields[], port_fields[],
+    group_fields[], binding_fields[];
 
 /* Those of `Attributes`. Ports, globals and numbers are not fields: they follow the op's name. */
 const Field *attribute_fields(AttributeForm form);

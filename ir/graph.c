@@ -85,14 +85,15 @@ const char *stage_name(Stage stage) {
 }
 
 const char *global_kind_name(GlobalKind kind) {
-    static const char *const names[] = {"parameter", "buffer",   "state",
-                                        "optimizer", "gradient", "derived"};
+    static const char *const names[] = {"parameter", "buffer",  "state", "optimizer",
+                                        "gradient",  "derived", "total"};
     return names[kind];
 }
 
 const char *control_name(Control control) {
     static const char *const names[CONTROL_COUNT] = {
-        "seed", "batch", "step", "epoch", "total_steps", "lr_scale", "gradient_scale", "overrides",
+        "seed",     "batch",          "step",    "epoch",     "total_steps",
+        "lr_scale", "gradient_scale", "padding", "overrides",
     };
     return names[control];
 }

@@ -19,6 +19,7 @@ typedef enum {
     GLOBAL_OPTIMIZER, /* `fc.weight.exp_avg`, `fc.weight.step` */
     GLOBAL_GRADIENT,  /* `fc.weight.grad`: the sum between ENTRY_ACCUMULATE and ENTRY_UPDATE */
     GLOBAL_DERIVED,   /* computed from the weights by ENTRY_PREPARE */
+    GLOBAL_TOTAL,     /* a sum over the batches that ENTRY_EVAL has seen, for a metric */
 } GlobalKind;
 
 /* A tensor that outlives a call. It is stored in row-major order. */
@@ -39,7 +40,7 @@ typedef struct {
 } Global;
 
 /* How the values that several batches or ranks give for a scalar output become one. */
-typedef enum { MERGE_MEAN, MERGE_MIN, MERGE_MAX } Merge;
+typedef enum { MERGE_MEAN, MERGE_MIN, MERGE_MAX, MERGE_LAST } Merge;
 
 /* An input or an output of an entry point. */
 typedef struct {
@@ -47,7 +48,8 @@ typedef struct {
     Type type;
     bool is_complex;
     bool is_target;
-    Device pin; /* an input's `device`, else DEVICE_NONE */
+    bool has_rows; /* an input whose first axis may be padded; see `Function.padded_rows` */
+    Device pin;    /* an input's `device`, else DEVICE_NONE */
     Span span, pin_span;
     bool has_range;
     double low, high;
@@ -63,6 +65,7 @@ typedef enum {
     CONTROL_TOTAL_STEPS,    /* i64 */
     CONTROL_LR_SCALE,       /* f64 */
     CONTROL_GRADIENT_SCALE, /* f64: one over the number of accumulated batches */
+    CONTROL_PADDING,   /* i64: how many of `Function.padded_rows` are copies of the last real one */
     CONTROL_OVERRIDES, /* f64 [groups, OVERRIDE_COUNT], in a library: below 0 where none is set */
     CONTROL_COUNT
 } Control;
@@ -180,8 +183,10 @@ struct Function {
     const char *name; /* that of its kind, unless the description names it */
     EntryKind kind;
     int flags;
-    int size;          /* in `Program.sizes`, whose state it uses; 0 unless it has ENTRY_INFERS */
-    SizeRanges ranges; /* the part of that size's ranges that it serves; empty for all of them */
+    int size;            /* in `Program.sizes`, whose state it uses; 0 unless it has ENTRY_INFERS */
+    SizeRanges ranges;   /* the part of that size's ranges that it serves; empty for all of them */
+    int64_t padded_rows; /* those of its batch, if padding a short one changes no result; or 0 */
+    bool keeps_reductions; /* while it is traced: even over one element, which may be one row */
     /* Forward's inputs in its order, then the targets by name. Unused ones are listed too. */
     VEC(Port) inputs;
     VEC(Port) outputs;

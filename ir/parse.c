@@ -390,7 +390,7 @@ static void end_line(Parser *p) {
         expected(p, "the end of the line");
 }
 
-/* entry := "entry" KIND STRING? size "{" (port | value | binding)* "}" */
+/* entry := "entry" KIND STRING? size fields "{" (port | value | binding)* "}" */
 static void parse_entry(Parser *p) {
     EntryKind kind = 0;
     while (!accept_word(p, entry_name(kind)))
@@ -399,6 +399,7 @@ static void parse_entry(Parser *p) {
     const char *name = peek(p) == '"' ? parse_string(p) : entry_name(kind);
     p->function = program_add_function(p->program, kind, parse_size(p));
     p->function->name = name;
+    parse_fields(p, function_fields, p->function);
     p->values = (Table){.arena = p->ctx->arena};
     for (expect(p, '{'); skip_empty_lines(p) && peek(p) != '}'; end_line(p)) {
         if (accept_word(p, "in"))

@@ -154,6 +154,7 @@ static void print_function(const Function *function, Text *out) {
         print_name(" ", function->name, out);
     if (function->size)
         text_printf(out, " #%d", function->size);
+    print_fields(function_fields, function, 0, out);
     text_append(out, " {\n");
     VEC_EACH (port, function->inputs)
         print_port("  in ", port, out);

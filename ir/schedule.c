@@ -2,7 +2,8 @@
 
 Region global_region(const Global *global) {
     switch (global->kind) {
-    case GLOBAL_STATE: return REGION_STATE;
+    case GLOBAL_STATE:
+    case GLOBAL_TOTAL: return REGION_STATE;
     case GLOBAL_OPTIMIZER: return REGION_OPTIMIZER;
     case GLOBAL_GRADIENT: return REGION_GRADIENTS;
     case GLOBAL_DERIVED: return REGION_DERIVED;

@@ -37,6 +37,7 @@ typedef enum {
 typedef struct {
     int64_t seed, batch, step, epoch, total_steps;
     double lr_scale, gradient_scale;
+    int64_t padding; /* how many of `MlrtEntry.padded_rows` are copies of the last real one */
 } MlrtControl;
 
 /* A double for each of these, for each optimizer group: what a library's caller has set, or -1. */
@@ -64,7 +65,9 @@ typedef struct {
 
 typedef struct {
     MlrtTensor tensor;
-    int64_t is_target, has_range;
+    int64_t is_target;
+    int64_t has_rows; /* its first axis may be padded; see `MlrtEntry.padded_rows` */
+    int64_t has_range;
     double low, high;
 } MlrtInput;
 
@@ -74,7 +77,12 @@ typedef struct {
 } MlrtUpload;
 
 /* How the values that several batches or ranks give for a scalar become one. */
-typedef enum { MLRT_MERGE_MEAN, MLRT_MERGE_MIN, MLRT_MERGE_MAX } MlrtMerge;
+typedef enum {
+    MLRT_MERGE_MEAN,
+    MLRT_MERGE_MIN,
+    MLRT_MERGE_MAX,
+    MLRT_MERGE_LAST, /* a metric that covers all batches from number 0 on */
+} MlrtMerge;
 
 /* Dense, at `offset` in that device's MLRT_REGION_SCRATCH, until the next call. */
 typedef struct {
@@ -141,6 +149,7 @@ typedef struct {
     int64_t kind, flags;
     const MlrtRange *ranges; /* for each of `MlrtModel.size_names` */
     int64_t size;            /* it uses the state globals that have this `size` */
+    int64_t padded_rows; /* those of its batch, if padding a short one changes no result; or 0 */
     MlrtDriver driver;
     int64_t input_count;
     const MlrtInput *inputs; /* forward's arguments in order, then the targets by name */

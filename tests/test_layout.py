@@ -17,7 +17,7 @@ MAY_INCLUDE = {
 }
 
 # From the bottom up. The headers that lie loose in frontend/ are below them all.
-FRONTEND_LAYERS = ("syntax", "tensor", "evaluator", "description")
+FRONTEND_LAYERS = ("rows", "syntax", "tensor", "evaluator", "description")
 
 
 def includes_of(folder):

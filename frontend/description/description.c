@@ -204,13 +204,17 @@ static void add_entries(Tracer *t, void *model) {
     trace_entries(t, model);
 }
 
-static void trace_size(Tracer *t, Model *model, const Model *declared) {
+void define_sizes(Tracer *t, Scope *consts, int size) {
     const Program *program = t->program;
-    start_setup(t);
-    Scope *consts = new_scope(t, NULL);
     for (int i = 0; i < program->size_names.count; i++)
         scope_set(t, consts, program->size_names.items[i],
-                  (Variable){SET, INT(program->sizes.items[model->size].items[i].usual)});
+                  (Variable){SET, INT(program->sizes.items[size].items[i].usual)});
+}
+
+static void trace_size(Tracer *t, Model *model, const Model *declared) {
+    start_setup(t);
+    Scope *consts = new_scope(t, NULL);
+    define_sizes(t, consts, model->size);
     define_names(t, consts, model->description->consts);
     model->consts = consts;
     if (model == declared)
@@ -293,17 +297,21 @@ Program *read_description(Context *ctx, const void *bytes, size_t length, Tracin
     if (tracing.step_limit)
         t->step_limit = tracing.step_limit;
     Description description = read_top(t, json);
-    Model declared = {.description = &description};
-    trace_size(t, &declared, &declared);
-    int size = 0;
-    while (!ctx->error_count && size + 1 < t->program->sizes.count)
-        trace_size(t, &(Model){.description = &description, .size = ++size}, &declared);
+    Model *models = NEW_ARRAY(ctx->arena, Model, MAX_SIZES);
+    int size = -1;
+    do {
+        size++;
+        models[size] = (Model){.description = &description, .size = size};
+        trace_size(t, &models[size], &models[0]);
+    } while (!ctx->error_count && size + 1 < t->program->sizes.count);
     if (!ctx->error_count && t->failure_count)
         internal_error(ctx, "a part of the description failed with no message");
     if (!ctx->error_count && ctx->options.kept_outputs.count)
         keep_outputs(t);
-    if (!ctx->error_count)
+    if (!ctx->error_count) {
+        follow_rows(t, models);
         return t->program;
+    }
     add_circumstances(t, size);
     qsort(ctx->diagnostics.items, (size_t)ctx->diagnostics.count, sizeof(Diagnostic *),
           compare_places);

@@ -34,7 +34,15 @@ typedef struct {
     VEC(Optimizer) optimizers; /* at the first size */
     bool has_optimizers;       /* all of them could be read */
     bool is_whole;             /* no part of it has a mistake */
+    /* For the probe of probe.c alone. */
+    int64_t probe_rows;
+    int64_t literal_rows; /* the first size that those replace in shapes, if no const gives it */
 } Model;
+
+/* description.c */
+
+/* Sets the consts that `sizes` names to their values at this one. */
+void define_sizes(Tracer *t, Scope *consts, int size);
 
 /* schema.c */
 
@@ -107,8 +115,8 @@ Interface read_entry_interface(Tracer *t, const Model *model, const Json *entry)
 Object add_input(Tracer *t, const Port *port);
 /* Adds them all, and gives their names over the consts. */
 Scope *add_inputs(Tracer *t, const Interface *interface);
-/* Adds each tensor of `result` to `names`, and to the outputs if this is inference. */
-void name_outputs(Tracer *t, const Json *outputs, Object result, Scope *names, const char *what);
+/* Adds each tensor of `result` to `names`, and to the outputs if this is inference or a probe. */
+void name_outputs(Tracer *t, const Model *model, const Json *outputs, Object result, Scope *names, const char *what);
 /* Adds an f64 output. One called `loss` must be a float tensor. */
 void output_scalar(Tracer *t, const char *name, Object x, const char *what);
 
@@ -121,6 +129,15 @@ void trace_entries(Tracer *t, const Model *model);
 Object run_statements(Tracer *t, const Model *model, Frame *frame, const Json *json);
 /* Runs forward and then the loss, which it gives. `names` gets all that the metrics see. */
 Object run_model_and_loss(Tracer *t, const Interface *interface, const Scope **names);
+/* Evaluation, with forward's outputs before its own; or else this one of `entries`. */
+void trace_for_probe(Tracer *t, const Model *model, const Json *entry);
+
+/* probe.c */
+
+/* Gives a port the rows that the model's probe has, if it is one. */
+void apply_probe_rows(const Model *model, Port *port);
+/* Prepares inference and evaluation for short batches, and the metrics to cover all rows. */
+void follow_rows(Tracer *t, const Model *models);
 
 /* training.c */
 

@@ -25,7 +25,7 @@ static Scope *run_model(Tracer *t, const Interface *interface) {
     Object result = call_module(t, model->root, arguments);
     const Json *outputs = string_array(t, model->description->json, "outputs");
     point_at(t, model->root->result_span.line ? model->root->result_span : model->root->span);
-    name_outputs(t, outputs, result, names, "the model");
+    name_outputs(t, model, outputs, result, names, "the model");
     return names;
 }
 
@@ -98,7 +98,7 @@ static void trace_own_entry(Tracer *t, const Interface *interface) {
                    .prefix = json->key};
     Object result = run_statements(t, interface->model, &frame, json_get(json, "body"));
     if (!is_none(result) || (outputs && outputs->items.count))
-        name_outputs(t, outputs, result, names,
+        name_outputs(t, interface->model, outputs, result, names,
                      arena_printf(t->arena, "the entry `%s`", json->key));
     t->at = before;
 }
@@ -129,6 +129,7 @@ static void trace_function(Tracer *t, const Interface *interface, EntryKind kind
     for (t->asked = (Table){.arena = t->arena};;) {
         size_t asked_count = t->asked.count;
         Function *function = program_add_function(t->program, kind, interface->model->size);
+        function->keeps_reductions = kind == ENTRY_EVAL;
         start_function(t, function);
         trace(t, interface);
         store_changes(t, interface->model);
@@ -150,6 +151,15 @@ static void add_own_entry(Tracer *t, void *pointer) {
     const OwnEntry *entry = pointer;
     Interface interface = read_entry_interface(t, entry->model, entry->json);
     trace_function(t, &interface, ENTRY_INFER, trace_own_entry);
+}
+
+void trace_for_probe(Tracer *t, const Model *model, const Json *entry) {
+    if (entry) {
+        add_own_entry(t, &(OwnEntry){model, entry});
+        return;
+    }
+    Interface interface = read_interface(t, model);
+    trace_function(t, &interface, ENTRY_EVAL, trace_evaluation);
 }
 
 void trace_entries(Tracer *t, const Model *model) {

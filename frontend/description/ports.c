@@ -63,6 +63,7 @@ static void read_port(Tracer *t, void *pointer) {
         .is_target = reader->is_target,
         .span = json->key_span,
     };
+    apply_probe_rows(interface->model, &port);
     if (device) {
         port.pin = read_device(t, device, consts);
         port.pin_span = json_span(device);
@@ -157,7 +158,7 @@ static void flatten_result(Tracer *t, Object result, Sequence *tensors, const ch
     t->at.depth--;
 }
 
-void name_outputs(Tracer *t, const Json *outputs, Object result, Scope *names, const char *what) {
+void name_outputs(Tracer *t, const Model *model, const Json *outputs, Object result, Scope *names, const char *what) {
     Span span = t->at.span;
     Sequence *tensors = new_list(t, 0, NULL).sequence;
     flatten_result(t, result, tensors, what);
@@ -179,7 +180,7 @@ void name_outputs(Tracer *t, const Json *outputs, Object result, Scope *names, c
                       "give it another name", "safetensors files use the name `%s` themselves",
                       name);
         scope_set(t, names, name, (Variable){SET, tensors->items[i]});
-        if (t->b->function->kind != ENTRY_INFER)
+        if (t->b->function->kind != ENTRY_INFER && !model->probe_rows)
             continue;
         if (x->dtype == DT_C128)
             reject(t, CODE_UNSUPPORTED, "convert it with `.to(torch.complex64)`",

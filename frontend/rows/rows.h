@@ -1,0 +1,73 @@
+/*
+ * What an entry point does with the rows of its batch. That decides whether it can take a short
+ * batch that is padded, and which metrics can be taken over all rows.
+ *
+ * A graph does not show which of its sizes and constants come from the batch: `x.sum() / len(x)`
+ * and `x.sum() / 50` are one graph. So the description is traced once more, with a number of rows
+ * that is a prime and divides no other size. That graph, the probe, is compared with the real one:
+ *
+ *   real, 50 rows          probe, 53 rows         the value is
+ *   %0 = input [50, 3]     %0 = input [53, 3]     rows
+ *   %1 = reduce %0 [1]     %1 = reduce %0 [1]     a sum over rows
+ *   %2 = constant 150      %2 = constant 159      3 * the number of rows
+ *   %3 = div %1, %2        %3 = div %1, %2        a summary of the rows
+ */
+#pragma once
+
+#include "ir/build.h"
+
+typedef struct {
+    const Function *function; /* its outputs are forward's, then the loss and metrics */
+    int forward_outputs;
+    int64_t rows;
+} Probe;
+
+/* How much a value depends on the other rows of its batch. */
+typedef enum {
+    MIXING_NONE,
+    MIXING_MASKABLE, /* through reductions over the rows and through their number, no more */
+    MIXING_UNKNOWN,
+} Mixing;
+
+enum { MOST_MASKED = 3 };
+
+/* What a value of the real graph must do differently for a padded batch, or for all rows. */
+typedef struct {
+    enum { ROLE_NONE, ROLE_REDUCTION, ROLE_ROW_COUNT } kind;
+    /* Of a reduction: for each operand with rows, the stride from one row to the next; else 0. */
+    int64_t row_strides[MOST_MASKED];
+    Fold fold;
+    /* Of a row count: the constant is `slope * rows + offset`, or the reciprocal of that. */
+    double slope, offset;
+    bool is_reciprocal;
+} Role;
+
+typedef struct {
+    Mixing mixing;
+    bool leads_with_rows; /* they are its first axis */
+    bool is_total;        /* it is arithmetic on sums over the rows */
+} OutputRows;
+
+typedef struct {
+    Function *function;
+    int64_t rows;
+    Role *roles;         /* by value id */
+    OutputRows *outputs; /* by port */
+} RowUse;
+
+/* analysis.c */
+
+/* The least number of rows above `rows` that a probe of the program at this size can have. */
+int64_t choose_probe_rows(const Program *program, int size, int64_t rows);
+/*
+ * Also sets each input's `has_rows`. Without a probe, nothing is known of an evaluation. Inference
+ * then takes its inputs' `has_rows` as given, and its constants as fixed.
+ */
+RowUse analyze_rows(Function *function, int64_t rows, const Probe *probe);
+
+/* totals.c */
+
+/* Sets `padded_rows` if no output sees another row, so that padding changes none. */
+void allow_padding(RowUse infer);
+/* Rewrites the evaluation at each size to ignore padding, and to take metrics over all rows. */
+void judge_all_rows(RowUse *evals, int count);
