@@ -32,8 +32,9 @@ typedef struct {
 
     bool times_stages;
     double stage_start;
-    Text out;       /* on its way to standard output */
-    Strings launch; /* the program that takes this process over, and its arguments */
+    Text out;           /* on its way to standard output */
+    int output_failure; /* the errno of a write there, or 0 */
+    Strings launch;     /* the program that takes this process over, and its arguments */
 } Request;
 
 enum { PASSES_ON = -1 };

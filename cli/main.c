@@ -62,7 +62,9 @@ static const Command *find_command(Request *request, const char *name) {
 }
 
 void flush_output(Request *request) {
-    fwrite(text_string(&request->out), 1, request->out.length, stdout);
+    size_t length = request->out.length;
+    if (fwrite(text_string(&request->out), 1, length, stdout) < length || fflush(stdout))
+        request->output_failure = errno;
     request->out.length = 0;
 }
 
@@ -151,8 +153,9 @@ int main(int argc, char **argv) {
     Request request = {.ctx = ctx, .out = {.arena = ctx->arena}};
     int status = answer(&request, argc, argv);
     flush_output(&request);
-    if (fflush(stdout) != 0 || ferror(stdout)) {
-        fprintf(stderr, "mlower: error: cannot write to standard output: %s\n", strerror(errno));
+    if (request.output_failure) {
+        fprintf(stderr, "mlower: error: cannot write to standard output: %s\n",
+                strerror(request.output_failure));
         status = EXIT_FAILURE;
     }
     if (status == EXIT_SUCCESS && request.launch.count)

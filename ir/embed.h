@@ -9,5 +9,5 @@
  */
 #define EMBED(name, contents)                                                                      \
     __asm__(".pushsection .rodata\n" #name ":\n" contents #name "_end:\n.byte 0\n.popsection\n");  \
-    extern const char name[] __attribute__((visibility("hidden"))),                                \
+    extern const char(name)[] __attribute__((visibility("hidden"))),                               \
         name##_end[] __attribute__((visibility("hidden")))

@@ -25,12 +25,21 @@ static const struct {
     {OWN_PREFIX "accumulate", MLRT_I64, offsetof(MlrtPosition, accumulate)},
     {OWN_PREFIX "ranks", MLRT_I64, offsetof(MlrtPosition, ranks)},
     {OWN_PREFIX "lr_scale", MLRT_F64, offsetof(MlrtPosition, lr_scale)},
-    {OWN_PREFIX "best_loss", MLRT_F64, offsetof(MlrtPosition, best_loss)},
+    {OWN_PREFIX "best_loss", MLRT_F64, offsetof(MlrtPosition, validations.best)},
+    {OWN_PREFIX "last_loss", MLRT_F64, offsetof(MlrtPosition, loss)},
+    {OWN_PREFIX "monitor", MLRT_I64, offsetof(MlrtPosition, validations.monitor)},
+    {OWN_PREFIX "best_checksum", MLRT_I64, offsetof(MlrtPosition, validations.best_checksum)},
+    {OWN_PREFIX "validated_step", MLRT_I64, offsetof(MlrtPosition, validations.step)},
+    {OWN_PREFIX "misses", MLRT_I64, offsetof(MlrtPosition, validations.misses)},
 };
 
 MlrtPosition mlrt_first_position(uint64_t seed) {
-    return (MlrtPosition){
-        .seed = (int64_t)seed, .accumulate = 1, .ranks = 1, .lr_scale = 1, .best_loss = INFINITY};
+    return (MlrtPosition){.seed = (int64_t)seed,
+                          .accumulate = 1,
+                          .ranks = 1,
+                          .lr_scale = 1,
+                          .loss = NAN,
+                          .validations = {.best = INFINITY, .best_checksum = -1, .step = -1}};
 }
 
 static bool is_of_further_size(const MlrtGlobal *global) {
@@ -93,7 +102,9 @@ static bool read_position(const MlrtSafetensors *contents, MlrtPosition *positio
         memcpy((char *)position + fields[i].offset, array->data, sizeof(int64_t));
     }
     if (position->step < 0 || position->batch < position->step || position->batch > INT64_MAX / 4 ||
-        position->epoch_batches < 0 || position->accumulate < 1 || position->accumulate > INT32_MAX)
+        position->epoch_batches < 0 || position->accumulate < 1 ||
+        position->accumulate > INT32_MAX || position->validations.misses < 0 ||
+        position->validations.misses > position->step)
         return mlrt_fail(error, "%s is damaged: its place in the run is impossible",
                          contents->path);
     return true;

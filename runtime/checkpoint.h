@@ -3,6 +3,15 @@
 
 #include "runtime/globals.h"
 
+/* What the validations so far have found. */
+typedef struct {
+    int64_t monitor; /* a hash of the metric that they follow and its direction; 0 for the loss */
+    double best;     /* negated, if higher is better; infinity before the first */
+    int64_t best_checksum; /* of the file of --save-best; -1 if it is not known */
+    int64_t step;          /* of the last; -1 if it is not known */
+    int64_t misses;        /* how many in a row have brought no gain */
+} MlrtValidations;
+
 /* Where a run stands, and the settings that its next steps depend on. */
 typedef struct {
     int64_t step, batch; /* how many are done */
@@ -10,7 +19,8 @@ typedef struct {
     int64_t epoch_batches; /* 0 when the data is not known */
     int64_t shuffles, accumulate, ranks;
     double lr_scale;
-    double best_loss; /* of validation; infinity before the first */
+    double loss; /* of the last step, by which its log is recognised; NaN if it is not known */
+    MlrtValidations validations;
 } MlrtPosition;
 
 MlrtPosition mlrt_first_position(uint64_t seed);

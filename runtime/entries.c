@@ -65,3 +65,10 @@ MlrtPhrase mlrt_size_phrase(const MlrtModel *model, const MlrtEntry *entry) {
     }
     return phrase;
 }
+
+const MlrtGlobal *mlrt_first_state(const MlrtModel *model) {
+    for (int64_t i = 0; i < model->global_count; i++)
+        if (model->globals[i].kind == MLRT_STATE)
+            return &model->globals[i];
+    return NULL;
+}

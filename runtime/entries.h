@@ -5,8 +5,8 @@
 #include "runtime/base.h"
 
 #define MLRT_EACH_ENTRY(entry, model)                                                              \
-    for (const MlrtEntry *entry = (model)->entries;                                                \
-         entry != (model)->entries + (model)->entry_count; entry++)
+    for (const MlrtEntry *(entry) = (model)->entries;                                              \
+         (entry) != (model)->entries + (model)->entry_count; (entry)++)
 
 /* The built-in one of this kind, at the declared sizes. NULL if the model has none. */
 const MlrtEntry *mlrt_entry(const MlrtModel *model, MlrtEntryKind kind);
@@ -29,3 +29,6 @@ int64_t mlrt_scalar_count(const MlrtEntry *entry);
 
 /* An entry point's sizes, as "batch=8,length=1..512". */
 MlrtPhrase mlrt_size_phrase(const MlrtModel *model, const MlrtEntry *entry);
+
+/* NULL if nothing is carried from one call to the next. */
+const MlrtGlobal *mlrt_first_state(const MlrtModel *model);

@@ -20,7 +20,8 @@ typedef struct MlrtLink MlrtLink;
 typedef enum { MLRT_SUM, MLRT_GREATEST } MlrtCombination;
 
 typedef struct MlrtTransport {
-    MlrtLink *(*open)(MlrtPlace *place);
+    /* Sets `has_one_thread` if the process may start no other, even one that never calls MPI. */
+    MlrtLink *(*open)(MlrtPlace *place, bool *has_one_thread);
     void (*close)(MlrtLink *link);
     /* Ends all ranks, wherever they are. */
     void (*abort)(int status);

@@ -100,6 +100,13 @@ bool mlrt_keep_resident(MlrtEngine *engine, const MlrtEntry *entry, int64_t inpu
     return !engine->error->failed;
 }
 
+bool mlrt_is_resident(const MlrtEngine *engine, const char *host) {
+    const Resident *resident = engine->uploads ? engine->uploads->residents : NULL;
+    while (resident && resident->host != host)
+        resident = resident->next;
+    return resident != NULL;
+}
+
 static void relay_input(MlrtEngine *engine, const MlrtUpload *upload, char *to, const char *host,
                         int64_t bytes, int slot) {
     const MlrtGpuBackend *backend = engine->model->gpu;

@@ -12,6 +12,8 @@ void mlrt_uploads_destroy(MlrtEngine *engine);
  */
 bool mlrt_keep_resident(MlrtEngine *engine, const MlrtEntry *entry, int64_t input, const char *host,
                         int64_t bytes);
+/* Whether a GPU has a copy of the memory that starts here. */
+bool mlrt_is_resident(const MlrtEngine *engine, const char *host);
 
 /* Queues the copies that put the inputs where the entry point reads them. */
 void mlrt_upload_inputs(MlrtEngine *engine, const MlrtEntry *entry, const void *const *inputs,

@@ -116,7 +116,8 @@ Object add_input(Tracer *t, const Port *port);
 /* Adds them all, and gives their names over the consts. */
 Scope *add_inputs(Tracer *t, const Interface *interface);
 /* Adds each tensor of `result` to `names`, and to the outputs if this is inference or a probe. */
-void name_outputs(Tracer *t, const Model *model, const Json *outputs, Object result, Scope *names, const char *what);
+void name_outputs(Tracer *t, const Model *model, const Json *outputs, Object result, Scope *names,
+                  const char *what);
 /* Adds an f64 output. One called `loss` must be a float tensor. */
 void output_scalar(Tracer *t, const char *name, Object x, const char *what);
 

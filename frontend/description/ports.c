@@ -158,7 +158,8 @@ static void flatten_result(Tracer *t, Object result, Sequence *tensors, const ch
     t->at.depth--;
 }
 
-void name_outputs(Tracer *t, const Model *model, const Json *outputs, Object result, Scope *names, const char *what) {
+void name_outputs(Tracer *t, const Model *model, const Json *outputs, Object result, Scope *names,
+                  const char *what) {
     Span span = t->at.span;
     Sequence *tensors = new_list(t, 0, NULL).sequence;
     flatten_result(t, result, tensors, what);

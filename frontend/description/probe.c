@@ -55,7 +55,7 @@ static bool counts_rows_in(const Port *port, int64_t rows) {
 void apply_probe_rows(const Model *model, Port *port) {
     Shape *shape = &port->type.shape;
     if (model->literal_rows && counts_rows_in(port, model->literal_rows))
-        shape->dims[0] = extent(*shape, 0) / model->literal_rows * model->probe_rows;
+        shape->dims[0] = DIM(extent(*shape, 0) / model->literal_rows * model->probe_rows);
 }
 
 /* The model at one size, made again by a tracer whose mistakes are none of the user's. */
@@ -138,10 +138,33 @@ static void follow_own_entry(Tracer *t, Prober *prober, const Model *model, Func
         allow_padding(analyze_rows(function, rows, probe));
 }
 
+static bool varies(const Value *value) {
+    bool has_view = op_info(value->op)->form == FORM_VIEW;
+    bool is_found =
+        op_info(value->op)->form == FORM_DIM || (has_view && dim_varies(value->attr.view.offset));
+    for (int axis = 0; axis < MAX_RANK; axis++)
+        is_found |= dim_varies(value->type.shape.dims[axis]) ||
+                    (has_view && dim_varies(value->attr.view.strides[axis]));
+    return is_found;
+}
+
+static bool has_fixed_sizes(const Program *program, int size) {
+    VEC_EACH (function, program->functions) {
+        if (!((*function)->flags & ENTRY_INFERS) || (*function)->size != size)
+            continue;
+        VEC_EACH (value, (*function)->values)
+            if (varies(*value))
+                return false;
+    }
+    return true;
+}
+
 /* Gives the use that evaluation makes of its rows, with no function if there is no evaluation. */
 static RowUse follow_size(Tracer *t, const Model *model) {
     Function *infer = program_function(t->program, ENTRY_INFER, model->size);
     Function *eval = program_function(t->program, ENTRY_EVAL, model->size);
+    if (!has_fixed_sizes(t->program, model->size))
+        return eval ? analyze_rows(eval, 0, NULL) : (RowUse){0};
     Prober prober = {.model = {.description = model->description, .size = model->size},
                      .batch_const = find_batch_const(t, model)};
     if (prober.batch_const)
@@ -155,7 +178,8 @@ static RowUse follow_size(Tracer *t, const Model *model) {
         allow_padding(analyze_rows(infer, rows, probe));
     }
     VEC_EACH (function, t->program->functions)
-        if ((*function)->kind == ENTRY_INFER && (*function)->size == model->size && *function != infer)
+        if ((*function)->kind == ENTRY_INFER && (*function)->size == model->size &&
+            *function != infer)
             follow_own_entry(t, &prober, model, *function);
     return eval ? analyze_rows(eval, rows, probe) : (RowUse){0};
 }

@@ -39,7 +39,7 @@ static bool divides_a_size(const Program *program, int size, int64_t prime) {
         if (!((*function)->flags & ENTRY_INFERS) || (*function)->size != size)
             continue;
         VEC_EACH (value, (*function)->values) {
-            int64_t count = shape_count((*value)->type.shape);
+            int64_t count = element_count((*value)->type.shape);
             if (count && count % prime == 0)
                 return true;
         }
@@ -63,18 +63,18 @@ static bool is_unpaired(const Analysis *a, const Value *value) {
 
 static const Value *below_views(const Analysis *a, const Value *value, int64_t *offsets) {
     for (; is_unpaired(a, value); value = value->args[0])
-        *offsets += value->op == OP_VIEW ? value_view(value).offset : 0;
+        *offsets += value->op == OP_VIEW ? dim_fixed(value_view(value).offset) : 0;
     return value;
 }
 
 static bool scales(const Analysis *a, const Value *value) {
-    int64_t count = shape_count(value->type.shape);
+    int64_t count = element_count(value->type.shape);
     return a->has_probe && count && count % a->rows == 0;
 }
 
 static bool same_size(const Analysis *a, const Value *value, const Value *real) {
-    int64_t count = shape_count(value->type.shape);
-    return shape_count(real->type.shape) ==
+    int64_t count = element_count(value->type.shape);
+    return element_count(real->type.shape) ==
            (scales(a, value) ? count / a->rows * a->use.rows : count);
 }
 
@@ -135,7 +135,7 @@ static bool follow_source(Analysis *a, const Value *value, const Value *real, Fa
         if (a->has_probe)
             port->has_rows = has_rows(*layout) && extent(shape, 0) % a->rows == 0;
         if (port->has_rows)
-            *layout = layout_with_stride(shape_count(shape) / a->rows);
+            *layout = layout_with_stride(element_count(shape) / a->rows);
         facts->is_per_batch = true;
         return port->has_rows || !scales(a, value);
     }
@@ -293,10 +293,12 @@ static OutputRows describe_output(const Analysis *a, const Value *result) {
     if (!result)
         return (OutputRows){.mixing = MIXING_UNKNOWN};
     Facts facts = a->facts[result->id];
-    Layout leading = layout_with_stride(shape_count(result->type.shape) / a->rows);
+    Shape shape = result->type.shape;
+    Layout leading = layout_with_stride(element_count(shape) / a->rows);
     return (OutputRows){
         .mixing = facts.mixing,
-        .leads_with_rows = has_rows(common_layout(a->layouts[result->id], leading)),
+        .leads_with_rows = find_row_axis(shape, leading.most, a->rows).axis == 0 &&
+                           has_rows(common_layout(a->layouts[result->id], leading)),
         .is_total = facts.is_summary && !facts.is_per_batch && !facts.breaks_total,
     };
 }

@@ -35,11 +35,12 @@ static RowIndex checked(const Value *check, RowIndex x) {
     if (x.is_known && x.factor)
         return x;
     /* One that is out of range gives 0. */
-    return bounded(0, MIN(check->attr.range.low, 0), MAX(check->attr.range.high - 1, 0));
+    return bounded(0, MIN(dim_min(check->attr.range.low), 0),
+                   MAX(dim_max(check->attr.range.high) - 1, 0));
 }
 
 static bool counts_rows(const Value *literal, int64_t rows) {
-    bool counts = shape_count(literal->type.shape) == rows;
+    bool counts = element_count(literal->type.shape) == rows;
     for (int64_t row = 0; counts && row < rows; row++)
         counts = scalar_read(DT_I64, literal->attr.data, row).integer == row;
     return counts;

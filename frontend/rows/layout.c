@@ -3,11 +3,15 @@
 static const Layout no_rows;
 
 int64_t extent(Shape shape, int axis) {
-    return shape.dims[axis];
+    return dim_fixed(shape.dims[axis]);
+}
+
+int64_t element_count(Shape shape) {
+    return dim_fixed(shape_count(shape));
 }
 
 static int64_t stride_along(const View *view, int axis) {
-    return view->strides[axis];
+    return dim_fixed(view->strides[axis]);
 }
 
 bool is_broadcast_along(const Value *view, int axis) {
@@ -16,7 +20,7 @@ bool is_broadcast_along(const Value *view, int axis) {
 }
 
 static int64_t elements_after(Shape shape, int axis) {
-    return shape_count_between(shape, axis + 1, shape.rank);
+    return dim_fixed(shape_count_between(shape, axis + 1, shape.rank));
 }
 
 static int64_t greatest_common_divisor(int64_t a, int64_t b) {
@@ -65,7 +69,7 @@ int64_t row_stride(Shape shape, RowAxis at) {
 
 /* Whether a view whose rows are at `at` stays within each row of a base with this row stride. */
 static bool stays_in_rows(const View *view, RowAxis at, int64_t stride, int64_t rows) {
-    int64_t block = stride * rows, first = view->offset % block, last = first;
+    int64_t block = stride * rows, first = dim_fixed(view->offset) % block, last = first;
     for (int axis = 0; axis < view->shape.rank; axis++) {
         /* Whole blocks lead to the same row, so a step counts by its remainder nearest to 0. */
         int64_t step = stride_along(view, axis) % block;
@@ -92,7 +96,7 @@ static int64_t viewed_stride(const View *view, int64_t stride, int64_t rows) {
 static Layout view_layout(const Value *value, Layout base, int64_t rows) {
     View view = value_view(value);
     if (view_is_contiguous(view) &&
-        shape_count(view.shape) == shape_count(value->args[0]->type.shape))
+        element_count(view.shape) == element_count(value->args[0]->type.shape))
         return base.least == base.most ? base
                                        : common_layout(base, layout_of_shape(view.shape, rows));
     int64_t stride = viewed_stride(&view, base.most, rows);
@@ -106,7 +110,7 @@ static Layout insert_layout(const Value *value, Layout base, Layout part, int64_
         RowAxis at = find_row_axis(view.shape, part.most, rows);
         stride = at.axis < 0 ? 0 : stride_along(&view, at.axis) * at.inner;
     }
-    if (stride <= 0 || shape_count(value->type.shape) % (stride * rows))
+    if (stride <= 0 || element_count(value->type.shape) % (stride * rows))
         return no_rows;
     Layout written = layout_with_stride(viewed_stride(&view, stride, rows));
     if (!has_rows(has_rows(part) ? common_layout(part, written) : written))

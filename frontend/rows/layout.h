@@ -19,7 +19,9 @@ static inline Layout layout_with_stride(int64_t stride) {
     return (Layout){stride, stride};
 }
 
+/* Rows are followed only where all sizes are fixed. */
 int64_t extent(Shape shape, int axis);
+int64_t element_count(Shape shape);
 bool is_broadcast_along(const Value *view, int axis);
 /* Each stride within the one axis that is a multiple of `rows`; none unless there is just one. */
 Layout layout_of_shape(Shape shape, int64_t rows);

@@ -9,6 +9,7 @@
  */
 #include <string.h>
 
+#include "frontend/rows/layout.h"
 #include "frontend/rows/rows.h"
 #include "ir/rewrite.h"
 
@@ -36,7 +37,7 @@ static Type total_type(const Value *value, const Role *role) {
     if (role->kind == ROLE_ROW_COUNT)
         return (Type){.dtype = DT_F64};
     return (Type){dtype_is_float(value->type.dtype) ? DT_F64 : DT_I64,
-                  SHAPE(shape_count(value->type.shape))};
+                  SHAPE(element_count(value->type.shape))};
 }
 
 typedef VEC(Type) Types;
@@ -91,7 +92,7 @@ typedef struct {
 static Value *masked(Writer *w, Value *x, int64_t stride, Fold fold) {
     Builder *b = &w->b;
     int64_t rows = w->use->rows;
-    Shape shape = SHAPE(shape_count(x->type.shape) / rows / stride, rows, stride);
+    Shape shape = SHAPE(element_count(x->type.shape) / rows / stride, rows, stride);
     Value *is_real =
         ir_binary(b, OP_LT, ir_iota(b, (Type){DT_I64, shape}, 1), ir_broadcast(b, w->rows, shape));
     return ir_select(b, ir_reshape(b, is_real, x->type.shape), x,

@@ -48,6 +48,7 @@ static const Option options[] = {
     {"fresh", "PATTERN", RUNNING, LIST, AT(weights.fresh), "keep initial values for the names that match", 0, 0},
     {"rename", "OLD=NEW", RUNNING, LIST, AT(weights.renames), "replace a prefix of the names in the weights", 0, 0},
     {"save", "W", TRAIN, PATH, AT(save), "write the weights here at the end", 0, 0},
+    {"save-trainable", "W", TRAIN, PATH, AT(save_trainable), "likewise, but only those that training can change", 0, 0},
     {"log", "F", TRAIN, PATH, AT(log), "write one JSON line for each step", 0, 0},
     {"shuffle", NULL, TRAIN, FLAG, AT(shuffle), "take the rows in a new order each epoch", 0, 0},
     {"lr-scale", "X", TRAIN, SCALE, AT(lr_scale), "multiply every learning rate by X", 0, 0},
@@ -55,7 +56,9 @@ static const Option options[] = {
     {"checkpoint", "C", TRAIN, PATH, AT(checkpoint), "keep all that --resume needs here", 0, 0},
     {"resume", "C", TRAIN, PATH, AT(resume), "go on from a checkpoint", 0, 0},
     {"validate", "D", TRAIN, LIST, AT(validate), "evaluate on this data; may be repeated", 0, 0},
-    {"save-best", "W", TRAIN, PATH, AT(save_best), "keep the weights with the lowest validation loss", 0, 0},
+    {"save-best", "W", TRAIN, PATH, AT(save_best), "keep the weights of the best validation", 0, 0},
+    {"patience", "N", TRAIN, COUNT, AT(patience), "stop after N validations in a row with no gain", 1, MAX_STEPS},
+    {"monitor", "NAME[:max]", TRAIN, PATH, AT(monitor), "the metric that those two follow (default: the lowest loss)", 0, 0},
     {"every", "N", TRAIN, COUNT, AT(every), "steps between checkpoints and validations (default: an epoch)", 1, MAX_STEPS},
     {"infer", NULL, BENCH, FLAG, AT(infer), "time inference, not training", 0, 0},
     {"profile", NULL, BENCH, FLAG, AT(profile), "show the time by kernel and by source line", 0, 0},
@@ -93,7 +96,7 @@ void mlrt_print_usage(FILE *out, const MlrtArguments *arguments) {
             verbs[verb].required, verbs[verb].summary);
     for (const Option *option = options; option < options + MLRT_COUNT_OF(options); option++)
         if (option->verbs & 1 << verb)
-            fprintf(out, "  --%-16s %s\n",
+            fprintf(out, "  --%-18s %s\n",
                     mlrt_phrase("%s %s", option->name, option->value ? option->value : "").text,
                     option->help);
 }
@@ -194,6 +197,7 @@ static bool check_output_names(const MlrtArguments *arguments, MlrtError *error)
     } outputs[] = {
         {"--out", arguments->out, MLRT_PREDICTION_FORMATS},
         {"--save", arguments->save, ".safetensors"},
+        {"--save-trainable", arguments->save_trainable, ".safetensors"},
         {"--save-best", arguments->save_best, ".safetensors"},
     };
     for (int i = 0; i < MLRT_COUNT_OF(outputs); i++)
@@ -206,8 +210,12 @@ static bool check_output_names(const MlrtArguments *arguments, MlrtError *error)
 static bool check_combination(const MlrtArguments *arguments, MlrtError *error) {
     if (arguments->steps >= 0 && arguments->epochs >= 0)
         return mlrt_fail(error, "give --steps or --epochs, not both");
-    if (arguments->save_best && !arguments->validate.count)
-        return mlrt_fail(error, "--save-best needs --validate");
+    const char *follower = arguments->save_best      ? "--save-best"
+                           : arguments->patience > 0 ? "--patience"
+                           : arguments->monitor      ? "--monitor"
+                                                     : NULL;
+    if (follower && !arguments->validate.count)
+        return mlrt_fail(error, "%s needs --validate", follower);
     if (arguments->verb == MLRT_INFER && !arguments->out)
         return mlrt_fail(error, "`infer` needs --out");
     const MlrtStrings *renames = &arguments->weights.renames;
@@ -223,6 +231,7 @@ bool mlrt_parse_arguments(MlrtArena *arena, int argc, char **argv, MlrtArguments
                                  .epochs = -1,
                                  .accumulate = -1,
                                  .every = -1,
+                                 .patience = -1,
                                  .threads = -1,
                                  .lr_scale = -1};
     const char *word = argc > 1 ? argv[1] : "";

@@ -13,8 +13,9 @@ typedef struct {
     MlrtVerb verb;
     MlrtStrings data, validate;
     MlrtWeightSources weights;
-    const char *save, *save_best, *checkpoint, *resume, *log, *out, *entry;
-    int64_t steps, epochs, accumulate, every, threads;
+    const char *save, *save_trainable, *save_best, *monitor, *checkpoint, *resume, *log, *out,
+        *entry;
+    int64_t steps, epochs, accumulate, every, patience, threads;
     double lr_scale;
     struct MlrtSeed {
         bool is_given;

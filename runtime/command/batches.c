@@ -145,7 +145,10 @@ static const void *ordered_input(MlrtDataset *dataset, const MlrtBatch *batch, i
     int64_t rows = mlrt_row_count(&batch->entry->inputs[input].tensor);
     int64_t present = MIN(rows, column->rows - first);
     const MlrtShard *shard = shard_of_row(column, first);
-    if (shard->dense && rows <= rows_from(shard, first))
+    /* A file that is cut during a step would spoil the weights, so training takes a copy first. */
+    bool is_exposed =
+        dataset->verb == MLRT_TRAIN && shard->dense == shard->array.data && !column->is_resident;
+    if (shard->dense && !is_exposed && rows <= rows_from(shard, first))
         return shard->dense + (first - shard->first_row) * column->row_bytes;
     bool is_good = copy_rows(dataset, column, input, 0, first, present);
     for (int64_t row = present; is_good && row < rows; row++)

@@ -13,6 +13,8 @@ typedef struct {
     MlrtPlace place;
     MlrtLink *link;      /* NULL unless the model is distributed */
     int default_threads; /* 0: one for each CPU */
+    bool has_one_thread; /* MPI allows no more */
+    bool is_quiet;       /* it repeats work whose notes and warnings were printed */
     bool is_awaited;     /* other ranks may wait for this one */
     int signal;          /* the one that the ranks have agreed to stop for, or 0 */
 } MlrtCommand;
@@ -43,3 +45,5 @@ void mlrt_warn(const MlrtCommand *command, const char *message);
 void mlrt_catch_signals(void);
 /* The signal that asked, or 0. */
 int mlrt_interruption(void);
+/* Ends the process as that signal would have, so that a shell sees it, and stops its loop. */
+void mlrt_end_by_signal(int number);

@@ -3,11 +3,14 @@
  * fits what is left of it. With 17 rows, and batches of 6, 4 or 3, that gives two series:
  *
  *   batches 0 and 1: 6 rows each, from row 0      batch 2: 4 rows, from row 12      1 row is left
+ *
+ * But if the model allows it, `infer` and `eval` fill up the last 5 rows to one batch of 6.
  */
 #include "runtime/command/dataset.h"
 
 #include <inttypes.h>
 
+#include "runtime/command/cuts.h"
 #include "runtime/uploads.h"
 
 /* An input of the wrong type is converted once if it is this small, and else batch by batch. */
@@ -36,26 +39,97 @@ static const MlrtEntry *best_entry(const MlrtDataset *dataset, const MlrtTable *
     return best;
 }
 
-/* `infer` must give an output for every row, so it fills up a last short batch. */
+static const MlrtBatch *last_batch(const MlrtDataset *dataset) {
+    return dataset->series_count ? &dataset->series[dataset->series_count - 1].first : NULL;
+}
+
+static int64_t count_padding(const MlrtBatch *batch) {
+    int64_t rows = mlrt_entry_rows(batch->table, batch->entry);
+    return (int64_t)((__int128)(rows - batch->rows) * batch->entry->padded_rows / rows);
+}
+
+/* Whether the entry point gives for this batch, filled up, what the model gives for its rows. */
+static bool can_pad(const MlrtBatch *batch) {
+    const MlrtEntry *entry = batch->entry;
+    int64_t rows = mlrt_entry_rows(batch->table, entry);
+    for (int64_t i = 0; i < entry->input_count; i++)
+        if (!batch->table->columns[i].is_constant && !entry->inputs[i].has_rows)
+            return false;
+    return entry->padded_rows > 0 && (__int128)batch->rows * entry->padded_rows % rows == 0;
+}
+
+static bool refuse_short_batch(const MlrtDataset *dataset, const MlrtBatch *batch) {
+    const MlrtTable *table = batch->table;
+    const MlrtGlobal *state = mlrt_first_state(dataset->command->model);
+    MlrtError *error = &dataset->command->error;
+    mlrt_fail(error,
+              "%s: the last batch has %" PRId64 " of %" PRId64 " rows, and filling it up might "
+              "change the results of this model, which mixes its rows or has a fixed batch",
+              mlrt_files_phrase(&table->columns[table->lead]).text, batch->rows,
+              mlrt_entry_rows(table, batch->entry));
+    if (state)
+        return mlrt_error_append(error,
+                                 "\nnote: at another of `sizes`, the state `%s` would start over"
+                                 "\nhelp: give whole batches, or build with another batch",
+                                 state->tensor.name);
+    return mlrt_error_append(
+        error,
+        "\nhelp: give whole batches, or make the batch a const and list %" PRId64 " in its `sizes`",
+        batch->rows);
+}
+
+/*
+ * The next batch of a table. Each size has its own state, so a model with state keeps to one. Any
+ * other takes the rest whole if it can, since its rows may mix.
+ */
+static MlrtBatch next_batch(const MlrtDataset *dataset, const MlrtTable *table, int64_t first) {
+    int64_t left = table->rows - first;
+    const MlrtEntry *fitting = best_entry(dataset, table, left);
+    int64_t rows = mlrt_entry_rows(table, fitting);
+    MlrtBatch rest = {table, first > 0 ? last_batch(dataset)->entry : table->entry,
+                      .first_row = first, .rows = left};
+    bool keeps_size = first > 0 && mlrt_first_state(dataset->command->model);
+    if (mlrt_is_filled_up(&rest) && (keeps_size || (rows != left && can_pad(&rest))))
+        return rest;
+    return (MlrtBatch){table, fitting, .first_row = first, .rows = MIN(rows, left)};
+}
+
+static bool check_state_goes_on(const MlrtDataset *dataset, const MlrtBatch *batch) {
+    const MlrtGlobal *state = mlrt_first_state(dataset->command->model);
+    const MlrtBatch *last = last_batch(dataset);
+    if (!state || !last || (last->entry->size == batch->entry->size && !mlrt_is_filled_up(last)))
+        return true;
+    return mlrt_fail(&dataset->command->error,
+                     "%s: the state `%s` cannot go on from the shard before, which has other sizes "
+                     "or ends in a short batch\nhelp: run each on its own",
+                     mlrt_files_phrase(&batch->table->columns[MAX(batch->table->lead, 0)]).text,
+                     state->tensor.name);
+}
+
+/* Training leaves out a last short batch. The others must cover every row, so they fill it up. */
 static bool plan_table(MlrtDataset *dataset, const MlrtTable *table) {
     dataset->rows += table->rows;
     for (int64_t first = 0; first < table->rows;) {
-        int64_t left = table->rows - first;
-        const MlrtEntry *entry = best_entry(dataset, table, left);
-        int64_t rows = mlrt_entry_rows(table, entry);
-        if (rows > left && dataset->verb != MLRT_INFER)
-            break;
-        rows = MIN(rows, left);
-        if (!add_series(dataset, (MlrtBatch){table, entry, 0, first, rows}, left / rows))
+        MlrtBatch batch = next_batch(dataset, table, first);
+        if (mlrt_is_filled_up(&batch)) {
+            if (dataset->verb == MLRT_TRAIN)
+                break;
+            if (!can_pad(&batch))
+                return refuse_short_batch(dataset, &batch);
+            batch.padding = count_padding(&batch);
+        }
+        int64_t count = (table->rows - first) / batch.rows;
+        if (!check_state_goes_on(dataset, &batch) || !add_series(dataset, batch, count))
             return false;
-        first += left / rows * rows;
+        first += count * batch.rows;
     }
     return true;
 }
 
-static bool prepare_shard(MlrtArena *arena, MlrtShard *shard, int64_t dtype, bool converts) {
+static bool prepare_shard(MlrtArena *arena, MlrtShard *shard, int64_t dtype, bool converts,
+                          bool copies) {
     const MlrtArray *array = &shard->array;
-    if (mlrt_array_is_native(array, dtype))
+    if (mlrt_array_is_native(array, dtype) && !copies)
         shard->dense = array->data;
     if (shard->dense || !converts)
         return true;
@@ -80,8 +154,11 @@ static bool prepare_input(MlrtDataset *dataset, int64_t input) {
         const MlrtColumn *column = &dataset->tables[i].columns[input];
         bool converts =
             bytes <= CONVERTED_BYTES || (column->is_constant && dataset->table_count == 1);
+        /* Once is enough for what training would otherwise copy at every step. */
+        bool copies =
+            column->is_constant && dataset->table_count == 1 && dataset->verb == MLRT_TRAIN;
         for (int64_t k = 0; k < column->shard_count; k++)
-            if (!prepare_shard(arena, &column->shards[k], dtype, converts))
+            if (!prepare_shard(arena, &column->shards[k], dtype, converts, copies))
                 return false;
     }
     dataset->buffers[input] = mlrt_allocate_pages(arena, batch_bytes);
@@ -104,19 +181,20 @@ bool mlrt_open_dataset(MlrtDataset *dataset, MlrtCommand *command, const MlrtStr
         plan_table(dataset, &dataset->tables[i]);
     for (int64_t i = 0; i < declared->input_count && !command->error.failed; i++)
         prepare_input(dataset, i);
-    return !command->error.failed;
+    return !command->error.failed && mlrt_watch_for_cuts(dataset);
 }
 
 /* Shards are left out: each might fit easily, and all together fill the GPU. */
 bool mlrt_keep_dataset(MlrtDataset *dataset, int64_t batches) {
     MlrtEngine *engine = dataset->command->engine;
     for (int64_t i = 0; dataset->table_count == 1 && i < dataset->entry->input_count; i++) {
-        const MlrtColumn *column = &dataset->tables->columns[i];
+        MlrtColumn *column = &dataset->tables->columns[i];
         bool is_reread =
             column->is_constant ? batches > 1 : batches > dataset->batches && !dataset->order;
         if (column->shard_count == 1 && column->shards->dense && is_reread)
             mlrt_keep_resident(engine, dataset->entry, i, column->shards->dense,
                                column->rows * column->row_bytes);
+        column->is_resident = mlrt_is_resident(engine, column->shards->dense);
     }
     return !engine->error->failed;
 }

@@ -8,6 +8,7 @@ typedef struct {
     const MlrtEntry *entry; /* the variant that takes it, which gives its sizes */
     int64_t epoch;
     int64_t first_row, rows; /* in the table's order for this epoch */
+    int64_t padding;         /* if it is filled up: `MlrtControl.padding` */
 } MlrtBatch;
 
 /* Batches that follow each other in one table, with the same sizes. */

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "runtime/command/cuts.h"
 #include "runtime/files/scanner.h"
 
 bool mlrt_open_evaluation(MlrtEvaluation *evaluation, MlrtCommand *command,
@@ -11,10 +12,9 @@ bool mlrt_open_evaluation(MlrtEvaluation *evaluation, MlrtCommand *command,
     if (!entry)
         return mlrt_fail(&command->error,
                          "there is nothing to evaluate: the model has no `loss` or `metrics`");
-    evaluation->means = mlrt_allocate(&command->arena, entry->output_count, sizeof(double));
-    return evaluation->means &&
-           mlrt_open_dataset(&evaluation->dataset, command, sources, MLRT_EVAL) &&
-           mlrt_report_short_batch(&evaluation->dataset);
+    evaluation->results = mlrt_allocate(&command->arena, entry->output_count, sizeof(double));
+    return evaluation->results &&
+           mlrt_open_dataset(&evaluation->dataset, command, sources, MLRT_EVAL);
 }
 
 /* Adds the oldest call, and counts its rows. */
@@ -33,18 +33,22 @@ static bool collect(MlrtEvaluation *evaluation, int64_t *rows) {
         return mlrt_error_prepend(&command->error, "batch %" PRId64 ": ", call->control->batch + 1);
     }
     for (int64_t i = 0; i < entry->output_count; i++)
-        evaluation->means[i] += call->scalars[i] * (double)batch.rows;
+        evaluation->results[i] =
+            entry->outputs[i].merge == MLRT_MERGE_LAST
+                ? call->scalars[i]
+                : evaluation->results[i] + call->scalars[i] * (double)batch.rows;
     return true;
 }
 
 static bool evaluate(MlrtEvaluation *evaluation) {
     MlrtDataset *dataset = &evaluation->dataset;
     MlrtEngine *engine = dataset->command->engine;
-    memset(evaluation->means, 0, dataset->entry->output_count * sizeof(double));
+    memset(evaluation->results, 0, dataset->entry->output_count * sizeof(double));
     int64_t rows = 0;
     for (int64_t number = 0; !mlrt_interruption() && number < dataset->batches; number++) {
         MlrtBatch batch = mlrt_batch_at(dataset, number);
         engine->control.batch = number;
+        engine->control.padding = batch.padding;
         const void *const *inputs = mlrt_batch_inputs(dataset, &batch);
         if (!inputs)
             return false;
@@ -55,10 +59,11 @@ static bool evaluate(MlrtEvaluation *evaluation) {
     while (mlrt_has_pending(engine))
         if (!collect(evaluation, &rows))
             return false;
-    if (mlrt_interruption())
+    if (mlrt_interruption() || !mlrt_check_uncut(dataset))
         return false;
     for (int64_t i = 0; i < dataset->entry->output_count; i++)
-        evaluation->means[i] /= (double)rows;
+        if (dataset->entry->outputs[i].merge != MLRT_MERGE_LAST)
+            evaluation->results[i] /= (double)rows;
     return true;
 }
 
@@ -90,27 +95,33 @@ bool mlrt_validate(MlrtEvaluation *evaluation) {
     char *copy = mlrt_allocate_pages(&arena, exchange_regions(engine, NULL, false));
     exchange_regions(engine, copy, false);
     bool is_whole = mlrt_make_initial_values(engine, MLRT_ENTRY_RESET) && evaluate(evaluation);
+    /* Training may still be saved after a failure here, so nothing of it may stay. */
+    MlrtError failure = *engine->error;
+    for (engine->error->failed = false; mlrt_has_pending(engine); engine->error->failed = false)
+        mlrt_collect(engine);
     exchange_regions(engine, copy, true);
+    if (failure.failed)
+        *engine->error = failure;
     engine->control = control;
     mlrt_arena_free(&arena);
     return is_whole && !engine->error->failed;
 }
 
-void mlrt_print_means(FILE *out, const MlrtEvaluation *evaluation) {
+void mlrt_print_results(FILE *out, const MlrtEvaluation *evaluation) {
     const MlrtEntry *entry = evaluation->dataset.entry;
     for (int64_t i = 0; i < entry->output_count; i++)
         fprintf(out, "%s%s %.6g", i ? "  " : "", entry->outputs[i].tensor.name,
-                evaluation->means[i]);
+                evaluation->results[i]);
 }
 
-void mlrt_print_means_as_json(FILE *out, const MlrtEvaluation *evaluation) {
+void mlrt_print_results_as_json(FILE *out, const MlrtEvaluation *evaluation) {
     const MlrtEntry *entry = evaluation->dataset.entry;
     fputc('{', out);
     for (int64_t i = 0; i < entry->output_count; i++) {
         fputs(i ? ", " : "", out);
         mlrt_print_json_string(out, entry->outputs[i].tensor.name);
         fputs(": ", out);
-        mlrt_print_json_number(out, evaluation->means[i]);
+        mlrt_print_json_number(out, evaluation->results[i]);
     }
     fputc('}', out);
 }
@@ -123,9 +134,9 @@ bool mlrt_eval_command(MlrtCommand *command) {
         !evaluate(&evaluation))
         return false;
     if (command->arguments.json)
-        mlrt_print_means_as_json(stdout, &evaluation);
+        mlrt_print_results_as_json(stdout, &evaluation);
     else
-        mlrt_print_means(stdout, &evaluation);
+        mlrt_print_results(stdout, &evaluation);
     putchar('\n');
     return true;
 }

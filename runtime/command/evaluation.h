@@ -1,11 +1,11 @@
-/* The mean loss and metrics over a dataset: for `eval`, and to validate during training. */
+/* The loss and metrics over a dataset: for `eval`, and to validate during training. */
 #pragma once
 
 #include "runtime/command/dataset.h"
 
 typedef struct {
     MlrtDataset dataset;
-    double *means; /* for each output of the entry point */
+    double *results; /* for each output of the entry point */
 } MlrtEvaluation;
 
 bool mlrt_open_evaluation(MlrtEvaluation *evaluation, MlrtCommand *command,
@@ -14,5 +14,5 @@ bool mlrt_open_evaluation(MlrtEvaluation *evaluation, MlrtCommand *command,
 bool mlrt_validate(MlrtEvaluation *evaluation);
 
 /* Both print one line, without its end. */
-void mlrt_print_means(FILE *out, const MlrtEvaluation *evaluation);
-void mlrt_print_means_as_json(FILE *out, const MlrtEvaluation *evaluation);
+void mlrt_print_results(FILE *out, const MlrtEvaluation *evaluation);
+void mlrt_print_results_as_json(FILE *out, const MlrtEvaluation *evaluation);

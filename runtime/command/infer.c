@@ -1,7 +1,7 @@
 /* `infer`: runs each batch, and hands the rows of its outputs to the file of predictions. */
 #include <inttypes.h>
 
-#include "runtime/command/dataset.h"
+#include "runtime/command/cuts.h"
 #include "runtime/command/predictions.h"
 
 typedef struct {
@@ -13,38 +13,14 @@ typedef struct {
     MlrtPredictions predictions;
 } Inference;
 
-/* How many rows of an output are kept; -1 if it has none that go with the batch's. */
+/* How many rows of an output are not from padding. */
 static int64_t kept_rows(const MlrtBatch *batch, int64_t output) {
-    const MlrtTensor *tensor = &batch->entry->outputs[output].tensor;
-    if (!mlrt_is_filled_up(batch))
-        return mlrt_row_count(tensor);
-    int64_t rows = mlrt_entry_rows(batch->table, batch->entry);
-    return tensor->rank > 0 && tensor->shape[0] == rows ? batch->rows : -1;
+    int64_t rows = mlrt_row_count(&batch->entry->outputs[output].tensor);
+    return batch->padding ? rows - rows / batch->entry->padded_rows * batch->padding : rows;
 }
 
 static MlrtQuoted files_of(const MlrtBatch *batch) {
     return mlrt_files_phrase(&batch->table->columns[batch->table->lead]);
-}
-
-static bool check_short_batch(MlrtCommand *command, const MlrtBatch *batch) {
-    if (!mlrt_is_filled_up(batch))
-        return true;
-    int64_t rows = mlrt_entry_rows(batch->table, batch->entry);
-    for (int64_t i = 0; i < batch->entry->output_count; i++)
-        if (kept_rows(batch, i) < 0)
-            return mlrt_fail(&command->error,
-                             "%s: the last batch has %" PRId64 " of %" PRId64
-                             " rows, and cannot be filled up, since the output `%s` has shape "
-                             "%s\nhelp: give whole batches, or add a smaller batch to the "
-                             "description's `sizes`",
-                             files_of(batch).text, batch->rows, rows,
-                             batch->entry->outputs[i].tensor.name,
-                             mlrt_shape_phrase(&batch->entry->outputs[i].tensor).text);
-    mlrt_note(command,
-              "%s: filling up a last short batch of %" PRId64 " row%s to %" PRId64
-              " with copies of the last; a model that mixes rows would see them",
-              files_of(batch).text, batch->rows, mlrt_plural(batch->rows, "s"), rows);
-    return true;
 }
 
 static bool plan_output(Inference *run, int64_t output) {
@@ -89,8 +65,6 @@ static bool plan_file(Inference *run) {
     run->outputs = mlrt_allocate(arena, count, sizeof *run->outputs);
     run->buffers = mlrt_allocate(arena, count, sizeof *run->buffers);
     run->rows = mlrt_allocate(arena, count, sizeof *run->rows);
-    for (int64_t i = 0; i < dataset->series_count && !arena->error->failed; i++)
-        check_short_batch(run->command, &dataset->series[i].first);
     for (int64_t i = 0; i < count && !arena->error->failed; i++)
         plan_output(run, i);
     return !arena->error->failed &&
@@ -118,7 +92,7 @@ static bool infer_batch(Inference *run, int64_t number) {
         mlrt_read(engine, output->device, MLRT_REGION_SCRATCH, output->offset, run->buffers[i],
                   run->rows[i] * mlrt_row_bytes(&output->tensor));
     }
-    return !engine->error->failed &&
+    return !engine->error->failed && mlrt_check_uncut(&run->dataset) &&
            mlrt_add_predictions(&run->predictions, run->buffers, run->rows);
 }
 

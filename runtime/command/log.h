@@ -7,18 +7,22 @@
 typedef struct {
     const char *path;
     FILE *file;
-    MlrtError *error;
+    MlrtError error; /* its own, so that the run can end its step and save */
     bool is_in_line;
-    int unflushed_lines;
     double flush_time;
 } MlrtLog;
 
-/* Keeps the lines of the first `kept_steps` steps, and drops the rest. */
-bool mlrt_open_log(MlrtLog *log, MlrtArena *arena, const char *path, int64_t kept_steps);
+/* Whether others may write there too, as to a pipe or the standard output. It is only added to. */
+bool mlrt_log_is_stream(const char *path);
+/* Drops the lines after the position's step. False, with no change, if it is not that run's log. */
+bool mlrt_cut_log_back(const char *path, const MlrtPosition *position);
+
+/* Adds to what is there. */
+bool mlrt_open_log(MlrtLog *log, MlrtArena *arena, const char *path);
 void mlrt_log_step(MlrtLog *log, int64_t step, int64_t epoch, const MlrtScalars *scalars);
 /* Adds to the step's line, if it has not ended. */
 void mlrt_log_validation(MlrtLog *log, const MlrtEvaluation *evaluation);
-bool mlrt_end_log_line(MlrtLog *log);
+void mlrt_end_log_line(MlrtLog *log);
 /* Puts all lines so far on the disk. */
-bool mlrt_sync_log(MlrtLog *log);
-bool mlrt_close_log(MlrtLog *log);
+void mlrt_sync_log(MlrtLog *log);
+void mlrt_close_log(MlrtLog *log);

@@ -1,14 +1,16 @@
 /* The `main` of a built binary: it picks the command, and turns its outcome into an exit status. */
 #include <errno.h>
+#include <fcntl.h>
 #include <stdarg.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "runtime/command/ranks.h"
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2, EXIT_SIGNAL = 128 };
 
 void mlrt_note(const MlrtCommand *command, const char *format, ...) {
-    if (!mlrt_is_leader(command))
+    if (!mlrt_is_leader(command) || command->is_quiet)
         return;
     MlrtError note = {0};
     va_list arguments;
@@ -19,7 +21,7 @@ void mlrt_note(const MlrtCommand *command, const char *format, ...) {
 }
 
 void mlrt_warn(const MlrtCommand *command, const char *message) {
-    if (mlrt_is_leader(command))
+    if (mlrt_is_leader(command) && !command->is_quiet)
         fprintf(stderr, "warning: %s\n", message);
 }
 
@@ -30,6 +32,10 @@ static void warn_of_weights(const void *command, const char *message) {
 bool mlrt_start_engine(MlrtCommand *command, MlrtSettings settings) {
     int threads = (int)command->arguments.threads;
     settings.threads = threads > 0 ? threads : command->default_threads;
+    if (command->has_one_thread && settings.threads != 1) {
+        mlrt_note(command, "this MPI was built without threads, so each rank uses one");
+        settings.threads = 1;
+    }
     settings.place = command->place;
     settings.link = command->link;
     settings.seed = command->arguments.seed.value;
@@ -152,9 +158,9 @@ static int run(MlrtCommand *command, int argc, char **argv) {
     bool is_done = mlrt_agree_on_binary(command) && run_command(command);
     if (fflush(stdout) || ferror(stdout))
         mlrt_fail(&command->error, "cannot write the standard output: %s", strerror(errno));
+    int signal = command->signal ? command->signal : mlrt_interruption();
     if (!command->error.failed)
-        return is_done ? 0
-                       : EXIT_SIGNAL + (command->signal ? command->signal : mlrt_interruption());
+        return is_done && !signal ? 0 : EXIT_SIGNAL + signal;
     if (command->is_awaited)
         mlrt_error_prepend(&command->error, "rank %d: ", command->place.rank);
     if (command->is_awaited || mlrt_is_leader(command))
@@ -162,11 +168,25 @@ static int run(MlrtCommand *command, int argc, char **argv) {
     return EXIT_FAILED;
 }
 
+/* Otherwise the next file to be opened would get the messages. Writes to these still fail. */
+static void occupy_closed_streams(void) {
+    for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++)
+        if (fcntl(stream, F_GETFD) < 0)
+            open("/dev/null", O_RDONLY);
+}
+
 int mlrt_main(const MlrtModel *model, int argc, char **argv) {
     MlrtCommand command = {.model = model, .arena.error = &command.error};
-    mlrt_open_ranks(&command);
+    occupy_closed_streams();
+    if (!mlrt_open_ranks(&command)) {
+        fprintf(stderr, "error: %s\n", command.error.message);
+        mlrt_close_ranks(&command, EXIT_FAILED);
+        return EXIT_FAILED;
+    }
     int status = run(&command, argc, argv);
     mlrt_close_ranks(&command, status);
     mlrt_arena_free(&command.arena);
+    if (status > EXIT_SIGNAL)
+        mlrt_end_by_signal(status - EXIT_SIGNAL);
     return status;
 }

@@ -1,5 +1,6 @@
 #include "runtime/command/ranks.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "runtime/cpus.h"
@@ -12,13 +13,33 @@ static int share_of_cpus(const MlrtCommand *command) {
     return MAX(MIN(together / command->place.local_count, mlrt_cpu_count()), 1);
 }
 
-void mlrt_open_ranks(MlrtCommand *command) {
+/* The variable in which a launcher says that it has started several processes, or NULL. */
+static const char *find_launcher(void) {
+    /* Slurm comes last, since `mpirun` may be started within one of its steps. */
+    static const char *const sizes[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE",
+                                        "SLURM_STEP_NUM_TASKS"};
+    for (int i = 0; i < MLRT_COUNT_OF(sizes); i++) {
+        const char *size = getenv(sizes[i]);
+        if (size)
+            return strtol(size, NULL, 10) > 1 ? sizes[i] : NULL;
+    }
+    return NULL;
+}
+
+bool mlrt_open_ranks(MlrtCommand *command) {
     command->place = MLRT_ALONE;
     if (!command->model->transport)
-        return;
-    command->link = command->model->transport->open(&command->place);
+        return true;
+    const char *launcher = find_launcher();
+    command->link = command->model->transport->open(&command->place, &command->has_one_thread);
     command->default_threads = share_of_cpus(command);
     command->is_awaited = command->place.count > 1;
+    return !launcher || command->place.count > 1 ||
+           mlrt_fail(&command->error,
+                     "%s says that several ranks were started, but MPI finds only this one, which "
+                     "would train alone\nhelp: use the `mpirun` of the MPI that built the model; "
+                     "with `srun`, give --mpi=pmix or another that `srun --mpi=list` shows",
+                     launcher);
 }
 
 void mlrt_close_ranks(MlrtCommand *command, int status) {
@@ -94,6 +115,24 @@ bool mlrt_agree(MlrtCommand *command, MlrtScalars *scalars) {
     share_failure(command, count - (int)greatest[0], totals[0] == count);
     command->is_awaited = false;
     return false;
+}
+
+MlrtError mlrt_suspend_failure(MlrtCommand *command) {
+    MlrtError failure = command->error;
+    command->error.failed = false;
+    command->is_awaited = command->place.count > 1;
+    return failure;
+}
+
+bool mlrt_resume_failure(MlrtCommand *command, const MlrtError *failure) {
+    command->error = *failure;
+    command->is_awaited = false;
+    return false;
+}
+
+void mlrt_follow_leader(MlrtCommand *command, void *data, int bytes) {
+    if (command->place.count > 1)
+        command->model->transport->broadcast(data, bytes, 0);
 }
 
 void mlrt_start_fact(MlrtFact *fact, const char *what) {

@@ -9,7 +9,8 @@
 #include "runtime/command/command.h"
 #include "runtime/command/scalars.h"
 
-void mlrt_open_ranks(MlrtCommand *command);
+/* Fails under the launcher of another MPI, where each process would be a world of its own. */
+bool mlrt_open_ranks(MlrtCommand *command);
 /* Destroys the engine too. If others may still wait for a rank that failed, it ends them all. */
 void mlrt_close_ranks(MlrtCommand *command, int status);
 
@@ -22,6 +23,14 @@ static inline bool mlrt_is_leader(const MlrtCommand *command) {
  * `scalars`, unless that is NULL, and sets `signal` on all ranks if one got a signal.
  */
 bool mlrt_agree(MlrtCommand *command, MlrtScalars *scalars);
+
+/* Takes a failure that all ranks have agreed on out of the way, so that they can work on. */
+MlrtError mlrt_suspend_failure(MlrtCommand *command);
+/* Puts it back, and returns false. */
+bool mlrt_resume_failure(MlrtCommand *command, const MlrtError *failure);
+
+/* Copies the leader's data over that of the other ranks. */
+void mlrt_follow_leader(MlrtCommand *command, void *data, int bytes);
 
 /* Something that must be the same on every rank. Add to its checksum. */
 typedef struct {

@@ -15,6 +15,7 @@ typedef struct {
     MlrtShard *shards;
     int64_t shard_count;
     int64_t rows, batch_rows, row_bytes;
+    bool is_resident; /* a GPU has a copy of all of it */
     bool is_constant; /* it is one batch, which every step takes */
 } MlrtColumn;
 

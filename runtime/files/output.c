@@ -15,11 +15,26 @@ static bool fail_because(MlrtOutputFile *file, int code) {
     return mlrt_fail(file->error, "cannot write %s: %s", file->path, strerror(code));
 }
 
+bool mlrt_follow_links(const char *path, char target[PATH_MAX]) {
+    char link[PATH_MAX];
+    int length = snprintf(target, PATH_MAX, "%s", path);
+    for (int hops = 0; length < PATH_MAX && hops < MAXSYMLINKS; hops++) {
+        ssize_t bytes = readlink(target, link, sizeof link - 1);
+        if (bytes < 0)
+            return true;
+        link[bytes] = '\0';
+        const char *slash = *link == '/' ? NULL : strrchr(target, '/');
+        int kept = slash ? (int)(slash + 1 - target) : 0;
+        length = kept + snprintf(target + kept, PATH_MAX - kept, "%s", link);
+    }
+    errno = length < PATH_MAX ? ELOOP : ENAMETOOLONG;
+    return false;
+}
+
 static bool open_folder(MlrtOutputFile *file) {
     char target[PATH_MAX];
-    if (!realpath(file->path, target) &&
-        snprintf(target, sizeof target, "%s", file->path) >= (int)sizeof target)
-        return fail_because(file, ENAMETOOLONG);
+    if (!mlrt_follow_links(file->path, target))
+        return fail_because(file, errno);
     const char *slash = strrchr(target, '/'), *name = slash ? slash + 1 : target;
     if (!*name)
         return fail_because(file, slash ? EISDIR : ENOENT);
@@ -27,6 +42,31 @@ static bool open_folder(MlrtOutputFile *file) {
         return fail_because(file, ENAMETOOLONG);
     file->folder = open(dirname(target), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     return file->folder >= 0 || fail_because(file, errno);
+}
+
+/* A file that may be written cannot always be replaced, which would show only at the end. */
+static bool check_replaceable(MlrtOutputFile *file, const struct stat *old) {
+    struct statx place;
+    struct stat folder;
+    if (!statx(file->folder, file->name, 0, 0, &place) &&
+        place.stx_attributes & STATX_ATTR_MOUNT_ROOT)
+        return mlrt_fail(file->error,
+                         "cannot replace %s: it is a mount point\nhelp: mount its folder instead",
+                         file->path);
+    uid_t user = geteuid();
+    if (!fstat(file->folder, &folder) && folder.st_mode & S_ISVTX && user != 0 &&
+        user != old->st_uid && user != folder.st_uid)
+        return mlrt_fail(file->error, "cannot replace %s: it belongs to another user", file->path);
+    return true;
+}
+
+/* Some file systems have no owners or permissions. Under another group, the group gets no more than
+ * others. */
+static void copy_access(int descriptor, const struct stat *old) {
+    mode_t mode = old->st_mode & 0777;
+    if (fchown(descriptor, old->st_uid, old->st_gid) && fchown(descriptor, -1, old->st_gid))
+        mode &= ~S_IRWXG | (mode & S_IRWXO) << 3;
+    fchmod(descriptor, mode);
 }
 
 static void name_temporary(MlrtOutputFile *file) {
@@ -63,9 +103,9 @@ bool mlrt_output_open(MlrtOutputFile *file, const char *path, MlrtError *error) 
                          S_ISDIR(old.st_mode) ? "a folder" : "a pipe or a device");
     if (access(path, W_OK))
         return fail_because(file, errno);
-    if (!open_folder(file) || !open_temporary(file))
+    if (!open_folder(file) || !check_replaceable(file, &old) || !open_temporary(file))
         return false;
-    fchmod(file->descriptor, old.st_mode & 0777); /* some file systems have no permissions */
+    copy_access(file->descriptor, &old);
     return true;
 }
 
@@ -113,16 +153,28 @@ bool mlrt_output_close(MlrtOutputFile *file) {
     return !file->error->failed;
 }
 
-bool mlrt_output_check(const char *path, int64_t bytes, MlrtError *error) {
-    MlrtOutputFile file;
+bool mlrt_output_reserve(MlrtOutputFile *file, int64_t bytes) {
+    if (file->error->failed || file->is_device || bytes == 0)
+        return !file->error->failed;
+    /* Asking for more than is free would fill the disk for a moment, for everyone. */
     struct statvfs disk;
-    if (mlrt_output_open(&file, path, error) && !file.is_device &&
-        !fstatvfs(file.descriptor, &disk) && disk.f_blocks > 0) {
+    if (!fstatvfs(file->descriptor, &disk) && disk.f_blocks > 0) {
         int64_t room = (int64_t)((geteuid() ? disk.f_bavail : disk.f_bfree) * disk.f_frsize);
         if (room < bytes)
-            mlrt_fail(error, "cannot write %s: it needs %s, and the disk has %s free", path,
-                      mlrt_bytes_phrase(bytes).text, mlrt_bytes_phrase(room).text);
+            return mlrt_fail(file->error, "cannot write %s: it needs %s, and the disk has %s free",
+                             file->path, mlrt_bytes_phrase(bytes).text,
+                             mlrt_bytes_phrase(room).text);
     }
+    int code = posix_fallocate(file->descriptor, 0, bytes);
+    return (code != ENOSPC && code != EDQUOT && code != EFBIG) ||
+           mlrt_fail(file->error, "cannot write %s, which needs %s: %s", file->path,
+                     mlrt_bytes_phrase(bytes).text, strerror(code));
+}
+
+bool mlrt_output_check(const char *path, int64_t bytes, MlrtError *error) {
+    MlrtOutputFile file;
+    if (mlrt_output_open(&file, path, error))
+        mlrt_output_reserve(&file, bytes);
     mlrt_output_drop(&file);
     return !error->failed;
 }

@@ -21,5 +21,10 @@ bool mlrt_output_write(MlrtOutputFile *file, int64_t offset, const void *data, i
 bool mlrt_output_close(MlrtOutputFile *file);
 void mlrt_output_drop(MlrtOutputFile *file);
 
+/* Takes room for so many bytes until it is dropped, which tests quotas and limits as well. */
+bool mlrt_output_reserve(MlrtOutputFile *file, int64_t bytes);
 /* Whether a file of that many bytes could be written there now. It leaves nothing behind. */
 bool mlrt_output_check(const char *path, int64_t bytes, MlrtError *error);
+
+/* The path that writing to this one would make or replace. False, with errno, for a loop. */
+bool mlrt_follow_links(const char *path, char target[PATH_MAX]);

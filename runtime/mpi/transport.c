@@ -19,9 +19,10 @@ static void abort_all(int status) {
     MPI_Abort(MPI_COMM_WORLD, status);
 }
 
-static MlrtLink *open_link(MlrtPlace *place) {
+static MlrtLink *open_link(MlrtPlace *place, bool *has_one_thread) {
     int provided;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
+    *has_one_thread = provided < MPI_THREAD_FUNNELED;
     MlrtLink *link = calloc(1, sizeof *link);
     if (!link) {
         abort_all(1);

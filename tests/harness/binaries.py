@@ -2,11 +2,13 @@
 
 import json
 import os
+import subprocess
 import time
 
 import torch
+from reference import Reference
 from safetensors.torch import load_file, save_file
-from support import attempt
+from support import attempt, build, run
 
 SANITIZED = bool(os.environ.get("MLOWER_SANITIZED"))
 
@@ -76,3 +78,19 @@ def refused(words, *command, status=1):
     assert done.returncode == status, done.stderr
     assert [word for word in words if str(word) not in done.stderr] == [], done.stderr
     return done
+
+
+class Trainer:
+    """A binary, and five batches for it."""
+
+    def __init__(self, doc, folder):
+        self.binary, self.data = build(doc, folder), Reference(doc).sample(5)
+        self.file = saved(self.data, folder, "data")
+        self.train = [self.binary, "train", "--data", self.file]
+
+    def weights(self, folder, *flags):
+        run(*self.train, *flags, "--save", folder / "weights")
+        return (folder / "weights").read_bytes()
+
+    def start(self, *flags, **options):
+        return subprocess.Popen([*map(str, [*self.train, *flags])], **options)

@@ -1,6 +1,7 @@
 /*
  * Preloaded into a binary, this fills its disk: of the calls that put a file there, the one whose
  * number is in FAIL_WRITE fails. With NO_UNNAMED_FILES set, O_TMPFILE fails as it does on NFS.
+ * With HURRY set, ten seconds pass at each look at the clock.
  */
 #include <dlfcn.h>
 #include <errno.h>
@@ -9,6 +10,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
 #define REAL(name) ((__typeof__(&(name)))dlsym(RTLD_NEXT, #name))
@@ -55,5 +57,13 @@ int linkat(int old_folder, const char *old_path, int folder, const char *path, i
 
 int renameat(int old_folder, const char *old_path, int folder, const char *path) {
     return fails() ? -1 : REAL(renameat)(old_folder, old_path, folder, path);
+}
+
+int clock_gettime(clockid_t clock, struct timespec *time) {
+    static _Atomic time_t skipped;
+    int status = REAL(clock_gettime)(clock, time);
+    if (getenv("HURRY"))
+        time->tv_sec += skipped += 10;
+    return status;
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -299,7 +299,7 @@ def tally(tmp_path_factory):
         consts={"batch": 4},
         sizes={"batch": [3, 6]},
         loss="(output * 100 ** torch.arange(batch)).sum()",
-        metrics={"mean": "output.mean()", "rows": "output.sum() * 0 + batch"},
+        metrics={"mean": "output.mean()", "rows": "output.max() * 0 + batch"},
         optimizers=[{"type": "SGD", "lr": 0.1}],
     )
     return build(doc, tmp_path_factory.mktemp("tally"))
@@ -345,14 +345,12 @@ def test_shuffling_favours_no_place(tally, tmp_path):
 
 @pytest.mark.numeric
 def test_sizes_take_the_largest_that_fits(tally, tmp_path):
-    for rows, taken in {17: [6, 6, 4], 15: [6, 6, 3], 3: [3], 4: [4]}.items():
+    for rows, taken in {17: [6, 6, 5], 15: [6, 6, 3], 3: [3], 4: [4], 1: [1]}.items():
         report = json.loads(run(tally, "eval", *numbered(tmp_path, rows), "--json").stdout)
-        assert report["mean"] == pytest.approx((sum(taken) + 1) / 2)
-        assert report["rows"] == pytest.approx(sum(size**2 for size in taken) / sum(taken))
-    for rows in (1, 8, 17):
-        done = run(tally, "infer", *numbered(tmp_path, rows), "--out", tmp_path / "out")
+        assert report["mean"] == pytest.approx((rows + 1) / 2)
+        assert report["rows"] == pytest.approx(sum(size**2 for size in taken) / rows)
+        run(tally, "infer", *numbered(tmp_path, rows), "--out", tmp_path / "out")
         assert_equal(loaded(tmp_path / "out")["output"], torch.arange(rows).double() + 1)
-        assert "to 3 with copies" in done.stderr
 
 
 @pytest.fixture(scope="module")
@@ -374,7 +372,7 @@ def test_a_scalar_gives_one_element_a_batch(wide, tmp_path):
     command = [wide, "infer", "--weights", saved({"w": torch.ones(1)}, tmp_path, "w"), "--out", out]
     run(*command, "--data", saved({"x": x}, tmp_path))
     assert_equal(loaded(out)["output"], torch.arange(6.0) * 16 * 4096)
-    refused(["cannot be filled up", "`sizes`"], *command, "--data", saved({"x": x[:17]}, tmp_path))
+    refused(["1 of 16 rows", "`sizes`"], *command, "--data", saved({"x": x[:17]}, tmp_path))
     run(wide, "train", "--data", saved({"x": x}, tmp_path), "--log", tmp_path / "log")
     assert [line["loss"] for line in lines(tmp_path / "log")] == loaded(out)["output"].tolist()
 

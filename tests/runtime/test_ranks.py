@@ -162,6 +162,20 @@ def test_one_bad_row_ends_every_rank(team, name, value, words, tmp_path):
     assert loaded(tmp_path / "c")["mlower.step"] == 2
 
 
+@pytest.mark.numeric
+def test_all_ranks_go_back_to_the_last_good_step(team, tmp_path):
+    spoiled = team.data | {"token": team.data["token"].index_fill(0, torch.tensor(21), 77)}
+    train = mpirun(2, team.binary, "train", "--validate", team.file, "--patience", 9, "--data")
+    rescued = tmp_path / "w.checkpoint"
+    refused([f"--resume {rescued}"], *train, saved(spoiled, tmp_path), "--save", tmp_path / "w")
+    run(*mpirun(2, *team.alone), "--steps", 2, "--checkpoint", tmp_path / "c")
+    assert rescued.read_bytes() == (tmp_path / "c").read_bytes()
+
+
+def test_the_launcher_of_another_mpi(team):
+    refused(["PMI_SIZE", "--mpi=pmix"], "env", "PMI_SIZE=2", *team.alone)
+
+
 def test_a_leader_that_cannot_write_ends_every_rank(team):
     done = attempt(*team.train, "--steps", 10**9, "--log", "/dev/full", timeout=60)
     assert done.returncode == 1 and "rank 0: cannot write /dev/full" in done.stderr

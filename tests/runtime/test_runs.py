@@ -5,13 +5,13 @@ import os
 import pty
 import random
 import signal
-import subprocess
 import time
 
 import pytest
 import torch
 from binaries import (
     SANITIZED,
+    Trainer,
     assert_equal,
     description,
     lines,
@@ -22,26 +22,11 @@ from binaries import (
     wait_for_a_line,
 )
 from reference import Reference
-from support import DEVICE, MLOWER, ROOT, attempt, build, run
+from support import MLOWER, ROOT, attempt, build, run
 
 # MLOWER_KILLS=200 is the long form of the test.
 KILLS = int(os.environ.get("MLOWER_KILLS", "25"))
-
-
-class Trainer:
-    """A binary, and five batches for it."""
-
-    def __init__(self, doc, folder):
-        self.binary, self.data = build(doc, folder), Reference(doc).sample(5)
-        self.file = saved(self.data, folder, "data")
-        self.train = [self.binary, "train", "--data", self.file]
-
-    def weights(self, folder, *flags):
-        run(*self.train, *flags, "--save", folder / "weights")
-        return (folder / "weights").read_bytes()
-
-    def start(self, *flags, **options):
-        return subprocess.Popen([*map(str, [*self.train, *flags])], **options)
+CURVE = [5, 6, 4, 4, 5, 6, 3, 2, 3, 3]
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +129,7 @@ def test_a_checkpoint_carries_the_settings_and_the_log(net, tmp_path):
     assert net.weights(tmp_path, *resume, "--epochs", 4, "--threads", 3) == whole
     assert log.read_text() == whole_log.read_text()
     assert net.weights(tmp_path, *resume, "--steps", 2) == early
+    assert "--steps" in run(*net.train, "--resume", checkpoint, "--steps", 3).stderr
     assert "ignoring --seed" in run(*net.train, *resume, "--seed", 6).stderr
 
 
@@ -183,22 +169,11 @@ def test_a_signal_writes_the_checkpoint_first(net, number, tmp_path):
     with net.start("--steps", 10**9, *flags) as process:
         wait_for_a_line(log, process)
         process.send_signal(number)
-    assert (process.returncode, (tmp_path / "w").exists()) == (128 + number, False)
+    assert (process.returncode, (tmp_path / "w").exists()) == (-number, False)
     step = lines(log)[-1]["step"]
     assert loaded(checkpoint)["mlower.step"] == step
     resumed = net.weights(tmp_path, "--resume", checkpoint, "--steps", step + 2)
     assert resumed == net.weights(tmp_path, "--steps", step + 2)
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU keeps its own copy")
-def test_data_cut_short_during_a_run(net, tmp_path):
-    file, log = saved(net.data, tmp_path), tmp_path / "log"
-    command = [net.binary, "train", "--data", file, "--steps", "999999999", "--log", log]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        wait_for_a_line(log, process)
-        file.write_bytes(b"")
-        assert "cut short" in process.communicate()[1]
-    assert process.returncode == 1
 
 
 @pytest.mark.parametrize("system", [{}, {"NO_UNNAMED_FILES": "1"}], ids=["local", "network"])
@@ -211,17 +186,26 @@ def test_each_write_fails_in_turn(net, option, system, tmp_path, monkeypatch):
     command += ["--log", tmp_path / "log"] if option == "--checkpoint" else []
     run(*command)
     new, failures = target.read_bytes(), 0
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LD_PRELOAD", str(MLOWER.parent / "libfailing_writes.so"))
     monkeypatch.setenv("ASAN_OPTIONS", "verify_asan_link_order=0:exitcode=99")
     for name, value in system.items():
         monkeypatch.setenv(name, value)
     for call in range(1, 100):
+        for file in target.parent.iterdir():
+            file.unlink()
         target.write_bytes(b"old")
         monkeypatch.setenv("FAIL_WRITE", str(call))
         done = attempt(*command)
-        assert (done.returncode, target.read_bytes()) in [(0, new), (1, b"old")], done.stderr
-        assert done.returncode == 0 or "No space left" in done.stderr
-        assert list(target.parent.iterdir()) == [target]
+        files = {file.name: file.read_bytes() for file in target.parent.iterdir()}
+        rescued = files.pop("target.checkpoint", None)
+        kept = {"target.old": b"old"} if option == "--checkpoint" else {}
+        if done.returncode == 0:
+            assert (files, rescued) == ({"target": new} | kept, None)
+        else:
+            assert done.returncode == 1 and "No space left" in done.stderr
+            assert files == {"target": b"old"} or (kept and files == {"target": new} | kept)
+            assert bool(rescued) == (option == "--save" and "step 5/5" in done.stderr)
         failures += done.returncode
         if "failing a write" not in done.stderr:
             break
@@ -245,6 +229,47 @@ def test_a_saved_file_keeps_its_link_and_its_permissions(net, tmp_path):
     (tmp_path / "weights").symlink_to(real)
     assert net.weights(tmp_path) == real.read_bytes() != b""
     assert ((tmp_path / "weights").is_symlink(), real.stat().st_mode & 0o777) == (True, 0o600)
+    real.unlink()
+    assert net.weights(tmp_path) == real.read_bytes()
+    if os.geteuid() == 0:
+        os.chown(real, 4242, 4243)
+        net.weights(tmp_path)
+        assert (real.stat().st_uid, real.stat().st_gid) == (4242, 4243)
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    """After each step its weight, and so its validation loss, is the next number of CURVE."""
+    folder = tmp_path_factory.mktemp("scripted")
+    module = {"parameters": {"w": "torch.zeros(1)"}, "buffers": {"fixed": "torch.ones(1)"}}
+    doc = description({"x": {"shape": [1]}}, ["return x * self.w * self.fixed"], module)
+    doc |= {"loss": "output.sum()", "metrics": {"near": "-(output - 5).abs().sum()"}}
+    binary = build(doc | {"optimizers": [{"type": "SGD", "lr": 1.0}]}, folder)
+    data = saved({"x": -torch.tensor([0.0, *CURVE]).diff()}, folder, "data")
+    validation = saved({"x": torch.ones(1)}, folder, "validation")
+    return [binary, "train", "--data", data, "--validate", validation, "--every", 1]
+
+
+@pytest.mark.numeric
+@pytest.mark.parametrize(
+    ("patience", "monitor", "steps", "best"),
+    [(2, "loss", 5, 4), (4, "loss", 10, 2), (2, "loss:max", 4, 6), (3, "near:max", 4, 5)],
+)
+def test_patience_follows_the_monitor_across_a_resume(
+    scripted, patience, monitor, steps, best, tmp_path
+):
+    log, checkpoint = tmp_path / "log", tmp_path / "c"
+    flags = ["--patience", patience, "--log", log, "--save-best", tmp_path / "best"]
+    run(*scripted, *flags, "--monitor", monitor, "--steps", 3, "--checkpoint", checkpoint)
+    run(*scripted, *flags, "--resume", checkpoint, "--save-trainable", tmp_path / "last")
+    assert [line["validation"]["loss"] for line in lines(log)] == CURVE[:steps]
+    assert loaded(tmp_path / "best")["w"] == best
+    assert loaded(tmp_path / "last") == {"w": CURVE[steps - 1]}
+    assert list(tmp_path.glob("*.old*")) == []
+
+
+def test_a_monitor_that_is_no_metric(scripted):
+    refused(["--monitor far", "`loss`, `near`"], *scripted, "--monitor", "far")
 
 
 def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(net):
@@ -278,6 +303,8 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(net):
         ("train --data d --lr-scale nan", "not `nan`"),
         ("train --data d --seed 18446744073709551616", "below 2^64"),
         ("train --data d --save-best b", "needs --validate"),
+        ("train --data d --patience 2", "--patience needs --validate"),
+        ("train --data d --check c", "`train` has no option --check"),
         ("train --data d --fresh x", "need --weights"),
         ("train --data d --weights w --rename x", "OLD=NEW"),
         ("infer --data d", "needs --out"),
@@ -321,7 +348,7 @@ def test_the_pool_runs_each_task_once(threads):
 
 @pytest.mark.skipif(SANITIZED, reason="it builds with a sanitizer of its own")
 def test_the_pool_has_no_races(tmp_path):
-    names = ("pool", "base", "error", "machine")
+    names = ("pool", "base", "error", "machine", "cpus")
     sources = [ROOT / "tests/runtime/check_pool.c", *(ROOT / f"runtime/{n}.c" for n in names)]
     flags = ["-fsanitize=thread", "-O1", "-g", "-D_GNU_SOURCE", "-I", ROOT]
     run("cc", *flags, *sources, "-o", tmp_path / "check")

@@ -151,6 +151,13 @@ def test_files_of_version_1(kept, tmp_path):
     assert_equal(loaded(out), reference.state(), atol=1e-6)
 
 
+def test_a_checkpoint_of_version_1_opens_whole(kept, tmp_path):
+    old, new = KEPT / NAMES["checkpoint"], tmp_path / "c"
+    run(*kept[0], "--resume", old, "--steps", 3, "--checkpoint", new)
+    stored = {name: tensor for name, tensor in loaded(old).items() if name != "mlower.checksum"}
+    assert_equal({name: loaded(new)[name] for name in stored}, stored)
+
+
 def test_a_checkpoint_is_safetensors_with_a_crc(kept, tmp_path):
     run(*kept[0], "--steps", 3, "--checkpoint", file := tmp_path / "c")
     with safe_open(file, "pt") as opened:

@@ -1,0 +1,12 @@
+/* Noticing that a data file was cut short while it is mapped, before what was read is used. */
+#pragma once
+
+#include "runtime/command/dataset.h"
+
+/* From then on, what is cut from its files reads as zeros. */
+bool mlrt_watch_for_cuts(MlrtDataset *dataset);
+/* Fails, with the file's name, if anything read from the dataset so far may be such zeros. */
+bool mlrt_check_uncut(const MlrtDataset *dataset);
+
+/* For the handler of SIGBUS. False if the address is not in a watched file. */
+bool mlrt_absorb_cut(const void *address);

@@ -1,0 +1,138 @@
+/* The files that a run writes are checked before its first step, and replace no other run's. */
+#include <math.h>
+#include <string.h>
+
+#include "runtime/command/run.h"
+#include "runtime/command/sources.h"
+#include "runtime/files/output.h"
+
+/* In a file's header, for a tensor's type, shape and place; and for the rest of the file. */
+enum { ENTRY_BYTES = 80, WEIGHTS_BYTES = 128, CHECKPOINT_BYTES = 1536 };
+
+typedef enum { CHECKPOINT, WEIGHTS, TRAINABLE, LOG } Contents;
+
+typedef struct {
+    const char *option, *path;
+    Contents contents;
+} Output;
+
+static int64_t file_bytes(const MlrtModel *model, Contents contents) {
+    int64_t bytes = contents == CHECKPOINT ? CHECKPOINT_BYTES : WEIGHTS_BYTES;
+    for (const MlrtGlobal *global = model->globals; global < model->globals + model->global_count;
+         global++) {
+        if (contents != CHECKPOINT &&
+            !(contents == WEIGHTS ? mlrt_is_weight(global) : global->changes_in_training))
+            continue;
+        for (int64_t i = 0; i <= (contents == CHECKPOINT ? 0 : global->alias_count); i++)
+            bytes += mlrt_tensor_bytes(&global->tensor) + ENTRY_BYTES +
+                     (int64_t)strlen(mlrt_global_name(global, i));
+    }
+    return bytes;
+}
+
+static bool check_distinct(MlrtCommand *command, const Output *outputs, int index) {
+    const char *option = outputs[index].option, *path = outputs[index].path;
+    const char *resumed = command->arguments.resume;
+    for (int i = 0; i < index; i++)
+        if (outputs[i].path && mlrt_is_same_file(outputs[i].path, path))
+            return mlrt_fail(&command->error, "%s and %s name one file, %s", outputs[i].option,
+                             option, path);
+    if (outputs[index].contents != CHECKPOINT && resumed && mlrt_is_same_file(resumed, path))
+        return mlrt_fail(&command->error, "%s would overwrite the checkpoint in %s", option, path);
+    return mlrt_check_not_data(command, option, path) &&
+           (outputs[index].contents != LOG || mlrt_check_not_weights(command, option, path));
+}
+
+bool mlrt_claim_outputs(MlrtRun *run) {
+    MlrtCommand *command = run->command;
+    const MlrtArguments *arguments = run->arguments;
+    const Output outputs[] = {
+        {"--checkpoint", arguments->checkpoint, CHECKPOINT},
+        {"--save", arguments->save, WEIGHTS},
+        {"--save-trainable", arguments->save_trainable, TRAINABLE},
+        {"--save-best", arguments->save_best, WEIGHTS},
+        {"--log", arguments->log, LOG},
+    };
+    /* All hold their room at once, since they may share a quota. */
+    MlrtOutputFile files[MLRT_COUNT_OF(outputs)];
+    int count = 0;
+    for (int i = 0; i < MLRT_COUNT_OF(outputs) && !command->error.failed; i++)
+        if (outputs[i].path && check_distinct(command, outputs, i) && outputs[i].contents != LOG) {
+            MlrtOutputFile *file = &files[count++];
+            if (mlrt_output_open(file, outputs[i].path, &command->error))
+                mlrt_output_reserve(file, file_bytes(command->model, outputs[i].contents));
+        }
+    while (count > 0)
+        mlrt_output_drop(&files[--count]);
+
+    const char *log = arguments->log && !mlrt_log_is_stream(arguments->log) ? arguments->log : NULL;
+    const char *locked[MLRT_LOCKED_OUTPUTS] = {arguments->checkpoint, arguments->save_best, log};
+    for (int i = 0; i < MLRT_LOCKED_OUTPUTS && !command->error.failed; i++)
+        if (locked[i])
+            mlrt_lock_output(&run->locks[i], &command->arena, locked[i]);
+    return !command->error.failed;
+}
+
+void mlrt_release_outputs(MlrtRun *run) {
+    for (int i = 0; i < MLRT_LOCKED_OUTPUTS; i++)
+        mlrt_unlock_output(&run->locks[i]);
+}
+
+bool mlrt_keep_earlier(MlrtRun *run, const char *path) {
+    MlrtCommand *command = run->command;
+    const MlrtStrings *weights = &run->arguments->weights.paths;
+    int source = 0;
+    while (source < weights->count && !mlrt_is_same_file(weights->items[source], path))
+        source++;
+    const char *old = mlrt_set_aside(&command->arena, path);
+    if (!old)
+        return !command->error.failed;
+    /* A rescue may have to start from those weights again. */
+    if (source < weights->count)
+        weights->items[source] = old;
+    mlrt_note(command, "%s is of %s, and is kept as %s", path,
+              run->arguments->resume ? "another run than the one resumed"
+                                     : "an earlier run, as there is no --resume",
+              old);
+    return true;
+}
+
+int64_t mlrt_file_checksum(const char *path) {
+    MlrtError ignored = {0};
+    MlrtArena arena = {.error = &ignored};
+    MlrtFile file;
+    MlrtChecksum checksum;
+    mlrt_checksum_start(&checksum);
+    if (mlrt_map_file(&arena, path, &file))
+        mlrt_checksum_add(&checksum, file.data, file.bytes);
+    mlrt_arena_free(&arena);
+    return ignored.failed ? -1 : (int64_t)checksum.value;
+}
+
+/* Without the file that goes with it, the best so far must not keep a new one from being written.
+ */
+static bool open_best(MlrtRun *run, const char *path) {
+    MlrtValidations *validations = &run->position.validations;
+    int64_t checksum = isfinite(validations->best) ? mlrt_file_checksum(path) : -1;
+    if (checksum >= 0 && (validations->best_checksum == checksum || validations->step < 0)) {
+        validations->best_checksum = checksum;
+        return true;
+    }
+    validations->best = INFINITY;
+    return mlrt_keep_earlier(run, path);
+}
+
+static bool open_log(MlrtRun *run, const char *path) {
+    return (mlrt_log_is_stream(path) || mlrt_cut_log_back(path, &run->position) ||
+            mlrt_keep_earlier(run, path)) &&
+           mlrt_open_log(&run->log, &run->command->arena, path);
+}
+
+bool mlrt_open_outputs(MlrtRun *run) {
+    const MlrtArguments *arguments = run->arguments;
+    const char *checkpoint = arguments->checkpoint, *resumed = arguments->resume;
+    return (!arguments->log || open_log(run, arguments->log)) &&
+           (!arguments->save_best || open_best(run, arguments->save_best)) &&
+           (!checkpoint || (resumed && mlrt_is_same_file(resumed, checkpoint)) ||
+            mlrt_keep_earlier(run, checkpoint));
+}

@@ -1,0 +1,129 @@
+"""A last short batch, and metrics over all rows, against PyTorch on the same rows."""
+
+import json
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from binaries import assert_equal, description, loaded, refused, saved
+from support import MLOWER, build, run, write
+
+OVER_ALL_ROWS = {
+    "f1": "2 * ((output[:, 0] > 1) & (y == 0)).sum() / ((output[:, 0] > 1).sum() + (y == 0).sum())",
+    "rmse": "F.mse_loss(output[:, 1], y.float()).sqrt()",
+    "perplexity": "F.cross_entropy(output, y, ignore_index=2).exp()",
+    "accuracy": "(output.argmax(1) == y).sum() / len(y)",
+    "hits": "(output.argmax(1) == y).sum()",
+    "picked": "output[torch.arange(len(y)), y].sum() * (1 / len(y))",
+    "largest_class": "F.one_hot(y, 3).sum(0).max() / y.numel()",
+    "by_class": "torch.zeros(3).index_add(0, y, output[:, 0]).square().mean()",
+    "unbiased": "output.T.flatten().square().sum() / (output.numel() - 1)",
+}
+OVER_BATCHES = {"variance": "output.var()", "largest": "output.max()"}
+LOSS = "F.cross_entropy(output, y, weight=torch.tensor([1.0, 2, 3]))"
+
+
+def judged(batch, metrics, **keys):
+    doc = description({"x": {"shape": [batch, 3]}}, ["return x * 1"], loss=LOSS, metrics=metrics)
+    return doc | {"targets": {"y": {"shape": [batch], "dtype": "int64"}}} | keys
+
+
+def eagerly(text, x, y):
+    return eval(text, {"torch": torch, "F": F, "output": x, "y": y}).item()
+
+
+@pytest.mark.numeric
+@pytest.mark.parametrize(("batch", "consts"), [("n", {"n": 8}), (8, {}), ("n", {"n": 1})])
+def test_evaluation_judges_every_row(batch, consts, tmp_path):
+    metrics = OVER_ALL_ROWS | OVER_BATCHES | {"gram": "(output.T @ output).trace().sqrt()"}
+    size = consts.get("n", batch)
+    if size == 1:
+        del metrics["gram"]
+    binary = build(judged(batch, metrics, consts=consts), tmp_path)
+    torch.manual_seed(0)
+    for rows in (43, 16, 3):
+        x, y = torch.randn(rows, 3), torch.arange(rows) * 7 % 3
+        data = saved({"x": x, "y": y}, tmp_path)
+        expected = {name: eagerly(text, x, y) for name, text in metrics.items()}
+        parts = list(zip(x.split(size), y.split(size), strict=True))
+        for name, text in (OVER_BATCHES | {"loss": LOSS}).items():
+            expected[name] = sum(eagerly(text, *part) * len(part[1]) for part in parts) / rows
+        report = json.loads(run(binary, "eval", "--data", data, "--json").stdout)
+        assert report == pytest.approx(expected, rel=2e-5, abs=1e-6)
+
+
+@pytest.mark.numeric
+def test_totals_go_on_at_another_size(tmp_path):
+    """No padded batch could give `first`, so the last rows are taken one by one."""
+    metrics = {"rmse": OVER_ALL_ROWS["rmse"], "first": "output[0, 0]"}
+    doc = judged("batch", metrics, consts={"batch": 4})
+    x, y = torch.randn(6, 3), torch.arange(6) % 3
+    evaluate = ["eval", "--data", saved({"x": x, "y": y}, tmp_path), "--json"]
+    refused(["2 of 4 rows", "`sizes`"], build(doc, tmp_path), *evaluate)
+    report = json.loads(run(build(doc | {"sizes": {"batch": [1]}}, tmp_path), *evaluate).stdout)
+    assert report["rmse"] == pytest.approx(eagerly(metrics["rmse"], x, y), rel=1e-5)
+    assert report["first"] == pytest.approx((4 * x[0, 0] + x[4, 0] + x[5, 0]).item() / 6, abs=1e-6)
+
+
+@pytest.mark.numeric
+def test_state_goes_on_into_a_short_batch(tmp_path):
+    forward = ["y = x + self.total", "self.total = self.total + x.sum()", "return y"]
+    doc = description({"x": {"shape": ["batch"]}}, forward, {"state": {"total": "torch.zeros(1)"}})
+    doc |= {"consts": {"batch": 4}, "sizes": {"batch": [1]}}
+    infer = ["infer", "--data", saved({"x": torch.ones(5)}, tmp_path), "--out", tmp_path / "out"]
+    run(build(doc, tmp_path), *infer)
+    assert_equal(loaded(tmp_path / "out")["output"], torch.tensor([1.0, 1, 1, 1, 5]))
+    forward[0] += " + x.flip(0)"
+    refused(["`total` would start over"], build(doc, tmp_path), *infer)
+
+
+SEPARATE = [
+    "x.transpose(0, 1).reshape(-1, 4).softmax(1).view(6, -1, 4).transpose(0, 1)",
+    "F.pad(x, (1, 1, 2, 0))[:, 1::2].flip(2)",
+    "torch.cat([torch.ones(1, 1, 4).expand(len(x), -1, -1), x], 1).cumsum(1)",
+    "F.scaled_dot_product_attention(x, x, x, is_causal=True)",
+    "x[torch.arange(len(x)), x[:, :, 0].argmax(1)]",
+    "x[range(len(x)), -1].flatten()",
+    "F.max_pool1d(F.conv1d(x, torch.ones(2, 6, 3), padding=1), 2)",
+    "F.embedding_bag((x[:, 0] > 0).long(), torch.ones(2, 3))",
+    "torch.ones(3, 6) @ x.sort(1).values",
+]
+MIXED = [
+    "x - x.mean(0)",
+    "x / len(x)",
+    "x * len(x) ** 0.5",
+    "x.flip(0)",
+    "x.roll(1, 0)",
+    "x.cumsum(0)",
+    "x.softmax(0)",
+    "x + x[0]",
+    "x.flatten(1) @ x.flatten(1).T",
+    "x.transpose(0, 1)",
+    "x.transpose(0, 1).reshape(x.shape)",
+    "x[(x[:, 0, 0] > 0).long()]",
+    "x[torch.arange(len(x)).flip(0), 0]",
+    "x + torch.arange(9.0)[len(x)]",
+    "x + torch.linspace(0, 1, len(x))[:, None, None]",
+    "torch.stack([row + i for i, row in enumerate(x)][::-1])",
+    "x.sum()",
+]
+
+
+def test_inference_is_padded_only_where_rows_stay_apart(tmp_path):
+    inputs = {"x": {"shape": ["batch", 6, 4]}}
+    entries = {
+        f"e{i}": {"inputs": inputs, "body": [f"return {text}"]}
+        for i, text in enumerate(SEPARATE + MIXED)
+    }
+    doc = description(inputs, ["return x * 1"], consts={"batch": 4}, entries=entries)
+    dump = run(MLOWER, "dump", write(doc, tmp_path), "--after", "frontend").stdout
+    padded = re.findall(r'entry infer "e(\d+)" padded_rows=4', dump)
+    assert [(SEPARATE + MIXED)[i] for i in sorted(map(int, padded))] == SEPARATE
+
+
+@pytest.mark.parametrize(("text", "is_padded"), [("* 2", True), (".cumsum(0)", False)])
+def test_a_model_that_takes_no_other_batch(text, is_padded, tmp_path):
+    doc = description({"x": {"shape": [4, 6]}}, [f"return x.view(4, 2, 3) {text}"])
+    dump = run(MLOWER, "dump", write(doc, tmp_path), "--after", "frontend").stdout
+    assert ("padded_rows=4" in dump) == is_padded
