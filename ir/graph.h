@@ -151,7 +151,7 @@ typedef enum {
     ENTRY_UPDATE,     /* applies the gradient globals, and zeroes them */
     ENTRY_PREPARE,    /* stores the derived globals, after the weights have changed */
     /* Made by the frontend, and inlined by the passes. */
-    ENTRY_SCHEDULE, /* output i is group i's learning rate, an f64 scalar */
+    ENTRY_SCHEDULE, /* f64 scalars: each group's learning rate, then its SCHEDULED settings */
     ENTRY_COUNT
 } EntryKind;
 

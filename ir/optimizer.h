@@ -49,6 +49,17 @@ typedef struct {
     Span span;
 } OptimizerGroup;
 
+/* In `hyper`, for a momentum or a beta that ENTRY_SCHEDULE works out at each step. */
+#define SCHEDULED __builtin_nan("")
+
+static inline bool is_scheduled(const OptimizerGroup *group, Hyper hyper) {
+    return __builtin_isnan(group->hyper[hyper]);
+}
+
+static inline bool is_beta(Hyper hyper) {
+    return hyper == HYPER_BETA1 || hyper == HYPER_BETA2;
+}
+
 const char *optimizer_name(OptimizerKind kind); /* "AdamW" */
 const char *hyper_name(Hyper hyper);            /* "weight_decay" */
 /* False when this optimizer has no such setting; otherwise gives PyTorch's default. */

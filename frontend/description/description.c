@@ -92,13 +92,8 @@ static const Json *apply_settings(Tracer *t, const Json *consts, Strings setting
 static void read_loss(Tracer *t, void *pointer) {
     Description *description = pointer;
     const Json *loss = json_get(description->json, "loss");
-    if (loss && loss->kind == JSON_ARRAY) {
-        description->loss =
-            parse_function_body(t->ctx, NULL, string_array(t, description->json, "loss"));
-    } else if (loss) {
-        expect_kind(t, loss, JSON_STRING, "`loss`");
-        description->loss = expression_body(t, loss);
-    }
+    if (loss)
+        description->loss = scalar_body(t, loss, "`loss`");
 }
 
 static void read_train_step(Tracer *t, void *pointer) {

@@ -57,6 +57,8 @@ const Json *string_array(Tracer *t, const Json *object, const char *key);
 /* Parses the member `body`. `parameters` may be NULL. */
 const Body *required_body(Tracer *t, const Json *object, const Json *parameters, const char *what);
 const Body *expression_body(Tracer *t, const Json *string);
+/* A loss or a metric: an expression, or a list of statements. */
+const Body *scalar_body(Tracer *t, const Json *json, const char *what);
 /* A string is an expression, and an array a tuple. Leaves errors pointing at the value. */
 Object evaluate_json(Tracer *t, const Json *json, const Scope *scope);
 bool evaluate_flag(Tracer *t, const Json *json, const Scope *scope);
@@ -153,6 +155,15 @@ const Json *without_training(Tracer *t, const Json *json);
 void suggest_inference(Tracer *t, Diagnostic *error);
 /* In a traced program: drops the outputs that are not kept, and the inputs that only they need. */
 void keep_outputs(Tracer *t);
+
+/* hyperparameters.c */
+
+/* Whether the value uses `step`, `epoch` or `total_steps`. */
+bool names_counter(Tracer *t, const Json *json, const Scope *consts);
+/* A number in the setting's range. For a beta, `json` is the pair. */
+Object evaluate_setting(Tracer *t, const Json *json, const Scope *scope, Hyper hyper);
+/* The same with the counters in scope, so that it may be a number of run time. */
+Object evaluate_schedule(Tracer *t, const Json *json, const Scope *consts, Hyper hyper);
 
 /* optimizers.c */
 

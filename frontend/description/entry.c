@@ -62,12 +62,12 @@ typedef struct {
 
 static void run_metric(Tracer *t, void *pointer) {
     const Metric *metric = pointer;
-    expect_kind(t, metric->json, JSON_STRING, "a metric");
+    const Body *body = scalar_body(t, metric->json, "a metric");
     if (!strcmp(metric->json->key, "loss"))
         reject_at(t, metric->json->key_span, CODE_DUPLICATE_KEY, NULL,
                   "a metric cannot be called `loss`: `eval` reports the loss under that name");
     Position before = t->at;
-    Frame frame = {expression_body(t, metric->json), .scope = metric->names};
+    Frame frame = {body, .scope = metric->names};
     Object result = run_statements(t, metric->model, &frame, metric->json);
     output_scalar(t, metric->json->key, result,
                   arena_printf(t->arena, "the metric `%s`", metric->json->key));

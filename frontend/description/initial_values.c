@@ -44,7 +44,7 @@ static _Noreturn void reject_parameter(Tracer *t, Module *module, const char *na
 }
 
 /* Follows a chain of ties to its end, so that their order does not matter. */
-static Stored *tied_parameter(Tracer *t, Module *module, const Json *ties, const Json *tie) {
+static Stored *tied_original(Tracer *t, Module *module, const Json *ties, const Json *tie) {
     for (int steps = 0; steps < ties->items.count; steps++) {
         expect_kind(t, tie, JSON_STRING, "what a name is tied to");
         spend(t, 1);
@@ -54,7 +54,7 @@ static Stored *tied_parameter(Tracer *t, Module *module, const Json *ties, const
         }
         Module *owner;
         const Member *original = find_member(t, module, tie->string, &owner);
-        if (!is_parameter(original))
+        if (!original || !original->stored)
             reject_parameter(t, module, tie->string, tie->span);
         return original->stored;
     }
@@ -63,14 +63,19 @@ static Stored *tied_parameter(Tracer *t, Module *module, const Json *ties, const
 
 void apply_ties(Tracer *t, Module *module, const Json *ties) {
     JSON_EACH (tie, ties) {
-        Stored *stored = tied_parameter(t, module, ties, tie);
+        Stored *stored = tied_original(t, module, ties, tie);
         Module *owner;
         Member *alias = find_member(t, module, tie->key, &owner);
         if (!alias && owner && owner->kind == MODULE_OWN)
             alias = module_member(t, owner,
                                   strrchr(tie->key, '.') ? strrchr(tie->key, '.') + 1 : tie->key);
-        else if (!is_parameter(alias))
+        else if (!alias || !alias->stored)
             reject_parameter(t, module, tie->key, tie->key_span);
+        if (alias->stored && alias->stored->kind != stored->kind)
+            reject_at(t, json_span(tie), CODE_BAD_VALUE, "declare both under the same key",
+                      "the %s `%s` cannot be tied to the %s `%s`",
+                      global_kind_name(alias->stored->kind), tie->key,
+                      global_kind_name(stored->kind), tie->string);
         if (alias->stored && !shape_equal(alias->stored->first->shape, stored->first->shape))
             reject_at(t, json_span(tie), CODE_SHAPE_MISMATCH, NULL,
                       "`%s` has shape %s, and cannot be tied to `%s` of shape %s", tie->key,

@@ -1,5 +1,4 @@
 /* Reads `optimizers`: each group's settings, its parameters, and its learning rate. */
-#include <math.h>
 #include <string.h>
 
 #include "frontend/description/description.h"
@@ -60,34 +59,26 @@ static bool is_flag(Hyper hyper) {
            hyper == HYPER_CENTERED || hyper == HYPER_DECOUPLED_WEIGHT_DECAY;
 }
 
-static double read_beta(Tracer *t, const Json *json, const Scope *consts, int index) {
-    Object betas = evaluate_json(t, json, consts);
-    Object beta =
-        is_sequence(betas) && betas.sequence->count == 2 ? betas.sequence->items[index] : NONE;
-    if (!is_real(beta) || !(real_part(beta) >= 0 && real_part(beta) < 1))
-        reject(t, CODE_BAD_VALUE, NULL, "`betas` must be two numbers in [0, 1), not %s",
-               describe(t, betas));
-    return real_part(beta);
-}
-
-static void check_setting(Tracer *t, const char *name, double value, double most) {
-    if (!(value >= 0 && value <= most && isfinite(value)))
-        reject(t, CODE_BAD_VALUE, NULL, "`%s` must be %s, not %s", name,
-               most == 1 ? "from 0 to 1" : "0 or more", object_text(t, FLOAT(value)));
+static const Json *hyper_json(Group group, Hyper hyper) {
+    return group_key(group, is_beta(hyper) ? "betas" : hyper_name(hyper));
 }
 
 static void read_hypers(Tracer *t, Group group, const Scope *consts, OptimizerGroup *out) {
     for (Hyper hyper = 0; hyper < HYPER_COUNT; hyper++) {
-        bool is_beta = hyper == HYPER_BETA1 || hyper == HYPER_BETA2;
-        const Json *json = group_key(group, is_beta ? "betas" : hyper_name(hyper));
+        const Json *json = hyper_json(group, hyper);
         double *value = &out->hyper[hyper];
         if (!optimizer_default(out->kind, hyper, value) || !json || hyper == HYPER_LR)
             continue;
-        *value = is_beta          ? read_beta(t, json, consts, hyper == HYPER_BETA2)
-                 : is_flag(hyper) ? evaluate_flag(t, json, consts)
-                                  : evaluate_real(t, json, consts);
-        check_setting(t, json->key, *value, hyper == HYPER_RHO ? 1 : INFINITY);
+        if (is_flag(hyper))
+            *value = evaluate_flag(t, json, consts);
+        else if ((is_beta(hyper) || hyper == HYPER_MOMENTUM) && names_counter(t, json, consts))
+            *value = SCHEDULED;
+        else
+            *value = real_part(evaluate_setting(t, json, consts, hyper));
     }
+    if (is_scheduled(out, HYPER_MOMENTUM) && out->hyper[HYPER_DAMPENING])
+        reject_at(t, json_span(group_key(group, "dampening")), CODE_UNSUPPORTED, NULL,
+                  "`dampening` needs a `momentum` that does not change");
     if (out->hyper[HYPER_NESTEROV] && (!out->hyper[HYPER_MOMENTUM] || out->hyper[HYPER_DAMPENING]))
         reject_at(t, json_span(group_key(group, "nesterov")), CODE_BAD_VALUE, NULL,
                   "`nesterov` needs a `momentum` above 0, and no `dampening`");
@@ -279,32 +270,6 @@ static void assign_parameters(Tracer *t, void *pointer) {
                  "%s trainable, but in no optimizer's group", list_parameters(t, left));
 }
 
-static Object evaluate_rate(Tracer *t, const Json *json, const Scope *consts) {
-    static const struct {
-        const char *name;
-        Control control;
-    } counters[] = {
-        {"step", CONTROL_STEP}, {"epoch", CONTROL_EPOCH}, {"total_steps", CONTROL_TOTAL_STEPS}};
-    Scope *scope = new_scope(t, consts);
-    point_at(t, json->span);
-    mark_origin(t);
-    for (int i = 0; i < COUNT_OF(counters) && json->kind == JSON_STRING; i++) {
-        VEC_PUSH(t->arena, scope->names, counters[i].name); /* for near misses */
-        /* A const that is called `total_steps` is what its author means by that name. */
-        if (body_slot(expression_body(t, json), counters[i].name) < 0 ||
-            (counters[i].control != CONTROL_STEP && scope_find(consts, counters[i].name)))
-            continue;
-        Value *counter = ir_cast(t->b, ir_control(t->b, counters[i].control), DT_F64);
-        scope_set(t, scope, counters[i].name, (Variable){SET, scheduled(counter)});
-    }
-    Object rate = evaluate_json(t, json, scope);
-    if (!is_real(rate) && !is_runtime_number(rate))
-        reject(t, CODE_BAD_VALUE, NULL, "`lr` must be a number, not %s", describe(t, rate));
-    if (is_real(rate))
-        check_setting(t, "lr", real_part(rate), INFINITY);
-    return rate;
-}
-
 /* The value that a library's caller has set, if there is one, and otherwise the description's. */
 static Value *overridden(Tracer *t, int group, Override which, Value *value) {
     if (t->ctx->options.emit == EMIT_EXE)
@@ -319,10 +284,23 @@ static void trace_rate(Tracer *t, void *pointer) {
     OptimizerGroup *group = &t->program->groups.items[reader->index];
     const Json *json = group_key(reader->groups.items[reader->index], "lr");
     point_at(t, group->span);
-    Object rate =
-        json ? evaluate_rate(t, json, reader->model->consts) : FLOAT(group->hyper[HYPER_LR]);
+    Object rate = json ? evaluate_schedule(t, json, reader->model->consts, HYPER_LR)
+                       : FLOAT(group->hyper[HYPER_LR]);
     ir_output(t->b, group->name,
               overridden(t, reader->index, OVERRIDE_LR, scheduled_value(t, rate)));
+}
+
+static void trace_other_schedules(Tracer *t, void *pointer) {
+    const Reader *reader = pointer;
+    const OptimizerGroup *group = &t->program->groups.items[reader->index];
+    for (Hyper hyper = 0; hyper < HYPER_COUNT; hyper++) {
+        if (!is_scheduled(group, hyper))
+            continue;
+        const Json *json = hyper_json(reader->groups.items[reader->index], hyper);
+        Object value = evaluate_schedule(t, json, reader->model->consts, hyper);
+        ir_output(t->b, arena_printf(t->arena, "%s.%s", group->name, hyper_name(hyper)),
+                  scheduled_value(t, value));
+    }
 }
 
 static void read_clipping(Tracer *t, void *pointer) {
@@ -360,4 +338,6 @@ void read_optimizers(Tracer *t, Model *model) {
     start_function(t, program_add_function(t->program, ENTRY_SCHEDULE, 0));
     for (reader.index = 0; reader.index < reader.groups.count; reader.index++)
         attempt(t, trace_rate, &reader);
+    for (reader.index = 0; reader.index < reader.groups.count; reader.index++)
+        attempt(t, trace_other_schedules, &reader);
 }

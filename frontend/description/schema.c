@@ -52,12 +52,16 @@ const Json *required_member(Tracer *t, const Json *object, const char *key, cons
     return member;
 }
 
-const Json *string_array(Tracer *t, const Json *object, const char *key) {
-    const Json *array = optional_member(t, object, key, JSON_ARRAY);
+static const Json *expect_strings(Tracer *t, const Json *array) {
     JSON_EACH (item, array)
         if (item->kind != JSON_STRING)
-            expect_kind(t, item, JSON_STRING, arena_printf(t->arena, "an item of `%s`", key));
+            expect_kind(t, item, JSON_STRING,
+                        arena_printf(t->arena, "an item of `%s`", array->key));
     return array;
+}
+
+const Json *string_array(Tracer *t, const Json *object, const char *key) {
+    return expect_strings(t, optional_member(t, object, key, JSON_ARRAY));
 }
 
 const Body *required_body(Tracer *t, const Json *object, const Json *parameters, const char *what) {
@@ -70,6 +74,19 @@ const Body *expression_body(Tracer *t, const Json *string) {
     if (!body) {
         body = parse_expression_body(t->ctx, string);
         *table_slot(&t->expressions, &string, sizeof string) = body;
+    }
+    return body;
+}
+
+const Body *scalar_body(Tracer *t, const Json *json, const char *what) {
+    if (json->kind != JSON_ARRAY) {
+        expect_kind(t, json, JSON_STRING, what);
+        return expression_body(t, json);
+    }
+    Body *body = table_find(&t->expressions, &json, sizeof json);
+    if (!body) {
+        body = parse_function_body(t->ctx, NULL, expect_strings(t, json));
+        *table_slot(&t->expressions, &json, sizeof json) = body;
     }
     return body;
 }

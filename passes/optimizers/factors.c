@@ -22,15 +22,10 @@ Value *update_count(FactorCache *cache, Builder b, Turn turn) {
     return *count;
 }
 
-/* Each group's learning rate, on the builder's device. */
+/* The outputs of the schedule, on the builder's device. */
 static Value **inline_schedule(const Function *schedule, Builder b) {
-    const Program *program = b.function->program;
-    Arena *arena = program->ctx->arena;
-    Value **rates = NEW_ARRAY(arena, Value *, program->groups.count);
-    for (int i = 0; i < program->groups.count; i++)
-        rates[i] = ir_full(&b, (Type){.dtype = DT_F64}, program->groups.items[i].hyper[HYPER_LR]);
-    if (!schedule)
-        return rates;
+    Arena *arena = b.function->program->ctx->arena;
+    Value **outputs = NEW_ARRAY(arena, Value *, schedule->outputs.count);
     Value **clones = NEW_ARRAY(arena, Value *, schedule->id_limit);
     VEC_EACH (item, schedule->values) {
         const Value *value = *item;
@@ -39,11 +34,28 @@ static Value **inline_schedule(const Function *schedule, Builder b) {
             args[i] = clones[value->args[i]->id];
         b.origin = value->origin;
         if (value->op == OP_OUTPUT)
-            rates[value->attr.port] = args[0];
+            outputs[value->attr.port] = args[0];
         else
             clones[value->id] = ir_clone(&b, value, args);
     }
-    return rates;
+    return outputs;
+}
+
+/* By group. */
+static Schedules *work_out_schedules(const Function *schedule, Builder b) {
+    const Program *program = b.function->program;
+    Schedules *all = NEW_ARRAY(program->ctx->arena, Schedules, program->groups.count);
+    Value **outputs = schedule ? inline_schedule(schedule, b) : NULL;
+    int count = schedule ? schedule->outputs.count : 0, next = program->groups.count;
+    for (int i = 0; i < program->groups.count; i++) {
+        const OptimizerGroup *group = &program->groups.items[i];
+        all[i].of[HYPER_LR] =
+            i < count ? outputs[i] : ir_full(&b, (Type){.dtype = DT_F64}, group->hyper[HYPER_LR]);
+        for (Hyper hyper = 0; hyper < HYPER_COUNT && next < count; hyper++)
+            if (is_scheduled(group, hyper))
+                all[i].of[hyper] = outputs[next++];
+    }
+    return all;
 }
 
 /* Zeros when they are new. */
@@ -61,10 +73,11 @@ static const Factors *exact_factors(FactorCache *cache, Builder *b, int group, T
     if (factors->of[FACTOR_RATE])
         return factors;
     Value *count = update_count(cache, *b, turn);
-    if (!cache->rates[b->device])
-        cache->rates[b->device] = inline_schedule(cache->schedule, *b);
-    Value *rate = ir_mul(b, cache->rates[b->device][group], ir_control(b, CONTROL_LR_SCALE));
-    *factors = work_out_factors(b, &b->function->program->groups.items[group], rate, count);
+    if (!cache->schedules[b->device])
+        cache->schedules[b->device] = work_out_schedules(cache->schedule, *b);
+    Schedules now = cache->schedules[b->device][group];
+    now.of[HYPER_LR] = ir_mul(b, now.of[HYPER_LR], ir_control(b, CONTROL_LR_SCALE));
+    *factors = work_out_factors(b, &b->function->program->groups.items[group], &now, count);
     return factors;
 }
 

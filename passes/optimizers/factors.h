@@ -13,8 +13,8 @@ typedef struct {
 
 typedef struct {
     Function *function;
-    const Function *schedule;  /* or NULL */
-    Value **rates[DEVICE_END]; /* by group */
+    const Function *schedule;         /* or NULL */
+    Schedules *schedules[DEVICE_END]; /* by group */
     Table counts, factors;
 } FactorCache;
 

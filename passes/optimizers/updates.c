@@ -20,17 +20,28 @@ static Value *one_minus(Builder *b, Value *x) {
     return ir_sub(b, ir_full(b, x->type, 1), x);
 }
 
-static Value *bias_correction(Builder *b, double beta, Value *step) {
-    return one_minus(b, ir_binary(b, OP_POW, ir_full(b, step->type, beta), step));
+static Value *bias_correction(Builder *b, const OptimizerGroup *group, const Schedules *now,
+                              Hyper beta, Value *step) {
+    Value *base = now->of[beta] ? now->of[beta] : ir_full(b, step->type, group->hyper[beta]);
+    return one_minus(b, ir_binary(b, OP_POW, base, step));
 }
 
-Factors work_out_factors(Builder *b, const OptimizerGroup *group, Value *rate, Value *step) {
+Factors work_out_factors(Builder *b, const OptimizerGroup *group, const Schedules *now,
+                         Value *step) {
     const double *hyper = group->hyper;
-    Factors factors = {.of[FACTOR_RATE] = rate};
+    Value *rate = now->of[HYPER_LR], *beta1 = now->of[HYPER_BETA1], *beta2 = now->of[HYPER_BETA2];
+    Factors factors = {.of = {
+                           [FACTOR_RATE] = rate,
+                           [FACTOR_MOMENTUM] = now->of[HYPER_MOMENTUM],
+                           [FACTOR_SHARE1] = beta1 ? one_minus(b, beta1) : NULL,
+                           [FACTOR_BETA2] = beta2,
+                           [FACTOR_SHARE2] = beta2 ? one_minus(b, beta2) : NULL,
+                       }};
     Value *one = ir_full(b, step->type, 1);
     if (is_adam(group)) {
-        factors.of[FACTOR_RATE] = ir_div(b, rate, bias_correction(b, hyper[HYPER_BETA1], step));
-        Value *root = ir_unary(b, OP_SQRT, bias_correction(b, hyper[HYPER_BETA2], step));
+        factors.of[FACTOR_RATE] =
+            ir_div(b, rate, bias_correction(b, group, now, HYPER_BETA1, step));
+        Value *root = ir_unary(b, OP_SQRT, bias_correction(b, group, now, HYPER_BETA2, step));
         factors.of[FACTOR_CORRECTION] = ir_div(b, one, root);
         bool decouples = group->kind == OPTIMIZER_ADAMW || has(group, HYPER_DECOUPLED_WEIGHT_DECAY);
         if (decouples && has(group, HYPER_WEIGHT_DECAY))
@@ -94,6 +105,10 @@ static Value *times(const Step *s, Value *x, Factor factor) {
     return scalar ? ir_mul(s->b, x, ir_broadcast(s->b, scalar, x->type.shape)) : x;
 }
 
+static Value *spread(const Step *s, Factor factor) {
+    return ir_broadcast(s->b, s->factors->of[factor], s->gradient->type.shape);
+}
+
 static Value *plus_epsilon(const Step *s, Value *x) {
     return ir_binary_number(s->b, OP_ADD, x, s->group->hyper[HYPER_EPS]);
 }
@@ -102,25 +117,42 @@ static Value *plus_epsilon(const Step *s, Value *x) {
 static Value *average(const Step *s, Value *mean, Value *x, Hyper keep) {
     double share = 1 - s->group->hyper[keep];
     Value *step = ir_sub(s->b, x, mean);
+    if (keep == HYPER_BETA1 && s->factors->of[FACTOR_SHARE1])
+        return ir_fma(s->b, step, spread(s, FACTOR_SHARE1), mean);
     return share < 0.5 ? plus_scaled(s->b, mean, step, share)
                        : plus_scaled(s->b, x, step, share - 1);
 }
 
 static Value *average_square(const Step *s, Value *mean, Value *x, Hyper keep) {
+    if (keep == HYPER_BETA2 && s->factors->of[FACTOR_BETA2])
+        return ir_fma(s->b, times(s, x, FACTOR_SHARE2), x, times(s, mean, FACTOR_BETA2));
     double kept = s->group->hyper[keep];
     return ir_fma(s->b, scaled(s->b, x, 1 - kept), x, scaled(s->b, mean, kept));
 }
 
 static Value *with_momentum(const Step *s, Value *buffer, Value *x) {
+    if (s->factors->of[FACTOR_MOMENTUM])
+        return ir_fma(s->b, buffer, spread(s, FACTOR_MOMENTUM), x);
     return plus_scaled(s->b, x, buffer, s->group->hyper[HYPER_MOMENTUM]);
+}
+
+/* Returns the buffer's new value. A step at which the momentum is 0 does not store it. */
+static Value *advance_momentum(const Step *s, Value **buffer, Value *x) {
+    Value *next = with_momentum(s, *buffer, x);
+    if (s->factors->of[FACTOR_MOMENTUM]) {
+        Value *is_off = ir_binary_number(s->b, OP_EQ, spread(s, FACTOR_MOMENTUM), 0);
+        *buffer = ir_select(s->b, is_off, *buffer, next);
+    } else {
+        *buffer = next;
+    }
+    return next;
 }
 
 static Value *sgd_direction(const Step *s) {
     if (!has(s->group, HYPER_MOMENTUM))
         return s->gradient;
-    s->states[0] = with_momentum(s, s->states[0], times(s, s->gradient, FACTOR_INTAKE));
-    return has(s->group, HYPER_NESTEROV) ? with_momentum(s, s->states[0], s->gradient)
-                                         : s->states[0];
+    Value *velocity = advance_momentum(s, s->states, times(s, s->gradient, FACTOR_INTAKE));
+    return has(s->group, HYPER_NESTEROV) ? with_momentum(s, velocity, s->gradient) : velocity;
 }
 
 static Value *adam_direction(const Step *s) {
@@ -143,7 +175,7 @@ static Value *rmsprop_direction(const Step *s) {
     Value *direction = ir_div(s->b, s->gradient, plus_epsilon(s, ir_unary(s->b, OP_SQRT, square)));
     if (has(s->group, HYPER_MOMENTUM)) {
         state++;
-        direction = *state = with_momentum(s, *state, direction);
+        direction = advance_momentum(s, state, direction);
     }
     return direction;
 }

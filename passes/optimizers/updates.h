@@ -9,6 +9,11 @@ typedef enum {
     FACTOR_SHRINK,     /* decoupled weight decay: 1 - lr * weight_decay */
     FACTOR_CORRECTION, /* Adam: 1 / sqrt(1 - beta2^t) */
     FACTOR_INTAKE,     /* SGD: 1 - dampening, but 1 at the first step */
+    /* Only for settings that follow a schedule: */
+    FACTOR_MOMENTUM,
+    FACTOR_SHARE1, /* 1 - beta1 */
+    FACTOR_BETA2,
+    FACTOR_SHARE2, /* 1 - beta2 */
     FACTOR_COUNT
 } Factor;
 
@@ -17,8 +22,14 @@ typedef struct {
     Value *of[FACTOR_COUNT];
 } Factors;
 
-/* From the learning rate and the number of this step, counted from 1. All are f64. */
-Factors work_out_factors(Builder *b, const OptimizerGroup *group, Value *rate, Value *step);
+/* A group's learning rate at this step, and its other settings that change. The rest are NULL. */
+typedef struct {
+    Value *of[HYPER_COUNT];
+} Schedules;
+
+/* `step` is counted from 1. All are f64. */
+Factors work_out_factors(Builder *b, const OptimizerGroup *group, const Schedules *now,
+                         Value *step);
 
 enum { MOST_STATES = 3 };
 
