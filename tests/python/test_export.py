@@ -1,6 +1,7 @@
 """Small PyTorch modules through `mlower.export`, against the modules themselves."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -76,7 +77,7 @@ def test_a_branch_on_data_names_its_line(tmp_path):
 
 def described(model, folder, **options):
     export(model, folder / "net.json", **options)
-    return json.loads((folder / "net.json").read_text())
+    return json.loads(re.sub(r'  # [\w.]+:\d+"', '"', (folder / "net.json").read_text()))
 
 
 class Function(nn.Module):
@@ -272,17 +273,11 @@ def test_optimizers_and_frozen_parameters(tmp_path):
     assert trained == {name for name, tensor in named.items() if tensor.requires_grad}
 
 
-class StraightThrough(torch.autograd.Function):
-    forward = staticmethod(lambda context, x: x.sign())
-    backward = staticmethod(lambda context, gradient: gradient)
-
-
 REFUSED = {
     "item": (lambda self, x: x * x.sum().item(), "contents"),
     "mask": (lambda self, x: x[x > 0], "contents|data"),
     "operation": (lambda self, x: torch.special.airy_ai(x), "airy_ai"),
     "half": (lambda self, x: x.half().float(), "float16"),
-    "backward": (lambda self, x: StraightThrough.apply(x), "backward of its own"),
     "exception": (lambda self, x: x.view(5), "tracing failed"),
 }
 

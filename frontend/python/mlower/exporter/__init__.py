@@ -3,16 +3,19 @@
 import contextlib
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import safetensors
 from torch import nn
 
-from mlower.errors import ExportError
+from mlower.errors import ExportError, Line
 from mlower.exporter.arguments import Arguments, Scorer, gather_arguments
 from mlower.exporter.description import describe
-from mlower.exporter.files import check_model, publish, write_files
+from mlower.exporter.files import write_files
+from mlower.exporter.publishing import check_destination, publish
 from mlower.exporter.source import current_line
 from mlower.exporter.verify import check_against_pytorch
 
@@ -24,6 +27,13 @@ def refusals() -> Iterator[None]:
         yield
     except ExportError as error:
         raise ExportError(error.reason, error.line or current_line()) from None
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ExportError(f"cannot write the export: {error}", current_line()) from None
+
+
+def warn(messages: Sequence[str], line: Line | None) -> None:
+    for message in messages:
+        warnings.warn_explicit(message, UserWarning, *(line or Line("<unknown>", 0)))
 
 
 @contextlib.contextmanager
@@ -32,11 +42,11 @@ def staged(arguments: Arguments, parent: Path | None = None) -> Iterator[Path]:
     exported = describe(arguments)
     with tempfile.TemporaryDirectory(dir=parent, prefix=".mlower-") as folder:
         path = Path(folder) / "model.json"
-        check_model(exported, path)
         write_files(exported, path)
         if arguments.verify:
             check_against_pytorch(arguments, exported, path)
         yield path
+    warn(exported.warnings, arguments.line)
 
 
 def export(
@@ -75,5 +85,7 @@ def export(
             clip_grad_norm=clip_grad_norm,
             verify=verify,
         )
+        check_destination(Path(path))
         with staged(arguments, Path(path).parent) as description:
-            publish(description, Path(path))
+            messages = publish(description, Path(path))
+    warn(messages, arguments.line)

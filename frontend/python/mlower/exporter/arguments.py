@@ -1,7 +1,9 @@
 """The arguments of `export`, in one form."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +11,20 @@ import torch
 from torch import nn
 
 from mlower.errors import ExportError, Line
-from mlower.exporter.calling import Convention, Tensors, flatten, read_convention, unflatten
+from mlower.exporter.calling import (
+    Convention,
+    Tensors,
+    flatten,
+    read_convention,
+    unflatten,
+    widened,
+)
 from mlower.exporter.source import current_line
-from mlower.exporter.statements import RESERVED
-from mlower.exporter.tree import is_name
+from mlower.exporter.tree import RESERVED, is_name
 
 # A loss or a metric: an expression of the description, its statements, a function or a module.
 Scorer = str | Sequence[str] | Callable[..., Any]
+LOSS = "loss"
 
 
 @dataclass
@@ -38,13 +47,17 @@ class Arguments:
 
     @property
     def targets(self) -> Tensors:
-        return flatten(self.target_examples)
+        return widened(flatten(self.target_examples))
 
     @property
     def roots(self) -> list[Any]:
         """The user's objects, which an export leaves as they were."""
-        scorers = [self.loss, *self.metrics.values()]
-        return [self.model, *scorers, *self.optimizers, *(self.schedulers or ())]
+        return [self.model, *self.scorers.values(), *self.optimizers, *(self.schedulers or ())]
+
+    @property
+    def scorers(self) -> dict[str, Scorer]:
+        """The loss, as `loss`, and then the metrics."""
+        return ({} if self.loss is None else {LOSS: self.loss}) | self.metrics
 
     def score(
         self,
@@ -85,7 +98,14 @@ def call_by_name(function: Callable[..., Any], known: Mapping[str, Any]) -> Any:
 
 
 def as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    return list(given) if is_several else [given]
+
+
+def clipping_limit(given: Any) -> float | None:
+    if given is not None and not (isinstance(given, numbers.Real) and float(given) > 0):
+        raise ExportError(f"`clip_grad_norm` must be a number above 0, or None, not {given!r}")
+    return None if given is None or math.isinf(given) else float(given)
 
 
 def gather_arguments(
@@ -116,11 +136,17 @@ def gather_arguments(
         optimizers=as_list(optimizers),
         schedulers=None if schedulers is None else as_list(schedulers),
         total_steps=total_steps,
-        clip_grad_norm=clip_grad_norm,
+        clip_grad_norm=clipping_limit(clip_grad_norm),
         verify=verify,
         line=current_line(),
     )
     for name in [*arguments.inputs, *arguments.targets]:
         if not is_name(name) or name in RESERVED or name != name.strip("_"):
             raise ExportError(f"`{name}` cannot be the name of an input or a target")
+    if LOSS in arguments.metrics:
+        raise ExportError("a metric cannot be called `loss`; give it another name")
+    for name, scorer in arguments.scorers.items():
+        if not callable(scorer) and not all(isinstance(text, str) for text in as_list(scorer)):
+            kind = type(scorer).__name__
+            raise ExportError(f"`{name}` is {kind}; give a function, a module or an expression")
     return arguments

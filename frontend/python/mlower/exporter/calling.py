@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from mlower.errors import ExportError
+from mlower.exporter.literals import computed_dtype
 
 Tensors = dict[str, torch.Tensor]
 CONSTANTS = (type(None), bool, int, float, complex, str, enum.Enum, torch.dtype, torch.device)
@@ -61,6 +62,10 @@ def flatten(examples: Mapping[str, Any]) -> Tensors:
     for name, example in examples.items():
         map_tensors(example, name, add)
     return tensors
+
+
+def widened(tensors: Tensors) -> Tensors:
+    return {name: tensor.to(computed_dtype(tensor)) for name, tensor in tensors.items()}
 
 
 def unflatten(examples: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
@@ -129,7 +134,7 @@ class Convention:
     @property
     def inputs(self) -> Tensors:
         """The description's inputs, in order, with their examples."""
-        return flatten(self.examples)
+        return widened(flatten(self.examples))
 
     def call(self, model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> Any:
         """What the model returns for these inputs."""

@@ -1,22 +1,42 @@
 """Gathers steps into one forward for each module, good for both training and evaluation."""
 
-import difflib
 import itertools
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mlower.exporter.statements import Origins, indented, spell_member, write_body
-from mlower.exporter.steps import Call, Flow, Step, Value
+from mlower.errors import Line
+from mlower.exporter.reader import Members
+from mlower.exporter.source import definition_line
+from mlower.exporter.statements import Statement, merge_modes
+from mlower.exporter.steps import FORWARD, Call, Flow, Part, Step, Value, call_step
 from mlower.exporter.tree import Kind, Place
-
-CONSTANT = re.compile(r"(?<![\w.])(True|False|\d+\.\d+(?:e-?\d+)?)(?![\w.])")
+from mlower.exporter.writer import Writer, spell_member
 
 
 @dataclass
 class Forward:
     inputs: list[str]
-    lines: list[str]
+    body: list[Statement]
+
+
+def write_forward(
+    place: Place,
+    inputs: Mapping[Value, str],
+    steps: Sequence[Step],
+    results: Sequence[Value],
+    line: Line | None,
+) -> Forward:
+    writer = Writer(place, steps, results, line)
+    names = [writer.declare(value, wish) for value, wish in inputs.items()]
+    return Forward(names, writer.write(steps, results))
+
+
+def write_scorer(root: Place, scope: Mapping[str, Value], part: Part) -> list[Statement]:
+    """`scope` has the inputs, targets and outputs, which keep their names."""
+    writer = Writer(root, part.steps, part.results, part.line)
+    writer.names = {value: name for name, value in scope.items()}
+    writer.reserved.update(scope)
+    return writer.write(part.steps, part.results)
 
 
 class Gatherer:
@@ -26,16 +46,18 @@ class Gatherer:
     belong to its callers the next time round.
     """
 
-    def __init__(
-        self, flow: Flow, tree: dict[object, Value], inlined: set[int], origins: Origins
-    ) -> None:
-        self.tree, self.inlined, self.origins = tree, inlined, origins
+    def __init__(self, flow: Flow, members: Members, inlined: set[int]) -> None:
+        self.members, self.inlined = members, inlined
         self.forwards: dict[int, Forward] = {}  # by the module's id
         self.positions = {step: position for position, step in enumerate(flow.steps)}
         self.last_uses = {
             v: position for step, position in self.positions.items() for v in step.inputs
         }
-        self.last_uses |= dict.fromkeys(flow.outputs, len(flow.steps))
+        self.last_uses |= dict.fromkeys(flow.results, len(self.positions))
+        self.parts = {
+            name: Part(self.gather(part.steps, 0), part.results, part.line)
+            for name, part in flow.parts.items()
+        }
 
     def gather(self, steps: Sequence[Step], depth: int) -> list[Step]:
         """Replaces the steps of each call at this depth by one."""
@@ -48,13 +70,13 @@ class Gatherer:
                 gathered += self.gather(inner, depth + 1)
             else:
                 end = self.positions[inner[-1]]
-                gathered.append(self.call_step(call[0], self.gather(inner, depth + 1), end))
+                gathered.append(self.as_one_step(call[0], self.gather(inner, depth + 1), end))
         return gathered
 
-    def call_step(self, call: Call, steps: Sequence[Step], end: int) -> Step:
+    def as_one_step(self, call: Call, steps: Sequence[Step], end: int) -> Step:
         place, key = call.place, id(call.place.holder)
         made = dict.fromkeys(value for step in steps for value in step.outputs)
-        used = dict.fromkeys(value for step in steps for value in step.inputs)
+        used = dict.fromkeys(value for step in steps for value in step.inputs if not value.constant)
         free = {v: v.name for v in used if v not in made and not spell_member(place, v)}
         inputs = {value: name for value, name in call.arguments.items() if value in free}
         inputs |= {value: name for value, name in free.items() if value not in inputs}
@@ -63,15 +85,13 @@ class Gatherer:
         if place.kind is Kind.SEQUENTIAL:
             is_sound = is_chain(place, list(inputs), steps, outputs)
         else:
-            forward = Forward(*write_body(place, inputs, steps, outputs, self.origins))
+            forward = write_forward(place, inputs, steps, outputs, definition_line(place.holder))
             is_sound = self.forwards.setdefault(key, forward) == forward
-        if not is_sound:
+        if not is_sound or place.kind is Kind.LIST:
             self.inlined.add(key)
 
-        arguments = ", ".join(f"_{i + 1}" for i in range(len(inputs)))
-        targets = ", ".join(f"_{i}" for i in range(len(outputs)))
-        step = Step(f"_0({arguments})", [self.tree[key], *inputs], outputs, targets, line=call.line)
-        step.has_effect = any(inner.has_effect for inner in steps)
+        step = call_step(self.members[key], inputs, outputs)
+        step.line, step.has_effect = call.line, any(inner.has_effect for inner in steps)
         step.has_gradient = place.kind is not Kind.SEQUENTIAL or steps[0].has_gradient
         return step
 
@@ -90,69 +110,53 @@ def is_chain(
     return inputs == outputs
 
 
-def merge_constants(training: str, evaluation: str) -> str | None:
-    """One text for both, if they differ in nothing but flags and rates."""
-    first, second = CONSTANT.split(training), CONSTANT.split(evaluation)
-    if first[::2] != second[::2]:
-        return None
-    for i, pair in enumerate(zip(first, second, strict=True)):
-        if pair == ("True", "False"):
-            first[i] = "self.training"
-        elif pair[0] != pair[1]:
-            first[i] = f"({pair[0]} if self.training else {pair[1]})"
-    return "".join(first)
-
-
-def whole_statements(lines: Sequence[str]) -> list[str]:
-    return re.split(r"\n(?! )", "\n".join(lines))
-
-
-def merge_modes(training: Sequence[str], evaluation: Sequence[str]) -> list[str]:
-    """In either mode, the result runs exactly that mode's statements."""
-    first, second = whole_statements(training), whole_statements(evaluation)
-    lines = []
-    for _, a, a_end, b, b_end in difflib.SequenceMatcher(None, first, second, False).get_opcodes():
-        ours, theirs = "\n".join(first[a:a_end]), "\n".join(second[b:b_end])
-        if (merged := merge_constants(ours, theirs)) is not None:
-            lines += merged.splitlines()
-            continue
-        if ours:
-            lines += ["if self.training:", *indented(ours.splitlines())]
-        if theirs:
-            lines += ["else:" if ours else "if not self.training:", *indented(theirs.splitlines())]
-    return [
-        line.replace(", dropout_p=0.0)", ")").replace(", dropout_p=0.0,", ",") for line in lines
-    ]
-
-
-def write_forwards(
-    root: Place, flows: Sequence[Flow], tree: dict[object, Value], origins: Origins
-) -> dict[int, Forward]:
-    """From the flows of training and evaluation. A root that is no plain chain becomes OWN."""
+def gather_modes(flows: Sequence[Flow], members: Members) -> list[Gatherer]:
     inlined: set[int] = set()
     while True:
         count = len(inlined)
-        modes = [Gatherer(flow, tree, inlined, origins) for flow in flows]
-        tops = [mode.gather(flow.steps, 0) for mode, flow in zip(modes, flows, strict=True)]
-        training, evaluation = (mode.forwards for mode in modes)
+        modes = [Gatherer(flow, members, inlined) for flow in flows]
+        training, evaluation = modes[0].forwards, modes[-1].forwards
         inlined |= {
             k for k in training.keys() & evaluation if training[k].inputs != evaluation[k].inputs
         }
         if len(inlined) == count:
-            break
+            return modes
 
-    runs = list(zip(modes, flows, tops, strict=True))
+
+def merged(bodies: Sequence[list[Statement]]) -> list[Statement]:
+    """From the bodies of training and evaluation, or from the only one."""
+    return merge_modes(bodies[0], bodies[-1])
+
+
+def write_bodies(
+    root: Place, flows: Sequence[Flow], members: Members, outputs: Sequence[str]
+) -> tuple[dict[int, Forward], dict[str, list[Statement]]]:
+    """
+    Each module's forward by its id, and the loss and the metrics by name. The flows are of training
+    and evaluation, or of evaluation alone. A root that is no plain chain becomes OWN.
+    """
+    runs = [
+        (mode, flow, mode.parts[FORWARD])
+        for mode, flow in zip(gather_modes(flows, members), flows, strict=True)
+    ]
     if root.kind is Kind.SEQUENTIAL and not all(
-        is_chain(root, f.inputs, s, f.outputs) for _, f, s in runs
+        is_chain(root, flow.inputs, top.steps, top.results) and top.steps[0].has_gradient
+        for _, flow, top in runs
     ):
         root.kind = Kind.OWN
-    for mode, flow, steps in runs:
+    forwards: dict[int, list[Forward]] = {}
+    scorers: dict[str, list[list[Statement]]] = {}
+    for mode, flow, top in runs:
         inputs = {value: value.name for value in flow.inputs}
-        mode.forwards[id(root.holder)] = Forward(
-            *write_body(root, inputs, steps, flow.outputs, origins)
+        mode.forwards[id(root.holder)] = write_forward(
+            root, inputs, top.steps, top.results, top.line
         )
-
-    forwards = training | evaluation
-    for key in training.keys() & evaluation:
-        forwards[key].lines = merge_modes(training[key].lines, evaluation[key].lines)
-    return forwards
+        for key, forward in mode.forwards.items():
+            forwards.setdefault(key, []).append(forward)
+        for name, part in mode.parts.items():
+            if name != FORWARD:
+                scorers.setdefault(name, []).append(write_scorer(root, flow.scope(outputs), part))
+    return (
+        {k: Forward(v[0].inputs, merged([each.body for each in v])) for k, v in forwards.items()},
+        {name: merged(bodies) for name, bodies in scorers.items()},
+    )

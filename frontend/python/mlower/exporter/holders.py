@@ -14,9 +14,16 @@ import numpy as np
 import torch
 from torch import nn
 
+from mlower.exporter.graph import untraced
+
 Items = dict[Any, Any]
 LARGEST_ARRAY = 2**24  # bytes. A larger NumPy array is data, and is taken not to change.
+RANDOM_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 MACHINERY = frozenset(sys.stdlib_module_names) | {"torch", "numpy", "mlower", "sympy"}
+OUTSIDE_MODELS = (
+    "_io.", "threading.", "queue.", "typing.", "weakref.", "_weakrefset.", "multiprocessing.",
+    "inspect.", "torch._", "torch.fx.", "torch.utils.data.", "sympy.", "mlower.",
+)  # fmt: skip
 
 
 class Access(NamedTuple):
@@ -118,12 +125,12 @@ def is_equal(first: Any, second: Any) -> bool:
 
 
 def generator_state(generator: torch.Generator) -> bytes:
-    with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+    with untraced():
         return bytes(generator.get_state().numpy())
 
 
 def set_generator_state(generator: torch.Generator, state: bytes) -> None:
-    with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+    with untraced():
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
@@ -133,6 +140,8 @@ def set_bit_state(bits: Any, state: Any) -> None:
 
 DICTIONARY = Access(lambda dictionary: dict(dict.items(dictionary)), write_dictionary)
 CLASS, SLOTS = by_attribute(read_class), by_attribute(read_slots)
+# A cache cannot be put back, but it can be emptied of the tracer's tensors.
+CACHE = opaque(lambda cached: cached.cache_info().misses, lambda cached, _: cached.cache_clear())
 ACCESS: dict[Any, Access] = {
     Global: Access(read_global, write_global),
     collections.OrderedDict: Access(
@@ -142,10 +151,7 @@ ACCESS: dict[Any, Access] = {
     (list, set, collections.deque): Access(lambda items: dict(enumerate(items)), write_collection),
     types.CellType: by_attribute(read_cell),
     type: CLASS,
-    # A cache cannot be put back, but it can be emptied of the tracer's tensors.
-    functools._lru_cache_wrapper: opaque(
-        lambda f: f.cache_info().misses, lambda f, _: f.cache_clear()
-    ),
+    functools._lru_cache_wrapper: CACHE,
     random.Random: opaque(random.Random.getstate, random.Random.setstate),
     np.random.RandomState: opaque(
         lambda r: r.get_state(legacy=False), np.random.RandomState.set_state
@@ -158,7 +164,6 @@ ACCESS: dict[Any, Access] = {
 ARRAY = opaque(np.ndarray.copy, np.copyto)
 
 
-@functools.cache
 def access_for(kind: type) -> Access | None:
     for kinds, access in ACCESS.items():
         if issubclass(kind, kinds):
@@ -219,27 +224,9 @@ def links(thing: Any) -> Iterator[tuple[Any, Any]]:
         yield from ((cls.__name__, cls) for cls in kind.__mro__ if not is_machinery(cls))
 
 
-def is_ignored(thing: Any) -> bool:
+def is_ignored(kind: type) -> bool:
     """Modules, loggers, files, locks and their kin belong to the process, and not to a model."""
-    kind = type(thing)
     if issubclass(kind, types.ModuleType | logging.Logger):
         return True
-    package = str(kind.__module__)
-    is_own = issubclass(kind, nn.Module)
-    return (
-        not is_own
-        and package.startswith(
-            (
-                "_io",
-                "io.",
-                "threading",
-                "queue",
-                "typing",
-                "weakref",
-                "_weakrefset",
-                "multiprocessing",
-            )
-            + ("torch._", "torch.fx", "torch.utils.data", "sympy")
-        )
-        and kind is not torch.Generator
-    )
+    is_state = issubclass(kind, torch.Tensor | nn.Module | torch.Generator | Global)
+    return not is_state and f"{kind.__module__}.".startswith(OUTSIDE_MODELS)

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from mlower.exporter.literals import computed_dtype
+
 BUILT_IN = """
     Linear Bilinear Embedding Identity Flatten Unflatten Upsample PixelShuffle PixelUnshuffle
     Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d
@@ -94,8 +96,20 @@ def read_arguments(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value != defaults[name]}
 
 
-def is_altered(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+def is_altered(layer: nn.Module) -> bool:
+    """Whether a part of it has a forward or hooks of its own. Its own hooks run in its caller."""
+    calls = nn.modules.module
+    has_global_hooks = bool(calls._global_forward_hooks or calls._global_forward_pre_hooks)
+    return any("forward" in vars(part) for part in layer.modules()) or any(
+        has_global_hooks or part._forward_hooks or part._forward_pre_hooks
+        for part in layer.modules()
+        if part is not layer
+    )
+
+
+def depends_on_mode(part: nn.Module) -> bool:
+    rates = [vars(part).get(name) for name in ("p", "dropout", "track_running_stats")]
+    return isinstance(part, nn.RReLU) or any(rates)
 
 
 def outline(module: nn.Module) -> list[Any]:
@@ -105,9 +119,9 @@ def outline(module: nn.Module) -> list[Any]:
 
 def built_in_arguments(module: nn.Module) -> dict[str, Any] | None:
     """The arguments that make this very layer again, or None if no built-in layer is like it."""
-    if any(layer_class(part) not in CLASSES or is_altered(part) for part in module.modules()):
+    if any(layer_class(part) not in CLASSES for part in module.modules()) or is_altered(module):
         return None
-    if len({(each.requires_grad, each.dtype) for each in module.parameters()}) > 1:
+    if len({(each.requires_grad, computed_dtype(each)) for each in module.parameters()}) > 1:
         return None
     try:
         arguments = read_arguments(module)

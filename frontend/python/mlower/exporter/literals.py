@@ -11,6 +11,7 @@ from mlower.errors import ExportError
 
 BATCH = "batch"
 DTYPES = ("float32", "float64", "int64", "int32", "uint8", "bool", "complex64")
+WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -21,10 +22,15 @@ class SizePrinter(PythonPrinter):
         return BATCH
 
 
+def computed_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """Weights and examples of 16 bits are computed with in float32."""
+    return WIDENED.get(tensor.dtype, tensor.dtype)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
-        remedy = "; convert the model with `.float()`" if dtype.is_floating_point else ""
+        remedy = "; compute in float32" if dtype.is_floating_point else "; use int32 or int64"
         raise ExportError(f"mlower has no type {name}{remedy}")
     return name
 
@@ -64,7 +70,7 @@ def factory(name: str, dtype: torch.dtype, *arguments: str, usual: Any = torch.f
 
 def empty_like(tensor: torch.Tensor) -> str:
     """The first value of what must come from the weights file."""
-    return factory("empty", tensor.dtype, literal(tensor.shape))
+    return factory("empty", computed_dtype(tensor), literal(tensor.shape))
 
 
 def numbers(array: Any) -> str:
@@ -75,9 +81,13 @@ def numbers(array: Any) -> str:
     return str(array) if is_finite_float else literal(array.item()).strip("()")
 
 
-def tensor_literal(tensor: torch.Tensor) -> str:
-    """An expression for exactly these values: a short one where they follow a common pattern."""
-    tensor = tensor.detach().cpu().resolve_conj()
+def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", computed_dtype(tensor)).resolve_conj().resolve_neg()
+
+
+def pattern_literal(tensor: torch.Tensor) -> str | None:
+    """A short expression for exactly these values, if they follow a common pattern."""
+    tensor = plain_tensor(tensor)
     dtype, shape, flat = tensor.dtype, literal(tensor.shape), tensor.flatten()
     if not tensor.any():
         return factory("zeros", dtype, shape)
@@ -93,5 +103,12 @@ def tensor_literal(tensor: torch.Tensor) -> str:
             if torch.equal(tensor, getattr(corner.expand(tensor.shape), triangle)(diagonal)):
                 full = factory("full", dtype, shape, numbers(corner.numpy()), usual=None)
                 return f"{full}.{triangle}({diagonal})"
+    return None
+
+
+def tensor_literal(tensor: torch.Tensor) -> str:
+    dtype = computed_dtype(tensor)
     usual = dtype if dtype in (torch.float32, torch.int64, torch.bool) else None
-    return factory("tensor", dtype, numbers(tensor.numpy()), usual=usual)
+    return pattern_literal(tensor) or factory(
+        "tensor", dtype, numbers(plain_tensor(tensor).numpy()), usual=usual
+    )

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from mlower.errors import ExportError
+from mlower.exporter.graph import storage_of
 
 # What a description has no use for. Devices are left to inference.
 DROPPED = {"device", "layout", "pin_memory", "non_blocking", "implicit", "sparse_grad"}
-DROPPED |= {"cudnn_enable", "cudnn_enabled", "generator", "path"}
+DROPPED |= {"cudnn_enable", "cudnn_enabled", "path"}
 # Written even at their defaults, so that training and evaluation read alike.
 ALWAYS_WRITTEN = {"dropout_p"}
 
@@ -20,7 +21,8 @@ OPERATORS = {
     "eq": "{} == {}", "ne": "{} != {}", "lt": "{} < {}", "le": "{} <= {}", "gt": "{} > {}",
     "ge": "{} >= {}", "__and__": "{} & {}", "__or__": "{} | {}", "__xor__": "{} ^ {}",
     "__lshift__": "{} << {}", "__rshift__": "{} >> {}", "neg": "-{}", "bitwise_not": "~{}",
-    "numpy_T": "{}.T", "mT": "{}.mT", "mH": "{}.mH", "real": "{}.real", "imag": "{}.imag",
+    "numpy_T": "{}.T", "mT": "{}.mT", "mH": "{}.mH", "matrix_H": "{}.mH",
+    "real": "{}.real", "imag": "{}.imag",
 }  # fmt: skip
 
 RENAMED = {
@@ -28,6 +30,7 @@ RENAMED = {
     "col2im": "F.fold", "cross_entropy_loss": "cross_entropy", "nll_loss_nd": "nll_loss",
     "__iand__": "bitwise_and_", "__ior__": "bitwise_or_", "__ixor__": "bitwise_xor_",
     "unsafe_split": "split", "unsafe_chunk": "chunk", "split_with_sizes": "split",
+    "_is_all_true": "all", "_is_any_true": "any",
 }  # fmt: skip
 
 # Methods too, but they read better as functions.
@@ -164,6 +167,17 @@ def spell_weight_norm(operation: Operation) -> str:
     return f"{operation['v']} * ({operation['g']} / {norm})"
 
 
+def spell_stft(operation: Operation) -> str:
+    """`torch.stft` has already padded the signal, if it is to be centered."""
+    centering = [] if "center" in operation.given else ["center=False"]
+    return f"torch.stft({', '.join(operation.words() + centering)})"
+
+
+def spell_assertion(operation: Operation) -> str:
+    message = operation.given.get("assert_msg") or "an assertion of the model failed"
+    return f"torch._assert_async({operation['self']}, {message!r})"
+
+
 def first_name(operation: Operation) -> str:
     return str(operation.schema.arguments[0].name)
 
@@ -204,6 +218,8 @@ SPELLERS: dict[str, Callable[[Operation], str]] = {
     "instance_norm": spell_normalization,
     "_weight_norm": spell_weight_norm,
     "grid_sampler": spell_grid_sample,
+    "stft": spell_stft,
+    "_assert_async": spell_assertion,
 }
 SPELLERS |= {
     name + suffix: spell_dropout
@@ -211,11 +227,6 @@ SPELLERS |= {
     for suffix in ("", "_")
 }
 SPELLERS |= {f"{name}{rank}d": spell_interpolation for name in INTERPOLATIONS for rank in (1, 2, 3)}
-
-
-def storage_of(node: Any) -> int | None:
-    value = node.meta.get("val")
-    return value.untyped_storage()._cdata if torch.is_tensor(value) else None
 
 
 def spell(node: Any, write: Callable[[Any], str], written: set[int | None]) -> str:

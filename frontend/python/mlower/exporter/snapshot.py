@@ -6,6 +6,7 @@ The walk follows attributes, containers, classes, closures and the globals that 
 
 import collections
 import contextlib
+import enum
 import random
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from mlower.errors import Line
 from mlower.exporter.holders import (
+    CACHE,
     CLASS,
     Access,
     Global,
@@ -27,12 +30,20 @@ from mlower.exporter.holders import (
     is_machinery,
     links,
 )
+from mlower.exporter.source import mentioning_line
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 METHODS = (types.FunctionType, staticmethod, classmethod, property)
 CALLED_BY_PYTORCH = ("__call__", "forward", "backward", "train", "step", "get_lr")
+GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)  # type: ignore[attr-defined]
 Keys = tuple[Any, ...]
+
+
+class Link(NamedTuple):
+    """A step that is no key of a container, such as from an object to its `__dict__`."""
+
+    name: Any
 
 
 @dataclass(eq=False)
@@ -66,7 +77,17 @@ def is_same(old: Any, new: Any) -> bool:
         return bool(old.node.expr == new.node.expr)
     if issubclass(type(old), tuple):
         return len(old) == len(new) and all(map(is_same, old, new))
-    return type(old) in (*ATOMS, Opaque) and bool(old == new)
+    return type(old) in (*ATOMS, Opaque, types.BuiltinFunctionType) and bool(old == new)
+
+
+def is_alike(old: Any, new: Any) -> bool:
+    """What two objects hold is compared apart, under its own keys."""
+    if type(old) is not type(new):
+        return all(issubclass(type(each), torch.Tensor) for each in (old, new))
+    if type(old) is types.FunctionType:
+        return old.__code__ is new.__code__
+    is_plain = type(old) in (*ATOMS, *SYMBOLS, Opaque, types.BuiltinFunctionType)
+    return is_same(old, new) if is_plain or issubclass(type(old), type | enum.Enum) else True
 
 
 def with_item(value: Any, indices: tuple[int, ...], item: Any) -> Any:
@@ -116,7 +137,7 @@ class Snapshot:
                 self.reach((*keys, index), item, (holder, key, (*indices, index)))
             return
         self.objects[keys] = thing
-        if kind in ATOMS or kind is Opaque or is_ignored(thing):
+        if kind in ATOMS or is_ignored(kind):
             return
         if issubclass(kind, torch.Tensor):
             self.slots[keys] = Slot(place[0], place[1], place[2], thing)
@@ -145,22 +166,26 @@ class Snapshot:
             step = (id(item.namespace), item.name) if type(item) is Global else name
             self.reach((*keys, Link(step)), item)
 
-    def changes(self) -> Iterator[tuple[Holder, Any]]:
-        """Each holder and key where something else is now."""
-        for holder in self.holders:
-            for key in holder.changed_keys():
-                yield holder, key
+    def differences(self, later: "Snapshot") -> list[Keys]:
+        """The ways that end at something else later. All tensors count as alike."""
+        ours, theirs, missing = self.objects, later.objects, Opaque(None)
+        caches = {holder.keys for holder in self.holders + later.holders if holder.access is CACHE}
+        return [
+            keys
+            for keys in ours | theirs
+            if not is_alike(ours.get(keys, missing), theirs.get(keys, missing))
+            and keys[:-1] not in caches
+        ]
+
+    def line_of(self, name: str) -> Line | None:
+        """Where the code that was reached most likely changes what has this name."""
+        functions = (each for each in self.objects.values() if type(each) is types.FunctionType)
+        return mentioning_line(name, functions)
 
     def restore(self) -> None:
         for holder in self.holders:
             if holder.changed_keys():
                 holder.access.write(holder.thing, holder.items)
-
-
-class Link(NamedTuple):
-    """A step that is no key of a container, such as from an object to its `__dict__`."""
-
-    name: Any
 
 
 def plain_key(key: Any) -> Any:
@@ -215,6 +240,3 @@ def preserved(
         snapshot.restore()
         for restore in restorers:
             restore()
-
-
-GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)  # type: ignore[attr-defined]

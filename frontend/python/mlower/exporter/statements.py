@@ -1,204 +1,182 @@
-"""Writes the steps of one call as statements, with the lines and names of the model's source."""
+"""Statements as syntax trees with their origins: loops, the merging of two modes, and printing."""
 
 import ast
-import collections
+import copy
+import difflib
 import itertools
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from mlower.errors import Line
-from mlower.exporter.literals import BATCH
-from mlower.exporter.steps import Step, Value
-from mlower.exporter.tree import Place, is_name
 
-RESERVED = {"self", "torch", "F", "nn", "math", "device", "getattr", "float", "min", "max", BATCH}
 LOOP_VARIABLE = "each"
-LONGEST_OPERAND = 70
-AUGMENTED = {"add_": "+=", "sub_": "-=", "mul_": "*=", "div_": "/="}
-ASSIGNMENT = re.compile(r"(\w+(?:, \w+)*)(?:: [^=]+)? [-+*/]?= ")
-LIST_ITEM = re.compile(r"(self(?:\.\w+|\[\d+\])*)\[(\d+)\]\(")
-
-# The line of Python that each statement, as text, was traced from.
-Origins = dict[str, Line | None]
 
 
-class Filler(ast.NodeTransformer):
-    def __init__(self, operands: Sequence[ast.expr]) -> None:
-        self.operands = operands
+@dataclass(eq=False)
+class Statement:
+    """For `if`, `for` and `with`, `tree` is the header alone. Equality ignores the origin."""
 
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return self.operands[int(node.id[1:])] if re.fullmatch(r"_\d+", node.id) else node
+    tree: ast.stmt
+    line: Line | None
+    body: list["Statement"] = field(default_factory=list)
+    orelse: list["Statement"] = field(default_factory=list)
 
+    def trees(self) -> Iterator[ast.stmt | None]:
+        """In order, with None after each block."""
+        yield self.tree
+        for block in (self.body, self.orelse) if self.body else ():
+            for statement in block:
+                yield from statement.trees()
+            yield None
 
-def fill(template: str, operands: Sequence[str]) -> str:
-    """Puts in only the brackets that are needed."""
-    trees = [ast.parse(operand, mode="eval").body for operand in operands]
-    return ast.unparse(Filler(trees).visit(ast.parse(template)))
+    def key(self) -> tuple[str | None, ...]:
+        return tuple(tree and ast.dump(tree) for tree in self.trees())
 
-
-def assigned_names(line: Line | None) -> list[str]:
-    match = ASSIGNMENT.match(line.text) if line else None
-    return match[1].split(", ") if match else []
-
-
-def calls_list_item(step: Step | None) -> bool:
-    """Such a step may be one turn of a loop, so it gets a statement to itself."""
-    paths = step.inputs[0].paths if step and step.source.startswith("_0(") else []
-    return any(path[-1].isdigit() for path in paths)
-
-
-def spell_member(place: Place, value: Value) -> str | None:
-    """How this module reaches the value, if it is in its part of the tree."""
-    paths = [path for path in value.paths if path[: len(place.path)] == place.path]
-    return place.spell(paths[0]) if paths else None
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Statement) and self.key() == other.key()
 
 
-class Writer:
-    """A value that is used once waits, as text, to become part of the statement that uses it."""
+class Printed(str):
+    """A string of a description, which knows the line of Python that it came from."""
 
-    def __init__(
-        self, place: Place, steps: Sequence[Step], results: Sequence[Value], origins: Origins
-    ) -> None:
-        self.place, self.steps, self.results, self.origins = place, steps, results, origins
-        self.uses = collections.Counter(value for step in steps for value in step.inputs)
-        self.uses.update(results)
-        self.users = {value: step for step in steps for value in step.inputs}
-        self.names: dict[Value, str] = {}  # of the variables that are still needed
-        self.waiting: dict[Value, tuple[Step, str, list[Value]]] = {}  # with the variables it reads
-        self.statements: list[tuple[bool, str]] = []  # with whether gradients flow
-
-    def declare(self, value: Value, wish: str) -> str:
-        stem = wish.strip("_") if is_name(wish.strip("_")) else "x"
-        taken = {*self.names.values(), *RESERVED, LOOP_VARIABLE}
-        candidates = itertools.chain([stem], (f"{stem}_{i}" for i in itertools.count(2)))
-        self.names[value] = next(name for name in candidates if name not in taken)
-        return self.names[value]
-
-    def operands(self, values: Sequence[Value], reads: list[Value]) -> list[str]:
-        texts = []
-        for value in values:
-            if value in self.waiting:
-                _, text, inner = self.waiting.pop(value)
-                reads += inner
-            elif value in self.names:
-                text = self.names[value]
-                reads.append(value)
-            else:
-                text = value.constant or spell_member(self.place, value) or ""
-            texts.append(text)
-        return texts
-
-    def wishes(self, step: Step) -> list[str]:
-        """What goes into a loop gets the name that the loop gives it, to make its turns alike."""
-        user = self.users.get(step.outputs[0]) if step.outputs else None
-        feeds_loop = user and calls_list_item(user) and user.inputs[1:2] == step.outputs
-        names = assigned_names(user.line) if user and feeds_loop else []
-        names = names or assigned_names(step.line)
-        return names if len(names) >= len(step.outputs) else [v.name for v in step.outputs]
-
-    def emit(self, step: Step, source: str, reads: Sequence[Value]) -> None:
-        self.uses.subtract(reads)
-        self.names = {value: name for value, name in self.names.items() if self.uses[value]}
-        targets = [
-            self.declare(value, wish) if self.uses[value] else "_"
-            for value, wish in zip(step.outputs, self.wishes(step), strict=False)
-        ]
-        if any(target != "_" for target in targets):
-            source = ast.unparse(ast.parse(f"{fill(step.targets, targets)} = {source}"))
-        self.add(step.has_gradient, as_assignment(source), step.line)
-
-    def add(self, has_gradient: bool, text: str, line: Line | None) -> None:
-        self.statements.append((has_gradient, text))
-        self.origins.setdefault(text, line)
-
-    def flush(self) -> None:
-        while self.waiting:
-            self.emit(*self.waiting.pop(next(iter(self.waiting))))
-
-    def can_wait(self, step: Step, source: str) -> bool:
-        if step.has_effect or step.targets != "_0" or self.uses[step.outputs[0]] != 1:
-            return False
-        user = self.users.get(step.outputs[0])
-        if calls_list_item(step) or calls_list_item(user):
-            return False
-        if user is None:
-            return step.has_gradient
-        is_named = user.line != step.line and assigned_names(step.line)
-        return (
-            user.has_gradient == step.has_gradient
-            and len(source) <= LONGEST_OPERAND
-            and not is_named
-        )
-
-    def write(self) -> list[str]:
-        for step in self.steps:
-            reads: list[Value] = []
-            source = fill(step.source, self.operands(step.inputs, reads))
-            if self.can_wait(step, source):
-                self.waiting[step.outputs[0]] = step, source, reads
-                continue
-            if step.has_effect:
-                self.flush()
-            self.emit(step, source, reads)
-        if self.results:
-            line = self.steps[-1].line if self.steps else None
-            self.add(True, f"return {', '.join(self.operands(self.results, []))}", line)
-        lines = []
-        for has_gradient, run in itertools.groupby(self.statements, lambda item: item[0]):
-            body = fold_loops([text for _, text in run], self.place)
-            lines += body if has_gradient else ["with torch.no_grad():", *indented(body)]
-        return lines
+    line: Line | None = None
 
 
-def indented(lines: Sequence[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
+def expression(text: str) -> ast.expr:
+    return ast.parse(text, mode="eval").body
 
 
-def as_assignment(source: str) -> str:
-    """`x[0].copy_(y)` was `x[0] = y`, and `x.add_(y)` most likely `x += y`."""
-    match ast.parse(source).body[0]:
-        case ast.Expr(
-            ast.Call(ast.Attribute(ast.Subscript() as target, "copy_" | "fill_"), [value])
-        ):
-            return f"{ast.unparse(target)} = {ast.unparse(value)}"
-        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), method), [value], [])) if (
-            method in AUGMENTED
-        ):
-            return f"{name} {AUGMENTED[method]} {ast.unparse(value)}"
-    return source
+def block(header: str, body: Sequence[Statement], orelse: Sequence[Statement] = ()) -> Statement:
+    return Statement(ast.parse(f"{header}: pass").body[0], body[0].line, list(body), list(orelse))
 
 
-def fold_loops(statements: Sequence[str], place: Place) -> list[str]:
+def with_origin(text: str, line: Line | None) -> Printed:
+    """Of a file's name, only what cannot end the comment or upset a terminal is kept."""
+    name = re.sub(r"[^\w.<>+-]", "_", os.path.basename(line.file)) if line else ""
+    printed = Printed(f"{text}  # {name}:{line.number}" if line else text)
+    printed.line = line
+    return printed
+
+
+def print_statements(statements: Sequence[Statement], indent: str = "") -> list[Printed]:
+    rows = []
+    for statement in statements:
+        text = ast.unparse(ast.fix_missing_locations(statement.tree)).partition("\n")[0]
+        rows.append(with_origin(indent + text, statement.line))
+        rows += print_statements(statement.body, indent + "    ")
+        if statement.orelse:
+            rows.append(with_origin(f"{indent}else:", statement.orelse[0].line))
+            rows += print_statements(statement.orelse, indent + "    ")
+    return rows
+
+
+def item_calls(tree: ast.AST) -> list[ast.Call]:
+    """The calls of the form `self.blocks[3](...)`."""
+    return [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript)
+    ]
+
+
+def as_turn(statement: Statement) -> tuple[ast.expr, int, Statement] | None:
+    """If it calls one item of a list: the list, the index, and the statement as a loop's body."""
+    if len(item_calls(statement.tree)) != 1:
+        return None
+    tree = copy.deepcopy(statement.tree)
+    (call,) = item_calls(tree)
+    match call.func:
+        case ast.Subscript(items, ast.Constant(int(index))):
+            call.func = ast.Name(LOOP_VARIABLE, ast.Load())
+            return items, index, Statement(tree, statement.line)
+    return None
+
+
+def fold_loops(statements: Sequence[Statement], lengths: dict[str, int]) -> list[Statement]:
     """Statements that differ only in calling the next item of a list become a loop."""
-    lengths = {place.spell(part.path): len(part.children) for part in place.walk()}
+    turns = [as_turn(statement) for statement in statements]
 
-    def pattern(position: int) -> tuple[str, int, str] | int:
-        matches = list(LIST_ITEM.finditer(text := statements[position]))
-        if len(matches) != 1:
-            return position
-        items, index = matches[0].groups()
-        return items, int(index) - position, text.replace(matches[0][0], f"{LOOP_VARIABLE}(")
+    def pattern(position: int) -> object:
+        turn = turns[position]
+        return (ast.dump(turn[0]), turn[1] - position, turn[2].key()) if turn else position
 
-    lines = []
-    for key, group in itertools.groupby(range(len(statements)), pattern):
-        positions = list(group)
-        if isinstance(key, int) or len(positions) == 1:
-            lines.append(statements[positions[0]])
+    folded = []
+    for _, group in itertools.groupby(range(len(statements)), pattern):
+        first, *rest = group
+        if not (rest and (turn := turns[first])):
+            folded.append(statements[first])
             continue
-        items, shift, body = key
-        if len(positions) != lengths.get(items):
-            items += f"[{positions[0] + shift}:{positions[-1] + shift + 1}]"
-        lines += [f"for {LOOP_VARIABLE} in {items}:", *indented([body])]
-    return lines
+        items, start, count = ast.unparse(turn[0]), turn[1], len(rest) + 1
+        part = "" if count == lengths.get(items) else f"[{start}:{start + count}]"
+        folded.append(block(f"for {LOOP_VARIABLE} in {items}{part}", [turn[2]]))
+    return folded
 
 
-def write_body(
-    place: Place,
-    inputs: Mapping[Value, str],
-    steps: Sequence[Step],
-    results: Sequence[Value],
-    origins: Origins,
-) -> tuple[list[str], list[str]]:
-    """The names of the inputs, and the lines of forward."""
-    writer = Writer(place, steps, results, origins)
-    return [writer.declare(value, wish) for value, wish in inputs.items()], writer.write()
+def is_setting(node: ast.AST) -> bool:
+    """A flag or a rate: what may differ between two statements that become one."""
+    return isinstance(node, ast.Constant) and isinstance(node.value, bool | float)
+
+
+def settings_of(statement: Statement) -> list[ast.Constant]:
+    nodes = (node for tree in statement.trees() if tree for node in ast.walk(tree))
+    return [node for node in nodes if isinstance(node, ast.Constant) and is_setting(node)]
+
+
+def outline(statement: Statement) -> tuple[str | None, ...]:
+    blank = copy.deepcopy(statement)
+    for setting in settings_of(blank):
+        setting.value = 0.0
+    return blank.key()
+
+
+class Chooser(ast.NodeTransformer):
+    """Makes each setting of training depend on the mode, if evaluation has another."""
+
+    def __init__(self, others: dict[ast.Constant, ast.Constant]) -> None:
+        self.others = others
+
+    def visit_Constant(self, node: ast.Constant) -> ast.expr:
+        other = self.others.get(node, node)
+        if repr(other.value) == repr(node.value):
+            return node
+        if node.value is True and other.value is False:
+            return expression("self.training")
+        return ast.IfExp(expression("self.training"), node, other)
+
+
+def merge_settings(training: Statement, evaluation: Statement) -> Statement:
+    chooser = Chooser(dict(zip(settings_of(training), settings_of(evaluation), strict=True)))
+    for tree in filter(None, training.trees()):
+        chooser.visit(tree)
+    return training
+
+
+def drop_idle_dropout(statement: Statement) -> None:
+    """`dropout_p=0.0` is only written so that both modes read alike."""
+    for node in (node for tree in statement.trees() if tree for node in ast.walk(tree)):
+        if isinstance(node, ast.Call):
+            node.keywords = [
+                each
+                for each in node.keywords
+                if (each.arg, getattr(each.value, "value", None)) != ("dropout_p", 0.0)
+            ]
+
+
+def merge_modes(training: Sequence[Statement], evaluation: Sequence[Statement]) -> list[Statement]:
+    """In either mode, the result runs exactly that mode's statements."""
+    outlines = [[outline(statement) for statement in side] for side in (training, evaluation)]
+    alignment = difflib.SequenceMatcher(None, *outlines, autojunk=False)
+    merged: list[Statement] = []
+    for kind, a, a_end, b, b_end in alignment.get_opcodes():
+        ours, theirs = training[a:a_end], evaluation[b:b_end]
+        if kind == "equal":
+            merged += map(merge_settings, ours, theirs)
+        elif ours:
+            merged.append(block("if self.training", ours, theirs))
+        else:
+            merged.append(block("if not self.training", theirs))
+    for statement in merged:
+        drop_idle_dropout(statement)
+    return merged

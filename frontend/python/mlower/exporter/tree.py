@@ -1,8 +1,10 @@
 """The model as a tree of places, with what PyTorch overlooks in plain lists and dictionaries."""
 
+import collections
 import enum
+import itertools
 import keyword
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +12,11 @@ import torch
 from torch import nn
 
 from mlower.exporter.layers import built_in_arguments
+from mlower.exporter.literals import BATCH
 
 Path = tuple[str, ...]
 
+RESERVED = {"self", "torch", "F", "nn", "math", "device", "getattr", "float", "min", "max", BATCH}
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
@@ -25,7 +29,7 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False)
 class Place:
-    """A module, or a plain container that holds modules or tensors, at one of its paths."""
+    """A module, or a plain container that holds modules or parameters, at one of its paths."""
 
     path: Path
     holder: Any
@@ -34,7 +38,8 @@ class Place:
     children: dict[str, "Place"] = field(default_factory=dict)
     parameters: dict[str, torch.Tensor] = field(default_factory=dict)
     buffers: dict[str, torch.Tensor] = field(default_factory=dict)
-    state: dict[str, torch.Tensor] = field(default_factory=dict)
+    state: dict[str, torch.Tensor] = field(default_factory=dict)  # known after the trace
+    functions: dict[str, Any] = field(default_factory=dict)  # layers with a backward; likewise
 
     def walk(self) -> Iterator["Place"]:
         yield self
@@ -49,6 +54,10 @@ class Place:
             for group in groups
             for name, tensor in getattr(place, group).items()
         }
+
+    def is_taken(self, name: str) -> bool:
+        members = (self.children, self.parameters, self.buffers, self.state, self.functions)
+        return any(name in each for each in members) or name in dir(self.holder)
 
     def spell(self, path: Path) -> str:
         """How this module's forward reaches what is at `path`, which is under it."""
@@ -65,6 +74,11 @@ class Place:
 
 def is_name(text: str) -> bool:
     return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+
+
+def free_name(wish: str, is_taken: Callable[[str], bool]) -> str:
+    candidates = itertools.chain([wish], (f"{wish}_{i}" for i in itertools.count(2)))
+    return next(name for name in candidates if not is_taken(name))
 
 
 def members(holder: Any) -> Iterator[tuple[str, Any]]:
@@ -86,9 +100,9 @@ def is_registered(holder: Any, name: str) -> bool:
 def classify(place: Place) -> None:
     holder, names = place.holder, list(place.children)
     arguments = built_in_arguments(holder) if isinstance(holder, nn.Module) else None
-    if arguments is not None and not place.named("state"):
+    if arguments is not None:
         place.kind, place.arguments = Kind.BUILT_IN, arguments
-    elif place.parameters or place.buffers or place.state:
+    elif place.parameters or place.buffers:
         return
     elif names and names == [str(index) for index in range(len(names))]:
         forward = getattr(type(holder), "forward", nn.Module.forward)
@@ -104,20 +118,18 @@ def read_place(holder: Any, path: Path, known: set[int]) -> Place:
     for name, member in members(holder):
         if not is_registered(holder, name):
             if id(member) in known or not isinstance(
-                member, nn.Module | torch.Tensor | list | tuple | dict
+                member, nn.Module | nn.Parameter | list | tuple | dict
             ):
                 continue
             known.update(registered_in(member))
         if isinstance(member, nn.Parameter):
             place.parameters[name] = member
         elif isinstance(member, torch.Tensor):
-            is_saved = (
-                is_registered(holder, name) and name not in holder._non_persistent_buffers_set
-            )
-            (place.buffers if is_saved else place.state)[name] = member
+            if name not in holder._non_persistent_buffers_set:
+                place.buffers[name] = member
         elif member is not None:
             child = read_place(member, (*path, name), known)
-            if isinstance(member, nn.Module) or child.children or child.parameters or child.state:
+            if isinstance(member, nn.Module) or child.children or child.parameters:
                 place.children[name] = child
     classify(place)
     return place
@@ -131,3 +143,19 @@ def registered_in(holder: Any) -> Iterator[int]:
 
 def read_tree(model: nn.Module) -> Place:
     return read_place(model, (), set(registered_in(model)))
+
+
+def unregistered_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Those in plain lists and dictionaries, which `model.modules()` misses, by their paths."""
+    found, known, seen = {}, set(map(id, model.modules())), {id(model)}
+    waiting: collections.deque[tuple[Path, Any]] = collections.deque([((), model)])
+    while waiting:
+        path, holder = waiting.popleft()
+        for name, member in members(holder):
+            if isinstance(member, nn.Module | list | tuple | dict) and id(member) not in seen:
+                seen.add(id(member))
+                waiting.append(((*path, name), member))
+                if isinstance(member, nn.Module) and id(member) not in known:
+                    found[".".join((*path, name))] = member
+                    known.update(map(id, member.modules()))
+    return found

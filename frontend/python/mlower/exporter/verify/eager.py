@@ -11,9 +11,8 @@ from torch import nn
 
 from mlower.exporter.arguments import Arguments
 from mlower.exporter.calling import Tensors
+from mlower.exporter.interception import OneDevice
 from mlower.exporter.modes import held_in_evaluation, set_mode
-from mlower.exporter.trace import OneDevice
-from mlower.exporter.tree import read_tree
 from mlower.exporter.verify.episode import Episode, Key, Kind, Record, change, recorded, sample
 from mlower.exporter.verify.randomness import FixedRandom
 from mlower.exporter.verify.sandbox import Variation, WorkingCopies, sandbox
@@ -58,11 +57,6 @@ class Eager:
         self.parameters = list({id(w): w for w in weights.values() if w.requires_grad}.values())
         self.copies = WorkingCopies()
         self.held = held_in_evaluation(self.model)
-        # Layers in plain lists, which the description registers.
-        members = {
-            p.holder for p in read_tree(self.model).walk() if isinstance(p.holder, nn.Module)
-        }
-        self.loose = [each for each in members - set(self.model.modules()) if each.training]
 
     def lent(self, variation: Variation) -> contextlib.AbstractContextManager[None]:
         return sandbox([*self.arguments.roots, self.weights], self.copies, variation)
@@ -104,8 +98,6 @@ class Eager:
     @contextlib.contextmanager
     def mode(self, training: bool) -> Iterator[None]:
         set_mode(self.model, training, self.held)
-        for module in self.loose:
-            module.training = training
         with FixedRandom(), OneDevice(CPU), torch.set_grad_enabled(training):
             yield
 

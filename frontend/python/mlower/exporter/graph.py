@@ -1,0 +1,107 @@
+"""The graph that `torch.export` gives, as one flat list of nodes, and what can be asked of them."""
+
+import contextlib
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from mlower.errors import ExportError, Line
+from mlower.exporter.source import user_line
+
+GRADIENT_REGION = torch.ops.higher_order.wrap_with_set_grad_enabled
+AUTOCAST_REGION = torch.ops.higher_order.wrap_with_autocast
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def node_lines(node: Any) -> Sequence[Line]:
+    """The line that made the node, and then its callers up to the first outside PyTorch."""
+    lines: Sequence[Line] = node.meta.get("custom", {}).get("lines", ())
+    return lines
+
+
+def storage_id(tensor: Any) -> int | None:
+    is_dense = torch.is_tensor(tensor) and tensor.layout == torch.strided
+    return tensor.untyped_storage()._cdata if is_dense else None
+
+
+def storage_of(node: Any) -> int | None:
+    return storage_id(node.meta.get("val"))
+
+
+def named_arguments(node: Any) -> dict[str, Any]:
+    names = [argument.name for argument in node.target._schema.arguments]
+    return dict(zip(names, node.args, strict=False)) | node.kwargs
+
+
+def written_nodes(node: Any) -> list[Any]:
+    """The operands that it writes into."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return []
+    given, arguments = named_arguments(node), node.target._schema.arguments
+    names = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+    # Batch statistics are written in place, though the schemas do not say so.
+    if "running_mean" in given and (given.get("training") or given.get("use_input_stats")):
+        names += ["running_mean", "running_var"]
+    written: list[Any] = []
+    torch.fx.map_arg([given.get(name) for name in names], written.append)
+    return written
+
+
+def is_random(node: Any) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = named_arguments(node)
+    is_attention = "query" in given
+    return bool(given.get("dropout_p") if is_attention else given.get("train", True))
+
+
+def copy_nodes(graph: Any, flat: Any, copies: dict[Any, Any], has_gradient: bool) -> Any:
+    for node in graph.nodes:
+        if node in copies or node.op in ("output", "get_attr"):
+            continue
+        if node.target in (GRADIENT_REGION, AUTOCAST_REGION):
+            copies[node] = copy_region(node, flat, copies, has_gradient)
+        elif node.target is operator.getitem and isinstance(copies[node.args[0]], tuple | list):
+            copies[node] = copies[node.args[0]][node.args[1]]
+        else:
+            copies[node] = flat.node_copy(node, lambda argument: copies.get(argument))
+            copies[node].meta["has_gradient"] = has_gradient
+    return torch.fx.map_arg(graph.output_node().args[0], copies.__getitem__)
+
+
+def copy_region(node: Any, flat: Any, copies: dict[Any, Any], has_gradient: bool) -> Any:
+    at = next(
+        i for i, argument in enumerate(node.args) if getattr(argument, "op", "") == "get_attr"
+    )
+    inner = getattr(node.graph.owning_module, node.args[at].target).graph
+    if node.target is GRADIENT_REGION:
+        has_gradient = node.args[0]
+    elif node.args[2]:
+        lines = (line for each in inner.nodes for line in node_lines(each))
+        reason = "a description has no autocast; leave it out, and build with `--precision bf16`"
+        raise ExportError(reason, user_line(lines))
+    operands = torch.fx.map_arg(node.args[at + 1 :], copies.__getitem__)
+    copies.update(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
+    return copy_nodes(inner, flat, copies, has_gradient)
+
+
+def flat_graph(program: Any) -> Any:
+    """
+    The tracer puts what is under `no_grad` or `autocast` in graphs of their own. Here they are
+    inlined, and each node's `meta` has `has_gradient`; a placeholder's may have a `constant`.
+    """
+    flat = torch.fx.Graph()
+    copy_nodes(program.graph, flat, {}, True)
+    specs, stored = program.graph_signature.input_specs, program.state_dict | program.constants
+    for spec, node in zip(specs, flat.find_nodes(op="placeholder"), strict=True):
+        if spec.target in stored:
+            node.meta["constant"] = stored[spec.target]
+    return flat

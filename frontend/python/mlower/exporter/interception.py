@@ -1,0 +1,225 @@
+"""Sees each call of PyTorch before the tracer does, and stands in where that would lose something."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+
+from mlower.errors import ExportError
+from mlower.exporter.constants import Constants
+from mlower.exporter.gradients import trace_hook
+from mlower.exporter.graph import untraced
+from mlower.exporter.marks import nearest_lines
+from mlower.exporter.source import current_line
+from mlower.exporter.variables import is_ordinary
+from mlower.exporter.watching import Watcher
+
+VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
+FAKE_TOLIST = FakeTensor.tolist
+
+
+def tolist(tensor: Tensor) -> Any:
+    """A traced tensor's own method is seen by no mode."""
+    if torch.overrides.has_torch_function_unary(tensor):
+        return torch.overrides.handle_torch_function(tolist, (tensor,), tensor)
+    return FAKE_TOLIST(tensor) if is_fake(tensor) else tensor.tolist()
+
+
+READ_CONTENTS = {
+    Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.__contains__,
+    Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.equal, Tensor.allclose,
+    torch.equal, torch.allclose, tolist,
+}  # fmt: skip
+NOT_IN_A_DESCRIPTION = {
+    Tensor.numpy: "`.numpy()` takes a tensor out of the trace; compute with PyTorch's functions",
+    Tensor.__array__: "numpy cannot compute with a traced tensor; use PyTorch's functions",
+    Tensor.backward: "forward cannot call `backward()`; return the loss, or give it as `loss`",
+    Tensor.grad.__get__: "forward cannot read `.grad`, which a description does not keep",
+    Tensor.register_post_accumulate_grad_hook: "use `register_hook` in place of this hook",
+}
+
+
+class OneDevice(torch.overrides.TorchFunctionMode):
+    """Keeps every tensor on one device, so that a model traces whatever devices its code names."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (Tensor.cuda, Tensor.cpu):
+            return args[0]
+        if function is Tensor.to and args[1:] and type(args[1]) in (str, int, torch.device):
+            args = (args[0], self.device, *args[2:])
+        keywords = {k: self.device if k == "device" else v for k, v in (kwargs or {}).items()}
+        return function(*args, **keywords)
+
+
+def for_each(function: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch._foreach_add_(tensors, others)` is `tensor.add_(other)` for each pair."""
+    method = function.__name__.removeprefix("_foreach_")
+    return [
+        getattr(tensor, method)(
+            *(a[i] if isinstance(a, list | tuple) else a for a in args), **kwargs
+        )
+        for i, tensor in enumerate(tensors)
+    ]
+
+
+class Interceptor(torch.overrides.TorchFunctionMode):
+    def __init__(
+        self, watcher: Watcher, constants: Constants, stand_ins: dict[int, Tensor], has_loss: bool
+    ) -> None:
+        super().__init__()
+        self.watcher, self.constants, self.has_loss = watcher, constants, has_loss
+        self.stand_ins = stand_ins  # by the id of each variable's real tensor
+        self.trainable = {id(tensor) for tensor in stand_ins.values() if tensor.requires_grad}
+        self.variables = set(map(id, stand_ins.values()))
+        self.frozen: set[int] = set()  # the ids of the trainable ones that forward has frozen
+        self.uniform: list[Tensor] = []  # scalars from `torch.rand`
+        self.handlers: dict[Any, Callable[..., Any]] = {
+            Tensor.data.__get__: Tensor.detach,
+            Tensor.data.__set__: self.set_data,
+            Tensor.requires_grad.__set__: self.set_requires_grad,
+            Tensor.requires_grad_: self.set_requires_grad,
+            Tensor.register_hook: self.register_hook,
+            torch.rand: self.rand,
+            Tensor.lt: self.less_than,
+        }
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        computes = name not in ("__get__", "__set__", "requires_grad_") or function in VIEWS
+        with torch.fx.traceback.annotate({"lines": nearest_lines()}):
+            args = self.operand(tuple(args), computes)
+            keywords = {k: self.operand(v, computes) for k, v in (kwargs or {}).items()}
+            if function in READ_CONTENTS and (known := self.contents(args)):
+                with untraced():
+                    return function(*known, **keywords)
+            if function in NOT_IN_A_DESCRIPTION:
+                raise ExportError(NOT_IN_A_DESCRIPTION[function], current_line())
+            if keywords.pop("generator", None) is not None:
+                reason = "mlower cannot follow a random generator of the model's own"
+                raise ExportError(f"{reason}; leave `generator` out", current_line())
+            if name.startswith("_foreach_"):
+                return for_each(function, *args, **keywords)
+            if torch.is_tensor(keywords.get("out")):
+                out = keywords.pop("out")
+                return out.copy_(function(*args, **keywords))
+            return self.handlers.get(function, function)(*args, **keywords)
+
+    def operand(self, value: Any, computes: bool) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(self.operand(item, computes) for item in value)
+        if not isinstance(value, Tensor):
+            return value
+        value = self.stand_ins.get(id(value), value)
+        if computes and not is_fake(value) and not is_ordinary(value):
+            reason = "mlower has only dense tensors that hold their values"
+            raise ExportError(f"{reason}; convert this one, as with `.to_dense()`", current_line())
+        return value.detach() if computes and id(value) in self.frozen else value
+
+    def contents(self, args: tuple[Any, ...]) -> list[Any] | None:
+        """The arguments with real tensors, if all come from constants."""
+        known = [self.constants.evaluate(a) if isinstance(a, Tensor) else a for a in args]
+        return (
+            None
+            if any(k is None and a is not None for k, a in zip(known, args, strict=True))
+            else known
+        )
+
+    def set_data(self, tensor: Tensor, contents: Tensor) -> None:
+        if (tensor.shape, tensor.dtype) != (contents.shape, contents.dtype):
+            reason = "`.data` gets another shape or type here; assign to the attribute instead"
+            raise ExportError(reason, current_line())
+        tensor.detach().copy_(contents.detach())
+
+    def set_requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+        if id(tensor) not in self.variables:
+            return (
+                tensor
+                if tensor.requires_grad == requires_grad
+                else tensor.requires_grad_(requires_grad)
+            )
+        if id(tensor) in self.trainable:
+            (self.frozen.discard if requires_grad else self.frozen.add)(id(tensor))
+        elif requires_grad and self.has_loss:
+            reason = "forward makes a frozen tensor trainable; do that before the export"
+            raise ExportError(reason, current_line())
+        tensor.requires_grad = requires_grad
+        return tensor
+
+    def register_hook(self, tensor: Tensor, hook: Callable[[Any], Any]) -> Any:
+        if id(tensor) in self.variables:
+            reason = "each call adds a hook to a parameter; register it once, outside forward"
+            raise ExportError(reason, current_line())
+        tensor.register_hook(lambda gradient: None)  # raises where PyTorch would
+        if self.has_loss and not self.watcher.depth:
+            with self:
+                trace_hook(self.watcher, tensor, hook)
+        return HookHandle()
+
+    def rand(self, *args: Any, **kwargs: Any) -> Tensor:
+        result = torch.rand(*args, **kwargs)
+        if not result.dim():
+            self.uniform.append(result)
+        return result
+
+    def less_than(self, tensor: Tensor, other: Any) -> Tensor:
+        """LayerDrop asks `if torch.rand([]) < rate`, even where the rate is 0."""
+        is_zero = type(other) in (int, float) and other <= 0
+        if is_zero and any(tensor is each for each in self.uniform):
+            return torch.tensor(False)
+        return tensor.lt(other)
+
+
+class HookHandle:
+    def remove(self) -> None:
+        reason = "a gradient hook cannot be removed again; register it only where it is wanted"
+        raise ExportError(reason, current_line())
+
+
+def symbolic_len(sized: Any) -> Any:
+    """Python's own must give an int, which would fix the batch size."""
+    return sized.shape[0] if torch.is_tensor(sized) and sized.dim() else len(sized)
+
+
+def enter_inference_mode(context: Any) -> None:
+    context.replacement = torch.set_grad_enabled(not context.mode)
+
+
+def leave_inference_mode(context: Any, *exception: Any) -> None:
+    context.replacement.__exit__(*exception)
+
+
+def is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """`nn.Transformer` looks at a mask's contents, only to find a faster way to apply it."""
+    return is_causal is True
+
+
+@contextlib.contextmanager
+def patched(code: Iterable[Any]) -> Iterator[None]:
+    """For what no mode sees: `inference_mode`, and `len` in the files of these objects."""
+    names = {getattr(each, "__module__", None) or "" for each in code}
+    sources = [sys.modules.get(name) for name in names if not name.startswith("torch.")]
+    with contextlib.ExitStack() as stack:
+        for source in sources:
+            if source and "len" not in vars(source):
+                stack.enter_context(mock.patch.object(source, "len", symbolic_len, create=True))
+        methods = {"__enter__": enter_inference_mode, "__exit__": leave_inference_mode}
+        stack.enter_context(mock.patch.multiple(torch.inference_mode, **methods))
+        stack.enter_context(mock.patch.object(FakeTensor, "tolist", tolist))
+        transformer = torch.nn.modules.transformer
+        stack.enter_context(
+            mock.patch.object(transformer, "_detect_is_causal_mask", is_declared_causal)
+        )
+        yield

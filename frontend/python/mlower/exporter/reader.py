@@ -1,0 +1,212 @@
+"""Reads the first call of a trace into steps."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from mlower.errors import ExportError, Line
+from mlower.exporter.functions import Function, add_function, splice_hook
+from mlower.exporter.graph import node_lines, written_nodes
+from mlower.exporter.literals import SYMBOLIC, literal, tensor_literal
+from mlower.exporter.marks import MARK, Event, map_leaves
+from mlower.exporter.operations import spell
+from mlower.exporter.source import user_line
+from mlower.exporter.steps import Call, Flow, Part, Step, Value, placeholder, structure
+from mlower.exporter.trace import Trace
+from mlower.exporter.tree import Kind, Place
+from mlower.exporter.variables import Variable
+
+# The tracer's own checks of shapes and types, which a description fixes.
+STATIC_CHECKS = ("aten._assert_tensor_metadata", "aten._assert_scalar", "aten.sym_constrain")
+SHORT_NAMES = {"scaled_dot_product_attention": "attention", "lift_fresh_copy": "constant"}
+
+# The value of each variable, and of each module by its id.
+Members = Mapping[Variable | int, Value]
+
+
+def first_line(lines: Any) -> Line | None:
+    return next(iter(lines), None)
+
+
+class Reader:
+    def __init__(self, trace: Trace, root: Place, members: Members) -> None:
+        self.trace, self.root, self.members = trace, root, members
+        self.flow = Flow([], [], {})
+        self.values: dict[Any, Any] = {}  # by node: a Value, a list of them, or a size
+        self.hooked: dict[Value, Value] = {}  # what stands for a value that has a gradient hook
+        self.steps: list[Step] = []  # of the part or the function that is being read
+        self.calls: list[Call] = []
+        self.layer: Step | None = None  # the call of a built-in layer that is under way
+        self.function: Function | None = None
+        self.has_gradient = True
+        self.call_count = 0
+
+    def value_of(self, node: Any) -> Any:
+        if "constant" in node.meta and node not in self.values:
+            self.values[node] = Value("constant", constant=tensor_literal(node.meta["constant"]))
+        value = self.values.get(node)
+        if value is None:
+            raise ExportError("this tensor is from inside a layer or a backward; return it instead")
+        return self.hooked.get(value, value) if isinstance(value, Value) else value
+
+    def lookup(self, contents: Any) -> Any:
+        return map_leaves(contents, torch.fx.Node, self.value_of)
+
+    def write(self, argument: Any, inputs: list[Value]) -> str:
+        value = self.lookup(argument)
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(self.write(item, inputs) for item in value)}]"
+        return placeholder(inputs, value) if isinstance(value, Value) else literal(value)
+
+    def add_step(self, step: Step, line: Line | None) -> Step:
+        step.line, step.calls = line, tuple(self.calls)
+        step.has_gradient = self.has_gradient or self.function is not None
+        self.steps.append(step)
+        return step
+
+    def read_variables(self, event: Event, nodes: dict[Variable, Any]) -> None:
+        self.values |= {node: self.members[variable] for variable, node in nodes.items()}
+
+    def read_inputs(self, event: Event, contents: Any) -> None:
+        self.call_count += 1
+        if self.call_count > 1:
+            return
+        if write := next((step for step in self.steps if step.has_effect), None):
+            reason = "`train()` or `eval()` writes into a tensor here; turn that off for the export"
+            raise ExportError(reason, write.line)
+        self.flow.inputs = self.name_nodes(contents[0])
+
+    def read_targets(self, event: Event, nodes: dict[str, Any]) -> None:
+        self.flow.targets = self.name_nodes(nodes)
+
+    def name_nodes(self, nodes: dict[str, Any]) -> list[Value]:
+        self.values |= {node: Value(name) for name, node in nodes.items()}
+        return [self.values[node] for node in nodes.values()]
+
+    def read_results(self, event: Event, contents: Any) -> None:
+        (name, line), (results, assigned, notes) = event.subject, self.lookup(contents)
+        self.flow.parts[name] = Part(
+            self.steps,
+            list(results.values()),
+            line,
+            {self.members[variable]: value for variable, value in assigned.items()},
+            {(self.members[id(place.holder)], k): value for (place, k), value in notes.items()},
+        )
+        self.steps = []
+
+    def read_call(self, event: Event, tensors: Any) -> None:
+        arguments: dict[Value, str] = {}
+        for name, value in self.lookup(tensors):
+            arguments.setdefault(value, name)
+        self.calls.append(Call(event.subject, first_line(event.lines), arguments))
+
+    def read_return(self, event: Event, contents: None) -> None:
+        self.calls.pop()
+
+    def read_layer(self, event: Event, contents: Any) -> None:
+        place, (args, kwargs) = event.subject, contents
+        inputs = [self.members[id(place.holder)]]
+
+        def write(item: Any) -> str:
+            return self.write(item, inputs)
+
+        words = [structure(item, write) for item in args]
+        words += [f"{key}={structure(item, write)}" for key, item in kwargs.items()]
+        self.layer = self.add_step(Step(f"_0({', '.join(words)})", inputs), first_line(event.lines))
+        self.layer.has_effect = bool(place.buffers or place.arguments.get("inplace"))
+
+    def read_layer_result(self, event: Event, result: Any) -> None:
+        step, self.layer = self.layer, None
+        assert step
+
+        def target(node: Any) -> str:
+            self.values[node] = Value(step.inputs[0].name)
+            return placeholder(step.outputs, self.values[node])
+
+        step.targets = structure(result, target)
+
+    def read_function(self, event: Event, nodes: Any) -> None:
+        name, line = event.subject
+        self.function = Function(name, line, list(self.lookup(nodes)), self.steps)
+        self.steps = self.function.forward
+
+    def read_backward(self, event: Event, contents: Any) -> None:
+        assert self.function
+        results, gradients = contents
+        self.function.results = list(self.lookup(results))
+        self.function.incoming = [Value("gradient") for _ in gradients]
+        self.values |= dict(zip(gradients, self.function.incoming, strict=True))
+        self.steps = self.function.backward
+
+    def read_function_end(self, event: Event, contents: Any) -> None:
+        function, (gradients, results) = self.function, contents
+        assert function
+        function.outgoing = list(self.lookup(gradients))
+        self.steps, self.function = function.outer, None
+        places = [self.root, *(call.place for call in self.calls)]
+        owner = next((place for place in reversed(places) if place.kind is Kind.OWN), self.root)
+        step = add_function(function, self.root, owner)
+        self.add_step(step, user_line(event.lines) if self.call_count else function.line)
+        if event.subject:
+            lists = [*(part.steps for part in self.flow.parts.values()), self.steps]
+            splice_hook(lists, self.hooked)
+        else:
+            self.values |= dict(zip(results, step.outputs, strict=True))
+
+    def read_operation(self, node: Any) -> Any:
+        inputs: list[Value] = []
+        name, written = getattr(node.target, "_opname", ""), written_nodes(node)
+        first = self.lookup(next(iter(node.args), None))
+        if name == "lift_fresh_copy" and first.constant:
+            source = first.constant
+        elif name == "detach_" and node.args[0].target is torch.ops.aten.lift_fresh_copy.default:
+            return first
+        elif any("constant" in operand.meta for operand in written):
+            raise ExportError("this writes into a tensor that no module keeps; make it a buffer")
+        else:
+            source = spell(node, lambda x: self.write(x, inputs), self.trace.written_storages)
+        if source == "_0":
+            return inputs[0]
+        step = self.add_step(Step(source, inputs), first_line(node_lines(node)))
+        step.has_effect = bool(written) or name == "_assert_async"
+        result = node.meta.get("val")
+        if result is None or written[:1] == [node.args[0] if node.args else None]:
+            return first
+        if torch.is_tensor(result):
+            step.outputs = [Value(SHORT_NAMES.get(name, name))]
+            return step.outputs[0]
+        step.targets = structure(result, lambda _: placeholder(step.outputs, Value(name)))
+        return step.outputs
+
+    def read_node(self, node: Any) -> None:
+        result = node.meta.get("val")
+        if node.target is MARK:
+            event, contents = self.trace.record.marks.read(node)
+            getattr(self, f"read_{event.moment.name.lower()}")(event, contents)
+        elif isinstance(result, (*SYMBOLIC, int, float)):
+            literal(result)  # refuses a number that depends on data, at the line that made it
+            self.values[node] = result
+        elif self.layer or str(node.target).startswith(STATIC_CHECKS):
+            # After a write, the tracer names a tensor after the node that wrote it.
+            if written_nodes(node)[:1] == [*node.args[:1]] and node.args:
+                self.values[node] = self.values.get(node.args[0])
+        elif node.target is operator.getitem:
+            self.values[node] = self.values[node.args[0]][node.args[1]]
+        else:
+            for size in result.shape if torch.is_tensor(result) else ():
+                literal(size)  # likewise
+            self.values[node] = self.read_operation(node)
+
+    def read(self) -> Flow:
+        for node in self.trace.graph.nodes:
+            self.has_gradient = node.meta["has_gradient"]
+            try:
+                if node.op == "call_function" and self.call_count <= 1:
+                    self.read_node(node)
+            except ExportError as error:
+                calls = [call.line for call in reversed(self.calls)]
+                line = user_line([error.line, *node_lines(node), *calls])
+                raise ExportError(error.reason, line) from None
+        return self.flow

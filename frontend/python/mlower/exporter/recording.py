@@ -1,0 +1,303 @@
+"""
+What runs inside the tracer: forward, then the loss and the metrics that are functions.
+
+Each variable's slots hold a traced tensor meanwhile. Snapshots before and after show what the
+code assigned to them, and what else it changed. After any other change the model is called again,
+so that `repeats.py` can tell a cache, which does no harm, from state that a description would lose.
+"""
+
+import ast
+import collections
+import contextlib
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from mlower.errors import ExportError, Line
+from mlower.exporter.arguments import LOSS, Arguments, as_list
+from mlower.exporter.batches import example_size, output_rows
+from mlower.exporter.calling import Tensors, name_results
+from mlower.exporter.constants import Constants
+from mlower.exporter.gradients import trace_hook, tracing_functions
+from mlower.exporter.graph import storage_id, untraced
+from mlower.exporter.holders import RANDOM_GENERATORS
+from mlower.exporter.interception import Interceptor, OneDevice, patched
+from mlower.exporter.marks import Marks, Moment
+from mlower.exporter.modes import held_in_evaluation, set_mode
+from mlower.exporter.snapshot import GENERATORS, Keys, Snapshot, put, spell_keys
+from mlower.exporter.source import definition_line, user_line
+from mlower.exporter.steps import FORWARD
+from mlower.exporter.tree import Place
+from mlower.exporter.variables import Variable
+from mlower.exporter.watching import Watcher
+
+CPU = torch.device("cpu")
+
+
+class AliasesPart(Exception):
+    """Forward assigns to some names of a tensor, and not to others. These need variables apart."""
+
+    def __init__(self, slots: Iterable[Keys], change: "Change") -> None:
+        self.slots, self.change = set(slots), change
+
+
+@dataclass
+class Change:
+    """Of something in Python that is no variable."""
+
+    name: str
+    line: Line | None
+
+    def refuse(self, consequence: str) -> NoReturn:
+        cure = "keep it in a buffer that `__init__` makes, with its final shape"
+        raise ExportError(f"forward changes `{self.name}`, {consequence}; {cure}", self.line)
+
+
+@dataclass
+class Record:
+    """What the calls showed, beside the graph."""
+
+    marks: Marks = field(default_factory=Marks)
+    outputs: list[str] = field(default_factory=list)
+    returns_as_is: bool = True  # forward returns the outputs alone, in no dictionary or object
+    rows: dict[int, Any] = field(default_factory=dict)  # see `output_rows`
+    held: set[int] = field(default_factory=set)  # the ids of the modules that do not train
+    assigned: set[Variable] = field(default_factory=set)
+    constants: set[Variable] = field(default_factory=set)  # those whose contents Python has read
+    change: Change | None = None  # the first
+    aliases: list[tuple[Variable, Variable]] = field(default_factory=list)  # made by assignments
+
+
+def look_at(arguments: Arguments) -> Snapshot:
+    with untraced():
+        return Snapshot([arguments.model, *arguments.scorers.values(), *GENERATORS])
+
+
+def attribute_names(arguments: Arguments) -> set[str]:
+    """All that the losses and metrics that are text may read from a module."""
+    names = set()
+    for scorer in arguments.scorers.values():
+        if not callable(scorer):
+            with contextlib.suppress(SyntaxError, ValueError):  # The compiler explains those.
+                tree = ast.parse(textwrap.dedent("\n".join(as_list(scorer))))
+                names |= {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    return names
+
+
+def is_flat(result: Any) -> bool:
+    return torch.is_tensor(result) or isinstance(result, tuple | list) and all(map(is_flat, result))
+
+
+def has_same_type(old: torch.Tensor, new: torch.Tensor) -> bool:
+    return old.dtype == new.dtype and [*map(example_size, old.shape)] == [
+        *map(example_size, new.shape)
+    ]
+
+
+class Recorder:
+    def __init__(self, arguments: Arguments, root: Place, variables: Sequence[Variable]) -> None:
+        self.arguments, self.root, self.variables = arguments, root, variables
+        self.record, self.held = Record(), held_in_evaluation(arguments.model)
+        self.watcher = Watcher(self.record.marks, set())
+        self.first: dict[Variable, torch.Tensor] = {}  # what each holds when a call starts
+        self.present: dict[Variable, torch.Tensor] = {}
+        self.has_changed = False  # in this call, beside assignments to variables
+        self.frozen: set[int] = set()
+
+    def run(self, training: bool, inputs: Tensors, tensors: Sequence[torch.Tensor]) -> None:
+        """`tensors` stand for the variables that are no views."""
+        start = look_at(self.arguments)
+        self.first = dict(zip((v for v in self.variables if not v.base), tensors, strict=True))
+        self.record.marks.add(Moment.VARIABLES, None, self.first)
+        self.first |= {v: v.view(self.first[v.base]) for v in self.variables if v.base}
+        stand_ins = {id(variable.tensor): tensor for variable, tensor in self.first.items()}
+        constants = Constants(self.first, self.record.constants)
+        interceptor = Interceptor(
+            self.watcher, constants, stand_ins, self.arguments.loss is not None
+        )
+        self.frozen = interceptor.frozen
+        code = [*(place.holder for place in self.root.walk()), *self.arguments.scorers.values()]
+        with contextlib.ExitStack() as stack:
+            stack.callback(start.restore)
+            self.install(start, self.first)
+            self.watcher.watch(self.root)
+            for context in (patched(code), torch.fx.traceback.preserve_node_meta(), interceptor):
+                stack.enter_context(context)
+            stack.enter_context(OneDevice(CPU))
+            stack.enter_context(CPU)
+            if self.arguments.loss is not None:
+                stack.enter_context(tracing_functions(self.watcher))
+                self.trace_parameter_hooks()
+            self.call_until_settled(training, inputs)
+
+    def install(self, snapshot: Snapshot, tensors: Mapping[Variable, torch.Tensor]) -> None:
+        self.present |= tensors
+        slots = snapshot.slots
+        put((slots[keys], t) for v, t in tensors.items() for keys in v.slots if keys in slots)
+
+    def trace_parameter_hooks(self) -> None:
+        for variable, tensor in self.first.items():
+            with untraced():
+                hooks = variable.tensor._backward_hooks if variable.is_trainable else None
+            for hook in (hooks or {}).values():
+                self.watcher.hooked.add(id(tensor))
+                trace_hook(self.watcher, tensor, hook)
+
+    def set_mode(self, training: bool) -> None:
+        """Which modules do not train is only known after `train()`, which a model may override."""
+        modules = [p.holder for p in self.root.walk() if isinstance(p.holder, nn.Module)]
+        set_mode(self.arguments.model, True, self.held)
+        self.record.held = self.watcher.held = {id(each) for each in modules if not each.training}
+        if not training:
+            set_mode(self.arguments.model, False, self.held)
+        self.watcher.training = training
+
+    def call_until_settled(self, training: bool, inputs: Tensors) -> None:
+        self.set_mode(training)
+        after_first = self.call(training, inputs, look_at(self.arguments), {})
+        if not self.has_changed:
+            return
+        after_second = self.call_again(training, inputs, after_first)
+        if differences := after_first.differences(after_second):
+            self.describe_change(differences, after_second).refuse("and does so at every call")
+        if self.arguments.loss is not None:
+            self.set_mode(not training)
+            self.call_again(not training, inputs, look_at(self.arguments))
+
+    def call_again(self, training: bool, inputs: Tensors, snapshot: Snapshot) -> Snapshot:
+        """With new tensors for the inputs and for what was assigned, to tell them from the old."""
+        renewed = {v: t.clone() for v, t in self.first.items() if self.present[v] is not t}
+        self.install(snapshot, renewed)
+        self.first |= renewed
+        copies = {name: tensor.clone() for name, tensor in inputs.items()}
+        return self.call(
+            training, copies, look_at(self.arguments) if renewed else snapshot, renewed
+        )
+
+    def call(
+        self, training: bool, inputs: Tensors, before: Snapshot, renewed: Mapping[Variable, Any]
+    ) -> Snapshot:
+        arguments, record, frozen = self.arguments, self.record, set(self.frozen)
+        record.marks.add(Moment.INPUTS, training, (inputs, renewed))
+        result = arguments.convention.call(arguments.model, inputs)
+        outputs = name_results(result, arguments.convention.outputs)
+        if not record.outputs:
+            record.outputs, record.returns_as_is = list(outputs), is_flat(result)
+            record.rows = output_rows(inputs, outputs)
+        before = self.finish(FORWARD, outputs, before)
+
+        targets = {name: self.make_target(example) for name, example in arguments.targets.items()}
+        record.marks.add(Moment.TARGETS, None, targets)
+        for name, scorer in arguments.scorers.items():
+            if callable(scorer) and (name == LOSS or not training):
+                score = arguments.score(scorer, arguments.model, inputs | targets, outputs)
+                before = self.finish(name, {name: as_score(name, score, scorer)}, before)
+        if self.frozen != frozen:
+            self.note_change(Change("requires_grad", before.line_of("requires_grad_")))
+        return before
+
+    def make_target(self, example: torch.Tensor) -> torch.Tensor:
+        rows = [self.record.rows.get(size, size) for size in example.shape[:1]]
+        return torch.empty([*rows, *example.shape[1:]], dtype=example.dtype)
+
+    def finish(self, name: str, results: Tensors, before: Snapshot) -> Snapshot:
+        after = look_at(self.arguments)
+        if differences := before.differences(after):
+            self.refuse_randomness(differences, after)
+            self.note_change(self.describe_change(differences, after))
+        with untraced():
+            assigned = self.take_assignments(after)
+        notes = self.find_notes(before, after) if name == FORWARD else {}
+        line = definition_line(self.arguments.scorers.get(name, self.arguments.model))
+        self.record.marks.add(Moment.RESULTS, (name, line), (results, assigned, notes))
+        return after
+
+    def note_change(self, change: Change) -> None:
+        self.has_changed, self.record.change = True, self.record.change or change
+
+    def describe_change(self, differences: Sequence[Keys], snapshot: Snapshot) -> Change:
+        names = spell_keys(differences[0])[1:]
+        last = next((name for name in reversed(names) if name.isidentifier()), "")
+        line = snapshot.line_of(last) or user_line([definition_line(self.arguments.model)])
+        return Change(".".join(names[-4:]), line)
+
+    def refuse_randomness(self, differences: Sequence[Keys], snapshot: Snapshot) -> None:
+        for keys in differences:
+            if isinstance(snapshot.objects.get(keys[:-1]), RANDOM_GENERATORS):
+                names = [*reversed(spell_keys(keys[:-1])[1:]), "random", "manual_seed"]
+                lines = [*map(snapshot.line_of, names), definition_line(self.arguments.model)]
+                raise ExportError(
+                    "forward uses a random generator that the trace cannot follow, so every call "
+                    "would get the same numbers; draw them with PyTorch, as with `torch.rand`, "
+                    "and set no seed there",
+                    user_line(lines),
+                )
+
+    def take_assignments(self, after: Snapshot) -> dict[Variable, torch.Tensor]:
+        assigned = {}
+        for variable in self.variables:
+            kept = (self.present[variable], variable.tensor)
+            held = {
+                keys: after.slots[keys].tensor for keys in variable.slots if keys in after.slots
+            }
+            new = {keys: t for keys, t in held.items() if all(t is not old for old in kept)}
+            if new and self.is_assignment(variable, new, after):
+                assigned[variable] = next(iter(new.values()))
+        self.present |= assigned
+        self.record.assigned.update(assigned)
+        sharing = collections.defaultdict(list)
+        for variable, tensor in self.present.items():
+            sharing[storage_id(tensor)].append(variable)
+        for variable, tensor in assigned.items():
+            others = sharing[storage_id(tensor)]
+            self.record.aliases += [(variable, other) for other in others if other is not variable]
+        return assigned
+
+    def is_assignment(
+        self, variable: Variable, new: Mapping[Keys, torch.Tensor], after: Snapshot
+    ) -> bool:
+        """One of another shape counts as any other change in Python: it may be a cache."""
+        tensor, change = next(iter(new.values())), lambda: self.describe_change([*new], after)
+        if isinstance(variable.tensor, nn.Parameter) and variable.paths:
+            change().refuse("which is a parameter")
+        if not variable.paths and not has_same_type(variable.tensor, tensor):
+            self.note_change(change())
+            return False
+        views = [keys for other in self.variables if other.base is variable for keys in other.slots]
+        is_whole = len(new) == len(variable.slots) and all(each is tensor for each in new.values())
+        if variable.base or views or not is_whole:
+            raise AliasesPart([*new, *views], change())
+        return True
+
+    def find_notes(self, before: Snapshot, after: Snapshot) -> dict[tuple[Place, str], Any]:
+        """The tensors that forward leaves in attributes that a loss or a metric, as text, names."""
+        names, old = attribute_names(self.arguments), {id(s.tensor) for s in before.slots.values()}
+        return {
+            (place, name): value
+            for place in self.root.walk()
+            if isinstance(place.holder, nn.Module)
+            for name in sorted(names & vars(place.holder).keys())
+            if is_flat(value := vars(place.holder)[name])
+            and id(value) not in old
+            and (torch.is_tensor(value) or value)
+        }
+
+
+def as_score(name: str, score: Any, scorer: Any) -> torch.Tensor:
+    if isinstance(score, int | float) and name != LOSS:
+        return torch.tensor(score, dtype=torch.float64)
+    if torch.is_tensor(score) and all(example_size(size) == 1 for size in score.shape):
+        return score
+    kind = (
+        f"shape {[*map(example_size, score.shape)]}"
+        if torch.is_tensor(score)
+        else type(score).__name__
+    )
+    reason = (
+        f"`{name}` must return a tensor of one number, not {kind}; reduce it, as with `.mean()`"
+    )
+    raise ExportError(reason, user_line([definition_line(scorer)]))

@@ -1,0 +1,124 @@
+"""Marks where each module's call starts and ends."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from mlower.exporter.layers import depends_on_mode
+from mlower.exporter.marks import Marks, Moment
+from mlower.exporter.snapshot import is_same
+from mlower.exporter.tree import MODULE_INTERNALS, Kind, Place
+
+
+def named_tensors(module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> list[Any]:
+    """The tensors of a call, each with the name of forward's argument, in forward's order."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    given = [*zip([*names, *["x"] * len(args)], args, strict=False), *kwargs.items()]
+    given.sort(key=lambda item: names.index(item[0]) if item[0] in names else len(names))
+    return [
+        (name, leaf)
+        for name, value in given
+        for leaf in pytree.tree_leaves(value)
+        if torch.is_tensor(leaf)
+    ]
+
+
+def settings(layer: nn.Module) -> Iterator[Any]:
+    """All that decides what a built-in layer computes, but for its mode."""
+    for part in layer.modules():
+        yield part
+        yield len(part._forward_hooks) + len(part._forward_pre_hooks) if part is not layer else 0
+        for name, value in vars(part).items():
+            if name not in MODULE_INTERNALS and not name.startswith("_"):
+                yield value
+        for tensor in (part._parameters | part._buffers).values():
+            yield from (tensor, tensor is not None and tensor.requires_grad)
+
+
+class Watcher:
+    """Wraps the modules' calls. A snapshot that was taken before takes the wrappers off again."""
+
+    def __init__(self, marks: Marks, hooked: set[int]) -> None:
+        self.marks = marks
+        self.hooked = hooked  # the ids of the parameters that have gradient hooks
+        self.training = True
+        self.held: set[int] = set()  # the ids of the modules that do not train
+        self.depth = 0  # of built-in layers and other things within which no call is marked
+
+    def watch(self, root: Place) -> None:
+        places = {
+            id(each.holder): each for each in root.walk() if isinstance(each.holder, nn.Module)
+        }
+        for place in places.values():
+            vars(place.holder)["_compiled_call_impl"] = None
+            if isinstance(place.holder, nn.RNNBase):
+                place.holder._init_flat_weights()
+        for place in places.values():
+            if place.kind is Kind.BUILT_IN:
+                place.holder.forward = LayerCall(self, place)
+            elif place is not root:
+                place.holder._call_impl = ModuleCall(self, place)
+        for place in places.values():
+            if place.kind is Kind.BUILT_IN:
+                place.holder.forward.settings = tuple(settings(place.holder))
+
+
+class ModuleCall:
+    """A module's call, with its hooks."""
+
+    def __init__(self, watcher: Watcher, place: Place) -> None:
+        self.watcher, self.place, self.call = watcher, place, place.holder._call_impl
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.watcher.depth:
+            return self.call(*args, **kwargs)
+        marks = self.watcher.marks
+        marks.add(Moment.CALL, self.place, named_tensors(self.place.holder, args, kwargs))
+        try:
+            return self.call(*args, **kwargs)
+        finally:
+            marks.add(Moment.RETURN)
+
+
+class LayerCall:
+    """A built-in layer's forward. If the layer is not as declared, its operations are kept."""
+
+    def __init__(self, watcher: Watcher, place: Place) -> None:
+        self.watcher, self.place, self.__wrapped__ = watcher, place, place.holder.forward
+        self.settings: tuple[Any, ...] = ()
+
+    def is_as_declared(self) -> bool:
+        layer, watcher = self.place.holder, self.watcher
+        trains = watcher.training and id(layer) not in watcher.held
+        return (
+            all(part.training == trains for part in layer.modules() if depends_on_mode(part))
+            and watcher.hooked.isdisjoint(map(id, layer.parameters()))
+            and is_same(self.settings, tuple(settings(layer)))
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        watcher, layer = self.watcher, self.place.holder
+        if watcher.depth or not self.is_as_declared():
+            return self.__wrapped__(*args, **kwargs)
+        watcher.marks.add(Moment.LAYER, self.place, (args, kwargs))
+        # If a layer returned its argument itself, the tracer would take the two for one.
+        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.ops.aten.alias, (args, kwargs))
+        # With no momentum, batch norm reads its counter as a number. Only shapes matter here.
+        is_cumulative = vars(layer).get("momentum", 0) is None
+        watcher.depth += 1
+        result = None
+        try:
+            if is_cumulative:
+                layer.momentum = 0.0
+            result = self.__wrapped__(*args, **kwargs)
+        finally:
+            if is_cumulative:
+                layer.momentum = None
+            watcher.depth -= 1
+            watcher.marks.add(Moment.LAYER_RESULT, self.place, result)
+        return result
