@@ -141,7 +141,9 @@ class Generator:
         variables = {k: scope[k].detach() for k in program.outputs}
         # What a write does to a tensor whose elements share memory is not defined.
         is_defined = not any(
-            variables[k]._version != v._version and re.search(rf"\b{k}\b", statement) and overlaps(v)
+            variables[k]._version != v._version
+            and re.search(rf"\b{k}\b", statement)
+            and overlaps(v)
             for k, v in self.variables.items()
         )
         if is_defined and all(map(fits, variables.values())) and is_sound(program):
