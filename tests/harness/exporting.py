@@ -1,9 +1,12 @@
 """Holds what an exported model computes against the PyTorch module itself."""
 
 import copy
+import json
+import re
 
+import pytest
 import torch
-from mlower import export
+from mlower import export, load
 from safetensors.torch import load_file, save_file
 from support import DEVICE, MLOWER, PROBE_RATE, agree, run
 from torch import nn
@@ -15,7 +18,7 @@ def widen(tensor):
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
-def check(model, inputs, folder, key="output", loose=None, tolerance=1e-4):
+def check(model, inputs, folder, key="output", loose=None, tolerance=1e-4, verify=False):
     """Outputs, gradients and buffers. `loose` names the layers kept outside the model's tree."""
     registered, loose = copy.deepcopy(model), nn.ModuleDict(loose)
     for name, layers in loose.items():
@@ -43,7 +46,15 @@ def check(model, inputs, folder, key="output", loose=None, tolerance=1e-4):
     # The examples are not the data, so that a mask frozen into the description shows.
     examples = {k: v.roll(1, 0) for k, v in inputs.items()}
     mode, before = model.training, copy.deepcopy(model.state_dict())
-    export(model, path, inputs=examples, outputs=[key], optimizers=[optimizer], **training)
+    export(
+        model,
+        path,
+        inputs=examples,
+        outputs=[key],
+        optimizers=[optimizer],
+        **training,
+        verify=verify,
+    )
     assert model.training == mode, "export changed the model's mode"
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     run(MLOWER, "build", path, "-o", binary, "--device", DEVICE)
@@ -74,3 +85,65 @@ def without_dropout(model):
 def plain_defaults():
     torch.set_default_dtype(torch.float32)
     torch.manual_seed(0)
+
+
+class Function(nn.Module):
+    """A linear layer, and then any function of the module and its result."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function, self.fc = function, nn.Linear(6, 6)
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, x):
+        return self.function(self, self.fc(x))
+
+
+def described(model, folder, **options):
+    """The description, without the origins of its statements."""
+    export(model, folder / "net.json", **options, verify=False)
+    return json.loads(re.sub(r'  # [\w.]+:\d+"', '"', (folder / "net.json").read_text()))
+
+
+def squared_error(output, y):
+    return (output - y).square().mean()
+
+
+def follows_pytorch(make, folder, training=lambda model: {}, steps=3):
+    """Trains and infers in turn beside a second model from `make`, since a copy would lose hooks.
+
+    The model maps [4, 6] to [4, 6]. `training(model)` gives further arguments of `export`; `eager`
+    among them is the loss as a function of the model, the output and the target.
+    """
+
+    def start():
+        plain_defaults()
+        model = make()
+        usual = {"loss": squared_error, "optimizers": [torch.optim.SGD(model.parameters(), 0.1)]}
+        return model, usual | training(model)
+
+    def batch():
+        return torch.randn(4, 6), torch.randn(4, 6)
+
+    (model, given), (x, y) = start(), batch()
+    given.pop("eager", None)
+    export(model, folder / "net.json", {"x": x}, targets={"y": y}, **given, verify=False)
+    net, (model, given) = load(folder / "net.json", device=DEVICE), start()
+    score = given.get("eager", lambda model, output, y: squared_error(output, y))
+    for step in range(steps):
+        x, y = batch()
+        model.zero_grad()
+        loss = score(model, model(x.clone()), y)
+        loss.backward()
+        if "clip_grad_norm" in given:
+            nn.utils.clip_grad_norm_(model.parameters(), given["clip_grad_norm"])
+        for stepper in (*given["optimizers"], *given.get("schedulers", ())):
+            stepper.step()
+        assert net.train_step(x=x, y=y) == pytest.approx(loss.item(), rel=1e-4), f"step {step}"
+    weights = {name: torch.from_numpy(array) for name, array in net.state_dict().items()}
+    torch.testing.assert_close(weights, dict(model.state_dict()), rtol=1e-4, atol=1e-5)
+    model.eval()
+    for x in batch():
+        torch.testing.assert_close(net(x), model(x.clone()).detach(), rtol=1e-4, atol=1e-5)
+    return net

@@ -1,12 +1,11 @@
 """Small PyTorch modules through `mlower.export`, against the modules themselves."""
 
 import json
-import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from exporting import check, plain_defaults
+from exporting import Function, check, described, plain_defaults
 from mlower import ExportError, export
 from safetensors.torch import load_file, save_file
 from support import DEVICE, MLOWER, attempt, losses, run
@@ -33,7 +32,10 @@ class LooseHeads(nn.Module):
 
 def test_loose_layers_train_and_reach_the_gpu(tmp_path):
     model, inputs = LooseHeads(), {"x": torch.randn(8, 5)}
-    path = check(model, inputs, tmp_path, loose={"heads": nn.ModuleList(model.heads)})
+    with pytest.warns(UserWarning, match=r"`heads\.0`.*nn\.ModuleList"):
+        path = check(
+            model, inputs, tmp_path, loose={"heads": nn.ModuleList(model.heads)}, verify=True
+        )
     assert run(MLOWER, "check", path, "--device", "cuda", "--set", "batch=3").stderr == ""
 
 
@@ -73,24 +75,6 @@ def test_a_branch_on_data_names_its_line(tmp_path):
     with pytest.raises(ExportError, match=rf"test_export\.py\D+{line}\b"):
         export(Branches(), tmp_path / "net.json", inputs={"x": torch.ones(2, 3)})
     assert list(tmp_path.iterdir()) == []
-
-
-def described(model, folder, **options):
-    export(model, folder / "net.json", **options)
-    return json.loads(re.sub(r'  # [\w.]+:\d+"', '"', (folder / "net.json").read_text()))
-
-
-class Function(nn.Module):
-    """A linear layer, and then any function of the module and its result."""
-
-    def __init__(self, function, **members):
-        super().__init__()
-        self.function, self.fc = function, nn.Linear(6, 6)
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, x):
-        return self.function(self, self.fc(x))
 
 
 def many_operations(self, x):

@@ -14,6 +14,8 @@ DROPPED = {"device", "layout", "pin_memory", "non_blocking", "implicit", "sparse
 DROPPED |= {"cudnn_enable", "cudnn_enabled", "path"}
 # Written even at their defaults, so that training and evaluation read alike.
 ALWAYS_WRITTEN = {"dropout_p"}
+# `from` is a keyword of Python, so these go by position.
+BOUNDS = {"from", "to"}
 
 OPERATORS = {
     "add": "{} + {}", "sub": "{} - {}", "rsub": "{1} - {0}", "mul": "{} * {}", "div": "{} / {}",
@@ -74,7 +76,7 @@ class Operation:
         value = self.given[argument.name]
         if argument.name in DROPPED or value is torch.preserve_format:
             return False
-        if not argument.has_default_value() or argument.name in ALWAYS_WRITTEN:
+        if not argument.has_default_value() or argument.name in ALWAYS_WRITTEN | BOUNDS:
             return True
         return bool(value != argument.default_value) or isinstance(value, torch.fx.Node)
 
@@ -85,7 +87,7 @@ class Operation:
             name, value = argument.name, self.given[argument.name]
             if name == "reduction" and isinstance(value, int):
                 value = ("none", "mean", "sum")[value]
-            if argument.has_default_value() or argument.kwarg_only:
+            if (argument.has_default_value() or argument.kwarg_only) and name not in BOUNDS:
                 words.append(f"{name}={self.write(value)}")
             elif self.name in TAKE_SIZES_ONE_BY_ONE and isinstance(value, list) and value:
                 words += map(self.write, value)
