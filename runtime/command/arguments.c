@@ -83,12 +83,18 @@ const char *mlrt_verb_name(MlrtVerb verb) {
     return verb == MLRT_NO_VERB ? "COMMAND" : verbs[verb].name;
 }
 
-void mlrt_print_usage(FILE *out, const MlrtArguments *arguments) {
+static bool has_verb(const MlrtModel *model, MlrtVerb verb) {
+    return (verb != MLRT_TRAIN || mlrt_entry(model, MLRT_ENTRY_TRAIN)) &&
+           (verb != MLRT_EVAL || mlrt_entry(model, MLRT_ENTRY_EVAL));
+}
+
+void mlrt_print_usage(FILE *out, const MlrtModel *model, const MlrtArguments *arguments) {
     MlrtVerb verb = arguments->verb;
     if (verb == MLRT_NO_VERB) {
         fprintf(out, "usage: %s COMMAND [OPTIONS]\n\ncommands:\n", arguments->program);
         for (int i = 0; i < MLRT_COUNT_OF(verbs); i++)
-            fprintf(out, "  %-7s %s\n", verbs[i].name, verbs[i].summary);
+            if (has_verb(model, i))
+                fprintf(out, "  %-7s %s\n", verbs[i].name, verbs[i].summary);
         fprintf(out, "\n`%s COMMAND --help` lists a command's options.\n", arguments->program);
         return;
     }

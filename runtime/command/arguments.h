@@ -28,5 +28,5 @@ typedef struct {
 bool mlrt_parse_arguments(MlrtArena *arena, int argc, char **argv, MlrtArguments *arguments);
 
 const char *mlrt_verb_name(MlrtVerb verb);
-/* The usage and the options of one command, or the list of all commands. */
-void mlrt_print_usage(FILE *out, const MlrtArguments *arguments);
+/* The usage and the options of one command, or the list of those that the model has. */
+void mlrt_print_usage(FILE *out, const MlrtModel *model, const MlrtArguments *arguments);

@@ -242,7 +242,7 @@ bool mlrt_info_command(MlrtCommand *command) {
 void mlrt_print_help(const MlrtCommand *command) {
     const MlrtEntry *infer = mlrt_verb_entry(command, MLRT_INFER);
     MlrtVerb verb = command->arguments.verb;
-    mlrt_print_usage(stdout, &command->arguments);
+    mlrt_print_usage(stdout, command->model, &command->arguments);
     print_inputs(infer, false, false);
     if (verb == MLRT_INFER)
         print_outputs(infer, false);

@@ -122,9 +122,9 @@ static int report_usage(const MlrtCommand *command) {
         return EXIT_USAGE;
     fprintf(stderr, "error: %s\n", command->error.message);
     if (arguments->verb == MLRT_NO_VERB)
-        mlrt_print_usage(stderr, arguments);
+        mlrt_print_usage(stderr, command->model, arguments);
     else
-        fprintf(stderr, "help: see `%s %s --help`\n", arguments->program,
+        fprintf(stderr, "help: see `%s %s --help`\n", mlrt_shell_word(arguments->program).text,
                 mlrt_verb_name(arguments->verb));
     return EXIT_USAGE;
 }

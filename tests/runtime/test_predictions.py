@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 
 import mlower
 import numpy as np
@@ -78,12 +79,15 @@ def test_an_unknown_output(tmp_path):
 @pytest.mark.numeric
 def test_an_inference_build_has_nothing_of_training(tmp_path):
     whole, alone = build(network(), tmp_path, "a"), build(network(), tmp_path, "b", ["--inference"])
-    dump = run(MLOWER, "dump", tmp_path / "b.json", "--inference", "--device", DEVICE).stdout
-    assert "fc.weight" in dump and not {"train", "eval", "grad", "exp_avg"} & set(
-        dump.replace(".", " ").replace("@", " ").replace("(", " ").split()
-    )
+    dump = [MLOWER, "dump", tmp_path / "a.json", "--device", DEVICE]
+    signs = re.compile(r"\b(train|eval|grad|exp_avg)\b")
+    assert len(set(signs.findall(run(*dump).stdout))) == 4
+    assert signs.findall(run(*dump, "--inference").stdout) == []
     report = json.loads(run(alone, "info", "--json").stdout)
     assert not report["targets"] and not report.get("train_launches")
+    for device in report["devices"]:
+        assert "train" not in device
+        assert device["infer"]["optimizer"] == device["infer"]["gradients"] == 0
 
     data = {"token": torch.arange(8), "x": torch.randn(8, 8), "y": torch.randn(8, 1)}
     files = ["--data", saved(data, tmp_path)]
@@ -91,6 +95,7 @@ def test_an_inference_build_has_nothing_of_training(tmp_path):
     for binary in (whole, alone):
         run(binary, "infer", *files, "--weights", tmp_path / "w", "--out", f"{binary}.out")
     assert_equal(loaded(f"{alone}.out"), loaded(f"{whole}.out"))
+    assert "train" not in run(alone, "--help").stdout.partition("commands:")[2]
     refused(["cannot train", "--inference"], alone, "train", *files)
     refused([".npz files"], whole, "train", *files, "--save", tmp_path / "w.npz", status=2)
 

@@ -72,6 +72,20 @@ def test_an_index_and_its_folder(train, state, tmp_path):
     refused(["has no model.safetensors"], *train, "--weights", index.parent)
 
 
+@pytest.mark.numeric
+def test_what_is_trainable_goes_on_top_of_embedded_shards(train, state, tmp_path):
+    index, part, whole = sharded(state, tmp_path / "model"), tmp_path / "part", tmp_path / "whole"
+    run(*train, "--weights", index, "--steps", 2, "--save-trainable", part, "--save", whole)
+    assert sorted(loaded(part)) == [k for k in sorted(state) if k.startswith(("gamma", "norm"))]
+    refused(["missing `shift`", "other weights first"], *train, "--weights", part)
+
+    depfile = tmp_path / "model.d"
+    binary = build(MARKED, tmp_path, "built", ["--embed", index.parent, "--depfile", depfile])
+    assert "model/part1:" in depfile.read_text()
+    assert_equal(read_back([binary, *train[1:]], tmp_path)[0], halved(state))
+    assert_equal(read_back([binary, *train[1:]], tmp_path, "--weights", part)[0], loaded(whole))
+
+
 def test_old_names(train, state, tmp_path):
     old = {"norm.weight": "module.norm.gamma", "norm.bias": "norm.beta"}
     tensors = {old.get(k, k): v for k, v in state.items()}
