@@ -301,6 +301,16 @@ static LLVMValueRef text_blob(Module *m, const char *kind, int number, const Tex
     return module_blob(m, (Blob){symbol, (int64_t)text->length, .data = text->data});
 }
 
+static void fill_groups(Record *record, MlrtModel *model) {
+    Module *m = record->m;
+    int count = m->program->ctx->options.emit == EMIT_EXE ? 0 : m->program->groups.count;
+    int64_t *takes = NEW_ARRAY(m->arena, int64_t, count);
+    for (int i = 0; i < count; i++)
+        takes[i] = momentum_of(&m->program->groups.items[i]) != HYPER_COUNT;
+    model->group_count = count;
+    point(record, &model->takes_momentum, number_array(m, "takes_momentum", takes, count));
+}
+
 static void fill_devices(Record *record, MlrtModel *model) {
     Module *m = record->m;
     const Plan *plan = m->program->plan;
@@ -385,7 +395,7 @@ LLVMValueRef define_descriptor(Module *m) {
     model->fault_site_count = program->plan->fault_sites.count;
     point(&record, &model->fault_sites, describe_fault_sites(m));
     fill_source_line(&record, &model->loss_line, loss_span(program));
-    model->group_count = dim_fixed(control_type(program, CONTROL_OVERRIDES).shape.dims[0]);
+    fill_groups(&record, model);
     fill_entries(&record, model);
     if (input->weights) {
         model->embedded_weights_bytes = input->weights->bytes;

@@ -71,7 +71,7 @@ typedef enum {
 } Control;
 
 /* The settings of an optimizer group that a library's caller may replace between steps. */
-typedef enum { OVERRIDE_LR, OVERRIDE_COUNT } Override;
+typedef enum { OVERRIDE_LR, OVERRIDE_MOMENTUM, OVERRIDE_COUNT } Override;
 
 enum { MAX_WINDOW_RANK = 3 };
 

@@ -56,3 +56,11 @@ bool optimizer_default(OptimizerKind kind, Hyper hyper, double *value) {
     *value = optimizers[kind].defaults[hyper].value;
     return optimizers[kind].defaults[hyper].exists;
 }
+
+/* Without momentum there is no buffer for it, and dampening needs one that does not change. */
+Hyper momentum_of(const OptimizerGroup *group) {
+    if (group->kind == OPTIMIZER_ADAM || group->kind == OPTIMIZER_ADAMW)
+        return HYPER_BETA1;
+    bool has_one = group->hyper[HYPER_MOMENTUM] != 0 && group->hyper[HYPER_DAMPENING] == 0;
+    return has_one ? HYPER_MOMENTUM : HYPER_COUNT;
+}

@@ -60,6 +60,9 @@ static inline bool is_beta(Hyper hyper) {
     return hyper == HYPER_BETA1 || hyper == HYPER_BETA2;
 }
 
+/* The setting that a library's caller may replace as the momentum, or HYPER_COUNT for none. */
+Hyper momentum_of(const OptimizerGroup *group);
+
 const char *optimizer_name(OptimizerKind kind); /* "AdamW" */
 const char *hyper_name(Hyper hyper);            /* "weight_decay" */
 /* False when this optimizer has no such setting; otherwise gives PyTorch's default. */

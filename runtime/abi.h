@@ -41,7 +41,7 @@ typedef struct {
 } MlrtControl;
 
 /* A double for each of these, for each optimizer group: what a library's caller has set, or -1. */
-enum { MLRT_OVERRIDE_LR, MLRT_OVERRIDE_COUNT };
+enum { MLRT_OVERRIDE_LR, MLRT_OVERRIDE_MOMENTUM, MLRT_OVERRIDE_COUNT };
 
 /* As users see it: a complex tensor is MLRT_C64, with no axis for the pair. */
 typedef struct {
@@ -222,6 +222,7 @@ typedef struct {
     const MlrtFaultSite *fault_sites;
     MlrtSourceLine loss_line;
     int64_t group_count; /* of those that take overrides: all in a library, and none in a program */
+    const int64_t *takes_momentum; /* for each of them */
 
     int64_t entry_count;
     const MlrtEntry *entries; /* of each kind, the built-in one at the declared sizes comes first */

@@ -334,17 +334,33 @@ int mlrt_set_size(MlrtHandle *handle, const char *name, int64_t value) {
     return leave(handle);
 }
 
+static bool check_group(MlrtHandle *handle, int group) {
+    int64_t count = handle->engine->model->group_count;
+    return (group >= 0 && group < count) ||
+           mlrt_fail(&handle->error, "there is no group %d: the optimizers have %" PRId64, group,
+                     count);
+}
+
 int mlrt_set_lr(MlrtHandle *handle, int group, double rate) {
     if (!enter(handle, READS))
         return 1;
-    int64_t count = handle->engine->model->group_count;
-    if (group < 0 || group >= count)
-        mlrt_fail(&handle->error, "there is no group %d: the optimizers have %" PRId64, group,
-                  count);
-    else if (!isfinite(rate) || rate < 0)
+    if (!isfinite(rate) || rate < 0)
         mlrt_fail(&handle->error, "the learning rate is %g, but must be 0 or more", rate);
-    else
+    else if (check_group(handle, group))
         handle->engine->overrides[group * MLRT_OVERRIDE_COUNT + MLRT_OVERRIDE_LR] = rate;
+    return leave(handle);
+}
+
+int mlrt_set_momentum(MlrtHandle *handle, int group, double momentum) {
+    if (!enter(handle, READS))
+        return 1;
+    if (!(momentum >= 0 && momentum < 1))
+        mlrt_fail(&handle->error, "the momentum is %g, but must be in [0, 1)", momentum);
+    else if (check_group(handle, group) && !handle->engine->model->takes_momentum[group])
+        mlrt_fail(&handle->error, "group %d was compiled with no momentum, or with dampening",
+                  group);
+    else if (!handle->error.failed)
+        handle->engine->overrides[group * MLRT_OVERRIDE_COUNT + MLRT_OVERRIDE_MOMENTUM] = momentum;
     return leave(handle);
 }
 

@@ -292,14 +292,21 @@ static void trace_rate(Tracer *t, void *pointer) {
 
 static void trace_other_schedules(Tracer *t, void *pointer) {
     const Reader *reader = pointer;
-    const OptimizerGroup *group = &t->program->groups.items[reader->index];
+    OptimizerGroup *group = &t->program->groups.items[reader->index];
+    Hyper momentum = t->ctx->options.emit == EMIT_EXE ? HYPER_COUNT : momentum_of(group);
     for (Hyper hyper = 0; hyper < HYPER_COUNT; hyper++) {
-        if (!is_scheduled(group, hyper))
+        if (!is_scheduled(group, hyper) && hyper != momentum)
             continue;
         const Json *json = hyper_json(reader->groups.items[reader->index], hyper);
-        Object value = evaluate_schedule(t, json, reader->model->consts, hyper);
-        ir_output(t->b, arena_printf(t->arena, "%s.%s", group->name, hyper_name(hyper)),
-                  scheduled_value(t, value));
+        point_at(t, group->span);
+        Object setting = is_scheduled(group, hyper)
+                             ? evaluate_schedule(t, json, reader->model->consts, hyper)
+                             : FLOAT(group->hyper[hyper]);
+        Value *value = scheduled_value(t, setting);
+        if (hyper == momentum)
+            value = overridden(t, reader->index, OVERRIDE_MOMENTUM, value);
+        group->hyper[hyper] = SCHEDULED;
+        ir_output(t->b, arena_printf(t->arena, "%s.%s", group->name, hyper_name(hyper)), value);
     }
 }
 

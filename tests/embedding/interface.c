@@ -83,6 +83,12 @@ static void trains(void) {
     CHECK(line_set_lr(model, 0, 0.5) == 0 && line_set_lr_scale(model, 0.5) == 0);
     CHECK(line_set_lr(model, 1, 0.5) != 0 && line_set_lr(model, -1, 0.5) != 0);
     CHECK(line_train_step(model, x, wanted, NULL) == 0 && bias(model) == 2);
+
+    /* With no momentum, a batch that fits moves nothing. */
+    float fitted[LINE_Y_LENGTH];
+    CHECK(line_set_momentum(model, 0, 0) == 0 && line_set_momentum(model, 0, 1) != 0);
+    CHECK(line_infer(model, x, fitted, NULL) == 0);
+    CHECK(line_train_step(model, x, fitted, NULL) == 0 && bias(model) == 2);
     line_destroy(model);
 }
 

@@ -13,7 +13,7 @@ from support import DEVICE, MLOWER, ROOT, TESTS, attempt, run, write
 LINE = TESTS / "embedding" / "line.json"
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
 FUNCTIONS = """clone create destroy error get infer load_checkpoint load_weights reset
-    save_checkpoint save_weights set set_lr set_lr_scale set_size train_step""".split()  # noqa: SIM905
+    save_checkpoint save_weights set set_lr set_lr_scale set_momentum set_size train_step""".split()  # noqa: SIM905
 
 # Prints y for x = {1, 2}, from each model that it is given as an X macro.
 APP = """

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from mlower.exporter import refusals, staged
 from mlower.exporter.arguments import Arguments, gather_arguments
 from mlower.exporter.calling import is_dataclass
 from mlower.handle import Handle
+from mlower.library import Library
 
 
 def members(value: Any) -> dict[Any, Any] | None:
@@ -43,42 +44,40 @@ def flatten_like(example: Any, value: Any, name: str) -> dict[str, Any]:
     return {key: tensor for part in parts for key, tensor in part.items()}
 
 
-class FollowedOptimizer:
-    """The settings in an optimizer's `param_groups`, as the compiled model last had them."""
+class FollowedGroup:
+    """One of an optimizer's `param_groups`, with its settings as the compiled model has them."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, first_number: int) -> None:
-        self.optimizer = optimizer
-        self.fixed_keys = [key for key in optimizer.defaults if key != "lr"]
-        self.fixed = self.read_fixed()
-        # The description has only the groups with something to train.
-        groups = optimizer.param_groups
-        trained = [i for i, g in enumerate(groups) if any(p.requires_grad for p in g["params"])]
-        self.numbers = {index: first_number + i for i, index in enumerate(trained)}
-        self.rates: dict[int, float] = {index: float(groups[index]["lr"]) for index in trained}
+    def __init__(self, optimizer: torch.optim.Optimizer, index: int, number: int) -> None:
+        self.optimizer, self.index, self.number = optimizer, index, number
+        self.keys = [key for key in optimizer.defaults if key not in ("lr", "betas")]
+        self.compiled = self.sent = self.read()
 
-    def read_fixed(self) -> list[list[Any]]:
-        return [[*map(group.get, self.fixed_keys)] for group in self.optimizer.param_groups]
+    def read(self) -> dict[str, Any]:
+        """By way of the optimizer, whose `load_state_dict` replaces its groups."""
+        group = self.optimizer.param_groups[self.index]
+        settings = {key: group.get(key) for key in self.keys}
+        settings["lr"] = float(group["lr"])
+        if "betas" in group:
+            settings["momentum"], settings["betas"] = map(float, group["betas"])
+        return settings
 
-    def send_changes(self, handle: Handle) -> None:
-        if (present := self.read_fixed()) != self.fixed:
-            raise Error(
-                f"{self.name_change(present)} of the {type(self.optimizer).__name__} has changed "
-                "since `compile`, and only learning rates may; compile again"
-            )
-        for index, number in self.numbers.items():
-            rate = float(self.optimizer.param_groups[index]["lr"])
-            if rate != self.rates.get(index):
-                handle.set_lr(number, rate)
-                self.rates[index] = rate
-        # Without this, a scheduler warns that it is stepped before its optimizer.
-        self.optimizer._opt_called = True
+    def forget_sent(self) -> None:
+        """A checkpoint has brought its own, which those of `param_groups` must replace."""
+        has_momentum = self.compiled.get("momentum") and not self.compiled.get("dampening")
+        self.sent = self.sent | dict.fromkeys(["lr", "momentum"] if has_momentum else ["lr"])
 
-    def name_change(self, present: Sequence[Sequence[Any]]) -> str:
-        for old, new in zip(self.fixed, present, strict=False):
-            for key, before, after in zip(self.fixed_keys, old, new, strict=True):
-                if before != after:
-                    return f"`{key}`"
-        return "the number of groups"
+    def send_changes(self, library: Library) -> None:
+        present = self.read()
+        for key in () if present == self.sent else present:
+            if present[key] == self.sent[key]:
+                continue
+            if key not in ("lr", "momentum"):
+                raise Error(
+                    f"`{key}` of the {type(self.optimizer).__name__} has changed since `compile`, "
+                    "and only learning rates and momenta may; compile again"
+                )
+            library.call(f"set_{key}", self.number, float(present[key]))
+            self.sent = self.sent | {key: present[key]}
 
 
 class CompiledHandle(Handle):
@@ -98,16 +97,21 @@ class CompiledHandle(Handle):
             if not all(map(torch.is_tensor, examples.values()))
         }
         self._has_schedule = bool(arguments.schedulers)
-        self._optimizers: list[FollowedOptimizer] = []
-        for optimizer in arguments.optimizers:
-            count = sum(len(each.numbers) for each in self._optimizers)
-            self._optimizers.append(FollowedOptimizer(optimizer, count))
+        self._optimizers = [(each, len(each.param_groups)) for each in arguments.optimizers]
+        # The description has only the groups with something to train.
+        trained = [
+            (optimizer, index)
+            for optimizer in arguments.optimizers
+            for index, group in enumerate(optimizer.param_groups)
+            if any(parameter.requires_grad for parameter in group["params"])
+        ]
+        self._groups = [FollowedGroup(*each, number) for number, each in enumerate(trained)]
 
     def load_checkpoint(self, path: FilePath) -> None:
         with self._library.lock:
             super().load_checkpoint(path)
-            for optimizer in () if self._has_schedule else self._optimizers:
-                optimizer.rates.clear()  # those of `param_groups` replace the checkpoint's
+            for group in () if self._has_schedule else self._groups:
+                group.forget_sent()
 
     def _run(self, entry: Entry, args: tuple[Any, ...], inputs: dict[str, Any]) -> dict[str, Any]:
         if examples := self._structures.get(entry.function):
@@ -118,8 +122,13 @@ class CompiledHandle(Handle):
         if entry.function != "train_step":
             return entry(args, inputs)
         with self._library.lock:
-            for optimizer in self._optimizers:
-                optimizer.send_changes(self)
+            for optimizer, group_count in self._optimizers:
+                if len(optimizer.param_groups) != group_count:
+                    raise Error("an optimizer has other groups than at `compile`; compile again")
+                # Without this, a scheduler warns that it is stepped before its optimizer.
+                optimizer._opt_called = True
+            for group in self._groups:
+                group.send_changes(self._library)
             return entry(args, inputs)
 
 

@@ -28,9 +28,7 @@ def find_compiler() -> str | None:
     return os.environ.get("MLOWER") or shutil.which("mlower", path=folders)
 
 
-def run_compiler(
-    compiler: str, *words: str, **variables: str
-) -> subprocess.CompletedProcess[bytes]:
+def run(compiler: str, *words: str, **variables: str) -> subprocess.CompletedProcess[bytes]:
     try:
         done = subprocess.run(
             [compiler, *words], env=os.environ | variables, capture_output=True, check=False
@@ -46,7 +44,7 @@ def run_compiler(
 @functools.cache
 def check_version(compiler: str) -> None:
     """The module and the command ship together, and keep no stable interface between them."""
-    found = run_compiler(compiler, "--version").stdout.decode(errors="replace").strip()
+    found = run(compiler, "--version").stdout.decode(errors="replace").strip()
     if found != f"mlower {VERSION}":
         raise Error(
             f"the Python module is mlower {VERSION}, but `{compiler}` is {found}; install both "
@@ -74,13 +72,17 @@ def path_text(path: FilePath) -> str:
     return text
 
 
-def build_library(path: FilePath, options: Mapping[str, Any], **variables: str) -> Build:
-    """`variables` join the compiler's environment."""
+def run_compiler(*words: str, **variables: str) -> subprocess.CompletedProcess[bytes]:
+    """Raises its messages if it fails. `variables` join its environment."""
     compiler = find_compiler()
     if not compiler:
         raise Error("the `mlower` command was not found; put it on the PATH, or set MLOWER to it")
     check_version(compiler)
+    return run(compiler, *words, **variables)
+
+
+def build_library(path: FilePath, options: Mapping[str, Any], **variables: str) -> Build:
     words = [word for name, value in options.items() for word in option_words(name, value)]
-    done = run_compiler(compiler, "library", *words, "--", path_text(path), **variables)
+    done = run_compiler("library", *words, "--", path_text(path), **variables)
     manifest = json.loads(os.fsdecode(done.stdout).partition("\n")[0])
     return Build(manifest, done.stderr.decode(errors="replace").strip())

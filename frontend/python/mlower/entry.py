@@ -44,17 +44,17 @@ class Entry:
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name: tensors if any input is one, and otherwise arrays."""
-        values = bind(self.names, args, kwargs)
-        if values.keys() != self.name_set:
-            raise self.wrong_names(values)
-        inputs = [port.dense(values[port.name]) for port in self.inputs]
-        shapes = tuple([array.shape for array, _ in inputs])
-        variant = self.variants.get(shapes)
+        values = args if len(args) == len(self.names) and not kwargs else self.order(args, kwargs)
+        arrays, shapes, addresses = [], [], []  # the arrays keep the addresses valid
+        for array, address in map(Port.dense, self.inputs, values):
+            arrays.append(array)
+            shapes.append(array.shape)
+            addresses.append(address)
+        variant = self.variants.get(tuple(shapes))
         if not variant:
             raise self.wrong_shapes(shapes)
 
-        as_tensors = any(map(is_tensor, values.values()))
-        results, addresses = {}, [address for _, address in inputs]
+        results, as_tensors = {}, self.function != "train_step" and any(map(is_tensor, values))
         for port in variant.outputs:
             results[port.name], address = port.empty(port.shape, as_tensors)
             addresses.append(address)
@@ -64,11 +64,14 @@ class Entry:
             self.library.call(self.function, *addresses)
         return results
 
-    def wrong_names(self, values: Mapping[str, Any]) -> Error:
+    def order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        values = bind(self.names, args, kwargs) if args else kwargs
+        if values.keys() == self.name_set:
+            return [values[name] for name in self.names]
         if unknown := [name for name in values if name not in self.name_set]:
-            return Error(f"there is no input {quoted(unknown)}: this takes {quoted(self.names)}")
+            raise Error(f"there is no input {quoted(unknown)}: this takes {quoted(self.names)}")
         missing = [name for name in self.names if name not in values]
-        return Error(f"missing {quoted(missing)}: this takes {quoted(self.names)}")
+        raise Error(f"missing {quoted(missing)}: this takes {quoted(self.names)}")
 
     def wrong_shapes(self, shapes: Sequence[Sequence[int]]) -> Error:
         for index, name in enumerate(self.names):

@@ -25,6 +25,7 @@ ARGUMENT_TYPES: dict[str, list[Any]] = {
     "set": [c_char_p, c_void_p, c_size_t],
     "set_lr": [c_int, c_double],
     "set_lr_scale": [c_double],
+    "set_momentum": [c_int, c_double],
     "set_size": [c_char_p, c_int64],
 }
 

@@ -1,5 +1,6 @@
 """A model's inputs, outputs and weights, and the conversion of what users give for them."""
 
+import ctypes
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,13 @@ def tensor_as_array(tensor: Any) -> Any:
     return (tensor if tensor.layout is torch.strided else tensor.to_dense()).numpy(force=True)
 
 
+def address_of(array: Any) -> int:
+    """Of a dense array. The first way takes a third of the time, but needs a byte to write to."""
+    if array.flags.writeable and array.size:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return int(array.ctypes.data)
+
+
 class Port:
     """The name, type and shape of one tensor of the model."""
 
@@ -33,9 +41,9 @@ class Port:
 
     def dense(self, value: Any) -> tuple[Any, int]:
         """The value, row-major and of this type, and its address. One that is so is not copied."""
-        torch = sys.modules.get("torch")
         if (
-            torch is not None
+            type(value) is not np.ndarray
+            and (torch := sys.modules.get("torch"))
             and type(value) is torch.Tensor
             and value.dtype is getattr(torch, self.dtype_name)
             and value.is_cpu
@@ -48,7 +56,7 @@ class Port:
         array = self.as_array(value)
         if array.dtype != self.dtype or not (array.flags.c_contiguous and array.flags.aligned):
             array = self.converted(array)
-        return array, array.ctypes.data
+        return array, address_of(array)
 
     def empty(self, shape: tuple[int, ...], as_tensor: bool) -> tuple[Any, int]:
         """A new array or tensor of this type, and its address."""
@@ -57,7 +65,7 @@ class Port:
             tensor = torch.empty(shape, dtype=getattr(torch, self.dtype_name), device="cpu")
             return tensor, tensor.data_ptr()
         array = np.empty(shape, self.dtype)
-        return array, array.ctypes.data
+        return array, address_of(array)
 
     def as_array(self, value: Any) -> Any:
         if type(value) is np.ndarray:

@@ -1,6 +1,7 @@
 """`export`: gathers its arguments, describes the model, checks the files, and publishes them."""
 
 import contextlib
+import dataclasses
 import os
 import tempfile
 import warnings
@@ -14,10 +15,10 @@ from torch import nn
 from mlower.errors import ExportError, Line
 from mlower.exporter.arguments import Arguments, Scorer, gather_arguments
 from mlower.exporter.description import describe
-from mlower.exporter.files import write_files
+from mlower.exporter.files import Exported, write_files
 from mlower.exporter.publishing import check_destination, publish
 from mlower.exporter.source import current_line
-from mlower.exporter.verify import check_against_pytorch
+from mlower.exporter.verify import BatchMatters, check_against_pytorch
 
 
 @contextlib.contextmanager
@@ -36,15 +37,23 @@ def warn(messages: Sequence[str], line: Line | None) -> None:
         warnings.warn_explicit(message, UserWarning, *(line or Line("<unknown>", 0)))
 
 
+def write_checked(arguments: Arguments, path: Path) -> Exported:
+    exported = describe(arguments)
+    write_files(exported, path)
+    if arguments.verify:
+        check_against_pytorch(arguments, exported, path)
+    return exported
+
+
 @contextlib.contextmanager
 def staged(arguments: Arguments, parent: Path | None = None) -> Iterator[Path]:
     """The checked description, beside its weights in a temporary folder under `parent`."""
-    exported = describe(arguments)
     with tempfile.TemporaryDirectory(dir=parent, prefix=".mlower-") as folder:
         path = Path(folder) / "model.json"
-        write_files(exported, path)
-        if arguments.verify:
-            check_against_pytorch(arguments, exported, path)
+        try:
+            exported = write_checked(arguments, path)
+        except BatchMatters:
+            exported = write_checked(dataclasses.replace(arguments, fixes_batch=True), path)
         yield path
     warn(exported.warnings, arguments.line)
 

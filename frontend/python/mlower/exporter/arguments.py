@@ -40,6 +40,7 @@ class Arguments:
     clip_grad_norm: float | None
     verify: bool
     line: Line | None  # of the user's call
+    fixes_batch: bool = False  # the first axis stays a number, even if the trace would let it vary
 
     @property
     def inputs(self) -> Tensors:

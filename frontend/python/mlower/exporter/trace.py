@@ -113,6 +113,7 @@ class Tracer:
     def in_modes(self, modes: Sequence[bool]) -> list[Trace]:
         """For any batch size, unless the model depends on it."""
         batch = next((len(each) for each in self.arguments.inputs.values() if each.dim()), None)
+        batch = None if self.arguments.fixes_batch else batch
         traces: list[Trace] = []
         with contextlib.suppress(ExportError):
             for training in modes:

@@ -20,7 +20,15 @@ from mlower.exporter.literals import BATCH
 from mlower.exporter.source import quiet, raising_line
 from mlower.exporter.verify.blame import forward_line, parting_module
 from mlower.exporter.verify.compare import Difference, first_difference
-from mlower.exporter.verify.compiled import TRAINING_KEYS, Compiled, Json, Shapes, Stopped, without
+from mlower.exporter.verify.compiled import (
+    TRAINING_KEYS,
+    Compiled,
+    Json,
+    Program,
+    Shapes,
+    Stopped,
+    without,
+)
 from mlower.exporter.verify.eager import Eager, Rejected, member_at
 from mlower.exporter.verify.episode import Call, Episode, Kind, Record, sample
 from mlower.exporter.verify.inputs import Batches, Contents
@@ -47,6 +55,10 @@ class Unbuilt(ExportError):
     """No variant of the description compiles."""
 
 
+class BatchMatters(ExportError):
+    """The export differs at another batch size. The tracer does not see a test for a size of 1."""
+
+
 class SelfCheck:
     def __init__(self, arguments: Arguments, exported: Exported, weights: Path) -> None:
         self.arguments, self.description, self.weights = arguments, exported.description, weights
@@ -63,6 +75,14 @@ class SelfCheck:
         self.rejection: Exception | None = None  # PyTorch's last
 
     def run(self) -> None:
+        self.check_libraries()
+        if "metrics" in self.description or ("loss" in self.description and not self.trains):
+            shapes = {name: tuple(each.shape) for name, each in self.batches.examples.items()}
+            calls = [Call(self.batches.make(Contents.DRAWN, shapes), scores=True)]
+            episode = Episode(calls, self.description.get("consts", {}))
+            self.judge(Program(self.description, self.weights), episode)
+
+    def check_libraries(self) -> None:
         batch = self.description.get("consts", {}).get(BATCH, 0)
         if self.is_large and batch > 1:
             self.check_declared(self.contents if self.has_state else [Contents.EXAMPLE], [])
@@ -89,14 +109,18 @@ class SelfCheck:
         variants = self.variants(description, trains)
         if not self.is_large and self.description["consts"][BATCH] > 1:
             variants.insert(0, variants[0] | {"sizes": {BATCH: [batch, 1]}})
-        with contextlib.suppress(Unbuilt), self.build_first(variants) as net:
-            calls = self.contents if self.is_large else [Contents.DRAWN]
-            judged = [
-                self.judge(net, Episode(self.calls(calls, shapes), consts))
-                for consts, shapes in net.shapes("infer")[trains:]  # training infers at the first
-            ]
-            return self.judge_training(net, steps) if trains else judged[0]
-        return False
+        try:
+            with self.build_first(variants) as net:
+                calls = self.contents if self.is_large else [Contents.DRAWN]
+                judged = [
+                    self.judge(net, Episode(self.calls(calls, shapes), consts))
+                    for consts, shapes in net.shapes("infer")[trains:]  # training infers too
+                ]
+                return self.judge_training(net, steps) if trains else judged[0]
+        except Unbuilt:
+            return False
+        except ExportError as error:
+            raise BatchMatters(error.reason, error.line) from None
 
     def variants(self, description: Json, trains: bool) -> list[Json]:
         """Plain SGD stands in for optimizers at rest, and for groups that `mlower check` faults."""
@@ -161,7 +185,7 @@ class SelfCheck:
             return self.eager.play(episode, variation)
         return {}
 
-    def judge(self, net: Compiled, episode: Episode) -> bool:
+    def judge(self, net: Compiled | Program, episode: Episode) -> bool:
         """Raises if the two differ. False if PyTorch rejects every call."""
         expected = self.accepted(episode)
         if not expected:
@@ -196,8 +220,8 @@ class SelfCheck:
         model, what = self.arguments.model, found.key.kind.value.format(found.key.name)
         kind = type(member_at(model, path)).__name__
         place = f"`{path}` ({kind})" if path else f"the forward of {kind}"
-        if not path and found.key.kind is Kind.LOSS:
-            place += ", or the loss"
+        if not path and found.key.kind in (Kind.LOSS, Kind.METRIC):
+            place += f", or {what} itself"
         if found.is_random:
             reason = (
                 f"{what} differs between two runs of PyTorch, from {place} on: the model draws "

@@ -13,7 +13,7 @@ from mlower.errors import Error, Line
 from mlower.exporter.calling import Tensors, leaves
 from mlower.exporter.source import TORCH_FOLDER
 from mlower.exporter.verify.compare import TOLERANCE, Difference, distance
-from mlower.exporter.verify.compiled import TRAINING_KEYS, Compiled, without
+from mlower.exporter.verify.compiled import TRAINING_KEYS, Compiled, Program, without
 from mlower.exporter.verify.eager import Eager, member_at
 from mlower.exporter.verify.episode import Call, Kind, recorded
 from mlower.exporter.verify.sandbox import Variation
@@ -39,7 +39,9 @@ def eager_results(eager: Eager, paths: set[str], calls: Sequence[Call]) -> Tenso
     return results
 
 
-def compiled_results(net: Compiled, calls: Sequence[Call]) -> dict[str, list[torch.Tensor]]:
+def compiled_results(
+    net: Compiled | Program, calls: Sequence[Call]
+) -> dict[str, list[torch.Tensor]]:
     """All tensors of each module's last result, from a build that watches them."""
     description = without(net.description, *TRAINING_KEYS)
     mode = {"MLOWER_INFER_IN_TRAINING": "1"} if calls[-1].trains else {}
@@ -54,9 +56,11 @@ def compiled_results(net: Compiled, calls: Sequence[Call]) -> dict[str, list[tor
     return results
 
 
-def parting_module(eager: Eager, net: Compiled, calls: Sequence[Call], found: Difference) -> str:
+def parting_module(
+    eager: Eager, net: Compiled | Program, calls: Sequence[Call], found: Difference
+) -> str:
     """Its path; "" for the model's own forward."""
-    if found.key.kind in (Kind.UPDATE, Kind.CHANGE):
+    if found.key.kind.is_of_weight:
         return found.key.name.rpartition(".")[0]
     calls = calls[: found.key.call + 1]
     threshold = max(TOLERANCE[Kind.OUTPUT], min(found.size, 1) / 100)

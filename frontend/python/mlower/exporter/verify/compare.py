@@ -18,7 +18,7 @@ from mlower.exporter.verify.episode import Key, Kind, Record
 from mlower.exporter.verify.sandbox import Variation
 
 # Shares of a tensor's largest element.
-TOLERANCE = {Kind.OUTPUT: 5e-5, Kind.LOSS: 5e-5, Kind.UPDATE: 1e-3, Kind.CHANGE: 1e-3}
+TOLERANCE = {kind: 1e-3 if kind.is_of_weight else 5e-5 for kind in Kind}
 FLOAT32 = torch.finfo(torch.float32)
 LARGE = 1e4  # an element beyond this, such as a mask's, sets no scale for the others
 NEGLIGIBLE = 1e-6  # beside the largest update of the model, or where PyTorch has exact zeros
@@ -70,7 +70,7 @@ def find_floors(expected: Record, start: Tensors) -> dict[Key, float]:
     floors = {}
     for key, value in expected.items():
         floors[key] = 0 if largest(value) or key.kind is Kind.UPDATE else NEGLIGIBLE
-        if key.kind in (Kind.UPDATE, Kind.CHANGE):
+        if key.kind.is_of_weight:
             floors[key] += 2 * FLOAT32.eps * (key.call + 1) * scale_of(start[key.name])
         if key.kind is Kind.UPDATE:
             floors[key] += NEGLIGIBLE * update
@@ -103,7 +103,7 @@ def first_difference(
 
     # This comes first, since the other runs would take random numbers for rounding.
     for key, spread in spreads(Variation(reseeds=True)).items():
-        if key.kind in (Kind.OUTPUT, Kind.LOSS) and spread > TOLERANCE[key.kind]:
+        if not key.kind.is_of_weight and spread > TOLERANCE[key.kind]:
             return Difference(key, spread, is_random=True)
     for variation, factor in WITNESSES:
         for key, spread in spreads(variation).items():

@@ -1,13 +1,15 @@
 """Builds variants of the exported description for the CPU, and plays an episode on one."""
 
 import json
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
-from mlower.compiler import build_library
+from mlower.compiler import build_library, run_compiler
 from mlower.errors import Error
 from mlower.exporter.calling import Tensors
 from mlower.exporter.verify.episode import Episode, Key, Kind, Record, change, recorded, sample
@@ -23,6 +25,12 @@ def without(description: Json, *keys: str) -> Json:
     return {key: value for key, value in description.items() if key not in keys}
 
 
+def write_beside(weights: Path, description: Json) -> Path:
+    path = weights.with_name("check.json")
+    path.write_text(json.dumps(description, indent=0), encoding="utf-8")
+    return path
+
+
 class Stopped(Exception):
     """The compiled model raised in this call."""
 
@@ -35,8 +43,7 @@ class Compiled(Handle):
     def __init__(
         self, description: Json, weights: Path, watch: str | None = None, **variables: str
     ) -> None:
-        path = weights.with_name("check.json")
-        path.write_text(json.dumps(description, indent=0), encoding="utf-8")
+        path = write_beside(weights, description)
         options = {"device": "cpu", "allow": "no-gradient", "watch": watch}
         self.manifest = build_library(path, options, MLOWER_FIXED_RANDOM="1", **variables).manifest
         super().__init__(self.manifest, threads=torch.get_num_threads())
@@ -82,8 +89,27 @@ class Compiled(Handle):
         ports = {name: port for port, names in self._weights for name in names}
         self.has_exported_weights = not any(call.trains for call in episode.calls)
         for key in keys:
-            if key.kind in (Kind.UPDATE, Kind.CHANGE):
+            if key.kind.is_of_weight:
                 present = sample(self._read(ports[key.name], as_tensor=True))
                 self.has_exported_weights &= torch.equal(present, start[key.name])
                 record[key] = change(start[key.name], present)
         return record
+
+
+class Program:
+    """Only a built program works out metrics, so this runs its `eval` on an episode's one call."""
+
+    def __init__(self, description: Json, weights: Path) -> None:
+        self.description, self.weights = without(description, "optimizers"), weights
+
+    def play(self, episode: Episode, keys: Iterable[Key], start: Tensors) -> Record:
+        path, data = write_beside(self.weights, self.description), self.weights.with_name("data")
+        save_file({k: v.contiguous().clone() for k, v in episode.calls[0].batch.items()}, data)
+        files = [f"--data={data}", *([f"--weights={self.weights}"] if start else [])]
+        words = ["run", "--device=cpu", "--", str(path), "eval", "--json", *files]
+        try:
+            scores = json.loads(run_compiler(*words, MLOWER_FIXED_RANDOM="1").stdout)
+        except Error as error:
+            raise Stopped(0, error) from None
+        found = {key: scores[key.name or "loss"] for key in keys}
+        return {k: torch.tensor(math.nan if v is None else v).float() for k, v in found.items()}

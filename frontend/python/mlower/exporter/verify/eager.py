@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mlower.exporter.arguments import Arguments
+from mlower.exporter.arguments import Arguments, Scorer
 from mlower.exporter.calling import Tensors
 from mlower.exporter.interception import OneDevice
 from mlower.exporter.modes import held_in_evaluation, set_mode
@@ -43,12 +43,13 @@ def member_at(model: nn.Module, path: str) -> Any:
 
 
 def run_text(text: str | Sequence[str], names: dict[str, Any]) -> Any:
-    """A loss in the description's own language, which is a part of Python."""
+    """A loss or a metric in the description's language, a part of Python. `names` gets its own."""
     lines = [f"return {text.strip()}"] if isinstance(text, str) else text
-    body = "\n".join(lines).replace("\n", "\n ")
+    body = "\n".join(lines).replace("\n", "\n  ")
     scope: dict[str, Any] = {"torch": torch, "F": F, "nn": nn, "math": math, "device": CPU}
-    exec(f"def loss({', '.join(names)}):\n {body}", scope)
-    return scope["loss"](*names.values())
+    source = f"def run({', '.join(names)}):\n try:\n  {body}\n finally:\n  _names.update(locals())"
+    exec(source, scope := scope | {"_names": names})
+    return scope["run"](*names.values())
 
 
 class Eager:
@@ -72,6 +73,8 @@ class Eager:
                 try:
                     if call.trains:
                         record[Key(index, Kind.LOSS)] = self.train(episode, index, batch)
+                    elif call.scores:
+                        record |= self.evaluate(episode, index, batch)
                     else:
                         for name, output in self.infer(batch).items():
                             record[Key(index, Kind.OUTPUT, name)] = recorded(output)
@@ -84,6 +87,8 @@ class Eager:
     def weights_to_record(self, episode: Episode) -> dict[str, Kind]:
         """Last layers first, as backward goes, so that a wrong gradient is named where it starts."""
         trains = any(call.trains for call in episode.calls)
+        if episode.calls[-1].scores:
+            return {}
         return {
             name: Kind.UPDATE if weight.requires_grad else Kind.CHANGE
             for name, weight in reversed(self.weights.items())
@@ -105,18 +110,37 @@ class Eager:
         with self.mode(training):
             return self.arguments.convention.run(self.model, batch)
 
-    def loss(self, batch: Tensors, consts: Mapping[str, int]) -> torch.Tensor:
-        scorer, outputs = self.arguments.loss, self.arguments.convention.run(self.model, batch)
-        assert scorer is not None
-        if callable(scorer):
-            return self.arguments.score(scorer, self.model, batch, outputs)
-        return run_text(scorer, {**consts, "self": self.model, **batch, **outputs})
+    def scores(
+        self, scorers: Sequence[Scorer | None], batch: Tensors, consts: Mapping[str, int]
+    ) -> list[Any]:
+        """Runs forward, and then each of these in turn."""
+        outputs = self.arguments.convention.run(self.model, batch)
+        names = {**consts, "self": self.model, **batch, **outputs}
+        return [
+            self.arguments.score(each, self.model, batch, outputs)
+            if callable(each)
+            else each and run_text(each, names)
+            for each in scorers
+        ]
+
+    def evaluate(self, episode: Episode, index: int, batch: Tensors) -> Record:
+        """A metric that is not finite is left out, as JSON has no such number."""
+        metrics = self.arguments.metrics
+        with self.mode(False):
+            loss, *values = self.scores(
+                [self.arguments.loss, *metrics.values()], batch, episode.consts
+            )
+        if loss is not None and not math.isfinite(loss):
+            raise FloatingPointError("the loss is not finite")
+        found = {Key(index, Kind.LOSS): loss} if loss is not None else {}
+        found |= {Key(index, Kind.METRIC, k): v for k, v in zip(metrics, values, strict=True)}
+        return {k: torch.tensor(float(v)).float() for k, v in found.items() if math.isfinite(v)}
 
     def train(self, episode: Episode, index: int, batch: Tensors) -> torch.Tensor:
         for parameter in self.parameters:
             parameter.grad = None
         with self.mode(True):
-            loss = self.loss(batch, episode.consts)
+            (loss,) = self.scores([self.arguments.loss], batch, episode.consts)
             if loss.requires_grad:
                 loss.backward()
         optimizers, schedulers = self.arguments.optimizers, self.arguments.schedulers or []

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from mlower.exporter.calling import Tensors
+from mlower.exporter.literals import computed_dtype
 
 SAMPLED_ELEMENTS = 2**18  # of each weight, which bounds the memory of a record
 
@@ -16,6 +17,7 @@ SAMPLED_ELEMENTS = 2**18  # of each weight, which bounds the memory of a record
 class Call:
     batch: Tensors  # inputs and targets
     trains: bool = False
+    scores: bool = False  # gives the loss and the metrics, in evaluation mode
     rate_scale: float | None = None  # chosen by the first eager run, and kept for all others
 
 
@@ -34,8 +36,13 @@ class Episode:
 class Kind(enum.Enum):
     OUTPUT = "the output `{}`"
     LOSS = "the loss"
+    METRIC = "the metric `{}`"
     UPDATE = "the update of `{}`"  # a parameter that is trained
     CHANGE = "the change of `{}`"  # any other weight
+
+    @property
+    def is_of_weight(self) -> bool:
+        return self in (Kind.UPDATE, Kind.CHANGE)
 
 
 class Key(NamedTuple):
@@ -47,14 +54,9 @@ class Key(NamedTuple):
 Record = dict[Key, torch.Tensor]
 
 
-def computed_dtype(dtype: torch.dtype) -> torch.dtype:
-    """mlower computes in float32 what PyTorch keeps in a narrower float."""
-    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
-
-
 def recorded(tensor: torch.Tensor) -> torch.Tensor:
     """A copy, in which a complex number is a pair."""
-    copy = tensor.detach().to("cpu", computed_dtype(tensor.dtype), copy=True)
+    copy = tensor.detach().to("cpu", computed_dtype(tensor), copy=True)
     return torch.view_as_real(copy.resolve_conj()) if copy.is_complex() else copy
 
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from mlower.exporter.calling import Tensors
-from mlower.exporter.verify.episode import computed_dtype
 
 HUGE = 1e30  # a float beyond this is a mask's "minus infinity"
 
@@ -65,7 +64,7 @@ class Batches:
 
     def __init__(self, inputs: Tensors, targets: Tensors) -> None:
         self.examples = {
-            name: each.detach().to("cpu", computed_dtype(each.dtype)).resolve_conj().contiguous()
+            name: each.detach().cpu().resolve_conj().contiguous()
             for name, each in (inputs | targets).items()
         }
         self.targets = set(targets)

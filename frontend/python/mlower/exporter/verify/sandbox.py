@@ -15,8 +15,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mlower.exporter.literals import computed_dtype
 from mlower.exporter.snapshot import preserved, put
-from mlower.exporter.verify.episode import computed_dtype
 
 WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 JITTER = 4e-6  # relative; some ten times the rounding error of a float32 layer
@@ -32,7 +32,7 @@ class Variation:
 
     def converted(self, tensor: torch.Tensor, spare: torch.Tensor | None = None) -> torch.Tensor:
         """A copy on the CPU. `spare` is an earlier one, whose memory is used if it fits."""
-        dtype = computed_dtype(tensor.dtype)
+        dtype = computed_dtype(tensor)
         dtype = WIDER.get(dtype, dtype) if self.is_wide else dtype
         if spare is not None and (spare.dtype, spare.shape) == (dtype, tensor.shape):
             copy = spare.copy_(tensor)

@@ -1,0 +1,87 @@
+"""`mlower.compile`: a handle that is called as the model was, and follows its optimizers."""
+
+import copy
+import dataclasses
+import re
+import tomllib
+import warnings
+
+import mlower
+import pytest
+import torch
+import torch.nn.functional as F
+from exporting import plain_defaults
+from support import ROOT
+from torch import nn
+from torch.optim import lr_scheduler
+
+
+@pytest.fixture(autouse=True)
+def defaults():
+    plain_defaults()
+
+
+def test_the_readmes_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], {})
+    assert capsys.readouterr().out == "accuracy: 1.0\n"
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_package_has_the_modules_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["version"] == mlower.__version__
+
+
+def optimizers_and_schedulers(model):
+    """The first group has nothing to train, so the description's groups have other numbers."""
+    first = torch.optim.SGD([{"params": layer.parameters()} for layer in model[:2]], 0.1, 0.9)
+    second = torch.optim.Adam(model[2].parameters(), 0.02)
+    warm_up = lr_scheduler.LambdaLR(first, [lambda _: 1, lambda step: step / 2])
+    return [first, second], [warm_up, lr_scheduler.OneCycleLR(second, 0.05, total_steps=8)]
+
+
+def test_schedulers_in_the_users_own_loop(tmp_path):
+    model = nn.Sequential(nn.Linear(3, 4).requires_grad_(False), nn.Linear(4, 4), nn.Linear(4, 2))
+    reference, x, y = copy.deepcopy(model), torch.randn(5, 3), torch.randn(5, 2)
+    optimizers, schedulers = optimizers_and_schedulers(model)
+    own_optimizers, own_schedulers = optimizers_and_schedulers(reference)
+    with warnings.catch_warnings(action="error"):
+        net = mlower.compile(model, x, targets={"y": y}, loss=nn.MSELoss(), optimizers=optimizers)
+        for step in range(6):
+            reference.zero_grad()
+            (loss := F.mse_loss(reference(x), y)).backward()
+            assert net.train_step(x, y) == pytest.approx(loss.item(), rel=1e-5)
+            for stepper in (*own_optimizers, *own_schedulers, *schedulers):
+                stepper.step()
+            if step == 2:
+                net.set_lr(0, 99)
+                net.save_checkpoint(tmp_path / "c")
+                net.load_checkpoint(tmp_path / "c")
+    torch.testing.assert_close(net.state_dict(), dict(reference.state_dict()))
+
+    optimizers[1].param_groups[0]["weight_decay"] = 0.1
+    with pytest.raises(mlower.Error, match="`weight_decay` of the Adam has changed"):
+        net.train_step(x, y)
+
+
+@dataclasses.dataclass
+class Pair:
+    left: torch.Tensor
+    right: torch.Tensor
+
+
+class Nested(nn.Module):
+    def forward(self, pair, named, power=1):
+        return (pair.left - pair.right) ** power + named["items"][1]
+
+
+def test_inputs_have_the_structure_of_their_examples():
+    a, b, c = torch.randn(3, 4)
+    net = mlower.compile(Nested(), (Pair(a, b), {"items": [a, b]}, 2), verify=False)
+    torch.testing.assert_close(net(Pair(b, c), named={"items": (c, a)}), (b - c) ** 2 + a)
+    with pytest.raises(mlower.Error, match="`power` is fixed as 2"):
+        net(Pair(b, c), {"items": (c, a)}, 3)
+    with pytest.raises(mlower.Error, match=r"`named_items` must be a list with the items \[0, 1\]"):
+        net(Pair(b, c), {"items": [c]})
