@@ -42,18 +42,9 @@ def fitted(gradient: Any, argument: torch.Tensor) -> Any:
     return gradient.to(argument.dtype)
 
 
-@contextlib.contextmanager
-def unwatched(watcher: Watcher) -> Iterator[None]:
-    watcher.depth += 1
-    try:
-        yield
-    finally:
-        watcher.depth -= 1
-
-
 def trace_hook(watcher: Watcher, tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
     marks = watcher.marks
-    with unwatched(watcher):
+    with watcher.paused():
         marks.add(Moment.FUNCTION, ("gradient_hook", definition_line(hook)), [tensor])
         gradient = torch.empty_like(tensor)
         marks.add(Moment.BACKWARD, None, ([tensor], [gradient]))
@@ -77,7 +68,7 @@ def trace_function(watcher: Watcher, cls: Any, forward: Any, *given: Any) -> Any
     if watcher.depth or not any(context.needs_input_grad):
         return forward(*given)
     tensors = [argument for argument in arguments if torch.is_tensor(argument)]
-    with unwatched(watcher):
+    with watcher.paused():
         marks.add(Moment.FUNCTION, (cls.__name__, definition_line(forward)), tensors)
         result = run_forward(cls, forward, context, arguments)
         results = as_tuple(result)

@@ -32,6 +32,14 @@ def storage_id(tensor: Any) -> int | None:
     return tensor.untyped_storage()._cdata if is_dense else None
 
 
+def is_same_view(first: Any, second: Any) -> bool:
+    """Compares sizes as they are spelled, which ties the trace to none."""
+    if storage_id(first) is None or storage_id(first) != storage_id(second):
+        return False
+    layouts = {repr((t.dtype, t.shape, t.stride(), t.storage_offset())) for t in (first, second)}
+    return len(layouts) == 1
+
+
 def storage_of(node: Any) -> int | None:
     return storage_id(node.meta.get("val"))
 

@@ -1,7 +1,9 @@
 """The kinds of Python object that hold state: how to read each, and how to put it back."""
 
+import builtins
 import collections
 import contextlib
+import dis
 import functools
 import logging
 import random
@@ -180,11 +182,22 @@ def find_access(thing: Any) -> Access | None:
     return access_for(type(thing))
 
 
-def global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from global_names(constant)
+            yield from nested_code(constant)
+
+
+def mentioned_names(code: types.CodeType) -> list[str]:
+    """Of globals and of attributes."""
+    return [name for each in nested_code(code) for name in each.co_names]
+
+
+@functools.lru_cache(maxsize=4096)
+def global_names(code: types.CodeType) -> list[str]:
+    instructions = (i for each in nested_code(code) for i in dis.get_instructions(each))
+    return list(dict.fromkeys(i.argval for i in instructions if i.opname.endswith("_GLOBAL")))
 
 
 def function_links(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
@@ -192,15 +205,15 @@ def function_links(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
     yield from (("default", function.__defaults__), ("keyword", function.__kwdefaults__))
     if str(function.__globals__.get("__name__")).partition(".")[0] in MACHINERY:
         return
-    names = dict.fromkeys(global_names(function.__code__))
-    for name in names:
-        value = function.__globals__.get(name)
-        if name not in function.__globals__:
-            continue
-        if not issubclass(type(value), types.ModuleType):
-            yield None, Global(function.__globals__, name)
-        elif value.__name__.partition(".")[0] not in MACHINERY:
+    namespace = function.__globals__
+    for name in global_names(function.__code__):
+        value = namespace.get(name)
+        if issubclass(type(value), types.ModuleType):
+            is_followed = value.__name__.partition(".")[0] not in MACHINERY
+            names = mentioned_names(function.__code__) if is_followed else ()
             yield from ((None, Global(vars(value), k)) for k in names if k in vars(value))
+        elif name in namespace or not hasattr(builtins, name):
+            yield None, Global(namespace, name)
 
 
 def links(thing: Any) -> Iterator[tuple[Any, Any]]:

@@ -59,6 +59,10 @@ def check_saved_names(model: nn.Module, weights: Mapping[str, torch.Tensor]) -> 
 
 
 def inspect_model(arguments: Arguments) -> Place:
+    for name, module in named_modules(arguments.model).items():
+        if isinstance(module, torch.jit.ScriptModule):
+            reason = f"`{name or 'the model'}` is TorchScript, whose state cannot be followed"
+            raise ExportError(f"{reason}; export the module that it was made from")
     root = read_tree(arguments.model)
     weights = root.named("parameters", "buffers")
     for name, tensor in weights.items():

@@ -1,35 +1,24 @@
 """Sees each call of PyTorch before the tracer does, and stands in where that would lose something."""
 
-import contextlib
-import sys
-from collections.abc import Callable, Iterable, Iterator
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.fake_tensor import is_fake
 
 from mlower.errors import ExportError
 from mlower.exporter.constants import Constants
 from mlower.exporter.gradients import trace_hook
-from mlower.exporter.graph import untraced
+from mlower.exporter.graph import is_same_view, untraced
 from mlower.exporter.marks import nearest_lines
+from mlower.exporter.patches import tolist
 from mlower.exporter.source import current_line
 from mlower.exporter.variables import is_ordinary
 from mlower.exporter.watching import Watcher
 
 VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
-FAKE_TOLIST = FakeTensor.tolist
-
-
-def tolist(tensor: Tensor) -> Any:
-    """A traced tensor's own method is seen by no mode."""
-    if torch.overrides.has_torch_function_unary(tensor):
-        return torch.overrides.handle_torch_function(tolist, (tensor,), tensor)
-    return FAKE_TOLIST(tensor) if is_fake(tensor) else tensor.tolist()
-
-
 READ_CONTENTS = {
     Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.__contains__,
     Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.equal, Tensor.allclose,
@@ -73,6 +62,15 @@ def for_each(function: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     ]
 
 
+def stand_in_gradients(outputs: Any, inputs: Sequence[Tensor], **options: Any) -> tuple[Any, ...]:
+    """The tracer cannot follow a backward. It runs unseen, to raise and to say which are None."""
+    with untraced():
+        gradients = torch.autograd.grad(outputs, inputs, retain_graph=True, **options)
+    with torch.set_grad_enabled(options.get("create_graph", False)):
+        pairs = zip(gradients, inputs, strict=True)
+        return tuple(None if gradient is None else each.clone() for gradient, each in pairs)
+
+
 class Interceptor(torch.overrides.TorchFunctionMode):
     def __init__(
         self, watcher: Watcher, constants: Constants, stand_ins: dict[int, Tensor], has_loss: bool
@@ -90,6 +88,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
             Tensor.requires_grad.__set__: self.set_requires_grad,
             Tensor.requires_grad_: self.set_requires_grad,
             Tensor.register_hook: self.register_hook,
+            torch.autograd.grad: self.differentiate,
             torch.rand: self.rand,
             Tensor.lt: self.less_than,
         }
@@ -131,25 +130,23 @@ class Interceptor(torch.overrides.TorchFunctionMode):
     def contents(self, args: tuple[Any, ...]) -> list[Any] | None:
         """The arguments with real tensors, if all come from constants."""
         known = [self.constants.evaluate(a) if isinstance(a, Tensor) else a for a in args]
-        return (
-            None
-            if any(k is None and a is not None for k, a in zip(known, args, strict=True))
-            else known
-        )
+        unknown = (k is None and a is not None for k, a in zip(known, args, strict=True))
+        return None if any(unknown) else known
 
     def set_data(self, tensor: Tensor, contents: Tensor) -> None:
         if (tensor.shape, tensor.dtype) != (contents.shape, contents.dtype):
             reason = "`.data` gets another shape or type here; assign to the attribute instead"
             raise ExportError(reason, current_line())
-        tensor.detach().copy_(contents.detach())
+        if not is_same_view(tensor, contents):
+            tensor.detach().copy_(contents.detach())
 
     def set_requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
         if id(tensor) not in self.variables:
-            return (
-                tensor
-                if tensor.requires_grad == requires_grad
-                else tensor.requires_grad_(requires_grad)
-            )
+            if tensor.requires_grad != requires_grad:
+                self.watcher.as_one_call(
+                    Tensor.requires_grad_, ".requires_grad_", tensor, requires_grad
+                )
+            return tensor
         if id(tensor) in self.trainable:
             (self.frozen.discard if requires_grad else self.frozen.add)(id(tensor))
         elif requires_grad and self.has_loss:
@@ -167,6 +164,17 @@ class Interceptor(torch.overrides.TorchFunctionMode):
             with self:
                 trace_hook(self.watcher, tensor, hook)
         return HookHandle()
+
+    def differentiate(self, outputs: Any, inputs: Any, **options: Any) -> Any:
+        """The description differentiates by itself, so PyTorch's backward is left out."""
+        defaults = inspect.signature(torch.autograd.grad).parameters
+        given = {
+            k: v for k, v in options.items() if v is not defaults[k].default and v is not False
+        }
+        given.pop("retain_graph", None)
+        return self.watcher.as_one_call(
+            stand_in_gradients, "torch.autograd.grad", outputs, inputs, **given
+        )
 
     def rand(self, *args: Any, **kwargs: Any) -> Tensor:
         result = torch.rand(*args, **kwargs)
@@ -186,40 +194,3 @@ class HookHandle:
     def remove(self) -> None:
         reason = "a gradient hook cannot be removed again; register it only where it is wanted"
         raise ExportError(reason, current_line())
-
-
-def symbolic_len(sized: Any) -> Any:
-    """Python's own must give an int, which would fix the batch size."""
-    return sized.shape[0] if torch.is_tensor(sized) and sized.dim() else len(sized)
-
-
-def enter_inference_mode(context: Any) -> None:
-    context.replacement = torch.set_grad_enabled(not context.mode)
-
-
-def leave_inference_mode(context: Any, *exception: Any) -> None:
-    context.replacement.__exit__(*exception)
-
-
-def is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
-    """`nn.Transformer` looks at a mask's contents, only to find a faster way to apply it."""
-    return is_causal is True
-
-
-@contextlib.contextmanager
-def patched(code: Iterable[Any]) -> Iterator[None]:
-    """For what no mode sees: `inference_mode`, and `len` in the files of these objects."""
-    names = {getattr(each, "__module__", None) or "" for each in code}
-    sources = [sys.modules.get(name) for name in names if not name.startswith("torch.")]
-    with contextlib.ExitStack() as stack:
-        for source in sources:
-            if source and "len" not in vars(source):
-                stack.enter_context(mock.patch.object(source, "len", symbolic_len, create=True))
-        methods = {"__enter__": enter_inference_mode, "__exit__": leave_inference_mode}
-        stack.enter_context(mock.patch.multiple(torch.inference_mode, **methods))
-        stack.enter_context(mock.patch.object(FakeTensor, "tolist", tolist))
-        transformer = torch.nn.modules.transformer
-        stack.enter_context(
-            mock.patch.object(transformer, "_detect_is_causal_mask", is_declared_causal)
-        )
-        yield

@@ -40,7 +40,10 @@ def size_expression(size: Any) -> int | float | str:
     if not isinstance(size, SYMBOLIC):
         return size
     if free_unbacked_symbols(size):
-        raise ExportError("this number depends on a tensor's contents, and shapes are fixed")
+        raise ExportError(
+            "this number depends on a tensor's contents, and shapes are fixed; keep it a tensor, "
+            "and use `torch.where`, `masked_fill` or `index_select`"
+        )
     if size.node.expr.is_Integer:
         return int(size.node.expr)
     return str(SizePrinter().doprint(size.node.expr)).replace("torch.sym_float", "float")

@@ -32,8 +32,10 @@ class Moment(enum.Enum):
     RESULTS = enum.auto()  # of forward or a scorer: (name, line); (results, assigned, notes)
     CALL = enum.auto()  # of a module that is not built in: its place; the tensors, with names
     RETURN = enum.auto()  # from it
-    LAYER = enum.auto()  # the call of a built-in layer: its place; (args, kwargs)
-    LAYER_RESULT = enum.auto()  # its place; what it returns
+    WHOLE_CALL = (
+        enum.auto()
+    )  # one step, such as a built-in layer's call: the callee; (args, kwargs)
+    WHOLE_RESULT = enum.auto()  # none; what it returns
     FUNCTION = enum.auto()  # an `autograd.Function` or a hook: (name, line); its tensors
     BACKWARD = enum.auto()  # none; (its results, a gradient for each)
     FUNCTION_END = enum.auto()  # whether it is a hook; (a gradient for each argument, its results)

@@ -175,6 +175,25 @@ def spell_stft(operation: Operation) -> str:
     return f"torch.stft({', '.join(operation.words() + centering)})"
 
 
+def spell_grouped_matmul(operation: Operation) -> str:
+    """
+    A mixture of experts multiplies each run of rows by its own matrix, and `offs` has the runs'
+    ends. With fixed shapes, each row is padded with zeros for the other experts.
+    """
+    rows, weight = (each.name for each in operation.schema.arguments[:2])
+    ranks = (operation.example(rows).dim(), operation.example(weight).dim())
+    if ranks != (2, 3) or operation.given.get("bias") is not None:
+        raise ExportError("mlower has a grouped matmul only of rows by a stack of matrices")
+    count, experts = (
+        operation.write(operation.example(rows).shape[0]),
+        len(operation.example(weight)),
+    )
+    expert = f"(torch.arange({count})[:, None] >= {operation['offs']}).sum(1)"
+    is_own = f"({expert}[:, None] == torch.arange({experts}))[:, :, None]"
+    padded = f"torch.where({is_own}, {operation[rows]}[:, None], 0.0).flatten(1)"
+    return f"{padded} @ {operation[weight]}.flatten(0, 1)"
+
+
 def spell_assertion(operation: Operation) -> str:
     message = operation.given.get("assert_msg") or "an assertion of the model failed"
     return f"torch._assert_async({operation['self']}, {message!r})"
@@ -201,7 +220,8 @@ def spell_from_schema(operation: Operation) -> str:
     elif hasattr(torch, name) and not name.startswith("_"):
         name = f"torch.{name}"
     elif not name.startswith("F."):
-        raise ExportError(f"mlower does not have the operation `{operation.node.target}`")
+        reason = f"mlower does not have the operation `{operation.node.target}`"
+        raise ExportError(f"{reason}; write it with those that `mlower ops` lists")
     return f"{name}({', '.join(words)})"
 
 
@@ -221,6 +241,8 @@ SPELLERS: dict[str, Callable[[Operation], str]] = {
     "_weight_norm": spell_weight_norm,
     "grid_sampler": spell_grid_sample,
     "stft": spell_stft,
+    "_grouped_mm": spell_grouped_matmul,
+    "transformers::grouped_mm_fallback": spell_grouped_matmul,
     "_assert_async": spell_assertion,
 }
 SPELLERS |= {
@@ -234,7 +256,7 @@ SPELLERS |= {f"{name}{rank}d": spell_interpolation for name in INTERPOLATIONS fo
 def spell(node: Any, write: Callable[[Any], str], written: set[int | None]) -> str:
     """An expression, or an assignment to a subscript. `written` has the storages that change."""
     if not isinstance(node.target, torch._ops.OpOverload):
-        raise ExportError(f"a description cannot hold `{node.target}`")
+        raise ExportError(f"a description cannot hold `{node.target}`; use tensor operations")
     operation = Operation(node, write)
     if operation.name == "view" and "dtype" in operation.given:
         raise ExportError("mlower cannot view a tensor as another type")

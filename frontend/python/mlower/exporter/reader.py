@@ -12,7 +12,7 @@ from mlower.exporter.graph import node_lines, written_nodes
 from mlower.exporter.literals import SYMBOLIC, literal, tensor_literal
 from mlower.exporter.marks import MARK, Event, map_leaves
 from mlower.exporter.operations import spell
-from mlower.exporter.source import user_line
+from mlower.exporter.source import definition_line, user_line
 from mlower.exporter.steps import Call, Flow, Part, Step, Value, placeholder, structure
 from mlower.exporter.trace import Trace
 from mlower.exporter.tree import Kind, Place
@@ -38,7 +38,7 @@ class Reader:
         self.hooked: dict[Value, Value] = {}  # what stands for a value that has a gradient hook
         self.steps: list[Step] = []  # of the part or the function that is being read
         self.calls: list[Call] = []
-        self.layer: Step | None = None  # the call of a built-in layer that is under way
+        self.whole: Step | None = None  # a call that is under way, and whose nodes are skipped
         self.function: Function | None = None
         self.has_gradient = True
         self.call_count = 0
@@ -105,21 +105,27 @@ class Reader:
     def read_return(self, event: Event, contents: None) -> None:
         self.calls.pop()
 
-    def read_layer(self, event: Event, contents: Any) -> None:
-        place, (args, kwargs) = event.subject, contents
-        inputs = [self.members[id(place.holder)]]
+    def read_whole_call(self, event: Event, contents: Any) -> None:
+        callee, (args, kwargs) = event.subject, contents
+        step = self.whole = self.add_step(Step("", []), first_line(event.lines))
 
         def write(item: Any) -> str:
-            return self.write(item, inputs)
+            return structure(item, lambda leaf: self.write(leaf, step.inputs))
 
-        words = [structure(item, write) for item in args]
-        words += [f"{key}={structure(item, write)}" for key, item in kwargs.items()]
-        self.layer = self.add_step(Step(f"_0({', '.join(words)})", inputs), first_line(event.lines))
-        self.layer.has_effect = bool(place.buffers or place.arguments.get("inplace"))
+        if isinstance(callee, Place):
+            step.has_effect = bool(callee.buffers or callee.arguments.get("inplace"))
+            callee = placeholder(step.inputs, self.members[id(callee.holder)])
+        elif callee.startswith("."):
+            step.has_effect, callee, args = callee.endswith("_"), write(args[0]) + callee, args[1:]
+        words = [*map(write, args), *(f"{key}={write(item)}" for key, item in kwargs.items())]
+        step.source = f"{callee}({', '.join(words)})"
 
-    def read_layer_result(self, event: Event, result: Any) -> None:
-        step, self.layer = self.layer, None
+    def read_whole_result(self, event: Event, result: Any) -> None:
+        step, self.whole = self.whole, None
         assert step
+        if step.source.startswith("_0.") and step.has_effect:
+            self.values[result] = step.inputs[0]
+            return
 
         def target(node: Any) -> str:
             self.values[node] = Value(step.inputs[0].name)
@@ -188,7 +194,7 @@ class Reader:
         elif isinstance(result, (*SYMBOLIC, int, float)):
             literal(result)  # refuses a number that depends on data, at the line that made it
             self.values[node] = result
-        elif self.layer or str(node.target).startswith(STATIC_CHECKS):
+        elif self.whole or str(node.target).startswith(STATIC_CHECKS):
             # After a write, the tracer names a tensor after the node that wrote it.
             if written_nodes(node)[:1] == [*node.args[:1]] and node.args:
                 self.values[node] = self.values.get(node.args[0])
@@ -207,6 +213,8 @@ class Reader:
                     self.read_node(node)
             except ExportError as error:
                 calls = [call.line for call in reversed(self.calls)]
-                line = user_line([error.line, *node_lines(node), *calls])
+                line = user_line(
+                    [error.line, *node_lines(node), *calls, definition_line(self.root.holder)]
+                )
                 raise ExportError(error.reason, line) from None
         return self.flow

@@ -25,9 +25,10 @@ from mlower.exporter.constants import Constants
 from mlower.exporter.gradients import trace_hook, tracing_functions
 from mlower.exporter.graph import storage_id, untraced
 from mlower.exporter.holders import RANDOM_GENERATORS
-from mlower.exporter.interception import Interceptor, OneDevice, patched
+from mlower.exporter.interception import Interceptor, OneDevice
 from mlower.exporter.marks import Marks, Moment
 from mlower.exporter.modes import held_in_evaluation, set_mode
+from mlower.exporter.patches import patched
 from mlower.exporter.snapshot import GENERATORS, Keys, Snapshot, put, spell_keys
 from mlower.exporter.source import definition_line, user_line
 from mlower.exporter.steps import FORWARD
@@ -114,6 +115,8 @@ class Recorder:
         self.first = dict(zip((v for v in self.variables if not v.base), tensors, strict=True))
         self.record.marks.add(Moment.VARIABLES, None, self.first)
         self.first |= {v: v.view(self.first[v.base]) for v in self.variables if v.base}
+        for variable, tensor in self.first.items():  # Programs hang flags on their parameters.
+            vars(tensor).update(vars(variable.tensor) | vars(tensor))
         stand_ins = {id(variable.tensor): tensor for variable, tensor in self.first.items()}
         constants = Constants(self.first, self.record.constants)
         interceptor = Interceptor(

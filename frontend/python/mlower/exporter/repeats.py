@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from mlower.exporter.graph import is_random, storage_of, written_nodes
+from mlower.exporter.graph import is_random, is_same_view, storage_of, written_nodes
 from mlower.exporter.literals import SYMBOLIC, plain_tensor
 from mlower.exporter.marks import MARK, Moment, map_leaves
 from mlower.exporter.recording import Record
@@ -34,6 +34,14 @@ class Source(enum.Flag):
 def is_size(node: Any) -> bool:
     value = node.meta.get("val")
     return isinstance(value, SYMBOLIC) and value.node.hint is not None
+
+
+def returns_its_operand(node: Any) -> bool:
+    """As a write does, or `.to` with nothing to do. The tracer renames the tensor all the same."""
+    first = next(iter(node.args), None)
+    if not isinstance(first, torch.fx.Node) or node.target is torch.ops.aten.detach.default:
+        return False
+    return is_same_view(first.meta.get("val"), node.meta.get("val"))
 
 
 class Numbering:
@@ -75,13 +83,10 @@ class Numbering:
         for operand in written:
             self.numbers[storage_of(operand)] = self.numbers[node]
             self.sources[storage_of(operand)] = source
-        if written and storage_of(node) == storage_of(written[0]):
-            # The tracer names the tensor after this node from here on.
-            self.numbers[node], self.sources[node] = (
-                self.numbers[written[0]],
-                self.sources[written[0]],
-            )
-            if written[0] in self.lasting:
+        if returns_its_operand(node):
+            first = node.args[0]
+            self.numbers[node], self.sources[node] = self.numbers[first], self.sources[first]
+            if first in self.lasting:
                 self.lasting.add(node)
 
     def operand_key(self, node: Any) -> Any:

@@ -25,10 +25,10 @@ from mlower.exporter.holders import (
     Items,
     Opaque,
     find_access,
-    global_names,
     is_ignored,
     is_machinery,
     links,
+    mentioned_names,
 )
 from mlower.exporter.source import mentioning_line
 
@@ -158,7 +158,7 @@ class Snapshot:
                 else:
                     self.reach(way, item, (holder, key, ()))
         if type(thing) is types.FunctionType and not is_machinery(thing):
-            for name in global_names(thing.__code__):
+            for name in mentioned_names(thing.__code__):
                 self.called.add(name)
                 for way, method in self.uncalled.pop(name, ()):
                     self.reach(way, method)

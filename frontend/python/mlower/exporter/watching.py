@@ -1,8 +1,10 @@
 """Marks where each module's call starts and ends."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -49,6 +51,25 @@ class Watcher:
         self.training = True
         self.held: set[int] = set()  # the ids of the modules that do not train
         self.depth = 0  # of built-in layers and other things within which no call is marked
+
+    def as_one_call(self, function: Any, callee: Place | str, /, *args: Any, **kwargs: Any) -> Any:
+        """For what the description has too: a layer, a function's name, or a method's `.name`."""
+        self.marks.add(Moment.WHOLE_CALL, callee, (args, kwargs))
+        result = None
+        try:
+            with self.paused():
+                result = function(*args, **kwargs)
+        finally:
+            self.marks.add(Moment.WHOLE_RESULT, None, result)
+        return result
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
 
     def watch(self, root: Place) -> None:
         places = {
@@ -102,23 +123,15 @@ class LayerCall:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        watcher, layer = self.watcher, self.place.holder
-        if watcher.depth or not self.is_as_declared():
+        if self.watcher.depth or not self.is_as_declared():
             return self.__wrapped__(*args, **kwargs)
-        watcher.marks.add(Moment.LAYER, self.place, (args, kwargs))
+        return self.watcher.as_one_call(self.run, self.place, *args, **kwargs)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         # If a layer returned its argument itself, the tracer would take the two for one.
         args, kwargs = pytree.tree_map_only(torch.Tensor, torch.ops.aten.alias, (args, kwargs))
+        if vars(self.place.holder).get("momentum", 0) is not None:
+            return self.__wrapped__(*args, **kwargs)
         # With no momentum, batch norm reads its counter as a number. Only shapes matter here.
-        is_cumulative = vars(layer).get("momentum", 0) is None
-        watcher.depth += 1
-        result = None
-        try:
-            if is_cumulative:
-                layer.momentum = 0.0
-            result = self.__wrapped__(*args, **kwargs)
-        finally:
-            if is_cumulative:
-                layer.momentum = None
-            watcher.depth -= 1
-            watcher.marks.add(Moment.LAYER_RESULT, self.place, result)
-        return result
+        with mock.patch.object(self.place.holder, "momentum", 0.0):
+            return self.__wrapped__(*args, **kwargs)
