@@ -95,6 +95,21 @@ def has_gradients_of_its_own():
     return model
 
 
+def differentiates():
+    def forward(self, h):
+        self.energy.to(h.device)
+        with torch.enable_grad():
+            place = h.detach().requires_grad_()
+            energy = self.energy(place).tanh().sum() * self.energy.weight.scale
+            (force,) = torch.autograd.grad(energy, place, create_graph=self.training)
+        self.note = force
+        return F.linear(h, self.energy.weight.to(h.dtype)) + force
+
+    model = Function(forward, energy=nn.Linear(6, 6))
+    model.energy.weight.scale = 2.0
+    return model
+
+
 def has_hooks():
     layers = [nn.Linear(6, 6) for _ in range(4)]
     nn.utils.spectral_norm(layers[0])
@@ -128,7 +143,15 @@ def changes_its_layers():
 
 @pytest.mark.filterwarnings("ignore:these are in evaluation mode")
 @pytest.mark.parametrize(
-    "make", [keeps_tensors, keeps_caches, has_gradients_of_its_own, has_hooks, changes_its_layers]
+    "make",
+    [
+        keeps_tensors,
+        keeps_caches,
+        has_gradients_of_its_own,
+        differentiates,
+        has_hooks,
+        changes_its_layers,
+    ],
 )
 def test_carried_over(make, tmp_path):
     follows_pytorch(make, tmp_path)

@@ -49,7 +49,10 @@ def check_description(path: Path, rows: Sequence[Row], exported: Exported) -> No
         exported.warnings.append("the `mlower` command was not found, so the export is unchecked")
         return
     command = [compiler, "check", str(path), "--diagnostics", "json", "--allow", "no-gradient"]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
+    try:
+        done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
+    except OSError as error:
+        raise ExportError(f"cannot run `{compiler}`: {error.strerror}; set MLOWER to it") from None
     if done.returncode not in (0, 1):
         raise ExportError(f"`mlower check` ended with status {done.returncode}: {done.stderr}")
     for error in json.loads(done.stdout):

@@ -232,7 +232,7 @@ def links(thing: Any) -> Iterator[tuple[Any, Any]]:
     elif issubclass(kind, torch.Tensor):
         yield "hooks", thing._backward_hooks
     if not issubclass(kind, type | torch.Tensor):
-        if kind.__dictoffset__:
+        if kind.__dictoffset__ and not (kind is types.FunctionType and is_machinery(thing)):
             yield None, object.__getattribute__(thing, "__dict__")
         yield from ((cls.__name__, cls) for cls in kind.__mro__ if not is_machinery(cls))
 

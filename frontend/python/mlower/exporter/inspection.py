@@ -8,6 +8,7 @@ from torch import nn
 
 from mlower.errors import ExportError
 from mlower.exporter.arguments import Arguments
+from mlower.exporter.layers import depends_on_mode
 from mlower.exporter.literals import computed_dtype, dtype_name
 from mlower.exporter.modes import held_in_evaluation, named_modules
 from mlower.exporter.source import definition_line, user_line
@@ -79,6 +80,13 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(quoted[:MOST_NAMED]) + more
 
 
+def has_state(module: nn.Module) -> bool:
+    """Whether it matters that PyTorch overlooks it."""
+    return bool([*module.parameters(), *module.buffers()]) or any(
+        map(depends_on_mode, module.modules())
+    )
+
+
 def model_warnings(model: nn.Module) -> list[str]:
     warnings = []
     held = held_in_evaluation(model)
@@ -87,7 +95,7 @@ def model_warnings(model: nn.Module) -> list[str]:
             f"these are in evaluation mode, and stay so while the model trains: {listed(tops)}; "
             "call `model.train()` before the export if they should not"
         )
-    if loose := unregistered_modules(model):
+    if loose := [k for k, module in unregistered_modules(model).items() if has_state(module)]:
         warnings.append(
             f"these layers are in a plain list or dictionary: {listed(loose)}. The description "
             "registers them, but PyTorch's `parameters()`, `state_dict()`, `eval()` and `to()` "
