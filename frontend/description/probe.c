@@ -163,7 +163,8 @@ static bool has_fixed_sizes(const Program *program, int size) {
 static RowUse follow_size(Tracer *t, const Model *model) {
     Function *infer = program_function(t->program, ENTRY_INFER, model->size);
     Function *eval = program_function(t->program, ENTRY_EVAL, model->size);
-    if (!has_fixed_sizes(t->program, model->size))
+    /* A library takes whole batches, and does not evaluate. */
+    if (t->ctx->options.is_library || !has_fixed_sizes(t->program, model->size))
         return eval ? analyze_rows(eval, 0, NULL) : (RowUse){0};
     Prober prober = {.model = {.description = model->description, .size = model->size},
                      .batch_const = find_batch_const(t, model)};

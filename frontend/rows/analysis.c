@@ -110,7 +110,8 @@ static double constant_number(const Value *constant) {
 static bool fit_row_count(const Analysis *a, const Value *value, const Value *real, Role *role) {
     double tolerance = value->type.dtype == DT_F32 ? 0x1p-22 : 0x1p-50;
     for (int form = 0; form < 4; form++) {
-        double here = constant_number(real), there = constant_number(value), offset = -(form / 2);
+        double here = constant_number(real), there = constant_number(value),
+               offset = form < 2 ? 0 : -1;
         bool is_reciprocal = form % 2;
         double slope = ((is_reciprocal ? 1 / here : here) - offset) / (double)a->use.rows;
         double other = ((is_reciprocal ? 1 / there : there) - offset) / (double)a->rows;

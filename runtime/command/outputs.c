@@ -14,6 +14,8 @@ typedef enum { CHECKPOINT, WEIGHTS, TRAINABLE, LOG } Contents;
 typedef struct {
     const char *option, *path;
     Contents contents;
+    int copies; /* that need room: a file that is written again is replaced only once that is done
+                 */
 } Output;
 
 static int64_t file_bytes(const MlrtModel *model, Contents contents) {
@@ -46,22 +48,26 @@ static bool check_distinct(MlrtCommand *command, const Output *outputs, int inde
 bool mlrt_claim_outputs(MlrtRun *run) {
     MlrtCommand *command = run->command;
     const MlrtArguments *arguments = run->arguments;
+    bool rewrites_resumed = arguments->checkpoint && arguments->resume &&
+                            mlrt_is_same_file(arguments->checkpoint, arguments->resume);
     const Output outputs[] = {
-        {"--checkpoint", arguments->checkpoint, CHECKPOINT},
-        {"--save", arguments->save, WEIGHTS},
-        {"--save-trainable", arguments->save_trainable, TRAINABLE},
-        {"--save-best", arguments->save_best, WEIGHTS},
-        {"--log", arguments->log, LOG},
+        {"--checkpoint", arguments->checkpoint, CHECKPOINT, rewrites_resumed ? 1 : 2},
+        {"--save", arguments->save, WEIGHTS, 1},
+        {"--save-trainable", arguments->save_trainable, TRAINABLE, 1},
+        {"--save-best", arguments->save_best, WEIGHTS, 2},
+        {"--log", arguments->log, LOG, 0},
     };
     /* All hold their room at once, since they may share a quota. */
-    MlrtOutputFile files[MLRT_COUNT_OF(outputs)];
+    MlrtOutputFile files[2 * MLRT_COUNT_OF(outputs)];
     int count = 0;
-    for (int i = 0; i < MLRT_COUNT_OF(outputs) && !command->error.failed; i++)
-        if (outputs[i].path && check_distinct(command, outputs, i) && outputs[i].contents != LOG) {
+    for (int i = 0; i < MLRT_COUNT_OF(outputs) && !command->error.failed; i++) {
+        bool is_sound = outputs[i].path && check_distinct(command, outputs, i);
+        for (int copy = 0; is_sound && copy < outputs[i].copies; copy++) {
             MlrtOutputFile *file = &files[count++];
             if (mlrt_output_open(file, outputs[i].path, &command->error))
                 mlrt_output_reserve(file, file_bytes(command->model, outputs[i].contents));
         }
+    }
     while (count > 0)
         mlrt_output_drop(&files[--count]);
 

@@ -81,11 +81,11 @@ def test_a_bad_validation_batch_loses_no_training(net, tmp_path):
 def test_a_long_run_keeps_a_checkpoint_until_it_has_saved(net, tmp_path):
     hurried = ["env", f"LD_PRELOAD={MLOWER.parent / 'libfailing_writes.so'}", "HURRY=1"]
     hurried += ["ASAN_OPTIONS=verify_asan_link_order=0", net.binary, "train", "--threads", 1]
-    data = spoiled_data(net, tmp_path, "token", 77, 17)
-    done = refused(["step 5:"], *hurried, "--data", data, "--save", "w")
+    shards = ["--data", net.file] * 3 + ["--data", spoiled_data(net, tmp_path, "token", 77, 17)]
+    done = refused(["step 20:"], *hurried, *shards, "--save", "w")
     assert "repeating the steps after 0" not in done.stderr
-    check_resumes(net, done.stderr, 4, tmp_path)
-    run(*hurried, "--data", net.file, "--save", "w")
+    check_resumes(net, done.stderr, 19, tmp_path)
+    run(*hurried, "--data", net.file, "--steps", 20, "--save", "w")
     assert sorted(file.name for file in tmp_path.glob("w.*")) == ["w.checkpoint.old"]
 
 
