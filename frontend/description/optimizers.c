@@ -1,4 +1,5 @@
 /* Reads `optimizers`: each group's settings, its parameters, and its learning rate. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "frontend/description/description.h"
@@ -11,17 +12,24 @@ typedef struct {
     int optimizer_index;
 } Group;
 
+typedef VEC(Stored *) Parameters;
+
+typedef struct {
+    const char *name;
+    Stored *stored;
+} NamedParameter;
+
 typedef struct {
     Model *model;
     VEC(Group) groups; /* beside the program's */
     const Json *json;  /* the optimizer that is being read */
     int index;
-    Table by_name;          /* of parameters, under each of their names */
+    VEC(NamedParameter) names; /* each of each parameter's, sorted */
+    const Json **marks;     /* by global: what puts it in the group that is being filled, or NULL */
+    Parameters marked;      /* those that have had a mark for that group */
     const Json **chosen_by; /* by global: the pattern that put it in its latest group */
     int *latest_group;      /* by global, where it has one */
 } Reader;
-
-typedef VEC(Stored *) Parameters;
 
 static const Json *group_key(Group group, const char *key) {
     const Json *own = json_get(group.own, key);
@@ -143,42 +151,53 @@ static void read_optimizer(Tracer *t, void *pointer) {
                   arena_printf(t->arena, "%s.groups[%d]", name, i));
 }
 
-static bool has_matching_name(Tracer *t, const Stored *stored, const char *pattern) {
-    VEC_EACH (alias, stored->aliases)
-        if (matches_pattern(t, pattern, *alias))
-            return true;
-    return matches_pattern(t, pattern, stored->name);
+static int compare_names(const void *left, const void *right) {
+    return strcmp(((const NamedParameter *)left)->name, ((const NamedParameter *)right)->name);
 }
 
-/* Sets `marks`, by global, to `mark` for each parameter that matches. False if none does. */
-static bool mark_matches(Tracer *t, const Reader *reader, const char *pattern, const Json *mark,
-                         const Json **marks) {
-    const Stored *named = strpbrk(pattern, "*?[") ? NULL : table_get(&reader->by_name, pattern);
-    if (named) {
-        marks[named->global->index] = mark;
-        return true;
+static int compare_indices(const void *left, const void *right) {
+    return (*(Stored *const *)left)->global->index - (*(Stored *const *)right)->global->index;
+}
+
+/*
+ * Gives `mark` to each parameter that matches. False if none does. It tries only the names that
+ * start as the pattern does, so a group for each layer does not take quadratic time.
+ */
+static bool mark_matches(Tracer *t, Reader *reader, const char *pattern, const Json *mark) {
+    size_t prefix = strcspn(pattern, "*?[");
+    const NamedParameter *names = reader->names.items;
+    int first = 0;
+    for (int end = reader->names.count; first < end;) {
+        int middle = first + (end - first) / 2;
+        if (strncmp(names[middle].name, pattern, prefix) < 0)
+            first = middle + 1;
+        else
+            end = middle;
     }
     bool has_match = false;
-    VEC_EACH (stored, reader->model->stored) {
-        if ((*stored)->kind == GLOBAL_PARAMETER && has_matching_name(t, *stored, pattern)) {
-            marks[(*stored)->global->index] = mark;
-            has_match = true;
-        }
+    for (int i = first; i < reader->names.count && !strncmp(names[i].name, pattern, prefix); i++) {
+        if (!matches_pattern(t, pattern, names[i].name))
+            continue;
+        const Json **slot = &reader->marks[names[i].stored->global->index];
+        if (mark && !*slot)
+            VEC_PUSH(t->arena, reader->marked, names[i].stored);
+        *slot = mark;
+        has_match = true;
     }
     return has_match;
 }
 
-/* By global: what puts it in the group, or NULL. */
-static const Json **choose_parameters(Tracer *t, const Reader *reader, Group group,
-                                      bool *is_sound) {
-    const Json **marks = NEW_ARRAY(t->arena, const Json *, t->program->globals.count);
-    spend(t, t->program->globals.count);
+/* Leaves `marked` in the order of the globals. */
+static void choose_parameters(Tracer *t, Reader *reader, Group group, bool *is_sound) {
+    VEC_EACH (stored, reader->marked)
+        reader->marks[(*stored)->global->index] = NULL;
+    reader->marked.count = 0;
     if (!group_key(group, "params"))
-        mark_matches(t, reader, "*", group.own, marks);
+        mark_matches(t, reader, "*", group.own);
     for (int excludes = 0; excludes < 2; excludes++) {
         const Json *patterns = group_key(group, excludes ? "exclude" : "params");
         JSON_EACH (pattern, patterns) {
-            if (mark_matches(t, reader, pattern->string, excludes ? NULL : pattern, marks))
+            if (mark_matches(t, reader, pattern->string, excludes ? NULL : pattern))
                 continue;
             error_at(t, pattern->span, CODE_PATTERN_MATCHES_NOTHING,
                      parameter_help(t, reader->model->root, pattern->string),
@@ -186,7 +205,9 @@ static const Json **choose_parameters(Tracer *t, const Reader *reader, Group gro
             *is_sound = false;
         }
     }
-    return marks;
+    if (reader->marked.count)
+        qsort(reader->marked.items, (size_t)reader->marked.count, sizeof(Stored *),
+              compare_indices);
 }
 
 /* "`a`, `b` and `c` are". */
@@ -213,12 +234,13 @@ static bool is_taken(const Tracer *t, const Reader *reader, const Global *global
             groups[reader->latest_group[global->index]].optimizer == groups[index].optimizer);
 }
 
-static void fill_group(Tracer *t, Reader *reader, int index, const Json **marks) {
+static void fill_group(Tracer *t, Reader *reader, int index) {
+    const Json **marks = reader->marks;
     Optimizer *optimizer =
         &reader->model->optimizers.items[reader->groups.items[index].optimizer_index];
     int *latest = reader->latest_group;
     Parameters taken = {0};
-    VEC_EACH (stored, reader->model->stored) {
+    VEC_EACH (stored, reader->marked) {
         Global *global = (*stored)->global;
         if (!marks[global->index] || !is_trainable(*stored))
             continue;
@@ -247,17 +269,22 @@ static void assign_parameters(Tracer *t, void *pointer) {
     Reader *reader = pointer;
     reader->chosen_by = NEW_ARRAY(t->arena, const Json *, t->program->globals.count);
     reader->latest_group = NEW_ARRAY(t->arena, int, t->program->globals.count);
+    reader->marks = NEW_ARRAY(t->arena, const Json *, t->program->globals.count);
     VEC_EACH (stored, reader->model->stored) {
-        if ((*stored)->kind == GLOBAL_PARAMETER)
-            table_set(&reader->by_name, (*stored)->name, *stored);
+        if ((*stored)->kind != GLOBAL_PARAMETER)
+            continue;
+        VEC_PUSH(t->arena, reader->names, (NamedParameter){(*stored)->name, *stored});
         VEC_EACH (alias, (*stored)->aliases)
-            table_set(&reader->by_name, *alias, *stored);
+            VEC_PUSH(t->arena, reader->names, (NamedParameter){*alias, *stored});
     }
+    if (reader->names.count)
+        qsort(reader->names.items, (size_t)reader->names.count, sizeof(NamedParameter),
+              compare_names);
     bool is_sound = true;
     for (int i = 0; i < reader->groups.count; i++) {
-        const Json **marks = choose_parameters(t, reader, reader->groups.items[i], &is_sound);
+        choose_parameters(t, reader, reader->groups.items[i], &is_sound);
         if (is_sound)
-            fill_group(t, reader, i, marks);
+            fill_group(t, reader, i);
     }
     Parameters left = {0};
     VEC_EACH (stored, reader->model->stored)
@@ -333,7 +360,7 @@ void read_optimizers(Tracer *t, Model *model) {
     int count = optimizers ? optimizers->items.count : 0;
     if (!t->program->has_written_step && (!json_get(json, "loss") || count == 0))
         return;
-    Reader reader = {.model = model, .by_name.arena = t->arena};
+    Reader reader = {.model = model};
     bool is_whole = model->is_whole;
     for (; reader.index < count; reader.index++) {
         reader.json = optimizers->items.items[reader.index];

@@ -164,7 +164,7 @@ static RowUse follow_size(Tracer *t, const Model *model) {
     Function *infer = program_function(t->program, ENTRY_INFER, model->size);
     Function *eval = program_function(t->program, ENTRY_EVAL, model->size);
     /* A library takes whole batches, and does not evaluate. */
-    if (t->ctx->options.is_library || !has_fixed_sizes(t->program, model->size))
+    if (t->ctx->options.emit != EMIT_EXE || !has_fixed_sizes(t->program, model->size))
         return eval ? analyze_rows(eval, 0, NULL) : (RowUse){0};
     Prober prober = {.model = {.description = model->description, .size = model->size},
                      .batch_const = find_batch_const(t, model)};

@@ -168,7 +168,8 @@ static void scan_key(Scanner *s) {
         unexpected(s, "a key in double quotes");
     int start = s->offset;
     scan_value(s, 0);
-    if (s->offset - start > MAX_NAME_BYTES)
+    int quotes = 2;
+    if (s->offset - start - quotes > MAX_NAME_BYTES)
         fail_at(s->ctx, CODE_LIMIT, VEC_LAST(s->marks).span, "this key is longer than %d bytes",
                 MAX_NAME_BYTES);
     skip_space(s);

@@ -146,9 +146,24 @@ def test_each_size_has_its_own_state_and_consts(tmp_path):
     doc = description({"x": {"shape": ["rows"]}}, ["self.total += x", "return self.total"], module)
     doc |= {"consts": {"rows": 4, "start": "10.0 * rows"}, "sizes": {"rows": [1, 3]}}
     binary = build(doc, tmp_path, flags=["--set", "rows=6 // 2"])
-    data = saved({"x": torch.arange(8.0)}, tmp_path)
-    run(binary, "infer", "--data", data, "--out", tmp_path / "out")
-    assert loaded(tmp_path / "out")["output"].tolist() == [30, 31, 32, 33, 35, 37, 16, 23]
+    for rows, expected in {8: [30, 31, 32, 33, 35, 37, 39, 42], 1: [10]}.items():
+        data = saved({"x": torch.arange(float(rows))}, tmp_path)
+        run(binary, "infer", "--data", data, "--out", tmp_path / "out")
+        assert loaded(tmp_path / "out")["output"].tolist() == expected
+
+
+def test_a_group_for_each_of_many_layers_under_the_longest_key(tmp_path):
+    def check(name, count):
+        layer = {"type": "Linear", "in_features": 1, "out_features": 1, "repeat": count}
+        forward = [f"return self.{name}[0](x)"]
+        doc = description({"x": {"shape": [1]}}, forward, {"layers": {name: layer}})
+        groups = [{"params": [f"{name}.{i}.*"]} for i in range(count)]
+        doc["optimizers"] = [{"type": "SGD", "groups": groups}]
+        return [MLOWER, "check", write(doc, tmp_path)]
+
+    run(*check("blocks", 4000))
+    run(*check("a" * 1000, 1))
+    refused(["error[limit]"], *check("a" * 1001, 1))
 
 
 def test_every_combination_of_sizes_is_traced(tmp_path):
