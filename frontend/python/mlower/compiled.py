@@ -149,7 +149,9 @@ def compile(
     `param_groups`, so a scheduler in the caller's loop works.
     """
     known = inspect.signature(gather_arguments).parameters
-    given = {"schedulers": []} | {k: v for k, v in keywords.items() if k in known and v is not None}
+    given = {k: v for k, v in keywords.items() if k in known}
+    if given.get("schedulers") is None:
+        given["schedulers"] = []  # any that is attached is the caller's to step
     options = {k: v for k, v in keywords.items() if k not in known}
     with refusals():
         arguments = gather_arguments(model, inputs, *args, **given)

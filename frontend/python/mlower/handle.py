@@ -72,7 +72,7 @@ class Handle:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the parameters and buffers."""
-        state = {}
+        state: dict[str, Any] = {}
         with self._library.lock:
             for port, names in self._weights:
                 state |= dict.fromkeys(names, self._read(port, self._gives_tensors))

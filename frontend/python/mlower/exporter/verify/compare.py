@@ -89,7 +89,9 @@ def first_difference(
 ) -> Difference | None:
     """`start` has samples of the weights. `replay` gives no results if PyTorch rejects that run."""
     floors = find_floors(expected, start)
-    errors = {key: distance(got[key], expected[key], floors[key]) for key in expected}
+    errors = {
+        k: distance(got[k], v, floors[k]) if k in got else math.inf for k, v in expected.items()
+    }
     suspects = {key: error for key, error in errors.items() if error > TOLERANCE[key.kind]}
     if not suspects:
         return None

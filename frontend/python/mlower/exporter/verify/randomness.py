@@ -38,12 +38,13 @@ def normal(shape: Shape, given: Given) -> torch.Tensor:
 
 
 def whole(shape: Shape, given: Given) -> torch.Tensor:
-    low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+    low = given.get("low", given.get("from", 0))
+    high = given["high"] if "high" in given else given["to"]
     return integers(shape) % (high - low) + low
 
 
 def bernoulli(shape: Shape, given: Given) -> torch.Tensor:
-    chance = given.get("p", given["self"])
+    chance = given["p" if "p" in given else "self"]
     return uniform(shape) < chance if torch.is_tensor(chance) else torch.full(shape, chance > 0)
 
 

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlower.exporter.literals import computed_dtype
 from mlower.exporter.snapshot import preserved, put
+from mlower.exporter.variables import is_ordinary
 
 WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 JITTER = 4e-6  # relative; some ten times the rounding error of a float32 layer
@@ -38,7 +39,7 @@ class Variation:
             copy = spare.copy_(tensor)
         else:
             copy = tensor.detach().to("cpu", dtype, copy=True)
-        if self.jitter and copy.layout is torch.strided:
+        if self.jitter:
             real = torch.view_as_real(copy) if copy.is_complex() else copy
             if real.is_floating_point():
                 self.shake(real)
@@ -80,7 +81,7 @@ class WorkingCopies:
         self.variation, self.spares, self.storages = variation, self.storages, {}
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+        if tensor.is_conj() or tensor.is_neg():
             return self.variation.converted(tensor)
         storage = tensor.untyped_storage()
         key = (storage.data_ptr(), storage.nbytes(), tensor.device, tensor.dtype)
@@ -88,10 +89,6 @@ class WorkingCopies:
             whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
             self.storages[key] = self.variation.converted(whole, self.spares.pop(key, None))
         return self.storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def has_contents(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
 
 
 @contextlib.contextmanager
@@ -125,7 +122,8 @@ def in_float64() -> Iterator[None]:
 def sandbox(roots: Iterable[Any], copies: WorkingCopies, variation: Variation) -> Iterator[None]:
     """Nothing that is done inside to what the roots reach outlasts it."""
     with preserved(roots, copies=lambda _: False) as snapshot:
-        slots = [slot for slot in snapshot.slots.values() if has_contents(slot.tensor)]
+        # The trace has refused a model that computes with any other tensor.
+        slots = [slot for slot in snapshot.slots.values() if is_ordinary(slot.tensor)]
         copies.start_over(variation)
         # One that was made under `inference_mode` cannot take other contents, and is replaced.
         put((slot, copies.of(slot.tensor)) for slot in slots if slot.tensor.is_inference())
