@@ -83,6 +83,8 @@ class Pack:
             if is_real_or_complex(output):
                 self.add_data("targets", f"{prefix}_{name}_weights", loss_weights(name, output))
                 flat = f"torch.view_as_real({flat}.resolve_conj())" if output.is_complex() else flat
+                if output.isinf().any():
+                    flat = f"{flat}.masked_fill({flat}.isinf(), 0)"
                 term = f"({flat}.reshape(-1) * {prefix}_{name}_weights).sum()"
                 self.doc["loss"].append(f"loss = loss + {term}.float()")
 
@@ -159,7 +161,7 @@ def smaller_programs(program):
             .resolve_conj()
             .contiguous()
             .clone()
-            .requires_grad_(value.requires_grad)
+            .requires_grad_(value.requires_grad and bool(value.isfinite().all()))
             for name, value in new.items()
             if name not in old and torch.is_tensor(value)
         }

@@ -11,6 +11,7 @@ import torch
 from support import MLOWER, run
 from torch import nn
 
+from differential.latitude import Latitude
 from differential.operands import Operands
 from differential.program import Program, execute, is_real_or_complex, results
 from differential.templates import COMMON, TEMPLATES
@@ -67,11 +68,14 @@ class Spell(ast.NodeTransformer):
         return node
 
 
+def has_nan(tensor):
+    """Which of PyTorch's results are NaN, or which part of a complex one is infinite, is chance."""
+    return (~tensor.isfinite() if tensor.is_complex() else tensor.isnan()).any()
+
+
 def fits(tensor):
     """Checked before any backward, which is not safe after a pool over padding alone."""
-    return (
-        tensor.dtype in DTYPES and 0 < tensor.numel() <= MOST_ELEMENTS and tensor.isfinite().all()
-    )
+    return tensor.dtype in DTYPES and 0 < tensor.numel() <= MOST_ELEMENTS and not has_nan(tensor)
 
 
 def overlaps(tensor):
@@ -80,18 +84,33 @@ def overlaps(tensor):
 
 
 def is_tame(single, exact, shaken):
-    """Finite, and far from any jump or cancellation, so that a difference is a fault."""
+    """Far from any jump or cancellation, so that a difference is a fault."""
+    is_exact = exact.isinf() if is_real_or_complex(exact) else torch.ones_like(exact, dtype=bool)
+    if any((other != exact)[is_exact].any() for other in (single, shaken)):
+        return False
     if not is_real_or_complex(exact):
-        return torch.equal(single, exact) and torch.equal(shaken, exact)
+        return True
+    single, exact, shaken = (x[~is_exact] for x in (single, exact, shaken))
     room = 2e-5 * exact.norm() + 2e-6
-    is_bounded = exact.isfinite().all() and (exact.abs() < LARGEST).all()
+    is_bounded = (exact.abs() < LARGEST).all()
     return is_bounded and (single - exact).norm() <= room and (shaken - exact).norm() <= 10 * room
 
 
+def is_extreme(tensor):
+    """Whether it holds an infinity, or a number whose products may be subnormal."""
+    return tensor.is_floating_point() and (tensor.isinf() | (tensor != 0) & (tensor.abs() < 1e-18)).any()
+
+
 def is_sound(program):
-    single, exact = results(program, wide=False), results(program, wide=True)
-    shaken = results(program, wide=True, jitter=2e-6)
-    return all(is_tame(single[k], exact[k], shaken[k]) for k in exact)
+    single = results(program, wide=False)
+    if not all(v.isfinite().all() for k, v in single.items() if not k.startswith("output")):
+        return False
+    exact, shaken = results(program, wide=True), results(program, wide=True, jitter=2e-6)
+    singles = [single]
+    if any(map(is_extreme, [*program.leaves.values(), *single.values()])):
+        with Latitude():
+            singles.append(results(program, wide=False))
+    return all(is_tame(run[k], exact[k], shaken[k]) for run in singles for k in exact)
 
 
 class Generator:
@@ -131,7 +150,8 @@ class Generator:
             variables[k]._version != v._version and re.search(rf"\b{k}\b", text) and overlaps(v)
             for k, v in self.variables.items()
         )
-        if is_defined and all(map(fits, variables.values())) and is_sound(program):
+        tensors = [*program.leaves.values(), *variables.values()]
+        if is_defined and all(map(fits, tensors)) and is_sound(program):
             self.program, self.variables = program, variables
             self.reached.add(name)
             return True

@@ -8,6 +8,16 @@ import torch
 SIZES = [1, 2, 2, 3, 3, 4, 5, 7, 8, 9]
 LONG = [16, 17, 31, 33, 64, 67, 130, 257, 1031]
 
+# How the elements of a fresh tensor of floats are drawn.
+FLAVOURS = {
+    "plain": 12,
+    "ties": 2,  # halves, and so zeros too
+    "equal": 1,  # along one axis
+    "zeros": 1,
+    "subnormal": 1,
+    "infinite": 1,
+}
+
 
 def describes(kind, tensor):
     is_integer = tensor.dtype in (torch.int64, torch.int32, torch.uint8)
@@ -59,7 +69,18 @@ class Operands(dict):
         self.leaves[name] = tensor.requires_grad_(trains)
         return name
 
-    def fresh(self, kind, shape):
+    def flavoured(self, x, flavour):
+        some = torch.rand(x.shape) < self.one(0.1, 0.5)
+        if flavour == "ties":
+            return (x * 2).round() / 2
+        if flavour == "equal" and x.dim():
+            return x.narrow(self.rng.randrange(x.dim()), 0, 1).expand(x.shape).contiguous()
+        if flavour == "infinite":
+            return x.masked_fill(some, self.one(math.inf, -math.inf, -math.inf))
+        factor = {"zeros": 0.0, "subnormal": 2.0**-130}.get(flavour, 1.0)
+        return torch.where(some, x * factor, x)
+
+    def fresh(self, kind, shape, flavour=None):
         """Some are stored with their axes in another order."""
         order = list(range(len(shape)))
         if self.rng.random() < 0.2:
@@ -72,9 +93,14 @@ class Operands(dict):
         elif kind == "int":
             dtype = self.one(torch.int64, torch.int64, torch.int32, torch.uint8)
             name = self.leaf(torch.randint(-9 * dtype.is_signed, 10, stored, dtype=dtype))
+        elif kind == "complex":
+            name = self.leaf(torch.randn(stored, dtype=torch.complex64), self.rng.random() < 0.85)
         else:
-            dtype = {"float": torch.float32, "double": torch.float64, "complex": torch.complex64}
-            name = self.leaf(torch.randn(stored, dtype=dtype[kind]), self.rng.random() < 0.85)
+            flavour = flavour or self.rng.choices([*FLAVOURS], FLAVOURS.values())[0]
+            x = torch.randn(stored, dtype=torch.float32 if kind == "float" else torch.float64)
+            # A step shows a parameter's gradient only where the parameter is finite.
+            trains = flavour != "infinite" and self.rng.random() < 0.85
+            name = self.leaf(self.flavoured(x, flavour), trains)
         return name if order == sorted(order) else f"{name}.permute({order})"
 
     def subject(self, kind, rank=None):
@@ -119,7 +145,7 @@ class Operands(dict):
     # The subject's range narrowed for a domain, or its ties broken.
     positive = property(lambda self: f"({self.x}.abs() + 0.3)")
     unit = property(lambda self: f"({self.x}.sigmoid() * 0.9 + 0.05)")
-    untied = property(lambda self: f"({self.x} + {self.fresh('float', self.s)})")
+    untied = property(lambda self: f"({self.x}.clamp(-99, 99) + {self.fresh('float', self.s, 'plain')})")
     # Partners of the subject.
     like = property(lambda self: self.shaped("float", self.s))
     y = property(lambda self: self.shaped("float", self.broadcastable()))

@@ -6,6 +6,7 @@ import math
 import re
 import zlib
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -48,12 +49,30 @@ def loss_weights(name, output):
     return torch.randn(count, generator=generator, dtype=torch.float32)
 
 
+def finite_part(output):
+    """What the loss sees of an output, as reals."""
+    flat = (torch.view_as_real(output) if output.is_complex() else output).reshape(-1)
+    return flat.masked_fill(flat.isinf(), 0)
+
+
+def shaken(tensor, jitter):
+    """Equal values stay equal, and 0, 1 and -1 stay as they are."""
+    size = tensor.abs().clamp(max=1e30)
+    return tensor * (1 + 1.5 * jitter * ((size - 1) * 1e7).sin())
+
+
 def prepared(leaf, wide, jitter):
     tensor = leaf.detach().clone()
     if wide and is_real_or_complex(tensor):
         tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float64))
-        tensor *= 1 + jitter * torch.randn(tensor.shape)
+        tensor = shaken(tensor, jitter) if jitter else tensor
     return tensor.requires_grad_(leaf.requires_grad)
+
+
+@lru_cache(maxsize=64)
+def compiled(source, wide):
+    tree = OneDevice(wide).visit(ast.parse(source))
+    return compile(ast.fix_missing_locations(tree), "<program>", "exec")
 
 
 def execute(program, wide=False, training=False, jitter=0.0):
@@ -64,8 +83,7 @@ def execute(program, wide=False, training=False, jitter=0.0):
         scope = {name: prepared(leaf, wide, jitter) for name, leaf in program.leaves.items()}
         scope |= {"torch": torch, "F": F, "nn": nn, "math": math, "device": torch.device("cpu")}
         scope["self"] = (layers.double() if wide else layers).train(training)
-        tree = OneDevice(wide).visit(ast.parse("\n".join(program.lines)))
-        exec(compile(ast.fix_missing_locations(tree), "<program>", "exec"), scope)
+        exec(compiled("\n".join(program.lines), wide), scope)
         return scope
     finally:
         torch.set_default_dtype(torch.float32)
@@ -81,8 +99,7 @@ def results(program, wide, jitter=0.0):
     for name in program.outputs:
         output = scope[name].resolve_conj()
         if output.requires_grad:
-            flat = torch.view_as_real(output) if output.is_complex() else output
-            terms.append((flat.reshape(-1) * loss_weights(name, output)).sum())
+            terms.append((finite_part(output) * loss_weights(name, output)).sum())
     if terms:
         sum(terms).backward()
     parameters = {k: scope[k] for k, leaf in program.leaves.items() if leaf.requires_grad}

@@ -50,6 +50,10 @@ arithmetic: {x} - {x}.{one('mean', 'sum', 'amax')}({dims}, keepdim=True)
 arithmetic: {one(number, 2)} {one('/', '**', '-', '%', '//')} {positive}
 arithmetic: -{x} * ({x} {one('<', '>=', '!=')} {y})
 arithmetic: ({m} {one('&', '|', '^')} ~{mask}) * {y}
+subnormal: ({x} * 2.0**-128 {one('+', '-')} {y} * 2.0**-127) * 2.0**64 * 2.0**64
+subnormal: ({x}.relu().detach() + 2.0**-149).log() + ({x}.detach().tanh() - 90).exp().log()
+infinity: {x}.masked_fill({mask}, {one('-math.inf', '-math.inf', 'math.inf')})
+ties: {one(f'({x} * 2).round() + {x} - {x}.detach()', f'{x}.clamp(-0.5, 0.75)', f'{x}.amax({dim}, True).expand({s})')}
 
 to type: OP({t}, {dtype})
 float double long int bool: OP({t})
@@ -327,6 +331,7 @@ COMMON = """
 arithmetic arithmetic arithmetic index index write write recurrence matmul matmul linear
 view reshape permute transpose expand flip unfold narrow split cat stack pad gather scatter_add
 sum sum mean amax max cumsum softmax log_softmax layer_norm relu tanh where to conv2d
+subnormal infinity ties ties
 """
 
 
