@@ -98,7 +98,10 @@ def is_tame(single, exact, shaken):
 
 def is_extreme(tensor):
     """Whether it holds an infinity, or a number whose products may be subnormal."""
-    return tensor.is_floating_point() and (tensor.isinf() | (tensor != 0) & (tensor.abs() < 1e-18)).any()
+    return (
+        tensor.is_floating_point()
+        and (tensor.isinf() | (tensor != 0) & (tensor.abs() < 1e-18)).any()
+    )
 
 
 def is_sound(program):

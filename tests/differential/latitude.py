@@ -5,10 +5,15 @@ import re
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-PRODUCTS = re.compile(r"aten\.(.*mm|.*mv|v?dot|convolution.*|_fft_.*|_trilinear|.*attention.*|.*rnn.*)\.")
+PRODUCTS = re.compile(
+    r"aten\.(.*mm|.*mv|v?dot|convolution.*|_fft_.*|_trilinear|.*attention.*|.*rnn.*)\."
+)
 
 
-def casts_an_infinity(operation, args, kwargs):
+def loses_an_infinity(operation, args, kwargs):
+    """No integer stands for one, and a Fourier transform makes it NaN or not by its method."""
+    if "_fft_" in str(operation):
+        return not args[0].isfinite().all()
     if operation is torch.ops.aten._to_copy.default:
         source, dtype = args[0], kwargs.get("dtype") or args[0].dtype
     elif operation is torch.ops.aten.copy_.default:
@@ -19,12 +24,12 @@ def casts_an_infinity(operation, args, kwargs):
 
 
 class Latitude(TorchDispatchMode):
-    """Products flush subnormal numbers, and no integer stands for an infinity."""
+    """Products flush subnormal numbers, and an infinity that is lost is an error."""
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if casts_an_infinity(operation, args, kwargs):
-            raise ValueError("C++ leaves this cast undefined")
+        if loses_an_infinity(operation, args, kwargs):
+            raise ValueError("the result is not defined")
         torch.set_flush_denormal(bool(PRODUCTS.match(str(operation))))
         try:
             return operation(*args, **kwargs)

@@ -145,7 +145,9 @@ class Operands(dict):
     # The subject's range narrowed for a domain, or its ties broken.
     positive = property(lambda self: f"({self.x}.abs() + 0.3)")
     unit = property(lambda self: f"({self.x}.sigmoid() * 0.9 + 0.05)")
-    untied = property(lambda self: f"({self.x}.clamp(-99, 99) + {self.fresh('float', self.s, 'plain')})")
+    untied = property(
+        lambda self: f"({self.x}.clamp(-99, 99) + {self.fresh('float', self.s, 'plain')})"
+    )
     # Partners of the subject.
     like = property(lambda self: self.shaped("float", self.s))
     y = property(lambda self: self.shaped("float", self.broadcastable()))
