@@ -83,6 +83,16 @@ t.masked_fill(t == 0, -math.inf).log_softmax(1)
 t.scatter_reduce(1, i, t.flip(0), 'prod')
 t.scatter_reduce(1, i, t.flip(0), 'amax') + t.scatter_reduce(1, i, t.flip(0), 'amin')
 """
+# A step must have a finite loss and gradients. So the gradients are results here, and what is not
+# finite is compared apart from the rest.
+WITH_GRADIENTS = """with torch.enable_grad():
+    a, b, t = [x.clone().requires_grad_() for x in (a, b, t)]
+    y = ({}).flatten()
+    seed = torch.where(y.isfinite(), seeds[: len(y)], 0)
+    gradients = torch.autograd.grad(y, [a, b, t], seed, materialize_grads=True)
+found = torch.cat([y.detach(), *[x.flatten() for x in gradients]])
+finite = torch.where(found.isfinite(), found, 0)
+signs = torch.stack([found != found, found > 1e30, found < -1e30])"""
 
 
 @pytest.mark.numeric
@@ -90,15 +100,10 @@ t.scatter_reduce(1, i, t.flip(0), 'amax') + t.scatter_reduce(1, i, t.flip(0), 'a
 def test_gradients_at_ties_zeros_and_infinities(tmp_path):
     a, b = torch.meshgrid(torch.tensor(AWKWARD), torch.tensor(AWKWARD), indexing="ij")
     t = torch.tensor([[2.0, 3, 3, -1, -1], [2, 0, 3, 2, 1], [0, 2, 0, 3, 3], [1, 1, 2, 2, 0]])
-    leaves = {"i": torch.tensor([0, 0, 1, 1, 1]).repeat(4, 1), "t": t.requires_grad_()}
-    # A step shows a parameter's gradient only where the parameter is finite.
-    leaves |= {"a_values": a.contiguous(), "b_values": b.contiguous()}
-    leaves |= {name: torch.zeros(a.shape, requires_grad=True) for name in ("da", "db")}
-    start = ["a = a_values + da", "b = b_values + db"]
-    # The loss has to be finite, so the other results are compared apart from it.
-    rest = ["finite = torch.where(y.isfinite(), y, 0)", "signs = torch.stack([y != y, y > 1e30])"]
+    leaves = {"a": a.contiguous(), "b": b.contiguous(), "t": t}
+    leaves |= {"i": torch.tensor([0, 0, 1, 1, 1]).repeat(4, 1), "seeds": torch.linspace(-1, 2, 64)}
     programs = [
-        Program(line, leaves, {}, [*start, f"y = {line}", *rest], ["finite", "signs"])
+        Program(line, leaves, {}, WITH_GRADIENTS.format(line).splitlines(), ["finite", "signs"])
         for line in EDGES.strip().splitlines()
     ]
     found = zip(programs, faults(programs, tmp_path), strict=True)
