@@ -8,7 +8,7 @@
 #include "passes/passes.h"
 
 /* Each order multiplies the values, so a few lines could otherwise fill the memory. */
-enum { MOST_VALUES_TO_DIFFERENTIATE = 2000000 };
+enum { MOST_VALUES_TO_DIFFERENTIATE = 1000000 };
 
 /* Its arrays are by old id, which an OP_BACKWARD or an OP_GRADIENT keeps, as it is not listed. */
 typedef struct {

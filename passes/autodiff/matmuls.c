@@ -124,11 +124,31 @@ static Matmul plan_matmul(Builder *b, const Value *matmul, int operand, Viewed x
     };
 }
 
+/* A matmul that sums one term, as behind a layer with one output. As a `mul`, it fuses. */
+static Value *outer_product(Builder *b, Value *left, Value *right, int batch_rank, int inner_rank) {
+    View rows = view_whole(left->type.shape), columns = view_whole(right->type.shape);
+    Shape shape = matmul_result_shape(rows.shape, columns.shape, batch_rank, inner_rank);
+    int first_column = rows.shape.rank - inner_rank;
+    View x = {.shape = shape}, y = {.shape = shape};
+    for (int axis = 0; axis < shape.rank; axis++) {
+        if (axis < first_column)
+            x.strides[axis] = rows.strides[axis];
+        if (axis < batch_rank)
+            y.strides[axis] = columns.strides[axis];
+        else if (axis >= first_column)
+            y.strides[axis] = columns.strides[axis - first_column + batch_rank + inner_rank];
+    }
+    Value *spread_left = ir_view(b, left, x);
+    return ir_mul(b, spread_left, ir_view(b, right, y));
+}
+
 static void emit_matmul(Matmuls *matmuls, Builder *b, Matmul matmul) {
     AxisSet batch = ALL_AXES(matmul.batch_rank);
     AxisSet summed = axes_from(matmul.batch_rank, matmul.summed_rank);
     Value *left = as_factor(b, matmul.left, batch, ~(batch | summed));
-    Value *gradient = ir_matmul(b, left, matmul.right, matmul.batch_rank, matmul.summed_rank);
+    bool has_one_term = dim_equal(shape_count(shape_remove(matmul.right->type.shape, ~summed)), 1);
+    Value *gradient = (has_one_term ? outer_product : ir_matmul)(
+        b, left, matmul.right, matmul.batch_rank, matmul.summed_rank);
     contribute_to_view(matmuls->sums, b, matmul.target, gradient);
 }
 
