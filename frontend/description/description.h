@@ -37,6 +37,8 @@ typedef struct {
     /* For the probe of probe.c alone. */
     int64_t probe_rows;
     int64_t literal_rows; /* the first size that those replace in shapes, if no const gives it */
+    const Function *stand_in; /* a real inference: inputs like its outputs take forward's place */
+    int64_t stand_in_rows;
 } Model;
 
 /* description.c */
@@ -139,6 +141,8 @@ void trace_for_probe(Tracer *t, const Model *model, const Json *entry);
 
 /* Gives a port the rows that the model's probe has, if it is one. */
 void apply_probe_rows(const Model *model, Port *port);
+/* What forward would return, for a model with a `stand_in`. */
+Object add_stand_ins(Tracer *t, const Model *model);
 /* Prepares inference and evaluation for short batches, and the metrics to cover all rows. */
 void follow_rows(Tracer *t, const Model *models);
 

@@ -22,7 +22,8 @@ static Scope *run_model(Tracer *t, const Interface *interface) {
                 t->arena, arguments,
                 (Argument){interface->inputs->items.count > 1 ? port->name : NULL, x, port->span});
     }
-    Object result = call_module(t, model->root, arguments);
+    Object result =
+        model->stand_in ? add_stand_ins(t, model) : call_module(t, model->root, arguments);
     const Json *outputs = string_array(t, model->description->json, "outputs");
     point_at(t, model->root->result_span.line ? model->root->result_span : model->root->span);
     name_outputs(t, model, outputs, result, names, "the model");

@@ -52,10 +52,25 @@ static bool counts_rows_in(const Port *port, int64_t rows) {
     return port->type.shape.rank > port->is_complex && extent(port->type.shape, 0) % rows == 0;
 }
 
-void apply_probe_rows(const Model *model, Port *port) {
+static void replace_rows(Port *port, int64_t rows, int64_t new_rows) {
     Shape *shape = &port->type.shape;
-    if (model->literal_rows && counts_rows_in(port, model->literal_rows))
-        shape->dims[0] = DIM(extent(*shape, 0) / model->literal_rows * model->probe_rows);
+    if (rows && counts_rows_in(port, rows))
+        shape->dims[0] = DIM(extent(*shape, 0) / rows * new_rows);
+}
+
+void apply_probe_rows(const Model *model, Port *port) {
+    replace_rows(port, model->literal_rows, model->probe_rows);
+}
+
+Object add_stand_ins(Tracer *t, const Model *model) {
+    const Json *names = json_get(model->description->json, "outputs");
+    Object results = new_list(t, 0, NULL);
+    for (int i = 0; i < (names ? names->items.count : 1); i++) {
+        Port port = model->stand_in->outputs.items[i];
+        replace_rows(&port, model->stand_in_rows, model->probe_rows);
+        sequence_append(t, results.sequence, add_input(t, &port));
+    }
+    return results;
 }
 
 /* The model at one size, made again by a tracer whose mistakes are none of the user's. */
@@ -182,6 +197,12 @@ static RowUse follow_size(Tracer *t, const Model *model) {
         if ((*function)->kind == ENTRY_INFER && (*function)->size == model->size &&
             *function != infer)
             follow_own_entry(t, &prober, model, *function);
+    if (eval && rows > 0 && !probe) {
+        /* Forward takes no other number of rows, but the loss and the metrics still may. */
+        prober.model.stand_in = infer;
+        prober.model.stand_in_rows = choose_rows(&prober, eval, prober.batch_const != NULL);
+        probe = trace_probe(&prober, t, NULL);
+    }
     return eval ? analyze_rows(eval, rows, probe) : (RowUse){0};
 }
 

@@ -83,6 +83,11 @@ static bool pair(Analysis *a, const Value *operand, const Value *real_operand) {
     int64_t offsets = 0, real_offsets = 0;
     const Value *value = below_views(a, operand, &offsets);
     const Value *real = below_views(a, real_operand, &real_offsets);
+    /* An input that the real graph lacks stands for an output of forward, of which nothing is
+     * known. */
+    if (value->op == OP_INPUT && value->attr.port >= a->use.function->inputs.count &&
+        a->use.function->kind == ENTRY_EVAL)
+        return same_size(a, operand, real_operand);
     if (value->op != real->op || value->arg_count != real->arg_count ||
         value->type.dtype != real->type.dtype || !same_size(a, value, real) ||
         !same_size(a, operand, real_operand) || (!scales(a, value) && offsets != real_offsets) ||

@@ -127,3 +127,16 @@ def test_a_model_that_takes_no_other_batch(text, is_padded, tmp_path):
     doc = description({"x": {"shape": [4, 6]}}, [f"return x.view(4, 2, 3) {text}"])
     dump = run(MLOWER, "dump", write(doc, tmp_path), "--after", "frontend").stdout
     assert ("padded_rows=4" in dump) == is_padded
+
+
+@pytest.mark.numeric
+@pytest.mark.parametrize("batch", ["batch", 4])
+def test_metrics_cover_all_rows_though_forward_fixes_the_batch(batch, tmp_path):
+    doc = judged(batch, OVER_ALL_ROWS, consts={"batch": 4})
+    doc["modules"]["M"]["forward"] = ["return (x.view(12) * 1).view(4, 3)"]
+    x, y = torch.randn(12, 3), torch.arange(12) % 3
+    evaluate = [build(doc, tmp_path), "eval", "--json", "--data"]
+    report = json.loads(run(*evaluate, saved({"x": x, "y": y}, tmp_path)).stdout)
+    expected = {name: eagerly(text, x, y) for name, text in OVER_ALL_ROWS.items()}
+    assert {name: report[name] for name in expected} == pytest.approx(expected, rel=2e-5, abs=1e-6)
+    refused(["1 of 4 rows"], *evaluate, saved({"x": x[:9], "y": y[:9]}, tmp_path))
