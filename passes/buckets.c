@@ -99,26 +99,38 @@ static Value *use_buckets(Builder *b, Value *value, void *state) {
     return ir_slice(b, seat.bucket->awaited, 0, DIM(seat.start), shape_count(value->type.shape));
 }
 
+/*
+ * A round is the gradients of one `backward()`: those that are ready before the first is sent. A
+ * later one may need the sums of an earlier one, so no bucket holds gradients of both.
+ */
+static void fill_rounds(Gathering *g, const Function *function) {
+    Values round = {0};
+    VEC_EACH (value, function->values) {
+        if ((*value)->op != OP_ALL_REDUCE || (*value)->arg_count != 1)
+            continue;
+        if (round.count && (*value)->args[0]->id > round.items[0]->id) {
+            fill_buckets(g, round);
+            round = (Values){0};
+        }
+        VEC_PUSH(g->arena, round, *value);
+    }
+    if (round.count)
+        fill_buckets(g, round);
+}
+
 static void gather_function(Function *function) {
     Arena arena = {0};
-    Values members = {0};
-    /* One whose gradient comes after the first of them stays on its own. */
-    VEC_EACH (value, function->values)
-        if ((*value)->op == OP_ALL_REDUCE && (*value)->arg_count == 1 &&
-            (!members.count || (*value)->args[0]->id < members.items[0]->id))
-            VEC_PUSH(&arena, members, *value);
-    if (members.count > 0) {
-        Gathering g = {&arena, NEW_ARRAY(&arena, Seat, function->id_limit),
-                       NEW_ARRAY(&arena, Bucket *, function->id_limit)};
-        fill_buckets(&g, members);
-        rewrite_function(function, use_buckets, &g);
-        remove_dead_values(function);
-        simplify_function(function);
-    }
+    Gathering g = {&arena, NEW_ARRAY(&arena, Seat, function->id_limit),
+                   NEW_ARRAY(&arena, Bucket *, function->id_limit)};
+    fill_rounds(&g, function);
+    rewrite_function(function, use_buckets, &g);
+    remove_dead_values(function);
+    simplify_function(function);
     arena_free(&arena);
 }
 
 void gather_buckets(Program *program) {
     VEC_EACH (function, program->functions)
-        gather_function(*function);
+        if (program->is_distributed && (*function)->flags & ENTRY_ENDS_STEP)
+            gather_function(*function);
 }

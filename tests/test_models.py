@@ -24,7 +24,10 @@ def smoothed(doc):
     return json.loads(text.replace(layer, f'{layer}, "activation": "gelu"'))
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in MODELS.glob("*.json")))
+DEFAULT_STEPS = [path.stem for path in sorted(MODELS.glob("*.json")) if "loss" in load(path)]
+
+
+@pytest.mark.parametrize("name", DEFAULT_STEPS)
 def test_model(name, tmp_path):
     case = Case(without_dropout(name), tmp_path)
     case.check_outputs()
@@ -32,8 +35,17 @@ def test_model(name, tmp_path):
     case.check_training()
 
 
+def test_gan(tmp_path):
+    doc = load(MODELS / "gan.json")
+    for optimizer in doc["optimizers"]:
+        optimizer |= {"lr": 0.01, "eps": 1e-3}
+    case = Case(doc, tmp_path)
+    case.check_outputs()
+    case.check_steps()
+
+
 @pytest.mark.large
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [k for k, v in WORKLOADS.items() if v[0] in DEFAULT_STEPS])
 def test_model_at_race_size(name, tmp_path):
     model, sizes = WORKLOADS[name]
     case = Case(smoothed(without_dropout(model, **sizes["cpu"])), tmp_path)

@@ -26,6 +26,8 @@ const Json *without_training(Tracer *t, const Json *json) {
 void suggest_inference(Tracer *t, Diagnostic *error) {
     bool is_of_model = error->code == CODE_SHAPE_MISMATCH || error->code == CODE_UNSUPPORTED ||
                        error->code == CODE_ASSERTION;
+    /* One in a layer has a note. Without one, it is in the statements of `train_step` itself. */
+    is_of_model &= !t->program->has_written_step || error->notes.count > 0;
     if (is_of_model && t->b->function->kind == ENTRY_TRAIN)
         add_help(t->ctx, error,
                  "%s%sonly training has this error, and `--inference` leaves that out",

@@ -18,6 +18,7 @@ from differential.templates import COMMON, TEMPLATES
 
 DTYPES: tuple[torch.dtype, ...] = (torch.float32, torch.float64, torch.complex64)
 DTYPES += (torch.int64, torch.int32, torch.uint8, torch.bool)
+GRADIENT = "grad"
 MOST_ELEMENTS, LARGEST = 40_000, 1e4
 REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError, AttributeError)
 
@@ -137,20 +138,34 @@ class Generator:
         program.lines.append(f"{', '.join(names[:count])} = {text}")
         return names[:count]
 
-    def attempt(self, name):
-        old = self.program
-        program = Program(old.name, dict(old.leaves), dict(old.layers), list(old.lines))
+    def operation(self, name, program):
         text = Operands(self.rng, program.leaves, self.variables).fill(
             self.rng.choice(TEMPLATES[name])
         )
         spell = Spell(self.rng.choice(spellings().get(name, [name])), program, self.rng)
-        statement = ast.unparse(spell.visit(ast.parse(text)))
+        return ast.unparse(spell.visit(ast.parse(text)))
+
+    def gradients(self, program):
+        """Of some variables, for a parameter or an earlier variable. The loss takes their gradient."""
+        scope = execute(program)
+        tracked = [k for k in [*program.leaves, *self.variables] if scope[k].requires_grad]
+        x = self.rng.choice([k for k in tracked if not overlaps(scope[k])])
+        ys = [k for k in tracked if k in self.variables and k != x and self.rng.random() < 0.7]
+        seeds = ", ".join(f"{y}.sin()" for y in ys)
+        return f"torch.autograd.grad([{', '.join(ys)}], {x}, [{seeds}], create_graph=True)[0]"
+
+    def attempt(self, name):
+        old = self.program
+        program = Program(old.name, dict(old.leaves), dict(old.layers), list(old.lines))
+        statement = self.gradients(program) if name == GRADIENT else self.operation(name, program)
         program.outputs = [*self.variables, *self.with_results(program, statement)]
         scope = execute(program)
         variables = {k: scope[k].detach() for k in program.outputs}
         # What a write does to a tensor whose elements share memory is not defined.
         is_defined = not any(
-            variables[k]._version != v._version and re.search(rf"\b{k}\b", text) and overlaps(v)
+            variables[k]._version != v._version
+            and re.search(rf"\b{k}\b", statement)
+            and overlaps(v)
             for k, v in self.variables.items()
         )
         tensors = [*program.leaves.values(), *variables.values()]
@@ -190,6 +205,7 @@ def generate(seed):
     plan = [names[(4 * (seed % seeds_for_one_round()) + i) % len(names)] for i in range(4)]
     plan += generator.rng.choices(COMMON.split(), k=generator.rng.randint(2, 6))
     generator.rng.shuffle(plan)
+    plan += [GRADIENT] * generator.rng.choice([0, 1, 1, 2])
     for name in plan:
         generator.add(name)
     return generator.finish(), generator.reached

@@ -22,6 +22,11 @@ float32 float64 int32 int64 uint8 complex64 complex128 cdouble e pi inf nan newa
 channels_last contiguous_format preserve_format distributions linalg special nn functional Tensor Size
 Buffer Parameter ModuleList Sequential cpu cuda device dtype finfo iinfo get_default_dtype
 result_type promote_types is_tensor requires_grad stride enable_grad inference_mode
+autograd func utils is_leaf
+"""
+# Drawn at the end of a program, or tested in tests/steps.
+GRADIENTS = """
+grad backward functional_call clip_grad_norm clip_grad_value clip_grads_with_norm get_total_norm
 """
 
 
@@ -33,7 +38,8 @@ def test_the_generator_reaches_every_deterministic_operation():
         generator.add(name)
         reached |= generator.reached
     assert sorted(set(TEMPLATES) - reached) == []
-    assert sorted(set(spellings()) - reached - set((RANDOM + NO_OPERATIONS).split())) == []
+    others = (RANDOM + NO_OPERATIONS + GRADIENTS).split()
+    assert sorted(set(spellings()) - reached - set(others)) == []
 
 
 @pytest.mark.numeric

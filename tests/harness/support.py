@@ -41,6 +41,12 @@ WORKLOADS = {
     "resnet": ("resnet", {
         "cpu": {"batch": 32, "side": 32, "width": 16, "depth": 3},
         "cuda": {"batch": 256, "side": 32, "width": 64, "depth": 3}}),
+    "gan": ("gan", {
+        "cpu": {"batch": 128, "features": 32, "latent": 16, "width": 64},
+        "cuda": {"batch": 512, "features": 128, "latent": 128, "width": 256}}),
+    "physics": ("physics", {
+        "cpu": {"batch": 512, "known": 64, "depth": 8},
+        "cuda": {"batch": 10000, "known": 100, "depth": 8}}),
 }  # fmt: skip
 
 # Open MPI's settings for ranks that talk through shared memory and the loopback alone.
@@ -182,3 +188,22 @@ class Case:
                 keep = (size > 1e-7 * largest) | ((size == 0) & (not name.endswith("bias")))
             moves = [(state[name] - start)[keep] for state in (trained, exact, single)]
             agree(f"change of {name}", *moves, 5e-3)
+
+    def check_steps(self, steps=5):
+        """Every logged figure and all that is saved. For optimizers that do not magnify rounding."""
+
+        def job(reference):
+            log = [reference.logged_step(reference.batch(self.data, i)) for i in range(steps)]
+            return reference.state(), log
+
+        trained, _ = self.train(self.binary, steps)
+        (exact, exact_log), (single, single_log) = self.references(self.doc, job)
+        log = [json.loads(line) for line in (self.folder / "log.jsonl").read_text().splitlines()]
+        for name in exact_log[0]:
+            sides = (log, exact_log, single_log)
+            curves = [torch.tensor([float(line[name]) for line in side]).double() for side in sides]
+            agree(name, *curves, 1e-4, floor=1e-6)
+        assert sorted(trained) == sorted(exact), "the saved names are not the state_dict's"
+        for name, start in self.start.items():
+            moves = [state[name] - start for state in (trained, exact, single)]
+            agree(f"change of {name}", *moves, 1e-3, floor=1e-6)

@@ -60,6 +60,21 @@ def test_one_rank_follows_pytorch(gpt):
     gpt.check_training(steps=2)
 
 
+@pytest.mark.numeric
+def test_each_backward_of_a_written_step_is_averaged(tmp_path):
+    """The GAN's losses are means over rows, so two ranks equal one process with twice the batch."""
+    docs = [load(MODELS / "gan.json", batch=rows) for rows in (32, 16)]
+    for optimizer in docs[0]["optimizers"] + docs[1]["optimizers"]:
+        optimizer |= {"lr": 0.01, "eps": 1e-3}
+    case, binary = Case(docs[0], tmp_path), build(docs[1], tmp_path, "ranks", ["--distributed"])
+    out, log = tmp_path / "many.safetensors", tmp_path / "many.jsonl"
+    run(*mpirun(2, binary, "train", *case.files, "--steps", 3, "--save", out, "--log", log))
+    alone = case.train(case.binary, 3)
+    torch.testing.assert_close((load_file(out), losses(log)), alone, rtol=1e-4, atol=1e-5)
+    launches = json.loads(run(binary, "info", "--json").stdout)["train_launches"]
+    assert sum(launch["kernel"].startswith("all_reduce") for launch in launches) == 2
+
+
 def test_a_checkpoint_without_state_resumes_on_any_number(gpt, tmp_path):
     train = [gpt.binary, "train", *gpt.files]
     run(*mpirun(2, *train), "--steps", 2, "--checkpoint", tmp_path / "c")
