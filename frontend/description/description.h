@@ -78,10 +78,13 @@ void define_names(Tracer *t, Scope *scope, const Json *object);
          ((member) = *member##_at);                                                                \
          member##_at++)
 
-/* layer.c */
+/* module_types.c */
 
 /* Checks and parses all of `modules`, used or not. */
 void read_module_types(Tracer *t, Description *description);
+
+/* layer.c */
+
 /* Sets `model->root`, with initial values in the setup function. */
 void make_layers(Tracer *t, Model *model);
 

@@ -58,15 +58,27 @@ static Pass read_outputs(Tracer *t, Object outputs, Object seeds) {
     return pass;
 }
 
+/* A tensor with no value of its own may have been read before its layout, pin or write was. */
+static Value *earliest_form(Value *stand_in) {
+    for (;;) {
+        if (stand_in->op == OP_VIEW || stand_in->op == OP_PLACE)
+            stand_in = stand_in->args[0];
+        else if (stand_in->op == OP_SURROGATE)
+            stand_in = stand_in->args[1];
+        else
+            return stand_in;
+    }
+}
+
 static void start_pass(Tracer *t, Pass *pass) {
-    Values inputs = pass->inputs;
+    Values inputs = {0};
+    VEC_EACH (input, pass->inputs) {
+        VEC_PUSH(t->arena, inputs, earliest_form(*input));
+        if ((*input)->op != OP_LOAD && (*input)->op != OP_TRACK)
+            *input = ir_unary(t->b, OP_TRACK, *input);
+    }
     pass->is_reached = NEW_ARRAY(t->arena, bool, inputs.count);
     find_reached_inputs(t, pass->outputs, inputs, pass->is_reached);
-    pass->inputs = (Values){0};
-    VEC_EACH (input, inputs) {
-        bool stands_in = (*input)->op != OP_LOAD && (*input)->op != OP_TRACK;
-        VEC_PUSH(t->arena, pass->inputs, stands_in ? ir_unary(t->b, OP_TRACK, *input) : *input);
-    }
     for (int i = 0; i < pass->outputs.count; i++)
         pass->backward =
             ir_backward(t->b, pass->outputs.items[i], pass->seeds.items[i], pass->backward);

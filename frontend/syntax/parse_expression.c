@@ -1,10 +1,8 @@
 /* Python's expressions, by recursive descent: a function for each rule. */
-#include <string.h>
-
 #include "frontend/bounds.h"
 #include "frontend/syntax/parser.h"
 
-static Node *new_node(Parser *p, NodeKind kind, Span start, Node *left, Node *right) {
+Node *new_node(Parser *p, NodeKind kind, Span start, Node *left, Node *right) {
     if (p->arena->total_bytes > MAX_MEMORY)
         lexer_fail(&p->lexer, CODE_LIMIT, p->token.span, NULL,
                    "the description takes more than %d MiB to read", MAX_MEMORY >> 20);
@@ -14,8 +12,7 @@ static Node *new_node(Parser *p, NodeKind kind, Span start, Node *left, Node *ri
     return node;
 }
 
-/* Stretches a node over the tokens taken since it was made. */
-static Node *finish(Parser *p, Node *node) {
+Node *finish_node(Parser *p, Node *node) {
     node->span = span_from(p, node->span);
     node->focus = span_from(p, node->focus);
     return node;
@@ -29,64 +26,6 @@ Node *constant_node(Parser *p, Object constant, Span span) {
 
 static Node *parse_binary(Parser *p, int precedence);
 static Node *parse_or(Parser *p);
-
-/* The expression in an f-string's braces. A conversion or a format after it changes nothing. */
-static const char *parse_field(Parser *p, Node *format, const char *start) {
-    const char *end = start;
-    for (int depth = 0; *end; end++) {
-        if (depth == 0 && (*end == '}' || *end == ':' || (*end == '!' && end[1] != '=')))
-            break;
-        depth += (*end == '(' || *end == '[') - (*end == ')' || *end == ']');
-    }
-    const char *close = strchr(end, '}');
-    if (!close)
-        lexer_fail(&p->lexer, CODE_SYNTAX, format->span, NULL, "a `{` is never closed");
-    end -= end > start && end[-1] == '=';
-    const Json *line = &(Json){.span = format->span,
-                               .string = arena_string(p->arena, start, (size_t)(end - start))};
-    Parser inner = {.body = p->body, .depth = p->depth};
-    parser_start(&inner, (Lexer){p->lexer.ctx, &line, 1, .file = p->lexer.file});
-    VEC_PUSH(p->arena, format->items, parse_expression_list(&inner));
-    if (inner.token.kind != TOKEN_NEWLINE)
-        expected(&inner, "`}`");
-    return close + 1;
-}
-
-static void parse_fields(Parser *p, Node *format, const char *text) {
-    while (*text) {
-        size_t length = strcspn(text, "{}");
-        bool is_doubled = text[length] && text[length + 1] == text[length];
-        Object literal = STRING(arena_string(p->arena, text, length + is_doubled));
-        VEC_PUSH(p->arena, format->items, constant_node(p, literal, format->span));
-        text += length;
-        if (is_doubled)
-            text += 2;
-        else if (*text == '{')
-            text = parse_field(p, format, text + 1);
-        else if (*text)
-            lexer_fail(&p->lexer, CODE_SYNTAX, format->span, NULL, "a `}` closes nothing");
-    }
-}
-
-static bool at_string(const Parser *p) {
-    return p->token.value.kind == OBJ_STRING;
-}
-
-/* strings := (STRING | FORMAT)+ */
-static Node *parse_strings(Parser *p) {
-    Token token = take(p);
-    if (token.kind == TOKEN_CONSTANT && !at_string(p))
-        return constant_node(p, token.value, token.span);
-    Node *node = new_node(p, NODE_FORMAT, token.span, NULL, NULL);
-    for (;; token = take(p)) {
-        if (token.kind == TOKEN_FORMAT)
-            parse_fields(p, node, token.value.string);
-        else
-            VEC_PUSH(p->arena, node->items, constant_node(p, token.value, token.span));
-        if (!at_string(p))
-            return finish(p, node);
-    }
-}
 
 /* comprehension := element ("for" targets "in" or ("if" or)*)+ */
 static Node *parse_comprehension(Parser *p, NodeKind kind, Node *element) {
@@ -102,7 +41,7 @@ static Node *parse_comprehension(Parser *p, NodeKind kind, Node *element) {
             VEC_PUSH(p->arena, node->items, new_node(p, NODE_FOR, start, target, parse_or(p)));
         } else {
             p->depth = depth;
-            return finish(p, node);
+            return finish_node(p, node);
         }
     }
 }
@@ -131,7 +70,7 @@ static Node *parse_tuple(Parser *p, Node *first, Node *(*parse_next)(Parser *)) 
     VEC_PUSH(p->arena, tuple->items, first);
     while (accept_token(p, ",") && (!at_list_end(p) || looking_at(p, ":")))
         VEC_PUSH(p->arena, tuple->items, parse_next(p));
-    return finish(p, tuple);
+    return finish_node(p, tuple);
 }
 
 Node *parse_expression_list(Parser *p) {
@@ -160,7 +99,7 @@ static Node *parse_display(Parser *p, NodeKind kind, const char *close) {
             expected(p, kind == NODE_TUPLE ? "a comma or `)`" : "a comma or `]`");
     }
     take(p);
-    return finish(p, node);
+    return finish_node(p, node);
 }
 
 /* entry := "**" binary | expression ":" expression */
@@ -188,7 +127,7 @@ static Node *parse_dictionary(Parser *p) {
             expected(p, is_comprehension ? "`}`" : "a comma or `}`");
     }
     take(p);
-    return finish(p, node);
+    return finish_node(p, node);
 }
 
 /* atom := NAME | NUMBER | strings | "True" | "False" | "None" | "..." | display | dictionary */
@@ -274,7 +213,7 @@ static Node *parse_index(Parser *p) {
     VEC_PUSH(p->arena, slice->items, parse_bound(p));
     VEC_PUSH(p->arena, slice->items,
              accept_token(p, ":") ? parse_bound(p) : constant_node(p, NONE, first->span));
-    return finish(p, slice);
+    return finish_node(p, slice);
 }
 
 /* postfix := atom ("." NAME | "(" arguments ")" | "[" index ("," index)* "]")* */
@@ -302,7 +241,7 @@ static Node *parse_postfix(Parser *p) {
         } else {
             return node;
         }
-        finish(p, node);
+        finish_node(p, node);
     }
 }
 
@@ -372,7 +311,7 @@ static Node *parse_comparison(Parser *p) {
         VEC_PUSH(p->arena, chain->items,
                  operator_node(p, op, first->span, NULL, parse_binary(p, 1)));
     }
-    return chain ? finish(p, chain) : first;
+    return chain ? finish_node(p, chain) : first;
 }
 
 /* not := "not" not | comparison */

@@ -1,4 +1,4 @@
-/* What the rules of parse_expression.c and parse_statement.c share. */
+/* What the parser's rules share. */
 #pragma once
 
 #include "frontend/syntax/lexer.h"
@@ -31,6 +31,12 @@ void nest(Parser *p);
 Span span_from(const Parser *p, Span start);
 int mention(Parser *p, const char *name);
 
+Node *new_node(Parser *p, NodeKind kind, Span start, Node *left, Node *right);
+/* Stretches a node over the tokens taken since it was made. */
+Node *finish_node(Parser *p, Node *node);
+
+bool at_string(const Parser *p);
+Node *parse_strings(Parser *p);
 Node *parse_expression(Parser *p);
 /* Expressions with commas between them make a tuple. */
 Node *parse_expression_list(Parser *p);

@@ -44,6 +44,8 @@ CASES = {
         "h = self.net(x)", "copy, same = h.clone(), h.view(8, 3)",
         "u = h.sin() * copy.square() * same.T.T.exp()",
         "result = slope(u, copy) + slope(u, h) * 3 + slope(u, same) * 7"],
+    "a_result_that_is_laid_out_anew": [
+        "h = x.T * self.net[0].weight[0, :, None]", "result = slope(h.flatten()[3:].exp(), h)"],
     "after_writes": [
         "h = self.net(x) * 1", "early = h.sum()", "h[:, 0] = x[:, 0]", "h.mul_(2)",
         "result = slope(h.tanh() + early, h) + slope(h.tanh() + early, x)[:, :3]"],
