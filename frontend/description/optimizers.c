@@ -291,10 +291,14 @@ static void assign_parameters(Tracer *t, void *pointer) {
         if (is_trainable(*stored) && (*stored)->global->group < 0)
             VEC_PUSH(t->arena, left, *stored);
     if (is_sound && left.count && !t->program->has_written_step)
-        error_at(t, left.items[0]->settings.span, CODE_PARAMETER_IN_NO_GROUP,
-                 "add a pattern to an optimizer's `params`, or freeze the layer with "
-                 "`\"requires_grad\": false`",
-                 "%s trainable, but in no optimizer's group", list_parameters(t, left));
+        error_at(
+            t, left.items[0]->settings.span, CODE_PARAMETER_IN_NO_GROUP,
+            t->program->needs_weights
+                ? "add it to an optimizer, or freeze it. PyTorch's `parameters()` misses the "
+                  "layers of a plain list or dictionary: use `nn.ModuleList` or `nn.ModuleDict`"
+                : "add a pattern to an optimizer's `params`, or freeze the layer with "
+                  "`\"requires_grad\": false`",
+            "%s trainable, but in no optimizer's group", list_parameters(t, left));
 }
 
 /* The value that a library's caller has set, if there is one, and otherwise the description's. */

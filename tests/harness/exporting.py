@@ -120,7 +120,7 @@ def follows_pytorch(make, folder, training=lambda model: {}, steps=3):
     def start():
         plain_defaults()
         model = make()
-        usual = {"loss": squared_error, "optimizers": [torch.optim.SGD(model.parameters(), 0.1)]}
+        usual = {"loss": squared_error, "optimizers": [torch.optim.SGD(model.parameters(), 0.02)]}
         return model, usual | training(model)
 
     def batch():

@@ -78,6 +78,8 @@ FLAGGED = {
     "open_bracket": (model("return self.second(self.first(x)"), "error[syntax]", "return self.second", ["("]),
     "endless_loop": (between("for i in range(10 ** 12):", "    h = h + i"), "error[limit]", "range(10", []),
     "holds_itself": (model(layers={"inner": {"type": "Net"}}), "error[limit]", '"type": "Net"', ["Net"]),
+    "buffer_tied_to_parameter": (model(module={"buffers": {"mean": "torch.zeros(6)"}, "tie": {"mean": "first.bias"}}), "error[bad-value]", '"mean": "first.bias"', ["buffer", "parameter"]),
+    "dampened_schedule": (model(optimizers=[{"type": "SGD", "momentum": "0.5 + step / 1e4", "dampening": 0.1}]), "error[unsupported]", '"dampening"', ["momentum"]),
     "later_format": (model(mlower=2), "error[unsupported]", '"mlower"', ["2"]),
     "detached": (between("h = h.detach()"), "warning[no-gradient]", "h.detach()", ["first.weight"]),
     "nothing_trains": (model(loss="F.cross_entropy(out.detach(), y)"), "error[no-gradient]", "out.detach()", []),

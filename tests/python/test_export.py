@@ -39,6 +39,14 @@ def test_loose_layers_train_and_reach_the_gpu(tmp_path):
     assert run(MLOWER, "check", path, "--device", "cuda", "--set", "batch=3").stderr == ""
 
 
+def test_layers_that_an_optimizer_missed_are_told_their_cure(tmp_path):
+    model = LooseHeads()
+    training = {"loss": "output.sum()", "optimizers": torch.optim.SGD(model.parameters())}
+    with pytest.warns(UserWarning, match="plain list"):
+        described(model, tmp_path, inputs=torch.ones(2, 5), **training)
+    assert "nn.ModuleList" in attempt(MLOWER, "check", tmp_path / "net.json").stderr
+
+
 def test_mixed_optimizers_are_caught(tmp_path):
     model, path = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9)), tmp_path / "net.json"
     optimizers = [

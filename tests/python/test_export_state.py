@@ -134,10 +134,14 @@ def changes_its_layers():
         self.fc.requires_grad_(True)
         h = torch.func.functional_call(self.fc, {"weight": self.fc.weight * 2}, h)
         self.late.eval()
+        h = self.encoder(h)
         return self.same(self.norm(h)) + self.late(h) + self.held(h) + self.teacher(h)
 
     norm, teacher = nn.BatchNorm1d(6, momentum=None), nn.Linear(6, 6).requires_grad_(False)
     others = {"late": nn.BatchNorm1d(6), "held": nn.BatchNorm1d(6).eval()}
+    others["encoder"] = nn.TransformerEncoderLayer(6, 2, 8, dropout=0.5)
+    for part in others["encoder"].children():
+        part.eval()
     return Function(forward, norm=norm, same=norm, teacher=teacher, **others)
 
 

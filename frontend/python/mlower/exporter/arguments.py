@@ -82,7 +82,8 @@ class Arguments:
 
 def call_by_name(function: Callable[..., Any], known: Mapping[str, Any]) -> Any:
     signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
-    positional, keywords = [], {}
+    positional = []
+    keywords: dict[str, Any] = {}
     for name, each in signature.parameters.items():
         if each.kind == each.VAR_KEYWORD:
             keywords |= {k: v for k, v in known.items() if k not in signature.parameters}

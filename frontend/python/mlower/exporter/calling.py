@@ -91,6 +91,12 @@ def leaves(result: Any) -> list[Any]:
     return [] if result is None else [result]
 
 
+def is_flat(result: Any) -> bool:
+    """Whether it is tensors alone, in no dictionary or object."""
+    is_sequence = isinstance(result, tuple | list) and len(result) > 0
+    return torch.is_tensor(result) or (is_sequence and all(map(is_flat, result)))
+
+
 def flatten_output(name: str, value: Any) -> dict[str, Any]:
     """A Transformers cache becomes an output for each layer's keys and values."""
     if hasattr(value, "layers"):

@@ -51,8 +51,10 @@ def check_description(path: Path, rows: Sequence[Row], exported: Exported) -> No
     command = [compiler, "check", str(path), "--diagnostics", "json", "--allow", "no-gradient"]
     try:
         done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
-    except OSError as error:
-        raise ExportError(f"cannot run `{compiler}`: {error.strerror}; set MLOWER to it") from None
+    except OSError as failure:
+        raise ExportError(
+            f"cannot run `{compiler}`: {failure.strerror}; set MLOWER to it"
+        ) from None
     if done.returncode not in (0, 1):
         raise ExportError(f"`mlower check` ended with status {done.returncode}: {done.stderr}")
     for error in json.loads(done.stdout):

@@ -101,7 +101,7 @@ def run_checkpoint(function: Any, preserve_rng_state: bool, *arguments: Any) -> 
         return function(*arguments)
 
 
-def subclasses(cls: type) -> Iterator[type]:
+def subclasses(cls: Any) -> Iterator[Any]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from subclasses(subclass)
@@ -110,9 +110,7 @@ def subclasses(cls: type) -> Iterator[type]:
 @contextlib.contextmanager
 def tracing_functions(watcher: Watcher) -> Iterator[None]:
     """It is `forward` that is replaced, since programs keep `apply` under other names."""
-    classes: list[Any] = [
-        cls for cls in dict.fromkeys(subclasses(Function)) if not is_machinery(cls)
-    ]
+    classes = [cls for cls in dict.fromkeys(subclasses(Function)) if not is_machinery(cls)]
     forwards = {cls: cls.forward for cls in classes if cls.backward is not Function.backward}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(CheckpointFunction, "apply", run_checkpoint))

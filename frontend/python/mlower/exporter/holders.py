@@ -42,7 +42,9 @@ class Global(NamedTuple):
 
 def is_machinery(thing: Any) -> bool:
     """Whether a class or a function is Python's or PyTorch's, and so has no state of a model."""
-    return str(getattr(thing, "__module__", "builtins")).partition(".")[0] in MACHINERY
+    is_function = type(thing) is types.FunctionType  # A wrapper copies another's `__module__`.
+    name = thing.__globals__.get("__name__") if is_function else getattr(thing, "__module__", "")
+    return str(name).partition(".")[0] in MACHINERY
 
 
 def write_dictionary(dictionary: Any, items: Items) -> None:
@@ -203,11 +205,11 @@ def global_names(code: types.CodeType) -> list[str]:
 def function_links(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
     yield from zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     yield from (("default", function.__defaults__), ("keyword", function.__kwdefaults__))
-    if str(function.__globals__.get("__name__")).partition(".")[0] in MACHINERY:
+    if is_machinery(function):
         return
     namespace = function.__globals__
     for name in global_names(function.__code__):
-        value = namespace.get(name)
+        value: Any = namespace.get(name)
         if issubclass(type(value), types.ModuleType):
             is_followed = value.__name__.partition(".")[0] not in MACHINERY
             names = mentioned_names(function.__code__) if is_followed else ()

@@ -1,8 +1,8 @@
 """Replaces, for the time of a trace, the few functions that no `TorchFunctionMode` sees."""
 
 import contextlib
-import sys
 from collections.abc import Iterable, Iterator
+from types import FunctionType
 from typing import Any
 from unittest import mock
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 
 from mlower.errors import ExportError
+from mlower.exporter.holders import global_names
 from mlower.exporter.source import current_line
 
 FAKE_TOLIST = FakeTensor.tolist
@@ -51,12 +52,9 @@ def is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = Non
 
 
 @contextlib.contextmanager
-def patched(code: Iterable[Any]) -> Iterator[None]:
-    """`len` is replaced in the files that these objects come from."""
-    names = {getattr(each, "__module__", None) or "" for each in code}
-    sources = [sys.modules.get(name) for name in names if not name.startswith("torch.")]
+def patched(functions: Iterable[FunctionType]) -> Iterator[None]:
+    """`len` is replaced in the files of these functions."""
     replacements = [
-        *((each, "len", symbolic_len) for each in sources if each and "len" not in vars(each)),
         (torch.inference_mode, "__enter__", enter_inference_mode),
         (torch.inference_mode, "__exit__", leave_inference_mode),
         (FakeTensor, "tolist", tolist),
@@ -65,5 +63,10 @@ def patched(code: Iterable[Any]) -> Iterator[None]:
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in replacements:
-            stack.enter_context(mock.patch.object(owner, name, replacement, create=True))
+            stack.enter_context(mock.patch.object(owner, name, replacement))
+        for function in functions:
+            namespace = function.__globals__
+            if "len" in global_names(function.__code__) and "len" not in namespace:
+                namespace["len"] = symbolic_len
+                stack.callback(namespace.pop, "len")
         yield

@@ -36,6 +36,7 @@ class Reader:
         self.flow = Flow([], [], {})
         self.values: dict[Any, Any] = {}  # by node: a Value, a list of them, or a size
         self.hooked: dict[Value, Value] = {}  # what stands for a value that has a gradient hook
+        self.hidden: set[Value] = set()  # made inside a function, so its caller cannot read them
         self.steps: list[Step] = []  # of the part or the function that is being read
         self.calls: list[Call] = []
         self.whole: Step | None = None  # a call that is under way, and whose nodes are skipped
@@ -47,8 +48,10 @@ class Reader:
         if "constant" in node.meta and node not in self.values:
             self.values[node] = Value("constant", constant=tensor_literal(node.meta["constant"]))
         value = self.values.get(node)
-        if value is None:
-            raise ExportError("this tensor is from inside a layer or a backward; return it instead")
+        if value is None or (isinstance(value, Value) and value in self.hidden):
+            raise ExportError(
+                "this keeps a tensor from inside a hook or a function; return it instead"
+            )
         return self.hooked.get(value, value) if isinstance(value, Value) else value
 
     def lookup(self, contents: Any) -> Any:
@@ -151,6 +154,8 @@ class Reader:
         assert function
         function.outgoing = list(self.lookup(gradients))
         self.steps, self.function = function.outer, None
+        inner = function.forward + function.backward
+        self.hidden.update(function.incoming, *(step.outputs for step in inner))
         places = [self.root, *(call.place for call in self.calls)]
         owner = next((place for place in reversed(places) if place.kind is Kind.OWN), self.root)
         step = add_function(function, self.root, owner)

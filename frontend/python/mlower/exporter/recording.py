@@ -6,10 +6,8 @@ code assigned to them, and what else it changed. After any other change the mode
 so that `repeats.py` can tell a cache, which does no harm, from state that a description would lose.
 """
 
-import ast
 import collections
 import contextlib
-import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -18,9 +16,9 @@ import torch
 from torch import nn
 
 from mlower.errors import ExportError, Line
-from mlower.exporter.arguments import LOSS, Arguments, as_list
+from mlower.exporter.arguments import LOSS, Arguments
 from mlower.exporter.batches import example_size, output_rows
-from mlower.exporter.calling import Tensors, name_results
+from mlower.exporter.calling import Tensors, is_flat, name_results
 from mlower.exporter.constants import Constants
 from mlower.exporter.gradients import trace_hook, tracing_functions
 from mlower.exporter.graph import storage_id, untraced
@@ -29,6 +27,7 @@ from mlower.exporter.interception import Interceptor, OneDevice
 from mlower.exporter.marks import Marks, Moment
 from mlower.exporter.modes import held_in_evaluation, set_mode
 from mlower.exporter.patches import patched
+from mlower.exporter.scorers import as_score, find_notes
 from mlower.exporter.snapshot import GENERATORS, Keys, Snapshot, put, spell_keys
 from mlower.exporter.source import definition_line, user_line
 from mlower.exporter.steps import FORWARD
@@ -78,21 +77,6 @@ def look_at(arguments: Arguments) -> Snapshot:
         return Snapshot([arguments.model, *arguments.scorers.values(), *GENERATORS])
 
 
-def attribute_names(arguments: Arguments) -> set[str]:
-    """All that the losses and metrics that are text may read from a module."""
-    names = set()
-    for scorer in arguments.scorers.values():
-        if not callable(scorer):
-            with contextlib.suppress(SyntaxError, ValueError):  # The compiler explains those.
-                tree = ast.parse(textwrap.dedent("\n".join(as_list(scorer))))
-                names |= {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    return names
-
-
-def is_flat(result: Any) -> bool:
-    return torch.is_tensor(result) or isinstance(result, tuple | list) and all(map(is_flat, result))
-
-
 def has_same_type(old: torch.Tensor, new: torch.Tensor) -> bool:
     return old.dtype == new.dtype and [*map(example_size, old.shape)] == [
         *map(example_size, new.shape)
@@ -106,7 +90,7 @@ class Recorder:
         self.watcher = Watcher(self.record.marks, set())
         self.first: dict[Variable, torch.Tensor] = {}  # what each holds when a call starts
         self.present: dict[Variable, torch.Tensor] = {}
-        self.has_changed = False  # in this call, beside assignments to variables
+        self.has_changed = False  # anything in Python, beside assignments to variables
         self.frozen: set[int] = set()
 
     def run(self, training: bool, inputs: Tensors, tensors: Sequence[torch.Tensor]) -> None:
@@ -123,13 +107,13 @@ class Recorder:
             self.watcher, constants, stand_ins, self.arguments.loss is not None
         )
         self.frozen = interceptor.frozen
-        code = [*(place.holder for place in self.root.walk()), *self.arguments.scorers.values()]
         with contextlib.ExitStack() as stack:
             stack.callback(start.restore)
             self.install(start, self.first)
             self.watcher.watch(self.root)
-            for context in (patched(code), torch.fx.traceback.preserve_node_meta(), interceptor):
-                stack.enter_context(context)
+            stack.enter_context(patched(start.functions()))
+            stack.enter_context(torch.fx.traceback.preserve_node_meta())
+            stack.enter_context(interceptor)
             stack.enter_context(OneDevice(CPU))
             stack.enter_context(CPU)
             if self.arguments.loss is not None:
@@ -177,9 +161,7 @@ class Recorder:
         self.install(snapshot, renewed)
         self.first |= renewed
         copies = {name: tensor.clone() for name, tensor in inputs.items()}
-        return self.call(
-            training, copies, look_at(self.arguments) if renewed else snapshot, renewed
-        )
+        return self.call(training, copies, look_at(self.arguments), renewed)
 
     def call(
         self, training: bool, inputs: Tensors, before: Snapshot, renewed: Mapping[Variable, Any]
@@ -214,7 +196,7 @@ class Recorder:
             self.note_change(self.describe_change(differences, after))
         with untraced():
             assigned = self.take_assignments(after)
-        notes = self.find_notes(before, after) if name == FORWARD else {}
+        notes = find_notes(self.arguments, self.root, before) if name == FORWARD else {}
         line = definition_line(self.arguments.scorers.get(name, self.arguments.model))
         self.record.marks.add(Moment.RESULTS, (name, line), (results, assigned, notes))
         return after
@@ -264,43 +246,14 @@ class Recorder:
         self, variable: Variable, new: Mapping[Keys, torch.Tensor], after: Snapshot
     ) -> bool:
         """One of another shape counts as any other change in Python: it may be a cache."""
-        tensor, change = next(iter(new.values())), lambda: self.describe_change([*new], after)
+        tensor = next(iter(new.values()))
         if isinstance(variable.tensor, nn.Parameter) and variable.paths:
-            change().refuse("which is a parameter")
+            self.describe_change([*new], after).refuse("which is a parameter")
         if not variable.paths and not has_same_type(variable.tensor, tensor):
-            self.note_change(change())
+            self.note_change(self.describe_change([*new], after))
             return False
         views = [keys for other in self.variables if other.base is variable for keys in other.slots]
         is_whole = len(new) == len(variable.slots) and all(each is tensor for each in new.values())
         if variable.base or views or not is_whole:
-            raise AliasesPart([*new, *views], change())
+            raise AliasesPart([*new, *views], self.describe_change([*new], after))
         return True
-
-    def find_notes(self, before: Snapshot, after: Snapshot) -> dict[tuple[Place, str], Any]:
-        """The tensors that forward leaves in attributes that a loss or a metric, as text, names."""
-        names, old = attribute_names(self.arguments), {id(s.tensor) for s in before.slots.values()}
-        return {
-            (place, name): value
-            for place in self.root.walk()
-            if isinstance(place.holder, nn.Module)
-            for name in sorted(names & vars(place.holder).keys())
-            if is_flat(value := vars(place.holder)[name])
-            and id(value) not in old
-            and (torch.is_tensor(value) or value)
-        }
-
-
-def as_score(name: str, score: Any, scorer: Any) -> torch.Tensor:
-    if isinstance(score, int | float) and name != LOSS:
-        return torch.tensor(score, dtype=torch.float64)
-    if torch.is_tensor(score) and all(example_size(size) == 1 for size in score.shape):
-        return score
-    kind = (
-        f"shape {[*map(example_size, score.shape)]}"
-        if torch.is_tensor(score)
-        else type(score).__name__
-    )
-    reason = (
-        f"`{name}` must return a tensor of one number, not {kind}; reduce it, as with `.mean()`"
-    )
-    raise ExportError(reason, user_line([definition_line(scorer)]))

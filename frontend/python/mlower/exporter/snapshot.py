@@ -36,7 +36,7 @@ ATOMS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 METHODS = (types.FunctionType, staticmethod, classmethod, property)
 CALLED_BY_PYTORCH = ("__call__", "forward", "backward", "train", "step", "get_lr")
-GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)  # type: ignore[attr-defined]
+GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)
 Keys = tuple[Any, ...]
 
 
@@ -179,8 +179,12 @@ class Snapshot:
 
     def line_of(self, name: str) -> Line | None:
         """Where the code that was reached most likely changes what has this name."""
+        return mentioning_line(name, self.functions())
+
+    def functions(self) -> list[types.FunctionType]:
+        """The model's own code, as far as it was reached."""
         functions = (each for each in self.objects.values() if type(each) is types.FunctionType)
-        return mentioning_line(name, functions)
+        return [each for each in functions if not is_machinery(each)]
 
     def restore(self) -> None:
         for holder in self.holders:

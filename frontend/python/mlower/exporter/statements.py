@@ -32,7 +32,7 @@ class Statement:
             yield None
 
     def key(self) -> tuple[str | None, ...]:
-        return tuple(tree and ast.dump(tree) for tree in self.trees())
+        return tuple(ast.dump(tree) if tree else None for tree in self.trees())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Statement) and self.key() == other.key()
@@ -166,8 +166,8 @@ def drop_idle_dropout(statement: Statement) -> None:
 
 def merge_modes(training: Sequence[Statement], evaluation: Sequence[Statement]) -> list[Statement]:
     """In either mode, the result runs exactly that mode's statements."""
-    outlines = [[outline(statement) for statement in side] for side in (training, evaluation)]
-    alignment = difflib.SequenceMatcher(None, *outlines, autojunk=False)
+    first, second = ([*map(outline, side)] for side in (training, evaluation))
+    alignment = difflib.SequenceMatcher(None, first, second, autojunk=False)
     merged: list[Statement] = []
     for kind, a, a_end, b, b_end in alignment.get_opcodes():
         ours, theirs = training[a:a_end], evaluation[b:b_end]

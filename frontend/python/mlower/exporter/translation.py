@@ -9,8 +9,9 @@ from mlower.exporter.carrying import Carrier, read_by
 from mlower.exporter.forwards import write_bodies
 from mlower.exporter.modules import Json, ModuleWriter
 from mlower.exporter.reader import Reader
-from mlower.exporter.recording import AliasesPart, attribute_names, look_at
+from mlower.exporter.recording import AliasesPart, look_at
 from mlower.exporter.repeats import check_repeats
+from mlower.exporter.scorers import attribute_names
 from mlower.exporter.snapshot import Keys, Snapshot
 from mlower.exporter.state import Homes, check_sharing, overlapping
 from mlower.exporter.statements import Printed, print_statements

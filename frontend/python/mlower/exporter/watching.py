@@ -42,6 +42,14 @@ def settings(layer: nn.Module) -> Iterator[Any]:
             yield from (tensor, tensor is not None and tensor.requires_grad)
 
 
+def declared_modules(place: Place) -> Iterator[Place]:
+    """Without the parts of built-in layers, which have no settings of their own in a description."""
+    if isinstance(place.holder, nn.Module):
+        yield place
+    for child in place.children.values() if place.kind is not Kind.BUILT_IN else ():
+        yield from declared_modules(child)
+
+
 class Watcher:
     """Wraps the modules' calls. A snapshot that was taken before takes the wrappers off again."""
 
@@ -72,9 +80,7 @@ class Watcher:
             self.depth -= 1
 
     def watch(self, root: Place) -> None:
-        places = {
-            id(each.holder): each for each in root.walk() if isinstance(each.holder, nn.Module)
-        }
+        places = {id(place.holder): place for place in declared_modules(root)}
         for place in places.values():
             vars(place.holder)["_compiled_call_impl"] = None
             if isinstance(place.holder, nn.RNNBase):

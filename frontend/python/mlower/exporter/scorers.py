@@ -1,0 +1,55 @@
+"""What the loss and the metrics need of forward, and what they have to return."""
+
+import ast
+import contextlib
+import textwrap
+from typing import Any
+
+import torch
+from torch import nn
+
+from mlower.errors import ExportError
+from mlower.exporter.arguments import LOSS, Arguments, as_list
+from mlower.exporter.batches import example_size
+from mlower.exporter.calling import is_flat
+from mlower.exporter.snapshot import Snapshot
+from mlower.exporter.source import definition_line, user_line
+from mlower.exporter.tree import Place
+
+
+def attribute_names(arguments: Arguments) -> set[str]:
+    """All that those which are text may read from a module."""
+    names = set()
+    for scorer in arguments.scorers.values():
+        if not callable(scorer):
+            with contextlib.suppress(SyntaxError, ValueError):  # The compiler explains those.
+                tree = ast.parse(textwrap.dedent("\n".join(as_list(scorer))))
+                names |= {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    return names
+
+
+def find_notes(arguments: Arguments, root: Place, before: Snapshot) -> dict[tuple[Place, str], Any]:
+    """The new tensors that forward has left in such attributes."""
+    names, old = attribute_names(arguments), {id(slot.tensor) for slot in before.slots.values()}
+    return {
+        (place, name): value
+        for place in root.walk()
+        if isinstance(place.holder, nn.Module)
+        for name, value in (vars(place.holder) | place.holder._buffers).items()
+        if name in names and is_flat(value) and id(value) not in old
+    }
+
+
+def as_score(name: str, score: Any, scorer: Any) -> torch.Tensor:
+    if isinstance(score, int | float) and name != LOSS:
+        return torch.tensor(score, dtype=torch.float64)
+    found = type(score).__name__
+    if torch.is_tensor(score):
+        shape = [*map(example_size, score.shape)]
+        if all(size == 1 for size in shape):
+            return score
+        found = f"shape {shape}"
+    reason = f"`{name}` must return a tensor of one number, not {found}"
+    raise ExportError(
+        f"{reason}; reduce it, as with `.mean()`", user_line([definition_line(scorer)])
+    )
