@@ -87,7 +87,7 @@ double kernel_flops(const Kernel *kernel) {
             continue;
         if (expr->kind == EXPR_MATMUL)
             flops += 2 * (double)kernel_points_hint(kernel, ALL_AXES(kernel->axis_count));
-        else if (expr->kind == EXPR_REDUCE)
+        else if (expr->kind == EXPR_REDUCE || expr->kind == EXPR_PIECE_REDUCE)
             flops += (double)kernel_points_hint(kernel, kernel->exprs.items[expr->args[0]].axes);
         else if (expr->kind == EXPR_ELEMENTWISE || expr->kind == EXPR_SCAN)
             flops += (double)kernel_points_hint(kernel, expr->axes);

@@ -59,9 +59,14 @@ typedef enum {
 } WinogradAxis;
 
 typedef enum {
-    AXIS_OUTER,  /* in a matmul: a batch axis */
-    AXIS_ROW,    /* an outer axis of a matmul along which its second operand stays the same */
-    AXIS_COLUMN, /* likewise for its first operand */
+    AXIS_OUTER, /* in a matmul: a batch axis */
+    AXIS_ROW,   /* an outer axis of a matmul along which its second operand stays the same */
+    /*
+     * On a GPU: rows of a matmul, or outer axes of a loop, that one block takes together, so that
+     * EXPR_PIECE_REDUCE can fold over them. None varies at run time.
+     */
+    AXIS_PIECE,
+    AXIS_COLUMN, /* one along which its first operand stays the same */
     AXIS_INNER,
 } AxisRole;
 
@@ -95,6 +100,11 @@ typedef enum {
     EXPR_CHECK,
     EXPR_REDUCE, /* fold of args[0] over all inner axes */
     EXPR_SCAN,   /* fold of args[0] over the inner points so far, this one included */
+    /*
+     * Fold of args[0] over the piece axes. A matmul's epilogue makes its passes over those axes. In
+     * a loop it is only stored, when the whole piece is done: in pass `pass_count + 1`.
+     */
+    EXPR_PIECE_REDUCE,
     EXPR_MATMUL, /* sum of args[0] * args[1] over all inner axes */
 } ExprKind;
 

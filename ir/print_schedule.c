@@ -48,6 +48,7 @@ static void print_expr(const Expr *expr, Text *out) {
                     dim_text(out->arena, expr->high));
         break;
     case EXPR_REDUCE: text_printf(out, "reduce %s", fold_name(expr->fold)); break;
+    case EXPR_PIECE_REDUCE: text_printf(out, "reduce piece %s", fold_name(expr->fold)); break;
     case EXPR_SCAN: text_printf(out, "scan %s", fold_name(expr->fold)); break;
     case EXPR_MATMUL: text_append(out, "matmul"); break;
     }
@@ -60,7 +61,7 @@ void print_kernel(const Kernel *kernel, Text *out) {
     static const char *const kinds[] = {
         "loop",   "sequence", "matmul",    "sort",       "winograd_repair",
         "joined", "batched",  "attention", "all_reduce", "await"};
-    static const char *const roles[] = {"", "row ", "column ", "inner "};
+    static const char *const roles[] = {"", "row ", "piece ", "column ", "inner "};
     text_printf(out, "kernel %s %s(", kinds[kernel->kind], kernel->name);
     for (int i = 0; i < kernel->params.count; i++)
         text_printf(out, "%sp%d: %s", i ? ", " : "", i, dtype_name(kernel->params.items[i].dtype));

@@ -25,6 +25,7 @@ static const Target gpu = {
     .columns = {32768, 128, 4096, 512},
     .matmuls = {1 << 21, 512, 1 << 20, 256},
     .splits_scatters = true,
+    .reduces_pieces = true,
     .prefers_one_pass_variance = true,
 };
 

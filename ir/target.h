@@ -36,6 +36,8 @@ typedef struct {
     /* Matmuls, and those whose inner axis is far longer than the others and outgrows the cache. */
     SplitLimits matmuls, deep_matmuls;
     bool splits_scatters;
+    /* The kernel that makes or reads a piece of rows can sum its columns too: see AXIS_PIECE. */
+    bool reduces_pieces;
     /* A second pass over a split sum's operand would go to memory, not to a cache. */
     bool prefers_one_pass_variance;
 } Target;

@@ -43,7 +43,7 @@ typedef struct {
 
 static bool can_join(const Launch *launch) {
     const Kernel *kernel = launch->kernel;
-    return kernel->kind == KERNEL_LOOP &&
+    return kernel->kind == KERNEL_LOOP && !kernel_axes_of(kernel, AXIS_PIECE) &&
            (!kernel->pass_count || kernel_bytes(kernel) <= MOST_REDUCED_BYTES);
 }
 

@@ -3,11 +3,10 @@
  * side by side. The cuts depend on the shape alone, so results are the same bits at any thread
  * count.
  */
-#include "ir/gemm.h"
 #include "ir/rewrite.h"
 #include "passes/layout.h"
 #include "passes/passes.h"
-#include "passes/precision.h"
+#include "passes/pieces.h"
 
 static int64_t wanted_pieces(const SplitLimits *limits, int64_t results, int64_t length) {
     if (results >= limits->enough_results)
@@ -104,7 +103,8 @@ static bool sums_deviations(const Value *sum) {
                       view_broadcast(view_whole(mean->type.shape), x->type.shape));
 }
 
-static Value *split_reduce(Builder *b, Value *value, Layout layout, bool is_variance) {
+static Value *split_reduce(Builder *b, Value *value, Layout layout, bool is_variance,
+                           int64_t merged_pieces) {
     Value *x = value->args[0];
     Shape shape = x->type.shape;
     AxisSet axes = value->attr.axes, whole = 0;
@@ -118,7 +118,9 @@ static Value *split_reduce(Builder *b, Value *value, Layout layout, bool is_vari
     const SplitLimits *limits = is_row                                     ? &target->rows
                                 : results < target->columns.enough_results ? &target->columns
                                                                            : &target->wide_columns;
-    int64_t wanted = wanted_pieces(limits, results, shape_count_hint(shape) / results);
+    int64_t wanted = merged_pieces
+                         ? merged_pieces
+                         : wanted_pieces(limits, results, shape_count_hint(shape) / results);
     if (wanted == 1 || shape.rank == MAX_RANK)
         return value;
 
@@ -229,19 +231,10 @@ static bool is_deep_and_uncached(const Value *matmul) {
            depth * widest * dtype_bytes(matmul->type.dtype) > CACHED_BYTES;
 }
 
-/* cuBLAS cuts its own sums. A generated matmul, over windows that are no matrix, does not. */
-static bool is_generated(const Value *matmul, const Target *target) {
-    const Value *x = matmul->args[0];
-    int middle = x->type.shape.rank - matmul->attr.matmul.inner_rank;
-    return !target->has_blas ||
-           (may_be_generated(matmul, target) && x->op == OP_VIEW &&
-            matmul->attr.matmul.inner_rank > 1 &&
-            !is_blas_operand(value_view(x), matmul->attr.matmul.batch_rank, middle));
-}
-
 typedef struct {
     const Layout *layouts; /* by the id of a reduction: that of its operand */
     bool *is_variance;     /* and is to take one pass over memory */
+    const int64_t *merged_pieces;
 } Splitter;
 
 static Value *split_value(Builder *b, Value *value, void *state) {
@@ -252,10 +245,12 @@ static Value *split_value(Builder *b, Value *value, void *state) {
         return value;
     if (value->op == OP_REDUCE)
         return split_reduce(b, value, splitter->layouts[value->id],
-                            splitter->is_variance[value->id]);
+                            splitter->is_variance[value->id], splitter->merged_pieces[value->id]);
     if (value->op == OP_SCATTER && target->splits_scatters)
         return split_scatter(b, value);
-    if (value->op != OP_MATMUL || value->type.dtype == DT_BF16 || !is_generated(value, target))
+    /* cuBLAS cuts its own sums. */
+    if (value->op != OP_MATMUL || value->type.dtype == DT_BF16 ||
+        !is_generated_matmul(value, target))
         return value;
     bool is_deep = shape_count_hint(value->type.shape) >= target->matmuls.enough_results &&
                    is_deep_and_uncached(value);
@@ -267,7 +262,9 @@ void split_sums(Program *program) {
         Function *function = *item;
         int count = function->values.count;
         Arena *arena = program->ctx->arena;
-        Splitter splitter = {choose_layouts(arena, function), NEW_ARRAY(arena, bool, count)};
+        const Layout *layouts = choose_layouts(arena, function);
+        Splitter splitter = {layouts, NEW_ARRAY(arena, bool, count),
+                             choose_merged_pieces(arena, function, layouts)};
         VEC_EACH (value, function->values)
             splitter.is_variance[(*value)->id] =
                 target_of(function, *value)->prefers_one_pass_variance && sums_deviations(*value) &&

@@ -45,6 +45,7 @@ double expr_cost(const CpuTarget *target, const Expr *expr, Lanes lanes) {
     case EXPR_ELEMENTWISE: return op_info(expr->op)->cost * registers;
     case EXPR_CHECK: return 5 * registers;
     case EXPR_REDUCE:
+    case EXPR_PIECE_REDUCE:
     case EXPR_SCAN:
     case EXPR_MATMUL: break;
     }

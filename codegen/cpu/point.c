@@ -333,6 +333,7 @@ static Ssa evaluate(Point *p, int index) {
         point_fold(p, index);
         return emit_cast(p->e, expr->dtype, accumulator_dtype(expr), p->accumulators[index]);
     case EXPR_REDUCE:
+    case EXPR_PIECE_REDUCE:
     case EXPR_MATMUL: break;
     }
     return NULL;

@@ -40,6 +40,8 @@ static void write_origin(Source *s, const Kernel *kernel) {
 
 static void write_domain(Source *s, const Kernel *kernel) {
     const char *rows = source_extents(s, kernel, AXIS_OUTER);
+    if (kernel_axes_of(kernel, AXIS_PIECE))
+        rows = source_format(s, "%s x %s", rows, source_extents(s, kernel, AXIS_PIECE));
     if (kernel_axes_of(kernel, AXIS_INNER))
         source_put(s, "// Rows %s of columns %s.", rows, source_extents(s, kernel, AXIS_INNER));
     else

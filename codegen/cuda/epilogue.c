@@ -1,26 +1,40 @@
 #include "codegen/cuda/epilogue.h"
 
+#include "codegen/cuda/transpose.h"
 #include "ir/gemm.h"
 
+/* The axes of the results come first, then those of a piece, and last those of the terms. */
+static Kernel *with_pieces_after_columns(Arena *arena, const Kernel *matmul) {
+    AxisSet piece = kernel_axes_of(matmul, AXIS_PIECE), inner = kernel_axes_of(matmul, AXIS_INNER);
+    const AxisSet groups[] = {~(piece | inner), piece, inner};
+    int order[MAX_AXES], count = 0;
+    for (int group = 0; group < COUNT_OF(groups); group++)
+        for (int axis = 0; axis < matmul->axis_count; axis++)
+            if (groups[group] & AXIS(axis))
+                order[count++] = axis;
+    return with_axes_permuted(arena, matmul, order);
+}
+
 Kernel *epilogue_of(Arena *arena, const Kernel *matmul) {
-    Kernel *loop = arena_copy(arena, matmul, sizeof *matmul);
-    AxisSet inner = kernel_axes_of(matmul, AXIS_INNER);
+    Kernel *loop = with_pieces_after_columns(arena, matmul);
+    AxisSet inner = kernel_axes_of(loop, AXIS_INNER);
+    bool has_passes = kernel_axes_of(loop, AXIS_PIECE);
     loop->kind = KERNEL_LOOP;
-    loop->pass_count = 0;
+    loop->pass_count *= has_passes;
     loop->axis_count -= __builtin_popcount(inner);
     for (int axis = 0; axis < loop->axis_count; axis++)
-        loop->axes[axis].role = AXIS_OUTER;
-    loop->exprs.items = arena_copy(arena, loop->exprs.items, sizeof(Expr) * loop->exprs.count);
-    loop->stores.items = arena_copy(arena, loop->stores.items, sizeof(Store) * loop->stores.count);
+        loop->axes[axis].role = loop->axes[axis].role == AXIS_PIECE ? AXIS_INNER : AXIS_OUTER;
     VEC_EACH (expr, loop->exprs) {
-        expr->passes = 0;
+        expr->passes *= has_passes;
         if (expr->axes & inner)
             *expr = (Expr){EXPR_CONSTANT, expr->dtype, .access.dynamic = -1};
         else if (expr->kind == EXPR_MATMUL)
             expr->arg_count = 0;
+        else if (expr->kind == EXPR_PIECE_REDUCE)
+            expr->kind = EXPR_REDUCE;
     }
     VEC_EACH (store, loop->stores)
-        store->pass = 0;
+        store->pass *= has_passes;
     return loop;
 }
 

@@ -23,7 +23,9 @@ static const char *team_summary(const KernelWriter *w) {
     Source *s = w->source;
     switch (m->team) {
     case TEAM_ALONE: break;
-    case TEAM_ADJACENT: return source_format(s, "%d neighbouring threads share a row", m->lanes);
+    case TEAM_ADJACENT:
+        return source_format(s, "%d neighbouring threads share %s", m->lanes,
+                             m->piece_rows > 1 ? "each row of a piece in turn" : "a row");
     case TEAM_SPACED:
         return source_format(s, "A block takes %d neighbouring rows, with %d threads for each",
                              vectors_in_block(m) * m->width, m->lanes);
@@ -108,7 +110,8 @@ static void write_thread_place(KernelWriter *w) {
         return;
     }
     int vectors = vectors_in_block(m), row_width = rows_in_vector(m);
-    bool has_excess = m->grid.blocks * m->grid.threads > m->rows / row_width * m->lanes;
+    bool has_excess =
+        m->grid.blocks * m->grid.threads > m->rows / m->piece_rows / row_width * m->lanes;
 
     switch (m->team) {
     case TEAM_ALONE:
@@ -122,7 +125,11 @@ static void write_thread_place(KernelWriter *w) {
         break;
     case TEAM_ADJACENT:
     case TEAM_SCANNING:
-        source_put(s, "const %s row = (%s) / %d;", type, thread, m->lanes);
+        if (m->piece_rows > 1)
+            source_put(s, "%s row = (%s) / %d * %" PRId64 ";", type, thread, m->lanes,
+                       m->piece_rows);
+        else
+            source_put(s, "const %s row = (%s) / %d;", type, thread, m->lanes);
         source_put(s, "const int lane = threadIdx.x %% %d;", m->lanes);
         break;
     case TEAM_SPACED:
@@ -161,7 +168,7 @@ static void declare_pass_results(const KernelWriter *w, int pass) {
         const Expr *expr = &w->kernel->exprs.items[id];
         bool is_computed = w->plan.computes[pass][id];
         bool is_scan = is_computed && expr->kind == EXPR_SCAN;
-        if (is_scan || is_folded_in(expr, pass)) {
+        if (is_scan || (expr->kind == EXPR_REDUCE && is_folded_in(expr, pass))) {
             DType dtype = total_dtype(expr);
             const char *name = is_scan ? source_format(s, "total_%d", id) : expr_variable(w, id);
             const char *first = scalar_literal(s, dtype, fold_identity(expr->fold, dtype));
@@ -197,7 +204,7 @@ static const char *open_column_loop(const KernelWriter *w) {
         source_put(s, "const bool inside = %s;", inside);
         return "inside";
     }
-    if (!w->plan.keeps_any) {
+    if (!w->plan.keeps_any && m->piece_rows == 1) {
         source_put(s, "#pragma unroll %d", m->unroll);
         source_put(s, "for (%s column = %s; %s; column += %d) {", type, first, inside, stride);
         return NULL;
@@ -227,7 +234,7 @@ static void write_joins(const KernelWriter *w, int pass) {
     const Mapping *m = &w->mapping;
     for (int id = 0; id < w->kernel->exprs.count; id++) {
         const Expr *expr = &w->kernel->exprs.items[id];
-        if (!is_folded_in(expr, pass))
+        if (expr->kind != EXPR_REDUCE || !is_folded_in(expr, pass))
             continue;
         bool is_held = is_held_for_each_row(w, expr);
         const char *total = source_format(s, "%s%s", is_held ? "" : "&", expr_variable(w, id));
@@ -267,12 +274,48 @@ static void write_row_results(const KernelWriter *w) {
     if (lanes_cooperate(&w->mapping)) {
         if (overwrites)
             source_put(w->source, "__syncthreads(); // every lane has read the old contents");
-        source_put(w->source, "if (%slane != 0)", w->guard ? "!live || " : "");
-        source_put(w->source, "    return;");
+        source_put(w->source, "if (%slane == 0) {", w->guard ? "live && " : "");
     }
     KernelWriter alone = *w;
     alone.guard = NULL;
     write_point(&alone, row_values(w, kernel->pass_count), kernel->pass_count);
+    if (lanes_cooperate(&w->mapping))
+        source_close(w->source);
+}
+
+void write_row(const KernelWriter *w) {
+    write_positions(w, w->mapping.outer);
+    for (int pass = 0; pass < w->kernel->pass_count; pass++)
+        write_pass(w, pass);
+    write_row_results(w);
+}
+
+/* Each thread folds its own columns of the piece's rows in registers, and then stores them. */
+static void write_piece(const KernelWriter *w) {
+    Source *s = w->source;
+    const Mapping *m = &w->mapping;
+    for (int id = 0; id < w->kernel->exprs.count; id++) {
+        const Expr *expr = &w->kernel->exprs.items[id];
+        if (expr->kind != EXPR_PIECE_REDUCE)
+            continue;
+        const char *first = scalar_literal(s, expr->dtype, fold_identity(expr->fold, expr->dtype));
+        source_put(s, "%s %s[%" PRId64 "]%s = {%s};", source_type(expr->dtype),
+                   expr_variable(w, id), m->steps,
+                   m->width > 1 ? source_format(s, "[%d]", m->width) : "",
+                   repeated(s, first, (int)m->steps * m->width));
+    }
+    source_put(s, "#pragma unroll 1");
+    source_put(s, "for (int turn = 0; turn < %" PRId64 "; turn++, row++) {", m->piece_rows);
+    write_row(w);
+    source_close(s);
+    source_put(s, "row--;");
+    write_positions(w, m->outer);
+    KernelWriter in_loop = *w;
+    in_loop.guard = open_column_loop(w);
+    write_positions(w, m->inner);
+    write_point(&in_loop, NEW_ARRAY(s->ctx->arena, bool, w->kernel->exprs.count),
+                w->kernel->pass_count + 1);
+    source_close(s);
 }
 
 Grid write_loop_kernel(Source *s, const Kernel *kernel, bool is_member) {
@@ -286,10 +329,7 @@ Grid write_loop_kernel(Source *s, const Kernel *kernel, bool is_member) {
     else
         source_open_kernel(s, kernel, w.mapping.grid.threads);
     write_thread_place(&w);
-    write_positions(&w, w.mapping.outer);
-    for (int pass = 0; pass < kernel->pass_count; pass++)
-        write_pass(&w, pass);
-    write_row_results(&w);
+    (w.mapping.piece_rows > 1 ? write_piece : write_row)(&w);
     source_close(s);
     return w.mapping.grid;
 }

@@ -122,6 +122,13 @@ static void map_dense_rows(const Kernel *kernel, Mapping *m) {
     m->lanes = (int)power_of_two_above(MIN(lanes, m->is_member ? BLOCK_THREADS : MOST_LANES));
 }
 
+/* A thread keeps sums for its own columns, so the fewer of those the better. */
+static void map_pieces(const Kernel *kernel, Mapping *m) {
+    m->width = widest_vector(kernel, m->vector_axis);
+    m->team = TEAM_ADJACENT;
+    m->lanes = (int)power_of_two_above(MIN(m->columns / m->width, MOST_LANES));
+}
+
 /* Where rows are scarce, a block takes a sector's worth, so that there are more blocks. */
 static int spaced_vectors_in_block(const Mapping *m) {
     int64_t vectors = m->rows / m->width;
@@ -189,7 +196,8 @@ static void map_sequence(const Kernel *kernel, Mapping *m) {
 }
 
 static Grid choose_grid(const Mapping *m) {
-    int64_t threads = m->rows / rows_in_vector(m) * m->lanes + (m->inner ? 0 : m->tail);
+    int64_t threads =
+        m->rows / m->piece_rows / rows_in_vector(m) * m->lanes + (m->inner ? 0 : m->tail);
     if (m->patch_threads) {
         int64_t lines = m->rows / dim_fixed(m->kernel->axes[m->kernel->axis_count - 1].extent);
         threads =
@@ -247,9 +255,12 @@ Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member) {
     m.outer = ALL_AXES(kernel->axis_count) & ~m.inner;
     m.rows = dim_fixed(kernel_points(kernel, m.outer));
     m.columns = dim_fixed(kernel_points(kernel, m.inner));
+    m.piece_rows = dim_fixed(kernel_points(kernel, kernel_axes_of(kernel, AXIS_PIECE)));
 
     if (transposition)
         map_transposition(kernel, &m);
+    else if (m.piece_rows > 1)
+        map_pieces(kernel, &m);
     else if (!m.inner)
         m.width = choose_width(kernel, &m);
     else if (kernel->kind == KERNEL_SEQUENCE || has_dynamic_store(kernel))
@@ -265,8 +276,8 @@ Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member) {
     m.unroll = choose_unroll(kernel, &m);
     m.may_keep = kernel->pass_count > 1 && !m.tail && m.steps <= MOST_KEPT_STEPS &&
                  body_cost(kernel) * m.steps * m.width <= MOST_UNROLLED_COST;
-    m.has_int_indices =
-        indices_fit_int(kernel) && MAX(m.grid.blocks * m.grid.threads * rows_in_vector(&m),
-                                       MAX(m.rows, m.columns)) <= INT32_MAX / 2;
+    m.has_int_indices = indices_fit_int(kernel) &&
+                        MAX(m.grid.blocks * m.grid.threads * rows_in_vector(&m) * m.piece_rows,
+                            MAX(m.rows, m.columns)) <= INT32_MAX / 2;
     return m;
 }

@@ -23,6 +23,7 @@ typedef struct {
     bool is_member;       /* of a joined kernel, whose blocks have BLOCK_THREADS */
     AxisSet outer, inner;
     int64_t rows, columns;
+    int64_t piece_rows; /* that the same threads take in turn: 1 but for AXIS_PIECE */
     Team team;
     int lanes; /* threads for each row */
     Grid grid;

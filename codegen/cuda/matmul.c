@@ -9,13 +9,14 @@
 #include <string.h>
 
 #include "codegen/cuda/epilogue.h"
-#include "codegen/cuda/point.h"
+#include "codegen/cuda/loop.h"
 
 enum { THREADS = 128, SMALLEST_SIDE = 32, STAGES = 3, STEP_BYTES = 64, PADDING = 8 };
 /* The sums of a tile fill half of each thread's registers, or a quarter without tensor cores. */
 enum { LARGEST_TILE = 128 * 128, LARGEST_EXACT_TILE = 128 * 64, SMALL_TILE = 64 * 64 };
 /* With fewer tiles than this, smaller ones keep more of a large GPU busy. */
 enum { ENOUGH_TILES = 256 };
+enum { EPILOGUE_UNROLL = 4 };
 
 typedef struct {
     Source *source;
@@ -169,14 +170,37 @@ static Tile choose_tile(const Kernel *kernel, bool is_exact) {
     }
 }
 
-static KernelWriter epilogue_writer(const Matmul *p) {
+/* A piece is as high as its tile. One warp must span the tile's width, to join its sums. */
+static Tile tile_for_piece(const Kernel *kernel, bool is_exact, int width) {
+    int64_t columns = role_points(kernel, AXIS_COLUMN);
+    int area = is_exact ? LARGEST_EXACT_TILE : LARGEST_TILE;
+    Tile tile = {.rows = side_for(role_points(kernel, AXIS_ROW), area / 64), .down = 1};
+    tile.columns = side_for(columns, MIN(MIN(area / tile.rows, 128), WARP_THREADS * width));
+    tile.across = ceil_div(columns, tile.columns);
+    return tile;
+}
+
+/* The same matmul as a batch, with one member for each piece. */
+static const Kernel *batch_of_pieces(Arena *arena, const Kernel *kernel) {
+    Kernel *batch = arena_copy(arena, kernel, sizeof *kernel);
+    for (int axis = 0; axis < batch->axis_count; axis++) {
+        AxisRole *role = &batch->axes[axis].role;
+        *role = *role == AXIS_ROW ? AXIS_OUTER : *role == AXIS_PIECE ? AXIS_ROW : *role;
+    }
+    return batch;
+}
+
+static KernelWriter epilogue_writer(const Matmul *p, const Kernel *loop) {
     Arena *arena = p->source->ctx->arena;
-    const Kernel *loop = epilogue_of(arena, p->kernel);
-    Mapping mapping = {.kernel = loop,
-                       .outer = ALL_AXES(loop->axis_count),
-                       .width = 1,
-                       .vector_axis = fastest_axis(p->kernel, AXIS_COLUMN),
-                       .has_int_indices = p->has_int_indices};
+    AxisSet outer = kernel_axes_of(loop, AXIS_OUTER);
+    Mapping mapping = {
+        .kernel = loop,
+        .outer = outer,
+        .inner = kernel_axes_of(loop, AXIS_INNER),
+        .piece_rows = 1,
+        .width = 1,
+        .vector_axis = kernel_axes_of(p->kernel, AXIS_COLUMN) ? __builtin_popcount(outer) - 1 : -1,
+        .has_int_indices = p->has_int_indices};
     if (mapping.vector_axis >= 0)
         mapping.width = MIN(widest_vector(loop, mapping.vector_axis),
                             VECTOR_BYTES / dtype_bytes(kernel_matmul(loop)->dtype));
@@ -186,7 +210,7 @@ static KernelWriter epilogue_writer(const Matmul *p) {
                           .plan.is_kept = NEW_ARRAY(arena, bool, loop->exprs.count)};
 }
 
-static void write_epilogue(const Matmul *p, const KernelWriter *w) {
+static void write_epilogue(const Matmul *p, const KernelWriter *w, Tile tile) {
     Source *s = p->source;
     bool *all = NEW_ARRAY(s->ctx->arena, bool, w->kernel->exprs.count);
     memset(all, true, (size_t)w->kernel->exprs.count);
@@ -198,9 +222,44 @@ static void write_epilogue(const Matmul *p, const KernelWriter *w) {
     write_point(w, all, 0);
     s->depth--;
     source_put(s, "};");
+    source_put(s,
+               "finish_tile<%d, %d, %d, %s>(tile_sums, first_m, first_n, %" PRId64 ", %" PRId64
+               ", finish);",
+               tile.rows, tile.columns, w->mapping.width, p->index_type,
+               role_points(p->kernel, AXIS_ROW), role_points(p->kernel, AXIS_COLUMN));
+}
+
+/* An epilogue that reduces its piece is a loop down the tile's columns, each of which is a `row`.
+ */
+static void write_reducing_epilogue(const Matmul *p, KernelWriter *w, Tile tile) {
+    Source *s = p->source;
+    Mapping *m = &w->mapping;
+    int vectors = tile.columns / m->width;
+    int64_t columns = role_points(p->kernel, AXIS_COLUMN);
+    m->team = TEAM_SPACED;
+    m->grid.threads = THREADS;
+    m->lanes = THREADS / vectors;
+    m->columns = role_points(p->kernel, AXIS_ROW);
+    m->unroll = EPILOGUE_UNROLL;
+    w->plan = plan_passes(s->ctx->arena, w->kernel, m);
+    source_put(s, "const int across = threadIdx.x %% %d * %d, lane = threadIdx.x / %d;", vectors,
+               m->width, vectors);
+    source_put(s, "const %s row = batch * %" PRId64 " + first_n + across;", p->index_type, columns);
+    if (columns % tile.columns) {
+        source_put(s, "const bool live = first_n + across < %" PRId64 ";", columns);
+        w->guard = "live";
+    }
+    source_put(s,
+               "const auto sums_at = [=](int m) { return *(const Vector<%s, %d> "
+               "*)&tile_sums[m][across]; };",
+               source_type(kernel_matmul(w->kernel)->dtype), m->width);
+    write_row(w);
 }
 
 Grid write_matmul_kernel(Source *s, const Kernel *kernel, Precision precision) {
+    const Kernel *loop = epilogue_of(s->ctx->arena, kernel);
+    bool has_pieces = kernel_axes_of(kernel, AXIS_PIECE);
+    kernel = has_pieces ? batch_of_pieces(s->ctx->arena, kernel) : kernel;
     const Expr *matmul = kernel_matmul(kernel);
     const Access *a = &kernel->exprs.items[matmul->args[0]].access;
     const Access *b = &kernel->exprs.items[matmul->args[1]].access;
@@ -212,8 +271,9 @@ Grid write_matmul_kernel(Source *s, const Kernel *kernel, Precision precision) {
         indices_fit_int(kernel) && MAX(batch * rows * columns, terms) <= INT32_MAX / 2;
     bool is_exact = dtype_at(kernel, a) == DT_F32 && precision != PRECISION_TF32;
     Matmul p = {s, kernel, has_int_indices, has_int_indices ? "int" : "i64"};
-    KernelWriter epilogue = epilogue_writer(&p);
-    Tile tile = choose_tile(kernel, is_exact);
+    KernelWriter epilogue = epilogue_writer(&p, loop);
+    Tile tile = has_pieces ? tile_for_piece(kernel, is_exact, epilogue.mapping.width)
+                           : choose_tile(kernel, is_exact);
     int64_t tiles = tile.down * tile.across;
     int shared_bytes = MAX(STAGES * (operand_bytes(kernel, a, AXIS_ROW, tile.rows) +
                                      operand_bytes(kernel, b, AXIS_COLUMN, tile.columns)),
@@ -231,13 +291,15 @@ Grid write_matmul_kernel(Source *s, const Kernel *kernel, Precision precision) {
                p.index_type, tile.across, tile.rows, tile.across, tile.columns);
     write_fetcher(&p, a, AXIS_ROW, tile.rows);
     write_fetcher(&p, b, AXIS_COLUMN, tile.columns);
-    write_epilogue(&p, &epilogue);
-    source_put(s, "multiply_tile<A, B, %s, %s, %d, %d, %s>(", is_exact ? "true" : "false",
-               source_type(matmul->dtype), epilogue.mapping.width, shared_bytes, p.index_type);
     source_put(s,
-               "    first_m, first_n, %" PRId64 ", %" PRId64 ", %" PRId64
-               ", fetch_a, fetch_b, finish);",
-               rows, columns, terms);
+               "const auto tile_sums = multiply_tile<A, B, %s, %s, %d, %s>(%" PRId64
+               ", fetch_a, fetch_b);",
+               is_exact ? "true" : "false", source_type(matmul->dtype), shared_bytes, p.index_type,
+               terms);
+    if (has_pieces)
+        write_reducing_epilogue(&p, &epilogue, tile);
+    else
+        write_epilogue(&p, &epilogue, tile);
     source_close(s);
     return (Grid){.blocks = batch * tiles, .threads = THREADS, .shared_bytes = shared_bytes};
 }

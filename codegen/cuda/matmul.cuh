@@ -150,12 +150,11 @@ template <typename A, typename B> struct Quarter {
 };
 
 //@ multiply_tile
-// A block of 128 threads makes one tile of a matmul, with two fetches always under way. The sums
-// leave through shared memory, so that `finish` gets WIDTH neighbours at a time.
-template <typename A, typename B, bool IS_EXACT, typename T, int WIDTH, int SHARED_BYTES,
-          typename Index, typename FetchA, typename FetchB, typename Finish>
-HELPER void multiply_tile(Index row, Index column, Index rows, Index columns, Index terms,
-                          FetchA fetch_a, FetchB fetch_b, Finish finish) {
+// A block of 128 threads makes one tile of a matmul, with two fetches always under way. It gives the
+// rows of the sums in shared memory, from where an epilogue can take several neighbours at a time.
+template <typename A, typename B, bool IS_EXACT, typename T, int SHARED_BYTES, typename Index,
+          typename FetchA, typename FetchB>
+HELPER auto multiply_tile(Index terms, FetchA fetch_a, FetchB fetch_b) {
     constexpr int STAGES = 3;
     union Shared {
         struct {
@@ -196,10 +195,17 @@ HELPER void multiply_tile(Index row, Index column, Index rows, Index columns, In
     __syncthreads();
     quarter.spill(shared.sums);
     __syncthreads();
-    for (int i = threadIdx.x * WIDTH; i < A::LINES * B::LINES; i += 128 * WIDTH) {
-        const int down = i / B::LINES, across = i % B::LINES;
+    return shared.sums;
+}
+
+//@ finish_tile
+// Calls `finish` with each WIDTH neighbours of a tile's sums that lie within the result.
+template <int ROWS, int COLUMNS, int WIDTH, typename Index, typename T, int PITCH, typename Finish>
+HELPER void finish_tile(T (*sums)[PITCH], Index row, Index column, Index rows, Index columns,
+                        Finish finish) {
+    for (int i = threadIdx.x * WIDTH; i < ROWS * COLUMNS; i += 128 * WIDTH) {
+        const int down = i / COLUMNS, across = i % COLUMNS;
         if (row + down < rows && column + across < columns)
-            finish(row + down, column + across,
-                   *(const Vector<T, WIDTH> *)&shared.sums[down][across]);
+            finish(row + down, column + across, *(const Vector<T, WIDTH> *)&sums[down][across]);
     }
 }

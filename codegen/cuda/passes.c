@@ -10,13 +10,18 @@ int store_pass(const Kernel *kernel, const Store *store) {
 }
 
 bool is_folded_in(const Expr *expr, int pass) {
-    return expr->kind == EXPR_REDUCE && expr->passes == pass + 1;
+    return expr->kind == EXPR_REDUCE ? expr->passes == pass + 1
+                                     : expr->kind == EXPR_PIECE_REDUCE && expr->passes == pass;
+}
+
+bool is_total(const Expr *expr) {
+    return expr->kind == EXPR_REDUCE || expr->kind == EXPR_PIECE_REDUCE;
 }
 
 void mark_operands(const Kernel *kernel, const bool *known, bool *marked) {
     for (int i = kernel->exprs.count - 1; i >= 0; i--) {
         const Expr *expr = &kernel->exprs.items[i];
-        if (!marked[i] || expr->kind == EXPR_REDUCE || (known && known[i]))
+        if (!marked[i] || is_total(expr) || (known && known[i]))
             continue;
         for (int arg = 0; arg < expr->arg_count; arg++)
             marked[expr->args[arg]] = true;

@@ -15,5 +15,7 @@ PassPlan plan_passes(Arena *arena, const Kernel *kernel, const Mapping *mapping)
 /* The pass that writes this store; `pass_count` for one that comes after them all. */
 int store_pass(const Kernel *kernel, const Store *store);
 bool is_folded_in(const Expr *expr, int pass);
+/* Whether it is a reduction of either kind, which is folded into and never computed. */
+bool is_total(const Expr *expr);
 /* Marks all that the marked expressions need, short of reductions and of those that are `known`. */
 void mark_operands(const Kernel *kernel, const bool *known, bool *marked);

@@ -117,6 +117,7 @@ static const char *expr_stem(const Expr *expr) {
     case EXPR_LOAD: return "load";
     case EXPR_ELEMENTWISE: return op_info(expr->op)->name;
     case EXPR_CHECK: return "checked";
+    case EXPR_PIECE_REDUCE:
     case EXPR_REDUCE: return fold_name(expr->fold);
     case EXPR_SCAN: return "scan";
     case EXPR_MATMUL: break;
@@ -134,7 +135,7 @@ static const char *value_text(const KernelWriter *w, int id) {
         return scalar_literal(w->source, expr->dtype, expr->scalar);
     if (is_held_for_each_row(w, expr))
         return source_format(w->source, "%s[v]", expr_variable(w, id));
-    if (!w->plan.is_kept[id])
+    if (!w->plan.is_kept[id] && expr->kind != EXPR_PIECE_REDUCE)
         return expr_variable(w, id);
     return source_format(w->source, "%s[step]%s", expr_variable(w, id),
                          differs_among_neighbours(w, expr->axes) ? "[v]" : "");
@@ -232,8 +233,11 @@ static const char *definition_text(const KernelWriter *w, int id) {
                                 expr_at(w, expr->args[expr->arg_count - 1])->dtype, args);
     case EXPR_CHECK: return guarded(w, check_text(w, expr, args[0]));
     case EXPR_SCAN: return scan_text(w, id, args[0]);
-    case EXPR_MATMUL: return w->mapping.width > 1 ? "sums.at[v]" : "sums.at[0]";
+    case EXPR_MATMUL:
+        return source_format(w->source, "%s.at[%s]", w->mapping.inner ? "sums_at(column)" : "sums",
+                             w->mapping.width > 1 ? "v" : "0");
     case EXPR_CONSTANT:
+    case EXPR_PIECE_REDUCE:
     case EXPR_REDUCE: break;
     }
     internal_error(w->source->ctx, "expression %d of %s is out of place", id, w->kernel->name);
@@ -353,7 +357,8 @@ void write_point(const KernelWriter *w, const bool *marked, int pass) {
         if (marked[id] && !differs)
             write_definition(w, id);
     }
-    int width = is_in_pass ? w->mapping.width : rows_in_vector(&w->mapping);
+    int width =
+        is_in_pass || pass > w->kernel->pass_count ? w->mapping.width : rows_in_vector(&w->mapping);
     if (any_differs || (pass >= 0 && width > 1)) {
         write_neighbours(w, marked, pass);
     } else if (pass >= 0) {

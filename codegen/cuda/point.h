@@ -6,7 +6,7 @@
 /*
  * The statements find their place in `row` and `column`, and in `step`, which counts a lane's
  * columns when values are kept. With a width above 1, `v` runs over the neighbours. A matmul's
- * epilogue finds theirs in the Vector `sums`.
+ * epilogue finds theirs in the Vector `sums`, or if it makes passes, in `sums_at(column)`.
  */
 typedef struct {
     Source *source;

@@ -28,8 +28,7 @@ static void permute_index(Affine *index, const int *order, int count) {
         index->strides[i] = old.strides[order[i]];
 }
 
-/* New axis i is old axis order[i]. */
-static const Kernel *permuted(Arena *arena, const Kernel *kernel, const int *order) {
+Kernel *with_axes_permuted(Arena *arena, const Kernel *kernel, const int *order) {
     int count = kernel->axis_count;
     Kernel *copy = arena_copy(arena, kernel, sizeof *kernel);
     copy->exprs.items = arena_copy(arena, kernel->exprs.items, sizeof(Expr) * kernel->exprs.count);
@@ -79,5 +78,5 @@ const Kernel *orient_transposition(Arena *arena, const Kernel *kernel) {
         order[place] = axis;
     }
     order[count] = last;
-    return permuted(arena, kernel, order);
+    return with_axes_permuted(arena, kernel, order);
 }

@@ -8,3 +8,5 @@
  * along the last axis, and the others along the rest.
  */
 const Kernel *orient_transposition(Arena *arena, const Kernel *kernel);
+/* A copy whose axis i is the axis order[i] of `kernel`. */
+Kernel *with_axes_permuted(Arena *arena, const Kernel *kernel, const int *order);

@@ -177,6 +177,8 @@ static bool join_two_axes(Draft *draft) {
 }
 
 static void derive_exprs(Kernel *kernel, AxisSet inner) {
+    AxisSet piece = kernel_axes_of(kernel, AXIS_PIECE);
+    bool is_matmul = kernel->kind == KERNEL_MATMUL;
     VEC_EACH (expr, kernel->exprs) {
         expr->axes = affine_axes(&expr->access.index);
         expr->passes = 0;
@@ -190,7 +192,10 @@ static void derive_exprs(Kernel *kernel, AxisSet inner) {
         if (expr->kind == EXPR_REDUCE || expr->kind == EXPR_MATMUL) {
             expr->axes |= expr->kind == EXPR_MATMUL ? ALL_AXES(kernel->axis_count) : 0;
             expr->axes &= ~inner;
-            expr->passes += inner != 0;
+            expr->passes += inner && !(is_matmul && piece);
+        } else if (expr->kind == EXPR_PIECE_REDUCE) {
+            expr->axes = ALL_AXES(kernel->axis_count) & ~piece & ~(is_matmul ? inner : 0);
+            expr->passes += is_matmul;
         } else if (expr->kind == EXPR_SCAN) {
             expr->axes |= inner;
         }
@@ -217,6 +222,9 @@ static void derive_stores(Kernel *kernel, AxisSet inner) {
         /* A later pass may load the old contents again, so they are replaced in the last. */
         if (!is_in_a_pass(kernel, store, inner))
             store->pass = kernel->pass_count;
+        else if (kernel->kind == KERNEL_LOOP &&
+                 kernel->exprs.items[store->value].kind == EXPR_PIECE_REDUCE)
+            store->pass = kernel->pass_count + 1;
         else if (param->is_read)
             store->pass = kernel->pass_count - 1;
         param->is_written = true;
@@ -234,7 +242,8 @@ void draft_tidy(Draft *draft) {
     kernel->pass_count = 0;
     AxisSet inner = kernel_axes_of(kernel, AXIS_INNER);
     derive_exprs(kernel, inner);
-    derive_stores(kernel, inner);
+    AxisSet piece = kernel_axes_of(kernel, AXIS_PIECE);
+    derive_stores(kernel, kernel->kind == KERNEL_MATMUL && piece ? piece : inner);
 }
 
 static void renumber_access(Arena *arena, Draft *to, const Draft *from, const int *numbers,

@@ -9,10 +9,14 @@ enum { MOST_EXPRS = 192, MOST_STORES = 20, MOST_PARAMS = 28 };
 /* The kinds of arithmetic on floats that a kernel holds, beside a matmul. */
 typedef enum { DOES_UPDATE = 1, DOES_SUMS = 2, DOES_OTHER = 4 } Arithmetic;
 
+/* What a kernel depends on, directly or through others. */
+typedef enum { FROM_BATCH = 1, FROM_GLOBALS = 2 } Sources;
+
 typedef struct {
     Kernel kernel;         /* its offsets count from the start of each buffer */
     VEC(Buffer *) buffers; /* by parameter */
     Arithmetic arithmetic;
+    Sources sources;
     Device device;
     const Target *target;
     const char *why_unfused; /* as in Launch */
@@ -58,3 +62,11 @@ bool draft_races(const Draft *draft);
  */
 const char *draft_merge(Arena *arena, const Draft *first, const Draft *second, Draft *merged,
                         Draft *spare);
+/* As `draft_merge`, for kernels that have stopped growing; a sum down columns may join its rows. */
+const char *draft_merge_sums(Arena *arena, const Draft *first, const Draft *second, Draft *merged,
+                             Draft *spare);
+
+/* The step that those two share: adds `second`, which runs over all axes but `excluded`. */
+const char *draft_append(Arena *arena, Draft *merged, Draft *second, AxisSet excluded);
+/* Why a merged matmul cannot have its epilogue, or NULL. */
+const char *epilogue_obstacle(const Draft *merged, bool is_call);

@@ -42,6 +42,13 @@ static void remove_dead_work(Fuser *f) {
     }
 }
 
+/* Leaves the drafts in order, with NULL for those that have nothing to do. */
+static void settle_drafts(Fuser *f) {
+    if (f->drafts.count)
+        qsort(f->drafts.items, (size_t)f->drafts.count, sizeof *f->drafts.items, by_position);
+    remove_dead_work(f);
+}
+
 /* Makes the lowest offset into a parameter 0, and returns what it was. */
 static Dim rebase(Kernel *kernel, int param) {
     Access *accesses[MOST_EXPRS + MOST_STORES];
@@ -123,6 +130,7 @@ static const char *word_for(const Expr *expr, int *weight) {
     *weight = 100;
     switch (expr->kind) {
     case EXPR_MATMUL: return "matmul";
+    case EXPR_PIECE_REDUCE:
     case EXPR_REDUCE: return expr->fold == FOLD_PRODUCT ? "prod" : fold_name(expr->fold);
     case EXPR_SCAN: return "scan";
     case EXPR_CHECK: return "check";
@@ -242,9 +250,9 @@ static void record_order(Fuser *f) {
 }
 
 void finish_schedule(Fuser *f) {
-    if (f->drafts.count)
-        qsort(f->drafts.items, (size_t)f->drafts.count, sizeof *f->drafts.items, by_position);
-    remove_dead_work(f);
+    settle_drafts(f);
+    if (merge_finished_sums(f))
+        settle_drafts(f);
     if (!f->options->no_fusion)
         overwrite_last_reads(f);
     Text key = {.arena = f->arena};

@@ -58,6 +58,7 @@ typedef struct {
     Draft *last_scalar[DEVICE_END];
     Draft merged, spare;
     int64_t clock;
+    bool is_second_round;
 } Fuser;
 
 /* roots.c */
@@ -116,6 +117,8 @@ Draft *draft_of_winograd_repair(Fuser *f, const Value *repair, Buffer *sums, Buf
 Draft *new_draft(Fuser *f, const Value *value, KernelKind kind);
 void discard_draft(Fuser *f, Draft *draft);
 void schedule_draft(Fuser *f, Draft *draft);
+/* Schedules the drafts again, in their order, to merge sums. False if no target can use that. */
+bool merge_finished_sums(Fuser *f);
 
 /* overwrite.c */
 /* `drafts` is in its final order, with NULL for those that were dropped. */

@@ -91,9 +91,27 @@ static void pair_by_access(Pairing *pairing, const Access *access) {
     }
 }
 
+/* `first` folds over the axes that `second` does, unless it folds over others already. */
+static bool share_role(const Pairing *pairing, AxisRole role) {
+    Kernel *first = &pairing->first->kernel;
+    AxisSet own = kernel_axes_of(first, role), wanted = 0;
+    for (int a = 0; a < first->axis_count; a++)
+        if (pairing->partners[a] >= 0 &&
+            pairing->second->kernel.axes[pairing->partners[a]].role == role)
+            wanted |= AXIS(a);
+    if (own)
+        return !wanted || wanted == own;
+    if (wanted & ~kernel_axes_of(first, first->kind == KERNEL_MATMUL ? AXIS_ROW : AXIS_OUTER))
+        return false;
+    for (int a = 0; a < first->axis_count; a++)
+        if (wanted & AXIS(a))
+            first->axes[a].role = role;
+    return true;
+}
+
 /* Gives both kernels the same axes. */
 static bool align(Pairing *pairing) {
-    Kernel *first = &pairing->first->kernel, *second = &pairing->second->kernel;
+    Kernel *first = &pairing->first->kernel;
     for (int i = 0; i < MAX_AXES; i++)
         pairing->partners[i] = -1;
     VEC_EACH (store, first->stores)
@@ -103,17 +121,11 @@ static bool align(Pairing *pairing) {
             pair_by_access(pairing, &expr->access);
     while (pair_next(pairing, NULL, NULL))
         ;
-    bool first_reduces = kernel_axes_of(first, AXIS_INNER),
-         second_reduces = kernel_axes_of(second, AXIS_INNER);
-    for (int a = 0; a < first->axis_count; a++) {
-        int b = pairing->partners[a];
-        if (b < 0 && !(pairing->excluded & AXIS(a)))
+    for (int a = 0; a < first->axis_count; a++)
+        if (pairing->partners[a] < 0 && !(pairing->excluded & AXIS(a)))
             return false;
-        if (second_reduces && first_reduces && first->axes[a].role != second->axes[b].role)
-            return false;
-        if (second_reduces)
-            first->axes[a].role = second->axes[b].role;
-    }
+    if (!share_role(pairing, AXIS_INNER) || !share_role(pairing, AXIS_PIECE))
+        return false;
     draft_reorder_axes(pairing->second, first->axis_count, pairing->partners);
     return true;
 }
@@ -214,15 +226,24 @@ static bool transposes_its_sums(const Kernel *merged, const Kernel *sums) {
            results_coalesce(sums, AXIS_OUTER) && !results_coalesce(merged, AXIS_OUTER);
 }
 
-static const char *epilogue_obstacle(const Draft *merged, const Kernel *matmul, bool is_call) {
-    if (!keeps_its_tile(&merged->kernel, matmul))
-        return "it would split the matmul's register tile";
+const char *epilogue_obstacle(const Draft *merged, bool is_call) {
     if (overwrites_an_operand(&merged->kernel))
         return "it overwrites an operand of the matmul";
     if (merged->target->needs_coalescing && !is_call &&
         !results_coalesce(&merged->kernel, AXIS_COLUMN))
         return "the matmul's stores would not coalesce";
     return NULL;
+}
+
+const char *draft_append(Arena *arena, Draft *merged, Draft *second, AxisSet excluded) {
+    Pairing pairing = {merged, second, .excluded = excluded};
+    const char *obstacle =
+        align(&pairing) ? splice(arena, merged, second) : "their axes do not pair";
+    merged->arithmetic |= second->arithmetic;
+    merged->sources |= second->sources;
+    if (!obstacle)
+        draft_tidy(merged);
+    return obstacle;
 }
 
 const char *draft_merge(Arena *arena, const Draft *first, const Draft *second, Draft *merged,
@@ -246,15 +267,11 @@ const char *draft_merge(Arena *arena, const Draft *first, const Draft *second, D
         return "they run over different points";
 
     draft_assign(arena, merged, first);
-    merged->arithmetic |= second->arithmetic;
     draft_assign(arena, spare, second);
-    Pairing pairing = {merged, spare, .excluded = is_per_result ? inner : 0};
-    const char *obstacle =
-        align(&pairing) ? splice(arena, merged, spare) : "their axes do not pair";
-    if (obstacle)
-        return obstacle;
-    draft_tidy(merged);
-    obstacle = is_matmul ? epilogue_obstacle(merged, a, is_call) : NULL;
+    const char *obstacle = draft_append(arena, merged, spare, is_per_result ? inner : 0);
+    if (!obstacle && is_matmul)
+        obstacle = keeps_its_tile(&merged->kernel, a) ? epilogue_obstacle(merged, is_call)
+                                                      : "it would split the matmul's register tile";
     if (obstacle)
         return obstacle;
     if (is_call && !stays_one_call(arena, merged, &gemm, spare))

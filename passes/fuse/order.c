@@ -110,11 +110,40 @@ static int64_t position_at_end(Fuser *f) {
     return position_after(f, (f->clock + 1) << TURN_BITS);
 }
 
+static Sources sources_of(const Fuser *f, const Draft *draft) {
+    Sources sources = 0;
+    for (int i = 0; i < draft->buffers.count; i++) {
+        const Buffer *buffer = draft->buffers.items[i];
+        const Draft *writer = use_of(f, draft, i)->writer;
+        if (draft->kernel.params.items[i].is_read)
+            sources |= (writer ? writer->sources : 0) | (buffer->global ? FROM_GLOBALS : 0) |
+                       (buffer->region == REGION_INPUTS ? FROM_BATCH : 0);
+    }
+    return sources;
+}
+
+static bool is_tiny(const Draft *draft) {
+    return draft->kernel.kind == KERNEL_LOOP && !draft->is_copy &&
+           kernel_points_hint(&draft->kernel, ALL_AXES(MAX_AXES)) <= TINY_POINTS;
+}
+
+/*
+ * A count of labels can be ready before the model runs, and a loss can then be one kernel with its
+ * gradient. Where launches are joined, it costs none to keep such work by itself.
+ */
+static bool is_kept_early(const Draft *draft, const Draft *other) {
+    return draft->target->joins_launches && draft->sources == FROM_BATCH && is_tiny(draft) &&
+           other->sources & FROM_GLOBALS;
+}
+
 /* This and `try_merge` give NULL, or why they declined. */
 static const char *absorb(Fuser *f, Draft *earlier, const Draft *later, int64_t ready) {
     if (earlier->kernel.stores.count == 0)
         return "that one has moved into an earlier kernel";
-    const char *obstacle = draft_merge(f->arena, earlier, later, &f->merged, &f->spare);
+    if (is_kept_early(later, earlier) || (ready > earlier->position && is_kept_early(earlier, later)))
+        return "one of them needs the batch alone, and is to run early";
+    const char *obstacle = (f->is_second_round ? draft_merge_sums : draft_merge)(
+        f->arena, earlier, later, &f->merged, &f->spare);
     if (obstacle)
         return obstacle;
     draft_assign(f->arena, earlier, &f->merged);
@@ -163,6 +192,7 @@ static const char *try_merge(Fuser *f, Draft *earlier, const Draft *draft, int64
 void schedule_draft(Fuser *f, Draft *draft) {
     int64_t conflict = draft->ready = last_conflict(f, draft, NULL);
     int64_t points = kernel_points_hint(&draft->kernel, ALL_AXES(MAX_AXES));
+    draft->sources = sources_of(f, draft);
     Candidate best[MOST_CANDIDATES] = {0};
     if (!f->options->no_fusion && draft->kernel.kind == KERNEL_LOOP)
         find_candidates(f, draft, best);
@@ -172,15 +202,39 @@ void schedule_draft(Fuser *f, Draft *draft) {
             discard_draft(f, draft);
             return;
         }
-        if (i == 0) {
+        if (i == 0 && !f->is_second_round) {
             draft->why_unfused = obstacle;
             draft->unfused_from = best[i].draft->kernel.origin;
         }
     }
-    bool is_tiny = draft->kernel.kind == KERNEL_LOOP && !draft->is_copy && points <= TINY_POINTS;
-    draft->position = is_tiny ? position_after(f, conflict) : position_at_end(f);
-    if (is_tiny && points == 1)
+    draft->position = is_tiny(draft) ? position_after(f, conflict) : position_at_end(f);
+    if (is_tiny(draft) && points == 1)
         f->last_scalar[draft->device] = draft;
     record_uses(f, draft);
     VEC_PUSH(f->arena, f->drafts, draft);
+}
+
+/*
+ * A sum takes in what follows from it as that comes, and is whole only at the end. So sums meet in
+ * a second round: a batch norm's with their convolution, and a loss with its gradient, once the
+ * count of labels that the gradient needs has moved ahead of them both.
+ */
+bool merge_finished_sums(Fuser *f) {
+    bool is_useful = false;
+    VEC_EACH (draft, f->drafts)
+        is_useful |= *draft && (*draft)->target->reduces_pieces;
+    if (!is_useful || f->options->no_fusion)
+        return false;
+    f->is_second_round = true;
+    VEC_EACH (use, f->uses)
+        *use = (BufferUse){0};
+    for (Device device = 0; device < DEVICE_END; device++)
+        f->last_scalar[device] = NULL;
+    /* The list is refilled from its start, which never passes the draft that is being read. */
+    int count = f->drafts.count;
+    f->drafts.count = 0;
+    for (int i = 0; i < count; i++)
+        if (f->drafts.items[i])
+            schedule_draft(f, f->drafts.items[i]);
+    return true;
 }

@@ -25,7 +25,8 @@ static Buffer *buffer_to_overwrite(const Draft *draft, int turn, const Store *st
     const Buffer *result = draft->buffers.items[store->access.param];
     /* An earlier pass's store would have to wait for the last, and its value be computed again. */
     if (result->region != REGION_SCRATCH || result->is_written_in_parts ||
-        lives[result->id].first != turn || store->pass + 1 < kernel->pass_count)
+        lives[result->id].first != turn || store->pass + 1 < kernel->pass_count ||
+        store->pass > kernel->pass_count)
         return NULL;
     for (int i = 0; i < draft->buffers.count; i++) {
         Buffer *buffer = draft->buffers.items[i];

@@ -62,6 +62,7 @@ static Scalar evaluate(Interpreter *in, int index) {
         return (Scalar){.integer = 0};
     case EXPR_MATMUL: args[0] = op_evaluate(OP_MUL, expr->dtype, expr->dtype, args); break;
     case EXPR_REDUCE:
+    case EXPR_PIECE_REDUCE:
     case EXPR_SCAN: break;
     }
     return in->totals[index] = fold(expr->fold, expr->dtype, in->totals[index], args[0]);
