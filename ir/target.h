@@ -20,8 +20,11 @@ typedef struct {
     bool needs_coalescing;
     /* Independent loops, or small matmuls of one shape, can share one launch. */
     bool joins_launches;
+    /* A concat within a concat is made in its place there, though that orders it with the rest. */
+    bool nests_concats;
     /* The most arithmetic that several kernels repeat, rather than store its result. */
     int most_repeated_cost;
+    bool stores_masks; /* as bools, rather than the integers that they follow from */
 
     Precision precision; /* what the operands of its float32 matmuls are rounded to */
     bool has_blas;       /* a library takes the matmuls that ir/gemm.h describes */

@@ -6,12 +6,13 @@
 #include "passes/precision.h"
 
 #include "ir/rewrite.h"
+#include "passes/padding.h"
 #include "passes/passes.h"
 
 enum {
     ALIGNED_ELEMENTS = 8,
     SHORTEST_PADDED_ROW = 64,
-    MOST_MOVES_CROSSED = 4,
+    MOST_MOVES_CROSSED = 5,
     LEAST_UNCOPIED_BYTES = 1 << 20,
     LEAST_SHARE = 8, /* a view of less than this part of its base is cast by itself */
 };
@@ -54,6 +55,11 @@ static bool only_moves(const Value *x) {
     return x->op == OP_CONCAT || (x->op == OP_INSERT && x->args[0]->op == OP_CONSTANT);
 }
 
+/* The parts of a concat are cast as they are, unless they are concats too. */
+static bool stops_the_cast(const Value *user, const Value *part) {
+    return user->op == OP_CONCAT && (part->op == OP_VIEW ? part->args[0] : part)->op != OP_CONCAT;
+}
+
 static Value *cast_behind_moves(Builder *b, Value *x, int moves) {
     Builder beside = builder_like(b->function, x);
     if (is_widened(x))
@@ -63,7 +69,7 @@ static Value *cast_behind_moves(Builder *b, Value *x, int moves) {
         return ir_cast(&beside, x, DT_BF16);
     Value **args = NEW_ARRAY(builder_context(b)->arena, Value *, x->arg_count);
     for (int i = 0; i < x->arg_count; i++)
-        args[i] = cast_behind_moves(b, x->args[i], x->op == OP_CONCAT ? 0 : moves - 1);
+        args[i] = cast_behind_moves(b, x->args[i], stops_the_cast(x, x->args[i]) ? 0 : moves - 1);
     return ir_value(&beside, x->op, (Type){DT_BF16, x->type.shape}, x->attr, x->arg_count, args);
 }
 
@@ -95,7 +101,8 @@ static bool joins_widened_parts(const Value *value) {
 
 typedef struct {
     bool leads_to_matmul;
-    bool is_operand; /* of a matmul, but for views */
+    bool is_operand;  /* of a matmul, but for views */
+    bool is_gradient; /* an optimizer takes it, but for views */
 } Use;
 
 static bool is_bf16_matmul(const Value *x) {
@@ -114,12 +121,25 @@ static void bias_in_bf16(Builder *b, Value *sum) {
     }
 }
 
+/*
+ * A bias's gradient sums the joined gradients that the weight's matmul reads. With those in bf16,
+ * as they are under autocast, no float32 copy of them all is needed.
+ */
+static void sum_joined_operand(Builder *b, Value *sum, const Use *uses) {
+    const Value *base = sum->args[0]->op == OP_VIEW ? sum->args[0]->args[0] : sum->args[0];
+    if (base->op == OP_CONCAT && base->type.dtype == DT_F32 && base->id < sum->id &&
+        uses[base->id].is_operand)
+        sum->args[0] = ir_cast(b, cast_to_bf16(b, sum->args[0]), DT_F32);
+}
+
 static Value *matmul_in_bf16(Builder *b, Value *value, void *uses) {
     if (target_of(b->function, value)->precision != PRECISION_BF16)
         return value;
     Use use = ((const Use *)uses)[value->id];
     if (value->op == OP_ADD && use.is_operand)
         bias_in_bf16(b, value);
+    if (value->op == OP_REDUCE && value->attr.fold == FOLD_SUM && use.is_gradient)
+        sum_joined_operand(b, value, uses);
     if (value_is_attention(value))
         return attention_in_bf16(b, value);
     if (value->op == OP_SECOND_RESULT)
@@ -142,6 +162,8 @@ static Use *find_uses(Arena *arena, const Function *function) {
             Use *use = &uses[value->args[i]->id];
             use->leads_to_matmul |= is_matmul || uses[id].leads_to_matmul;
             use->is_operand |= is_matmul || (value->op == OP_VIEW && uses[id].is_operand);
+            use->is_gradient |=
+                value->origin->is_update || (value->op == OP_VIEW && uses[id].is_gradient);
         }
     }
     return uses;
@@ -160,5 +182,6 @@ void lower_precision(Program *program) {
     VEC_EACH (function, program->functions) {
         rewrite_function(*function, matmul_in_bf16, find_uses(program->ctx->arena, *function));
         simplify_function(*function);
+        pad_matmuls(*function);
     }
 }

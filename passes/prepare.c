@@ -4,6 +4,7 @@
  * Training takes its bf16 copies of the parameters from there too, and keeps them up to date.
  */
 #include "ir/rewrite.h"
+#include "passes/padding.h"
 #include "passes/passes.h"
 #include "passes/precision.h"
 
@@ -159,32 +160,58 @@ static Value *prepare_value(Builder *b, Value *value, void *state) {
     return value;
 }
 
-/* A copy is dense, so a parameter whose rows want padding is cast at each step instead. */
-static bool is_bf16_copy(const Value *value) {
-    if (value->op != OP_CAST || value->type.dtype != DT_BF16 || value->args[0]->op != OP_LOAD)
-        return false;
-    Shape shape = value->type.shape;
-    Dim length = shape.rank ? shape.dims[shape.rank - 1] : DIM(1);
-    return value->args[0]->attr.global->kind == GLOBAL_PARAMETER &&
-           dim_equal(bf16_pitch(length), length);
+static bool is_cast_weight(const Value *value) {
+    return value->op == OP_CAST && value->type.dtype == DT_BF16 && value->args[0]->op == OP_LOAD &&
+           value->args[0]->attr.global->kind == GLOBAL_PARAMETER;
+}
+
+/* Where a weight lies in its copy: at the start of each axis. */
+static View weight_within(Shape copy, Shape weight) {
+    View view = view_whole(copy);
+    view.shape = weight;
+    return view;
+}
+
+/* The cast of a weight, if this is that cast with just the padding that passes/padding.c gives it.
+ */
+static const Value *cast_in_copy(const Value *value) {
+    const Value *cast = value->op == OP_INSERT ? value->args[1] : value;
+    if (!is_cast_weight(cast) || !shape_equal(value->type.shape, padded_shape(cast)))
+        return NULL;
+    bool is_padding =
+        cast != value && value->args[0]->op == OP_CONSTANT &&
+        value->args[0]->attr.scalar.integer == 0 &&
+        !shape_equal(value->type.shape, cast->type.shape) &&
+        view_equal(value_view(value), weight_within(value->type.shape, cast->type.shape));
+    return cast == value || is_padding ? cast : NULL;
 }
 
 static Value *read_copy(Builder *b, Value *value, void *state) {
     Preparer *p = state;
-    if (!is_bf16_copy(value))
+    const Value *cast = cast_in_copy(value);
+    if (!cast)
         return value;
-    add_hoisted_copy(p, value->args[0]);
-    add_hoisted_copy(p, value);
+    add_hoisted_copy(p, cast->args[0]);
+    add_hoisted_copy(p, cast);
+    if (cast != value) {
+        add_hoisted_copy(p, value->args[0]);
+        add_hoisted_copy(p, value);
+    }
     Value *load = load_derived(p, b, fixed_of(p, value)->hoisted_copy);
-    p->copies[value->args[0]->attr.global->index] = load->attr.global;
+    p->copies[cast->args[0]->attr.global->index] = load->attr.global;
     return load;
 }
 
 static Value *update_copy(Builder *b, Value *value, void *state) {
     const Preparer *p = state;
     Global *copy = value->op == OP_STORE ? p->copies[value->attr.global->index] : NULL;
-    if (copy)
-        ir_store(b, copy, ir_cast(b, value->args[0], DT_BF16));
+    if (!copy)
+        return value;
+    Value *weight = ir_cast(b, value->args[0], DT_BF16);
+    if (!shape_equal(copy->type.shape, weight->type.shape))
+        weight = ir_insert(b, ir_load(b, copy), weight_within(copy->type.shape, weight->type.shape),
+                           weight);
+    ir_store(b, copy, weight);
     return value;
 }
 

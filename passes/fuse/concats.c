@@ -1,11 +1,29 @@
 /* A concat is one buffer, into which each part is copied, unless it was made there. */
 #include "passes/fuse/fuser.h"
 
+static bool find_destination_within(Fuser *f, const Value *value, BufferView *place,
+                                    int views_left);
+
+/* A concat that is a part of another is made there, and its other readers find it there too. */
+static bool find_outer_concat(Fuser *f, const Value *concat, BufferView *place) {
+    enum { MOST_NESTED = 2 };
+    if (!target_of(f->function, concat)->nests_concats || f->options->no_fusion ||
+        f->nested_concats == MOST_NESTED)
+        return false;
+    f->nested_concats++;
+    bool is_found = find_destination_within(f, concat, place, MOST_VIEWS_FOLLOWED);
+    f->nested_concats--;
+    return is_found;
+}
+
 static BufferView concat_buffer_view(Fuser *f, const Value *concat) {
     BufferView **reserved = &f->facts[concat->id].reserved;
     if (!*reserved) {
-        BufferView place = natural_buffer_view(f, concat);
-        place.buffer->is_written_in_parts = true;
+        BufferView place;
+        if (!find_outer_concat(f, concat, &place)) {
+            place = natural_buffer_view(f, concat);
+            place.buffer->is_written_in_parts = true;
+        }
         *reserved = arena_copy(f->arena, &place, sizeof place);
     }
     return **reserved;
@@ -32,14 +50,12 @@ static bool undo_view(const Value *view, BufferView *place) {
 static bool find_destination_within(Fuser *f, const Value *value, BufferView *place,
                                     int views_left) {
     const ValueFacts *facts = &f->facts[value->id];
-    const Value *user = facts->last_user;
-    if (facts->data_users != 1)
+    const Value *user = facts->joiner;
+    if (!user || (facts->data_users != 1 && !f->nested_concats))
         return false;
     if (user->op == OP_VIEW)
         return views_left > 0 && !f->facts[user->id].is_root &&
                find_destination_within(f, user, place, views_left - 1) && undo_view(user, place);
-    if (user->op != OP_CONCAT)
-        return false;
     Dim start = {0};
     for (int i = 0; user->args[i] != value; i++)
         start = dim_add(start, user->args[i]->type.shape.dims[user->attr.axis]);
@@ -52,13 +68,17 @@ bool find_destination(Fuser *f, const Value *value, BufferView *place) {
 }
 
 BufferView emit_concat(Fuser *f, const Value *concat) {
+    ValueFacts *facts = &f->facts[concat->id];
     Dim start = {0};
     for (int i = 0; i < concat->arg_count; i++) {
         Value *part = concat->args[i];
         BufferView wanted = part_buffer_view(f, concat, part, start);
-        const BufferView *found = f->facts[behind_views(part)->id].place;
-        if (!found || found->buffer != wanted.buffer)
+        BufferView found;
+        if (!find_buffer_view(f, part, &found) || found.buffer != wanted.buffer ||
+            !view_equal(found.view, wanted.view))
             write_value(f, part, wanted);
+        else /* no write may take over the whole while this part has readers to come */
+            facts->last_need = MAX(facts->last_need, f->facts[behind_views(part)->id].last_need);
         start = dim_add(start, part->type.shape.dims[concat->attr.axis]);
     }
     return concat_buffer_view(f, concat);

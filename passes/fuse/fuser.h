@@ -23,8 +23,8 @@ typedef struct {
     int users;
     int readers;    /* the kernels that will read it, at most; 2 stands for more too */
     int data_users; /* how often it is an operand; OP_SECOND_RESULT reads no data, so is left out */
-    const Value *last_user; /* the last of those users */
     const Value *second_result;
+    const Value *joiner;   /* a concat of which it is a part, or a view of it that leads to one */
     bool has_siblings;     /* a GPU's matmul that is likely to be batched with others */
     int last_need;         /* the id of the last value whose kernel reads this one */
     const Global *ends_in; /* the global that it is stored to, perhaps after more writes */
@@ -59,6 +59,7 @@ typedef struct {
     Draft merged, spare;
     int64_t clock;
     bool is_second_round;
+    int nested_concats; /* that are looking for their place in an outer one */
 } Fuser;
 
 /* roots.c */

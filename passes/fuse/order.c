@@ -140,7 +140,8 @@ static bool is_kept_early(const Draft *draft, const Draft *other) {
 static const char *absorb(Fuser *f, Draft *earlier, const Draft *later, int64_t ready) {
     if (earlier->kernel.stores.count == 0)
         return "that one has moved into an earlier kernel";
-    if (is_kept_early(later, earlier) || (ready > earlier->position && is_kept_early(earlier, later)))
+    if (is_kept_early(later, earlier) ||
+        (ready > earlier->position && is_kept_early(earlier, later)))
         return "one of them needs the batch alone, and is to run early";
     const char *obstacle = (f->is_second_round ? draft_merge_sums : draft_merge)(
         f->arena, earlier, later, &f->merged, &f->spare);

@@ -21,6 +21,7 @@ typedef struct {
 typedef struct {
     double times; /* that each element is read */
     bool is_broadcast;
+    bool is_cut; /* it is a root because its tree is too large */
     int overwriter; /* the id of the write that could take its buffer, or 0 */
 } Demand;
 
@@ -115,6 +116,18 @@ static bool is_worth_storing(const Target *target, const Value *value, Recipe re
     return recipe.cost > target->most_repeated_cost || recipe.reads_more;
 }
 
+/*
+ * A tree that is too large to inline, such as the hash behind a dropout mask, is cut wherever that
+ * happens to be. If a bool follows from the cut alone, that is the cheaper thing to keep.
+ */
+static bool is_mask_of_cut_tree(const Target *target, const Value *value, Recipe recipe,
+                                const Demand *demands) {
+    return target->stores_masks && value->type.dtype == DT_BOOL && value->op != OP_VIEW && recipe.largest &&
+           !recipe.reads_more && demands[recipe.largest->id].is_cut &&
+           recipe.largest->type.dtype != DT_BOOL && !dtype_is_float(recipe.largest->type.dtype) &&
+           shape_equal(recipe.largest->type.shape, value->type.shape);
+}
+
 /* A slice that is wanted after its base is overwritten is saved, so that the write needs no copy.
  */
 static void find_last_needs(Fuser *f, const Demand *demands) {
@@ -156,7 +169,8 @@ static void count_readers(Fuser *f) {
             ValueFacts *operand = &f->facts[value->args[i]->id];
             operand->data_users++;
             operand->readers = MIN(operand->readers + kernels, 2);
-            operand->last_user = operand->last_user ? operand->last_user : value;
+            if (value->op == OP_CONCAT || (value->op == OP_VIEW && f->facts[id].joiner))
+                operand->joiner = value;
         }
     }
 }
@@ -174,7 +188,8 @@ void choose_roots(Fuser *f) {
             Recipe recipe = recipes[value->id] = recipe_of(target, value, recipes);
             bool does_work = value->op != OP_VIEW && value->arg_count > 0;
             facts->is_root = (f->options->no_fusion && does_work) ||
-                             is_worth_storing(target, value, recipe, demands[value->id]);
+                             is_worth_storing(target, value, recipe, demands[value->id]) || is_mask_of_cut_tree(target, value, recipe, demands);
+            demands[value->id].is_cut = recipe.size > MOST_INLINED;
         } else {
             facts->is_root = true;
         }

@@ -110,7 +110,7 @@ def training_step(workload, **consts):
     model, sizes = WORKLOADS[workload]
     flags = ["--precision", "bf16", *settings(sizes["cuda"] | consts)]
     step = dump(MODELS / f"{model}.json", "ir", *flags).split("entry train")[1].split("\n}")[0]
-    return re.findall(r"launch (.*)", step), int(re.search(r"scratch cuda:0 bytes=(\d+)", step)[1])
+    return re.findall(r"launch (\w+\(.*)", step), int(re.search(r"scratch cuda:0 bytes=(\d+)", step)[1])
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
@@ -128,9 +128,15 @@ def test_no_launch_passes_a_written_buffer_twice(precision):
 
 def test_cost_of_gpt2():
     (launches, scratch), (fewer, _) = training_step("gpt"), training_step("gpt", depth=6)
-    assert len(launches) - len(fewer) <= 6 * 28
+    assert len(launches) - len(fewer) <= 6 * 23
     assert sum(".exp_avg" in launch for launch in launches) <= 5
     assert scratch < 4 << 30
+
+
+def test_a_recurrence_copies_no_weights_and_no_gates():
+    launches, scratch = training_step("word_lm")
+    moved = sum(int(re.search(r"bytes=(\d+)", launch)[1]) for launch in launches)
+    assert moved < 3.9e9 and scratch < 350e6
 
 
 def test_siblings_share_their_launches():

@@ -112,3 +112,37 @@ def test_attention_needs_no_copy_on_either_side(tmp_path):
     step = launches(case, "train")
     assert step[step.index("attend") + 1].startswith("matmul")
     assert step[step.index("attend_key_grad") + 1].startswith("matmul")
+
+
+def gemms(case):
+    flags = ["--device", DEVICE, *case.flags, "--format", "cuda"]
+    source = run(MLOWER, "dump", case.folder / "model.json", *flags).stdout
+    return {tuple(map(int, sides)) for sides in re.findall(r"m (\d+), n (\d+), k (\d+)", source)}
+
+
+def test_ragged_sides_are_padded_with_zeros(tmp_path):
+    """A second step reads the padded copies that the first one's update wrote."""
+    shapes = {"a": [5, 67], "w": [70, 67], "v": [3, 70]}
+    forward = ["return F.linear(F.linear(a, w).clamp(-1.5, 1.5), v)"]
+    case = exact_case(shapes, forward, tmp_path, "bf16")
+    case.check_outputs()
+    case.check_gradients(tolerance=1e-2)
+    assert {(72, 5, 72), (3, 5, 72)} <= gemms(case)
+    unbroken, resumed, checkpoint = (tmp_path / name for name in ("unbroken", "resumed", "c"))
+    run(case.binary, "train", *case.files, "--steps", 2, "--save", unbroken)
+    run(case.binary, "train", *case.files, "--steps", 1, "--checkpoint", checkpoint)
+    resume = ["--data", case.data_file, "--resume", checkpoint]
+    run(case.binary, "train", *resume, "--steps", 2, "--save", resumed)
+    assert unbroken.read_bytes() == resumed.read_bytes()
+
+
+def test_a_concat_within_a_concat_outlives_a_write_to_the_whole(tmp_path):
+    forward = [
+        "inner = torch.cat([a + 1, a * 2], 1)",
+        "outer = torch.cat([inner, inner @ w, inner])",
+        "outer[:2] = 5",
+        "return outer @ w + (inner @ outer[:12]).sum()",
+    ]
+    case = exact_case({"a": [4, 6], "w": [12, 12]}, forward, tmp_path, "fp32")
+    case.check_outputs()
+    case.check_gradients(tolerance=1e-6)

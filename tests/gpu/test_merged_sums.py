@@ -28,7 +28,7 @@ def kernels(doc, folder, precision="fp32"):
     dump = run(MLOWER, "dump", write(doc, folder), *flags).stdout
     texts = dict(re.findall(r"^kernel \w+ (\w+)(.*?)^}", dump, re.M | re.S))
     step = dump.split("entry train")[1].split("\n}")[0]
-    return [texts[name] for name in re.findall(r"launch (\w+)", step)]
+    return [texts[name] for name in re.findall(r"launch (\w+)\(", step)]
 
 
 def piece_sums(doc, folder, precision="fp32"):
@@ -41,7 +41,7 @@ def layer_norm(rows, width):
     return model(shapes, [f"return F.layer_norm(a, [{width}], w, b)"])
 
 
-def two_convolutions(side, channels, batch=2):
+def two_convolutions(side, channels, batch):
     """A batch norm's sums follow the first in forward, and the second in backward."""
     shapes = {"a": [batch, 8, side, side], "v": [channels, 8, 3, 3], "u": [8, channels, 3, 3]}
     shapes |= {"w": [channels], "b": [channels], "mix": [side]}
@@ -79,10 +79,10 @@ def test_a_layer_norms_gradients(rows, width, tmp_path):
 @needs_gpu
 @pytest.mark.parametrize(
     ("precision", "side", "channels", "tolerance"),
-    [("bf16", 14, 40, 4e-2), ("tf32", 8, 67, 5e-3), ("fp32", 64, 16, 1e-4)],
+    [("bf16", 28, 40, 4e-2), ("tf32", 8, 67, 5e-3), ("fp32", 64, 8, 1e-4)],
 )
 def test_a_batch_norm_between_convolutions(precision, side, channels, tolerance, tmp_path):
-    doc = two_convolutions(side, channels)
+    doc = two_convolutions(side, channels, batch=1)
     assert len(piece_sums(doc, tmp_path, precision)) == 2
     Case(doc, tmp_path, flags=["--precision", precision], batches=1).check_gradients(tolerance)
 
