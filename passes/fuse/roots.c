@@ -21,7 +21,7 @@ typedef struct {
 typedef struct {
     double times; /* that each element is read */
     bool is_broadcast;
-    bool is_cut; /* it is a root because its tree is too large */
+    bool is_cut;    /* it is a root because its tree is too large */
     int overwriter; /* the id of the write that could take its buffer, or 0 */
 } Demand;
 
@@ -122,8 +122,8 @@ static bool is_worth_storing(const Target *target, const Value *value, Recipe re
  */
 static bool is_mask_of_cut_tree(const Target *target, const Value *value, Recipe recipe,
                                 const Demand *demands) {
-    return target->stores_masks && value->type.dtype == DT_BOOL && value->op != OP_VIEW && recipe.largest &&
-           !recipe.reads_more && demands[recipe.largest->id].is_cut &&
+    return target->stores_masks && value->type.dtype == DT_BOOL && value->op != OP_VIEW &&
+           recipe.largest && !recipe.reads_more && demands[recipe.largest->id].is_cut &&
            recipe.largest->type.dtype != DT_BOOL && !dtype_is_float(recipe.largest->type.dtype) &&
            shape_equal(recipe.largest->type.shape, value->type.shape);
 }
@@ -188,7 +188,8 @@ void choose_roots(Fuser *f) {
             Recipe recipe = recipes[value->id] = recipe_of(target, value, recipes);
             bool does_work = value->op != OP_VIEW && value->arg_count > 0;
             facts->is_root = (f->options->no_fusion && does_work) ||
-                             is_worth_storing(target, value, recipe, demands[value->id]) || is_mask_of_cut_tree(target, value, recipe, demands);
+                             is_worth_storing(target, value, recipe, demands[value->id]) ||
+                             is_mask_of_cut_tree(target, value, recipe, demands);
             demands[value->id].is_cut = recipe.size > MOST_INLINED;
         } else {
             facts->is_root = true;

@@ -110,7 +110,9 @@ def training_step(workload, **consts):
     model, sizes = WORKLOADS[workload]
     flags = ["--precision", "bf16", *settings(sizes["cuda"] | consts)]
     step = dump(MODELS / f"{model}.json", "ir", *flags).split("entry train")[1].split("\n}")[0]
-    return re.findall(r"launch (\w+\(.*)", step), int(re.search(r"scratch cuda:0 bytes=(\d+)", step)[1])
+    return re.findall(r"launch (\w+\(.*)", step), int(
+        re.search(r"scratch cuda:0 bytes=(\d+)", step)[1]
+    )
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
