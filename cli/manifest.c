@@ -17,7 +17,7 @@ static cJSON *add_tensor(cJSON *array, const char *name, Type type, bool is_comp
                             is_complex ? "complex64" : dtype_torch_name(type.dtype));
     cJSON *shape = cJSON_AddArrayToObject(tensor, "shape");
     for (int i = 0; i < type.shape.rank - is_complex; i++)
-        cJSON_AddItemToArray(shape, cJSON_CreateNumber((double)dim_fixed(type.shape.dims[i])));
+        cJSON_AddItemToArray(shape, cJSON_CreateNumber((double)dim_usual(type.shape.dims[i])));
     return tensor;
 }
 

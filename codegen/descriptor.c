@@ -1,69 +1,7 @@
-/*
- * The MlrtModel that tells the runtime all about a model. The structs of runtime/abi.h are filled
- * in as C structs, and turned into LLVM constants a word at a time.
- */
+/* The MlrtModel that tells the runtime all about a model. */
 #include <string.h>
 
-#include "codegen/module.h"
-
-enum { MAX_QUOTED_BYTES = 200 };
-
-/* An array of ABI structs. Each pointer member that is not NULL has its target in `pointers`. */
-typedef struct {
-    Module *m;
-    void *items;
-    LLVMValueRef *pointers; /* for each word */
-    size_t word_count;
-} Record;
-
-/* Over `items`, or over new zeros if that is NULL. */
-static Record record_create(Module *m, void *items, size_t bytes) {
-    return (Record){m, items ? items : arena_alloc(m->arena, bytes),
-                    NEW_ARRAY(m->arena, LLVMValueRef, bytes / 8), bytes / 8};
-}
-
-#define RECORD(m, T, count) record_create(m, NULL, sizeof(T) * (size_t)(count))
-#define RECORD_OF(m, vec) record_create(m, (vec).items, sizeof *(vec).items *(size_t)(vec).count)
-
-static void point(Record *record, const void *member, LLVMValueRef target) {
-    size_t word = ((const char *)member - (char *)record->items) / 8;
-    record->pointers[word] = target ? target : module_word(record->m, 0);
-}
-
-static void point_to_string(Record *record, const char *const *member, const char *string) {
-    point(record, member, string ? module_string(record->m, string) : NULL);
-}
-
-/* NULL if it is empty. */
-static LLVMValueRef record_finish(Record *record, const char *name) {
-    Module *m = record->m;
-    if (!record->word_count)
-        return NULL;
-    LLVMValueRef *words = record->pointers;
-    for (size_t i = 0; i < record->word_count; i++) {
-        int64_t word;
-        memcpy(&word, (char *)record->items + 8 * i, 8);
-        if (!words[i])
-            words[i] = module_word(m, word);
-    }
-    return module_constant(m, name,
-                           LLVMConstStructInContext(m->llvm, words, record->word_count, false));
-}
-
-static LLVMValueRef number_array(Module *m, const char *name, const int64_t *numbers, int count) {
-    Record record = RECORD(m, int64_t, count);
-    for (int i = 0; i < count; i++)
-        ((int64_t *)record.items)[i] = numbers[i];
-    return record_finish(&record, name);
-}
-
-static LLVMValueRef string_array(Module *m, const char *name, const char *const *strings,
-                                 int count) {
-    Record record = RECORD(m, char *, count);
-    for (int i = 0; i < count; i++)
-        point_to_string(&record, (const char **)record.items + i, strings[i]);
-    return record_finish(&record, name);
-}
+#include "codegen/record.h"
 
 MlrtDType runtime_dtype(Context *ctx, DType dtype) {
     switch (dtype) {
@@ -81,7 +19,7 @@ static MlrtTensor runtime_tensor(Context *ctx, const char *name, const Type *typ
                                  bool is_complex) {
     int64_t *shape = NEW_ARRAY(ctx->arena, int64_t, type->shape.rank);
     for (int i = 0; i < type->shape.rank; i++)
-        shape[i] = dim_fixed(type->shape.dims[i]);
+        shape[i] = dim_usual(type->shape.dims[i]);
     return (MlrtTensor){name, is_complex ? MLRT_C64 : runtime_dtype(ctx, type->dtype),
                         type->shape.rank - is_complex, shape};
 }
@@ -89,45 +27,19 @@ static MlrtTensor runtime_tensor(Context *ctx, const char *name, const Type *typ
 static void point_into_tensor(Record *record, const MlrtTensor *tensor) {
     point_to_string(record, &tensor->name, tensor->name);
     point(record, &tensor->shape,
-          number_array(record->m, "shape", tensor->shape, (int)tensor->rank));
+          number_table(record->m, "shape", tensor->shape, (int)tensor->rank));
 }
 
-static void fill_port(Record *record, MlrtTensor *tensor, const Port *port) {
+static void fill_port(Record *record, MlrtTensor *tensor, const MlrtDim *const *dims,
+                      const Port *port) {
     *tensor = runtime_tensor(record->m->program->ctx, port->name, &port->type, port->is_complex);
     point_into_tensor(record, tensor);
-}
-
-static bool starts_character(char byte) {
-    return (byte & 0xC0) != 0x80;
-}
-
-/* The span's line without its indentation. Of a long one, the part that starts at the span. */
-static const char *quoted_line(Module *m, Span span) {
-    const char **whole = (const char **)table_slot(&m->lines, &span.line, sizeof span.line);
-    if (!*whole)
-        *whole = source_line(m->program->ctx, span.line);
-    const char *line = *whole;
-    if (strnlen(line, MAX_QUOTED_BYTES) < MAX_QUOTED_BYTES)
-        return line + strspn(line, " \t");
-    for (int column = 1; column < span.column && *line;)
-        column += starts_character(*++line);
-    size_t length = strnlen(line, MAX_QUOTED_BYTES);
-    while (length && !starts_character(line[length]))
-        length--;
-    return arena_string(m->arena, line, length);
-}
-
-static void fill_source_line(Record *record, MlrtSourceLine *where, Span span) {
-    Module *m = record->m;
-    const char **text = (const char **)table_slot(&m->quotes, &span, sizeof span);
-    if (!*text)
-        *text = quoted_line(m, span);
-    where->line = span.line;
-    where->column = span.column;
-    point_to_string(record, &where->text, *text);
-    const char *origin = python_line(m->program->ctx, span);
-    point_to_string(record, &where->origin,
-                    origin ? arena_printf(m->arena, " (from %s)", origin) : "");
+    if (!shape_varies(port->type.shape))
+        return;
+    Record axes = RECORD(record->m, MlrtDim, tensor->rank);
+    for (int i = 0; i < tensor->rank; i++)
+        fill_dim(&axes, (MlrtDim *)axes.items + i, port->type.shape.dims[i]);
+    point(record, dims, record_finish(&axes, "dims"));
 }
 
 static LLVMValueRef describe_inputs(Module *m, const Function *function) {
@@ -139,7 +51,8 @@ static LLVMValueRef describe_inputs(Module *m, const Function *function) {
                              .has_range = port->has_range,
                              .low = port->low,
                              .high = port->high};
-        fill_port(&record, &input++->tensor, port);
+        fill_port(&record, &input->tensor, &input->dims, port);
+        input++;
     }
     return record_finish(&record, "inputs");
 }
@@ -165,7 +78,7 @@ static LLVMValueRef describe_outputs(Module *m, const Function *function) {
         *output = (MlrtOutput){.device = runtime_device(buffer->device),
                                .offset = buffer->offset,
                                .merge = function->outputs.items[i].merge};
-        fill_port(&record, &output->tensor, &function->outputs.items[i]);
+        fill_port(&record, &output->tensor, &output->dims, &function->outputs.items[i]);
     }
     return record_finish(&record, "outputs");
 }
@@ -277,7 +190,7 @@ static LLVMValueRef describe_globals(Module *m, int64_t *count) {
     VEC_EACH (global, globals) {
         point_into_tensor(&record, &global->tensor);
         point(&record, &global->aliases,
-              string_array(m, "aliases", global->aliases, (int)global->alias_count));
+              string_table(m, "aliases", global->aliases, (int)global->alias_count));
     }
     *count = globals.count;
     return record_finish(&record, "globals");
@@ -288,7 +201,8 @@ static LLVMValueRef describe_fault_sites(Module *m) {
     Record record = RECORD(m, MlrtFaultSite, plan->fault_sites.count);
     MlrtFaultSite *entry = record.items;
     VEC_EACH (site, plan->fault_sites) {
-        *entry = (MlrtFaultSite){.low = dim_fixed(site->low), .high = dim_fixed(site->high)};
+        fill_dim(&record, &entry->low, site->low);
+        fill_dim(&record, &entry->high, site->high);
         if (site->message)
             point_to_string(&record, &entry->message, site->message);
         fill_source_line(&record, &entry++->where, site->origin->span);
@@ -308,7 +222,7 @@ static void fill_groups(Record *record, MlrtModel *model) {
     for (int i = 0; i < count; i++)
         takes[i] = momentum_of(&m->program->groups.items[i]) != HYPER_COUNT;
     model->group_count = count;
-    point(record, &model->takes_momentum, number_array(m, "takes_momentum", takes, count));
+    point(record, &model->takes_momentum, number_table(m, "takes_momentum", takes, count));
 }
 
 static void fill_devices(Record *record, MlrtModel *model) {
@@ -365,8 +279,11 @@ static void fill_entries(Record *record, MlrtModel *model) {
     model->entry_count = program->functions.count;
     point(record, &model->entries, describe_entries(record->m));
     model->size_name_count = program->size_names.count;
+    VEC_EACH (function, program->functions)
+        model->size_slot_count =
+            MAX(model->size_slot_count, model->size_name_count + (*function)->data_size_count);
     point(record, &model->size_names,
-          string_array(record->m, "size_names", program->size_names.items,
+          string_table(record->m, "size_names", program->size_names.items,
                        program->size_names.count));
 }
 
@@ -391,7 +308,7 @@ LLVMValueRef define_descriptor(Module *m) {
     model->needs_weights = program->needs_weights;
     model->layer_count = program->layers.count;
     point(&record, &model->layers,
-          string_array(m, "layers", program->layers.items, program->layers.count));
+          string_table(m, "layers", program->layers.items, program->layers.count));
     model->fault_site_count = program->plan->fault_sites.count;
     point(&record, &model->fault_sites, describe_fault_sites(m));
     fill_source_line(&record, &model->loss_line, loss_span(program));

@@ -1,22 +1,33 @@
 /*
- * The driver of an entry point: a straight run of calls into the runtime, with every argument at a
- * fixed offset from one of the frame's regions. A long run is cut into parts, each a function, so
+ * The driver of an entry point: a straight run of calls into the runtime, with every argument at an
+ * offset from one of the frame's regions. A long run is cut into parts, each a function, so
  * that LLVM's time stays linear and the stack small.
  */
 #include <stddef.h>
 
-#include "codegen/module.h"
+#include "codegen/dims.h"
+#include "codegen/record.h"
 
-enum { PART_WORDS = 1024, JOB_WORDS = sizeof(MlrtJob) / 8 };
+enum { PART_WORDS = 1024, JOB_WORDS = sizeof(MlrtJob) / 8, SIZE_WORDS = 2 };
 
-typedef enum { STEP_JOBS, STEP_SEGMENT, STEP_GPU_LAUNCH, STEP_COPY, STEP_COLLECTIVE } StepKind;
+typedef enum {
+    STEP_JOBS,
+    STEP_SEGMENT,
+    STEP_GPU_LAUNCH,
+    STEP_COPY,
+    STEP_COLLECTIVE,
+    STEP_SIZE,
+    STEP_CHECKS
+} StepKind;
 
 /* One call into the runtime, for the launches in [first, end). */
 typedef struct {
     StepKind kind;
     int first, end;
     int stack_words;
-    LLVMValueRef body; /* of a segment */
+    LLVMValueRef body; /* of a segment; or the array of checks */
+    int check_count;
+    Guard guard; /* of a copy or a segment. A CPU's job whose guard fails has no tasks */
 } Step;
 
 typedef VEC(Step) Steps;
@@ -26,10 +37,19 @@ typedef struct {
     const Launch *launches;
     LLVMValueRef frame, stack;
     LLVMValueRef regions[MLRT_MAX_DEVICES][MLRT_REGION_COUNT]; /* those loaded so far */
+    DimEmitter dims;
 } Part;
 
 static LLVMValueRef load_pointer(Module *m, LLVMValueRef address, size_t bytes) {
     return LLVMBuildLoad2(m->builder, m->pointer, module_offset(m, address, bytes), "");
+}
+
+static LLVMValueRef address_after(Part *part, LLVMValueRef address, Dim bytes) {
+    Module *m = part->m;
+    if (!dim_varies(bytes))
+        return module_offset(m, address, dim_fixed(bytes));
+    LLVMValueRef offset = emit_dim(&part->dims, bytes);
+    return LLVMBuildGEP2(m->builder, LLVMInt8TypeInContext(m->llvm), address, &offset, 1, "");
 }
 
 static LLVMValueRef argument_address(Part *part, Argument argument) {
@@ -37,14 +57,13 @@ static LLVMValueRef argument_address(Part *part, Argument argument) {
     const Buffer *buffer = argument.buffer;
     if (buffer->region == REGION_INPUTS && !device_is_gpu(buffer->device)) {
         LLVMValueRef inputs = load_pointer(m, part->frame, offsetof(MlrtFrame, inputs));
-        return module_offset(m, load_pointer(m, inputs, 8 * buffer->port),
-                             dim_fixed(argument.offset));
+        return address_after(part, load_pointer(m, inputs, 8 * buffer->port), argument.offset);
     }
     int device = runtime_device(buffer->device);
     LLVMValueRef *base = &part->regions[device][buffer->region];
     if (!*base)
         *base = load_pointer(m, part->frame, offsetof(MlrtFrame, regions[device][buffer->region]));
-    return module_offset(m, *base, buffer->offset + dim_fixed(argument.offset));
+    return address_after(part, *base, dim_add(buffer->offset, argument.offset));
 }
 
 /* Writes the launch's arguments to the stack, from byte `at` on, and returns their address. */
@@ -56,7 +75,24 @@ static LLVMValueRef store_arguments(Part *part, const Launch *launch, size_t at)
     return module_offset(part->m, part->stack, at);
 }
 
-/* The stack holds the jobs, then the arguments of each. */
+/* None, if the launch's guard fails or it has no results. */
+static LLVMValueRef task_count(Part *part, const Launch *launch) {
+    Module *m = part->m;
+    const Kernel *kernel = launch->kernel;
+    CpuKernel plan = m->input->cpu->kernels[kernel->index];
+    Dim points = kernel_points(kernel, ALL_AXES(MAX_AXES));
+    LLVMValueRef tasks = module_word(m, plan.task_count);
+    if (dim_varies(points) && plan.points_per_task && plan.task_count > 1) {
+        LLVMValueRef args[] = {emit_dim(&part->dims, points), module_word(m, plan.points_per_task),
+                               tasks};
+        tasks = module_call(m, module_import(m, "mlrt_task_count", "wwww"), args);
+    }
+    Dim results = kernel_points(kernel, ~kernel_axes_of(kernel, AXIS_INNER));
+    Dim runs = dim_and(guard_condition(launch->guard), dim_lt(0, results));
+    return LLVMBuildMul(m->builder, tasks, emit_dim(&part->dims, runs), "");
+}
+
+/* The stack holds the jobs, then the arguments of each: its buffers, the sizes, its task count. */
 static void emit_jobs(Part *part, const Step *step) {
     Module *m = part->m;
     int count = step->end - step->first;
@@ -65,12 +101,17 @@ static void emit_jobs(Part *part, const Step *step) {
         const Launch *launch = &part->launches[i];
         LLVMValueRef args = store_arguments(part, launch, free_byte);
         LLVMValueRef kernel = module_import(m, launch->kernel->name, "vpwp");
-        int64_t tasks = m->input->cpu->kernels[launch->kernel->index].task_count;
+        LLVMValueRef tasks = task_count(part, launch);
         module_store(m, part->stack, job + offsetof(MlrtJob, args), args);
         module_store(m, part->stack, job + offsetof(MlrtJob, kernel), kernel);
-        module_store(m, part->stack, job + offsetof(MlrtJob, task_count), module_word(m, tasks));
+        module_store(m, part->stack, job + offsetof(MlrtJob, task_count), tasks);
         module_store(m, part->stack, job + offsetof(MlrtJob, launch), module_word(m, i));
         free_byte += 8 * launch->args.count;
+        if (kernel_varies(launch->kernel)) {
+            module_store(m, part->stack, free_byte, part->dims.sizes);
+            module_store(m, part->stack, free_byte + 8, tasks);
+            free_byte += 8 * (size_t)SIZE_WORDS;
+        }
     }
     LLVMValueRef args[] = {part->frame, part->stack, module_word(m, count)};
     module_call(m, module_import(m, "mlrt_run_jobs", "vppw"), args);
@@ -86,6 +127,8 @@ static void emit_segment(Part *part, const Step *step) {
 static void emit_gpu_launch(Part *part, const Step *step) {
     Module *m = part->m;
     const Launch *launch = &part->launches[step->first];
+    VEC_EACH (argument, launch->args)
+        dim_fixed(argument->offset); /* a graph would keep the address */
     LLVMValueRef addresses = store_arguments(part, launch, 0);
     LLVMValueRef args[] = {part->frame, module_word(m, step->first),
                            module_word(m, launch->kernel->index), addresses,
@@ -105,7 +148,7 @@ static void emit_copy(Part *part, const Step *step) {
                            to_address,
                            module_word(m, runtime_device(from.buffer->device)),
                            from_address,
-                           module_word(m, dim_fixed(launch->copy_bytes))};
+                           emit_dim(&part->dims, launch->copy_bytes)};
     module_call(m, module_import(m, "mlrt_gpu_copy", "vpwwpwpw"), args);
 }
 
@@ -126,6 +169,55 @@ static void emit_collective(Part *part, const Step *step) {
         module_call(m, module_import(m, "mlrt_await", "vpww"), args);
 }
 
+static LLVMValueRef holds(Part *part, Guard guard) {
+    return LLVMBuildIsNotNull(part->m->builder, emit_dim(&part->dims, guard_condition(guard)), "");
+}
+
+/* A size whose guard fails takes its least value, so that conditions on it still come out 0 or 1.
+ */
+static void emit_size(Part *part, const Step *step) {
+    Module *m = part->m;
+    const Launch *launch = &part->launches[step->first];
+    const Symbol *symbol = dim_last_symbol(launch->symbol);
+    LLVMValueRef size =
+        LLVMBuildLoad2(m->builder, m->word, argument_address(part, launch->args.items[0]), "");
+    size = LLVMBuildSelect(m->builder, holds(part, launch->guard), size,
+                           module_word(m, symbol->low), "");
+    module_store(m, part->dims.sizes, 8 * (size_t)symbol->slot, size);
+}
+
+static void emit_checks(Part *part, const Step *step) {
+    Module *m = part->m;
+    LLVMValueRef args[] = {part->frame, step->body, module_word(m, step->check_count)};
+    module_call(m, module_import(m, "mlrt_check_sizes", "vppw"), args);
+}
+
+static void emit_step(Part *part, const Step *step) {
+    switch (step->kind) {
+    case STEP_JOBS: emit_jobs(part, step); break;
+    case STEP_SEGMENT: emit_segment(part, step); break;
+    case STEP_GPU_LAUNCH: emit_gpu_launch(part, step); break;
+    case STEP_COPY: emit_copy(part, step); break;
+    case STEP_COLLECTIVE: emit_collective(part, step); break;
+    case STEP_SIZE: emit_size(part, step); break;
+    case STEP_CHECKS: emit_checks(part, step); break;
+    }
+}
+
+/* What the step loads and works out is forgotten afterwards, as it may not have run. */
+static void emit_guarded_step(Part *part, const Step *step, LLVMValueRef function) {
+    Module *m = part->m;
+    LLVMBasicBlockRef taken = LLVMAppendBasicBlockInContext(m->llvm, function, ""),
+                      after = LLVMAppendBasicBlockInContext(m->llvm, function, "");
+    LLVMBuildCondBr(m->builder, holds(part, step->guard), taken, after);
+    LLVMPositionBuilderAtEnd(m->builder, taken);
+    Part inside = *part;
+    inside.dims.known = (Table){.arena = m->arena};
+    emit_step(&inside, step);
+    LLVMBuildBr(m->builder, after);
+    LLVMPositionBuilderAtEnd(m->builder, after);
+}
+
 static LLVMValueRef define_part(Module *m, const char *name, const Launch *launches,
                                 const Step *first, const Step *end) {
     int stack_words = 0;
@@ -135,14 +227,15 @@ static LLVMValueRef define_part(Module *m, const char *name, const Launch *launc
     LLVMValueRef function = module_define(m, name, "vp");
     Part part = {.m = m, .launches = launches, .frame = LLVMGetParam(function, 0)};
     part.stack = module_stack_words(m, stack_words);
+    part.dims = (DimEmitter){m->builder,
+                             m->word,
+                             load_pointer(m, part.frame, offsetof(MlrtFrame, sizes)),
+                             {.arena = m->arena}};
     for (const Step *step = first; step < end; step++) {
-        switch (step->kind) {
-        case STEP_JOBS: emit_jobs(&part, step); break;
-        case STEP_SEGMENT: emit_segment(&part, step); break;
-        case STEP_GPU_LAUNCH: emit_gpu_launch(&part, step); break;
-        case STEP_COPY: emit_copy(&part, step); break;
-        case STEP_COLLECTIVE: emit_collective(&part, step); break;
-        }
+        if (is_guarded(step->guard))
+            emit_guarded_step(&part, step, function);
+        else
+            emit_step(&part, step);
     }
     LLVMBuildRetVoid(m->builder);
     return function;
@@ -171,19 +264,20 @@ static Step jobs_from(const Schedule *schedule, int first) {
     const Launch *launches = schedule->launches.items;
     Step step = {.kind = STEP_JOBS, .first = first, .end = first};
     do
-        step.stack_words += JOB_WORDS + launches[step.end++].args.count;
+        step.stack_words += JOB_WORDS + SIZE_WORDS + launches[step.end++].args.count;
     while (step.end < schedule->launches.count && launches[step.end].joins_previous &&
-           !kernel_is_collective(launches[step.end].kernel) && step.stack_words < PART_WORDS);
+           kernel_has_code(launches[step.end].kernel) && step.stack_words < PART_WORDS);
     return step;
 }
 
-/* The kernels from `first` on that run on one GPU. */
+/* The kernels from `first` on that run on one GPU, under one guard. */
 static Step segment_from(Module *m, const char *name, const Schedule *schedule, int first) {
     const Launch *launches = schedule->launches.items;
     Steps body = {0};
     int end = first;
     for (; end < schedule->launches.count; end++) {
-        if (!launches[end].kernel || launches[end].device != launches[first].device)
+        if (!launches[end].kernel || launches[end].device != launches[first].device ||
+            !guard_equal(launches[end].guard, launches[first].guard))
             break;
         StepKind kind =
             kernel_is_collective(launches[end].kernel) ? STEP_COLLECTIVE : STEP_GPU_LAUNCH;
@@ -191,23 +285,59 @@ static Step segment_from(Module *m, const char *name, const Schedule *schedule, 
                  (Step){kind, end, end + 1, .stack_words = launches[end].args.count});
     }
     const char *body_name = arena_printf(m->arena, "%s.segment%d", name, first);
-    return (Step){STEP_SEGMENT, first, end, .body = define_steps(m, body_name, launches, body)};
+    return (Step){STEP_SEGMENT, first, end, .body = define_steps(m, body_name, launches, body),
+                  .guard = launches[first].guard};
+}
+
+/* Adds the checks that wait for this symbol; with NULL, those that need no size from data. */
+static void add_checks(Module *m, Steps *steps, const Function *function, const Symbol *symbol) {
+    VEC(const SizeCheck *) due = {0};
+    VEC_EACH (check, function->size_checks) {
+        const Symbol *last = dim_last_symbol(check->condition);
+        if (symbol ? last == symbol : !last->is_from_data)
+            VEC_PUSH(m->arena, due, check);
+    }
+    Record record = RECORD(m, MlrtSizeCheck, due.count);
+    for (int i = 0; i < due.count; i++) {
+        const SizeCheck *check = due.items[i];
+        MlrtSizeCheck *entry = (MlrtSizeCheck *)record.items + i;
+        entry->compares = check->compares;
+        fill_source_line(&record, &entry->where, check->origin->span);
+        point_to_string(&record, &entry->message, check->message);
+        fill_dim(&record, &entry->holds, check->condition);
+        fill_dim(&record, &entry->left, check->left);
+        fill_dim(&record, &entry->right, check->right);
+    }
+    if (due.count)
+        VEC_PUSH(m->arena, *steps,
+                 (Step){STEP_CHECKS, .body = record_finish(&record, "size_checks"),
+                        .check_count = due.count});
+}
+
+static Step step_from(Module *m, const char *name, const Schedule *schedule, int first) {
+    const Launch *launch = &schedule->launches.items[first];
+    if (!launch->kernel)
+        return (Step){STEP_COPY, first, first + 1,
+                      .guard = guard_and(launch->guard, dim_lt(0, launch->copy_bytes))};
+    if (device_is_gpu(launch->device))
+        return segment_from(m, name, schedule, first);
+    if (kernel_has_code(launch->kernel))
+        return jobs_from(schedule, first);
+    StepKind kind = launch->kernel->kind == KERNEL_SIZE ? STEP_SIZE : STEP_COLLECTIVE;
+    return (Step){kind, first, .end = first + 1};
 }
 
 LLVMValueRef define_driver(Module *m, const Function *function) {
     const Schedule *schedule = function->schedule;
     const char *name = arena_printf(m->arena, "driver.%s.%d", function->name, function->size);
     Steps steps = {0};
-    for (int i = 0; i < schedule->launches.count; i = VEC_LAST(steps).end) {
-        const Launch *launch = &schedule->launches.items[i];
-        if (!launch->kernel)
-            VEC_PUSH(m->arena, steps, (Step){.kind = STEP_COPY, .first = i, .end = i + 1});
-        else if (device_is_gpu(launch->device))
-            VEC_PUSH(m->arena, steps, segment_from(m, name, schedule, i));
-        else if (kernel_is_collective(launch->kernel))
-            VEC_PUSH(m->arena, steps, (Step){.kind = STEP_COLLECTIVE, .first = i, .end = i + 1});
-        else
-            VEC_PUSH(m->arena, steps, jobs_from(schedule, i));
+    add_checks(m, &steps, function, NULL);
+    for (int i = 0; i < schedule->launches.count;) {
+        Step step = step_from(m, name, schedule, i);
+        VEC_PUSH(m->arena, steps, step);
+        if (step.kind == STEP_SIZE)
+            add_checks(m, &steps, function, dim_last_symbol(schedule->launches.items[i].symbol));
+        i = step.end;
     }
     return define_steps(m, name, schedule->launches.items, steps);
 }

@@ -99,7 +99,8 @@ static void open_module(Module *m, LLVMTargetMachineRef machine) {
 HostCode host_compile(const HostInput *input, CpuFormat format) {
     Context *ctx = input->program->ctx;
     Module m = {.input = input, .program = input->program, .arena = ctx->arena};
-    m.strings.arena = m.lines.arena = m.quotes.arena = m.code.file.arena = ctx->arena;
+    m.dims.arena = m.strings.arena = m.lines.arena = m.quotes.arena = m.code.file.arena =
+        ctx->arena;
 
     /*
      * This code runs before the runtime has checked the CPU, so it may use no extension. It is

@@ -13,6 +13,7 @@ typedef struct {
     LLVMBuilderRef builder;
     LLVMTypeRef word, pointer;
     Table strings, lines, quotes; /* caches: by contents, by line number and by span */
+    Table dims;                   /* the function that gives each */
     HostCode code;
 } Module;
 

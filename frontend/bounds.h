@@ -11,6 +11,8 @@ enum {
     MAX_DEPTH = 2000,     /* of the expressions under evaluation, through all calls */
     MAX_LAYERS = 100000,  /* after `repeat` */
     MAX_SIZES = 64,       /* combinations of `sizes` */
+    MAX_SIZE = 1 << 30,   /* the end of a size's range */
+    MAX_RANGE_PARTS = 8,  /* into which the decisions of one entry point cut the sizes' ranges */
     MAX_ITEMS = 4000000,  /* of a list, a tuple or a string */
     MAX_STEPS = 50000000, /* expressions evaluated */
     MAX_VALUES = 1000000, /* operations after unrolling, over all entry points */
@@ -20,3 +22,5 @@ enum {
 };
 
 #define MAX_TENSOR_ELEMENTS ((int64_t)1 << 38)
+/* The magnitude of an int that `.item()` or `int()` takes from a tensor. */
+#define MAX_INT_FROM_DATA ((int64_t)1 << 40)

@@ -44,6 +44,10 @@ typedef struct {
     const char *fields;    /* of a named tuple: "values indices" */
     bool is_size;          /* a `torch.Size` */
     const Function *owner; /* the entry point that made it, and alone may change it */
+    Guard guard;           /* under which it was made */
+    /* Once an item is appended under a stricter guard: when each is there, and when all are. */
+    VEC(Guard) item_guards;
+    Dim whole;
 } Sequence;
 
 /* What is known of a run-time number. */
@@ -76,6 +80,7 @@ struct Object {
         struct Optimizer *optimizer;
         const struct Class *class;
         const struct Callable *callable;
+        struct Join *join; /* of a Variable that is JOINED, and has no kind yet */
         struct {
             Dim dim;
             bool is_bool;

@@ -2,28 +2,54 @@
 
 #include <string.h>
 
-/* A demand that the inputs' usual or largest sizes fail is a mistake in the description. */
-static bool fails_as_declared(Dim condition) {
-    if (dim_last_symbol(condition)->is_from_data)
-        return false;
-    const Symbol *only = dim_only_symbol(condition);
-    return dim_usual(condition) == 0 || (only && dim_at(condition, only->high) == 0);
+/* A decision tries each value of a size. */
+enum { MOST_VALUES_TRIED = 1 << 20 };
+
+/* The named size that is its only symbol, or NULL. */
+static const Symbol *only_named_size(Dim d) {
+    const Symbol *only = dim_only_symbol(d);
+    return only && !only->is_from_data ? only : NULL;
 }
 
-bool expect_condition(Tracer *t, Dim condition, const char *message) {
-    if (dim_min(condition) == dim_max(condition))
-        return dim_min(condition);
-    if (fails_as_declared(condition))
+static SizeRange range_of(const Tracer *t, const Symbol *size) {
+    SizeRanges part = t->b->function->ranges;
+    return part.count ? part.items[size->slot] : (SizeRange){size->low, size->high, size->usual};
+}
+
+/* A demand that the inputs' usual or largest sizes fail is a mistake in the description. */
+static bool fails_as_declared(const Tracer *t, Dim condition) {
+    const Symbol *only = only_named_size(condition);
+    if (only)
+        return !dim_at(condition, range_of(t, only).usual) ||
+               !dim_at(condition, range_of(t, only).max);
+    return !dim_last_symbol(condition)->is_from_data && !t->b->function->ranges.count &&
+           dim_usual(condition) == 0;
+}
+
+static bool add_check(Tracer *t, SizeCheck check) {
+    Dim demand = check.condition, guard = guard_condition(t->b->guard);
+    check.condition = dim_implies(guard, demand) ? DIM(1) : dim_or(dim_not(guard), demand);
+    if (!dim_varies(check.condition))
+        return dim_fixed(check.condition);
+    if (fails_as_declared(t, check.condition))
         return false;
     Function *function = t->b->function;
-    VEC_EACH (check, function->size_checks)
-        if (dim_equal(check->condition, condition))
+    VEC_EACH (other, function->size_checks)
+        if (dim_equal(other->condition, check.condition))
             return true;
     spend(t, function->size_checks.count / 16);
     mark_origin(t);
-    VEC_PUSH(t->arena, function->size_checks, (SizeCheck){condition, message, t->b->origin});
-    dim_assume(condition);
+    check.origin = t->b->origin;
+    VEC_PUSH(t->arena, function->size_checks, check);
+    /* A symbol that is read only under this guard matters nowhere else. */
+    bool always_holds =
+        dim_varies(demand) && dim_implies(guard_condition(dim_last_symbol(demand)->guard), guard);
+    dim_assume(always_holds ? demand : check.condition);
     return true;
+}
+
+bool expect_condition(Tracer *t, Dim condition, const char *message) {
+    return add_check(t, (SizeCheck){condition, .message = message});
 }
 
 bool expect_relation(Tracer *t, Dim a, const char *relation, Dim b) {
@@ -33,10 +59,10 @@ bool expect_relation(Tracer *t, Dim a, const char *relation, Dim b) {
     if (!dim_varies(condition))
         return dim_fixed(condition);
     const char *who = t->at.subject ? arena_printf(t->arena, "`%s`", t->at.subject) : "this line";
-    return expect_condition(t, condition,
-                            arena_printf(t->arena, "the sizes do not fit: %s needs %s %s %s", who,
-                                         clipped(t, dim_text(t->arena, a)), relation,
-                                         clipped(t, dim_text(t->arena, b))));
+    const char *message = arena_printf(t->arena, "the sizes do not fit: %s needs %s %s %s", who,
+                                       clipped(t, dim_text(t->arena, a)), relation,
+                                       clipped(t, dim_text(t->arena, b)));
+    return add_check(t, (SizeCheck){condition, message, NULL, true, a, b});
 }
 
 bool expect_shape(Tracer *t, Shape a, Shape b) {
@@ -78,9 +104,108 @@ Value *value_in_shape(Tracer *t, Value *value, Shape shape) {
     return ir_view(t->b, value, view);
 }
 
-bool decide(Tracer *t, Dim condition) {
+Dim known_size_from(const Tracer *t, const Value *source) {
+    const Dim *known = table_find(&t->data_sizes, &source, sizeof source);
+    bool is_read = known && dim_implies(guard_condition(t->b->guard),
+                                        guard_condition(dim_last_symbol(*known)->guard));
+    return is_read ? *known : DIM(0);
+}
+
+Dim size_from_data(Tracer *t, const Value *source, Value *scalar, SizeRange range) {
+    Function *function = t->b->function;
+    if (range.min == range.max)
+        return DIM(range.min);
+    if (in_setup(t) || function->kind == ENTRY_SCHEDULE || t->at.first_writable)
+        reject(t, CODE_DATA_DEPENDENT, "keep the shape, and choose with `torch.where`",
+               "a size or a condition cannot come from data in %s",
+               in_setup(t)            ? "a const, an argument or an initial value"
+               : t->at.first_writable ? "a module's `backward`"
+                                      : "a schedule");
+    mark_origin(t);
+    int number = function->data_size_count++;
+    Dim size = dim_new_symbol(t->ctx, (Symbol){arena_printf(t->arena, "u%d", number),
+                                               t->program->size_names.count + number, true,
+                                               range.min, range.max, range.usual, t->b->guard});
+    ir_size(t->b, ir_place(t->b, ir_cast(t->b, scalar, DT_I64), DEVICE_CPU, WAIT_SPELLING), size);
+    *table_slot(&t->data_sizes, &source, sizeof source) = arena_copy(t->arena, &size, sizeof size);
+    return size;
+}
+
+/* The least value of its one size at which the condition changes; 0 if it never does. */
+static int64_t first_change(Tracer *t, Dim condition) {
+    SizeRange range = range_of(t, only_named_size(condition));
+    if (range.max - range.min > MOST_VALUES_TRIED)
+        reject(t, CODE_LIMIT, "narrow its range", "a size that decides this may have %d values",
+               MOST_VALUES_TRIED);
+    spend(t, (range.max - range.min) / 4);
+    int64_t first = dim_at(condition, range.min);
+    for (int64_t value = range.min + 1; value <= range.max; value++)
+        if (dim_at(condition, value) != first)
+            return value;
+    return 0;
+}
+
+/* With each comparison that the entry point's part of the ranges settles as 0 or 1. */
+static Dim within_ranges(Tracer *t, Dim d) {
+    DimNode node = dim_node(d);
+    if (node.op == DIM_CONSTANT || node.op == DIM_SYMBOL)
+        return d;
+    const Dim *known = table_find(&t->decisions, &d, sizeof d);
+    if (known)
+        return *known;
+    const Symbol *only = only_named_size(d);
+    Dim result = only && node.op == DIM_LE && !first_change(t, d)
+                     ? DIM(dim_at(d, range_of(t, only).min))
+                     : dim_apply(node.op, within_ranges(t, node.a), within_ranges(t, node.b));
+    *table_slot(&t->decisions, &d, sizeof d) = arena_copy(t->arena, &result, sizeof result);
+    return result;
+}
+
+Dim settled(Tracer *t, Dim condition) {
     if (dim_min(condition) == dim_max(condition))
-        return dim_min(condition);
-    reject(t, CODE_DATA_DEPENDENT, NULL, "this needs to know `%s` while compiling",
-           dim_text(t->arena, condition));
+        return DIM(dim_min(condition));
+    if (t->b->function->ranges.count)
+        condition = within_ranges(t, condition);
+    return dim_given(condition, guard_condition(t->b->guard));
+}
+
+static void find_cut(Tracer *t, Dim d) {
+    DimNode node = dim_node(d);
+    if (t->cut.first_above || node.op == DIM_CONSTANT || node.op == DIM_SYMBOL)
+        return;
+    spend(t, 1);
+    if (node.op == DIM_LE && only_named_size(d)) {
+        t->cut = (RangeCut){only_named_size(d)->slot, first_change(t, d)};
+    } else {
+        find_cut(t, node.a);
+        find_cut(t, node.b);
+    }
+}
+
+bool decide(Tracer *t, Dim condition, const char *what) {
+    condition = settled(t, condition);
+    if (dim_varies(condition) && only_named_size(condition))
+        condition = within_ranges(t, condition);
+    if (!dim_varies(condition))
+        return dim_fixed(condition);
+    if (dim_last_symbol(condition)->is_from_data)
+        reject(t, CODE_DATA_DEPENDENT,
+               "compute both ways, and choose with `torch.where(condition, a, b)`",
+               "%s depends on a tensor's contents, but must be known while compiling", what);
+    if (t->may_cut)
+        find_cut(t, condition);
+    if (t->cut.first_above)
+        abandon(t);
+    reject(t, CODE_UNSUPPORTED, "list the size's values under `sizes`, in place of a range",
+           "%s must be known while compiling, but changes with `%s`%s", what,
+           dim_last_symbol(condition)->name,
+           t->may_cut    ? " and another size"
+           : in_setup(t) ? ""
+                         : " too often");
+}
+
+void require_guard(Tracer *t, Guard made_under, const char *what) {
+    Guard guard = exchange_guard(t, made_under);
+    decide(t, guard_condition(guard), what);
+    t->b->guard = guard;
 }

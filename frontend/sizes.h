@@ -27,5 +27,25 @@ Dim plainer_size(Dim a, Dim b);
 /* The value, in a shape that has been demanded to equal its own. */
 Value *value_in_shape(Tracer *t, Value *value, Shape shape);
 
-/* Whether a condition holds, where no run-time check can stand in for the answer. */
-bool decide(Tracer *t, Dim condition);
+/* A new symbol for an integer scalar that lies in the range. `source` identifies it for reuse. */
+Dim size_from_data(Tracer *t, const Value *source, Value *scalar, SizeRange range);
+/* The symbol that this source was given, if it has been read on every way here; else 0. */
+Dim known_size_from(const Tracer *t, const Value *source);
+
+/* The condition, or 0 or 1 if the branches taken and the entry point's ranges settle it. */
+Dim settled(Tracer *t, Dim condition);
+/*
+ * Whether a condition holds, where no run-time check or branch can stand in for the answer. If it
+ * is not settled, the entry point is traced again for each part of a named size's range. Failing
+ * that, the error says that `what` depends on it.
+ */
+bool decide(Tracer *t, Dim condition, const char *what);
+/* For a change that cannot be merged, to an object that was made under this guard. */
+void require_guard(Tracer *t, Guard made_under, const char *what);
+
+/* Gives the one that it replaces. */
+static inline Guard exchange_guard(Tracer *t, Guard guard) {
+    Guard old = t->b->guard;
+    t->b->guard = guard;
+    return old;
+}

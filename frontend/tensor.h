@@ -50,6 +50,11 @@ void tensor_write(Tracer *t, Tensor *x, Value *value);
 /* Whether a gradient could flow from it to a leaf, such as a trainable parameter. */
 bool tensor_requires_grad(Tracer *t, const Tensor *x);
 
+/* As `ir_assert`. One that the setup makes is checked by each entry point that uses its result. */
+void add_assertion(Tracer *t, Value *condition, const char *message);
+/* The places of a mask's true elements, counted in row-major order. */
+Tensor *true_places(Tracer *t, const Tensor *mask);
+
 /* Promotion and broadcasting. An operand is a tensor or a Python number. */
 
 ScalarType promote_types(ScalarType a, ScalarType b);

@@ -21,11 +21,15 @@ static void run_attempt(void *pointer) {
 
 bool attempt(Tracer *t, void (*body)(Tracer *, void *), void *argument) {
     Position before = t->at;
+    Guard guard = t->b->guard;
     if (!t->is_exhausted && t->ctx->error_count < MAX_REPORTED_ERRORS &&
         context_protect(t->ctx, run_attempt, &(Attempt){t, body, argument}))
         return true;
+    if (t->cut.first_above)
+        abandon(t);
     t->failure_count++;
     t->at = before;
+    t->b->guard = guard;
     VEC_EACH (diagnostic, t->ctx->diagnostics)
         t->is_exhausted |= (*diagnostic)->code == CODE_LIMIT;
     return false;
@@ -52,7 +56,7 @@ static Diagnostic *add_context(Tracer *t, Diagnostic *diagnostic) {
     return diagnostic;
 }
 
-static const char *with_subject(Tracer *t, const char *predicate) {
+const char *with_subject(Tracer *t, const char *predicate) {
     if (t->at.subject)
         return arena_printf(t->arena, "`%s` %s", t->at.subject, predicate);
     return arena_printf(t->arena, "this expression %s", predicate);
@@ -168,6 +172,7 @@ void start_function(Tracer *t, Function *function) {
     t->facts.count = t->leaves.count = 0;
     t->first_tensor = t->tensor_count;
     t->imported = NULL;
+    t->data_sizes = t->true_places = t->decisions = (Table){.arena = t->arena};
     start_random_sites(t, ".forward");
 }
 

@@ -10,10 +10,23 @@ typedef struct Variable {
     enum {
         UNSET,
         SET,
-        FAILED /* its mistake has been reported: a use abandons in silence */
+        FAILED, /* its mistake has been reported: a use abandons in silence */
+        JOINED  /* two paths left it different; `value.join` is merged when it is read */
     } state;
     Object value;
 } Variable;
+
+/* One way through a body's statements. */
+typedef struct {
+    Dim condition; /* under which it is taken; 0 if there is none */
+    Variable *variables;
+} Path;
+
+/* Where `decide` wants the range of a named size cut. */
+typedef struct {
+    int slot;
+    int64_t first_above; /* 0 if it wants none */
+} RangeCut;
 
 /* Consts, a module's args, `index`: the names that a body sees beside its own. */
 typedef struct Scope {
@@ -33,7 +46,11 @@ typedef struct Frame {
     int row_data;
     Object result;
     Span result_span;
-    bool *is_running; /* outlives the frame, for its generators; NULL until it has one */
+    Guard guard;       /* under which it was entered */
+    Path returned;     /* the paths that have returned early; their one variable is the result */
+    Dim raised;        /* the condition of those that have raised */
+    struct Loop *loop; /* the innermost that is running */
+    bool *is_running;  /* outlives the frame, for its generators; NULL until it has one */
 } Frame;
 
 /* Where the evaluator stands. It is put back as it was when a call ends, or fails. */
@@ -73,7 +90,11 @@ struct Tracer {
     VEC(struct Facts) facts;   /* by id in that function */
     VEC(struct Leaf *) leaves; /* of that function */
     int64_t tensor_count, first_tensor; /* the number of the first tensor made in that function */
-    Table asked; /* by number from there: tensors that are no leaves, whose gradients are asked */
+    Table data_sizes, true_places;      /* of that function, by the value that they come from */
+    Table decisions;                    /* the conditions that its part of the ranges settles */
+    bool may_cut;
+    RangeCut cut; /* once it is set, the function is abandoned with no error */
+    Table asked;  /* by number from there: tensors that are no leaves, whose gradients are asked */
 };
 
 /*
@@ -105,6 +126,8 @@ Diagnostic *error_at(Tracer *t, Span span, Code code, const char *help, const ch
     PRINTF_LIKE(5, 6);
 _Noreturn void reject_at(Tracer *t, Span span, Code code, const char *help, const char *format, ...)
     PRINTF_LIKE(5, 6);
+/* The whole sentence that `fail` would report. */
+const char *with_subject(Tracer *t, const char *predicate);
 /* "did you mean `x`?", or `otherwise` when nothing is near. */
 const char *suggestion(Tracer *t, const NearMiss *search, const char *otherwise);
 /* The start of a text that may be too long for a message. */

@@ -5,7 +5,7 @@
 static const Attributes no_attributes;
 
 Builder builder_like(Function *function, const Value *value) {
-    return (Builder){function, value->origin, value->device};
+    return (Builder){function, value->origin, value->device, value->guard};
 }
 
 Context *builder_context(const Builder *b) {
@@ -15,6 +15,7 @@ Context *builder_context(const Builder *b) {
 Value *ir_value(Builder *b, Op op, Type type, Attributes attr, int arg_count, Value *const *args) {
     static const Origin nowhere = {.scope = ""};
     Context *ctx = builder_context(b);
+    bool is_in_memory = op == OP_INPUT || op == OP_LOAD || op == OP_CONTROL || op == OP_LITERAL;
     Value *value = NEW(ctx->arena, Value);
     *value = (Value){
         .op = op,
@@ -25,6 +26,7 @@ Value *ir_value(Builder *b, Op op, Type type, Attributes attr, int arg_count, Va
         .type = type,
         .attr = attr,
         .origin = b->origin ? b->origin : &nowhere,
+        .guard = is_in_memory ? NO_GUARD : b->guard,
     };
     const char *fault = value_fault(b->function, value);
     if (fault)
@@ -107,6 +109,23 @@ Value *ir_assert(Builder *b, Value *condition, const char *message) {
     Value *all = ir_reduce(b, condition, ALL_AXES(condition->type.shape.rank), FOLD_MIN);
     return of_one(b, OP_ASSERT, SCALAR_SHAPE, (Attributes){.message = message},
                   ir_reshape(b, all, SCALAR_SHAPE));
+}
+
+Value *ir_size(Builder *b, Value *x, Dim symbol) {
+    return of_one(b, OP_SIZE, SCALAR_SHAPE, (Attributes){.dim = symbol}, x);
+}
+
+Value *ir_merge(Builder *b, Dim condition, Value *x, Value *y) {
+    if (!dim_varies(condition) || x == y)
+        return dim_equal(condition, 0) ? y : x;
+    return of_two(b, OP_MERGE, x->type.shape, (Attributes){.dim = condition}, x, y);
+}
+
+Value *ir_merge_number(Builder *b, Value *x, double number) {
+    Dim condition = guard_condition(x->guard);
+    if (dim_implies(guard_condition(b->guard), condition))
+        return x;
+    return ir_merge(b, condition, x, ir_full(b, x->type, number));
 }
 
 Value *ir_place(Builder *b, Value *x, Device device, const char *spelling) {

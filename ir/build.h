@@ -10,9 +10,10 @@ typedef struct {
     Function *function;
     const Origin *origin; /* given to each new value */
     Device device;        /* likewise; DEVICE_NONE before placement */
+    Guard guard;          /* likewise, but for inputs, loads, controls and literals */
 } Builder;
 
-/* New values take this value's origin and device. */
+/* New values take this value's origin, device and guard. */
 Builder builder_like(Function *function, const Value *value);
 Context *builder_context(const Builder *b);
 
@@ -35,6 +36,12 @@ Value *ir_output(Builder *b, const char *name, Value *x);
 Value *ir_store(Builder *b, Global *global, Value *x);
 /* Stops the run with this message unless every element of `condition` is true. */
 Value *ir_assert(Builder *b, Value *condition, const char *message);
+Value *ir_size(Builder *b, Value *x, Dim symbol);
+
+/* `x` if the condition holds, else `y`. */
+Value *ir_merge(Builder *b, Dim condition, Value *x, Value *y);
+/* `x`, or this number where its guard fails. */
+Value *ir_merge_number(Builder *b, Value *x, double number);
 
 Value *ir_place(Builder *b, Value *x, Device device, const char *spelling);
 Value *ir_place_beside(Builder *b, Value *x, Value *other, const char *spelling);

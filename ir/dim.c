@@ -247,24 +247,6 @@ Dim dim_apply(DimOp op, Dim a, Dim b) {
     return remembered_operation(op, a, b);
 }
 
-Dim dim_and(Dim a, Dim b) {
-    if (dim_equal(a, b) || dim_equal(b, 1))
-        return a;
-    return dim_equal(a, 1) ? b : dim_le(2, dim_add(a, b));
-}
-
-Dim dim_or(Dim a, Dim b) {
-    return dim_not(dim_and(dim_not(a), dim_not(b)));
-}
-
-Dim dim_eq(Dim a, Dim b) {
-    return dim_and(dim_le(a, b), dim_le(b, a));
-}
-
-Dim dim_select(Dim condition, Dim if_true, Dim if_false) {
-    return dim_add(if_false, dim_mul(condition, dim_sub(if_true, if_false)));
-}
-
 Dim dim_abs(Dim stride) {
     return dim_hint(stride) < 0 ? dim_neg(stride) : stride;
 }

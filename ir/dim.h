@@ -80,6 +80,36 @@ Dim dim_and(Dim a, Dim b);
 Dim dim_or(Dim a, Dim b);
 Dim dim_eq(Dim a, Dim b);
 Dim dim_select(Dim condition, Dim if_true, Dim if_false);
+/* Whether `b` is known to hold wherever `a` does. */
+bool dim_implies(Dim a, Dim b);
+/* A condition that equals `condition` wherever `known` holds, and may be simpler. */
+Dim dim_given(Dim condition, Dim known);
+/* The number that is at least 0 exactly where the condition holds. */
+Dim dim_margin(Dim condition);
+
+/* The condition under which something runs. Zeroed, it always does. */
+typedef struct {
+    Dim condition;
+} Guard;
+
+#define NO_GUARD ((Guard){{0}})
+
+static inline bool is_guarded(Guard guard) {
+    return dim_varies(guard.condition);
+}
+
+static inline Dim guard_condition(Guard guard) {
+    return is_guarded(guard) ? guard.condition : DIM(1);
+}
+
+static inline bool guard_equal(Guard a, Guard b) {
+    return guard_condition(a).bits == guard_condition(b).bits;
+}
+
+/* `guard`, and this too, which must not be known to exclude it. */
+static inline Guard guard_and(Guard guard, Dim condition) {
+    return (Guard){dim_and(guard_condition(guard), condition)};
+}
 
 /* What is known while compiling. */
 
@@ -113,6 +143,7 @@ typedef struct {
     int slot; /* in the run-time array of sizes */
     bool is_from_data;
     int64_t low, high, usual;
+    Guard guard; /* under which it is read from data */
 } Symbol;
 
 struct Context;

@@ -241,21 +241,13 @@ static void narrow_symbol(Symbol *symbol, int64_t factor, Dim rest) {
     symbol->usual = MAX(symbol->low, MIN(symbol->usual, symbol->high));
 }
 
-/* Whether `d >= 0` is the `and` of two conditions, which it then gives. */
-static bool is_conjunction(Dim d, Dim *conditions) {
-    Dim factor;
-    conditions[0] = polynomial_split(dim_add(d, 2), &factor, &conditions[1])->self;
-    return dim_equal(factor, 1) && dim_max(conditions[0]) <= 1 && dim_max(conditions[1]) <= 1 &&
-           dim_min(conditions[0]) >= 0 && dim_min(conditions[1]) >= 0;
-}
-
 /* Entry points share the symbols of their inputs, so only those from data take assumptions. */
 void dim_assume(Dim condition) {
     const Atom *atom = polynomial_atom(condition);
     if (!atom || atom->node.op != DIM_LE || !atom->last->is_from_data)
         return;
     Dim d = atom->node.b, factor, rest, parts[2];
-    if (is_conjunction(d, parts)) {
+    if (is_conjunction(condition, parts)) {
         dim_assume(parts[0]);
         dim_assume(parts[1]);
         return;

@@ -17,6 +17,12 @@ bool passes_gradient(const Value *value, int operand) {
     }
 }
 
+Dim operand_reach(const Value *value, int operand, Dim reach) {
+    if (value->op != OP_MERGE)
+        return reach;
+    return dim_and(reach, operand ? dim_not(value->attr.dim) : value->attr.dim);
+}
+
 Value *custom_placeholder(const Value *custom, int operand) {
     Value *value = custom->args[operand];
     return value->op == OP_COPY ? value->args[0] : value;

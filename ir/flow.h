@@ -22,6 +22,12 @@ static inline bool names_backward(const Value *operand) {
  */
 bool passes_gradient(const Value *value, int operand);
 
+/*
+ * The condition under which a gradient goes on to this operand, if `value` has one under `reach`.
+ * Where the condition fails, PyTorch has no gradient at all, and not one of zeros.
+ */
+Dim operand_reach(const Value *value, int operand, Dim reach);
+
 /* The seed or the result of an OP_CUSTOM_GRADIENT, behind any copy that placement has made. */
 Value *custom_placeholder(const Value *custom, int operand);
 

@@ -115,7 +115,7 @@ View value_view(const Value *value) {
 }
 
 bool value_varies(const Value *value) {
-    return value->op == OP_DIM || shape_varies(value->type.shape) ||
+    return op_info(value->op)->form == FORM_DIM || shape_varies(value->type.shape) ||
            (op_info(value->op)->form == FORM_VIEW && view_varies(value_view(value)));
 }
 

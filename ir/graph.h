@@ -81,6 +81,9 @@ typedef struct {
     int64_t groups;
 } Window;
 
+/* The `spelling` of the copy that brings the host a number from data. */
+#define WAIT_SPELLING ".item()"
+
 typedef union {
     int port; /* in the function's `inputs` or `outputs` */
     struct {
@@ -127,6 +130,9 @@ struct Value {
     Type type;
     Attributes attr;
     const Origin *origin; /* never NULL */
+    /* Where it fails, the value is not computed. It implies the guards of the operands, except
+     * those of an OP_MERGE. */
+    Guard guard;
 };
 
 /* A name that users know a value by: `blocks.0.forward.q`, `fc.weight.grad`. */
@@ -176,6 +182,8 @@ typedef struct {
     Dim condition;
     const char *message;
     const Origin *origin;
+    bool compares; /* the message is followed by the values of these two */
+    Dim left, right;
 } SizeCheck;
 
 struct Function {
@@ -194,6 +202,7 @@ struct Function {
     int id_limit;  /* above every id in use */
     VEC(Binding) bindings;
     VEC(SizeCheck) size_checks;
+    int data_size_count; /* its symbols from data, whose slots follow those of the named sizes */
     struct Schedule *schedule; /* from STAGE_SCHEDULED on */
 };
 
@@ -257,7 +266,7 @@ static inline bool value_is_attention(const Value *value) {
 
 /* A sink that runs wherever its operand is, and so asks for no device. */
 static inline bool value_follows_operand(const Value *value) {
-    return value->op == OP_OUTPUT || value->op == OP_ASSERT;
+    return value->op == OP_OUTPUT || value->op == OP_ASSERT || value->op == OP_SIZE;
 }
 
 static inline bool value_is_sink(const Value *value) {

@@ -1,5 +1,12 @@
 #include "ir/kernel.h"
 
+const char *kernel_kind_name(KernelKind kind) {
+    static const char *const kinds[] = {
+        "loop",      "sequence",   "matmul", "sort", "winograd_repair", "joined", "batched",
+        "attention", "all_reduce", "await",  "size"};
+    return kinds[kind];
+}
+
 AxisSet kernel_axes_of(const Kernel *kernel, AxisRole role) {
     AxisSet axes = 0;
     for (int i = 0; i < kernel->axis_count; i++)

@@ -45,6 +45,8 @@ typedef enum {
        code. */
     KERNEL_ALL_REDUCE,
     KERNEL_AWAIT,
+    /* No code either: the driver reads a size from the one parameter. No later launch passes it. */
+    KERNEL_SIZE,
 } KernelKind;
 
 typedef enum {
@@ -161,6 +163,11 @@ static inline bool kernel_is_collective(const Kernel *kernel) {
     return kernel->kind == KERNEL_ALL_REDUCE || kernel->kind == KERNEL_AWAIT;
 }
 
+static inline bool kernel_has_code(const Kernel *kernel) {
+    return !kernel_is_collective(kernel) && kernel->kind != KERNEL_SIZE;
+}
+
+const char *kernel_kind_name(KernelKind kind);
 AxisSet kernel_axes_of(const Kernel *kernel, AxisRole role);
 /* The number of points on these axes. */
 Dim kernel_points(const Kernel *kernel, AxisSet axes);

@@ -361,7 +361,7 @@ static void parse_value(Parser *p) {
     apply_subject(p, &value, subject);
 
     Origin *origin = NEW(arena, Origin);
-    Builder b = {p->function, origin, DEVICE_NONE};
+    Builder b = {p->function, .origin = origin};
     if (peek(p) == 'c')
         b.device = parse_enumerator(p, FIELD_DEVICE);
     else if (p->program->stage >= STAGE_PLACED && p->function->kind != ENTRY_SCHEDULE)

@@ -73,3 +73,5 @@ Atom *polynomial_atom(Dim d);
 
 /* dim_bounds.c: gives a product the lower bound that follows from its factors'. */
 void record_product(Dim product, Dim a, Dim b);
+/* conditions.c: whether it is the `and` of two conditions, which it then gives. */
+bool is_conjunction(Dim condition, Dim parts[2]);

@@ -133,6 +133,8 @@ static void print_value(const Function *function, const Value *value, Text *out)
     print_type(value->type, out);
     if (value->device)
         text_printf(out, " %s", device_name(value->device));
+    if (is_guarded(value->guard))
+        text_printf(out, " if=%s", dim_text(out->arena, value->guard.condition));
     const Origin *origin = value->origin;
     if (origin->span.line)
         text_printf(out, " @%d:%d", origin->span.line, origin->span.column);

@@ -58,11 +58,8 @@ static void print_expr(const Expr *expr, Text *out) {
 }
 
 void print_kernel(const Kernel *kernel, Text *out) {
-    static const char *const kinds[] = {
-        "loop",   "sequence", "matmul",    "sort",       "winograd_repair",
-        "joined", "batched",  "attention", "all_reduce", "await"};
     static const char *const roles[] = {"", "row ", "piece ", "column ", "inner "};
-    text_printf(out, "kernel %s %s(", kinds[kernel->kind], kernel->name);
+    text_printf(out, "kernel %s %s(", kernel_kind_name(kernel->kind), kernel->name);
     for (int i = 0; i < kernel->params.count; i++)
         text_printf(out, "%sp%d: %s", i ? ", " : "", i, dtype_name(kernel->params.items[i].dtype));
     text_append(out, ")");
@@ -110,6 +107,10 @@ static void print_launch(const Function *function, const Launch *launch, Text *o
     text_printf(out, ") %s flops=%.0f bytes=%.0f", device_name(launch->device),
                 kernel ? kernel_flops(kernel) : 0,
                 kernel ? kernel_bytes(kernel) : (double)dim_hint(launch->copy_bytes));
+    if (dim_varies(launch->symbol))
+        text_printf(out, " sets=%s", dim_text(out->arena, launch->symbol));
+    if (is_guarded(launch->guard))
+        text_printf(out, " if=%s", dim_text(out->arena, launch->guard.condition));
     if (launch->origin->span.line)
         text_printf(out, " @%d:%d", launch->origin->span.line, launch->origin->span.column);
     text_append(out, "\n");

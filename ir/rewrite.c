@@ -63,6 +63,7 @@ Function *clone_function(const Function *function, EntryKind kind) {
     Arena *arena = function->program->ctx->arena;
     Function *clone = program_add_function(function->program, kind, function->size);
     clone->ranges = function->ranges;
+    clone->data_size_count = function->data_size_count;
     VEC_EACH (port, function->inputs)
         VEC_PUSH(arena, clone->inputs, *port);
     VEC_EACH (port, function->outputs)
@@ -88,8 +89,10 @@ void write_value_key(Text *key, const Value *value) {
     Shape shape = value->type.shape;
     AttributeForm form = op_info(value->op)->form;
     int head[] = {value->op, value->type.dtype, value->device, shape.rank};
+    Dim guard = guard_condition(value->guard);
     key->length = 0;
     text_append_bytes(key, head, sizeof head);
+    text_append_bytes(key, &guard, sizeof guard);
     text_append_bytes(key, shape.dims, sizeof *shape.dims * (size_t)shape.rank);
     text_append_bytes(key, value->args, sizeof *value->args * (size_t)value->arg_count);
     if (form == FORM_DATA)

@@ -51,6 +51,8 @@ typedef struct {
     Dim copy_bytes;
     Device device; /* of a copy: where it arrives */
     VEC(Argument) args;
+    Guard guard;
+    Dim symbol; /* that a KERNEL_SIZE sets */
     const Origin *origin;
     /* Why it is not fused into the kernel that it shares the most with, and that one's origin. */
     const char *why_unfused;

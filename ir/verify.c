@@ -227,6 +227,12 @@ static const char *operand_fault(const Value *value) {
     case OP_PLACE:
         REQUIRE(value->arg_count == (attr->pin.device ? 1 : 2), "it needs one device");
         break;
+    case OP_SIZE:
+        REQUIRE(type_equal(x, (Type){.dtype = DT_I64}) && dim_node(attr->dim).symbol &&
+                    value->device <= DEVICE_CPU,
+                "it takes a symbol, and one i64 on the host");
+        break;
+    case OP_MERGE:
     case OP_UPDATE:
     case OP_SURROGATE: REQUIRE(type_equal(x, y), "the operands differ"); break;
     case OP_VIEW: REQUIRE(view_fits(value_view(value), x.shape), "it leaves its base"); return NULL;
@@ -292,7 +298,7 @@ static bool can_handle_bf16(const Value *value) {
     if (op_info(op)->form == FORM_GLOBAL)
         return value->attr.global->kind == GLOBAL_DERIVED;
     return op == OP_CONSTANT || op == OP_VIEW || op == OP_INSERT || op == OP_CONCAT ||
-           op == OP_CAST || op == OP_MATMUL;
+           op == OP_CAST || op == OP_MATMUL || op == OP_MERGE;
 }
 
 static const char *bf16_fault(const Value *value, const Target *target) {
@@ -355,6 +361,8 @@ static const char *listed_value_fault(const Function *function, int place,
         const Value *arg = value->args[i];
         REQUIRE(arg && arg->id < place && function->values.items[arg->id] == arg,
                 "an operand does not come before it");
+        REQUIRE(!is_guarded(arg->guard) || is_guarded(value->guard) || value->op == OP_MERGE,
+                "an operand may not have been computed");
     }
     if (value->op == OP_STORE) {
         REQUIRE(last_store[value->attr.global->index] != function, "the global is stored twice");

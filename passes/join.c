@@ -141,7 +141,8 @@ static int slot_for_loop(Joiner *j, const Launch *launch, int first) {
 /* The slot from `first` on that runs latest and has room, or else a new one. */
 static int choose_slot(Joiner *j, const Launch *launch, int first) {
     const Target *target = &j->program->ctx->targets[launch->device];
-    if (!launch->kernel || !target->joins_launches || kernel_varies(launch->kernel))
+    if (!launch->kernel || !target->joins_launches || kernel_varies(launch->kernel) ||
+        is_guarded(launch->guard))
         return new_slot(j, false);
     Gemm gemm;
     bool is_matmul = can_batch(target, launch->kernel, &gemm);

@@ -74,6 +74,7 @@ static Layout layout_of(const Value *value, Layout *layouts) {
     case OP_WINOGRAD_REPAIR:
     case OP_MATMUL: return row_major(LAYOUT_OF_MATMUL);
     case OP_VIEW: return layout_of_view(value, &layouts[value->args[0]->id]);
+    case OP_MERGE:
     case OP_CHECK:
     case OP_REDUCE:
     case OP_SCAN: return strongest_operand(value, layouts);

@@ -63,6 +63,11 @@ static Value *interned(Preparer *p, Value *hoisted_copy) {
     return *slot = *slot ? *slot : hoisted_copy;
 }
 
+/* What follows from the weights alone is prepared whether or not its branch is taken. */
+static Builder hoisting_builder(const Preparer *p, const Value *value) {
+    return (Builder){p->prepare, value->origin, .device = value->device};
+}
+
 static void add_hoisted_copy(Preparer *p, const Value *value) {
     Fixed fixed = {.weight_bytes = value->op == OP_LOAD ? type_bytes(value->type) : 0};
     Value **args = NEW_ARRAY(p->key.arena, Value *, value->arg_count);
@@ -72,7 +77,7 @@ static void add_hoisted_copy(Preparer *p, const Value *value) {
         fixed.weight_bytes = MAX(fixed.weight_bytes, operand->weight_bytes);
         fixed.is_computed |= operand->is_computed || value->op != OP_VIEW;
     }
-    Builder prepare = builder_like(p->prepare, value);
+    Builder prepare = hoisting_builder(p, value);
     fixed.hoisted_copy = interned(p, ir_clone(&prepare, value, args));
     p->fixed[value->id] = fixed;
 }
@@ -115,7 +120,7 @@ static Value *with_packed_weight(Preparer *p, Builder *b, const Value *matmul) {
         order[i] = i == 0 ? axis : i <= axis ? i - 1 : i;
         back[order[i]] = i;
     }
-    Builder prepare = builder_like(p->prepare, matmul->args[1]);
+    Builder prepare = hoisting_builder(p, matmul->args[1]);
     View panels = view_permute(view_split(view_whole(shape), (AxisSplit){axis, DIM(width)}), order);
     Value *hoisted_copy =
         interned(p, ir_view(&prepare, fixed_of(p, matmul->args[1])->hoisted_copy, panels));

@@ -209,6 +209,7 @@ static Value *simpler_form(Simplifier *s, Value *value) {
     case OP_INSERT: return simplify_insert(s, value);
     case OP_CONCAT: return simplify_concat(value);
     case OP_REDUCE: return simplify_reduce(s, value);
+    case OP_MERGE: return x == value->args[1] ? x : NULL;
     case OP_COPY: return x->op == OP_CONSTANT ? constant(s, x->type, x->attr.scalar) : NULL;
     case OP_SCATTER: return shape_is_empty(value->args[1]->type.shape) ? x : NULL;
     case OP_SCAN: return dim_equal(x->type.shape.dims[value->attr.axis], 1) ? x : NULL;

@@ -98,9 +98,9 @@ static void add_outputs(Function *function) {
     VEC_EACH (binding, watched) {
         if (table_get(&taken, binding->name))
             continue;
-        Builder b = builder_like(function, binding->value);
-        ir_output(&b, binding->name,
-                  binding->is_complex ? ir_cast(&b, binding->value, DT_F32) : binding->value);
+        Builder b = {function, binding->value->origin, .device = binding->value->device};
+        Value *value = ir_merge_number(&b, binding->value, 0);
+        ir_output(&b, binding->name, binding->is_complex ? ir_cast(&b, value, DT_F32) : value);
         VEC_LAST(function->outputs).is_complex = binding->is_complex;
     }
 }

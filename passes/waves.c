@@ -57,21 +57,25 @@ static void order_launches(Arena *arena, Schedule *schedule, const Target *targe
 
     LastAccess *last = NEW_ARRAY(arena, LastAccess, schedule->buffers.count);
     LaunchOrder *orders = NEW_ARRAY(arena, LaunchOrder, count);
-    int64_t top = 0;
+    int64_t top = 0, last_size = 0;
     for (int i = 0; i < count; i++) {
         const Launch *launch = &launches[i];
-        LaunchOrder order = {last_dependency(launch, last), i, 0};
+        bool reads_size = dim_varies(launch->symbol);
+        LaunchOrder order = {MAX(last_dependency(launch, last), last_size), i, 0};
         if (is_all_host) {
             order.work =
                 kernel_bytes(launch->kernel) + kernel_flops(launch->kernel) / FLOPS_PER_BYTE;
             /* An await does too, so that the sum has time to run. */
             bool keeps_turn =
                 order.work > MOST_MOVABLE_WORK || launch->kernel->kind == KERNEL_AWAIT;
-            order.level = MAX(order.level + 1, keeps_turn ? top : top - MOST_WAVES_BACK);
+            order.level = reads_size
+                              ? top + 1
+                              : MAX(order.level + 1, keeps_turn ? top : top - MOST_WAVES_BACK);
         } else {
             order.level = next_level_in_lane(launch, targets[launch->device].is_host, order.level);
         }
         top = MAX(top, order.level);
+        last_size = reads_size ? order.level : last_size;
         record_accesses(launch, order.level, last);
         orders[i] = order;
     }

@@ -43,6 +43,18 @@ typedef struct {
 /* A double for each of these, for each optimizer group: what a library's caller has set, or -1. */
 enum { MLRT_OVERRIDE_LR, MLRT_OVERRIDE_MOMENTUM, MLRT_OVERRIDE_COUNT };
 
+/* A number that may follow the sizes, which are by slot: the named ones, then those from data. */
+typedef struct {
+    int64_t most;
+    int64_t (*at)(const int64_t *sizes); /* NULL if it is always `most` */
+    int64_t last_slot;                   /* the highest that it uses; -1 if none */
+    int64_t uses_several;
+} MlrtDim;
+
+static inline int64_t mlrt_dim(MlrtDim dim, const int64_t *sizes) {
+    return dim.at ? dim.at(sizes) : dim.most;
+}
+
 /* As users see it: a complex tensor is MLRT_C64, with no axis for the pair. */
 typedef struct {
     const char *name;
@@ -64,7 +76,8 @@ typedef struct {
 } MlrtGlobal;
 
 typedef struct {
-    MlrtTensor tensor;
+    MlrtTensor tensor;   /* at the usual sizes */
+    const MlrtDim *dims; /* NULL if its shape is fixed */
     int64_t is_target;
     int64_t has_rows; /* its first axis may be padded; see `MlrtEntry.padded_rows` */
     int64_t has_range;
@@ -86,7 +99,8 @@ typedef enum {
 
 /* Dense, at `offset` in that device's MLRT_REGION_SCRATCH, until the next call. */
 typedef struct {
-    MlrtTensor tensor;
+    MlrtTensor tensor; /* these two are as in MlrtInput */
+    const MlrtDim *dims;
     int64_t device, offset;
     int64_t merge;
 } MlrtOutput;
@@ -109,6 +123,7 @@ typedef struct {
 typedef struct {
     char *regions[MLRT_MAX_DEVICES][MLRT_REGION_COUNT];
     const void *const *inputs; /* on the host: dense, and aligned to their elements */
+    int64_t *sizes;            /* by slot; the driver sets those from data */
     struct MlrtEngine *engine;
     struct MlrtGpu *gpu; /* see runtime/gpu.h */
 } MlrtFrame;
@@ -165,8 +180,16 @@ typedef struct {
 typedef struct {
     MlrtSourceLine where;
     const char *message; /* of an assertion; NULL for an index, which has a range */
-    int64_t low, high;
+    MlrtDim low, high;
 } MlrtFaultSite;
+
+typedef struct {
+    MlrtSourceLine where;
+    const char *message;
+    MlrtDim holds;
+    int64_t compares; /* the message is followed by the values of these two */
+    MlrtDim left, right;
+} MlrtSizeCheck;
 
 typedef struct {
     int64_t is_used;
@@ -228,6 +251,7 @@ typedef struct {
     const MlrtEntry *entries; /* of each kind, the built-in one at the declared sizes comes first */
     int64_t size_name_count;
     const char *const *size_names;
+    int64_t size_slot_count;
 
     int64_t embedded_weights_bytes;
     const void *embedded_weights; /* a safetensors file, or NULL */
@@ -260,6 +284,11 @@ typedef struct {
 
 /* Runs all tasks of these jobs, which are independent, and returns when they are done. */
 void mlrt_run_jobs(MlrtFrame *frame, const MlrtJob *jobs, int64_t job_count);
+
+/* The tasks for a kernel whose points vary: a power of two, or `most`. */
+int64_t mlrt_task_count(int64_t points, int64_t points_per_task, int64_t most);
+/* Fails at the first that does not hold. */
+void mlrt_check_sizes(MlrtFrame *frame, const MlrtSizeCheck *checks, int64_t count);
 
 /* Starts to sum `count` floats over the ranks, in place. On a GPU, it is called in a segment. */
 void mlrt_all_reduce(MlrtFrame *frame, int64_t launch, int64_t device, void *data, int64_t count,

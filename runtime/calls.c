@@ -27,6 +27,13 @@ void mlrt_run_jobs(MlrtFrame *frame, const MlrtJob *jobs, int64_t job_count) {
     }
 }
 
+int64_t mlrt_task_count(int64_t points, int64_t points_per_task, int64_t most) {
+    int64_t tasks = 1;
+    while (tasks < most && points >= 2 * points_per_task * tasks)
+        tasks *= 2;
+    return MIN(tasks, most);
+}
+
 void mlrt_all_reduce(MlrtFrame *frame, int64_t launch, int64_t device, void *data, int64_t count,
                      int64_t dtype) {
     MlrtEngine *engine = frame->engine;
@@ -112,6 +119,9 @@ void mlrt_submit(MlrtEngine *engine, const MlrtEntry *entry, const void *const *
     int slot = (int)(engine->submitted++ % engine->slot_count);
     MlrtCall *call = &engine->calls[slot];
     call->entry = entry;
+    for (int64_t i = 0; i < engine->model->size_name_count; i++)
+        call->sizes[i] = entry->ranges[i].usual;
+    engine->frame.sizes = call->sizes;
     send_control(engine, call);
     if (engine->uploads)
         mlrt_upload_inputs(engine, entry, inputs, slot);
@@ -175,6 +185,20 @@ static bool append_source_line(MlrtEngine *engine, const MlrtSourceLine *where) 
                              where->text);
 }
 
+void mlrt_check_sizes(MlrtFrame *frame, const MlrtSizeCheck *checks, int64_t count) {
+    MlrtError *error = frame->engine->error;
+    for (const MlrtSizeCheck *check = checks; check < checks + count && !error->failed; check++) {
+        if (mlrt_dim(check->holds, frame->sizes))
+            continue;
+        mlrt_fail(error, "%s", check->message);
+        if (check->compares)
+            mlrt_error_append(error, ", and has %" PRId64 " and %" PRId64,
+                              mlrt_dim(check->left, frame->sizes),
+                              mlrt_dim(check->right, frame->sizes));
+        append_source_line(frame->engine, &check->where);
+    }
+}
+
 const MlrtCall *mlrt_collect(MlrtEngine *engine) {
     int slot = (int)(engine->collected++ % engine->slot_count);
     const MlrtCall *call = &engine->calls[slot];
@@ -189,7 +213,8 @@ const MlrtCall *mlrt_collect(MlrtEngine *engine) {
         else
             mlrt_fail(engine->error,
                       "index %" PRId64 " is out of the range [%" PRId64 ", %" PRId64 ")",
-                      call->faults[word], site->low, site->high);
+                      call->faults[word], mlrt_dim(site->low, call->sizes),
+                      mlrt_dim(site->high, call->sizes));
         append_source_line(engine, &site->where);
     }
     return call;

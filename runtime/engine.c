@@ -90,7 +90,8 @@ static bool allocate_slots(MlrtEngine *engine) {
     MLRT_EACH_ENTRY (entry, model)
         scalars = MAX(scalars, mlrt_scalar_count(entry));
     int64_t overrides = mlrt_override_count(model);
-    int64_t words = overrides + scalars + engine->device_count * model->fault_site_count;
+    int64_t words = overrides + scalars + model->size_slot_count +
+                    engine->device_count * model->fault_site_count;
     int64_t bytes = mlrt_round_up((int64_t)sizeof(MlrtControl) + 8 * words, MLRT_ALIGNMENT);
     engine->call_memory =
         model->gpu ? model->gpu->allocate_pinned(engine->frame.gpu, bytes * engine->slot_count)
@@ -104,7 +105,8 @@ static bool allocate_slots(MlrtEngine *engine) {
         MlrtCall *call = &engine->calls[slot];
         call->control = (MlrtControl *)(engine->call_memory + slot * bytes);
         call->scalars = (double *)(call->control + 1) + overrides;
-        call->faults = (int64_t *)(call->scalars + scalars);
+        call->sizes = (int64_t *)(call->scalars + scalars);
+        call->faults = call->sizes + model->size_slot_count;
     }
     return true;
 }

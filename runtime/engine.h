@@ -52,6 +52,7 @@ typedef struct {
     const MlrtEntry *entry;
     MlrtControl *control;
     double *scalars; /* the outputs, one after another, if it has MLRT_GIVES_SCALARS */
+    int64_t *sizes;  /* by slot, with those from data */
     int64_t *faults; /* the fault words of one device after another */
 } MlrtCall;
 

@@ -128,12 +128,12 @@ static void check_kinds(Context *ctx, const Plan *plan) {
 static void deal_kernels(Arena *arena, const Plan *plan, Compilation *c) {
     int count = 0, turn = 0;
     VEC_EACH (kernel, plan->kernels)
-        count += !(*kernel)->on_gpu && !kernel_is_collective(*kernel);
+        count += !(*kernel)->on_gpu && kernel_has_code(*kernel);
     c->module_count = (int)MIN(MAX_MODULES, ceil_div(count, KERNELS_PER_MODULE));
     Table homes = {.arena = arena};
     for (int i = 0; i < plan->kernels.count && count > 0; i++) {
         const Kernel *kernel = plan->kernels.items[i];
-        if (kernel->on_gpu || kernel_is_collective(kernel))
+        if (kernel->on_gpu || !kernel_has_code(kernel))
             continue;
         Dim shape[MAX_AXES] = {0};
         for (int axis = 0; axis < kernel->axis_count; axis++)

@@ -1,4 +1,4 @@
-/* The top of a description: its version, name, device, consts and sizes, and the order of work. */
+/* The top of a description: its version, name, device and consts, and the order of work. */
 #include "frontend/description/description.h"
 
 #include <ctype.h>
@@ -55,8 +55,8 @@ static void read_home(Tracer *t, const Json *json, const char *option) {
         t->program->home_span = json_span(device);
 }
 
-static _Noreturn void reject_const(Tracer *t, const Json *consts, const char *name, Span span,
-                                   const char *where) {
+_Noreturn void reject_const(Tracer *t, const Json *consts, const char *name, Span span,
+                            const char *where) {
     NearMiss search = {.word = name};
     Text all = {.arena = t->arena};
     JSON_EACH (known, consts) {
@@ -124,61 +124,6 @@ static void read_entry(Tracer *t, void *pointer) {
               (Body *)required_body(t, json, NULL, "an entry"));
 }
 
-static bool has_size(SizeRanges values, int64_t value) {
-    VEC_EACH (other, values)
-        if (other->usual == value)
-            return true;
-    return false;
-}
-
-static SizeRange single_value(int64_t value) {
-    return (SizeRange){value, value, value};
-}
-
-/* The declared value first. */
-static SizeRanges read_size_values(Tracer *t, const Model *model, const Json *json) {
-    const Variable *declared = scope_find(model->consts, json->key);
-    if (!declared)
-        reject_const(t, model->description->consts, json->key, json->key_span, "`sizes`");
-    if (declared->state == FAILED)
-        abandon(t);
-    if (declared->value.kind != OBJ_INT)
-        reject_at(t, json->key_span, CODE_BAD_VALUE, NULL, "a size must be an int, and `%s` is %s",
-                  json->key, describe(t, declared->value));
-    expect_kind(t, json, JSON_ARRAY, "the further values of a size");
-    SizeRanges values = {0};
-    VEC_PUSH(t->arena, values, single_value(declared->value.integer));
-    JSON_EACH (item, json) {
-        int64_t value = evaluate_int(t, item, model->consts);
-        if (!has_size(values, value) && values.count <= MAX_SIZES)
-            VEC_PUSH(t->arena, values, single_value(value));
-    }
-    return values;
-}
-
-/* Each combination; the declared one stays first. */
-static void read_sizes(Tracer *t, void *pointer) {
-    const Model *model = pointer;
-    Program *program = t->program;
-    const Json *sizes = optional_member(t, model->description->json, "sizes", JSON_OBJECT);
-    JSON_EACH (json, sizes) {
-        SizeRanges values = read_size_values(t, model, json);
-        int earlier = program->sizes.count;
-        if (earlier * values.count > MAX_SIZES || program->size_names.count == MAX_SIZES)
-            reject_at(t, json->key_span, CODE_LIMIT, NULL, "`sizes` has more than %d combinations",
-                      MAX_SIZES);
-        for (int i = earlier; i < earlier * values.count; i++) {
-            SizeRanges copy = {0};
-            VEC_EACH (value, program->sizes.items[i % earlier])
-                VEC_PUSH(t->arena, copy, *value);
-            VEC_PUSH(t->arena, program->sizes, copy);
-        }
-        for (int i = 0; i < program->sizes.count; i++)
-            VEC_PUSH(t->arena, program->sizes.items[i], values.items[i / earlier]);
-        VEC_PUSH(t->arena, program->size_names, json->key);
-    }
-}
-
 typedef struct {
     Model *model;
     const Model *declared;
@@ -199,21 +144,18 @@ static void add_entries(Tracer *t, void *model) {
     trace_entries(t, model);
 }
 
-void define_sizes(Tracer *t, Scope *consts, int size) {
-    const Program *program = t->program;
-    for (int i = 0; i < program->size_names.count; i++)
-        scope_set(t, consts, program->size_names.items[i],
-                  (Variable){SET, INT(program->sizes.items[size].items[i].usual)});
-}
-
-static void trace_size(Tracer *t, Model *model, const Model *declared) {
+static const Scope *define_consts(Tracer *t, const Model *model) {
     start_setup(t);
     Scope *consts = new_scope(t, NULL);
     define_sizes(t, consts, model->size);
     define_names(t, consts, model->description->consts);
-    model->consts = consts;
-    if (model == declared)
-        attempt(t, read_sizes, model);
+    return consts;
+}
+
+static void trace_size(Tracer *t, Model *model, const Model *declared) {
+    model->consts = define_consts(t, model);
+    if (model == declared && attempt(t, read_sizes, model) && t->program->size_names.count)
+        model->consts = define_consts(t, model);
     if (!attempt(t, make_model, &(Instance){model, declared})) {
         model->root = NULL;
         model->is_whole = false;

@@ -43,6 +43,14 @@ typedef struct {
 
 /* description.c */
 
+/* For a name that is none of the consts. `where` says who names it. */
+_Noreturn void reject_const(Tracer *t, const Json *consts, const char *name, Span span,
+                            const char *where);
+
+/* sizes.c */
+
+/* Sets the program's sizes, from a Model whose consts have their declared values. */
+void read_sizes(Tracer *t, void *model);
 /* Sets the consts that `sizes` names to their values at this one. */
 void define_sizes(Tracer *t, Scope *consts, int size);
 

@@ -121,26 +121,80 @@ static void store_changes(Tracer *t, const Model *model) {
     }
 }
 
+/* An entry point, over a part of the sizes' ranges. */
+typedef struct {
+    Tracer *t;
+    const Interface *interface;
+    EntryKind kind;
+    void (*trace)(Tracer *, const Interface *);
+    SizeRanges ranges; /* empty for all */
+    int *part_count;
+} EntryPart;
+
+static void discard_function(Tracer *t) {
+    program_remove_function(t->program, t->b->function);
+    t->b->function->values.count = 0;
+}
+
 /*
  * A tensor that is no leaf needs a value of its own, from the moment it is made, if its gradient is
  * asked for. That is known only later, so the function is then traced again.
  */
-static void trace_function(Tracer *t, const Interface *interface, EntryKind kind,
-                           void (*trace)(Tracer *, const Interface *)) {
-    for (t->asked = (Table){.arena = t->arena};;) {
+static void trace_until_settled(void *pointer) {
+    const EntryPart *part = pointer;
+    Tracer *t = part->t;
+    for (t->asked = (Table){.arena = t->arena};; discard_function(t)) {
         size_t asked_count = t->asked.count;
-        Function *function = program_add_function(t->program, kind, interface->model->size);
-        function->keeps_reductions = kind == ENTRY_EVAL;
+        Function *function =
+            program_add_function(t->program, part->kind, part->interface->model->size);
+        function->keeps_reductions = part->kind == ENTRY_EVAL;
+        function->ranges = part->ranges;
+        VEC_EACH (check, t->setup->size_checks)
+            VEC_PUSH(t->arena, function->size_checks, *check);
         start_function(t, function);
-        trace(t, interface);
-        store_changes(t, interface->model);
+        part->trace(t, part->interface);
+        store_changes(t, part->interface->model);
         if (t->asked.count == asked_count || t->ctx->error_count)
             break;
-        program_remove_function(t->program, function);
-        function->values.count = 0;
     }
     if (!has_backward(t->b->function))
         drop_gradient_markers(t->b->function);
+}
+
+/* A decision on a size cuts its range in two. The part with the usual value comes first. */
+static void trace_part(EntryPart part) {
+    Tracer *t = part.t;
+    Position before = t->at;
+    t->may_cut = *part.part_count < MAX_RANGE_PARTS;
+    bool is_traced = context_protect(t->ctx, trace_until_settled, &part);
+    RangeCut cut = t->cut;
+    t->cut = (RangeCut){0};
+    t->may_cut = false;
+    if (is_traced)
+        return;
+    if (!cut.first_above)
+        abandon(t);
+    t->at = before;
+    discard_function(t);
+    ++*part.part_count;
+    SizeRanges whole = function_ranges(t->b->function);
+    for (int turn = 0; turn < 2; turn++) {
+        part.ranges = whole;
+        part.ranges.items =
+            arena_copy(t->arena, whole.items, sizeof *whole.items * (size_t)whole.count);
+        SizeRange *range = &part.ranges.items[cut.slot];
+        if ((range->usual >= cut.first_above) != turn)
+            range->min = cut.first_above;
+        else
+            range->max = cut.first_above - 1;
+        range->usual = MAX(range->min, MIN(range->usual, range->max));
+        trace_part(part);
+    }
+}
+
+static void trace_function(Tracer *t, const Interface *interface, EntryKind kind,
+                           void (*trace)(Tracer *, const Interface *)) {
+    trace_part((EntryPart){t, interface, kind, trace, .part_count = &(int){1}});
 }
 
 typedef struct {

@@ -2,6 +2,7 @@
  * values.
  */
 #include <fnmatch.h>
+#include <inttypes.h>
 #include <string.h>
 
 #include "frontend/description/description.h"
@@ -173,6 +174,17 @@ static void check_stored_name(Tracer *t, const char *name, Span span) {
                  "`%s` cannot be saved: mlower's files use the name `%s` themselves", name, taken);
 }
 
+static _Noreturn void reject_size_in(Tracer *t, const Stored *stored, Dim d) {
+    const Symbol *size = dim_last_symbol(d);
+    const char *help = arena_printf(t->arena,
+                                    "declare it with the largest value, %" PRId64
+                                    ", and slice it in forward, as in `self.table[:%s]`",
+                                    size->high, size->name);
+    reject_at(t, stored->settings.span, CODE_SIZE_IN_PARAMETER, help,
+              "`%s` is made with the size `%s`, which varies, but one tensor serves all sizes",
+              stored->name, size->name);
+}
+
 static void add_global(Tracer *t, Stored *stored, int size) {
     const Tensor *first = stored->first;
     Span span = stored->settings.span;
@@ -186,6 +198,8 @@ static void add_global(Tracer *t, Stored *stored, int size) {
         error_at(t, span, CODE_DTYPE_MISMATCH, "make it a float, or declare it under `buffers`",
                  "the parameter `%s` is %s, which has no gradient", stored->name,
                  scalar_type_name(first->dtype));
+    if (shape_varies(first->shape))
+        reject_size_in(t, stored, shape_count(first->shape));
     Type type = {real_type(first->dtype), stored_shape(first->shape, first->dtype)};
     Global *global = stored->global =
         program_add_global(t->program, stored->name, stored->kind, type, stored->settings.device);
@@ -238,6 +252,14 @@ void declare_globals(Tracer *t, Model *model, const Model *declared) {
             add_global(t, *stored, model->size);
 }
 
+/* One of the value's Dims that varies, if it has any. */
+static Dim varying_part(const Value *value) {
+    if (op_info(value->op)->form == FORM_DIM)
+        return value->attr.dim;
+    bool is_moved = op_info(value->op)->form == FORM_VIEW && dim_varies(value->attr.view.offset);
+    return is_moved ? value->attr.view.offset : shape_count(value->type.shape);
+}
+
 static void store_in_entry(Tracer *t, const Model *model, EntryKind kind) {
     Function *function = program_function(t->program, kind, 0);
     bool is_started = false;
@@ -250,7 +272,11 @@ static void store_in_entry(Tracer *t, const Model *model, EntryKind kind) {
         is_started = true;
         point_at(t, stored->settings.span);
         mark_origin(t);
+        int first = t->b->function->values.count;
         ir_store(t->b, stored->global, tensor_peek(t, stored->first));
+        for (int id = first; id < t->b->function->values.count; id++)
+            if (dim_varies(varying_part(t->b->function->values.items[id])))
+                reject_size_in(t, stored, varying_part(t->b->function->values.items[id]));
     }
 }
 

@@ -18,7 +18,8 @@ static Shape read_shape(Tracer *t, const Json *json, const Scope *consts) {
             reject(t, CODE_BAD_VALUE,
                    dim->kind == OBJ_FLOAT
                        ? "`1.0` is a float, and so is the result of `/`: use `//` or `int()`"
-                       : "shapes are fixed: make it a const, with other values under `sizes`",
+                       : "for a size that varies, write a const, and give it a range from 1 or "
+                         "more under `sizes`",
                    "a size must be an int of 1 or more, not %s", describe(t, *dim));
         shape.dims[shape.rank++] = dim_of_object(*dim);
         check_shape(t, shape);

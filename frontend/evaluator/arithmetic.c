@@ -29,17 +29,8 @@ int64_t truncate_to_int(Tracer *t, double number) {
 }
 
 bool is_true(Tracer *t, Object x) {
-    if (is_tensor(x))
-        reject(t, CODE_DATA_DEPENDENT,
-               "compute both sides and choose with `torch.where(condition, a, b)`; join masks "
-               "with `&`, `|` and `~`",
-               "this condition depends on a tensor's contents, but conditions are decided while "
-               "compiling");
-    if (is_runtime_number(x))
-        reject(t, CODE_DATA_DEPENDENT, "choose with `a if condition else b`",
-               "this condition changes from step to step, but is needed while compiling");
-    if (x.kind == OBJ_SIZE)
-        return decide(t, truth_of_size(x));
+    if (is_tensor(x) || is_varying(x))
+        return decide(t, condition_of(t, x), "this condition");
     if (is_number(x))
         return real_part(x) != 0 || imag_part(x) != 0;
     if (x.kind == OBJ_STRING)
@@ -135,7 +126,7 @@ static Object int_binary(Tracer *t, Operator op, Object x, Object y) {
 }
 
 static Object repeated(Tracer *t, Object x, int64_t times) {
-    int64_t length = x.kind == OBJ_STRING ? (int64_t)strlen(x.string) : x.sequence->count;
+    int64_t length = x.kind == OBJ_STRING ? (int64_t)strlen(x.string) : length_of(t, x);
     int64_t count = narrow(t, (__int128)length * MAX(times, 0));
     Object result = new_tuple(t, count, NULL);
     if (x.kind == OBJ_STRING) {
@@ -156,7 +147,7 @@ static Object joined(Tracer *t, Object x, Object y) {
         return STRING(arena_printf(t->arena, "%s%s", x.string, y.string));
     }
     const Sequence *first = x.sequence, *second = y.sequence;
-    Object result = new_tuple(t, first->count + second->count, NULL);
+    Object result = new_tuple(t, length_of(t, x) + length_of(t, y), NULL);
     for (int i = 0; i < result.sequence->count; i++)
         result.sequence->items[i] =
             i < first->count ? first->items[i] : second->items[i - first->count];
@@ -187,7 +178,10 @@ static bool is_same(Tracer *t, Object x, Object y) {
     case OBJ_SLICE: return x.sequence == y.sequence;
     case OBJ_DICT: return x.dict == y.dict;
     case OBJ_OPTIMIZER: return x.optimizer == y.optimizer;
-    case OBJ_RANGE: return !memcmp(x.range, y.range, sizeof *x.range);
+    case OBJ_RANGE:
+        return x.range->start == y.range->start && x.range->step == y.range->step &&
+               x.range->count == y.range->count && dim_equal(x.range->first, y.range->first) &&
+               dim_equal(x.range->length, y.range->length);
     case OBJ_ITERATOR: return x.iterator == y.iterator;
     case OBJ_DTYPE: return x.dtype == y.dtype;
     case OBJ_DEVICE: return x.device == y.device;
@@ -227,10 +221,22 @@ static Object compare_sequences(Tracer *t, Operator op, const Sequence *x, const
             break;
     }
     Object result = i == x->count || i == y->count ? BOOL(holds(op, x->count, y->count))
-                    : op <= OPERATOR_NE            ? BOOL(op == OPERATOR_NE)
                                                    : apply_binary(t, op, x->items[i], y->items[i]);
     t->at.depth--;
     return result;
+}
+
+static Object equate_sequences(Tracer *t, Operator op, const Sequence *x, const Sequence *y) {
+    Dim all = DIM(x->count == y->count);
+    descend(t);
+    for (int i = 0; i < x->count && !dim_equal(all, 0); i++) {
+        spend(t, 1);
+        if (!is_same(t, x->items[i], y->items[i]))
+            all = dim_and(all,
+                          condition_of(t, apply_binary(t, OPERATOR_EQ, x->items[i], y->items[i])));
+    }
+    t->at.depth--;
+    return condition_object(op == OPERATOR_EQ ? all : dim_not(all));
 }
 
 static Object compare(Tracer *t, Operator op, Object x, Object y) {
@@ -240,8 +246,12 @@ static Object compare(Tracer *t, Operator op, Object x, Object y) {
         int order = strcmp(x.string, y.string);
         return BOOL(holds(op, order, 0));
     }
+    require_whole(t, x);
+    require_whole(t, y);
     if (is_sequence(x) && x.kind == y.kind)
-        return compare_sequences(t, op, x.sequence, y.sequence);
+        return op == OPERATOR_EQ || op == OPERATOR_NE
+                   ? equate_sequences(t, op, x.sequence, y.sequence)
+                   : compare_sequences(t, op, x.sequence, y.sequence);
     if (op != OPERATOR_EQ && op != OPERATOR_NE)
         reject_operands(t, op, x, y);
     if (x.kind == OBJ_DICT && y.kind == OBJ_DICT)
@@ -261,8 +271,10 @@ static Object contains(Tracer *t, Object container, Object x) {
     Object items = iterator_over(t, container);
     for (Object item; next_item(t, items, &item);) {
         Object is_equal = is_same(t, x, item) ? BOOL(true) : apply_binary(t, OPERATOR_EQ, x, item);
-        if (is_runtime_number(is_equal))
+        if (is_runtime_number(is_equal) || is_runtime_number(found))
             found = scheduled_choice(t, is_equal, is_equal, found);
+        else if (is_equal.kind == OBJ_SIZE)
+            found = apply_binary(t, OPERATOR_OR, found, is_equal);
         else if (is_true(t, is_equal))
             return BOOL(true);
     }

@@ -79,8 +79,10 @@ static bool is_any_real(Object x) {
 static bool coerce(Binder *binder, const Parameter *parameter, Object *x) {
     Tracer *t = binder->t;
     Accepts accepts = parameter->accepts;
-    if (accepts && is_sequence(*x))
+    if (accepts && is_sequence(*x)) {
         spend(t, x->sequence->count / 4);
+        require_whole(t, *x);
+    }
     if (accepts && !(binder->forms & VARYING) &&
         (holds_kind(*x, OBJ_SIZE) || holds_kind(*x, OBJ_RUNTIME_NUMBER)))
         return false;

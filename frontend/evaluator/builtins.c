@@ -6,20 +6,28 @@
 #include "frontend/evaluator/iterator.h"
 #include "frontend/evaluator/module.h"
 
+static Object varying_range(Tracer *t, Dim start, Dim stop, int64_t step) {
+    Dim distance = step > 0 ? dim_sub(stop, start) : dim_sub(start, stop);
+    Dim length = dim_ceil_div(dim_larger(distance, 0), dim_abs(DIM(step)));
+    return new_range(t, (Range){.step = step, .varies = true, .first = start, .length = length});
+}
+
 static Object range(Tracer *t) {
     bool has_start = has_arg(t, "stop");
-    int64_t start = has_start ? int_arg(t, "start") : 0, step = int_arg(t, "step");
-    int64_t stop = int_arg(t, has_start ? "stop" : "start");
+    Object first = has_start ? arg(t, "start") : INT(0), end = arg(t, has_start ? "stop" : "start");
+    int64_t step = index_number(t, arg(t, "step"));
     if (step == 0)
         fail(t, CODE_BAD_ARGUMENT, "cannot have a step of 0");
-    __int128 count = ((__int128)stop - start + step + (step > 0 ? -1 : 1)) / step;
-    return new_range(t, (Range){start, step, (int64_t)MIN(MAX(count, 0), INT64_MAX)});
+    if (is_varying(first) || is_varying(end))
+        return varying_range(t, dim_of_object(first), dim_of_object(end), step);
+    __int128 count = ((__int128)end.integer - first.integer + step + (step > 0 ? -1 : 1)) / step;
+    return new_range(t,
+                     (Range){first.integer, step, .count = (int64_t)MIN(MAX(count, 0), INT64_MAX)});
 }
 
 static Object len(Tracer *t) {
     Object x = arg(t, "obj");
-    return is_tensor(x) && is_iterable(x) ? size_object(x.tensor->shape.dims[0])
-                                          : INT(length_of(t, x));
+    return size_object(varying_length_of(t, x));
 }
 
 static Object list(Tracer *t) {
@@ -95,19 +103,28 @@ static Object extreme(Tracer *t) {
 }
 
 static Object fold(Tracer *t) {
-    Object items = iterator_over(t, arg(t, "iterable")), total = arg(t, "start");
-    for (Object item; next_item(t, items, &item);)
-        total = apply_binary(t, row_data(t), total, item);
+    Object items = iterator_over(t, arg(t, "iterable")), total = arg(t, "start"), item;
+    Guard guard = t->b->guard;
+    for (Dim exists; !dim_equal(exists = next_guarded_item(t, items, &item), 0);) {
+        Object next = apply_binary(t, row_data(t), total, item);
+        t->b->guard = guard;
+        total = merge_objects(t, exists, next, total);
+    }
     return total;
 }
 
 /* `any` looks for a true item, and `all` for a false one. */
 static Object quantify(Tracer *t) {
-    Object items = iterator_over(t, arg(t, "iterable"));
-    for (Object item; next_item(t, items, &item);)
-        if (is_true(t, item) == row_data(t))
-            return BOOL(row_data(t));
-    return BOOL(!row_data(t));
+    Object items = iterator_over(t, arg(t, "iterable")), item;
+    Guard guard = t->b->guard;
+    Dim is_open = DIM(1);
+    while (!dim_equal(is_open, 0) && next_item(t, items, &item)) {
+        Dim truth = settled(t, condition_of(t, item));
+        is_open = dim_and(is_open, row_data(t) ? dim_not(truth) : truth);
+        t->b->guard = guard_and(guard, is_open);
+    }
+    t->b->guard = guard;
+    return condition_object(row_data(t) ? dim_not(is_open) : is_open);
 }
 
 static Object absolute(Tracer *t) {
@@ -158,7 +175,8 @@ static Object to_complex(Tracer *t) {
 
 static Object to_bool(Tracer *t) {
     Object x = arg(t, "x");
-    return is_varying(x) ? varying_binary(t, OPERATOR_NE, x, INT(0)) : BOOL(is_true(t, x));
+    return is_varying(x) ? varying_binary(t, OPERATOR_NE, x, INT(0))
+                         : condition_object(condition_of(t, x));
 }
 
 static Object to_string(Tracer *t) {
@@ -170,8 +188,10 @@ static Object round_number(Tracer *t) {
     int64_t digits = has_arg(t, "ndigits") ? int_arg(t, "ndigits") : 0;
     if (digits < 0 || (is_runtime_number(x) && digits))
         fail(t, CODE_UNSUPPORTED, "cannot round this to %s digits", object_text(t, INT(digits)));
-    if (is_runtime_number(x))
-        return scheduled(ir_unary(t->b, OP_ROUND, x.runtime_number));
+    if (is_runtime_number(x)) {
+        Object rounded = scheduled(ir_unary(t->b, OP_ROUND, scheduled_value(t, x)));
+        return has_arg(t, "ndigits") ? rounded : whole_number(t, rounded);
+    }
     if (is_whole(x))
         return x.kind == OBJ_SIZE ? x : INT(x.integer);
     if (!has_arg(t, "ndigits"))
@@ -247,7 +267,7 @@ static Object named_tuple(Tracer *t) {
 }
 
 static Object append(Tracer *t) {
-    sequence_append(t, mutable_list(t, arg(t, "self")), arg(t, "object"));
+    append_to_list(t, arg(t, "self"), arg(t, "object"));
     return NONE;
 }
 
@@ -289,7 +309,7 @@ static Object index_of(Tracer *t) {
 }
 
 const Operation builtin_operations[] = {
-    {"range(start: int, stop: int = None, step: int = 1)", PYTHON, range, 0},
+    {"range(start: int, stop: int = None, step: int = 1)", PYTHON | VARYING, range, 0},
     {"len(obj)", PYTHON, len, 0},
     {"list(iterable=())", PYTHON, list, OBJ_LIST},
     {"tuple(iterable=())", PYTHON, list, OBJ_TUPLE},

@@ -71,6 +71,7 @@ static void finish_in_place(Tracer *t, Object target, Object result) {
         reject_parameter_write(t, allocation->stored);
     if (allocation->function != t->b->function)
         fail(t, CODE_UNSUPPORTED, "cannot change a tensor that is a module's argument");
+    require_guard(t, allocation->guard, "whether this tensor is changed");
     *target.tensor = *result.tensor;
 }
 
@@ -127,6 +128,9 @@ static Object place_result(Tracer *t, const Definition *definition, Object resul
 }
 
 Object call_overloads(Tracer *t, const Overloads *overloads, Arguments arguments) {
+    if (arguments.count && is_partial_list(t, arguments.items[0].value) &&
+        partial_list_form(t, overloads))
+        overloads = partial_list_form(t, overloads);
     Position before = t->at;
     if (!t->at.subject)
         t->at.subject = overloads->name;

@@ -6,7 +6,7 @@
 
 Object new_dict(Tracer *t) {
     Dict *dict = NEW(t->arena, Dict);
-    *dict = (Dict){.places.arena = t->arena, .owner = t->b->function};
+    *dict = (Dict){.places.arena = t->arena, .owner = t->b->function, .guard = t->b->guard};
     return (Object){.kind = OBJ_DICT, .dict = dict};
 }
 
@@ -80,6 +80,7 @@ static void check_mutable(Tracer *t, const Dict *dict) {
     if (dict->owner != t->b->function)
         reject(t, CODE_UNSUPPORTED, "copy it with `dict(...)`, or keep a tensor under `state`",
                "this dictionary outlives the call, so forward cannot change it");
+    require_guard(t, dict->guard, "whether this dictionary is changed");
 }
 
 void dict_set(Tracer *t, Dict *dict, Object key, Object value) {

@@ -37,7 +37,7 @@ static Object look_up(Tracer *t, const Node *node) {
     if (variable && variable->state == FAILED)
         abandon(t);
     if (variable)
-        return variable->value;
+        return variable_value(t, variable, node->name);
     if (frame->self && !strcmp(node->name, "self"))
         return MODULE_OBJECT(frame->self);
     if (!strcmp(node->name, "device"))
@@ -53,10 +53,25 @@ static Object look_up(Tracer *t, const Node *node) {
     reject_unknown_variable(t, node->name);
 }
 
-bool evaluate_condition(Tracer *t, const Node *node) {
-    Object condition = evaluate(t, node);
-    point_at_node(t, node);
-    return is_true(t, condition);
+Dim evaluate_condition(Tracer *t, const Node *node) {
+    if (node->kind != NODE_NOT && node->kind != NODE_AND && node->kind != NODE_OR) {
+        Object x = evaluate(t, node);
+        point_at_node(t, node);
+        return settled(t, condition_of(t, x));
+    }
+    descend(t);
+    Dim truth = evaluate_condition(t, node->left);
+    Dim goes_on = node->kind == NODE_AND ? truth : dim_not(truth);
+    if (node->kind == NODE_NOT) {
+        truth = goes_on;
+    } else if (!dim_equal(goes_on, 0)) {
+        Guard guard = exchange_guard(t, guard_and(t->b->guard, goes_on));
+        Dim right = evaluate_condition(t, node->right);
+        t->b->guard = guard;
+        truth = settled(t, node->kind == NODE_AND ? dim_and(truth, right) : dim_or(truth, right));
+    }
+    t->at.depth--;
+    return truth;
 }
 
 static Object evaluate_format(Tracer *t, const Node *node) {
@@ -131,36 +146,50 @@ static Object evaluate_call(Tracer *t, const Node *node) {
 static Object evaluate_comparison(Tracer *t, const Node *node) {
     Object left = evaluate(t, node->left), result = BOOL(true);
     VEC_EACH (link, node->items) {
-        if (!is_runtime_number(result) && !is_true(t, result))
+        if (!is_varying(result) && !is_true(t, result))
             break;
         Object right = evaluate(t, (*link)->right);
         point_at_node(t, node);
         Object holds = apply_binary(t, (*link)->op, left, right);
-        result = is_runtime_number(result) ? scheduled_choice(t, result, holds, result) : holds;
+        result = is_runtime_number(result) ? scheduled_choice(t, result, holds, result)
+                 : is_varying(result)      ? merge_objects(t, result.dim, holds, BOOL(false))
+                                           : holds;
         left = right;
     }
     return result;
 }
 
-/* `and`, `or`, `not` and `a if c else b`. A schedule computes both sides, and then chooses. */
+/* What `and`, `or`, `not` or `a if c else b` gives if its test has this truth. */
+static Object evaluate_side(Tracer *t, const Node *node, Object test, bool truth) {
+    if (node->kind == NODE_NOT)
+        return BOOL(!truth);
+    if (node->kind == NODE_CONDITIONAL)
+        return evaluate(t, truth ? node->left : node->right);
+    return truth == (node->kind == NODE_AND) ? evaluate(t, node->right) : test;
+}
+
+/* A schedule computes both sides, and then chooses. Elsewhere each runs under its guard. */
 static Object evaluate_choice(Tracer *t, const Node *node) {
-    const Node *test = node->kind == NODE_CONDITIONAL ? node->items.items[0] : node->left;
-    Object condition = evaluate(t, test), sides[2] = {condition, condition};
-    point_at_node(t, test);
-    for (int side = 0; side < 2; side++) {
-        if (!is_runtime_number(condition) && is_true(t, condition) != side)
-            continue;
-        if (node->kind == NODE_NOT)
-            sides[side] = BOOL(!side);
-        else if (node->kind == NODE_CONDITIONAL)
-            sides[side] = evaluate(t, side ? node->left : node->right);
-        else if (side == (node->kind == NODE_AND))
-            sides[side] = evaluate(t, node->right);
-        if (!is_runtime_number(condition))
-            return sides[side];
+    const Node *first = node->kind == NODE_CONDITIONAL ? node->items.items[0] : node->left;
+    bool needs_value =
+        node->kind == NODE_AND || node->kind == NODE_OR || t->b->function->kind == ENTRY_SCHEDULE;
+    Object test = needs_value ? evaluate(t, first) : condition_object(evaluate_condition(t, first));
+    point_at_node(t, first);
+    bool is_scheduled = is_runtime_number(test) && t->b->function->kind == ENTRY_SCHEDULE;
+    Dim truth = is_scheduled ? DIM(1) : settled(t, condition_of(t, test));
+    if (!is_scheduled && !dim_varies(truth))
+        return evaluate_side(t, node, test, dim_fixed(truth));
+    Object sides[2];
+    for (int side = 1; side >= 0; side--) {
+        Guard guard = t->b->guard;
+        if (!is_scheduled)
+            t->b->guard = guard_and(guard, side ? truth : dim_not(truth));
+        sides[side] = evaluate_side(t, node, test, side);
+        t->b->guard = guard;
     }
     point_at_node(t, node);
-    return scheduled_choice(t, condition, sides[1], sides[0]);
+    return is_scheduled ? scheduled_choice(t, test, sides[1], sides[0])
+                        : merge_objects(t, truth, sides[1], sides[0]);
 }
 
 /* A node that works on the values of `left`, and of `right` if it has one. */

@@ -14,12 +14,15 @@ typedef VEC(Argument) Arguments;
 
 typedef struct Range {
     int64_t start, step, count;
+    bool varies; /* then these two stand for `start` and `count` */
+    Dim first, length;
 } Range;
 
 typedef struct Dict {
     Objects keys, values;  /* in the order of insertion */
     Table places;          /* from a key's bytes to an int */
     const Function *owner; /* the entry point that made it, and alone may change it */
+    Guard guard;           /* under which it was made */
 } Dict;
 
 /* One overload: a row, or a function of a .torch file. */
@@ -55,6 +58,9 @@ const char *kind_name(Object x);
 bool is_iterable(Object x);
 int64_t length_of(Tracer *t, Object iterable);
 Object item_at(Tracer *t, Object iterable, int64_t index);
+/* These two also take a tensor or a range whose length varies. */
+Dim varying_length_of(Tracer *t, Object iterable);
+Object varying_item_at(Tracer *t, Object iterable, Dim index);
 /* The items of any iterable, in a new list. */
 Object list_of(Tracer *t, Object iterable);
 Object new_range(Tracer *t, Range range);
@@ -110,6 +116,38 @@ bool round_to_size(Object x, Op op, Object *result);
 /* The lesser of two whole numbers for `<`, and else the greater. */
 Object choose_extreme(Operator op, Object x, Object y);
 
+/* contents.c */
+
+/* `x.item()`. */
+Object tensor_item(Tracer *t, Tensor *x);
+/* A run-time number that has been rounded, as an int. */
+Object whole_number(Tracer *t, Object number);
+/* Python's truth of any object. */
+Dim condition_of(Tracer *t, Object x);
+
+/* paths.c */
+
+/* The path that is being traced, with a copy of the frame's variables. */
+Path current_path(Tracer *t);
+void resume_path(Tracer *t, Path path);
+/* Both have `count` variables. `other` has none if it only raises. */
+void join_paths(Tracer *t, Path *into, Path other, int count);
+/* The value of a variable that is SET or JOINED. */
+Object variable_value(Tracer *t, const Variable *variable, const char *name);
+/* `x if condition else y`. */
+Object merge_objects(Tracer *t, Dim condition, Object x, Object y);
+
+/* partial_lists.c */
+
+/* Under any guard. */
+void append_to_list(Tracer *t, Object list, Object item);
+/* Whether it is a list some of whose items may be missing. */
+bool is_partial_list(Tracer *t, Object x);
+/* Fails if it is one. */
+void require_whole(Tracer *t, Object x);
+/* The function that does this one's work on a partial list, or NULL. */
+const Overloads *partial_list_form(const Tracer *t, const Overloads *overloads);
+
 /* evaluate.c */
 
 Scope *new_scope(Tracer *t, const Scope *outer);
@@ -118,13 +156,14 @@ Variable *scope_find(const Scope *scope, const char *name); /* or NULL */
 Object evaluate(Tracer *t, const Node *node);
 /* Makes a node of the user's the current expression. */
 void point_at_node(Tracer *t, const Node *node);
-bool evaluate_condition(Tracer *t, const Node *node);
+/* The truth of an expression, which is 0 or 1 wherever that is settled. */
+Dim evaluate_condition(Tracer *t, const Node *node);
 
 static inline Variable *frame_slot(const Tracer *t, int slot) {
     return &t->slots.items[t->at.frame->base + slot];
 }
 
-/* execute.c */
+/* control_flow.c */
 
 /* Enters a frame that has its `body`. Leave it by putting `t->at` back. */
 void push_frame(Tracer *t, Frame *frame);
@@ -133,6 +172,14 @@ Object run_frame(Tracer *t);
 Scope *frame_variables(Tracer *t);
 /* Runs a body that has no parameters. */
 Object run_body(Tracer *t, const Body *body, const Scope *scope);
+
+/* statements.c */
+
+void point_at_statement(Tracer *t, const Statement *statement);
+void run_update(Tracer *t, const Statement *statement);
+void run_assert(Tracer *t, const Statement *statement);
+/* Returns only if the `raise` is under a condition, and so becomes a run-time check. */
+void run_raise(Tracer *t, const Statement *statement);
 /* With `binds`, a tensor that goes to a variable gets a binding. */
 void assign(Tracer *t, const Node *target, Object value, bool binds);
 void bind_tensor(Tracer *t, const char *name, const Tensor *x);
@@ -199,4 +246,5 @@ void tensor_index_update(Tracer *t, Tensor *x, Object index, Operator op, Object
 /* The evaluator's own families of rows. */
 extern const Operation builtin_operations[], math_operations[], module_operations[],
     conversion_operations[], tensor_operations[], dict_operations[], iterator_operations[],
-    gradient_operations[], custom_gradient_operations[], step_operations[];
+    gradient_operations[], custom_gradient_operations[], partial_list_operations[],
+    step_operations[];

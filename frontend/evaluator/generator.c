@@ -52,7 +52,7 @@ static Object start_loop(Tracer *t, const Node *clause) {
 static bool run_clause(Tracer *t, Generator *g, int index) {
     const Node *clause = g->node->items.items[index];
     if (clause->kind != NODE_FOR)
-        return evaluate_condition(t, clause);
+        return decide(t, evaluate_condition(t, clause), "which items this keeps");
     if (index > g->clause)
         g->loops[g->clause = index] = start_loop(t, clause);
     point_at_node(t, clause->right);
@@ -88,13 +88,19 @@ static bool advance_generator(Tracer *t, Iterator *self, Object *item) {
     return g->clause >= 0;
 }
 
+/* Only a lone `for` may run over a length that varies. */
+static Dim has_next_generated(Tracer *t, Iterator *self) {
+    const Generator *g = (Generator *)self;
+    return g->node->items.count == 1 ? may_have_next(t, g->loops[0]) : DIM(1);
+}
+
 /* As in Python, the first iterable is evaluated at once. */
 Object new_generator(Tracer *t, const Node *node) {
     Frame *frame = t->at.frame;
     if (!frame->is_running)
         frame->is_running = arena_copy(t->arena, &(bool){true}, sizeof(bool));
     Generator *g = NEW(t->arena, Generator);
-    *g = (Generator){{advance_generator, false},
+    *g = (Generator){{advance_generator, .has_next = has_next_generated},
                      node,
                      t->at,
                      *frame,

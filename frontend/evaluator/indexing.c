@@ -21,10 +21,6 @@ typedef struct {
     Shape result;
 } Picking;
 
-static const char mask_help[] =
-    "keep the shape: `torch.where(mask, x, 0)` or `x.masked_fill(~mask, "
-    "0)`; a mean over the mask is `(x * mask).sum() / mask.sum()`";
-
 static bool is_mask(Object x) {
     return is_tensor(x) && (x.tensor->dtype == DT_BOOL || x.tensor->dtype == DT_U8);
 }
@@ -62,6 +58,8 @@ static View without_axis(View view, int axis) {
 }
 
 static Dim index_size(Tracer *t, Object index) {
+    if (is_tensor(index))
+        index = tensor_item(t, index.tensor);
     return index.kind == OBJ_SIZE ? index.dim : dim_of_object(INT(index_number(t, index)));
 }
 
@@ -278,14 +276,30 @@ static Tensor *pick(Tracer *t, const Picking *picking) {
     return tensor_of_type(t, ir_reshape(t->b, picked, stored_shape(picking->result, dtype)), dtype);
 }
 
+/* Puts in place of each mask the indices of its true elements, on each of its axes. */
+static void replace_masks(Tracer *t, Selection *selection) {
+    for (int axis = 0; selection->mask && axis < selection->base->shape.rank; axis++) {
+        const Tensor *mask = selection->pickers[axis];
+        if (!mask || !is_mask(TENSOR(selection->pickers[axis])))
+            continue;
+        if (mask->shape.rank == 0)
+            reject(t, CODE_UNSUPPORTED, "write `if mask:`", "a mask needs at least one dimension");
+        Value *rest = tensor_read(t, true_places(t, mask));
+        for (int i = mask->shape.rank - 1; i > 0; i--) {
+            selection->pickers[axis + i] =
+                tensor_new(t, ir_binary_dim(t->b, OP_REM, rest, mask->shape.dims[i]));
+            rest = ir_binary_dim(t->b, OP_DIV, rest, mask->shape.dims[i]);
+        }
+        selection->pickers[axis] = tensor_new(t, rest);
+    }
+    selection->mask = NULL;
+}
+
 Tensor *tensor_index(Tracer *t, Tensor *x, Object index) {
     Selection selection = select_basic(t, x, index);
     if (selection.picker_count == 0)
         return selection.base;
-    if (selection.mask)
-        reject(t, CODE_DATA_DEPENDENT, mask_help,
-               "the shape of this depends on the mask's contents, but shapes are fixed while "
-               "compiling");
+    replace_masks(t, &selection);
     Picking picking = plan_picking(t, &selection);
     Tensor *result = pick(t, &picking);
     bool are_scalars = true;
@@ -329,16 +343,28 @@ static void put_picked(Tracer *t, const Picking *picking, Object value, bool acc
     tensor_write(t, target, ir_reshape(t->b, all, stored_shape(target->shape, target->dtype)));
 }
 
-/* A value for `x[mask]`, which must be the same for each true element, lined up with all of x. */
+/* The axis of a value for `x[mask]` that runs over the true elements; negative if it has none. */
+static int axis_of_picks(const Selection *selection, Shape value) {
+    int later = selection->base->shape.rank - selection->mask_axis - selection->mask->shape.rank;
+    return value.rank - later - 1;
+}
+
+/* A lone mask stays one if each true element gets the same value: no size is then needed. */
+static void replace_masks_for(Tracer *t, Selection *selection, Object value) {
+    if (!selection->mask)
+        return;
+    int axis = is_tensor(value) ? axis_of_picks(selection, value.tensor->shape) : -1;
+    if (selection->picker_count > 1 || is_sequence(value) ||
+        (axis >= 0 && !dim_equal(value.tensor->shape.dims[axis], 1)))
+        replace_masks(t, selection);
+}
+
+/* A value for `x[mask]` that is the same for each true element, lined up with all of x. */
 static Object spread_over_mask(Tracer *t, const Selection *selection, Object value) {
     int mask_rank = selection->mask->shape.rank, rank = selection->base->shape.rank;
     value = assigned_operand(t, value, selection->base, rank - mask_rank + 1);
     View view = is_tensor(value) ? value.tensor->view : (View){0};
-    int axis = view.shape.rank - (rank - selection->mask_axis - mask_rank) - 1;
-    if (selection->picker_count > 1 || (axis >= 0 && !dim_equal(view.shape.dims[axis], 1)))
-        reject(t, CODE_DATA_DEPENDENT,
-               "compute a whole tensor, and write `torch.where(mask, y, x)`",
-               "which element goes where depends on the mask's contents");
+    int axis = axis_of_picks(selection, view.shape);
     if (axis < 0)
         return value;
     view = without_axis(view, axis);
@@ -359,6 +385,7 @@ static void put_masked(Tracer *t, const Selection *selection, Object value) {
 
 void tensor_index_update(Tracer *t, Tensor *x, Object index, Operator op, Object y) {
     Selection selection = select_basic(t, x, index);
+    replace_masks_for(t, &selection, y);
     if (selection.picker_count == 0) {
         Object result = apply_update(t, op, TENSOR(selection.base), y);
         if (result.tensor != selection.base)
@@ -374,6 +401,7 @@ void tensor_index_update(Tracer *t, Tensor *x, Object index, Operator op, Object
 
 void tensor_index_put(Tracer *t, Tensor *x, Object index, Object value, bool accumulate) {
     Selection selection = select_basic(t, x, index);
+    replace_masks_for(t, &selection, value);
     bool is_copy = selection.picker_count == 0 && !accumulate;
     if (is_tensor(value))
         value.tensor = brought_to(t, x, value.tensor, is_copy ? DEVICE_NONE : DEVICE_END);

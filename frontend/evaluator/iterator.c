@@ -4,8 +4,14 @@
 typedef struct {
     Iterator iterator;
     Object source;
-    int64_t index, step;
+    Dim index;
+    int64_t step;
 } Counter;
+
+typedef struct {
+    Iterator iterator;
+    Object source, number;
+} Numbering;
 
 typedef struct {
     Iterator iterator;
@@ -17,25 +23,51 @@ static Object as_object(Iterator *iterator) {
     return (Object){.kind = OBJ_ITERATOR, .iterator = iterator};
 }
 
-static Object new_counter(Tracer *t, Counter counter) {
-    return as_object(arena_copy(t->arena, &counter, sizeof counter));
+static Dim has_next_in_container(Tracer *t, Iterator *self) {
+    const Counter *counter = (Counter *)self;
+    if (counter->step < 0 && dim_varies(counter->index))
+        return dim_le(0, counter->index);
+    return dim_and(dim_le(0, counter->index),
+                   dim_lt(counter->index, varying_length_of(t, counter->source)));
 }
 
 /* A list may change while it is read. */
 static bool advance_in_container(Tracer *t, Iterator *self, Object *item) {
     Counter *counter = (Counter *)self;
-    if (counter->index < 0 || counter->index >= length_of(t, counter->source))
+    if (!decide(t, has_next_in_container(t, self), "the number of these items"))
         return false;
-    *item = item_at(t, counter->source, counter->index);
-    counter->index += counter->step;
+    *item = varying_item_at(t, counter->source, counter->index);
+    counter->index = dim_add(counter->index, counter->step);
     return true;
+}
+
+static Object new_counter(Tracer *t, Object source, Dim first, int64_t step) {
+    Counter counter = {
+        {advance_in_container, .has_next = has_next_in_container}, source, first, step};
+    return as_object(arena_copy(t->arena, &counter, sizeof counter));
 }
 
 Object iterator_over(Tracer *t, Object iterable) {
     if (iterable.kind == OBJ_ITERATOR)
         return iterable;
-    length_of(t, iterable); /* rejects what has no items */
-    return new_counter(t, (Counter){{advance_in_container, false}, iterable, 0, 1});
+    varying_length_of(t, iterable); /* rejects what has no items */
+    return new_counter(t, iterable, DIM(0), 1);
+}
+
+Dim may_have_next(Tracer *t, Object iterator) {
+    Iterator *self = iterator.iterator;
+    return self->is_used_up ? DIM(0) : settled(t, self->has_next(t, self));
+}
+
+Dim next_guarded_item(Tracer *t, Object iterator, Object *item) {
+    Dim exists = may_have_next(t, iterator);
+    Guard guard = t->b->guard;
+    if (dim_varies(exists))
+        t->b->guard = guard_and(guard, exists);
+    if (next_item(t, iterator, item))
+        return exists;
+    t->b->guard = guard;
+    return DIM(0);
 }
 
 bool next_item(Tracer *t, Object iterator, Object *item) {
@@ -49,9 +81,10 @@ bool next_item(Tracer *t, Object iterator, Object *item) {
 Object listed(Tracer *t, Object x) {
     if (x.kind != OBJ_ITERATOR)
         return x;
-    Object list = new_list(t, 0, NULL);
-    for (Object item; next_item(t, x, &item);)
-        sequence_append(t, list.sequence, item);
+    Object list = new_list(t, 0, NULL), item;
+    for (Guard guard = t->b->guard; !dim_equal(next_guarded_item(t, x, &item), 0);
+         t->b->guard = guard)
+        append_to_list(t, list, item);
     return list;
 }
 
@@ -76,23 +109,39 @@ static Object reversed(Tracer *t) {
     Object source = listed(t, arg(t, "sequence"));
     if (is_tensor(source))
         return invoke(t, "torch.flip", OBJECTS(source, INT(0)));
-    int64_t last = length_of(t, source) - 1;
-    return new_counter(t, (Counter){{advance_in_container, false}, source, last, -1});
+    return new_counter(t, source, dim_sub(varying_length_of(t, source), 1), -1);
+}
+
+static Dim has_next_numbered(Tracer *t, Iterator *self) {
+    return may_have_next(t, ((Numbering *)self)->source);
 }
 
 static bool advance_numbered(Tracer *t, Iterator *self, Object *item) {
-    Counter *counter = (Counter *)self;
+    Numbering *numbering = (Numbering *)self;
     Object next;
-    if (!next_item(t, counter->source, &next))
+    if (!next_item(t, numbering->source, &next))
         return false;
-    *item = new_tuple(t, OBJECTS(INT(counter->index), next));
-    counter->index = apply_binary(t, OPERATOR_ADD, INT(counter->index), INT(1)).integer;
+    *item = new_tuple(t, OBJECTS(numbering->number, next));
+    numbering->number = apply_binary(t, OPERATOR_ADD, numbering->number, INT(1));
     return true;
 }
 
 static Object enumerate(Tracer *t) {
-    Object source = iterator_over(t, arg(t, "iterable"));
-    return new_counter(t, (Counter){{advance_numbered, false}, source, int_arg(t, "start"), 1});
+    Numbering numbering = {{advance_numbered, .has_next = has_next_numbered},
+                           iterator_over(t, arg(t, "iterable")),
+                           INT(int_arg(t, "start"))};
+    return as_object(arena_copy(t->arena, &numbering, sizeof numbering));
+}
+
+static Dim has_next_zipped(Tracer *t, Iterator *self) {
+    const Zip *zip = (Zip *)self;
+    Dim all = DIM(1), any = DIM(0);
+    VEC_EACH (source, *zip->sources) {
+        Dim exists = may_have_next(t, *source);
+        all = dim_and(all, exists);
+        any = dim_or(any, exists);
+    }
+    return zip->is_strict ? any : all;
 }
 
 static bool advance_zip(Tracer *t, Iterator *self, Object *item) {
@@ -108,8 +157,9 @@ static bool advance_zip(Tracer *t, Iterator *self, Object *item) {
 }
 
 static Object zip(Tracer *t) {
-    Zip zip = {
-        {advance_zip, false}, list_of(t, arg(t, "iterables")).sequence, bool_arg(t, "strict")};
+    Zip zip = {{advance_zip, .has_next = has_next_zipped},
+               list_of(t, arg(t, "iterables")).sequence,
+               bool_arg(t, "strict")};
     VEC_EACH (source, *zip.sources)
         *source = iterator_over(t, *source);
     return as_object(arena_copy(t->arena, &zip, sizeof zip));

@@ -7,12 +7,17 @@
 typedef struct Iterator {
     bool (*advance)(Tracer *t, struct Iterator *self, Object *item);
     bool is_used_up;
+    /* Fails where a length that varies has run out. `advance` may still find no item. */
+    Dim (*has_next)(Tracer *t, struct Iterator *self);
 } Iterator;
 
 /* Python's `iter`: an iterator is its own. */
 Object iterator_over(Tracer *t, Object iterable);
 /* False once there is no more. */
 bool next_item(Tracer *t, Object iterator, Object *item);
+Dim may_have_next(Tracer *t, Object iterator);
+/* Gives the condition that the item exists, which it adds to the guard; 0 once there is no more. */
+Dim next_guarded_item(Tracer *t, Object iterator, Object *item);
 /* An iterator's items as a list, and any other object itself. */
 Object listed(Tracer *t, Object x);
 

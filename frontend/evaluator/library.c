@@ -270,6 +270,7 @@ const Library *load_library(Context *ctx) {
     load_rows(t, "gradients", gradient_operations);
     load_rows(t, "gradients", custom_gradient_operations);
     load_rows(t, "gradients", step_operations);
+    load_rows(t, "builtins", partial_list_operations);
 #define FAMILY(name) load_rows(t, #name, name##_operations);
 #include "frontend/ops/families.def"
 #undef FAMILY

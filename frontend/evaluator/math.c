@@ -7,9 +7,7 @@
 Object real_arg(Tracer *t, const char *name) {
     Object x = arg(t, name);
     if (is_tensor(x))
-        fail_with_help(t, CODE_DATA_DEPENDENT,
-                       "leave it a tensor, and use its methods, such as `.long()` or `.sqrt()`",
-                       "needs a tensor's contents, which are not known while compiling");
+        x = tensor_item(t, x.tensor);
     if (!is_real(x) && !is_varying(x))
         fail(t, CODE_BAD_ARGUMENT, "takes a real number, not %s", describe(t, x));
     return x;
@@ -48,7 +46,7 @@ static Object to_whole(Tracer *t) {
     if (round_to_size(x, row_data(t), &x))
         return x;
     x = compute(t, row_data(t), x, NONE);
-    return is_runtime_number(x) ? x : INT(truncate_to_int(t, x.real));
+    return is_runtime_number(x) ? whole_number(t, x) : INT(truncate_to_int(t, x.real));
 }
 
 static Object logarithm(Tracer *t) {

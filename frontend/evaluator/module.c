@@ -171,6 +171,11 @@ static void replace_stored(Tracer *t, Stored *stored, Object value) {
     if (t->at.first_writable)
         reject(t, CODE_UNSUPPORTED, NULL, "`backward` cannot change `%s`", stored->name);
     check_replacement(t, stored, value);
+    if (is_guarded(t->b->guard)) {
+        Guard guard = exchange_guard(t, NO_GUARD);
+        value.tensor = tensor_merge(t, guard.condition, value.tensor, stored_tensor(t, stored));
+        t->b->guard = guard;
+    }
     stored->entry = t->b->function;
     stored->current = value.tensor;
 }
@@ -195,6 +200,7 @@ void set_module_attribute(Tracer *t, Module *module, const char *name, Object va
     } else if (table_get(&module->missing_attributes, name)) {
         reject_lasting_attribute(t, module, name);
     } else {
+        require_guard(t, NO_GUARD, "whether this attribute is set");
         member = module_member(t, module, name);
         *member = (Member){.name = name, .variable = {SET, value}, .entry = t->b->function};
     }

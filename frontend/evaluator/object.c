@@ -20,6 +20,7 @@ Object new_tuple(Tracer *t, int64_t count, const Object *items) {
     sequence->items = NEW_ARRAY(t->arena, Object, count);
     sequence->count = sequence->capacity = (int)count;
     sequence->owner = t->b->function;
+    sequence->guard = t->b->guard;
     if (items)
         memcpy(sequence->items, items, (size_t)count * sizeof *items);
     return (Object){.kind = OBJ_TUPLE, .sequence = sequence};
@@ -59,6 +60,8 @@ Sequence *mutable_list(Tracer *t, Object list) {
     if (list.sequence->owner != t->b->function)
         reject(t, CODE_UNSUPPORTED, "copy it with `list(...)`, or keep a tensor under `state`",
                "this list outlives the call, so forward cannot change it");
+    require_guard(t, list.sequence->guard, "whether this list is changed");
+    require_whole(t, list);
     return list.sequence;
 }
 
@@ -96,8 +99,11 @@ int64_t length_of(Tracer *t, Object iterable) {
                "an iterator has no length, and no index");
     if (!is_iterable(iterable))
         reject(t, CODE_BAD_VALUE, NULL, "%s has no items", describe(t, iterable));
+    require_whole(t, iterable);
     switch (iterable.kind) {
-    case OBJ_RANGE: return iterable.range->count;
+    case OBJ_RANGE:
+        return iterable.range->varies ? fixed_count(t, iterable.range->length)
+                                      : iterable.range->count;
     case OBJ_DICT: return iterable.dict->keys.count;
     case OBJ_STRING: return string_length(t, iterable.string);
     case OBJ_TENSOR: return fixed_count(t, iterable.tensor->shape.dims[0]);
@@ -115,12 +121,29 @@ Object item_at(Tracer *t, Object iterable, int64_t index) {
     spend(t, 1);
     switch (iterable.kind) {
     case OBJ_DICT: return iterable.dict->keys.items[index];
-    case OBJ_RANGE: return INT(range_item(iterable.range, index));
+    case OBJ_RANGE:
+        return iterable.range->varies ? varying_item_at(t, iterable, DIM(index))
+                                      : INT(range_item(iterable.range, index));
     case OBJ_STRING: return STRING(arena_string(t->arena, iterable.string + index, 1));
     case OBJ_TENSOR: return TENSOR(tensor_index(t, iterable.tensor, INT(index)));
     case OBJ_MODULE: return iterable.module->members.items[index]->variable.value;
     default: return iterable.sequence->items[index];
     }
+}
+
+Dim varying_length_of(Tracer *t, Object iterable) {
+    if (is_tensor(iterable) && is_iterable(iterable))
+        return iterable.tensor->shape.dims[0];
+    bool varies = iterable.kind == OBJ_RANGE && iterable.range->varies;
+    return varies ? iterable.range->length : DIM(length_of(t, iterable));
+}
+
+Object varying_item_at(Tracer *t, Object iterable, Dim index) {
+    if (iterable.kind == OBJ_RANGE && iterable.range->varies)
+        return size_object(dim_add(iterable.range->first, dim_mul(index, iterable.range->step)));
+    if (is_tensor(iterable))
+        return TENSOR(tensor_index(t, iterable.tensor, size_object(index)));
+    return item_at(t, iterable, dim_fixed(index));
 }
 
 Object list_of(Tracer *t, Object iterable) {
@@ -133,11 +156,9 @@ Object list_of(Tracer *t, Object iterable) {
 }
 
 int64_t index_number(Tracer *t, Object index) {
-    if (is_tensor(index))
-        reject(t, CODE_DATA_DEPENDENT,
-               "index a tensor with a tensor, as in `x[start + torch.arange(count)]` or "
-               "`torch.stack(items)[i]`",
-               "this index depends on a tensor's contents, which are not known while compiling");
+    if (is_tensor(index) || (index.kind == OBJ_SIZE && dim_last_symbol(index.dim)->is_from_data))
+        reject(t, CODE_DATA_DEPENDENT, "make the items one tensor, as in `torch.stack(items)[i]`",
+               "this number depends on a tensor's contents, but must be known while compiling");
     if (index.kind == OBJ_SIZE)
         return fixed_count(t, index.dim);
     if (!is_integer(index))
@@ -170,7 +191,7 @@ Range slice_range(Tracer *t, Object slice, int64_t length) {
         ends[i] = end < 0 ? MAX(end + length, low) : MIN(end, high);
     }
     int64_t distance = step < 0 ? ends[0] - ends[1] : ends[1] - ends[0];
-    return (Range){ends[0], step, distance > 0 ? (distance - 1) / imaxabs(step) + 1 : 0};
+    return (Range){ends[0], step, .count = distance > 0 ? (distance - 1) / imaxabs(step) + 1 : 0};
 }
 
 static Object slice_items(Tracer *t, Object container, Range range) {

@@ -140,6 +140,14 @@ static Object iinfo(Tracer *t) {
                                    INT(fold_identity(FOLD_MAX, type).integer)));
 }
 
+static Object item(Tracer *t) {
+    return tensor_item(t, tensor_arg(t, "input"));
+}
+
+static Object places_of_mask(Tracer *t) {
+    return TENSOR(true_places(t, tensor_arg(t, "mask")));
+}
+
 static Object needs_contents(Tracer *t) {
     fail_with_help(t, CODE_DATA_DEPENDENT,
                    "leave it a tensor, and choose with `torch.where` or `masked_fill`",
@@ -190,7 +198,10 @@ const Operation tensor_operations[] = {
     {"finfo(type: dtype = None)", TORCH, finfo, 0},
     {"iinfo(type: dtype)", TORCH, iinfo, 0},
 
-    {"item|tolist|numpy()", METHOD | REFUSED, needs_contents, 0},
+    {"item(input: Tensor)", METHOD, item, 0},
+    {"_true_places(mask: Tensor)", INTERNAL, places_of_mask, 0},
+
+    {"tolist|numpy()", METHOD | REFUSED, needs_contents, 0},
     {"equal|allclose|is_nonzero()", TORCH | METHOD | REFUSED, needs_contents, 0},
     {"nonzero|argwhere|masked_select|unique|unique_consecutive()", TORCH | METHOD | REFUSED,
      has_open_shape, 0},

@@ -1,6 +1,5 @@
 /* The primitives that stop a run when the contents of a tensor are wrong. */
 #include "frontend/ops/support.h"
-#include "frontend/tensor/storage.h"
 
 static Object assert_all(Tracer *t, const char *message) {
     add_assertion(t, read_as(t, tensor_arg(t, "condition"), DT_BOOL), message);

@@ -107,7 +107,8 @@ static Object squeeze(Tracer *t) {
     bool has_none = has_arg(t, "dim") && sequence_arg(t, "dim")->count == 0;
     AxisSet axes = has_none ? 0 : axes_arg(t, "dim", x->shape.rank);
     for (int i = 0; i < x->shape.rank; i++)
-        if (axes & AXIS(i) && !decide(t, dim_eq(x->shape.dims[i], DIM(1))))
+        if (axes & AXIS(i) &&
+            !decide(t, dim_eq(x->shape.dims[i], DIM(1)), "the rank of the result"))
             axes &= ~AXIS(i);
     return alias(t, x, view_without_axes(x->view, axes));
 }

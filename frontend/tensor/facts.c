@@ -83,6 +83,7 @@ static Value *factor_of(Value *value, int operand) {
     case OP_NEG:
     case OP_CAST:
     case OP_SELECT:
+    case OP_MERGE:
     case OP_VIEW:
     case OP_INSERT:
     case OP_CONCAT:

@@ -41,6 +41,7 @@ void tensor_set_requires_grad(Tracer *t, Tensor *x, bool requires_grad) {
     }
     if (requires_grad == tensor_requires_grad(t, x))
         return;
+    require_guard(t, x->storage->allocation->guard, "whether `requires_grad` is set");
     if (requires_grad && !x->leaf) {
         make_leaf(t, x);
         return;

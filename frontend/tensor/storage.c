@@ -60,8 +60,10 @@ void tensor_set_history(Tracer *t, Tensor *x, Value *value) {
 
 Tensor *tensor_of_type(Tracer *t, Value *value, ScalarType dtype) {
     Allocation *allocation = NEW(t->arena, Allocation);
-    *allocation =
-        (Allocation){.latest = value, .function = t->b->function, .number = t->allocation_count++};
+    *allocation = (Allocation){.latest = value,
+                               .function = t->b->function,
+                               .number = t->allocation_count++,
+                               .guard = t->b->guard};
     bool is_complex = is_complex_type(dtype);
     check_shape(t, is_complex ? shape_remove(value->type.shape, AXIS(value->type.shape.rank - 1))
                               : value->type.shape);
@@ -90,6 +92,7 @@ Tensor *tensor_load(Tracer *t, Stored *stored) {
     Value *load = ir_load(t->b, stored->global);
     Tensor *x = tensor_of_type(t, load, stored->first->dtype);
     x->storage->allocation->stored = stored;
+    x->storage->allocation->guard = NO_GUARD;
     if (is_trainable(stored) && dtype_is_float(load->type.dtype))
         add_leaf(t, x, load);
     return x;
@@ -98,7 +101,8 @@ Tensor *tensor_load(Tracer *t, Stored *stored) {
 static Value *detached(Tracer *t, Value *value, const Origin *cut) {
     if (!is_tracked(t, value))
         return value;
-    return ir_unary(&(Builder){.function = t->b->function, .origin = cut}, OP_DETACH, value);
+    return ir_unary(&(Builder){.function = t->b->function, .origin = cut, .guard = value->guard},
+                    OP_DETACH, value);
 }
 
 /* New contents under the history of the old: what a write does when autograd does not see it. */
@@ -116,7 +120,7 @@ static void import_one(Tracer *t, const Value *value) {
     Value **args = NEW_ARRAY(t->arena, Value *, value->arg_count);
     for (int i = 0; i < value->arg_count; i++)
         args[i] = t->imported[value->args[i]->id];
-    Builder builder = {.function = t->b->function, .origin = value->origin};
+    Builder builder = {.function = t->b->function, .origin = value->origin, .guard = value->guard};
     t->imported[value->id] = ir_clone(&builder, value, args);
 }
 
@@ -178,6 +182,11 @@ void tensor_link(Tracer *t, Tensor *copy, const Tensor *x) {
 }
 
 static void check_family(Tracer *t, const Allocation *allocation) {
+    if (allocation->is_outdated)
+        reject(t, CODE_UNSUPPORTED,
+               "`.clone()` it in the branch, or write `x = x + y` for `x += y`",
+               "this reads a tensor after a write to what one way of a condition makes an alias of "
+               "it");
     if (!allocation->family || allocation->family_writes == allocation->family->writes)
         return;
     Diagnostic *error =
@@ -203,10 +212,8 @@ static Value *value_over_parent(Tracer *t, Storage *storage) {
     return storage->value;
 }
 
-Value *storage_value(Tracer *t, Storage *storage) {
-    Allocation *allocation = storage->allocation;
-    if (allocation->function != t->b->function)
-        return import(t, allocation->latest);
+static Value *current_value(Tracer *t, Storage *storage) {
+    const Allocation *allocation = storage->allocation;
     if (storage->parent)
         return value_over_parent(t, storage);
     check_family(t, allocation);
@@ -217,9 +224,20 @@ Value *storage_value(Tracer *t, Storage *storage) {
     return storage->value;
 }
 
+Value *storage_value(Tracer *t, Storage *storage) {
+    const Allocation *allocation = storage->allocation;
+    if (allocation->function != t->b->function)
+        return import(t, allocation->latest);
+    Guard guard = exchange_guard(t, allocation->guard);
+    Value *value = current_value(t, storage);
+    t->b->guard = guard;
+    return value;
+}
+
 Value *tensor_peek(Tracer *t, const Tensor *x) {
     Value *base = storage_value(t, x->storage);
-    if (x->last_read->base != base)
+    if (x->last_read->base != base ||
+        !dim_implies(guard_condition(t->b->guard), guard_condition(x->last_read->value->guard)))
         *x->last_read = (Reading){base, ir_view(t->b, base, stored_view(x))};
     return x->last_read->value;
 }
@@ -231,8 +249,10 @@ Device tensor_device(Tracer *t, const Tensor *x) {
 
 void tensor_pin(Tracer *t, Tensor *x, const char *spelling) {
     Storage *storage = x->storage;
+    Guard guard = exchange_guard(t, storage->allocation->guard);
     if (!storage->allocation->stored)
         storage->value = ir_place(t->b, storage_value(t, storage), tensor_device(t, x), spelling);
+    t->b->guard = guard;
 }
 
 Value *tensor_read(Tracer *t, const Tensor *x) {
@@ -304,10 +324,14 @@ void tensor_write(Tracer *t, Tensor *x, Value *value) {
         view = view_whole(old->type.shape);
     }
     value = ir_insert(t->b, old, view, value);
+    Guard guard = exchange_guard(t, allocation->guard);
+    value = ir_merge(t->b, settled(t, guard_condition(guard)), value, old);
     if (t->at.no_grad)
         value = with_history(t, value, old);
     else
         storage->version++;
+    t->b->guard = guard;
+    outdate_merged(allocation);
     storage->seen = storage->value = allocation->latest = value;
     allocation->is_empty = false;
     if (allocation->family)
@@ -322,6 +346,7 @@ void tensor_set_data(Tracer *t, Tensor *parameter, const Tensor *source) {
         reject(t, CODE_UNSUPPORTED, "write `.data.copy_(...)`, or declare a `tie`",
                "this would make `%s` and `%s` share memory from here on", stored->name,
                source->storage->allocation->stored->name);
+    require_guard(t, parameter->storage->allocation->guard, "whether `data` is replaced");
     Value *value = with_history(t, tensor_peek(t, source), storage_value(t, parameter->storage));
     Tensor *replacement = tensor_of_type(t, value, parameter->dtype);
     tensor_link(t, replacement, source);

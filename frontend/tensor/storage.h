@@ -9,6 +9,7 @@ typedef struct Allocation {
     const Function *function; /* that its values are in */
     int64_t number;           /* in order of creation */
     struct Stored *stored;
+    Guard guard;   /* under which it exists. A write under a stricter one is merged */
     bool is_empty; /* as `torch.empty` left it */
     bool is_declared;
     GlobalKind declared_kind; /* by `nn.Parameter` or `nn.Buffer` */
@@ -19,6 +20,11 @@ typedef struct Allocation {
      */
     struct Family *family; /* or NULL */
     int64_t family_writes; /* how many of them this allocation has seen */
+
+    /* Likewise, what two branches leave in a variable is one of their tensors, and here a copy. */
+    struct Allocation *merged_from[2];
+    VEC(struct Allocation *) merged_into;
+    bool is_outdated;
 } Allocation;
 
 /* An allocation with one history of gradients. `detach` makes another over the same allocation. */
@@ -58,8 +64,6 @@ Device tensor_device(Tracer *t, const Tensor *x);
 void tensor_pin(Tracer *t, Tensor *x, const char *spelling);
 /* Notes that PyTorch's `copy` may be an alias of `x`. */
 void tensor_link(Tracer *t, Tensor *copy, const Tensor *x);
-/* As `ir_assert`. One that the setup makes is checked by each entry point that uses its result. */
-void add_assertion(Tracer *t, Value *condition, const char *message);
 _Noreturn void reject_parameter_write(Tracer *t, const struct Stored *parameter);
 /* A parameter or a buffer, as the entry point finds it. */
 Tensor *tensor_load(Tracer *t, struct Stored *stored);
@@ -73,6 +77,13 @@ View stored_view(const Tensor *x);
 void tensor_set_data(Tracer *t, Tensor *parameter, const Tensor *source);
 /* The shape of a value that holds a tensor of this shape and type. */
 Shape stored_shape(Shape shape, ScalarType dtype);
+
+/* merges.c */
+
+/* Under the builder's guard: `x` if the condition holds, else `y`. Either may be NULL for zeros. */
+Tensor *tensor_merge(Tracer *t, Dim condition, Tensor *x, Tensor *y);
+/* After a write to it, whatever a merge may have made an alias of it cannot be read. */
+void outdate_merged(Allocation *written);
 
 /* leaves.c */
 

@@ -23,9 +23,16 @@ typedef struct {
     View view;
 } Viewed;
 
-Sums *sums_create(Arena *arena, Function *function, const bool *active);
+/* `reach` is by id: the condition under which the value has a gradient, or 0 if it never has. */
+Sums *sums_create(Arena *arena, Function *function, const Dim *reach);
+static inline bool is_active(const Dim *reach, const Value *value) {
+    return !dim_equal(reach[value->id], 0);
+}
+/* For the values that make up its gradient. */
+Builder gradient_builder(const Sums *sums, const Value *x);
 Viewed look_through_views(const Sums *sums, Value *x);
 
+/* Each of these counts only where the builder's guard holds. */
 void contribute(Sums *sums, Builder *b, Value *x, Value *gradient);
 /* `gradient` has the view's shape. */
 void contribute_to_view(Sums *sums, Builder *b, Viewed x, Value *gradient);
@@ -42,7 +49,7 @@ Value *gradient_of(Sums *sums, Value *x);
 /* matmuls.c: the gradients of OP_MATMUL. */
 typedef struct Matmuls Matmuls;
 
-Matmuls *matmuls_create(Arena *arena, Function *function, const bool *active, Sums *sums);
+Matmuls *matmuls_create(Arena *arena, Function *function, const Dim *reach, Sums *sums);
 void contribute_matmuls(Matmuls *matmuls, Builder *b, const Value *matmul, Value *gradient);
 
 /* attention.c: the gradient of an OP_ATTENTION for its queries, keys or values. */

@@ -7,7 +7,7 @@
 
 #include "passes/autodiff/gradients.h"
 
-/* The uses of one view as the same operand of matmuls of one shape. */
+/* The uses of one view as the same operand of matmuls of one shape, in one branch. */
 typedef struct {
     int count, waiting;
     Value **lefts, **rights; /* in forward order */
@@ -15,7 +15,7 @@ typedef struct {
 
 struct Matmuls {
     Arena *arena;
-    const bool *active;
+    const Dim *reach;
     Sums *sums;
     Table families;
 };
@@ -29,13 +29,14 @@ typedef struct {
 
 static Family *family_of(Matmuls *matmuls, const Value *matmul, int operand) {
     Viewed x = look_through_views(matmuls->sums, matmul->args[operand]);
-    int64_t key[6 + 3 * MAX_RANK] = {x.base->id,
+    int64_t key[7 + 3 * MAX_RANK] = {x.base->id,
                                      operand,
                                      matmul->attr.matmul.batch_rank,
                                      matmul->attr.matmul.inner_rank,
                                      x.view.offset.bits,
-                                     x.view.shape.rank};
-    size_t length = 6;
+                                     x.view.shape.rank,
+                                     matmuls->reach[matmul->id].bits};
+    size_t length = 7;
     for (int i = 0; i < x.view.shape.rank; i++) {
         key[length++] = x.view.shape.dims[i].bits;
         key[length++] = x.view.strides[i].bits;
@@ -48,12 +49,12 @@ static Family *family_of(Matmuls *matmuls, const Value *matmul, int operand) {
     return *family;
 }
 
-Matmuls *matmuls_create(Arena *arena, Function *function, const bool *active, Sums *sums) {
+Matmuls *matmuls_create(Arena *arena, Function *function, const Dim *reach, Sums *sums) {
     Matmuls *matmuls = NEW(arena, Matmuls);
-    *matmuls = (Matmuls){arena, active, sums, {.arena = arena}};
+    *matmuls = (Matmuls){arena, reach, sums, {.arena = arena}};
     VEC_EACH (value, function->values)
-        for (int i = 0; (*value)->op == OP_MATMUL && active[(*value)->id] && i < 2; i++)
-            if (active[(*value)->args[i]->id])
+        for (int i = 0; (*value)->op == OP_MATMUL && is_active(reach, *value) && i < 2; i++)
+            if (is_active(reach, (*value)->args[i]))
                 family_of(matmuls, *value, i)->count++;
     return matmuls;
 }
@@ -191,7 +192,7 @@ void contribute_matmuls(Matmuls *matmuls, Builder *b, const Value *matmul, Value
     int first = look_through_views(matmuls->sums, matmul->args[0]).base->op == OP_LOAD;
     for (int i = 0; i < 2; i++) {
         int operand = first ^ i;
-        if (!matmuls->active[matmul->args[operand]->id])
+        if (!is_active(matmuls->reach, matmul->args[operand]))
             continue;
         Viewed x = look_through_views(matmuls->sums, matmul->args[operand]);
         Matmul planned = plan_matmul(b, matmul, operand, x, gradient);

@@ -124,6 +124,7 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_SURROGATE:
     case OP_TRACK:
     case OP_AVERAGE:
+    case OP_MERGE:
     case OP_ADD: return dy;
     case OP_NEG: return ir_unary(b, OP_NEG, dy);
     case OP_SUB: return is_first ? dy : ir_unary(b, OP_NEG, dy);
@@ -195,6 +196,7 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_OUTPUT:
     case OP_STORE:
     case OP_ASSERT:
+    case OP_SIZE:
     case OP_PLACE:
     case OP_DETACH:
     case OP_CHECK:

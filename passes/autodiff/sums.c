@@ -14,6 +14,8 @@
  *   y = x; y[0:2] = u; y[2:4] = v two holes in dy         dy with [0:2] and [2:4] zeroed
  *
  * In the last row du and dv are both views of dy itself, so no insert waits for another's zeros.
+ *
+ * A contribution from within a branch is added within that branch: merge(c, sum + dx, sum).
  */
 #include <stdlib.h>
 
@@ -27,6 +29,7 @@ typedef struct {
     View from, place;
     const Origin *origin;
     int order;
+    Guard guard;
 } Piece;
 
 typedef VEC(Piece) Pieces;
@@ -50,8 +53,10 @@ typedef struct {
 
 typedef struct {
     Value *whole;
+    Value *one_way; /* from a branch, until it is known whether the other branch gives one too */
+    Guard one_way_guard;
     Holed *holed;
-    Pieces pieces;
+    Pieces pieces, guarded_pieces;
     VEC(Gathered) gathered;
     Viewed *viewed; /* of a view */
 } Sum;
@@ -59,16 +64,16 @@ typedef struct {
 struct Sums {
     Arena *arena;
     Function *function;
-    const bool *active;
+    const Dim *reach;
     Sum *of; /* by id */
 };
 
-Sums *sums_create(Arena *arena, Function *function, const bool *active) {
+Sums *sums_create(Arena *arena, Function *function, const Dim *reach) {
     Sums *sums = NEW(arena, Sums);
-    *sums = (Sums){arena, function, active, NEW_ARRAY(arena, Sum, function->id_limit)};
+    *sums = (Sums){arena, function, reach, NEW_ARRAY(arena, Sum, function->id_limit)};
     VEC_EACH (item, function->values) {
         Value *value = *item;
-        if (value->op != OP_VIEW || !active[value->id])
+        if (value->op != OP_VIEW || !is_active(reach, value))
             continue;
         Viewed viewed = look_through_views(sums, value->args[0]);
         if (!view_compose(viewed.view, value_view(value), &viewed.view))
@@ -83,9 +88,58 @@ Viewed look_through_views(const Sums *sums, Value *x) {
     return viewed ? *viewed : (Viewed){x, view_whole(x->type.shape)};
 }
 
+Builder gradient_builder(const Sums *sums, const Value *x) {
+    return (Builder){sums->function, x->origin, x->device, {sums->reach[x->id]}};
+}
+
+/* Whether the builder's guard may fail though `x` has a gradient. */
+static bool is_in_branch(const Sums *sums, const Builder *b, const Value *x) {
+    return !dim_equal(guard_condition(b->guard), sums->reach[x->id]);
+}
+
+/* The sum so far, which becomes zeros if there is none. */
+static Value *sum_so_far(Sums *sums, const Value *x) {
+    Builder b = gradient_builder(sums, x);
+    Sum *sum = &sums->of[x->id];
+    return sum->whole = sum->whole ? sum->whole : ir_full(&b, x->type, 0);
+}
+
+/* Makes `total` the sum so far, where the guard holds. */
+static void replace_sum(Sums *sums, Guard guard, const Value *x, Value *total) {
+    Builder b = gradient_builder(sums, x);
+    if (!guard_equal(guard, b.guard))
+        total = ir_merge(&b, guard_condition(guard), total, sum_so_far(sums, x));
+    sums->of[x->id].whole = total;
+}
+
+static void add_to_sum(Sums *sums, Builder *b, const Value *x, Value *gradient) {
+    Value *whole = sums->of[x->id].whole;
+    replace_sum(sums, b->guard, x, whole ? ir_add(b, whole, gradient) : gradient);
+}
+
+static void settle_one_way(Sums *sums, const Value *x) {
+    Sum *sum = &sums->of[x->id];
+    Builder b = {sums->function, x->origin, x->device, sum->one_way_guard};
+    if (sum->one_way)
+        add_to_sum(sums, &b, x, sum->one_way);
+    sum->one_way = NULL;
+}
+
 void contribute(Sums *sums, Builder *b, Value *x, Value *gradient) {
     Sum *sum = &sums->of[x->id];
-    sum->whole = sum->whole ? ir_add(b, sum->whole, gradient) : gradient;
+    Dim own = guard_condition(b->guard), other = guard_condition(sum->one_way_guard);
+    if (!is_in_branch(sums, b, x)) {
+        add_to_sum(sums, b, x, gradient);
+    } else if (sum->one_way && dim_equal(dim_and(own, other), 0) &&
+               dim_equal(dim_or(own, other), sums->reach[x->id])) {
+        Builder both = gradient_builder(sums, x);
+        add_to_sum(sums, &both, x, ir_merge(&both, own, gradient, sum->one_way));
+        sum->one_way = NULL;
+    } else {
+        settle_one_way(sums, x);
+        sum->one_way = gradient;
+        sum->one_way_guard = b->guard;
+    }
 }
 
 /* Drops the axes along which `place` does not move, and makes the others rise, slowest first. */
@@ -146,8 +200,10 @@ static void add_piece(Sums *sums, Builder *b, Value *base, Piece piece) {
     } else if (dim_equal(shape_count(piece.place.shape), shape_count(base->type.shape))) {
         contribute(sums, b, base, piece_as(b, &piece, base->type.shape));
     } else {
-        piece.order = sums->of[base->id].pieces.count;
-        VEC_PUSH(sums->arena, sums->of[base->id].pieces, piece);
+        Sum *sum = &sums->of[base->id];
+        Pieces *pieces = is_in_branch(sums, b, base) ? &sum->guarded_pieces : &sum->pieces;
+        piece.order = pieces->count;
+        VEC_PUSH(sums->arena, *pieces, piece);
     }
 }
 
@@ -182,7 +238,7 @@ void contribute_to_view(Sums *sums, Builder *b, Viewed x, Value *gradient) {
         if (dim_may_step(x.view.shape.dims[axis]) && dim_equal(x.view.strides[axis], 0))
             broadcast |= AXIS(axis);
     Value *source = ir_reduce(b, gradient, broadcast, FOLD_SUM);
-    Piece piece = {source, view_whole(source->type.shape), x.view, b->origin, 0};
+    Piece piece = {source, view_whole(source->type.shape), x.view, b->origin, 0, b->guard};
     put_in_memory_order(&piece.place, &piece.from);
     if (piece_count(piece.place) > MOST_PIECES)
         contribute(sums, b, x.base, scatter_piece(b, &piece, x.base->type));
@@ -244,12 +300,12 @@ void contribute_inserted(Sums *sums, Builder *b, Value *insert) {
         holed->hull = slab;
         holed->value = gradient_of(sums, insert);
     }
-    if (sums->active[part->id])
+    if (is_active(sums->reach, part))
         contribute(sums, b, part, ir_view(b, holed->value, hole));
-    if (!sums->active[base->id])
+    if (!is_active(sums->reach, base))
         return;
     VEC_PUSH(sums->arena, holed->holes, hole);
-    if (sums->of[base->id].holed)
+    if (sums->of[base->id].holed || is_in_branch(sums, b, base))
         zero_holes(sums, b, base, holed);
     else
         sums->of[base->id].holed = holed;
@@ -346,35 +402,37 @@ static Value *concatenate_pieces(Builder *b, Pieces pieces, Type type, Dim perio
     return ir_reshape(b, ir_concat(b, parts.count, parts.items, frame.axis), type.shape);
 }
 
+static void insert_pieces(Sums *sums, Builder *b, Value *x, Pieces pieces) {
+    VEC_EACH (piece, pieces) {
+        Builder beside = {b->function, piece->origin, b->device, piece->guard};
+        Value *part = piece_as(&beside, piece, piece->place.shape), *whole = sums->of[x->id].whole;
+        if (whole)
+            part = ir_add(&beside, ir_view(&beside, whole, piece->place), part);
+        replace_sum(sums, piece->guard, x,
+                    ir_insert(&beside, sum_so_far(sums, x), piece->place, part));
+    }
+}
+
 static void settle_pieces(Sums *sums, Builder *b, Value *x) {
     Sum *sum = &sums->of[x->id];
     merge_pieces(b, &sum->pieces);
     Dim total = shape_count(x->type.shape);
     int64_t covered = 0;
     Dim period = sum->pieces.count > 1 ? tiling_period(sum->pieces, total, &covered) : DIM(0);
-    if (!dim_equal(period, 0) && (!sum->whole || 2 * covered >= shape_count_hint(x->type.shape))) {
+    if (!dim_equal(period, 0) && (!sum->whole || 2 * covered >= shape_count_hint(x->type.shape)))
         contribute(sums, b, x, concatenate_pieces(b, sum->pieces, x->type, period));
-        return;
-    }
-    VEC_EACH (piece, sum->pieces) {
-        b->origin = piece->origin;
-        Value *part = piece_as(b, piece, piece->place.shape);
-        if (sum->whole)
-            part = ir_add(b, ir_view(b, sum->whole, piece->place), part);
-        sum->whole =
-            ir_insert(b, sum->whole ? sum->whole : ir_full(b, x->type, 0), piece->place, part);
-    }
+    else
+        insert_pieces(sums, b, x, sum->pieces);
 }
 
 /* Each gather's gradient is scattered onto the sum so far, and not onto zeros of its own. */
-static void settle_gathered(Sum *sum, Builder *b, Type type) {
-    VEC_EACH (item, sum->gathered) {
+static void settle_gathered(Sums *sums, Value *x) {
+    VEC_EACH (item, sums->of[x->id].gathered) {
         const Value *gather = item->gather;
-        Type source = gather->args[0]->type;
-        b->origin = gather->origin;
-        Value *total = sum->whole ? ir_reshape(b, sum->whole, source.shape) : ir_full(b, source, 0);
-        total = ir_scatter(b, total, gather->args[1], item->gradient, gather->attr.axis, FOLD_SUM);
-        sum->whole = ir_reshape(b, total, type.shape);
+        Builder b = gradient_builder(sums, gather);
+        Value *total = ir_reshape(&b, sum_so_far(sums, x), gather->args[0]->type.shape);
+        total = ir_scatter(&b, total, gather->args[1], item->gradient, gather->attr.axis, FOLD_SUM);
+        replace_sum(sums, b.guard, x, ir_reshape(&b, total, x->type.shape));
     }
 }
 
@@ -387,19 +445,21 @@ static void settle_holes(Sums *sums, Builder *b, Value *x) {
 
 void settle(Sums *sums, Value *x) {
     Sum *sum = &sums->of[x->id];
-    Builder b = builder_like(sums->function, x);
-    if (sum->whole || sum->pieces.count || sum->gathered.count)
+    Builder b = gradient_builder(sums, x);
+    settle_one_way(sums, x);
+    if (sum->whole || sum->pieces.count || sum->guarded_pieces.count || sum->gathered.count)
         settle_holes(sums, &b, x);
     if (sum->pieces.count) {
         b.origin = sum->pieces.items[0].origin;
         settle_pieces(sums, &b, x);
     }
-    settle_gathered(sum, &b, x->type);
+    insert_pieces(sums, &b, x, sum->guarded_pieces);
+    settle_gathered(sums, x);
 }
 
 Value *gradient_of(Sums *sums, Value *x) {
     Sum *sum = &sums->of[x->id];
-    Builder b = builder_like(sums->function, x);
+    Builder b = gradient_builder(sums, x);
     settle_holes(sums, &b, x);
     return sum->whole || x->op == OP_VIEW ? sum->whole : ir_full(&b, x->type, 0);
 }

@@ -27,8 +27,15 @@ void write_value(Fuser *f, Value *value, BufferView place) {
         schedule_draft(f, draft_of_value(f, value, place, false));
 }
 
-static BufferView store_at(Fuser *f, Value *value, BufferView place) {
+void write_for_all_users(Fuser *f, Value *value, BufferView place) {
+    Guard guard = f->guard;
+    f->guard = value->guard;
     write_value(f, value, place);
+    f->guard = guard;
+}
+
+static BufferView store_at(Fuser *f, Value *value, BufferView place) {
+    write_for_all_users(f, value, place);
     set_buffer_view(f, value, place);
     return place;
 }

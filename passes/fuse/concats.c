@@ -47,11 +47,19 @@ static bool undo_view(const Value *view, BufferView *place) {
            view_reshape(view_permute(place->view, order), base, &place->view);
 }
 
+/* Whether the sizes that a later value's shape follows have been read by now. */
+static bool has_known_sizes(const Fuser *f, const Value *value) {
+    const Symbol *read = f->last_size ? dim_last_symbol(f->last_size->symbol) : NULL;
+    const Symbol *needed = dim_last_symbol(shape_count(value->type.shape));
+    return !needed || !needed->is_from_data || (read && needed->slot <= read->slot);
+}
+
 static bool find_destination_within(Fuser *f, const Value *value, BufferView *place,
                                     int views_left) {
     const ValueFacts *facts = &f->facts[value->id];
     const Value *user = facts->joiner;
-    if (!user || (facts->data_users != 1 && !f->nested_concats))
+    if (!user || (facts->data_users != 1 && !f->nested_concats) ||
+        !guard_equal(user->guard, value->guard) || !has_known_sizes(f, user))
         return false;
     if (user->op == OP_VIEW)
         return views_left > 0 && !f->facts[user->id].is_root &&

@@ -18,14 +18,16 @@ typedef struct {
     Arithmetic arithmetic;
     Sources sources;
     Device device;
+    Guard guard;
+    Dim symbol; /* as in Launch */
     const Target *target;
     const char *why_unfused; /* as in Launch */
     const Origin *unfused_from;
     /* A copy between devices has no kernel: it writes all of parameter 0, from parameter 1. */
     bool is_copy;
-    Dim copy_offset;
-    int64_t position; /* launches run in this order */
-    int64_t ready;    /* no launch that it depends on has a later position */
+    Dim source_offset; /* in bytes: of what a copy or a KERNEL_SIZE reads */
+    int64_t position;  /* launches run in this order */
+    int64_t ready;     /* no launch that it depends on has a later position */
 } Draft;
 
 /* Both keep the memory that the draft has. */

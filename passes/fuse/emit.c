@@ -1,4 +1,4 @@
-/* Gives each root a place in memory and the kernels that fill it. Writes happen in place here. */
+/* Gives each root a place in memory and the kernels that fill it. */
 #include "passes/fuse/fuser.h"
 
 /* A launch that reads one buffer and writes another, with no expressions. */
@@ -39,7 +39,7 @@ static BufferView emit_copy(Fuser *f, const Value *copy) {
         from = store_row_major(f, copy->args[0]);
     Draft *draft = draft_between(f, copy, KERNEL_LOOP, (Buffer *[]){to.buffer, from.buffer}, 0);
     draft->is_copy = true;
-    draft->copy_offset = dim_mul(from.view.offset, dtype_bytes(copy->type.dtype));
+    draft->source_offset = dim_mul(from.view.offset, dtype_bytes(copy->type.dtype));
     schedule_draft(f, draft);
     return to;
 }
@@ -68,97 +68,14 @@ static BufferView emit_all_reduce(Fuser *f, const Value *sum) {
     return emit_collective(f, sum, KERNEL_ALL_REDUCE, place);
 }
 
-/* Whether an insert's part is a box within its base, and where the box starts. */
-static bool find_box(const Value *insert, Dim *starts) {
-    View view = value_view(insert), box = view_whole(insert->type.shape);
-    if (view.shape.rank != box.shape.rank)
-        return false;
-    for (int axis = 0; axis < box.shape.rank; axis++) {
-        Dim last;
-        if (!view_range(view, insert->type.shape, axis, &starts[axis], &last) ||
-            !dim_known_le(0, starts[axis]) || !dim_known_lt(last, insert->type.shape.dims[axis]))
-            return false;
-        box = view_slice(box, axis, starts[axis], dim_sub(dim_add(last, 1), starts[axis]), 1);
-    }
-    return view_equal(view, box);
-}
-
-static void fill(Fuser *f, const Value *constant, Buffer *buffer, View view) {
-    Value shaped = *constant;
-    shaped.type.shape = view.shape;
-    write_value(f, &shaped, (BufferView){buffer, view});
-}
-
-/* Only the borders are filled, so that the kernel which makes the part can write it directly. */
-static BufferView emit_padding(Fuser *f, const Value *insert, const Dim *starts) {
-    BufferView place = natural_buffer_view(f, insert);
-    place.buffer->is_written_in_parts = true;
-    Shape part = insert->args[1]->type.shape;
-    View rest = place.view;
-    for (int i = 0; i < part.rank; i++) {
-        int axis = f->layouts[insert->id].order[i];
-        Dim end = dim_add(starts[axis], part.dims[axis]);
-        fill(f, insert->args[0], place.buffer, view_slice(rest, axis, DIM(0), starts[axis], 1));
-        fill(f, insert->args[0], place.buffer,
-             view_slice(rest, axis, end, dim_sub(rest.shape.dims[axis], end), 1));
-        rest = view_slice(rest, axis, starts[axis], part.dims[axis], 1);
-    }
-    write_value(f, insert->args[1], (BufferView){place.buffer, rest});
-    return place;
-}
-
-/* The base's own memory, if nothing needs the base after this write. */
-static bool take_over_base(Fuser *f, const Value *write, BufferView *place) {
-    const Value *owner = find_buffer_view(f, write->args[0], place);
-    if (!owner || f->facts[owner->id].last_need > write->id || !view_is_injective(place->view) ||
-        !dim_equal(type_exact_bytes(write->type), place->buffer->exact_bytes))
-        return false;
-    const Global *global = place->buffer->global;
-    return place->buffer->region == REGION_SCRATCH ||
-           (global && global == f->facts[write->id].ends_in && view_is_contiguous(place->view));
-}
-
-static BufferView emit_write(Fuser *f, Value *write) {
-    Value *base = write->args[0];
-    bool is_insert = write->op == OP_INSERT;
-    Dim starts[MAX_RANK];
-    if (is_insert && base->op == OP_CONSTANT && find_box(write, starts))
-        return emit_padding(f, write, starts);
-
-    BufferView place;
-    View target = view_whole(write->type.shape), view = is_insert ? value_view(write) : target;
-    if (!take_over_base(f, write, &place) || !view_compose(place.view, view, &target)) {
-        place = natural_buffer_view(f, write);
-        if (!view_compose(place.view, view, &target)) {
-            place.view = view_whole(write->type.shape);
-            target = view;
-        }
-        write_value(f, base, place);
-    }
-    Value *written = is_insert ? write->args[1] : write;
-    Draft *draft = draft_of_value(f, written, (BufferView){place.buffer, target}, !is_insert);
-    if (draft_races(draft)) {
-        discard_draft(f, draft);
-        for (int i = 1; i < write->arg_count; i++)
-            store_row_major(f, write->args[i]);
-        draft = draft_of_value(f, written, (BufferView){place.buffer, target}, !is_insert);
-    }
-    place.buffer->is_written_in_parts = false;
+static void emit_size(Fuser *f, const Value *size) {
+    BufferView place = buffer_view_of(f, size->args[0]);
+    Draft *draft = new_draft(f, size, KERNEL_SIZE);
+    draft_param(f->arena, draft, place.buffer, DT_I64);
+    draft->kernel.params.items[0].is_read = true;
+    draft->source_offset = dim_mul(place.view.offset, dtype_bytes(DT_I64));
+    draft->symbol = size->attr.dim;
     schedule_draft(f, draft);
-    return place;
-}
-
-static BufferView emit_winograd_repair(Fuser *f, const Value *repair) {
-    BufferView image = buffer_view_of(f, repair->args[1]),
-               taps = buffer_view_of(f, repair->args[2]);
-    BufferView sums;
-    if (!take_over_base(f, repair, &sums) || !view_is_contiguous(sums.view)) {
-        sums = natural_buffer_view(f, repair);
-        write_value(f, repair->args[0], sums);
-    }
-    sums.buffer->is_written_in_parts = false;
-    schedule_draft(f, draft_of_winograd_repair(f, repair, sums.buffer, image, taps));
-    return sums;
 }
 
 static BufferView emit_root(Fuser *f, Value *value) {
@@ -168,7 +85,7 @@ static BufferView emit_root(Fuser *f, Value *value) {
     case OP_CONTROL:
     case OP_LITERAL: return (BufferView){source_buffer(f, value), view_whole(value->type.shape)};
     case OP_MATMUL: return emit_matmul(f, value);
-    case OP_WINOGRAD_REPAIR: return emit_winograd_repair(f, value);
+    case OP_WINOGRAD_REPAIR: return emit_repaired_sums(f, value);
     case OP_ARGSORT: return emit_sort(f, value);
     case OP_ATTENTION:
     case OP_ATTENTION_QUERY_GRAD:
@@ -179,6 +96,7 @@ static BufferView emit_root(Fuser *f, Value *value) {
     case OP_AWAIT:
         return emit_collective(f, value, KERNEL_AWAIT, buffer_view_of(f, value->args[0]));
     case OP_CONCAT: return emit_concat(f, value);
+    case OP_MERGE: return emit_merge(f, value);
     case OP_INSERT:
     case OP_SCATTER: return emit_write(f, value);
     default: {
@@ -236,8 +154,11 @@ void emit_function(Fuser *f) {
     Values stores = {0};
     VEC_EACH (item, f->function->values) {
         Value *value = *item;
+        f->guard = value->guard;
         if (value->op == OP_OUTPUT) {
             emit_output(f, value);
+        } else if (value->op == OP_SIZE) {
+            emit_size(f, value);
         } else if (value->op == OP_STORE) {
             hold_for_store(f, value);
             VEC_PUSH(f->arena, stores, value);
@@ -245,5 +166,6 @@ void emit_function(Fuser *f) {
             set_buffer_view(f, value, emit_root(f, value));
         }
     }
+    f->guard = NO_GUARD;
     emit_stores(f, stores);
 }

@@ -15,7 +15,7 @@ static int by_position(const void *a, const void *b) {
 static bool drop_unread_stores(Fuser *f, Draft *draft, const bool *is_read) {
     Kernel *kernel = &draft->kernel;
     if (draft->is_copy || kernel->attention || kernel->kind == KERNEL_SORT ||
-        kernel->kind == KERNEL_WINOGRAD_REPAIR || kernel_is_collective(kernel))
+        kernel->kind == KERNEL_WINOGRAD_REPAIR || !kernel_has_code(kernel))
         return true;
     int kept = 0;
     for (int i = 0; i < kernel->stores.count; i++) {
@@ -144,9 +144,8 @@ static const char *word_for(const Expr *expr, int *weight) {
 
 /* Such as `matmul_max_add_line14_k3`. */
 static const char *name_of(Arena *arena, const Kernel *kernel) {
-    if (kernel_is_collective(kernel))
-        return arena_printf(arena, "%s_k%d", kernel->kind == KERNEL_AWAIT ? "await" : "all_reduce",
-                            kernel->index);
+    if (!kernel_has_code(kernel))
+        return arena_printf(arena, "%s_k%d", kernel_kind_name(kernel->kind), kernel->index);
     Text name = {.arena = arena};
     if (kernel->attention)
         text_printf(&name, "%s_", attention_part_name(kernel->attention->part));
@@ -201,6 +200,8 @@ static bool may_flush(const Draft *draft) {
 static Launch launch_of(Fuser *f, Draft *draft, Text *key) {
     Kernel *kernel = &draft->kernel;
     Launch launch = {.device = draft->device,
+                     .guard = draft->guard,
+                     .symbol = draft->symbol,
                      .origin = kernel->origin,
                      .why_unfused = draft->why_unfused,
                      .unfused_from = draft->unfused_from};
@@ -213,8 +214,10 @@ static Launch launch_of(Fuser *f, Draft *draft, Text *key) {
     }
     if (draft->is_copy) {
         launch.copy_bytes = launch.args.items[0].buffer->exact_bytes;
-        launch.args.items[1].offset = draft->copy_offset;
+        launch.args.items[1].offset = draft->source_offset;
     } else {
+        if (kernel->kind == KERNEL_SIZE)
+            launch.args.items[0].offset = draft->source_offset;
         kernel->may_flush = draft->target->is_host && may_flush(draft);
         launch.kernel = shared_kernel(f, draft, key);
     }

@@ -24,9 +24,11 @@ typedef struct {
     int readers;    /* the kernels that will read it, at most; 2 stands for more too */
     int data_users; /* how often it is an operand; OP_SECOND_RESULT reads no data, so is left out */
     const Value *second_result;
-    const Value *joiner;   /* a concat of which it is a part, or a view of it that leads to one */
-    bool has_siblings;     /* a GPU's matmul that is likely to be batched with others */
-    int last_need;         /* the id of the last value whose kernel reads this one */
+    const Value *joiner; /* a concat of which it is a part, or a view of it that leads to one */
+    bool has_siblings;   /* a GPU's matmul that is likely to be batched with others */
+    int last_need;       /* the id of the last value whose kernel reads this one */
+    /* A merge that takes this value where its condition fails. `last_need` leaves it out. */
+    const Value *kept_for;
     const Global *ends_in; /* the global that it is stored to, perhaps after more writes */
     BufferView *place;     /* once it is in memory */
     BufferView *second_buffer_view;
@@ -58,6 +60,8 @@ typedef struct {
     Draft *last_scalar[DEVICE_END];
     Draft merged, spare;
     int64_t clock;
+    Guard guard;            /* of the drafts that are made */
+    const Draft *last_size; /* which no later draft may pass; or NULL */
     bool is_second_round;
     int nested_concats; /* that are looking for their place in an outer one */
 } Fuser;
@@ -83,6 +87,8 @@ BufferView new_buffer_view(Fuser *f, const Value *value, View view);
 /* In the layout that was chosen for it. */
 BufferView natural_buffer_view(Fuser *f, const Value *value);
 void write_value(Fuser *f, Value *value, BufferView place);
+/* Under the value's own guard, and not that of the user that asks for it. */
+void write_for_all_users(Fuser *f, Value *value, BufferView place);
 /* Follows views to a value that is in memory. NULL if there is none, or no one view reaches it. */
 Value *find_buffer_view(Fuser *f, Value *value, BufferView *place);
 /* Where a value lies; it is stored first, if need be. */
@@ -91,6 +97,11 @@ BufferView store_row_major(Fuser *f, Value *value);
 /* Stores a value that a kernel cannot index; at last in row-major order, which any index can reach.
  */
 void store_obstacle(Fuser *f, Value *value);
+
+/* writes.c */
+BufferView emit_write(Fuser *f, Value *write);
+BufferView emit_merge(Fuser *f, const Value *merge);
+BufferView emit_repaired_sums(Fuser *f, const Value *repair);
 
 /* emit.c */
 void emit_function(Fuser *f);

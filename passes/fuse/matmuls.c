@@ -50,7 +50,7 @@ static bool find_transposed(Fuser *f, const Value *matmul, BufferView *place) {
         return false;
     if (!facts->transposed) {
         BufferView copy = new_buffer_view(f, base, transposed);
-        write_value(f, base, copy);
+        write_for_all_users(f, base, copy);
         facts->transposed = arena_copy(f->arena, &copy, sizeof copy);
     }
     place->buffer = facts->transposed->buffer;

@@ -24,6 +24,7 @@ Draft *new_draft(Fuser *f, const Value *value, KernelKind kind) {
                                           : NEW(f->arena, Draft);
     draft_clear(draft);
     draft->device = value->device;
+    draft->guard = f->guard;
     draft->target = target_of(f->function, value);
     draft->kernel.kind = kind;
     draft->kernel.on_gpu = device_is_gpu(value->device);
@@ -45,7 +46,7 @@ static BufferUse *use_of(const Fuser *f, const Draft *draft, int param) {
 
 /* The position of the last launch that this one cannot pass, the results of `partner` aside. */
 static int64_t last_conflict(const Fuser *f, const Draft *draft, const Draft *partner) {
-    int64_t position = 0;
+    int64_t position = position_of(f->last_size);
     for (int i = 0; i < draft->buffers.count; i++) {
         const Buffer *buffer = draft->buffers.items[i];
         const BufferUse *use = use_of(f, draft, i);
@@ -143,6 +144,8 @@ static const char *absorb(Fuser *f, Draft *earlier, const Draft *later, int64_t 
     if (is_kept_early(later, earlier) ||
         (ready > earlier->position && is_kept_early(earlier, later)))
         return "one of them needs the batch alone, and is to run early";
+    if (!guard_equal(earlier->guard, later->guard))
+        return "they run under different conditions";
     const char *obstacle = (f->is_second_round ? draft_merge_sums : draft_merge)(
         f->arena, earlier, later, &f->merged, &f->spare);
     if (obstacle)
@@ -211,6 +214,8 @@ void schedule_draft(Fuser *f, Draft *draft) {
     draft->position = is_tiny(draft) ? position_after(f, conflict) : position_at_end(f);
     if (is_tiny(draft) && points == 1)
         f->last_scalar[draft->device] = draft;
+    if (draft->kernel.kind == KERNEL_SIZE)
+        f->last_size = draft;
     record_uses(f, draft);
     VEC_PUSH(f->arena, f->drafts, draft);
 }
@@ -227,6 +232,7 @@ bool merge_finished_sums(Fuser *f) {
     if (!is_useful || f->options->no_fusion)
         return false;
     f->is_second_round = true;
+    f->last_size = NULL;
     VEC_EACH (use, f->uses)
         *use = (BufferUse){0};
     for (Device device = 0; device < DEVICE_END; device++)

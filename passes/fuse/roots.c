@@ -45,7 +45,7 @@ static bool must_be_in_memory(const Value *user, int operand) {
     if (value_is_attention(user))
         return user->args[operand]->op != OP_CONSTANT;
     return user->op == OP_MATMUL || user->op == OP_WINOGRAD_REPAIR || user->op == OP_COPY ||
-           (user->op == OP_GATHER && operand == 0);
+           user->op == OP_SIZE || (user->op == OP_GATHER && operand == 0);
 }
 
 static void measure_demand(Fuser *f, Demand *demands) {
@@ -147,10 +147,16 @@ static void find_last_needs(Fuser *f, const Demand *demands) {
             need = values->count;
         for (int i = 0; i < value->arg_count; i++) {
             ValueFacts *operand = &f->facts[value->args[i]->id];
-            operand->last_need = MAX(operand->last_need, need);
+            if (value->op == OP_MERGE && i == 1 && operand->is_root && !operand->kept_for)
+                operand->kept_for = value;
+            else
+                operand->last_need = MAX(operand->last_need, need);
         }
         if (value->op == OP_STORE)
             f->facts[value->args[0]->id].ends_in = value->attr.global;
+        else if (facts->ends_in && value->op == OP_MERGE)
+            f->facts[value->args[0]->id].ends_in = f->facts[value->args[1]->id].ends_in =
+                facts->ends_in;
         else if (facts->ends_in && (is_write(value) || value->op == OP_VIEW))
             f->facts[value->args[0]->id].ends_in = facts->ends_in;
     }

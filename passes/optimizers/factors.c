@@ -83,7 +83,7 @@ static const Factors *exact_factors(FactorCache *cache, Builder *b, int group, T
 
 /* Moves the factors from the host to the builder's device, in one copy. */
 static void pass_in(Builder *b, Factors *factors) {
-    Builder host = {b->function, b->origin, DEVICE_CPU};
+    Builder host = {b->function, b->origin, DEVICE_CPU, b->guard};
     Value *parts[FACTOR_COUNT];
     int count = 0;
     for (int i = 0; i < FACTOR_COUNT; i++)

@@ -36,8 +36,13 @@ static Value *find_gate(Function *step, Values checks, Value *const *stored) {
     Builder b = builder_like(step, loss);
     Value *size = ir_unary(&b, OP_ABS, ir_reshape(&b, loss, SCALAR_SHAPE));
     Value *gate = ir_binary_number(&b, OP_LT, size, INFINITY);
-    VEC_EACH (check, checks)
-        gate = ir_binary(&b, OP_AND, gate, ir_copy(&b, passes_check(step, *check), true));
+    VEC_EACH (check, checks) {
+        Builder always = {step, (*check)->origin, .device = (*check)->device};
+        Value *passes = passes_check(step, *check);
+        passes = ir_merge(&always, guard_condition((*check)->guard), passes,
+                          ir_full(&always, passes->type, 1));
+        gate = ir_binary(&b, OP_AND, gate, ir_copy(&b, passes, true));
+    }
     return gate;
 }
 

@@ -38,7 +38,7 @@ typedef struct {
 } Optimizers;
 
 static Builder builder_for(const Optimizers *o, Function *function, const Trained *t) {
-    return (Builder){function, &o->origins[t->group], t->parameter->device};
+    return (Builder){function, &o->origins[t->group], .device = t->parameter->device};
 }
 
 static Trained *trained_by(Optimizers *o, const Value *update) {
@@ -119,7 +119,7 @@ static Value *total_square(Builder *b, Values updates) {
 
 /* Gives the clipped gradient of each update, in their order. */
 static Value **clip(const Optimizers *o, Function *function, Values updates) {
-    Builder b = {function, &o->origins[o->program->groups.count], DEVICE_NONE};
+    Builder b = {function, .origin = &o->origins[o->program->groups.count]};
     Value *total = total_square(&b, updates);
     Value *norm = ir_binary_number(&b, OP_ADD, ir_unary(&b, OP_SQRT, total), 1e-6);
     Value *ratio = ir_div(&b, ir_full(&b, norm->type, o->program->clip_norm), norm);

@@ -181,15 +181,18 @@ static Value *fetch(Rebuild *r, Builder *b, const Value *user, const Value *oper
     const Value *source = without_broadcast(operand);
     Instance *copy = instance_on(p, source, b->device);
     bool is_scalar = joins_from_host(p, user, operand);
+    /* Users under other guards share the copy. */
+    Builder beside = {b->function, b->origin, b->device, source->guard};
     if (!copy->value)
-        copy->value = ir_copy(b, site_of(p, source)->instances->value, is_scalar);
+        copy->value = ir_copy(&beside, site_of(p, source)->instances->value, is_scalar);
     if (!copy->user && r->live && r->live[user->id]) {
         copy->user = user;
         if (!is_scalar && user->op != OP_PLACE && site_of(p, source)->device != b->device)
             report_transfer(p, source, user, b->device);
     }
+    beside.guard = operand->guard;
     if (!instance->value)
-        instance->value = ir_clone(b, operand, &copy->value);
+        instance->value = ir_clone(&beside, operand, &copy->value);
     return instance->value;
 }
 
@@ -198,7 +201,7 @@ static Value *rebuild_gradient(const Placement *p, Builder *b, const Value *grad
     const Site *input = site_of(p, gradient->args[1]);
     Value *backward = site_of(p, gradient->args[0])->instances->value, *total = NULL;
     for (const Instance *i = input->instances; i; i = input->device ? NULL : i->next) {
-        Builder beside = {b->function, b->origin, i->device};
+        Builder beside = {b->function, b->origin, i->device, b->guard};
         Value *share = ir_clone(&beside, gradient, (Value *[]){backward, i->value});
         share = ir_copy(b, share, false);
         total = total ? ir_add(b, total, share) : share;
@@ -211,7 +214,7 @@ static void rebuild_value(Rebuild *r, Function *function, const Value *value) {
     if (value_follows_operand(value))
         instance_on(p, value, site_of(p, value->args[0])->instances->device);
     for (Instance *made = site_of(p, value)->instances; made; made = made->next) {
-        Builder b = {function, value->origin, made->device};
+        Builder b = {function, value->origin, made->device, value->guard};
         if (value->op == OP_GRADIENT) {
             made->value = rebuild_gradient(p, &b, value);
             continue;

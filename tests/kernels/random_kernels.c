@@ -294,6 +294,7 @@ static void make_kernel(Bench *bench) {
     case KERNEL_BATCHED:
     case KERNEL_ATTENTION:
     case KERNEL_ALL_REDUCE:
+    case KERNEL_SIZE:
     case KERNEL_AWAIT: break;
     }
 }

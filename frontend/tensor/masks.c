@@ -1,0 +1,29 @@
+/*
+ * Where a mask is true: a scan, a scatter and a slice.
+ *
+ *   mask                 0 1 1 0 1
+ *   running count        0 1 2 2 3     the last is the result's size
+ *   slot                 0 1 2 0 3     the false elements all go to slot 0
+ *   places, by slot      3 1 2 4       the result is what follows slot 0
+ */
+#include "frontend/tensor/storage.h"
+
+Tensor *true_places(Tracer *t, const Tensor *mask) {
+    Builder *b = t->b;
+    Value *source = tensor_peek(t, mask);
+    Value **known = (Value **)table_slot(&t->true_places, &source, sizeof source);
+    if (*known && dim_implies(guard_condition(b->guard), guard_condition((*known)->guard)))
+        return tensor_new(t, *known);
+    mark_origin(t);
+    Dim total = shape_count(mask->shape), slot_count = dim_add(total, 1);
+    Value *is_true = ir_cast(b, ir_reshape(b, source, SHAPE(total)), DT_BOOL);
+    Value *ones = ir_cast(b, is_true, DT_I64);
+    Value *slots = ir_mul(b, ir_scan(b, ones, 0, FOLD_SUM), ones);
+    Value *places = ir_scatter(b, ir_full(b, (Type){DT_I64, SHAPE(slot_count)}, 0), slots,
+                               ir_iota(b, ones->type, 0), 0, FOLD_REPLACE);
+    Value *sum = ir_reshape(b, ir_reduce(b, ones, AXIS(0), FOLD_SUM), SCALAR_SHAPE);
+    Dim count =
+        size_from_data(t, sum, sum, (SizeRange){0, dim_max(total), (dim_usual(total) + 1) / 2});
+    dim_assume(dim_le(count, total));
+    return tensor_new(t, *known = ir_slice(b, places, 0, DIM(1), count));
+}
