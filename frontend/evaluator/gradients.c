@@ -119,6 +119,21 @@ static Object unused_gradient(Tracer *t, Object input, int index) {
     return NONE;
 }
 
+/*
+ * The gradient of `h = tanh(x)` may be written with h or with x. A derivative of it for h depends
+ * on that choice, which mlower does not make as PyTorch does for every operation.
+ */
+static void check_saved_results(Tracer *t, const Pass *pass) {
+    int input = t->asked.count ? find_differentiated_input(t, pass->outputs, pass->inputs) : -1;
+    if (input >= 0)
+        fail_with_help(
+            t, CODE_UNSUPPORTED,
+            "`.clone()` it before its first use, which leaves that operation's formula out",
+            "cannot differentiate for input %d: the outputs hold a gradient of the "
+            "operation that made it",
+            input);
+}
+
 static Object grad(Tracer *t) {
     if (bool_arg(t, "is_grads_batched"))
         fail_with_help(t, CODE_UNSUPPORTED, "call it in a loop, and stack the results",
@@ -127,6 +142,7 @@ static Object grad(Tracer *t) {
     const Sequence *inputs = inputs_arg(t);
     VEC_EACH (input, *inputs)
         VEC_PUSH(t->arena, pass.inputs, gradient_input(t, input->tensor));
+    check_saved_results(t, &pass);
     start_pass(t, &pass);
     Object gradients = new_tuple(t, inputs->count, NULL);
     for (int i = 0; i < inputs->count; i++) {

@@ -135,3 +135,25 @@ void note_factors(Tracer *t, const Value *backward, Values outputs, Values input
     value_facts(t, backward)->factors = factors;
     arena_free(&scratch);
 }
+
+int find_differentiated_input(Tracer *t, Values outputs, Values inputs) {
+    spend(t, t->b->function->values.count / 4);
+    Arena scratch = {0};
+    const bool *reached = find_reached(t, &scratch, outputs);
+    Table calls = {.arena = &scratch};
+    VEC_EACH (value, t->b->function->values) {
+        const Values *factors = reached[(*value)->id] ? value_facts(t, *value)->factors : NULL;
+        for (int i = 0; factors && i < factors->count; i++) {
+            Value *factor = factors->items[i];
+            if (factor->arg_count && factor->op != OP_GRADIENT && factor_of(factor, 0) == factor)
+                *table_slot(&calls, &factor->origin, sizeof factor->origin) = factor;
+        }
+    }
+    int found = -1;
+    for (int i = inputs.count - 1; i >= 0; i--)
+        if (inputs.items[i]->op == OP_TRACK &&
+            table_find(&calls, &inputs.items[i]->origin, sizeof inputs.items[i]->origin))
+            found = i;
+    arena_free(&scratch);
+    return found;
+}

@@ -20,3 +20,8 @@ static inline bool is_tracked(Tracer *t, const Value *value) {
 void find_reached_inputs(Tracer *t, Values outputs, Values inputs, bool *is_reached);
 /* Lets a later `find_reached_inputs` see what the gradients of this backward pass depend on. */
 void note_factors(Tracer *t, const Value *backward, Values outputs, Values inputs);
+/*
+ * The first input, if any, that a nonlinear call made, where the outputs depend on a gradient that
+ * went through that call. Else -1.
+ */
+int find_differentiated_input(Tracer *t, Values outputs, Values inputs);

@@ -204,7 +204,9 @@ static Value *value_over_parent(Tracer *t, Storage *storage) {
     if (storage->track && storage->version == storage->parent->version) {
         storage->value = ir_binary(t->b, OP_SURROGATE, base, storage->track);
     } else {
-        storage->track = is_tracked(t, base) ? ir_unary(t->b, OP_TRACK, base) : NULL;
+        Builder b = *t->b;
+        b.origin = storage->seen ? base->origin : b.origin; /* the call that made it, or wrote it */
+        storage->track = is_tracked(t, base) ? ir_unary(&b, OP_TRACK, base) : NULL;
         storage->value = storage->track ? storage->track : base;
     }
     storage->seen = base;

@@ -149,7 +149,10 @@ class Generator:
         """Of some variables, for a parameter or an earlier variable. The loss takes their gradient."""
         scope = execute(program)
         tracked = [k for k in [*program.leaves, *self.variables] if scope[k].requires_grad]
-        x = self.rng.choice([k for k in tracked if not overlaps(scope[k])])
+        # mlower refuses to differentiate a gradient for the result of an operation on its way.
+        is_first = not any("autograd" in line for line in program.lines)
+        inputs = [k for k in tracked if is_first or k in program.leaves]
+        x = self.rng.choice([k for k in inputs if not overlaps(scope[k])])
         ys = [k for k in tracked if k in self.variables and k != x and self.rng.random() < 0.7]
         seeds = ", ".join(f"{y}.sin()" for y in ys)
         return f"torch.autograd.grad([{', '.join(ys)}], {x}, [{seeds}], create_graph=True)[0]"

@@ -46,6 +46,9 @@ CASES = {
         "result = slope(u, copy) + slope(u, h) * 3 + slope(u, same) * 7"],
     "a_result_that_is_laid_out_anew": [
         "h = x.T * self.net[0].weight[0, :, None]", "result = slope(h.flatten()[3:].exp(), h)"],
+    "on_the_way_of_an_earlier_gradient": [
+        "h = self.net[0](x)", "t = h.tanh().clone()", "first = slope(t.sin(), x)",
+        "result = slope(first.square(), t) + slope(first.square(), h)"],
     "after_writes": [
         "h = self.net(x) * 1", "early = h.sum()", "h[:, 0] = x[:, 0]", "h.mul_(2)",
         "result = slope(h.tanh() + early, h) + slope(h.tanh() + early, x)[:, :3]"],
@@ -81,6 +84,7 @@ CASES = {
 # fmt: on
 
 
+@pytest.mark.large
 def test_gradients(tmp_path):
     """Each case is an output of inference, and a figure of a step that goes through it again."""
     slope = "return torch.autograd.grad(y.sum(), x, create_graph=True)[0]"

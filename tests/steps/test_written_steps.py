@@ -86,6 +86,7 @@ def test_step(name, tmp_path):
     Case(STEPS[name], tmp_path, batches=3).check_steps()
 
 
+@pytest.mark.large
 def test_a_binary_resumes_exactly_and_does_not_accumulate(tmp_path):
     case = Case(STEPS["two_optimizers_and_clipping"], tmp_path, batches=3)
     train = [case.binary, "train", *case.files, "--shuffle"]
