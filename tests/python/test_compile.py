@@ -66,6 +66,16 @@ def test_schedulers_in_the_users_own_loop(tmp_path):
         net.train_step(x, y)
 
 
+def test_a_schedule_that_was_compiled_goes_on():
+    model = nn.Linear(1, 1, bias=False)
+    optimizer, start = torch.optim.SGD(model.parameters(), 1), model.weight.item()
+    given = {"schedulers": lr_scheduler.ExponentialLR(optimizer, 0.5), "total_steps": 3}
+    net = mlower.compile(model, torch.ones(1), loss="output.sum()", optimizers=optimizer, **given)
+    for _ in range(4):
+        net.train_step([1])
+    assert net.state_dict()["weight"].item() == pytest.approx(start - 1 - 0.5 - 0.25 - 0.25)
+
+
 @dataclasses.dataclass
 class Pair:
     left: torch.Tensor

@@ -30,6 +30,7 @@ LINE = description(
     consts={"batch": 3},
     sizes={"batch": [3, 1]},
     outputs=["y", "found", "calls"],
+    entries={"count": {"inputs": {"by": {"shape": []}}, "body": ["return self.calls + by"]}},
     loss="y.sum()",
     optimizers=[
         {"type": "SGD", "params": ["scale"], "lr": "0.5 / (step + 1)"},
@@ -84,6 +85,7 @@ def test_sizes_follow_the_inputs_and_keep_their_own_state(line):
     counts = [line(X[:rows], IDS[:rows])["calls"].item() for rows in (3, 3, 1, 3)]
     line.reset()
     assert [*counts, line(X, IDS)["calls"].item()] == [1, 2, 1, 3, 1]
+    assert line.run("count", by=10) == 11
     failure(["`x`", "[2, 2]", "[3, 2] or [1, 2]"], line, X[:2], IDS[:2])
     failure(["together", "`x` [3, 2]", "`ids` [1]"], line, X, IDS[:1])
 
@@ -105,7 +107,7 @@ def test_a_bad_call_is_named_and_changes_nothing(line):
     failure(["index 7", "model.json:"], line, X, [0, 7, 1])
     failure(["3 inputs"], line, X, IDS, IDS)
     failure(["`x`", "by position and by name"], line, X, x=X)
-    failure(["no entry `decode`"], line.run, "decode")
+    failure(["no entry `decode`", "`count`"], line.run, "decode")
     assert line.train_step(X, IDS) == X.sum()
 
 

@@ -126,7 +126,7 @@ def every_draw(self, x):
         F.dropout1d(x, 0.5, self.training) + F.rrelu(x - 1, training=self.training),
         F.scaled_dot_product_attention(x[None], x[None], x[None], dropout_p=0.3)[0],
         F.gumbel_softmax(x) + x * torch.randn_like(x) + torch.rand(4) + torch.normal(chances, 2),
-        torch.empty_like(x).uniform_(to=3) + torch.empty_like(x).exponential_(2),
+        torch.empty_like(x).uniform_(-2, 3) + torch.empty_like(x).exponential_(2),
         torch.empty_like(x).bernoulli_(0.3) + torch.bernoulli(chances),
         torch.randint(-2, 9, (4,)) + x[:, torch.randperm(4)],
         x.gather(1, chances.multinomial(2)).repeat(1, 2) + chances.multinomial(4, True),

@@ -89,8 +89,11 @@ class SelfCheck:
             if any(self.check_other(size, self.contents) for size in (1, 2) if size < batch):
                 return
         self.check_declared(self.contents, self.contents)
-        if batch:
-            self.check_other(batch + 1, [] if self.is_large else [Contents.DRAWN])
+        # Over several steps, ReLUs that rounding flips widen the tolerance. One step keeps it tight.
+        steps = [] if self.is_large else [Contents.DRAWN]
+        if not (batch and self.check_other(batch + 1, steps)) and steps and self.trains:
+            with self.build_first(self.variants(self.description, trains=True)) as net:
+                self.judge_training(net, steps)
 
     def check_declared(self, calls: Sequence[Contents], steps: Sequence[Contents]) -> None:
         trains = self.trains and bool(steps)

@@ -18,7 +18,7 @@ from mlower.exporter.verify.episode import Call
 ADAPTIVE = ("Adam", "AdamW", "RMSprop", "Adagrad")
 EPS = 1.0
 SHORT, LONG = 1e-3, 1e4  # how far a step moves the weights, as a share of their norm
-LOSS_SHARE = 0.05  # of the loss: the most that a short step changes it, to first order
+LOSS_SHARE = 0.005  # of the loss: the most that a short step changes it, to first order
 
 
 def smoothed(optimizers: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
