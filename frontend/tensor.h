@@ -55,6 +55,10 @@ void add_assertion(Tracer *t, Value *condition, const char *message);
 /* The places of a mask's true elements, counted in row-major order. */
 Tensor *true_places(Tracer *t, const Tensor *mask);
 
+/* Notes that PyTorch's `copy` may be an alias of `x`. */
+void tensor_link(Tracer *t, Tensor *copy, const Tensor *x);
+bool tensor_is_linked(const Tensor *x);
+
 /* Promotion and broadcasting. An operand is a tensor or a Python number. */
 
 ScalarType promote_types(ScalarType a, ScalarType b);

@@ -2,7 +2,6 @@
 #include <inttypes.h>
 
 #include "frontend/ops/support.h"
-#include "frontend/tensor/storage.h"
 
 static Object alias(Tracer *t, const Tensor *x, View view) {
     check_shape(t, view.shape);
@@ -275,7 +274,7 @@ static Object linked(Tracer *t) {
 }
 
 static Object is_linked(Tracer *t) {
-    return BOOL(tensor_arg(t, "input")->storage->allocation->family);
+    return BOOL(tensor_is_linked(tensor_arg(t, "input")));
 }
 
 const Operation view_operations[] = {

@@ -181,6 +181,10 @@ void tensor_link(Tracer *t, Tensor *copy, const Tensor *x) {
     copy->storage->allocation->family_writes = allocation->family_writes;
 }
 
+bool tensor_is_linked(const Tensor *x) {
+    return x->storage->allocation->family != NULL;
+}
+
 static void check_family(Tracer *t, const Allocation *allocation) {
     if (allocation->is_outdated)
         reject(t, CODE_UNSUPPORTED,

@@ -62,8 +62,6 @@ Tensor *tensor_copy(Tracer *t, const Tensor *x);
 Device tensor_device(Tracer *t, const Tensor *x);
 /* Holds it to that device from now on. */
 void tensor_pin(Tracer *t, Tensor *x, const char *spelling);
-/* Notes that PyTorch's `copy` may be an alias of `x`. */
-void tensor_link(Tracer *t, Tensor *copy, const Tensor *x);
 _Noreturn void reject_parameter_write(Tracer *t, const struct Stored *parameter);
 /* A parameter or a buffer, as the entry point finds it. */
 Tensor *tensor_load(Tracer *t, struct Stored *stored);
