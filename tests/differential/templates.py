@@ -98,6 +98,7 @@ kthvalue: OP({untied}, {upto(size)}, {dim}, {flag})
 quantile: OP({untied}, {one(0.3, 0.5, 0.9)}, {dim})
 searchsorted: OP({x1}.sort().values, {f(b, c)}, right={flag})
 bucketize: OP({x}, {f(e)}.sort().values, right={flag})
+histc: OP({f(e)}.round(), bins=4, min=-2, max=2)
 isin: OP({n}, {index(9, 4)}, invert={flag})
 
 matmul mm: OP({x2}, {f(b, c)})

@@ -215,6 +215,7 @@ def test_devices_are_left_to_inference(tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:these layers are in a plain list")
 def test_blocks_share_a_module_and_become_a_loop(tmp_path):
     def forward(self, x):
         for block in self.blocks:
