@@ -42,6 +42,29 @@ static void fill_port(Record *record, MlrtTensor *tensor, const MlrtDim *const *
     point(record, dims, record_finish(&axes, "dims"));
 }
 
+static MlrtAxis axis_form(Dim d) {
+    DimNode node = dim_node(d);
+    if (node.op == DIM_CONSTANT)
+        return (MlrtAxis){.offset = d.bits};
+    if (node.op == DIM_SYMBOL)
+        return (MlrtAxis){(uint64_t)1 << node.symbol->slot, .slope = 1};
+    MlrtAxis a = axis_form(node.a), b = axis_form(node.b), form = {.sizes = a.sizes | b.sizes};
+    if (a.sizes && b.sizes)
+        return form;
+    if (node.op == DIM_ADD)
+        return (MlrtAxis){form.sizes, a.slope + b.slope, a.offset + b.offset};
+    if (node.op == DIM_MUL)
+        return (MlrtAxis){form.sizes, a.slope * b.offset + a.offset * b.slope, a.offset * b.offset};
+    return form;
+}
+
+static LLVMValueRef describe_axes(Module *m, Shape shape) {
+    Record record = RECORD(m, MlrtAxis, shape.rank);
+    for (int i = 0; i < shape.rank; i++)
+        ((MlrtAxis *)record.items)[i] = axis_form(shape.dims[i]);
+    return record_finish(&record, "axes");
+}
+
 static LLVMValueRef describe_inputs(Module *m, const Function *function) {
     Record record = RECORD(m, MlrtInput, function->inputs.count);
     MlrtInput *input = record.items;
@@ -52,6 +75,8 @@ static LLVMValueRef describe_inputs(Module *m, const Function *function) {
                              .low = port->low,
                              .high = port->high};
         fill_port(&record, &input->tensor, &input->dims, port);
+        if (shape_varies(port->type.shape))
+            point(&record, &input->axes, describe_axes(m, port->type.shape));
         input++;
     }
     return record_finish(&record, "inputs");
@@ -282,6 +307,7 @@ static void fill_entries(Record *record, MlrtModel *model) {
     VEC_EACH (function, program->functions)
         model->size_slot_count =
             MAX(model->size_slot_count, model->size_name_count + (*function)->data_size_count);
+    point(record, &model->size_ranges, describe_ranges(record->m, program->sizes.items[0]));
     point(record, &model->size_names,
           string_table(record->m, "size_names", program->size_names.items,
                        program->size_names.count));

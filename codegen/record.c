@@ -98,7 +98,7 @@ static LLVMValueRef dim_function(Module *m, Dim d) {
 
 void fill_dim(Record *record, MlrtDim *member, Dim d) {
     const Symbol *last = dim_last_symbol(d);
-    *member = (MlrtDim){dim_max(d), NULL, last ? last->slot : -1, last && !dim_only_symbol(d)};
+    *member = (MlrtDim){dim_max(d), NULL, last ? last->slot : -1};
     if (last)
         point(record, &member->at, dim_function(record->m, d));
 }

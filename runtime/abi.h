@@ -18,6 +18,7 @@ typedef enum {
 
 /* Device 0 is the CPU, and device 1 + N is cuda:N. */
 enum { MLRT_CPU = 0, MLRT_MAX_DEVICES = 17, MLRT_ALIGNMENT = 256 };
+enum { MLRT_MOST_SIZES = 64 }; /* that have names */
 
 typedef enum {
     MLRT_REGION_WEIGHTS,   /* parameters and buffers; clones share it */
@@ -48,7 +49,6 @@ typedef struct {
     int64_t most;
     int64_t (*at)(const int64_t *sizes); /* NULL if it is always `most` */
     int64_t last_slot;                   /* the highest that it uses; -1 if none */
-    int64_t uses_several;
 } MlrtDim;
 
 static inline int64_t mlrt_dim(MlrtDim dim, const int64_t *sizes) {
@@ -75,9 +75,16 @@ typedef struct {
     const char *const *aliases;
 } MlrtGlobal;
 
+/* How an axis of an input follows the named sizes. */
 typedef struct {
-    MlrtTensor tensor;   /* at the usual sizes */
-    const MlrtDim *dims; /* NULL if its shape is fixed */
+    uint64_t sizes;        /* a bit for each that it uses */
+    int64_t slope, offset; /* if it is `slope * size + offset`; else `slope` is 0 */
+} MlrtAxis;
+
+typedef struct {
+    MlrtTensor tensor;    /* at the usual sizes */
+    const MlrtDim *dims;  /* NULL if its shape is fixed */
+    const MlrtAxis *axes; /* likewise */
     int64_t is_target;
     int64_t has_rows; /* its first axis may be padded; see `MlrtEntry.padded_rows` */
     int64_t has_range;
@@ -251,6 +258,7 @@ typedef struct {
     const MlrtEntry *entries; /* of each kind, the built-in one at the declared sizes comes first */
     int64_t size_name_count;
     const char *const *size_names;
+    const MlrtRange *size_ranges; /* as declared: all of a range, and the first of a list */
     int64_t size_slot_count;
 
     int64_t embedded_weights_bytes;

@@ -120,7 +120,7 @@ void mlrt_submit(MlrtEngine *engine, const MlrtEntry *entry, const void *const *
     MlrtCall *call = &engine->calls[slot];
     call->entry = entry;
     for (int64_t i = 0; i < engine->model->size_name_count; i++)
-        call->sizes[i] = entry->ranges[i].usual;
+        call->sizes[i] = engine->sizes ? engine->sizes->values[i] : entry->ranges[i].usual;
     engine->frame.sizes = call->sizes;
     send_control(engine, call);
     if (engine->uploads)

@@ -4,9 +4,9 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "runtime/entries.h"
 #include "runtime/gpu.h"
 #include "runtime/pool.h"
+#include "runtime/sizes.h"
 #include "runtime/tensor.h"
 
 #define MLRT_CHUNK_BYTES (512 * MLRT_KIB)
@@ -60,8 +60,9 @@ typedef struct MlrtEngine {
     const MlrtModel *model;
     MlrtSettings settings;
     MlrtError *error;
-    MlrtControl control; /* for the next call */
-    double *overrides;   /* likewise */
+    MlrtControl control;    /* for the next call */
+    double *overrides;      /* likewise */
+    const MlrtSizes *sizes; /* likewise; NULL for the entry point's usual ones */
     MlrtFrame frame;
     MlrtShared *shared;
     MlrtPool *pool;

@@ -26,11 +26,27 @@ const MlrtEntry *mlrt_next_named_entry(const MlrtModel *model, const MlrtEntry *
     return NULL;
 }
 
-const MlrtEntry *mlrt_next_variant(const MlrtModel *model, const MlrtEntry *entry) {
-    for (const MlrtEntry *next = entry + 1; next < model->entries + model->entry_count; next++)
-        if (next->kind == entry->kind && !strcmp(next->name, entry->name))
-            return next;
+static const MlrtEntry *find_variant(const MlrtModel *model, const MlrtEntry *from,
+                                     const MlrtEntry *entry) {
+    for (; from < model->entries + model->entry_count; from++)
+        if (from->kind == entry->kind && !strcmp(from->name, entry->name))
+            return from;
     return NULL;
+}
+
+const MlrtEntry *mlrt_first_variant(const MlrtModel *model, const MlrtEntry *entry) {
+    return find_variant(model, model->entries, entry);
+}
+
+const MlrtEntry *mlrt_next_variant(const MlrtModel *model, const MlrtEntry *entry) {
+    return find_variant(model, entry + 1, entry);
+}
+
+const MlrtEntry *mlrt_next_combination(const MlrtModel *model, const MlrtEntry *entry) {
+    const MlrtEntry *next = entry;
+    while (next && next->size == entry->size)
+        next = mlrt_next_variant(model, next);
+    return next;
 }
 
 static bool takes_sizes(const MlrtModel *model, const MlrtEntry *entry, const int64_t *sizes) {
@@ -57,7 +73,7 @@ int64_t mlrt_scalar_count(const MlrtEntry *entry) {
 MlrtPhrase mlrt_size_phrase(const MlrtModel *model, const MlrtEntry *entry) {
     MlrtPhrase phrase = {""};
     for (int64_t i = 0; i < model->size_name_count; i++) {
-        MlrtRange range = entry->ranges[i];
+        MlrtRange range = mlrt_is_listed(model, i) ? entry->ranges[i] : model->size_ranges[i];
         phrase = mlrt_phrase("%s%s%s=%" PRId64, phrase.text, i ? "," : "", model->size_names[i],
                              range.min);
         if (range.max > range.min)

@@ -138,7 +138,8 @@ void mlrt_upload_inputs(MlrtEngine *engine, const MlrtEntry *entry, const void *
     for (int64_t i = 0; i < entry->upload_count && !engine->error->failed; i++) {
         const MlrtUpload *upload = &entry->uploads[i];
         const char *host = inputs[upload->input];
-        int64_t bytes = mlrt_tensor_bytes(&entry->inputs[upload->input].tensor);
+        const MlrtInput *input = &entry->inputs[upload->input];
+        int64_t bytes = mlrt_port_bytes(&input->tensor, input->dims, engine->frame.sizes);
         if (bytes == 0 || host == uploads->placed[i])
             continue;
         char *to = engine->frame.regions[upload->device][MLRT_REGION_INPUTS] + upload->offset;

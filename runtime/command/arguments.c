@@ -41,6 +41,7 @@ static const Option options[] = {
     {"data", "D", TRAIN | INFER | EVAL, LIST, AT(data), "the data; may be repeated", 0, 0},
     {"out", "F", INFER, PATH, AT(out), "write the outputs: .safetensors, .npy, .csv, or - for CSV", 0, 0},
     {"entry", "NAME", INFER | BENCH, PATH, AT(entry), "run one of the description's `entries` in place of forward", 0, 0},
+    {"size", "NAME=N", RUNNING | INFO, LIST, AT(sizes), "one of `sizes`, where the data's shapes do not give it", 0, 0},
     {"steps", "N", TRAIN, COUNT, AT(steps), "stop after step N, counted from the very start", 0, MAX_STEPS},
     {"steps", "N", BENCH, COUNT, AT(steps), "how many steps to time (default: 100)", 1, MAX_STEPS},
     {"epochs", "N", TRAIN, COUNT, AT(epochs), "stop after N passes over the data (default: 1)", 0, MAX_STEPS},
@@ -107,7 +108,7 @@ void mlrt_print_usage(FILE *out, const MlrtModel *model, const MlrtArguments *ar
                     option->help);
 }
 
-static bool parse_whole(const char *text, uint64_t *number) {
+bool mlrt_parse_whole(const char *text, uint64_t *number) {
     char *end;
     errno = 0;
     *number = strtoull(text, &end, 10);
@@ -135,7 +136,7 @@ static bool set_option(MlrtArguments *arguments, const Option *option, const cha
         return list->items != NULL;
     }
     case COUNT:
-        if (!parse_whole(text, &whole) || whole < (uint64_t)option->least ||
+        if (!mlrt_parse_whole(text, &whole) || whole < (uint64_t)option->least ||
             whole > (uint64_t)option->most)
             return mlrt_fail(arena->error,
                              "--%s takes a whole number from %" PRId64 " to %" PRId64 ", not `%s`",
@@ -149,7 +150,7 @@ static bool set_option(MlrtArguments *arguments, const Option *option, const cha
                          text);
     case SEED:
         arguments->seed.is_given = true;
-        return parse_whole(text, &arguments->seed.value) ||
+        return mlrt_parse_whole(text, &arguments->seed.value) ||
                mlrt_fail(arena->error, "--seed takes a whole number below 2^64, not `%s`", text);
     }
     return false;

@@ -11,7 +11,7 @@ typedef enum { MLRT_TRAIN, MLRT_INFER, MLRT_EVAL, MLRT_BENCH, MLRT_INFO, MLRT_NO
 typedef struct {
     const char *program;
     MlrtVerb verb;
-    MlrtStrings data, validate;
+    MlrtStrings data, validate, sizes;
     MlrtWeightSources weights;
     const char *save, *save_trainable, *save_best, *monitor, *checkpoint, *resume, *log, *out,
         *entry;
@@ -26,6 +26,9 @@ typedef struct {
 
 /* A failure is one of usage. */
 bool mlrt_parse_arguments(MlrtArena *arena, int argc, char **argv, MlrtArguments *arguments);
+
+/* Takes digits alone. */
+bool mlrt_parse_whole(const char *text, uint64_t *number);
 
 const char *mlrt_verb_name(MlrtVerb verb);
 /* The usage and the options of one command, or the list of those that the model has. */

@@ -140,7 +140,7 @@ static void print_graphs(const MlrtCommand *command) {
 bool mlrt_bench_command(MlrtCommand *command) {
     const MlrtModel *model = command->model;
     const MlrtArguments *arguments = &command->arguments;
-    bool trains = mlrt_entry(model, MLRT_ENTRY_TRAIN) && !arguments->infer && !arguments->entry;
+    bool trains = mlrt_trains(command);
     int64_t steps = arguments->steps > 0 ? arguments->steps : DEFAULT_STEPS;
     Bench bench = {.command = command,
                    .entry = mlrt_verb_entry(command, trains ? MLRT_TRAIN : MLRT_INFER),
@@ -149,6 +149,7 @@ bool mlrt_bench_command(MlrtCommand *command) {
     MlrtFact fact;
     mlrt_start_fact(&fact, "its options");
     MLRT_CHECKSUM_VALUE(&fact.checksum, plan);
+    MLRT_CHECKSUM_VALUE(&fact.checksum, command->sizes);
     start(&bench, trains, steps);
     /* The first step is timed apart, since it also touches new memory. */
     double first, later;

@@ -7,6 +7,9 @@
 typedef struct {
     const MlrtModel *model;
     MlrtArguments arguments;
+    MlrtSizes sizes;                            /* the usual ones, or those of --size */
+    uint64_t given_sizes;                       /* the latter */
+    const MlrtEntry *entries[MLRT_NO_VERB + 1]; /* see `mlrt_verb_entry` */
     MlrtError error;
     MlrtArena arena;
     MlrtEngine *engine; /* NULL until the command starts it */
@@ -27,8 +30,15 @@ bool mlrt_bench_command(MlrtCommand *command);
 bool mlrt_info_command(MlrtCommand *command);
 void mlrt_print_help(const MlrtCommand *command);
 
-/* The entry point that takes this command's data, at the declared sizes; or NULL. */
-const MlrtEntry *mlrt_verb_entry(const MlrtCommand *command, MlrtVerb verb);
+/* The entry point that takes this command's data, at `sizes`; or NULL. */
+static inline const MlrtEntry *mlrt_verb_entry(const MlrtCommand *command, MlrtVerb verb) {
+    return command->entries[verb];
+}
+
+/* Sets `sizes` and `entries` from the arguments. A failure is one of usage. */
+bool mlrt_choose_entries(MlrtCommand *command);
+/* Whether it is `train`, or `bench` of training. */
+bool mlrt_trains(const MlrtCommand *command);
 
 /* Creates the engine, with the threads and the seed of the arguments. */
 bool mlrt_start_engine(MlrtCommand *command, MlrtSettings settings);

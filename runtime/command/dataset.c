@@ -4,13 +4,15 @@
  *
  *   batches 0 and 1: 6 rows each, from row 0      batch 2: 4 rows, from row 12      1 row is left
  *
- * But if the model allows it, `infer` and `eval` fill up the last 5 rows to one batch of 6.
+ * But if the batch has a range, the last 5 rows are one batch. Failing that, `infer` and `eval`
+ * fill them up to a batch of 6 if the model allows it.
  */
 #include "runtime/command/dataset.h"
 
 #include <inttypes.h>
 
 #include "runtime/command/cuts.h"
+#include "runtime/command/shard_sizes.h"
 #include "runtime/uploads.h"
 
 /* An input of the wrong type is converted once if it is this small, and else batch by batch. */
@@ -26,17 +28,48 @@ static bool add_series(MlrtDataset *dataset, MlrtBatch first, int64_t count) {
     return true;
 }
 
-/* The variant with the most rows up to `limit`, or if none has so few, the one with the fewest. */
+/*
+ * Of the listed sizes, the one with the most rows up to `limit`, or if none has so few, the one
+ * with the fewest. NULL on failure.
+ */
 static const MlrtEntry *best_entry(const MlrtDataset *dataset, const MlrtTable *table,
                                    int64_t limit) {
+    MlrtCommand *command = dataset->command;
     const MlrtEntry *best = table->entry;
-    for (const MlrtEntry *entry = best; entry;
-         entry = mlrt_next_variant(dataset->command->model, entry)) {
+    MlrtSizes sizes = mlrt_usual_sizes(command->model, best);
+    if (command->given_sizes)
+        limit = MIN(limit, table->batch_rows);
+    for (const MlrtEntry *variant = mlrt_first_variant(command->model, best); variant;
+         variant = mlrt_next_combination(command->model, variant)) {
+        const MlrtEntry *entry = mlrt_entry_at(&command->arena, command->model, variant, &sizes);
+        if (!entry)
+            return NULL;
         int64_t rows = mlrt_entry_rows(table, entry), best_rows = mlrt_entry_rows(table, best);
         if (rows > 0 && (best_rows > limit ? rows < best_rows : rows > best_rows && rows <= limit))
             best = entry;
     }
     return best;
+}
+
+/* The value of the size that counts the rows, for a batch of so many; 0 if none is whole. */
+static int64_t size_for_rows(const MlrtTable *table, int64_t row_size, int64_t rows) {
+    __int128 scaled = (__int128)rows * table->entry->ranges[row_size].usual;
+    return scaled % table->batch_rows ? 0 : (int64_t)(scaled / table->batch_rows);
+}
+
+/* The entry point for a short batch, if a size's range has a value for just those rows. */
+static const MlrtEntry *shortened_entry(const MlrtDataset *dataset, const MlrtTable *table,
+                                        int64_t rows) {
+    MlrtCommand *command = dataset->command;
+    int64_t row_size = mlrt_row_size(command->model, table->entry);
+    if (row_size < 0 || rows >= table->batch_rows)
+        return NULL;
+    MlrtSizes sizes = mlrt_usual_sizes(command->model, table->entry);
+    sizes.values[row_size] = size_for_rows(table, row_size, rows);
+    if (!mlrt_in_range(command->model->size_ranges[row_size], sizes.values[row_size]))
+        return NULL;
+    const MlrtEntry *entry = mlrt_entry_at(&command->arena, command->model, table->entry, &sizes);
+    return entry && mlrt_entry_rows(table, entry) == rows ? entry : NULL;
 }
 
 static const MlrtBatch *last_batch(const MlrtDataset *dataset) {
@@ -58,7 +91,24 @@ static bool can_pad(const MlrtBatch *batch) {
     return entry->padded_rows > 0 && (__int128)batch->rows * entry->padded_rows % rows == 0;
 }
 
+/* Fails if a size counts the rows, and a batch of so many is below its range. */
+static bool check_short_size(const MlrtDataset *dataset, const MlrtTable *table, int64_t rows) {
+    const MlrtModel *model = dataset->command->model;
+    MlrtError *error = &dataset->command->error;
+    int64_t row_size = mlrt_row_size(model, table->entry);
+    int64_t value = row_size < 0 ? 0 : size_for_rows(table, row_size, rows);
+    if (value == 0 || mlrt_check_in_range(model, row_size, value, error))
+        return true;
+    mlrt_error_prepend(error, "%s: the last batch has %" PRId64 " row%s: ",
+                       mlrt_files_phrase(&table->columns[table->lead]).text, rows,
+                       mlrt_plural(rows, "s"));
+    return mlrt_error_append(error, "\nhelp: lower its `min`%s",
+                             table->rows > rows ? ", or cut the rows otherwise with --size" : "");
+}
+
 static bool refuse_short_batch(const MlrtDataset *dataset, const MlrtBatch *batch) {
+    if (!check_short_size(dataset, batch->table, batch->rows))
+        return false;
     const MlrtTable *table = batch->table;
     const MlrtGlobal *state = mlrt_first_state(dataset->command->model);
     MlrtError *error = &dataset->command->error;
@@ -74,7 +124,8 @@ static bool refuse_short_batch(const MlrtDataset *dataset, const MlrtBatch *batc
                                  state->tensor.name);
     return mlrt_error_append(
         error,
-        "\nhelp: give whole batches, or make the batch a const and list %" PRId64 " in its `sizes`",
+        "\nhelp: give whole batches, or make the batch a const and list %" PRId64
+        " in its `sizes`, or give it a range there",
         batch->rows);
 }
 
@@ -84,7 +135,10 @@ static bool refuse_short_batch(const MlrtDataset *dataset, const MlrtBatch *batc
  */
 static MlrtBatch next_batch(const MlrtDataset *dataset, const MlrtTable *table, int64_t first) {
     int64_t left = table->rows - first;
-    const MlrtEntry *fitting = best_entry(dataset, table, left);
+    const MlrtEntry *shortened = shortened_entry(dataset, table, left);
+    const MlrtEntry *fitting = shortened ? shortened : best_entry(dataset, table, left);
+    if (shortened || !fitting)
+        return (MlrtBatch){table, fitting, .first_row = first, .rows = left};
     int64_t rows = mlrt_entry_rows(table, fitting);
     MlrtBatch rest = {table, first > 0 ? last_batch(dataset)->entry : table->entry,
                       .first_row = first, .rows = left};
@@ -106,11 +160,13 @@ static bool check_state_goes_on(const MlrtDataset *dataset, const MlrtBatch *bat
                      state->tensor.name);
 }
 
-/* Training leaves out a last short batch. The others must cover every row, so they fill it up. */
+/* Training leaves out a short batch that no size takes. The others must fill it up. */
 static bool plan_table(MlrtDataset *dataset, const MlrtTable *table) {
     dataset->rows += table->rows;
     for (int64_t first = 0; first < table->rows;) {
         MlrtBatch batch = next_batch(dataset, table, first);
+        if (!batch.entry)
+            return false;
         if (mlrt_is_filled_up(&batch)) {
             if (dataset->verb == MLRT_TRAIN)
                 break;
@@ -208,7 +264,8 @@ bool mlrt_report_short_batch(const MlrtDataset *dataset) {
     const MlrtTable *table = dataset->tables;
     const MlrtColumn *lead = &table->columns[table->lead];
     if (dataset->batches == 0)
-        return mlrt_fail(&dataset->command->error,
+        return check_short_size(dataset, table, table->rows) &&
+               mlrt_fail(&dataset->command->error,
                          "%s: `%s` has %" PRId64 " row%s, fewer than a batch of %" PRId64
                          "\nhelp: build the model with a smaller batch",
                          mlrt_files_phrase(lead).text, lead->shards->array.tensor.name, table->rows,

@@ -121,7 +121,7 @@ static void print_sizes(const MlrtModel *model, bool is_json) {
         fputs(is_json ? ",\n \"sizes\": [" : "\nsizes:\n", stdout);
     int count = 0;
     for (const MlrtEntry *entry = first; entry && model->size_name_count;
-         entry = mlrt_next_variant(model, entry)) {
+         entry = mlrt_next_combination(model, entry)) {
         if (!is_json) {
             printf("  %s\n", mlrt_size_phrase(model, entry).text);
             continue;
@@ -135,6 +135,19 @@ static void print_sizes(const MlrtModel *model, bool is_json) {
         putchar('}');
     }
     fputs(is_json ? "]" : "", stdout);
+}
+
+static void print_ranges_as_json(const MlrtModel *model) {
+    fputs(",\n \"ranges\": {", stdout);
+    for (int64_t i = 0, count = 0; i < model->size_name_count; i++) {
+        if (mlrt_is_listed(model, i))
+            continue;
+        fputs(count++ ? ", " : "", stdout);
+        mlrt_print_json_string(stdout, model->size_names[i]);
+        printf(": {\"min\": %" PRId64 ", \"max\": %" PRId64 "}", model->size_ranges[i].min,
+               model->size_ranges[i].max);
+    }
+    putchar('}');
 }
 
 static void print_launch(const List *list, const MlrtLaunch *launch) {
@@ -220,15 +233,17 @@ static void print_summary(const MlrtModel *model, bool is_json) {
 bool mlrt_info_command(MlrtCommand *command) {
     const MlrtModel *model = command->model;
     bool is_json = command->arguments.json;
-    const MlrtEntry *infer = mlrt_entry(model, MLRT_ENTRY_INFER);
-    const MlrtEntry *train = mlrt_entry(model, MLRT_ENTRY_TRAIN);
+    const MlrtEntry *infer = mlrt_verb_entry(command, MLRT_INFER);
+    const MlrtEntry *train = mlrt_verb_entry(command, MLRT_TRAIN);
     print_summary(model, is_json);
     print_inputs(infer, false, is_json);
-    print_inputs(train ? train : mlrt_entry(model, MLRT_ENTRY_EVAL), true, is_json);
+    print_inputs(train ? train : mlrt_verb_entry(command, MLRT_EVAL), true, is_json);
     print_outputs(infer, is_json);
     for (int kind = 0; kind < MLRT_COUNT_OF(kind_names); kind++)
         print_globals(model, kind, is_json);
     print_sizes(model, is_json);
+    if (is_json)
+        print_ranges_as_json(model);
     print_named_entries(model, is_json);
     if (is_json || !train)
         print_launches(infer, false, is_json);

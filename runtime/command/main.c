@@ -76,33 +76,11 @@ bool mlrt_start_inference(MlrtCommand *command) {
     return mlrt_start_engine(command, (MlrtSettings){.infers = true}) && mlrt_start_model(command);
 }
 
-const MlrtEntry *mlrt_verb_entry(const MlrtCommand *command, MlrtVerb verb) {
-    switch (verb) {
-    case MLRT_TRAIN: return mlrt_entry(command->model, MLRT_ENTRY_TRAIN);
-    case MLRT_INFER:
-        return command->arguments.entry
-                   ? mlrt_inference_named(command->model, command->arguments.entry)
-                   : mlrt_entry(command->model, MLRT_ENTRY_INFER);
-    case MLRT_EVAL: return mlrt_entry(command->model, MLRT_ENTRY_EVAL);
-    default: return NULL;
-    }
-}
-
-static bool reject_entry(MlrtCommand *command) {
-    const MlrtModel *model = command->model;
-    const MlrtEntry *first = mlrt_next_named_entry(model, mlrt_entry(model, MLRT_ENTRY_INFER));
-    mlrt_fail(&command->error, "the model has no entry `%s`\nnote: %s", command->arguments.entry,
-              first ? "it has" : "its description has no `entries`");
-    for (const MlrtEntry *entry = first; entry; entry = mlrt_next_named_entry(model, entry))
-        mlrt_error_append(&command->error, "%s `%s`", entry == first ? "" : ",", entry->name);
-    return false;
-}
-
 /* The usage errors that depend on the model. */
 static bool check_arguments(MlrtCommand *command) {
     const MlrtArguments *arguments = &command->arguments;
-    if (!mlrt_verb_entry(command, MLRT_INFER))
-        return reject_entry(command);
+    if (!mlrt_choose_entries(command))
+        return false;
     if (arguments->help)
         return true;
     const MlrtEntry *entry = mlrt_verb_entry(command, arguments->verb);

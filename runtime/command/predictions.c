@@ -40,13 +40,16 @@ static bool lay_out_npy(MlrtPredictions *predictions) {
     return true;
 }
 
+static bool lay_out(MlrtPredictions *predictions) {
+    return mlrt_has_extension(predictions->path, ".npy") ? lay_out_npy(predictions)
+                                                         : lay_out_safetensors(predictions);
+}
+
 bool mlrt_plan_predictions(MlrtPredictions *predictions, MlrtArena *arena, const char *path,
-                           const MlrtTensor *outputs, int64_t count) {
-    *predictions = (MlrtPredictions){path, arena, outputs, count, .header.data = ""};
+                           const MlrtTensor *outputs, int64_t count, bool are_growing) {
+    *predictions = (MlrtPredictions){path, arena, outputs, count, are_growing, .header.data = ""};
     predictions->is_csv = is_standard_output(predictions) || mlrt_has_extension(path, ".csv");
     predictions->offsets = mlrt_allocate(arena, count, sizeof(int64_t));
-    bool (*lay_out)(MlrtPredictions *) =
-        mlrt_has_extension(path, ".npy") ? lay_out_npy : lay_out_safetensors;
     if (!predictions->offsets || (!predictions->is_csv && !lay_out(predictions)))
         return false;
     /* In CSV, a number takes at least a digit and a comma. */
@@ -57,12 +60,11 @@ bool mlrt_plan_predictions(MlrtPredictions *predictions, MlrtArena *arena, const
     return is_standard_output(predictions) || mlrt_output_check(path, bytes, arena->error);
 }
 
-/* The header if `data` is NULL, and otherwise so many lines. */
-static void print_csv(FILE *out, const MlrtPredictions *predictions, char *const *data,
-                      int64_t rows) {
-    if (!data)
+static void print_csv(FILE *out, MlrtPredictions *predictions, char *const *data, int64_t rows) {
+    if (!predictions->has_csv_header)
         mlrt_print_csv_header(out, predictions->outputs, predictions->count);
-    for (int64_t row = 0; data && row < rows; row++)
+    predictions->has_csv_header = true;
+    for (int64_t row = 0; row < rows; row++)
         mlrt_print_csv_row(out, predictions->outputs, predictions->count, data, row);
 }
 
@@ -88,13 +90,36 @@ static bool add_csv(MlrtPredictions *predictions, char *const *data, int64_t row
     return !error->failed;
 }
 
+static bool write_header(MlrtPredictions *predictions) {
+    return mlrt_output_write(&predictions->file, 0, predictions->header.data,
+                             predictions->header.bytes);
+}
+
+static bool open_parts(MlrtPredictions *predictions) {
+    MlrtError *error = predictions->arena->error;
+    memset(predictions->offsets, 0, predictions->count * sizeof *predictions->offsets);
+    predictions->parts =
+        mlrt_allocate(predictions->arena, predictions->count, sizeof *predictions->parts);
+    while (!error->failed && predictions->part_count < predictions->count)
+        mlrt_output_open(&predictions->parts[predictions->part_count++], predictions->path, error);
+    return !error->failed;
+}
+
+static bool join_parts(MlrtPredictions *predictions) {
+    bool is_good = lay_out(predictions) && write_header(predictions);
+    for (int64_t i = 0; is_good && i < predictions->count; i++)
+        is_good =
+            mlrt_output_copy(&predictions->file, predictions->offsets[i], &predictions->parts[i],
+                             mlrt_tensor_bytes(&predictions->outputs[i]));
+    return is_good;
+}
+
 bool mlrt_open_predictions(MlrtPredictions *predictions) {
     if (!is_standard_output(predictions) &&
         !mlrt_output_open(&predictions->file, predictions->path, predictions->arena->error))
         return false;
-    return predictions->is_csv ? add_csv(predictions, NULL, 0)
-                               : mlrt_output_write(&predictions->file, 0, predictions->header.data,
-                                                   predictions->header.bytes);
+    return predictions->is_csv ||
+           (predictions->are_growing ? open_parts(predictions) : write_header(predictions));
 }
 
 bool mlrt_add_predictions(MlrtPredictions *predictions, char *const *data, const int64_t *rows) {
@@ -102,7 +127,8 @@ bool mlrt_add_predictions(MlrtPredictions *predictions, char *const *data, const
         return add_csv(predictions, data, rows[0]);
     for (int64_t i = 0; i < predictions->count; i++) {
         int64_t bytes = rows[i] * mlrt_row_bytes(&predictions->outputs[i]);
-        if (!mlrt_output_write(&predictions->file, predictions->offsets[i], data[i], bytes))
+        MlrtOutputFile *file = predictions->parts ? &predictions->parts[i] : &predictions->file;
+        if (!mlrt_output_write(file, predictions->offsets[i], data[i], bytes))
             return false;
         predictions->offsets[i] += bytes;
     }
@@ -112,6 +138,9 @@ bool mlrt_add_predictions(MlrtPredictions *predictions, char *const *data, const
 bool mlrt_close_predictions(MlrtPredictions *predictions, bool is_whole) {
     if (is_standard_output(predictions))
         return is_whole;
+    is_whole = is_whole && (!predictions->parts || join_parts(predictions));
+    for (int64_t i = 0; i < predictions->part_count; i++)
+        mlrt_output_drop(&predictions->parts[i]);
     if (is_whole)
         return mlrt_output_close(&predictions->file);
     mlrt_output_drop(&predictions->file);

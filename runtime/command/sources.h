@@ -19,6 +19,11 @@ typedef struct {
     bool is_constant; /* it is one batch, which every step takes */
 } MlrtColumn;
 
+/* A column with fewer shards than another repeats its last. */
+static inline const MlrtArray *mlrt_array_at(const MlrtColumn *column, int64_t shard) {
+    return &column->shards[MIN(shard, column->shard_count - 1)].array;
+}
+
 /*
  * Gives a column for each input of `entry`, with its shards alone filled in: one or more, in the
  * order of the arguments. Raw numbers are cut into rows of the entry's shapes. NULL on failure.

@@ -125,10 +125,12 @@ static bool agree_on_plan(MlrtRun *run) {
     MlrtFact fact;
     mlrt_start_fact(&fact, "the size of its data");
     MLRT_CHECKSUM_VALUE(&fact.checksum, run->dataset.rows);
+    MLRT_CHECKSUM_VALUE(&fact.checksum, run->dataset.batches);
     if (!mlrt_agree_on(run->command, &fact))
         return false;
     mlrt_start_fact(&fact, "its options or its checkpoint");
     MLRT_CHECKSUM_VALUE(&fact.checksum, plan);
+    MLRT_CHECKSUM_VALUE(&fact.checksum, run->command->sizes);
     MLRT_CHECKSUM_VALUE(&fact.checksum, run->position);
     return mlrt_agree_on(run->command, &fact);
 }

@@ -55,6 +55,16 @@ static bool submit(MlrtRun *run, const MlrtEntry *entry, const void *const *inpu
     return !(mlrt_is_full(engine) || engine->error->failed) || collect(run);
 }
 
+/* The data's entry points are those of whole steps, and give the sizes to one that accumulates. */
+static bool submit_batch(MlrtRun *run, const MlrtBatch *batch, const void *const *inputs) {
+    const MlrtModel *model = run->command->model;
+    MlrtSizes sizes = mlrt_usual_sizes(model, batch->entry);
+    run->command->engine->sizes = &sizes;
+    bool is_good = submit(run, mlrt_variant_at(model, run->batch_entry, &sizes), inputs);
+    run->command->engine->sizes = NULL;
+    return is_good;
+}
+
 /* After the ranks have agreed not to go on: ends the steps that were under way. Always false. */
 static bool stop_between_batches(MlrtRun *run, bool is_within_step) {
     MlrtCommand *command = run->command;
@@ -67,10 +77,9 @@ static bool stop_between_batches(MlrtRun *run, bool is_within_step) {
 }
 
 /* NULL on all ranks if one has none, or if the log has failed. Then no step has seen it. */
-static const void *const *take_batch(MlrtRun *run, int64_t number, bool starts_step) {
+static const void *const *take_batch(MlrtRun *run, const MlrtBatch *batch, bool starts_step) {
     MlrtCommand *command = run->command;
-    MlrtBatch batch = mlrt_batch_at(&run->dataset, number);
-    const void *const *inputs = mlrt_batch_inputs(&run->dataset, &batch);
+    const void *const *inputs = mlrt_batch_inputs(&run->dataset, batch);
     mlrt_check_uncut(&run->dataset);
     if (starts_step && run->log.file && run->log.error.failed && !command->error.failed)
         command->error = run->log.error;
@@ -84,10 +93,11 @@ bool mlrt_submit_step(MlrtRun *run) {
     control->epoch = position->batch / run->dataset.batches;
     for (int64_t i = 0; i < position->accumulate; i++) {
         control->batch = position->batch + i * position->ranks + run->command->place.rank;
-        const void *const *inputs = take_batch(run, control->batch, i == 0);
+        MlrtBatch batch = mlrt_batch_at(&run->dataset, control->batch);
+        const void *const *inputs = take_batch(run, &batch, i == 0);
         if (!inputs)
             return stop_between_batches(run, i > 0);
-        if (!submit(run, run->batch_entry, inputs))
+        if (!submit_batch(run, &batch, inputs))
             return false;
     }
     position->step++;

@@ -12,6 +12,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "runtime/command/shard_sizes.h"
+
 typedef struct {
     MlrtCommand *command;
     const MlrtEntry *declared;
@@ -20,50 +22,17 @@ typedef struct {
     const MlrtEntry **entries; /* for each shard */
 } Shards;
 
-static const MlrtArray *array_at(const MlrtColumn *column, int64_t shard) {
-    return &column->shards[MIN(shard, column->shard_count - 1)].array;
-}
-
 static int64_t rows_at(const MlrtColumn *column, int64_t shard) {
-    return mlrt_row_count(&array_at(column, shard)->tensor);
+    return mlrt_row_count(&mlrt_array_at(column, shard)->tensor);
 }
 
 MlrtQuoted mlrt_files_phrase(const MlrtColumn *column) {
     MlrtQuoted phrase;
-    snprintf(phrase.text, sizeof phrase.text, "%s%s", array_at(column, 0)->path,
+    snprintf(phrase.text, sizeof phrase.text, "%s%s", mlrt_array_at(column, 0)->path,
              column->shard_count > 1
                  ? mlrt_phrase(" and %" PRId64 " more", column->shard_count - 1).text
                  : "");
     return phrase;
-}
-
-/* The first input whose rows have another shape in this shard, or -1. */
-static int64_t find_misshapen(const MlrtColumn *columns, int64_t shard, const MlrtEntry *entry) {
-    for (int64_t i = 0; i < entry->input_count; i++) {
-        const MlrtTensor *wanted = &entry->inputs[i].tensor;
-        const MlrtTensor *stored = &array_at(&columns[i], shard)->tensor;
-        if (!mlrt_same_row_shape(stored, wanted) ||
-            (mlrt_row_count(wanted) == 0 && mlrt_row_count(stored) != 0))
-            return i;
-    }
-    return -1;
-}
-
-static const MlrtEntry *choose_entry(const Shards *shards, int64_t shard) {
-    const MlrtEntry *declared = shards->declared;
-    for (const MlrtEntry *entry = declared; entry;
-         entry = mlrt_next_variant(shards->command->model, entry))
-        if (find_misshapen(shards->columns, shard, entry) < 0)
-            return entry;
-    int64_t input = find_misshapen(shards->columns, shard, declared);
-    const MlrtArray *array = array_at(&shards->columns[input], shard);
-    mlrt_fail(
-        &shards->command->error,
-        "%s: `%s` has shape %s, but the model takes batches of shape %s\nnote: only the first "
-        "axis, which counts the rows, may differ",
-        array->path, array->tensor.name, mlrt_shape_phrase(&array->tensor).text,
-        mlrt_shape_phrase(&declared->inputs[input].tensor).text);
-    return NULL;
 }
 
 static bool has_one_batch_a_shard(const Shards *shards, int64_t input) {
@@ -72,6 +41,13 @@ static bool has_one_batch_a_shard(const Shards *shards, int64_t input) {
             mlrt_row_count(&shards->entries[k]->inputs[input].tensor))
             return false;
     return true;
+}
+
+/* As a mask [length, length] has: its rows follow a size, but not the one that counts a batch's. */
+static bool has_rows_of_its_own(const Shards *shards, int64_t input) {
+    const MlrtAxis *first = shards->declared->inputs[input].axes;
+    int64_t row_size = mlrt_row_size(shards->command->model, shards->declared);
+    return first && first->sizes && (row_size < 0 || !(first->sizes & mlrt_size_bit(row_size)));
 }
 
 /* Where several shards each hold just one batch of everything, they are the batches. */
@@ -85,7 +61,8 @@ static void mark_constants(Shards *shards) {
         MlrtColumn *column = &shards->columns[i];
         bool takes_rows = mlrt_row_count(&shards->declared->inputs[i].tensor) > 0;
         bool is_target = shards->declared->inputs[i].is_target;
-        if (column->shard_count > 1 && takes_rows && (!has_longer || is_target))
+        if (column->shard_count > 1 && takes_rows &&
+            (has_longer ? is_target : !has_rows_of_its_own(shards, i)))
             column->is_constant = false;
     }
 }
@@ -96,17 +73,25 @@ static bool have_equal_bytes(const MlrtArray *a, const MlrtArray *b) {
            !memcmp(a->data, b->data, mlrt_tensor_bytes(&a->tensor));
 }
 
+static bool have_equal_sizes(const Shards *shards) {
+    for (int64_t k = 1; k < shards->shard_count; k++)
+        for (int64_t i = 0; i < shards->command->model->size_name_count; i++)
+            if (shards->entries[k]->ranges[i].usual != shards->entries[0]->ranges[i].usual)
+                return false;
+    return true;
+}
+
 static bool can_join(const Shards *shards) {
     for (int64_t i = 0; i < shards->declared->input_count; i++) {
         const MlrtColumn *column = &shards->columns[i];
         for (int64_t k = 1; k < column->shard_count; k++) {
-            const MlrtArray *first = array_at(column, 0), *other = array_at(column, k);
+            const MlrtArray *first = mlrt_array_at(column, 0), *other = mlrt_array_at(column, k);
             if (column->is_constant ? !have_equal_bytes(first, other)
                                     : !mlrt_same_row_shape(&first->tensor, &other->tensor))
                 return false;
         }
     }
-    return true;
+    return have_equal_sizes(shards);
 }
 
 static void count_rows(MlrtTable *table) {
@@ -134,15 +119,15 @@ static void note_rows(const MlrtColumn *column, MlrtError *error) {
     int64_t batches = column->rows / column->batch_rows;
     mlrt_error_append(
         error, "\nnote: %s: `%s` has %" PRId64 " row%s (%" PRId64 " batch%s of %" PRId64 ")",
-        mlrt_files_phrase(column).text, array_at(column, 0)->tensor.name, column->rows,
+        mlrt_files_phrase(column).text, mlrt_array_at(column, 0)->tensor.name, column->rows,
         mlrt_plural(column->rows, "s"), batches, mlrt_plural(batches, "es"), column->batch_rows);
 }
 
 static bool check_pair(const MlrtColumn *lead, const MlrtColumn *column, MlrtError *error) {
     if ((__int128)lead->rows * column->batch_rows == (__int128)column->rows * lead->batch_rows)
         return true;
-    mlrt_fail(error, "the rows of `%s` and `%s` do not pair up", array_at(lead, 0)->tensor.name,
-              array_at(column, 0)->tensor.name);
+    mlrt_fail(error, "the rows of `%s` and `%s` do not pair up",
+              mlrt_array_at(lead, 0)->tensor.name, mlrt_array_at(column, 0)->tensor.name);
     note_rows(lead, error);
     note_rows(column, error);
     if (lead->shard_count != column->shard_count)
@@ -186,7 +171,7 @@ static bool check_rows(const MlrtTable *table, MlrtError *error) {
             continue;
         if (column->rows == 0)
             return mlrt_fail(error, "%s: `%s` has no rows", mlrt_files_phrase(column).text,
-                             array_at(column, 0)->tensor.name);
+                             mlrt_array_at(column, 0)->tensor.name);
         if (!check_shards_pair(lead, column, error))
             return column->is_constant && table->entry->inputs[i].is_target &&
                    mlrt_error_append(error, "\nhelp: what is the same at every step belongs in an "
@@ -208,8 +193,8 @@ static MlrtColumn *columns_of_shard(const Shards *shards, int64_t shard) {
                       "the %" PRId64
                       " shards differ in their sizes or constants, so each needs its "
                       "own `%s`, but it is given %" PRId64 " time%s",
-                      shards->shard_count, array_at(column, 0)->tensor.name, column->shard_count,
-                      mlrt_plural(column->shard_count, "s"));
+                      shards->shard_count, mlrt_array_at(column, 0)->tensor.name,
+                      column->shard_count, mlrt_plural(column->shard_count, "s"));
             return NULL;
         }
         columns[i] = one_shard(column, shard);
@@ -225,7 +210,7 @@ MlrtTable *mlrt_make_tables(MlrtCommand *command, const MlrtEntry *declared, Mlr
         shards.shard_count = MAX(shards.shard_count, columns[i].shard_count);
     shards.entries = mlrt_allocate(&command->arena, shards.shard_count, sizeof *shards.entries);
     for (int64_t k = 0; k < shards.shard_count && !command->error.failed; k++)
-        shards.entries[k] = choose_entry(&shards, k);
+        shards.entries[k] = mlrt_entry_for_shard(command, declared, columns, k);
     if (command->error.failed)
         return NULL;
     mark_constants(&shards);
@@ -243,10 +228,10 @@ MlrtTable *mlrt_make_tables(MlrtCommand *command, const MlrtEntry *declared, Mlr
     return tables;
 }
 
-/* Another size can if it takes the same rows in the same proportions, and its outputs join. */
+/* It must take the same rows in the same proportions. Another listed size's outputs must join. */
 int64_t mlrt_entry_rows(const MlrtTable *table, const MlrtEntry *entry) {
     int64_t lead_rows = table->lead < 0 ? 1 : mlrt_row_count(&entry->inputs[table->lead].tensor);
-    if (find_misshapen(table->columns, 0, entry) >= 0)
+    if (mlrt_find_misshapen(table->columns, 0, entry) >= 0)
         return 0;
     for (int64_t i = 0; i < entry->input_count; i++) {
         const MlrtColumn *column = &table->columns[i];
@@ -255,7 +240,7 @@ int64_t mlrt_entry_rows(const MlrtTable *table, const MlrtEntry *entry) {
                                 : rows * table->batch_rows != column->batch_rows * lead_rows)
             return 0;
     }
-    for (int64_t i = 0; i < entry->output_count; i++)
+    for (int64_t i = 0; entry->size != table->entry->size && i < entry->output_count; i++)
         if (!mlrt_same_row_shape(&entry->outputs[i].tensor, &table->entry->outputs[i].tensor))
             return 0;
     return lead_rows;

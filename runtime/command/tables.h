@@ -9,7 +9,7 @@
  * a batch. Each other column has rows in the same proportion as in a batch.
  */
 typedef struct {
-    const MlrtEntry *entry; /* the first variant whose rows have the data's shapes */
+    const MlrtEntry *entry; /* at the sizes of its rows, with a whole batch of them */
     MlrtColumn *columns;    /* for each of its inputs */
     int64_t lead;           /* -1 if no column varies: then there is one batch of one row */
     int64_t rows, batch_rows;

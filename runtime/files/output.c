@@ -78,12 +78,12 @@ static void name_temporary(MlrtOutputFile *file) {
 /* A file with no name vanishes if the process is killed. Not every file system has them. */
 static bool open_temporary(MlrtOutputFile *file) {
     if (!access("/proc/self/fd", X_OK))
-        file->descriptor = openat(file->folder, ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+        file->descriptor = openat(file->folder, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
     if (file->descriptor >= 0)
         return true;
     name_temporary(file);
     file->descriptor =
-        openat(file->folder, file->temporary, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
+        openat(file->folder, file->temporary, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
     return file->descriptor >= 0 || fail_because(file, errno);
 }
 
@@ -117,6 +117,19 @@ bool mlrt_output_write(MlrtOutputFile *file, int64_t offset, const void *data, i
             done += count;
         else if (count == 0 || errno != EINTR)
             fail_because(file, count ? errno : ENOSPC);
+    }
+    return !file->error->failed;
+}
+
+bool mlrt_output_copy(MlrtOutputFile *file, int64_t offset, const MlrtOutputFile *from,
+                      int64_t bytes) {
+    char block[64 * MLRT_KIB];
+    for (int64_t done = 0; !from->is_device && done < bytes && !file->error->failed;) {
+        ssize_t count = pread(from->descriptor, block, sizeof block, done);
+        if (count > 0)
+            done += mlrt_output_write(file, offset + done, block, count) ? count : 0;
+        else if (count == 0 || errno != EINTR)
+            fail_because(file, count ? errno : EIO);
     }
     return !file->error->failed;
 }

@@ -17,6 +17,9 @@ typedef struct {
 /* Whatever it returns, `mlrt_output_close` or `mlrt_output_drop` must follow. */
 bool mlrt_output_open(MlrtOutputFile *file, const char *path, MlrtError *error);
 bool mlrt_output_write(MlrtOutputFile *file, int64_t offset, const void *data, int64_t bytes);
+/* Writes all `bytes` that another open file has been given. */
+bool mlrt_output_copy(MlrtOutputFile *file, int64_t offset, const MlrtOutputFile *from,
+                      int64_t bytes);
 /* Puts the file in its target's place; or, if the error is set, drops it and returns false. */
 bool mlrt_output_close(MlrtOutputFile *file);
 void mlrt_output_drop(MlrtOutputFile *file);
