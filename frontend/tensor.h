@@ -58,6 +58,12 @@ Tensor *true_places(Tracer *t, const Tensor *mask);
 /* Notes that PyTorch's `copy` may be an alias of `x`. */
 void tensor_link(Tracer *t, Tensor *copy, const Tensor *x);
 bool tensor_is_linked(const Tensor *x);
+typedef struct {
+    double low, high;
+} Interval;
+
+/* Bounds on all its elements, whatever the data. */
+Interval interval_of(const Value *value);
 
 /* Promotion and broadcasting. An operand is a tensor or a Python number. */
 

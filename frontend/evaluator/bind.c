@@ -7,7 +7,8 @@ typedef struct {
     Tracer *t;
     Forms forms;
     Extras *extras;
-    bool is_exact; /* a bool is no int, and an int no bool */
+    bool is_exact;      /* a bool is no int, and an int no bool */
+    bool reads_scalars; /* a tensor of one element passes for its number */
     bool is_method;
     bool is_final; /* a mismatch is an error */
     int progress;  /* how many arguments fitted, to choose whose mismatch to report */
@@ -75,6 +76,28 @@ static bool is_any_real(Object x) {
     return is_real(x) || is_varying(x);
 }
 
+/* As in PyTorch: one integer for an int, or a scalar with no gradient for any other number. */
+static Object as_number(Tracer *t, Accepts accepts, Object x) {
+    if (!is_tensor(x) || is_complex_type(x.tensor->dtype))
+        return x;
+    bool is_int = accepts & (ACCEPTS_INT | ACCEPTS_INTS) && !is_float_type(x.tensor->dtype) &&
+                  dim_equal(shape_count(x.tensor->shape), 1);
+    bool is_scalar = accepts & (ACCEPTS_FLOAT | ACCEPTS_FLOATS | ACCEPTS_NUMBER) &&
+                     x.tensor->shape.rank == 0 && !tensor_requires_grad(t, x.tensor);
+    return is_int || is_scalar ? tensor_item(t, x.tensor) : x;
+}
+
+static Object with_scalars_read(Tracer *t, Accepts accepts, Object x) {
+    if (!is_sequence(x) || !(accepts & (ACCEPTS_INTS | ACCEPTS_FLOATS)))
+        return as_number(t, accepts, x);
+    if (!holds_kind(x, OBJ_TENSOR))
+        return x;
+    Object numbers = new_tuple(t, x.sequence->count, x.sequence->items);
+    VEC_EACH (item, *numbers.sequence)
+        *item = as_number(t, accepts, *item);
+    return numbers;
+}
+
 /* Whether the annotation allows `*x`, which becomes a tuple where the annotation asks for one. */
 static bool coerce(Binder *binder, const Parameter *parameter, Object *x) {
     Tracer *t = binder->t;
@@ -88,6 +111,11 @@ static bool coerce(Binder *binder, const Parameter *parameter, Object *x) {
         return false;
     if (!accepts || accepts & kinds_that_take(*x, binder->is_exact) || is_word(parameter, *x))
         return true;
+    if (binder->reads_scalars && binder->forms & VARYING) {
+        *x = with_scalars_read(t, accepts, *x);
+        if (accepts & kinds_that_take(*x, false))
+            return true;
+    }
     if (accepts & ACCEPTS_DTYPE && x->kind == OBJ_FUNCTION) { /* `dtype=float` */
         const char *name = x->callable->overloads->name;
         ScalarType dtype = !strcmp(name, "float")  ? DT_F64
@@ -140,9 +168,9 @@ static bool wrong_kind(Binder *binder, const Parameter *parameter, Argument argu
     Accepts numbers = ACCEPTS_INT | ACCEPTS_FLOAT | ACCEPTS_NUMBER | ACCEPTS_INTS | ACCEPTS_FLOATS;
     bool is_scalar =
         is_tensor(x) ? dim_equal(shape_count(x.tensor->shape), 1) : holds_kind(x, OBJ_TENSOR);
-    if (is_scalar && parameter->accepts & numbers && !(parameter->accepts & ACCEPTS_TENSORS))
-        return mismatch(binder, argument.span, CODE_DATA_DEPENDENT,
-                        "use a fixed size, and mask the rest with `torch.where` or `masked_fill`",
+    if (is_scalar && parameter->accepts & numbers && !(parameter->accepts & ACCEPTS_TENSORS) &&
+        !(binder->forms & VARYING))
+        return mismatch(binder, argument.span, CODE_DATA_DEPENDENT, NULL,
                         "needs `%s` while compiling, so it cannot come from a tensor",
                         parameter->name);
     if (!(binder->forms & VARYING) &&
@@ -305,7 +333,8 @@ static bool bind_all(Binder *binder, Arguments arguments) {
 }
 
 void bind_arguments(Tracer *t, Arguments arguments) {
-    bind_all(&(Binder){.t = t, .forms = VARYING, .is_final = true}, arguments);
+    bind_all(&(Binder){.t = t, .forms = VARYING, .reads_scalars = true, .is_final = true},
+             arguments);
 }
 
 static bool try_overload(Binder *binder, const Definition *definition, Arguments arguments,
@@ -325,9 +354,10 @@ const Definition *bind_overload(Tracer *t, const Overloads *overloads, Arguments
                                 Frame *frame, Extras *extras) {
     const Definition *nearest = overloads->overloads.items[0];
     int best_progress = 0;
-    for (int pass = 0; pass < 2 && overloads->overloads.count > 1; pass++) {
+    for (int pass = 0; pass < 3 && overloads->overloads.count > 1; pass++) {
         VEC_EACH (definition, overloads->overloads) {
-            Binder binder = {.t = t, .extras = extras, .is_exact = pass == 0};
+            Binder binder = {
+                .t = t, .extras = extras, .is_exact = pass == 0, .reads_scalars = pass == 2};
             if (try_overload(&binder, *definition, arguments, frame))
                 return *definition;
             if (binder.progress > best_progress) {
@@ -336,7 +366,11 @@ const Definition *bind_overload(Tracer *t, const Overloads *overloads, Arguments
             }
         }
     }
-    Binder binder = {.t = t, .extras = extras, .is_method = overloads->is_method, .is_final = true};
+    Binder binder = {.t = t,
+                     .extras = extras,
+                     .reads_scalars = true,
+                     .is_method = overloads->is_method,
+                     .is_final = true};
     try_overload(&binder, nearest, arguments, frame);
     return nearest;
 }

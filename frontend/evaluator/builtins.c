@@ -88,16 +88,12 @@ static Object extreme(Tracer *t) {
     Object best = items->count ? items->items[0] : arg(t, "default");
     for (int i = 1; i < items->count; i++) {
         Object item = items->items[i], is_better = precedes(t, row_data(t), item, best);
-        if (is_tensor(is_better))
-            fail_with_help(t, CODE_DATA_DEPENDENT,
-                           "use `torch.maximum`, `torch.minimum` or `clamp`",
-                           "is Python's, and cannot choose by a tensor's contents");
         if (is_better.kind == OBJ_SIZE && !has_arg(t, "key"))
             best = choose_extreme(row_data(t), item, best);
-        else if (is_runtime_number(is_better))
+        else if (is_runtime_number(is_better) && !has_arg(t, "key"))
             best = scheduled_choice(t, is_better, item, best);
-        else if (is_true(t, is_better))
-            best = item;
+        else
+            best = merge_objects(t, settled(t, condition_of(t, is_better)), item, best);
     }
     return best;
 }

@@ -1,22 +1,29 @@
 /* The numbers and conditions that Python takes from a tensor's contents. */
+#include <math.h>
+
 #include "frontend/evaluator/evaluator.h"
 #include "frontend/tensor/storage.h"
 
 static const SizeRange truth_range = {0, 1, 1};
 
+static SizeRange range_between(double low, double high) {
+    return (SizeRange){(int64_t)low, (int64_t)high, (int64_t)ceil((low + high) / 2)};
+}
+
 /* `number` is a scalar of any real type that holds a whole number. */
 static Dim int_from_data(Tracer *t, const Value *source, Value *number) {
     Builder *b = t->b;
-    if (number->type.dtype == DT_U8)
-        return size_from_data(t, source, number, (SizeRange){0, UINT8_MAX, 1});
-    if (number->type.dtype == DT_I32)
-        return size_from_data(t, source, number, (SizeRange){INT32_MIN, INT32_MAX, 1});
+    Interval bounds = interval_of(number);
+    double most = (double)MAX_INT_FROM_DATA;
+    if (!dtype_is_float(number->type.dtype) && -most <= bounds.low && bounds.high <= most)
+        return size_from_data(t, source, number, range_between(bounds.low, bounds.high));
     Value *magnitude = ir_unary(b, OP_ABS, ir_cast(b, number, DT_F64));
-    Value *fits = ir_binary_number(b, OP_LE, magnitude, (double)MAX_INT_FROM_DATA);
+    Value *fits = ir_binary_number(b, OP_LE, magnitude, most);
     add_assertion(t, fits,
                   "an int that comes from data must be finite, and at most 2 ** 40 in magnitude");
-    return size_from_data(t, source, ir_select(b, fits, number, ir_full(b, number->type, 0)),
-                          (SizeRange){-MAX_INT_FROM_DATA, MAX_INT_FROM_DATA, 1});
+    return size_from_data(
+        t, source, ir_select(b, fits, number, ir_full(b, number->type, 0)),
+        range_between(fmax(fmin(bounds.low, 0), -most), fmin(fmax(bounds.high, 0), most)));
 }
 
 Object tensor_item(Tracer *t, Tensor *x) {

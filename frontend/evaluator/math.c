@@ -66,7 +66,7 @@ enum { TAN, ASIN, ACOS, SINH, COSH, ASINH, ACOSH, ATANH, ERFC, GAMMA, LGAMMA, CB
 static double fixed_arg(Tracer *t, const char *name) {
     Object x = real_arg(t, name);
     if (is_varying(x))
-        fail(t, CODE_UNSUPPORTED, "cannot take a number that changes from step to step");
+        fail(t, CODE_UNSUPPORTED, "cannot take a number that varies at run time");
     return real_part(x);
 }
 
@@ -92,7 +92,13 @@ static Object angle(Tracer *t) {
 static Object classify(Tracer *t) {
     if (arg(t, "x").kind == OBJ_SIZE)
         return BOOL(row_data(t) == FP_NORMAL);
-    double x = fixed_arg(t, "x");
+    Object number = real_arg(t, "x");
+    if (is_runtime_number(number) && row_data(t) == FP_NAN)
+        return varying_binary(t, OPERATOR_NE, number, number);
+    if (is_varying(number))
+        return varying_binary(t, row_data(t) == FP_NORMAL ? OPERATOR_LT : OPERATOR_EQ,
+                              compute(t, OP_ABS, number, NONE), FLOAT(INFINITY));
+    double x = real_part(number);
     return BOOL(row_data(t) == FP_NORMAL ? isfinite(x) : fpclassify(x) == row_data(t));
 }
 

@@ -25,7 +25,7 @@ void append_to_list(Tracer *t, Object list, Object item) {
 }
 
 bool is_partial_list(Tracer *t, Object x) {
-    return x.kind == OBJ_LIST && x.sequence->item_guards.count &&
+    return is_sequence(x) && x.sequence->item_guards.count &&
            !dim_equal(settled(t, x.sequence->whole), 1);
 }
 

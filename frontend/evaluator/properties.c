@@ -154,13 +154,6 @@ static Object needs_contents(Tracer *t) {
                    "needs a tensor's contents, which are not known while compiling");
 }
 
-static Object has_open_shape(Tracer *t) {
-    fail_with_help(t, CODE_DATA_DEPENDENT,
-                   "keep the shape, and use the mask in `torch.where` or `masked_fill`",
-                   "gives a shape that depends on a tensor's contents, but shapes are fixed while "
-                   "compiling");
-}
-
 static Object asks_for_device(Tracer *t) {
     fail_with_help(t, CODE_UNSUPPORTED, "leave the test out: new tensors follow their uses",
                    "cannot be answered, since devices are worked out after the statements");
@@ -201,10 +194,7 @@ const Operation tensor_operations[] = {
     {"item(input: Tensor)", METHOD, item, 0},
     {"_true_places(mask: Tensor)", INTERNAL, places_of_mask, 0},
 
-    {"tolist|numpy()", METHOD | REFUSED, needs_contents, 0},
-    {"equal|allclose|is_nonzero()", TORCH | METHOD | REFUSED, needs_contents, 0},
-    {"nonzero|argwhere|masked_select|unique|unique_consecutive()", TORCH | METHOD | REFUSED,
-     has_open_shape, 0},
+    {"numpy()", METHOD | REFUSED, needs_contents, 0},
     {"is_cuda|is_cpu()", PROPERTY | REFUSED, asks_for_device, 0},
     {"get_device()", METHOD | REFUSED, asks_for_device, 0},
     {0},

@@ -110,6 +110,11 @@ static void note_fraction(NumberFacts *facts, Operator op, Object x, Object y) {
     if (op == OPERATOR_MUL) {
         facts->numerator = dim_mul(tops[0], tops[1]);
         facts->denominator = bottoms[0] * bottoms[1];
+    } else if (op == OPERATOR_ADD || op == OPERATOR_SUB) {
+        int64_t sign = op == OPERATOR_ADD ? 1 : -1;
+        facts->numerator =
+            dim_add(dim_mul(tops[0], bottoms[1]), dim_mul(tops[1], sign * bottoms[0]));
+        facts->denominator = bottoms[0] * bottoms[1];
     } else if (op == OPERATOR_DIV && !dim_varies(tops[1]) && tops[1].bits > 0) {
         facts->numerator = dim_mul(tops[0], bottoms[1]);
         facts->denominator = bottoms[0] * tops[1].bits;

@@ -1,13 +1,19 @@
 /* Mistakes in a loss that PyTorch would run. */
 #include "frontend/ops/support.h"
 
+static bool is_stretched(Shape shape, Shape to) {
+    for (int i = 1; i <= to.rank; i++)
+        if ((i > shape.rank || dim_equal(shape.dims[shape.rank - i], 1)) &&
+            !dim_equal(to.dims[to.rank - i], 1))
+            return true;
+    return false;
+}
+
 static Object check_loss_shapes(Tracer *t) {
     Shape input = tensor_arg(t, "input")->shape, target = tensor_arg(t, "target")->shape;
     Shape both = broadcast_shapes(t, input, target);
-    Dim count = shape_count(both);
     if (t->ctx->allowed[CODE_LOSS_BROADCAST] ||
-        (dim_usual(shape_count(input)) == dim_usual(count) &&
-         dim_usual(shape_count(target)) == dim_usual(count)))
+        (!is_stretched(input, both) && !is_stretched(target, both)))
         return NONE;
     Diagnostic *error =
         trace_error(t, CODE_LOSS_BROADCAST, "broadcasts its input %s and its target %s to %s",

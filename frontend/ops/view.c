@@ -1,6 +1,4 @@
 /* Operations that give another view of their argument's storage. */
-#include <inttypes.h>
-
 #include "frontend/ops/support.h"
 
 static Object alias(Tracer *t, const Tensor *x, View view) {
@@ -185,14 +183,16 @@ static Object unfold(Tracer *t) {
     Tensor *x = tensor_arg(t, "input");
     int rank = x->shape.rank, axis = axis_arg(t, "dimension", rank);
     Dim length = rank ? x->shape.dims[axis] : DIM(1), size = natural_size(t, size_arg(t, "size"));
-    int64_t step = int_arg(t, "step");
-    if (step < 1)
-        fail(t, CODE_BAD_ARGUMENT, "takes a step of 1 or more, not %" PRId64, step);
+    Dim step = size_arg(t, "step");
+    if (!expect_le(t, 1, step))
+        fail(t, CODE_BAD_ARGUMENT, "takes a step of 1 or more, not %s", dim_text(t->arena, step));
     if (dim_min(size) < 0 || !expect_le(t, size, length))
         fail(t, CODE_SHAPE_MISMATCH, "cannot fit a window of %s in dim %d of shape %s",
              dim_text(t->arena, size), axis, text_of(t, x->shape));
     Dim count = dim_larger(dim_add(dim_div(dim_sub(length, size), step), 1), 0);
-    View starts = rank ? view_slice(x->view, axis, DIM(0), count, step) : x->view;
+    View starts = rank ? view_slice(x->view, axis, DIM(0), count, 1) : x->view;
+    if (rank && dim_may_step(count))
+        starts.strides[axis] = dim_mul(starts.strides[axis], dim_larger(step, 1));
     return alias(t, x, view_with_axis(starts, rank, size, x->view.strides[axis]));
 }
 

@@ -87,7 +87,7 @@ REJECTED = {
 REFUSED = {
     "data-dependent": [
         ("F.one_hot(idx)", "num_classes"),
-        ("torch.where(mask)", "masked_fill"),
+        ("idx.bincount()", "minlength"),
         ("a.repeat_interleave(idx, 0)", "output_size"),
     ],
     "unsupported": [
