@@ -265,12 +265,29 @@ static void fill_devices(Record *record, MlrtModel *model) {
             MAX(model->task_scratch_bytes, m->input->cpu->kernels[i].scratch_bytes);
 }
 
+static void fill_gpu_sizes(Record *record, MlrtGpuKernel *kernel, const CudaKernel *source) {
+    Record sizes = RECORD(record->m, MlrtDim, source->sizes.count);
+    Record words = RECORD(record->m, MlrtVaryingWord, source->words.count);
+    for (int i = 0; i < source->sizes.count; i++)
+        fill_dim(&sizes, (MlrtDim *)sizes.items + i, source->sizes.items[i]);
+    for (int i = 0; i < source->words.count; i++) {
+        MlrtVaryingWord *word = (MlrtVaryingWord *)words.items + i;
+        word->offset = source->words.items[i].offset;
+        fill_dim(&words, &word->value, source->words.items[i].value);
+    }
+    kernel->size_count = source->sizes.count;
+    kernel->word_count = source->words.count;
+    point(record, &kernel->sizes, record_finish(&sizes, "gpu_sizes"));
+    point(record, &kernel->words, record_finish(&words, "gpu_words"));
+}
+
 static LLVMValueRef describe_gpu_kernels(Module *m, const CudaCode *cuda) {
     int count = m->program->plan->kernels.count;
     Record record = RECORD(m, MlrtGpuKernel, count);
     for (int i = 0; i < count; i++) {
         MlrtGpuKernel *kernel = (MlrtGpuKernel *)record.items + i;
-        *kernel = cuda->kernels[i];
+        *kernel = cuda->kernels[i].launch;
+        fill_gpu_sizes(&record, kernel, &cuda->kernels[i]);
         point_to_string(&record, &kernel->name, kernel->name);
     }
     return record_finish(&record, "gpu_kernels");

@@ -117,18 +117,52 @@ static void emit_jobs(Part *part, const Step *step) {
     module_call(m, module_import(m, "mlrt_run_jobs", "vppw"), args);
 }
 
+typedef VEC(int64_t) Slots;
+
+static void add_slots(Arena *arena, Slots *slots, Dim d) {
+    if (!dim_varies(d))
+        return;
+    DimNode node = dim_node(d);
+    if (node.op != DIM_SYMBOL) {
+        add_slots(arena, slots, node.a);
+        add_slots(arena, slots, node.b);
+        return;
+    }
+    VEC_EACH (slot, *slots)
+        if (*slot == node.symbol->slot)
+            return;
+    VEC_PUSH(arena, *slots, node.symbol->slot);
+}
+
+/* Those of the sizes that a graph of these GPU launches would keep. */
+static Slots slots_used(Module *m, const Launch *first, const Launch *end) {
+    Slots slots = {0};
+    for (const Launch *launch = first; launch < end; launch++) {
+        const CudaKernel *kernel = &m->input->cuda->kernels[launch->kernel->index];
+        VEC_EACH (argument, launch->args)
+            add_slots(m->arena, &slots, argument->offset);
+        VEC_EACH (size, kernel->sizes)
+            add_slots(m->arena, &slots, *size);
+        VEC_EACH (word, kernel->words)
+            add_slots(m->arena, &slots, word->value);
+    }
+    return slots;
+}
+
 static void emit_segment(Part *part, const Step *step) {
     Module *m = part->m;
+    Slots slots = slots_used(m, part->launches + step->first, part->launches + step->end);
+    LLVMValueRef table = slots.count ? number_table(m, "segment_slots", slots.items, slots.count)
+                                     : LLVMConstNull(m->pointer);
     int device = runtime_device(part->launches[step->first].device);
-    LLVMValueRef args[] = {part->frame, module_word(m, device), step->body};
-    module_call(m, module_import(m, "mlrt_gpu_segment", "vpwp"), args);
+    LLVMValueRef args[] = {part->frame, module_word(m, device), step->body, table,
+                           module_word(m, slots.count)};
+    module_call(m, module_import(m, "mlrt_gpu_segment", "vpwppw"), args);
 }
 
 static void emit_gpu_launch(Part *part, const Step *step) {
     Module *m = part->m;
     const Launch *launch = &part->launches[step->first];
-    VEC_EACH (argument, launch->args)
-        dim_fixed(argument->offset); /* a graph would keep the address */
     LLVMValueRef addresses = store_arguments(part, launch, 0);
     LLVMValueRef args[] = {part->frame, module_word(m, step->first),
                            module_word(m, launch->kernel->index), addresses,

@@ -17,6 +17,11 @@ static Value *widened(Builder *b, Value *x, int64_t size) {
     return ir_pad(b, x, (Dim[4]){0}, (Dim[4]){[3] = missing}, (Scalar){0});
 }
 
+/* The batch and the lengths may vary. */
+static bool has_varying_heads(Shape shape) {
+    return dim_varies(shape.dims[1]) || dim_varies(shape.dims[3]);
+}
+
 static Value *choose(Builder *b, Value *value, void *state) {
     if (value->op != OP_MAY_ATTEND)
         return value;
@@ -29,7 +34,7 @@ static Value *choose(Builder *b, Value *value, void *state) {
     int64_t size =
         round_up(MAX(dim_max(queries.dims[3]), dim_max(values.dims[3])), ATTENTION_HEAD_MULTIPLE);
     if (!target_of(b->function, value)->has_flash_attention || size > ATTENTION_LARGEST_HEAD ||
-        shape_varies(queries) || shape_varies(values) ||
+        has_varying_heads(queries) || has_varying_heads(values) ||
         MAX(dim_max(queries.dims[2]), dim_max(values.dims[2])) > LONGEST_SEQUENCE ||
         (needs_plain && needs_plain[value->id]))
         return plain;

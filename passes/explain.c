@@ -23,6 +23,7 @@ typedef struct {
     NearMiss wanted; /* a name or a pattern; NULL for all */
     VEC(Row) rows;
     VEC(Transfer) transfers;
+    Values waits; /* the copies that bring the host a size or a condition from a GPU */
 } Report;
 
 /* `fc.weight` also picks `fc.weight.grad`, and `q` picks `blocks.0.forward.q`. */
@@ -94,8 +95,26 @@ static void add_function(Report *report, const Function *function) {
     }
 }
 
+static void add_waits(Report *report, const Function *function) {
+    const bool *live = find_live_values(function);
+    VEC_EACH (size, function->values)
+        if ((*size)->op == OP_SIZE && live[(*size)->id] && (*size)->args[0]->op == OP_COPY)
+            VEC_PUSH(report->arena, report->waits, (*size)->args[0]);
+}
+
 static const char *row_dtype(const Row *row) {
     return row->is_complex ? "complex64" : dtype_torch_name(row->type.dtype);
+}
+
+/* A size that varies is a string, such as "2*length". */
+static const char *shape_json(Arena *arena, Shape shape) {
+    Text text = {.arena = arena};
+    for (int i = 0; i < shape.rank; i++) {
+        text_append(&text, i ? ", " : "");
+        (dim_varies(shape.dims[i]) ? text_quote : text_append)(&text,
+                                                               dim_text(arena, shape.dims[i]));
+    }
+    return arena_printf(arena, "[%s]", text_string(&text));
 }
 
 static void write_json(const Report *report, Text *out) {
@@ -104,7 +123,7 @@ static void write_json(const Report *report, Text *out) {
         text_append(out, row == report->rows.items ? "\n  {\"name\": " : ",\n  {\"name\": ");
         text_quote(out, row->name);
         text_printf(out, ", \"device\": \"%s\", \"shape\": %s, \"dtype\": \"%s\", \"reason\": ",
-                    device_name(row->device), shape_text(report->arena, row->type.shape),
+                    device_name(row->device), shape_json(report->arena, row->type.shape),
                     row_dtype(row));
         text_quote(out, row->reason);
         text_append(out, "}");
@@ -119,6 +138,11 @@ static void write_json(const Report *report, Text *out) {
                     device_name(copy->args[0]->device), device_name(copy->device),
                     (long long)type_bytes(copy->type));
     }
+    text_append(out, "],\n \"waits\": [");
+    VEC_EACH (copy, report->waits)
+        text_printf(out, "%s\n  {\"line\": %d, \"device\": \"%s\"}",
+                    copy == report->waits.items ? "" : ",", (*copy)->origin->span.line,
+                    device_name((*copy)->args[0]->device));
     text_append(out, "]}\n");
 }
 
@@ -145,6 +169,11 @@ static void write_table(const Report *report, Text *out) {
                     copy->origin->span.line, device_name(copy->args[0]->device),
                     device_name(copy->device), (long long)type_bytes(copy->type));
     }
+    if (report->waits.count > 0)
+        text_append(out, "\nthe host waits for a size or a condition from data:\n");
+    VEC_EACH (copy, report->waits)
+        text_printf(out, "line %d, for %s\n", (*copy)->origin->span.line,
+                    device_name((*copy)->args[0]->device));
 }
 
 void explain_program(const Program *program, const char *name, bool as_json, Text *out) {
@@ -152,7 +181,10 @@ void explain_program(const Program *program, const char *name, bool as_json, Tex
     Report report = {.arena = ctx->arena, .wanted = {.word = name}};
     const Function *train = program_function(program, ENTRY_TRAIN, 0);
     add_globals(&report, program, false);
-    add_function(&report, train ? train : program_function(program, ENTRY_INFER, 0));
+    const Function *step = train ? train : program_function(program, ENTRY_INFER, 0);
+    add_function(&report, step);
+    if (!name)
+        add_waits(&report, step);
     add_globals(&report, program, true);
     if (name && report.rows.count == 0) {
         Diagnostic *d =

@@ -138,6 +138,14 @@ static int slot_for_loop(Joiner *j, const Launch *launch, int first) {
     return first < count && has_room(&VEC_LAST(j->slots), launch) ? count - 1 : new_slot(j, true);
 }
 
+/* A batch keeps its matrices' addresses on the GPU. */
+static bool has_fixed_addresses(const Launch *launch) {
+    VEC_EACH (argument, launch->args)
+        if (dim_varies(argument->offset))
+            return false;
+    return true;
+}
+
 /* The slot from `first` on that runs latest and has room, or else a new one. */
 static int choose_slot(Joiner *j, const Launch *launch, int first) {
     const Target *target = &j->program->ctx->targets[launch->device];
@@ -145,7 +153,7 @@ static int choose_slot(Joiner *j, const Launch *launch, int first) {
         is_guarded(launch->guard))
         return new_slot(j, false);
     Gemm gemm;
-    bool is_matmul = can_batch(target, launch->kernel, &gemm);
+    bool is_matmul = has_fixed_addresses(launch) && can_batch(target, launch->kernel, &gemm);
     if (!is_matmul && !can_join(launch))
         return new_slot(j, false);
     if (!can_wait_long(launch))

@@ -68,13 +68,12 @@ static void widen(Operand *operand, int axis) {
     operand->view.shape.dims[axis] = bf16_pitch(operand->view.shape.dims[axis]);
 }
 
-static Value *padded_operand(const Builder *b, const Operand *operand) {
+static Value *padded_operand(Builder *b, const Operand *operand) {
     Builder beside = builder_like(b->function, operand->base);
     Dim before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
     for (int i = 0; i < operand->padded.rank; i++)
         after[i] = dim_sub(operand->padded.dims[i], operand->base->type.shape.dims[i]);
-    return ir_view(&beside, ir_pad(&beside, operand->base, before, after, (Scalar){0}),
-                   operand->view);
+    return ir_view(b, ir_pad(&beside, operand->base, before, after, (Scalar){0}), operand->view);
 }
 
 static Value *pad_matmul(Builder *b, Value *matmul, void *is_final) {

@@ -225,11 +225,22 @@ typedef struct {
 
 enum { MLRT_MOST_GPU_ARGUMENTS = 512 };
 
+/* The int64 at `offset` bytes into an MlrtGpuKernel follows the sizes: its blocks, or a gemm's
+ * side. */
+typedef struct {
+    int64_t offset;
+    MlrtDim value;
+} MlrtVaryingWord;
+
 typedef struct {
     const char *name; /* in the images. A matmul has one only to add its bias, if cuBLAS cannot */
     int64_t blocks, threads, shared_bytes;
     int64_t takes_table; /* its one parameter is the array of the launch's arguments */
-    MlrtGemm gemm;
+    MlrtGemm gemm;       /* all zeros if it is none */
+    int64_t size_count;
+    const MlrtDim *sizes; /* its parameters after the launch's arguments */
+    int64_t word_count;
+    const MlrtVaryingWord *words;
 } MlrtGpuKernel;
 
 typedef struct {
@@ -306,8 +317,12 @@ void mlrt_await(MlrtFrame *frame, int64_t launch, int64_t device);
 
 extern const struct MlrtGpuBackend mlrt_cuda_backend;
 
-/* Queues `body`, a run of `mlrt_gpu_launch` calls on one GPU. It is captured once as a graph. */
-void mlrt_gpu_segment(MlrtFrame *frame, int64_t device, MlrtDriver body);
+/*
+ * Queues `body`, a run of `mlrt_gpu_launch` calls on one GPU. It is captured as a graph, once for
+ * each combination of the sizes that it uses: those in these slots.
+ */
+void mlrt_gpu_segment(MlrtFrame *frame, int64_t device, MlrtDriver body, const int64_t *slots,
+                      int64_t slot_count);
 void mlrt_gpu_launch(MlrtFrame *frame, int64_t launch, int64_t kernel, void *const *args,
                      int64_t arg_count);
 /* Ordered with the work on both devices. It waits only when `to` is on the host. */

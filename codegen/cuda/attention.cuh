@@ -6,19 +6,26 @@
 
 //@ Attention
 // Element (batch, head, row, column) of an operand.
-template <typename T, i64 BATCH, i64 HEAD, i64 ROW, i64 COLUMN> struct Strided {
+template <typename T> struct Strided {
     T *start;
-    static HELPER i64 offset(int row, int column) {
-        return row * ROW + column * COLUMN;
+    i64 batch_step, head_step, row_step, column_step;
+
+    HELPER i64 offset(int row, int column) const {
+        return row * row_step + column * column_step;
     }
     HELPER T &operator()(int batch, int head, int row, int column) const {
-        return start[batch * BATCH + head * HEAD + offset(row, column)];
+        return start[batch * batch_step + head * head_step + offset(row, column)];
     }
 };
 
-template <i64 BATCH, i64 HEAD, i64 ROW, i64 COLUMN, typename T> HELPER auto strided(T *start) {
-    return Strided<T, BATCH, HEAD, ROW, COLUMN>{start};
+template <typename T> HELPER auto strided(T *start, i64 batch, i64 head, i64 row, i64 column) {
+    return Strided<T>{start, batch, head, row, column};
 }
+
+// These and the strides are constants after inlining, unless they vary at run time.
+struct Lengths {
+    int queries, keys;
+};
 
 // The mask and the noise are nullptr where there is none.
 template <typename T> constexpr bool is_given = true;
@@ -48,12 +55,12 @@ template <bool SCALES_FIRST> struct Softmax {
     }
 };
 
-template <typename Element, int HEADS_, int KEY_HEADS_, int QUERIES_, int KEYS_, int SIZE,
+template <typename Element, int HEADS_, int KEY_HEADS_,  int SIZE,
           int WARPS, int WARP_ROWS, int STEP_, bool CAUSAL_>
 struct Attention {
     typedef Element T;
     static constexpr int HEADS = HEADS_, KEY_HEADS = KEY_HEADS_, GROUP = HEADS / KEY_HEADS;
-    static constexpr int QUERIES = QUERIES_, KEYS = KEYS_, STEP = STEP_, ROWS = WARP_ROWS * WARPS;
+    static constexpr int  STEP = STEP_, ROWS = WARP_ROWS * WARPS;
     // An mma makes a strip of 16 rows, of which a lane has two.
     static constexpr int STRIPS = WARP_ROWS / 16, LANE_ROWS = 2 * STRIPS;
     static constexpr bool CAUSAL = CAUSAL_;
@@ -110,24 +117,25 @@ struct Attention {
     };
 
     // Under a causal mask, the blocks with the most work start first.
-    template <int HEAD_COUNT, int LENGTH, bool LAST_FIRST> static HELPER BlockPosition position_of_block() {
-        constexpr int PARTS = (LENGTH + ROWS - 1) / ROWS;
-        const int part = blockIdx.x % PARTS, head = blockIdx.x / PARTS;
+    template <int HEAD_COUNT, bool LAST_FIRST>
+    static HELPER BlockPosition position_of_block(int length) {
+        const int parts = (length + ROWS - 1) / ROWS;
+        const int part = blockIdx.x % parts, head = blockIdx.x / parts;
         return {head / HEAD_COUNT, head % HEAD_COUNT,
-                (LAST_FIRST ? PARTS - 1 - part : part) * ROWS};
+                (LAST_FIRST ? parts - 1 - part : part) * ROWS};
     }
 
-    // Starts to copy COUNT rows to a tile. Those past LENGTH become zeros. A thread keeps to one
+    // Starts to copy COUNT rows to a tile. Those past `length` become zeros. A thread keeps to one
     // column, so that its copies differ by constants.
-    template <int COUNT, int LENGTH, typename From>
-    static HELPER void fetch(T *to, From from, BlockPosition position) {
+    template <int COUNT, typename From>
+    static HELPER void fetch(T *to, From from, BlockPosition position, int length) {
         constexpr int PIECES = WIDTH / PIECE, AT_ONCE = 32 * WARPS / PIECES;
         const int r = threadIdx.x / PIECES, c = threadIdx.x % PIECES * PIECE;
         const T *first = computed_once(&from(position.batch, position.head, r, c)) +
                          from.offset(position.first, 0);
 #pragma unroll
         for (int turn = 0; turn < COUNT; turn += AT_ONCE) {
-            const bool exists = (LENGTH % COUNT == 0 || position.first + turn + r < LENGTH) &&
+            const bool exists = (length % COUNT == 0 || position.first + turn + r < length) &&
                                 (SIZE == WIDTH || c < SIZE);
             if ((32 * WARPS % PIECES == 0 && turn + AT_ONCE <= COUNT) || r < min(AT_ONCE, COUNT - turn))
                 copy_async(to + (r * PITCH + c), exists ? first + from.offset(turn, 0) : from.start,
@@ -229,8 +237,8 @@ struct Attention {
 
     // Scales each of a lane's rows, and writes the warp's through its own rows of a tile, 16 bytes
     // a lane.
-    template <int LENGTH, typename To, typename Scale>
-    static HELPER void store(To to, BlockPosition position, T *own, const Sums<WIDTH> &sums, Scale scale_of) {
+    template <typename To, typename Scale>
+    static HELPER void store(To to, BlockPosition position, int length, T *own, const Sums<WIDTH> &sums, Scale scale_of) {
         each<WIDTH>([&](int j, int i) {
             const float scale = scale_of(i / 2);
             const float first = sums.at[j][i] * scale, second = sums.at[j][i | 1] * scale;
@@ -246,7 +254,7 @@ struct Attention {
         for (int turn = 0; turn < WARP_ROWS * PIECES; turn += 32) {
             const int piece = turn + threadIdx.x % 32, r = piece / PIECES, c = piece % PIECES * PIECE;
             const int line = position.first + warp_row() + r;
-            if (r < WARP_ROWS && line < LENGTH)
+            if (r < WARP_ROWS && line < length)
                 *(uint4 *)&to(position.batch, position.head, line, c) = *(uint4 *)(own + r * PITCH + c);
         }
     }
@@ -256,6 +264,7 @@ struct Attention {
         static constexpr int QUERY_COUNT = TRANSPOSED ? STEP : WARP_ROWS;
         static constexpr int KEY_COUNT = TRANSPOSED ? WARP_ROWS : STEP;
         int batch, head, first_query, first_key;
+        Lengths lengths;
 
         HELPER int query(int j, int i) const {
             return first_query + (TRANSPOSED ? column(j, i) : row(i));
@@ -265,7 +274,7 @@ struct Attention {
         }
 
         HELPER bool sees_nothing() const {
-            return first_query >= QUERIES || first_key >= KEYS ||
+            return first_query >= lengths.queries || first_key >= lengths.keys ||
                    (CAUSAL && first_key >= first_query + QUERY_COUNT);
         }
 
@@ -275,15 +284,15 @@ struct Attention {
             each<STEP>([&](int j, int i) {
                 s.at[j][i] = softmax.score(s.at[j][i]);
                 if constexpr (is_given<Mask>)
-                    s.at[j][i] = with_mask(s.at[j][i], mask(batch, head, min(query(j, i), QUERIES - 1),
-                                                   min(key(j, i), KEYS - 1)));
+                    s.at[j][i] = with_mask(s.at[j][i], mask(batch, head, min(query(j, i), lengths.queries - 1),
+                                                   min(key(j, i), lengths.keys - 1)));
             });
             const int last_key = first_key + KEY_COUNT - 1;
-            if (last_key >= KEYS || (CAUSAL && last_key > first_query) ||
-                (TRANSPOSED && first_query + STEP > QUERIES))
+            if (last_key >= lengths.keys || (CAUSAL && last_key > first_query) ||
+                (TRANSPOSED && first_query + STEP > lengths.queries))
                 each<STEP>([&](int j, int i) {
                     const int q = query(j, i), k = key(j, i);
-                    if (k >= KEYS || (CAUSAL && k > q) || (TRANSPOSED && q >= QUERIES))
+                    if (k >= lengths.keys || (CAUSAL && k > q) || (TRANSPOSED && q >= lengths.queries))
                         s.at[j][i] = -INF;
                 });
             return s;
@@ -292,8 +301,8 @@ struct Attention {
         // If TRANSPOSED, a lane's two columns come in one access.
         template <typename From> HELPER float number_of_query(From from, int kind, int j, int i) const {
             const float *first = &from(batch, head, kind, first_query) + column(0, 0);
-            const int last = (QUERIES - 1) / 2 * 2 - query(0, 0);
-            const float2 pair = *(const float2 *)(first + (QUERIES % STEP ? min(8 * j, last) : 8 * j));
+            const int last = (lengths.queries - 1) / 2 * 2 - query(0, 0);
+            const float2 pair = *(const float2 *)(first + (lengths.queries % STEP ? min(8 * j, last) : 8 * j));
             return i % 2 ? pair.y : pair.x;
         }
 
@@ -304,7 +313,7 @@ struct Attention {
                 return x;
             } else {
                 const u64 element =
-                    ((u64(batch) * HEADS + head) * QUERIES + query(j, i)) * KEYS + key(j, i);
+                    ((u64(batch) * HEADS + head) * lengths.queries + query(j, i)) * lengths.keys + key(j, i);
                 unsigned bits = unsigned(element) + unsigned(*noise);
                 bits = (bits ^ bits >> 16) * 0x85ebca6bu;
                 bits = ((bits ^ bits >> 13) + unsigned(*noise >> 32) + unsigned(element >> 32)) *
@@ -318,17 +327,17 @@ struct Attention {
 
     // The walk of a block of queries along the keys that it can see.
     template <typename Keys, typename Values, typename Work>
-    static HELPER void walk_keys(T *tiles, BlockPosition position, Keys keys, Values values, Work work) {
-        const int seen = CAUSAL ? min(KEYS, position.first + ROWS) : KEYS;
+    static HELPER void walk_keys(T *tiles, BlockPosition position, Lengths lengths, Keys keys, Values values, Work work) {
+        const int seen = CAUSAL ? min(lengths.keys, position.first + ROWS) : lengths.keys;
         const auto fetch_step = [&](int step, T *key_tile, T *value_tile) {
             const BlockPosition from = {position.batch, position.head / GROUP, step * STEP};
-            fetch<STEP, KEYS>(key_tile, keys, from);
-            fetch<STEP, KEYS>(value_tile, values, from);
+            fetch<STEP>(key_tile, keys, from, lengths.keys);
+            fetch<STEP>(value_tile, values, from, lengths.keys);
         };
         walk(tiles, (seen + STEP - 1) / STEP, fetch_step,
              [&](int step, T *key_tile, T *value_tile) {
                  const Corner<false> corner = {position.batch, position.head, position.first + warp_row(),
-                                               step * STEP};
+                                               step * STEP, lengths};
                  if (!corner.sees_nothing())
                      work(corner, key_tile, value_tile);
              });
@@ -336,11 +345,11 @@ struct Attention {
 
     // Writes one number for each of the warp's queries. The four lanes of a row take one each.
     template <typename To>
-    static HELPER void store_numbers(To to, BlockPosition position, int kind, const float (&numbers)[LANE_ROWS]) {
+    static HELPER void store_numbers(To to, BlockPosition position, Lengths lengths, int kind, const float (&numbers)[LANE_ROWS]) {
         const int own = threadIdx.x % 4, first = position.first + warp_row();
         float number = numbers[0];
         each_row([&](int r) { number = own == r ? numbers[r] : number; });
-        if (own < LANE_ROWS && first + own / 2 * 16 < QUERIES)
+        if (own < LANE_ROWS && first + own / 2 * 16 < lengths.queries)
             to(position.batch, position.head, kind, first + row(2 * own)) = number;
     }
 };
@@ -349,12 +358,12 @@ struct Attention {
 // The running sums are kept relative to the largest score so far, or to 0 while that is -inf.
 template <typename A, typename S, typename Q, typename K, typename V, typename Mask, typename Noise,
           typename O, typename Statistics>
-HELPER void attend(S softmax, double dropout, Q queries, K keys, V values, Mask mask, Noise noise,
+HELPER void attend(Lengths lengths, S softmax, double dropout, Q queries, K keys, V values, Mask mask, Noise noise,
                    O output, Statistics statistics) {
     typedef typename A::T T;
-    const auto position = A::template position_of_block<A::HEADS, A::QUERIES, A::CAUSAL>();
+    const auto position = A::template position_of_block<A::HEADS, A::CAUSAL>(lengths.queries);
     const auto own = A::tile(A::warp_row());
-    A::template fetch<A::ROWS, A::QUERIES>(A::tile(0), queries, position);
+    A::template fetch<A::ROWS>(A::tile(0), queries, position, lengths.queries);
     typename A::template Sums<A::WIDTH> sums;
     float largest[A::LANE_ROWS], base[A::LANE_ROWS] = {}, total[A::LANE_ROWS] = {};
     A::each_row([&](int r) { largest[r] = -INF; });
@@ -378,30 +387,30 @@ HELPER void attend(S softmax, double dropout, Q queries, K keys, V values, Mask 
         });
         A::add_weighted(sums, s, value_tile);
     };
-    A::walk_keys(A::tile(A::ROWS), position, keys, values, work);
+    A::walk_keys(A::tile(A::ROWS), position, lengths, keys, values, work);
     A::each_row([&](int r) {
         const float sum = A::row_sum(total[r]);
         total[r] = sum == 0 ? 0 : 1 / sum;
     });
     // These two stay apart: beside a mask of -1e9, a logarithm of the sum would be lost.
-    A::store_numbers(statistics, position, 0, base);
-    A::store_numbers(statistics, position, 1, total);
-    A::template store<A::QUERIES>(output, position, own, sums, [&](int r) { return total[r]; });
+    A::store_numbers(statistics, position, lengths, 0, base);
+    A::store_numbers(statistics, position, lengths, 1, total);
+    A::store(output, position, lengths.queries, own, sums, [&](int r) { return total[r]; });
 }
 
 //@ attend_query_grad
 // With weights p, and d = output . its gradient, a score's gradient is p (p's gradient - d).
 template <typename A, typename S, typename Q, typename K, typename V, typename Mask, typename Noise,
           typename G, typename Statistics, typename O, typename Result, typename Dots>
-HELPER void attend_query_grad(S softmax, double dropout, Q queries, K keys, V values, Mask mask,
+HELPER void attend_query_grad(Lengths lengths, S softmax, double dropout, Q queries, K keys, V values, Mask mask,
                               Noise noise, G output_grad, Statistics statistics, O output,
                               Result query_grad, Dots output_dots) {
     typedef typename A::T T;
-    const auto position = A::template position_of_block<A::HEADS, A::QUERIES, A::CAUSAL>();
+    const auto position = A::template position_of_block<A::HEADS, A::CAUSAL>(lengths.queries);
     const auto own = A::tile(A::warp_row()), own_grad = A::tile(A::ROWS + A::warp_row());
-    A::template fetch<A::ROWS, A::QUERIES>(A::tile(0), queries, position);
-    A::template fetch<A::ROWS, A::QUERIES>(A::tile(A::ROWS), output_grad, position);
-    A::template fetch<A::ROWS, A::QUERIES>(A::tile(2 * A::ROWS), output, position);
+    A::template fetch<A::ROWS>(A::tile(0), queries, position, lengths.queries);
+    A::template fetch<A::ROWS>(A::tile(A::ROWS), output_grad, position, lengths.queries);
+    A::template fetch<A::ROWS>(A::tile(2 * A::ROWS), output, position, lengths.queries);
     A::await_tiles();
 
     // d is a diagonal of the same matmul as p's gradient, so the two cancel where they should.
@@ -409,7 +418,7 @@ HELPER void attend_query_grad(S softmax, double dropout, Q queries, K keys, V va
         A::template dots<8 * A::LANE_ROWS>(own_grad, A::tile(2 * A::ROWS + A::warp_row()));
     const auto statistic = [&](int kind, int r) {
         const int query = position.first + A::warp_row() + A::row(2 * r);
-        return statistics(position.batch, position.head, kind, min(query, A::QUERIES - 1));
+        return statistics(position.batch, position.head, kind, min(query, lengths.queries - 1));
     };
     float base[A::LANE_ROWS], dot[A::LANE_ROWS];
     A::each_row([&](int r) {
@@ -418,7 +427,7 @@ HELPER void attend_query_grad(S softmax, double dropout, Q queries, K keys, V va
         dot[r] = __shfl_sync(~0u, first % 2 ? pair[1] : pair[0], 4 * first + first / 2);
         base[r] = statistic(0, r);
     });
-    A::store_numbers(output_dots, position, 0, dot);
+    A::store_numbers(output_dots, position, lengths, 0, dot);
     __syncthreads();
 
     // The weights are not divided by their sum until the end.
@@ -432,40 +441,40 @@ HELPER void attend_query_grad(S softmax, double dropout, Q queries, K keys, V va
         });
         A::add_weighted(sums, s, key_tile);
     };
-    A::walk_keys(A::tile(2 * A::ROWS), position, keys, values, work);
+    A::walk_keys(A::tile(2 * A::ROWS), position, lengths, keys, values, work);
     float scales[A::LANE_ROWS];
     A::each_row([&](int r) { scales[r] = softmax.scale * statistic(1, r); });
-    A::template store<A::QUERIES>(query_grad, position, own, sums, [&](int r) { return scales[r]; });
+    A::store(query_grad, position, lengths.queries, own, sums, [&](int r) { return scales[r]; });
 }
 
 //@ attend_key_grad
 // A block of keys walks along the queries that see it, in each head of its group.
 template <typename A, typename S, typename Q, typename K, typename V, typename Mask, typename Noise,
           typename G, typename Statistics, typename Dots, typename KeyGrad, typename ValueGrad>
-HELPER void attend_key_grad(S softmax, double dropout, Q queries, K keys, V values, Mask mask,
+HELPER void attend_key_grad(Lengths lengths, S softmax, double dropout, Q queries, K keys, V values, Mask mask,
                             Noise noise, G output_grad, Statistics statistics, Dots output_dots,
                             KeyGrad key_grad, ValueGrad value_grad) {
     typedef typename A::T T;
-    const auto position = A::template position_of_block<A::KEY_HEADS, A::KEYS, false>();
+    const auto position = A::template position_of_block<A::KEY_HEADS, false>(lengths.keys);
     const auto own = A::tile(A::warp_row()), own_values = A::tile(A::ROWS + A::warp_row());
-    A::template fetch<A::ROWS, A::KEYS>(A::tile(0), keys, position);
-    A::template fetch<A::ROWS, A::KEYS>(A::tile(A::ROWS), values, position);
+    A::template fetch<A::ROWS>(A::tile(0), keys, position, lengths.keys);
+    A::template fetch<A::ROWS>(A::tile(A::ROWS), values, position, lengths.keys);
 
     const int skipped = A::CAUSAL ? position.first / A::STEP : 0;
-    const int steps = (A::QUERIES + A::STEP - 1) / A::STEP - skipped;
+    const int steps = (lengths.queries + A::STEP - 1) / A::STEP - skipped;
     const auto position_of_step = [&](int step) {
         return typename A::BlockPosition{position.batch, position.head * A::GROUP + step % A::GROUP,
                                  (skipped + step / A::GROUP) * A::STEP};
     };
     const auto fetch_step = [&](int step, T *query_tile, T *grad_tile) {
-        A::template fetch<A::STEP, A::QUERIES>(query_tile, queries, position_of_step(step));
-        A::template fetch<A::STEP, A::QUERIES>(grad_tile, output_grad, position_of_step(step));
+        A::template fetch<A::STEP>(query_tile, queries, position_of_step(step), lengths.queries);
+        A::template fetch<A::STEP>(grad_tile, output_grad, position_of_step(step), lengths.queries);
     };
     typename A::template Sums<A::WIDTH> key_sums, value_sums;
     const auto work = [&](int step, T *query_tile, T *grad_tile) {
         const auto from = position_of_step(step);
         const typename A::template Corner<true> corner = {from.batch, from.head, from.first,
-                                                          position.first + A::warp_row()};
+                                                          position.first + A::warp_row(), lengths};
         if (corner.sees_nothing())
             return;
         auto s = corner.scores(own, query_tile, softmax, mask);
@@ -482,6 +491,6 @@ HELPER void attend_key_grad(S softmax, double dropout, Q queries, K keys, V valu
         A::add_weighted(key_sums, grads, query_tile);
     };
     A::walk(A::tile(2 * A::ROWS), steps * A::GROUP, fetch_step, work);
-    A::template store<A::KEYS>(key_grad, position, own, key_sums, [&](int) { return softmax.scale; });
-    A::template store<A::KEYS>(value_grad, position, own_values, value_sums, [](int) { return 1.0f; });
+    A::store(key_grad, position, lengths.keys, own, key_sums, [&](int) { return softmax.scale; });
+    A::store(value_grad, position, lengths.keys, own_values, value_sums, [](int) { return 1.0f; });
 }

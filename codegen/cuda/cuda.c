@@ -55,13 +55,14 @@ static void write_members(ProgramWriter *w, const Kernel *kernel) {
             continue;
         write_origin(&w->source, member);
         write_domain(&w->source, member);
-        w->member_blocks[member->index] = write_loop_kernel(&w->source, member, true).blocks;
+        w->member_blocks[member->index] =
+            dim_fixed(write_loop_kernel(&w->source, member, true).blocks);
     }
 }
 
 static Grid write_function(ProgramWriter *w, const Kernel *kernel, const MlrtGemm *call) {
     Source *s = &w->source;
-    if (call->batch)
+    if (call->members)
         return write_loop_kernel(s, bias_addition(s->ctx->arena, kernel), false);
     if (kernel->kind == KERNEL_JOINED)
         return write_joined_kernel(s, kernel, w->member_blocks);
@@ -74,30 +75,33 @@ static Grid write_function(ProgramWriter *w, const Kernel *kernel, const MlrtGem
                                        : write_loop_kernel(s, kernel, false);
 }
 
-static MlrtGpuKernel write_kernel(ProgramWriter *w, const Kernel *kernel) {
+static void write_kernel(ProgramWriter *w, const Kernel *kernel, CudaKernel *out) {
     Source *s = &w->source;
+    MlrtGpuKernel *launch = &out->launch;
     if (kernel->kind == KERNEL_JOINED)
         write_members(w, kernel);
     write_origin(s, kernel);
-    MlrtGemm gemm = {0};
-    if (describe_call(s->ctx, kernel, w->precision, &gemm)) {
-        print_call(kernel, &gemm, &s->text);
-        if (!gemm.bias.element_bytes)
-            return (MlrtGpuKernel){.gemm = gemm};
+    if (describe_call(s->ctx, kernel, w->precision, out)) {
+        print_call(kernel, &launch->gemm, &s->text);
+        if (!launch->gemm.bias.element_bytes)
+            return;
     }
-    if (kernel->params.count > MOST_GPU_PARAMS)
-        internal_error(s->ctx, "%s has %d parameters", kernel->name, kernel->params.count);
-    Grid grid = write_function(w, kernel, &gemm);
-    if (grid.blocks > INT32_MAX)
+    Grid grid = write_function(w, kernel, &launch->gemm);
+    GpuSizes sizes = source_take_sizes(s);
+    VEC_EACH (size, sizes)
+        VEC_PUSH(s->ctx->arena, out->sizes, *size);
+    if (kernel->params.count + sizes.count > MOST_GPU_PARAMS)
+        internal_error(s->ctx, "%s has %d parameters", kernel->name,
+                       kernel->params.count + sizes.count);
+    if (dim_max(grid.blocks) > INT32_MAX)
         fail_at(s->ctx, CODE_LIMIT, kernel->origin->span,
                 "this needs %" PRId64 " blocks of threads, and the limit on a GPU is %d",
-                grid.blocks, INT32_MAX);
-    return (MlrtGpuKernel){.name = kernel->name,
-                           .blocks = grid.blocks,
-                           .threads = grid.threads,
-                           .shared_bytes = grid.shared_bytes,
-                           .takes_table = kernel->kind == KERNEL_JOINED,
-                           .gemm = gemm};
+                dim_max(grid.blocks), INT32_MAX);
+    launch->name = kernel->name;
+    launch->threads = grid.threads;
+    launch->shared_bytes = grid.shared_bytes;
+    launch->takes_table = kernel->kind == KERNEL_JOINED;
+    set_word(s->ctx->arena, out, &launch->blocks, grid.blocks);
 }
 
 /* By kernel. One that only joined kernels run needs no entry of its own. */
@@ -116,18 +120,18 @@ static bool *find_launched(const Program *program) {
 }
 
 /* Gives the launch of each kernel, by its index. */
-static MlrtGpuKernel *write_program(const Program *program, Text *out) {
+static CudaKernel *write_program(const Program *program, Text *out) {
     Context *ctx = program->ctx;
     ctx->stage = "cuda";
     int count = program->plan->kernels.count;
     ProgramWriter w = {.source = {.ctx = ctx, .text = {.arena = ctx->arena}},
                        .precision = ctx->options.precision,
                        .member_blocks = NEW_ARRAY(ctx->arena, int64_t, count)};
-    MlrtGpuKernel *launches = NEW_ARRAY(ctx->arena, MlrtGpuKernel, count);
+    CudaKernel *launches = NEW_ARRAY(ctx->arena, CudaKernel, count);
     const bool *is_launched = find_launched(program);
     VEC_EACH (kernel, program->plan->kernels)
         if (is_launched[(*kernel)->index] && (*kernel)->on_gpu && !kernel_is_collective(*kernel))
-            launches[(*kernel)->index] = write_kernel(&w, *kernel);
+            write_kernel(&w, *kernel, &launches[(*kernel)->index]);
 
     text_printf(out, "// The GPU kernels of %s. Compile them with --fmad=false.\n", program->name);
     print_prelude(&w.source, out);
@@ -150,7 +154,7 @@ CudaCode cuda_compile(const Program *program) {
     CudaCode code = {.kernels = write_program(program, &source)};
     bool has_code = false;
     for (int i = 0; i < program->plan->kernels.count; i++)
-        has_code |= code.kernels[i].name != NULL;
+        has_code |= code.kernels[i].launch.name != NULL;
     if (has_code)
         nvrtc_compile_images(program->ctx, source.data, &code);
     return code;

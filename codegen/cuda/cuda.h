@@ -11,8 +11,20 @@ typedef struct {
     Text bytes;
 } CudaImage;
 
+/* A word of an MlrtGpuKernel that follows the sizes. */
 typedef struct {
-    MlrtGpuKernel *kernels; /* by `Kernel.index`; zero for the CPU's */
+    int64_t offset;
+    Dim value;
+} CudaWord;
+
+typedef struct {
+    MlrtGpuKernel launch; /* at the usual sizes */
+    VEC(CudaWord) words;
+    VEC(Dim) sizes; /* its parameters after the addresses */
+} CudaKernel;
+
+typedef struct {
+    CudaKernel *kernels; /* by `Kernel.index`; zero for the CPU's */
     VEC(CudaImage) images;
 } CudaCode;
 

@@ -51,5 +51,5 @@ Grid write_joined_kernel(Source *s, const Kernel *kernel, const int64_t *member_
         run.first_argument += run.count * run.kernel->params.count;
     }
     source_close(s);
-    return (Grid){.blocks = run.first_block, .threads = BLOCK_THREADS};
+    return (Grid){.blocks = DIM(run.first_block), .threads = BLOCK_THREADS};
 }

@@ -50,15 +50,18 @@ static void write_patch_place(const KernelWriter *w, const char *thread) {
     Source *s = w->source;
     const Mapping *m = &w->mapping;
     const char *type = index_type(w);
-    int64_t length = dim_fixed(w->kernel->axes[w->kernel->axis_count - 1].extent);
+    int last = w->kernel->axis_count - 1;
+    const char *length = source_dim(s, w->kernel->axes[last].extent);
+    const char *patches = source_dim(s, m->patches_across);
     source_put(s, "const %s patch = (%s) / %d;", type, thread, WARP_THREADS);
-    source_put(s, "const %s down = patch / %" PRId64 " * %d + threadIdx.x %% %d / %d;", type,
-               m->patches_across, WARP_THREADS / m->patch_threads, WARP_THREADS, m->patch_threads);
-    source_put(s, "const %s across = (patch %% %" PRId64 " * %d + threadIdx.x %% %d) * %d;", type,
-               m->patches_across, m->patch_threads, m->patch_threads, m->width);
-    source_put(s, "if (down >= %" PRId64 " || across >= %" PRId64 ")", m->rows / length, length);
+    source_put(s, "const %s down = patch / %s * %d + threadIdx.x %% %d / %d;", type, patches,
+               WARP_THREADS / m->patch_threads, WARP_THREADS, m->patch_threads);
+    source_put(s, "const %s across = (patch %% %s * %d + threadIdx.x %% %d) * %d;", type, patches,
+               m->patch_threads, m->patch_threads, m->width);
+    source_put(s, "if (down >= %s || across >= %s)",
+               source_dim(s, kernel_points(w->kernel, ALL_AXES(last))), length);
     source_put(s, "    return;");
-    source_put(s, "const %s row = down * %" PRId64 " + across;", type, length);
+    source_put(s, "const %s row = down * %s + across;", type, length);
 }
 
 /* The same, for a thread that takes one element at a time. */
@@ -110,8 +113,8 @@ static void write_thread_place(KernelWriter *w) {
         return;
     }
     int vectors = vectors_in_block(m), row_width = rows_in_vector(m);
-    bool has_excess =
-        m->grid.blocks * m->grid.threads > m->rows / m->piece_rows / row_width * m->lanes;
+    bool has_excess = !dim_equal(dim_mul(m->grid.blocks, m->grid.threads), threads_needed(m));
+    const char *rows = source_dim(s, m->row_count);
 
     switch (m->team) {
     case TEAM_ALONE:
@@ -140,18 +143,17 @@ static void write_thread_place(KernelWriter *w) {
         break;
     case TEAM_SCATTERING:
         source_put(s, "const %s thread = %s;", type, thread);
-        source_put(s, "const %s row = thread %% %" PRId64 ", lane = thread / %" PRId64 ";", type,
-                   m->rows, m->rows);
+        source_put(s, "const %s row = thread %% %s, lane = thread / %s;", type, rows, rows);
         break;
     }
 
     if (has_excess && lanes_cooperate(m)) {
-        source_put(s, "const bool live = row < %" PRId64 ";", m->rows);
+        source_put(s, "const bool live = row < %s;", rows);
         w->guard = "live";
     } else if (has_excess) {
         bool by_lane = m->team == TEAM_SCATTERING;
-        source_put(s, "if (%s >= %" PRId64 ")", by_lane ? "lane" : "row",
-                   by_lane ? m->lanes : m->rows);
+        source_put(s, "if (%s >= %s)", by_lane ? "lane" : "row",
+                   by_lane ? source_dim(s, DIM(m->lanes)) : rows);
         source_put(s, "    return;");
     }
 }
@@ -191,15 +193,15 @@ static const char *open_column_loop(const KernelWriter *w) {
     Source *s = w->source;
     const Mapping *m = &w->mapping;
     const char *type = index_type(w);
-    const char *inside =
-        source_format(s, "%scolumn < %" PRId64, w->guard ? "live && " : "", m->columns - m->tail);
+    const char *inside = source_format(s, "%scolumn < %s", w->guard ? "live && " : "",
+                                       source_dim(s, dim_sub(m->column_count, m->tail)));
     int width = columns_in_vector(m), stride = lanes_cooperate(m) ? m->lanes * width : width;
     const char *first = !lanes_cooperate(m) ? "0"
                         : width > 1         ? source_format(s, "lane * %d", width)
                                             : "lane";
     if (m->team == TEAM_SCANNING) {
-        source_put(s, "for (%s start = 0; start < %" PRId64 "; start += %d) {", type, m->columns,
-                   stride);
+        source_put(s, "for (%s start = 0; start < %s; start += %d) {", type,
+                   source_dim(s, m->column_count), stride);
         source_put(s, "const %s column = start + lane;", type);
         source_put(s, "const bool inside = %s;", inside);
         return "inside";
@@ -212,7 +214,7 @@ static const char *open_column_loop(const KernelWriter *w) {
     source_put(s, "#pragma unroll");
     source_put(s, "for (int step = 0; step < %" PRId64 "; step++) {", m->steps);
     source_put(s, "const %s column = %s + step * %d;", type, first, stride);
-    if (w->guard || m->columns % stride) {
+    if (w->guard || !dim_equal(m->column_count, m->steps * stride)) {
         source_put(s, "if (!(%s))", inside);
         source_put(s, "    continue;");
     }

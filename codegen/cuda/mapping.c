@@ -55,8 +55,9 @@ int rows_in_vector(const Mapping *m) {
 static int choose_width(const Kernel *kernel, const Mapping *m) {
     if (m->rows * m->columns < FEWEST_VECTORIZED_POINTS)
         return 1;
+    Dim extent = kernel->axes[m->vector_axis].extent;
     bool may_have_tail = (m->inner ? m->inner : m->outer) == AXIS(m->vector_axis) &&
-                         dim_fixed(kernel->axes[m->vector_axis].extent) >= FEWEST_VECTORIZED_POINTS;
+                         !dim_varies(extent) && dim_fixed(extent) >= FEWEST_VECTORIZED_POINTS;
     return (may_have_tail ? widest_aligned_vector : widest_vector)(kernel, m->vector_axis);
 }
 
@@ -66,7 +67,7 @@ static int threads_in_sector(const Kernel *kernel, const Mapping *m) {
     int least_bytes = VECTOR_BYTES;
     for (int i = 0; i < memory_access_limit(kernel); i++) {
         const Access *access = memory_access(kernel, i);
-        if (access && dim_fixed(access->index.strides[m->vector_axis]) == 1)
+        if (access && dim_hint(access->index.strides[m->vector_axis]) == 1)
             least_bytes = MIN(least_bytes, dtype_bytes(kernel->params.items[access->param].dtype));
     }
     return SECTOR_BYTES / (m->width * least_bytes);
@@ -77,7 +78,7 @@ static void map_transposition(const Kernel *kernel, Mapping *m) {
     m->width = choose_width(kernel, m);
     m->patch_threads = MIN(threads_in_sector(kernel, m), WARP_THREADS / 4);
     m->patches_across =
-        ceil_div(dim_fixed(kernel->axes[m->vector_axis].extent), m->patch_threads * m->width);
+        dim_ceil_div(kernel->axes[m->vector_axis].extent, m->patch_threads * m->width);
 }
 
 /* Whether more of the memory that the passes touch is dense from row to row than along a row. */
@@ -93,15 +94,15 @@ static bool is_dense_across_rows(const Kernel *kernel, const Mapping *m) {
         AxisSet axes = affine_axes(&access->index);
         if (access->dynamic >= 0)
             axes |= kernel->exprs.items[access->dynamic].axes;
-        int64_t across = llabs(dim_fixed(access->index.strides[last_outer]));
-        int64_t along = llabs(dim_fixed(access->index.strides[last_inner]));
+        int64_t across = llabs(dim_hint(access->index.strides[last_outer]));
+        int64_t along = llabs(dim_hint(access->index.strides[last_inner]));
         if (!(axes & m->inner) || (!across && !along))
             continue;
         /* A sliding window is as dense both ways, and its own side is short. */
         bool slides =
-            across == along && dim_fixed(kernel->axes[last_inner].extent) < LONGEST_LONE_ROW;
+            across == along && dim_hint(kernel->axes[last_inner].extent) < LONGEST_LONE_ROW;
         bool favours_rows = across && (!along || across < along || slides);
-        lead += (favours_rows ? 1 : -1) * (double)dim_fixed(kernel_points(kernel, axes));
+        lead += (favours_rows ? 1 : -1) * (double)kernel_points_hint(kernel, axes);
     }
     return lead > 0;
 }
@@ -110,7 +111,7 @@ static void map_dense_rows(const Kernel *kernel, Mapping *m) {
     m->width = choose_width(kernel, m);
     /* A thread that made several accesses to a short row would leave gaps in each. */
     bool is_window = m->inner != AXIS(m->vector_axis) &&
-                     dim_fixed(kernel->axes[m->vector_axis].extent) < LONGEST_LONE_ROW;
+                     dim_hint(kernel->axes[m->vector_axis].extent) < LONGEST_LONE_ROW;
     if (is_window ? m->columns <= LONGEST_LONE_COLUMN : m->columns / m->width <= 2)
         return;
     /* A few steps each, but a whole warp for coalescing, and more lanes when rows are scarce. */
@@ -170,7 +171,7 @@ static bool has_dynamic_store(const Kernel *kernel) {
 /* Whether the kernel is one scatter, whose updates meet only if their dynamic indices are equal. */
 static bool is_separable_scatter(const Kernel *kernel, const Mapping *m) {
     const Access *target = &kernel->stores.items[0].access;
-    if (kernel->stores.count != 1 || target->dynamic < 0 || dim_fixed(target->step) == 0 ||
+    if (kernel->stores.count != 1 || target->dynamic < 0 || dim_equal(target->step, 0) ||
         (affine_axes(&target->index) & m->inner) || count_exprs(kernel, EXPR_SCAN))
         return false;
     VEC_EACH (expr, kernel->exprs)
@@ -195,22 +196,25 @@ static void map_sequence(const Kernel *kernel, Mapping *m) {
     }
 }
 
+Dim threads_needed(const Mapping *m) {
+    if (!m->patch_threads)
+        return dim_add(dim_mul(dim_div(m->row_count, m->piece_rows * rows_in_vector(m)), m->lanes),
+                       m->inner ? 0 : m->tail);
+    Dim lines = kernel_points(m->kernel, ALL_AXES(m->kernel->axis_count - 1));
+    Dim patches = dim_mul(dim_ceil_div(lines, WARP_THREADS / m->patch_threads), m->patches_across);
+    return dim_mul(patches, WARP_THREADS);
+}
+
 static Grid choose_grid(const Mapping *m) {
-    int64_t threads =
-        m->rows / m->piece_rows / rows_in_vector(m) * m->lanes + (m->inner ? 0 : m->tail);
-    if (m->patch_threads) {
-        int64_t lines = m->rows / dim_fixed(m->kernel->axes[m->kernel->axis_count - 1].extent);
-        threads =
-            ceil_div(lines, WARP_THREADS / m->patch_threads) * m->patches_across * WARP_THREADS;
-    }
-    int block = (int)MIN(round_up(threads, WARP_THREADS), BLOCK_THREADS);
+    Dim threads = threads_needed(m);
+    int block = (int)round_up(MIN(MAX(dim_max(threads), 1), BLOCK_THREADS), WARP_THREADS);
     if (m->is_member)
         block = BLOCK_THREADS;
     else if (m->team == TEAM_SPACED)
         block = spaced_vectors_in_block(m) * m->lanes;
     else if (m->team == TEAM_ADJACENT && m->lanes > WARP_THREADS)
         block = m->lanes;
-    return (Grid){.blocks = ceil_div(threads, block), .threads = block};
+    return (Grid){.blocks = dim_ceil_div(threads, block), .threads = block};
 }
 
 static int choose_unroll(const Kernel *kernel, const Mapping *m) {
@@ -224,12 +228,16 @@ static int choose_unroll(const Kernel *kernel, const Mapping *m) {
     return cost <= CHEAP_COST ? 4 : cost <= MODEST_COST && kernel->kind == KERNEL_LOOP ? 2 : 1;
 }
 
+static double largest_magnitude(Dim d) {
+    return MAX((double)dim_max(d), -(double)dim_min(d));
+}
+
 /* Half the range is left over for the threads and steps that go past the end. */
 static bool affine_fits_int(const Kernel *kernel, const Affine *index) {
-    double reach = (double)llabs(dim_fixed(index->offset));
+    double reach = largest_magnitude(index->offset);
     for (int axis = 0; axis < kernel->axis_count; axis++)
-        reach += (double)llabs(dim_fixed(index->strides[axis])) *
-                 (double)dim_fixed(kernel->axes[axis].extent);
+        reach +=
+            largest_magnitude(index->strides[axis]) * largest_magnitude(kernel->axes[axis].extent);
     return reach <= INT32_MAX / 2;
 }
 
@@ -253,8 +261,10 @@ Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member) {
                  .width = 1,
                  .vector_axis = kernel->axis_count - 1};
     m.outer = ALL_AXES(kernel->axis_count) & ~m.inner;
-    m.rows = dim_fixed(kernel_points(kernel, m.outer));
-    m.columns = dim_fixed(kernel_points(kernel, m.inner));
+    m.row_count = kernel_points(kernel, m.outer);
+    m.column_count = kernel_points(kernel, m.inner);
+    m.rows = kernel_points_hint(kernel, m.outer);
+    m.columns = kernel_points_hint(kernel, m.inner);
     m.piece_rows = dim_fixed(kernel_points(kernel, kernel_axes_of(kernel, AXIS_PIECE)));
 
     if (transposition)
@@ -270,14 +280,16 @@ Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member) {
     else
         map_dense_rows(kernel, &m);
 
-    m.tail = m.width > 1 ? (int)(dim_fixed(kernel->axes[m.vector_axis].extent) % m.width) : 0;
+    Dim last = m.width > 1 ? kernel->axes[m.vector_axis].extent : DIM(0);
+    m.tail = dim_varies(last) ? 0 : (int)(dim_fixed(last) % m.width);
     m.grid = choose_grid(&m);
-    m.steps = ceil_div(m.columns, columns_in_vector(&m) * m.lanes);
+    m.steps = ceil_div(MAX(dim_max(m.column_count), 1), columns_in_vector(&m) * m.lanes);
     m.unroll = choose_unroll(kernel, &m);
     m.may_keep = kernel->pass_count > 1 && !m.tail && m.steps <= MOST_KEPT_STEPS &&
                  body_cost(kernel) * m.steps * m.width <= MOST_UNROLLED_COST;
-    m.has_int_indices = indices_fit_int(kernel) &&
-                        MAX(m.grid.blocks * m.grid.threads * rows_in_vector(&m) * m.piece_rows,
-                            MAX(m.rows, m.columns)) <= INT32_MAX / 2;
+    m.has_int_indices =
+        indices_fit_int(kernel) &&
+        MAX(dim_max(m.grid.blocks) * m.grid.threads * rows_in_vector(&m) * m.piece_rows,
+            MAX(dim_max(m.row_count), dim_max(m.column_count))) <= INT32_MAX / 2;
     return m;
 }

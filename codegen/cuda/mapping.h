@@ -22,8 +22,9 @@ typedef struct {
     const Kernel *kernel; /* the one that was given, or a copy with its axes in another order */
     bool is_member;       /* of a joined kernel, whose blocks have BLOCK_THREADS */
     AxisSet outer, inner;
-    int64_t rows, columns;
-    int64_t piece_rows; /* that the same threads take in turn: 1 but for AXIS_PIECE */
+    Dim row_count, column_count;
+    int64_t rows, columns; /* the same at the usual sizes, for which the threads are chosen */
+    int64_t piece_rows;    /* that the same threads take in turn: 1 but for AXIS_PIECE */
     Team team;
     int lanes; /* threads for each row */
     Grid grid;
@@ -32,15 +33,17 @@ typedef struct {
     int tail; /* the elements that are left at its end, and go one by one */
     /* For a transposition, a warp takes a patch: so many threads along the last axis. Else 0. */
     int patch_threads;
-    int64_t patches_across; /* the last axis */
-    int64_t steps;          /* how often a lane does that in a pass */
-    int unroll;             /* steps that are written out together, so that their loads overlap */
-    bool may_keep;          /* rows are short enough for later passes to find values in registers */
-    bool has_int_indices;   /* every index fits an int */
+    Dim patches_across;   /* the last axis */
+    int64_t steps;        /* how often a lane does that in a pass, at most */
+    int unroll;           /* steps that are written out together, so that their loads overlap */
+    bool may_keep;        /* rows are short enough for later passes to find values in registers */
+    bool has_int_indices; /* every index fits an int */
 } Mapping;
 
 Mapping map_kernel(Arena *arena, const Kernel *kernel, bool is_member);
 
+/* The grid has these, and more to fill its last block. */
+Dim threads_needed(const Mapping *m);
 /* The neighbours that a thread takes are either rows or columns. The other of these gives 1. */
 int rows_in_vector(const Mapping *m);
 int columns_in_vector(const Mapping *m);

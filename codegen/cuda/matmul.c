@@ -25,8 +25,17 @@ typedef struct {
     const char *index_type;
 } Matmul;
 
+static Dim role_count(const Kernel *kernel, AxisRole role) {
+    return kernel_points(kernel, kernel_axes_of(kernel, role));
+}
+
+/* At the usual sizes, for which the tile is chosen. */
 static int64_t role_points(const Kernel *kernel, AxisRole role) {
-    return dim_fixed(kernel_points(kernel, kernel_axes_of(kernel, role)));
+    return kernel_points_hint(kernel, kernel_axes_of(kernel, role));
+}
+
+static const char *role_text(const Matmul *p, AxisRole role) {
+    return source_dim(p->source, role_count(p->kernel, role));
 }
 
 /* -1 if no axis has the role. */
@@ -37,8 +46,8 @@ static int fastest_axis(const Kernel *kernel, AxisRole role) {
 
 static int64_t step_along(const Kernel *kernel, const Access *access, AxisRole role) {
     int axis = fastest_axis(kernel, role);
-    return axis >= 0 && dim_fixed(access->index.strides[axis])
-               ? llabs(dim_fixed(access->index.strides[axis]))
+    return axis >= 0 && dim_hint(access->index.strides[axis])
+               ? llabs(dim_hint(access->index.strides[axis]))
                : INT64_MAX;
 }
 
@@ -77,12 +86,13 @@ static const char *offset_terms(const Matmul *p, const Access *access, AxisRole 
     AxisSet axes = kernel_axes_of(kernel, role);
     Text sum = {.arena = p->source->ctx->arena};
     for (int axis = 0; axis < kernel->axis_count; axis++) {
-        int64_t stride = axes & AXIS(axis) ? dim_fixed(access->index.strides[axis]) : 0;
-        if (stride)
-            text_printf(&sum, " %c %s", stride < 0 ? '-' : '+',
-                        source_position(p->source, kernel, axes, axis, role_names[role]));
-        if (llabs(stride) > 1)
-            text_printf(&sum, " * %lld", llabs(stride));
+        Dim stride = access->index.strides[axis];
+        if (!(axes & AXIS(axis)) || dim_equal(stride, 0))
+            continue;
+        text_printf(&sum, " %c %s", dim_hint(stride) < 0 ? '-' : '+',
+                    source_position(p->source, kernel, axes, axis, role_names[role]));
+        if (!dim_equal(dim_abs(stride), 1))
+            text_printf(&sum, " * %s", source_dim(p->source, dim_abs(stride)));
     }
     return text_string(&sum);
 }
@@ -90,7 +100,7 @@ static const char *offset_terms(const Matmul *p, const Access *access, AxisRole 
 /* The function from a position on the axes of a role to its part of the access's index. */
 static const char *offset_function(const Matmul *p, const Access *access, AxisRole role) {
     /* Unsigned positions divide faster. A negative offset wraps around, and back in the cast. */
-    return source_format(p->source, "[](%s %s) { return %s(0%s); }",
+    return source_format(p->source, "[=](%s %s) { return %s(0%s); }",
                          p->has_int_indices ? "unsigned" : "u64", role_names[role], p->index_type,
                          offset_terms(p, access, role));
 }
@@ -100,12 +110,12 @@ static bool steps_are_alike(const Kernel *kernel, const Access *access) {
     int64_t terms = STEP_BYTES / dtype_bytes(dtype_at(kernel, access));
     for (int axis = kernel->axis_count - 1; axis > 0 && kernel->axes[axis - 1].role == AXIS_INNER;
          axis--) {
-        int64_t extent = dim_fixed(kernel->axes[axis].extent);
-        if (extent % terms == 0)
+        Dim extent = kernel->axes[axis].extent;
+        if (dim_alignment(extent, terms) == terms)
             break;
-        if (terms % extent)
+        if (dim_varies(extent) || terms % dim_fixed(extent))
             return false;
-        terms /= extent;
+        terms /= dim_fixed(extent);
     }
     return true;
 }
@@ -127,10 +137,9 @@ static void write_fetcher(const Matmul *p, const Access *access, AxisRole role, 
     source_put(s, "const auto fetch_%s = fetcher<%s, %s, %s, %s>(", role == AXIS_ROW ? "a" : "b",
                type, fetch_kind(kernel, access, role),
                steps_are_alike(kernel, access) ? "true" : "false", p->index_type);
-    source_put(s, "    %s + %" PRId64 "%s, first_%s, %" PRId64 ", %" PRId64 ",",
-               source_param(s, kernel, access->param), dim_fixed(access->index.offset),
-               offset_terms(p, access, AXIS_OUTER), role_names[role], role_points(kernel, role),
-               role_points(kernel, AXIS_INNER));
+    source_put(s, "    %s + %s%s, first_%s, %s, %s,", source_param(s, kernel, access->param),
+               source_dim(s, access->index.offset), offset_terms(p, access, AXIS_OUTER),
+               role_names[role], role_text(p, role), role_text(p, AXIS_INNER));
     source_put(s, "    %s,", offset_function(p, access, role));
     source_put(s, "    %s);", offset_function(p, access, AXIS_INNER));
 }
@@ -144,7 +153,7 @@ static int side_for(int64_t points, int most) {
 
 typedef struct {
     int rows, columns;
-    int64_t down, across; /* how many there are */
+    int64_t down, across; /* how many there are, at the usual sizes */
 } Tile;
 
 static Tile tile_of_area(const Kernel *kernel, int area) {
@@ -216,17 +225,15 @@ static void write_epilogue(const Matmul *p, const KernelWriter *w, Tile tile) {
     memset(all, true, (size_t)w->kernel->exprs.count);
     source_put(s, "const auto finish = [=](%s m, %s n, const Vector<%s, %d> sums) {", p->index_type,
                p->index_type, source_type(kernel_matmul(w->kernel)->dtype), w->mapping.width);
-    source_put(s, "const %s row = (batch * %" PRId64 " + m) * %" PRId64 " + n;", p->index_type,
-               role_points(p->kernel, AXIS_ROW), role_points(p->kernel, AXIS_COLUMN));
+    source_put(s, "const %s row = (batch * %s + m) * %s + n;", p->index_type,
+               role_text(p, AXIS_ROW), role_text(p, AXIS_COLUMN));
     write_positions(w, w->mapping.outer);
     write_point(w, all, 0);
     s->depth--;
     source_put(s, "};");
-    source_put(s,
-               "finish_tile<%d, %d, %d, %s>(tile_sums, first_m, first_n, %" PRId64 ", %" PRId64
-               ", finish);",
-               tile.rows, tile.columns, w->mapping.width, p->index_type,
-               role_points(p->kernel, AXIS_ROW), role_points(p->kernel, AXIS_COLUMN));
+    source_put(s, "finish_tile<%d, %d, %d, %s>(tile_sums, first_m, first_n, %s, %s, finish);",
+               tile.rows, tile.columns, w->mapping.width, p->index_type, role_text(p, AXIS_ROW),
+               role_text(p, AXIS_COLUMN));
 }
 
 /* An epilogue that reduces its piece is a loop down the tile's columns, each of which is a `row`.
@@ -239,7 +246,7 @@ static void write_reducing_epilogue(const Matmul *p, KernelWriter *w, Tile tile)
     m->team = TEAM_SPACED;
     m->grid.threads = THREADS;
     m->lanes = THREADS / vectors;
-    m->columns = role_points(p->kernel, AXIS_ROW);
+    m->column_count = role_count(p->kernel, AXIS_ROW);
     m->unroll = EPILOGUE_UNROLL;
     w->plan = plan_passes(s->ctx->arena, w->kernel, m);
     source_put(s, "const int across = threadIdx.x %% %d * %d, lane = threadIdx.x / %d;", vectors,
@@ -265,16 +272,17 @@ Grid write_matmul_kernel(Source *s, const Kernel *kernel, Precision precision) {
     const Access *b = &kernel->exprs.items[matmul->args[1]].access;
     if (matmul->dtype == DT_F64 || !kernel_axes_of(kernel, AXIS_INNER))
         internal_error(s->ctx, "%s has strides that cuBLAS cannot take", kernel->name);
-    int64_t batch = role_points(kernel, AXIS_OUTER), terms = role_points(kernel, AXIS_INNER);
-    int64_t rows = role_points(kernel, AXIS_ROW), columns = role_points(kernel, AXIS_COLUMN);
+    Dim results = kernel_points(kernel, ~kernel_axes_of(kernel, AXIS_INNER));
     bool has_int_indices =
-        indices_fit_int(kernel) && MAX(batch * rows * columns, terms) <= INT32_MAX / 2;
+        indices_fit_int(kernel) &&
+        MAX(dim_max(results), dim_max(role_count(kernel, AXIS_INNER))) <= INT32_MAX / 2;
     bool is_exact = dtype_at(kernel, a) == DT_F32 && precision != PRECISION_TF32;
     Matmul p = {s, kernel, has_int_indices, has_int_indices ? "int" : "i64"};
     KernelWriter epilogue = epilogue_writer(&p, loop);
     Tile tile = has_pieces ? tile_for_piece(kernel, is_exact, epilogue.mapping.width)
                            : choose_tile(kernel, is_exact);
-    int64_t tiles = tile.down * tile.across;
+    Dim across = dim_ceil_div(role_count(kernel, AXIS_COLUMN), tile.columns);
+    Dim tiles = dim_mul(dim_ceil_div(role_count(kernel, AXIS_ROW), tile.rows), across);
     int shared_bytes = MAX(STAGES * (operand_bytes(kernel, a, AXIS_ROW, tile.rows) +
                                      operand_bytes(kernel, b, AXIS_COLUMN, tile.columns)),
                            tile.rows * (tile.columns + PADDING) * dtype_bytes(matmul->dtype));
@@ -285,21 +293,22 @@ Grid write_matmul_kernel(Source *s, const Kernel *kernel, Precision precision) {
     source_put(s, "// A block for each tile of %d x %d%s.", tile.rows, tile.columns,
                is_exact ? "" : ", on tensor cores");
     source_open_kernel(s, kernel, THREADS);
-    source_put(s, "const %s batch = blockIdx.x / %" PRId64 ", tile = blockIdx.x %% %" PRId64 ";",
-               p.index_type, tiles, tiles);
-    source_put(s, "const %s first_m = tile / %" PRId64 " * %d, first_n = tile %% %" PRId64 " * %d;",
-               p.index_type, tile.across, tile.rows, tile.across, tile.columns);
+    source_put(s, "const %s batch = blockIdx.x / %s, tile = blockIdx.x %% %s;", p.index_type,
+               source_dim(s, tiles), source_dim(s, tiles));
+    source_put(s, "const %s first_m = tile / %s * %d, first_n = tile %% %s * %d;", p.index_type,
+               source_dim(s, across), tile.rows, source_dim(s, across), tile.columns);
     write_fetcher(&p, a, AXIS_ROW, tile.rows);
     write_fetcher(&p, b, AXIS_COLUMN, tile.columns);
     source_put(s,
-               "const auto tile_sums = multiply_tile<A, B, %s, %s, %d, %s>(%" PRId64
-               ", fetch_a, fetch_b);",
+               "const auto tile_sums = multiply_tile<A, B, %s, %s, %d, %s>(%s, fetch_a, fetch_b);",
                is_exact ? "true" : "false", source_type(matmul->dtype), shared_bytes, p.index_type,
-               terms);
+               role_text(&p, AXIS_INNER));
     if (has_pieces)
         write_reducing_epilogue(&p, &epilogue, tile);
     else
         write_epilogue(&p, &epilogue, tile);
     source_close(s);
-    return (Grid){.blocks = batch * tiles, .threads = THREADS, .shared_bytes = shared_bytes};
+    return (Grid){.blocks = dim_mul(role_count(kernel, AXIS_OUTER), tiles),
+                  .threads = THREADS,
+                  .shared_bytes = shared_bytes};
 }

@@ -4,7 +4,6 @@
  */
 #include "codegen/cuda/point.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "codegen/cuda/scalar.h"
@@ -32,8 +31,8 @@ bool is_held_for_each_row(const KernelWriter *w, const Expr *expr) {
 static bool is_flat(const Kernel *kernel, const Affine *index, AxisSet axes) {
     for (int axis = 0; axis + 1 < kernel->axis_count; axis++)
         if ((axes & AXIS(axis)) && (axes & AXIS(axis + 1)) &&
-            dim_fixed(index->strides[axis]) !=
-                dim_fixed(index->strides[axis + 1]) * dim_fixed(kernel->axes[axis + 1].extent))
+            !dim_equal(index->strides[axis],
+                       dim_mul(index->strides[axis + 1], kernel->axes[axis + 1].extent)))
             return false;
     return true;
 }
@@ -62,7 +61,13 @@ void write_positions(const KernelWriter *w, AxisSet axes) {
 }
 
 /* Adds `factor * variable` to a sum, or the factor alone if there is no variable. */
-static void add_term(const KernelWriter *w, Text *sum, const char *variable, int64_t factor) {
+static void add_term(const KernelWriter *w, Text *sum, const char *variable, Dim dim) {
+    if (dim_varies(dim)) {
+        text_printf(sum, "%s%s(%s)%s%s", sum->length ? " + " : "", index_type(w),
+                    source_dim(w->source, dim), variable ? " * " : "", variable ? variable : "");
+        return;
+    }
+    int64_t factor = dim_fixed(dim);
     if (factor == 0)
         return;
     if (sum->length)
@@ -85,10 +90,9 @@ static void add_axes(const KernelWriter *w, Text *sum, const Affine *index, Axis
         if (!(axes & AXIS(axis)))
             continue;
         if (!flat)
-            add_term(w, sum, source_format(w->source, "i%d", axis),
-                     dim_fixed(index->strides[axis]));
+            add_term(w, sum, source_format(w->source, "i%d", axis), index->strides[axis]);
         else if (!(axes & AXIS(axis + 1)))
-            add_term(w, sum, flat_position(w, axes), dim_fixed(index->strides[axis]));
+            add_term(w, sum, flat_position(w, axes), index->strides[axis]);
     }
 }
 
@@ -99,8 +103,8 @@ static Text affine_text(const KernelWriter *w, const Affine *index, Neighbour ne
     add_axes(w, &sum, index, w->mapping.outer);
     add_axes(w, &sum, index, w->mapping.inner);
     if (neighbour == NEIGHBOUR_V && w->mapping.width > 1)
-        add_term(w, &sum, "v", dim_fixed(index->strides[w->mapping.vector_axis]));
-    add_term(w, &sum, NULL, dim_fixed(index->offset));
+        add_term(w, &sum, "v", index->strides[w->mapping.vector_axis]);
+    add_term(w, &sum, NULL, index->offset);
     return sum;
 }
 
@@ -144,7 +148,7 @@ static const char *value_text(const KernelWriter *w, int id) {
 static const char *element_text(const KernelWriter *w, const Access *access, Neighbour neighbour) {
     Text sum = affine_text(w, &access->index, neighbour);
     if (access->dynamic >= 0)
-        add_term(w, &sum, value_text(w, access->dynamic), dim_fixed(access->step));
+        add_term(w, &sum, value_text(w, access->dynamic), access->step);
     return source_format(w->source, "%s[%s]", source_param(w->source, w->kernel, access->param),
                          sum_text(&sum));
 }
@@ -165,7 +169,8 @@ static Vector vector_of(const KernelWriter *w, int number) {
         (store >= 0 && kernel->stores.items[store].fold != FOLD_REPLACE))
         return (Vector){0};
     Access start = *access;
-    start.index.offset = DIM(dim_fixed(start.index.offset) & (partner < 0 ? ~0 : ~1));
+    if (partner >= 0)
+        start.index.offset = DIM(dim_fixed(start.index.offset) & ~1);
     /* Partners that are loaded may be wanted in different passes; the compiler merges their loads.
      */
     int owner = store >= 0 && partner >= 0 ? MIN(number, partner) : number;
@@ -208,8 +213,8 @@ static const char *scan_text(const KernelWriter *w, int id, const char *operand)
 }
 
 static const char *check_text(const KernelWriter *w, const Expr *expr, const char *operand) {
-    return source_format(w->source, "checked(%s, %" PRId64 ", %" PRId64 ", &%s)", operand,
-                         dim_fixed(expr->low), dim_fixed(expr->high),
+    return source_format(w->source, "checked(%s, %s, %s, &%s)", operand,
+                         source_dim(w->source, expr->low), source_dim(w->source, expr->high),
                          element_text(w, &expr->access, NEIGHBOUR_V));
 }
 

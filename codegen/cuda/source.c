@@ -49,7 +49,39 @@ static void open_body(Source *s, const Kernel *kernel) {
                    source_type(param->dtype), source_param(s, kernel, i),
                    i + 1 < kernel->params.count ? "," : ")");
     }
+    s->parameters_end = s->text.length - strlen(")\n");
     source_put(s, "{");
+}
+
+const char *source_dim(Source *s, Dim d) {
+    if (!dim_varies(d))
+        return source_format(s, "%" PRId64, dim_fixed(d));
+    int number = 0;
+    while (number < s->sizes.count && !dim_equal(s->sizes.items[number], d))
+        number++;
+    if (number == s->sizes.count)
+        VEC_PUSH(s->ctx->arena, s->sizes, d);
+    return source_format(s, "size%d", number);
+}
+
+const char *source_divisor(Source *s, Dim d) {
+    return source_dim(s, dim_larger(d, 1));
+}
+
+GpuSizes source_take_sizes(Source *s) {
+    GpuSizes sizes = s->sizes;
+    s->sizes = (GpuSizes){0};
+    if (!sizes.count)
+        return sizes;
+    const char *rest = source_format(s, "%s", s->text.data + s->parameters_end);
+    s->text.length = s->parameters_end;
+    for (int i = 0; i < sizes.count; i++) {
+        Dim d = sizes.items[i];
+        bool fits_int = dim_min(d) >= INT32_MIN / 2 && dim_max(d) <= INT32_MAX / 2;
+        text_printf(&s->text, ",\n%*sconst %s size%d", INDENT, "", fits_int ? "int" : "i64", i);
+    }
+    text_append(&s->text, rest);
+    return sizes;
 }
 
 void source_open_kernel(Source *s, const Kernel *kernel, int threads) {
@@ -81,7 +113,7 @@ const char *source_position(Source *s, const Kernel *kernel, AxisSet axes, int a
                             const char *flat) {
     AxisSet faster = axes & ~ALL_AXES(axis + 1), slower = axes & ALL_AXES(axis);
     if (faster)
-        flat = source_format(s, "%s / %" PRId64, flat, dim_fixed(kernel_points(kernel, faster)));
-    return slower ? source_format(s, "%s %% %" PRId64, flat, dim_fixed(kernel->axes[axis].extent))
+        flat = source_format(s, "%s / %s", flat, source_divisor(s, kernel_points(kernel, faster)));
+    return slower ? source_format(s, "%s %% %s", flat, source_divisor(s, kernel->axes[axis].extent))
                   : flat;
 }

@@ -11,15 +11,15 @@ static int dense_axis(const Kernel *kernel, const Access *access) {
         affine_axes(&access->index) != ALL_AXES(kernel->axis_count))
         return -1;
     for (int axis = kernel->axis_count - 1; axis >= 0; axis--)
-        if (dim_fixed(access->index.strides[axis]) == 1)
+        if (dim_hint(access->index.strides[axis]) == 1)
             return axis;
     return -1;
 }
 
 /* A thread takes several neighbours along the last axis, so its extent should divide well. */
 static int64_t fitness(const Kernel *kernel, int axis) {
-    int64_t extent = dim_fixed(kernel->axes[axis].extent);
-    return MIN(extent & -extent, 8) * MIN(extent, WARP_THREADS);
+    int64_t extent = dim_hint(kernel->axes[axis].extent);
+    return dim_alignment(kernel->axes[axis].extent, 8) * MIN(extent, WARP_THREADS);
 }
 
 static void permute_index(Affine *index, const int *order, int count) {
@@ -71,8 +71,7 @@ const Kernel *orient_transposition(Arena *arena, const Kernel *kernel) {
         if (axis == last)
             continue;
         int place = count++;
-        for (;
-             place && llabs(dim_fixed(strides[order[place - 1]])) < llabs(dim_fixed(strides[axis]));
+        for (; place && llabs(dim_hint(strides[order[place - 1]])) < llabs(dim_hint(strides[axis]));
              place--)
             order[place] = order[place - 1];
         order[place] = axis;

@@ -16,28 +16,30 @@ const Access *memory_access(const Kernel *kernel, int number) {
 }
 
 /* Whether each run of so many elements that starts at `offset` can move in one access. */
-static bool is_aligned(const Kernel *kernel, const Access *access, int axis, int64_t offset,
+static bool is_aligned(const Kernel *kernel, const Access *access, int axis, Dim offset,
                        int elements) {
     const Param *param = &kernel->params.items[access->param];
-    if (offset % elements || param->alignment % (elements * dtype_bytes(param->dtype)))
+    if (dim_alignment(offset, elements) < elements ||
+        param->alignment % (elements * dtype_bytes(param->dtype)))
         return false;
     for (int other = 0; other < kernel->axis_count; other++)
-        if (other != axis && dim_fixed(access->index.strides[other]) % elements)
+        if (other != axis && dim_alignment(access->index.strides[other], elements) < elements)
             return false;
-    return access->dynamic < 0 || (dim_fixed(access->step) % elements == 0 &&
+    return access->dynamic < 0 || (dim_alignment(access->step, elements) == elements &&
                                    !(kernel->exprs.items[access->dynamic].axes & AXIS(axis)));
 }
 
 bool starts_vectors(const Kernel *kernel, const Access *access, int axis, int width) {
-    return dim_fixed(access->index.strides[axis]) == 1 &&
-           is_aligned(kernel, access, axis, dim_fixed(access->index.offset), width);
+    return dim_equal(access->index.strides[axis], 1) &&
+           is_aligned(kernel, access, axis, access->index.offset, width);
 }
 
 /* The access to the other half of each pair, such as a complex number's. -1 if there is none. */
 static int other_half(const Kernel *kernel, int number, int axis) {
     const Access *access = memory_access(kernel, number);
     bool is_store = number >= kernel->exprs.count;
-    if (!access || access->dynamic >= 0 || dim_fixed(access->index.strides[axis]) != 2 ||
+    if (!access || access->dynamic >= 0 || dim_varies(access->index.offset) ||
+        !dim_equal(access->index.strides[axis], 2) ||
         (is_store && (kernel->pass_count ||
                       kernel->stores.items[number - kernel->exprs.count].fold != FOLD_REPLACE)))
         return -1;
@@ -55,14 +57,14 @@ static int other_half(const Kernel *kernel, int number, int axis) {
 int partner_along(const Kernel *kernel, int number, int axis, int width) {
     int other = other_half(kernel, number, axis);
     const Access *access = memory_access(kernel, number);
-    return other >= 0 &&
-                   is_aligned(kernel, access, axis, dim_fixed(access->index.offset) & ~1, 2 * width)
+    return other >= 0 && is_aligned(kernel, access, axis, DIM(dim_fixed(access->index.offset) & ~1),
+                                    2 * width)
                ? other
                : -1;
 }
 
 bool access_is_vectorized_along(const Kernel *kernel, const Access *access, int axis, int width) {
-    return dim_fixed(kernel->axes[axis].extent) % width == 0 &&
+    return dim_alignment(kernel->axes[axis].extent, width) == width &&
            starts_vectors(kernel, access, axis, width);
 }
 
@@ -78,8 +80,8 @@ static bool vectors_every_dense_access(const Kernel *kernel, int axis, int width
     bool vectors_any = false;
     for (int i = 0; i < memory_access_limit(kernel); i++) {
         const Access *access = memory_access(kernel, i);
-        if (!access || (dim_fixed(access->index.strides[axis]) != 1 &&
-                        dim_fixed(access->index.strides[axis]) != 2))
+        if (!access || (!dim_equal(access->index.strides[axis], 1) &&
+                        !dim_equal(access->index.strides[axis], 2)))
             continue;
         if (!starts_vectors(kernel, access, axis, width) &&
             partner_along(kernel, i, axis, width) < 0)
@@ -98,6 +100,5 @@ int widest_aligned_vector(const Kernel *kernel, int axis) {
 }
 
 int widest_vector(const Kernel *kernel, int axis) {
-    int64_t extent = dim_fixed(kernel->axes[axis].extent);
-    return (int)MIN(widest_aligned_vector(kernel, axis), extent & -extent);
+    return (int)dim_alignment(kernel->axes[axis].extent, widest_aligned_vector(kernel, axis));
 }

@@ -16,7 +16,7 @@ static int64_t next_gpu(const MlrtGpu *gpu, int64_t device) {
 
 static bool has_matmuls(const MlrtModel *model) {
     for (int64_t i = 0; i < model->gpu_kernel_count; i++)
-        if (model->gpu_kernels[i].gemm.batch)
+        if (model->gpu_kernels[i].gemm.members)
             return true;
     return false;
 }

@@ -1,4 +1,4 @@
-/* Matmuls with a bias, through cuBLASLt. Each is planned at the start, as a step may not allocate.
+/* Matmuls with a bias, through cuBLASLt. Each is planned at the start, and when its sizes change.
  */
 #include "runtime/cuda/matmuls.h"
 
@@ -57,10 +57,12 @@ static void find_algorithm(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmu
 
 void mlrt_plan_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmul) {
     MlrtMatmuls *matmuls = gpu->current->matmuls;
-    if (gemm->bias.alignment < LEAST_BIAS_ALIGNMENT)
-        return;
+    mlrt_drop_biased_matmul(gpu, matmul);
+    matmul->planned = *gemm;
     if (!matmuls->light)
         MLRT_CUBLAS(gpu, cublasLtCreate, &matmuls->light);
+    if (gemm->bias.alignment < LEAST_BIAS_ALIGNMENT || !gemm->m || !gemm->n || !gemm->k)
+        return;
     MLRT_CUBLAS(gpu, cublasLtMatmulDescCreate, &matmul->operation, mlrt_compute_type(gemm),
                 CUDA_R_32F);
     set_option(gpu, matmul, CUBLASLT_MATMUL_DESC_TRANSA, mlrt_matrix_operation(&gemm->a));
@@ -72,13 +74,16 @@ void mlrt_plan_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *mat
     find_algorithm(gpu, gemm, matmul);
 }
 
-void mlrt_drop_biased_matmul(MlrtGpu *gpu, const MlrtMatmul *matmul) {
+void mlrt_drop_biased_matmul(MlrtGpu *gpu, MlrtMatmul *matmul) {
     const cublasLtMatrixLayout_t layouts[] = {matmul->a, matmul->b, matmul->c};
     for (size_t i = 0; i < sizeof layouts / sizeof(cublasLtMatrixLayout_t); i++)
         if (layouts[i])
             gpu->cublas.cublasLtMatrixLayoutDestroy(layouts[i]);
     if (matmul->operation)
         gpu->cublas.cublasLtMatmulDescDestroy(matmul->operation);
+    matmul->operation = NULL;
+    matmul->a = matmul->b = matmul->c = NULL;
+    matmul->has_algorithm = false;
 }
 
 bool mlrt_queue_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, const MlrtMatmul *matmul,

@@ -62,21 +62,36 @@ void mlrt_close_kernels(MlrtGpu *gpu) {
     free(queue->functions);
 }
 
-static void queue_kernel(MlrtGpu *gpu, int64_t index, void *const *args, int64_t arg_count) {
-    const MlrtGpuKernel *kernel = &gpu->model->gpu_kernels[index];
-    void *places[MLRT_MOST_GPU_ARGUMENTS];
+static void queue_kernel(MlrtFrame *frame, int64_t index, const MlrtGpuKernel *kernel,
+                         void *const *args, int64_t arg_count) {
+    MlrtGpu *gpu = frame->gpu;
+    void *places[MLRT_MOST_GPU_ARGUMENTS], **next = places;
+    int64_t sizes[MLRT_MOST_GPU_ARGUMENTS]; /* an int parameter takes the low half of one */
     for (int64_t i = 0; i < (kernel->takes_table ? 1 : arg_count); i++)
-        places[i] = (void *)&args[i];
-    MLRT_CUDA(gpu, cuLaunchKernel, gpu->current->functions[index], (unsigned)kernel->blocks, 1, 1,
-              (unsigned)kernel->threads, 1, 1, (unsigned)kernel->shared_bytes, gpu->current->stream,
-              places, NULL);
+        *next++ = (void *)&args[i];
+    for (int64_t i = 0; i < kernel->size_count; i++) {
+        sizes[i] = mlrt_dim(kernel->sizes[i], frame->sizes);
+        *next++ = &sizes[i];
+    }
+    if (kernel->blocks > 0)
+        MLRT_CUDA(gpu, cuLaunchKernel, gpu->current->functions[index], (unsigned)kernel->blocks, 1,
+                  1, (unsigned)kernel->threads, 1, 1, (unsigned)kernel->shared_bytes,
+                  gpu->current->stream, places, NULL);
+}
+
+static MlrtGpuKernel at_sizes(MlrtGpuKernel kernel, const int64_t *sizes) {
+    for (int64_t i = 0; i < kernel.word_count; i++)
+        *(int64_t *)((char *)&kernel + kernel.words[i].offset) =
+            mlrt_dim(kernel.words[i].value, sizes);
+    return kernel;
 }
 
 void mlrt_gpu_launch(MlrtFrame *frame, int64_t launch, int64_t kernel, void *const *args,
                      int64_t arg_count) {
     MlrtGpu *gpu = frame->gpu;
+    MlrtGpuKernel sized = at_sizes(gpu->model->gpu_kernels[kernel], frame->sizes);
     double start = mlrt_start_timing(gpu);
-    if (!gpu->model->gpu_kernels[kernel].gemm.batch || !mlrt_queue_matmul(gpu, kernel, args))
-        queue_kernel(gpu, kernel, args, arg_count);
+    if (!sized.gemm.members || !mlrt_queue_matmul(gpu, kernel, &sized.gemm, args))
+        queue_kernel(frame, kernel, &sized, args, arg_count);
     mlrt_stop_timing(gpu, launch, start);
 }

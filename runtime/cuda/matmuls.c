@@ -152,11 +152,27 @@ static void queue_plain_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *m
     }
 }
 
-bool mlrt_queue_matmul(MlrtGpu *gpu, int64_t kernel, void *const *args) {
-    if (gpu->error->failed)
+/* The sums of no terms. */
+static void clear_result(MlrtGpu *gpu, const MlrtGemm *gemm, void *const *args) {
+    const MlrtMatrix *c = &gemm->c;
+    for (int64_t turn = 0; turn < gemm->batch; turn++) {
+        char *start = mlrt_matrix_address(c, args) + turn * c->batch_stride * c->element_bytes;
+        MLRT_CUDA(gpu, cuMemsetD2D8Async, mlrt_device_pointer(start),
+                  (size_t)(c->leading * c->element_bytes), 0, (size_t)(gemm->m * c->element_bytes),
+                  (size_t)gemm->n, gpu->current->stream);
+    }
+}
+
+bool mlrt_queue_matmul(MlrtGpu *gpu, int64_t kernel, const MlrtGemm *gemm, void *const *args) {
+    if (gpu->error->failed || gemm->m == 0 || gemm->n == 0 || gemm->batch == 0)
         return true;
-    const MlrtGemm *gemm = &gpu->model->gpu_kernels[kernel].gemm;
+    if (gemm->k == 0) {
+        clear_result(gpu, gemm, args);
+        return !gemm->bias.element_bytes;
+    }
     MlrtMatmul *matmul = &gpu->current->matmuls->by_kernel[kernel];
+    if (gemm->bias.element_bytes && memcmp(gemm, &matmul->planned, sizeof *gemm) != 0)
+        mlrt_plan_biased_matmul(gpu, gemm, matmul);
     /* cuBLASLt may refuse the algorithm that its own search found. It is then not asked again. */
     if (matmul->has_algorithm)
         matmul->has_algorithm = mlrt_queue_biased_matmul(gpu, gemm, matmul, args);

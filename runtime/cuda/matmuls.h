@@ -5,7 +5,8 @@
 
 /* What a queue keeps for one kernel. */
 typedef struct {
-    /* For a bias. */
+    /* For a bias: a plan for the sizes of the latest launch. */
+    MlrtGemm planned;
     cublasLtMatmulDesc_t operation;
     cublasLtMatrixLayout_t a, b, c;
     cublasLtMatmulAlgo_t algorithm;
@@ -52,7 +53,7 @@ static inline cublasComputeType_t mlrt_compute_type(const MlrtGemm *gemm) {
 
 /* biases.c */
 void mlrt_plan_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmul);
-void mlrt_drop_biased_matmul(MlrtGpu *gpu, const MlrtMatmul *matmul);
+void mlrt_drop_biased_matmul(MlrtGpu *gpu, MlrtMatmul *matmul);
 /* False if cuBLASLt refuses, which is no failure. */
 bool mlrt_queue_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, const MlrtMatmul *matmul,
                               void *const *args);

@@ -4,9 +4,17 @@
 #include "runtime/cuda/nvidia.h"
 #include "runtime/gpu.h"
 
+enum { MLRT_MOST_SEGMENT_SIZES = 8 };
+
 typedef struct {
     MlrtDriver body;
-    int64_t runs; /* but for those in a profile */
+    int64_t sizes[MLRT_MOST_SEGMENT_SIZES]; /* the values of those that it uses; then zeros */
+} MlrtSegmentKey;
+
+typedef struct {
+    MlrtSegmentKey key;
+    int64_t last_use; /* 0 if it uses no size, and so never has to make room */
+    int64_t runs;     /* but for those in a profile */
     CUgraphExec graph;
     bool has_sums; /* over ranks; known after its first run */
 } MlrtSegment;
@@ -36,7 +44,9 @@ typedef struct {
     struct MlrtMatmuls *matmuls; /* NULL for a model that has none */
 
     MlrtSegment *segments;
-    int segment_count;
+    int segment_count, sized_segment_count;
+    int last_segment; /* the one that ran last, behind which the next is likely to be */
+    int64_t segment_uses;
 } MlrtQueue;
 
 /* The one GPU that a distributed model uses. */
@@ -115,7 +125,7 @@ void mlrt_forget_segments(MlrtGpu *gpu);
 void mlrt_open_matmuls(MlrtGpu *gpu);
 void mlrt_close_matmuls(MlrtGpu *gpu);
 /* False if the kernel has a bias that is yet to be added. */
-bool mlrt_queue_matmul(MlrtGpu *gpu, int64_t kernel, void *const *args);
+bool mlrt_queue_matmul(MlrtGpu *gpu, int64_t kernel, const MlrtGemm *gemm, void *const *args);
 
 void mlrt_start_gpu_sum(MlrtGpu *gpu, int64_t launch, void *data, int64_t count, int64_t dtype);
 void mlrt_finish_gpu_sums(MlrtGpu *gpu);

@@ -53,10 +53,13 @@ void compile_gpu_trials(Bench *bench) {
                                    .data = image->bytes.data,
                                    .cuda_version = image->cuda_version};
     }
+    MlrtGpuKernel *kernels = NEW_ARRAY(arena, MlrtGpuKernel, plan.kernels.count);
+    for (int i = 0; i < plan.kernels.count; i++)
+        kernels[i] = code.kernels[i].launch;
     GpuBench *gpu = bench->gpu = NEW(arena, GpuBench);
     gpu->model = (MlrtModel){.devices[DEVICE].is_used = true,
                              .gpu_kernel_count = plan.kernels.count,
-                             .gpu_kernels = code.kernels,
+                             .gpu_kernels = kernels,
                              .gpu_image_count = code.images.count,
                              .gpu_images = images};
     gpu->frame.gpu = mlrt_cuda_backend.open(&gpu->model, MLRT_ALONE, &gpu->error);
@@ -87,7 +90,7 @@ void run_gpu_trial(Bench *bench, const Trial *trial) {
     /* One body launches every trial, so it must not become a graph; a profile sees to that. */
     double seconds = 0;
     backend->profile(frame->gpu, &seconds);
-    mlrt_gpu_segment(frame, DEVICE, launch);
+    mlrt_gpu_segment(frame, DEVICE, launch, NULL, 0);
     backend->profile(frame->gpu, NULL);
     for (int i = 0; i < trial->buffers.count; i++) {
         const Guarded *buffer = &trial->buffers.items[i];

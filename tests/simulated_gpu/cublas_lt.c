@@ -125,11 +125,10 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
                                               cublasLtMatmulPreference_t preference, int wanted,
                                               cublasLtMatmulHeuristicResult_t results[],
                                               int *found) {
-    Blas unused;
     if (!handle || !a || !b || !c || !d || wanted < 1)
         return CUBLAS_STATUS_INVALID_VALUE;
     *found = 0;
-    if (simulated_gpu_create_blas(__func__, &unused) != CUDA_SUCCESS)
+    if (simulated_gpu_host_call(__func__) != CUDA_SUCCESS)
         return CUBLAS_STATUS_NOT_SUPPORTED;
     Demands demands = *(const Demands *)preference;
     uint64_t bias = ((const Operation *)description)->bias | 256;

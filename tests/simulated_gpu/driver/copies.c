@@ -181,3 +181,13 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
     stream_submit(stream, &fill->task);
     return CUDA_SUCCESS;
 }
+
+CUresult cuMemsetD2D8Async(CUdeviceptr to, size_t pitch, unsigned char value, size_t width,
+                           size_t height, CUstream stream) {
+    if (height > 1 && pitch < width)
+        FAULT("%s: the pitch is less than the width", __func__);
+    CUresult result = CUDA_SUCCESS;
+    for (size_t row = 0; row < height && result == CUDA_SUCCESS; row++)
+        result = cuMemsetD8Async(to + row * pitch, value, width, stream);
+    return result;
+}

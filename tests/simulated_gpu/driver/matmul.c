@@ -164,6 +164,11 @@ CUresult simulated_gpu_create_blas(const char *call, Blas *blas) {
     return CUDA_SUCCESS;
 }
 
+CUresult simulated_gpu_host_call(const char *call) {
+    ENTER_AS(call, NEEDS_CONTEXT);
+    return CUDA_SUCCESS;
+}
+
 CUresult simulated_gpu_multiply(const char *call, const Blas *blas, const Matmul *matmul) {
     ENTER_AS(call, NEEDS_CONTEXT);
     require_current(blas->context, "handle");

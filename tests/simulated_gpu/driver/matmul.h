@@ -32,4 +32,6 @@ typedef struct cublasContext {
 } Blas;
 
 EXPORTED CUresult simulated_gpu_create_blas(const char *call, Blas *blas);
+/* For a call that only the host takes part in, and that a capture therefore allows. */
+EXPORTED CUresult simulated_gpu_host_call(const char *call);
 EXPORTED CUresult simulated_gpu_multiply(const char *call, const Blas *blas, const Matmul *matmul);
