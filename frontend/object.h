@@ -29,6 +29,7 @@ typedef enum {
     OBJ_DTYPE,
     OBJ_DEVICE,
     OBJ_TENSOR,
+    OBJ_OPTIONAL, /* a gradient that is None unless a run-time condition holds */
     OBJ_MODULE,
     OBJ_OPTIMIZER,
     OBJ_CLASS, /* a built-in layer, as `nn.Softmax` */
@@ -76,6 +77,10 @@ struct Object {
             Tensor *beside; /* for `x.device`: x, and `device` is DEVICE_NONE */
         };
         Tensor *tensor;
+        struct {
+            Tensor *optional;
+            Dim is_there;
+        };
         struct Module *module;
         struct Optimizer *optimizer;
         const struct Class *class;

@@ -151,6 +151,10 @@ Value *ir_all_reduce(Builder *b, int count, Value *const *parts) {
     return ir_value(b, OP_ALL_REDUCE, type, no_attributes, count, parts);
 }
 
+Value *ir_sum_over_ranks(Builder *b, Value *x) {
+    return ir_reshape(b, ir_unary(b, OP_AWAIT, ir_all_reduce(b, 1, &x)), x->type.shape);
+}
+
 Value *ir_backward(Builder *b, Value *y, Value *dy, Value *earlier) {
     return ir_value(b, OP_BACKWARD, y->type, no_attributes, earlier ? 3 : 2,
                     (Value *[]){y, dy, earlier});

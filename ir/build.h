@@ -48,6 +48,8 @@ Value *ir_place_beside(Builder *b, Value *x, Value *other, const char *spelling)
 /* `x` on the builder's device: itself, if it is there. */
 Value *ir_copy(Builder *b, Value *x, bool is_scalar_copy);
 Value *ir_all_reduce(Builder *b, int count, Value *const *parts);
+/* An all-reduce of `x` alone, awaited, in its shape. */
+Value *ir_sum_over_ranks(Builder *b, Value *x);
 
 /* `earlier` is NULL, or the OP_BACKWARD of the pass's output before this one. */
 Value *ir_backward(Builder *b, Value *y, Value *dy, Value *earlier);

@@ -119,6 +119,16 @@ bool value_varies(const Value *value) {
            (op_info(value->op)->form == FORM_VIEW && view_varies(value_view(value)));
 }
 
+Value *value_under(Value *value, Guard guard) {
+    while (value->op == OP_MERGE) {
+        Dim condition = dim_given(value->attr.dim, guard_condition(guard));
+        if (dim_varies(condition))
+            break;
+        value = value->args[!dim_fixed(condition)];
+    }
+    return value;
+}
+
 bool value_is_constant(const Value *value, double number) {
     if (value->op != OP_CONSTANT)
         return false;

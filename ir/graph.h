@@ -257,6 +257,8 @@ View value_view(const Value *value);
 Type second_result_type(const Value *value);
 /* Whether its shape, or the elements that it takes from its operands, follow a size. */
 bool value_varies(const Value *value);
+/* What the value is wherever the guard holds: itself, or the way of a merge that is then chosen. */
+Value *value_under(Value *value, Guard guard);
 /* Whether it is an OP_CONSTANT that equals `number`. */
 bool value_is_constant(const Value *value, double number);
 

@@ -156,15 +156,27 @@ static void report_cuts(Context *ctx, Cut *const *cuts, int count, bool any_trai
              "or integer on the way");
 }
 
-void check_gradient_flow(const Function *train) {
-    const Program *program = train->program;
-    Arena *arena = program->ctx->arena;
-    const Reach *of_values = trace_from_loss(train);
-    Reach *of_globals = NEW_ARRAY(arena, Reach, program->globals.count);
-    VEC_EACH (value, train->values)
-        if ((*value)->op == OP_LOAD)
-            extend_reach(&of_globals[(*value)->attr.global->index], of_values[(*value)->id]);
+/* By global, the strongest over all variants of the step. NULL if none has a backward pass. */
+static const Reach *trace_globals(const Program *program) {
+    Reach *of_globals = NEW_ARRAY(program->ctx->arena, Reach, program->globals.count);
+    bool differentiates = false;
+    VEC_EACH (train, program->functions) {
+        if ((*train)->kind != ENTRY_TRAIN || !has_backward(*train))
+            continue;
+        differentiates = true;
+        const Reach *of_values = trace_from_loss(*train);
+        VEC_EACH (value, (*train)->values)
+            if ((*value)->op == OP_LOAD)
+                extend_reach(&of_globals[(*value)->attr.global->index], of_values[(*value)->id]);
+    }
+    return differentiates ? of_globals : NULL;
+}
 
+void check_gradient_flow(const Program *program) {
+    Arena *arena = program->ctx->arena;
+    const Reach *of_globals = trace_globals(program);
+    if (!of_globals)
+        return;
     Table by_span = {.arena = arena};
     VEC(Cut *) cuts = {0};
     bool any_trains = program->has_written_step; /* its statements may train by themselves */

@@ -17,5 +17,5 @@ bool *find_active_values(const Function *function);
 /* By id: whether a backward pass may go through the value, and a later one through that pass. */
 bool *find_twice_active_values(const Function *function);
 
-/* Reports the trainable parameters that get no gradient. */
-void check_gradient_flow(const Function *train);
+/* Reports the trainable parameters that get no gradient at any size. */
+void check_gradient_flow(const Program *program);

@@ -221,10 +221,9 @@ static Value *update_copy(Builder *b, Value *value, void *state) {
 }
 
 static void rewrite_training(Preparer *p, RewriteRule rule) {
-    static const EntryKind kinds[] = {ENTRY_TRAIN, ENTRY_ACCUMULATE, ENTRY_UPDATE};
-    for (int i = 0; i < COUNT_OF(kinds); i++) {
-        Function *function = program_function(p->prepare->program, kinds[i], 0);
-        if (!function)
+    VEC_EACH (item, p->prepare->program->functions) {
+        Function *function = *item;
+        if (!(function->flags & (ENTRY_RUNS_BACKWARD | ENTRY_ENDS_STEP)))
             continue;
         p->id_limit = function->id_limit;
         p->fixed = NEW_ARRAY(p->key.arena, Fixed, p->id_limit);

@@ -35,11 +35,11 @@ static Object pick_beta(Tracer *t, Object betas, int index) {
     return beta;
 }
 
-Object evaluate_setting(Tracer *t, const Json *json, const Scope *scope, Hyper hyper) {
+static Object evaluate_number(Tracer *t, const Json *json, const Scope *scope, Hyper hyper) {
     Object value = evaluate_json(t, json, scope);
     if (is_beta(hyper))
         return pick_beta(t, value, hyper == HYPER_BETA2);
-    if (is_runtime_number(value))
+    if (is_varying(value))
         return value;
     if (!is_real(value))
         reject(t, CODE_BAD_VALUE, NULL, "`%s` must be a number, not %s", json->key,
@@ -51,7 +51,23 @@ Object evaluate_setting(Tracer *t, const Json *json, const Scope *scope, Hyper h
     return value;
 }
 
+/* A step may see several values of a size, one for each batch and rank. */
+static _Noreturn void reject_size(Tracer *t, const Json *json) {
+    reject_at(t, json_span(json), CODE_UNSUPPORTED,
+              "write the number, or a const that is not under `sizes`",
+              "`%s` cannot depend on a size that varies", json->key);
+}
+
+Object evaluate_setting(Tracer *t, const Json *json, const Scope *scope, Hyper hyper) {
+    Object value = evaluate_number(t, json, scope, hyper);
+    if (is_varying(value))
+        reject_size(t, json);
+    return value;
+}
+
 Object evaluate_schedule(Tracer *t, const Json *json, const Scope *consts, Hyper hyper) {
+    const Values *values = &t->b->function->values;
+    int first = values->count;
     Scope *scope = new_scope(t, consts);
     point_at(t, json->span);
     mark_origin(t);
@@ -62,5 +78,11 @@ Object evaluate_schedule(Tracer *t, const Json *json, const Scope *consts, Hyper
         Value *counter = ir_cast(t->b, ir_control(t->b, counters[i].control), DT_F64);
         scope_set(t, scope, counters[i].name, (Variable){SET, scheduled(counter)});
     }
-    return evaluate_setting(t, json, scope, hyper);
+    Object setting = evaluate_number(t, json, scope, hyper);
+    if (is_varying(setting))
+        setting = scheduled(scheduled_value(t, setting));
+    for (int id = first; id < values->count; id++)
+        if (value_varies(values->items[id]))
+            reject_size(t, json);
+    return setting;
 }

@@ -29,6 +29,7 @@ int64_t truncate_to_int(Tracer *t, double number) {
 }
 
 bool is_true(Tracer *t, Object x) {
+    require_settled(t, x);
     if (is_tensor(x) || is_varying(x))
         return decide(t, condition_of(t, x), "this condition");
     if (is_number(x))
@@ -157,6 +158,8 @@ static Object joined(Tracer *t, Object x, Object y) {
 }
 
 static bool is_same(Tracer *t, Object x, Object y) {
+    require_settled(t, x);
+    require_settled(t, y);
     if (x.kind != y.kind)
         return false;
     if (x.kind == OBJ_DEVICE && (x.beside || y.beside))
@@ -177,6 +180,7 @@ static bool is_same(Tracer *t, Object x, Object y) {
     case OBJ_LIST:
     case OBJ_SLICE: return x.sequence == y.sequence;
     case OBJ_DICT: return x.dict == y.dict;
+    case OBJ_OPTIONAL: return false;
     case OBJ_OPTIMIZER: return x.optimizer == y.optimizer;
     case OBJ_RANGE:
         return x.range->start == y.range->start && x.range->step == y.range->step &&
@@ -298,6 +302,13 @@ static bool is_repeatable(Object x) {
 }
 
 Object apply_binary(Tracer *t, Operator op, Object x, Object y) {
+    if (x.kind == OBJ_OPTIONAL || y.kind == OBJ_OPTIONAL) {
+        if (op == OPERATOR_IS || op == OPERATOR_EQ)
+            return condition_object(is_same_optional(t, x, y));
+        if (op == OPERATOR_IS_NOT || op == OPERATOR_NE)
+            return condition_object(dim_not(is_same_optional(t, x, y)));
+        require_settled(t, x.kind == OBJ_OPTIONAL ? x : y);
+    }
     if (op == OPERATOR_IS || op == OPERATOR_IS_NOT)
         return BOOL(is_same(t, x, y) == (op == OPERATOR_IS));
     if (op == OPERATOR_IN)

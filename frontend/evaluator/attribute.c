@@ -51,6 +51,7 @@ static bool find_plain_attribute(Tracer *t, Object x, const char *name, Object *
 }
 
 bool find_attribute(Tracer *t, Object owner, const char *name, Object *value) {
+    require_settled(t, owner);
     if (owner.kind == OBJ_MODULE ? find_module_attribute(t, owner.module, name, value)
                                  : find_plain_attribute(t, owner, name, value))
         return true;

@@ -102,6 +102,8 @@ static Object with_scalars_read(Tracer *t, Accepts accepts, Object x) {
 static bool coerce(Binder *binder, const Parameter *parameter, Object *x) {
     Tracer *t = binder->t;
     Accepts accepts = parameter->accepts;
+    if (accepts)
+        require_settled(t, *x);
     if (accepts && is_sequence(*x)) {
         spend(t, x->sequence->count / 4);
         require_whole(t, *x);

@@ -222,6 +222,7 @@ static bool is_instance(Tracer *t, Object x, Object type) {
 
 static Object isinstance(Tracer *t) {
     Object x = arg(t, "obj"), types = arg(t, "types");
+    require_settled(t, x);
     if (types.kind != OBJ_TUPLE)
         return BOOL(is_instance(t, x, types));
     VEC_EACH (type, *types.sequence)

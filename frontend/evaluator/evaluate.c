@@ -238,6 +238,8 @@ static Object evaluate_node(Tracer *t, const Node *node) {
 Object evaluate(Tracer *t, const Node *node) {
     descend(t);
     Object result = evaluate_node(t, node);
+    if (result.kind == OBJ_OPTIONAL)
+        result = optional_tensor(t, result.optional, result.is_there);
     if (result.kind == OBJ_STRING) /* pays for whatever will read it */
         spend(t, (int64_t)strlen(result.string) / 16);
     t->at.depth--;

@@ -137,6 +137,15 @@ Object variable_value(Tracer *t, const Variable *variable, const char *name);
 /* `x if condition else y`. */
 Object merge_objects(Tracer *t, Dim condition, Object x, Object y);
 
+/* optional.c */
+
+/* The tensor where the condition holds, else None: plainly one of them wherever that is settled. */
+Object optional_tensor(Tracer *t, Tensor *x, Dim is_there);
+/* `x is y`, where either is an OBJ_OPTIONAL. */
+Dim is_same_optional(Tracer *t, Object x, Object y);
+/* Fails if it is an OBJ_OPTIONAL. */
+void require_settled(Tracer *t, Object x);
+
 /* partial_lists.c */
 
 /* Under any guard. */

@@ -14,7 +14,7 @@ static const char enable_help[] =
 typedef struct {
     Values outputs, seeds, inputs;
     bool creates_graph;
-    bool *is_reached; /* by input */
+    Dim *reach; /* by input: the condition under which it has a gradient */
     Value *backward;
 } Pass;
 
@@ -77,8 +77,8 @@ static void start_pass(Tracer *t, Pass *pass) {
         if ((*input)->op != OP_LOAD && (*input)->op != OP_TRACK)
             *input = ir_unary(t->b, OP_TRACK, *input);
     }
-    pass->is_reached = NEW_ARRAY(t->arena, bool, inputs.count);
-    find_reached_inputs(t, pass->outputs, inputs, pass->is_reached);
+    pass->reach = NEW_ARRAY(t->arena, Dim, inputs.count);
+    find_reached_inputs(t, pass->outputs, inputs, pass->reach);
     for (int i = 0; i < pass->outputs.count; i++)
         pass->backward =
             ir_backward(t->b, pass->outputs.items[i], pass->seeds.items[i], pass->backward);
@@ -134,6 +134,24 @@ static void check_saved_results(Tracer *t, const Pass *pass) {
             input);
 }
 
+/* Where a branch that is not taken leaves the input unused, it is as for `unused_gradient`. */
+static Object gradient_for(Tracer *t, const Pass *pass, Object input, int index) {
+    Dim reach = settled(t, pass->reach[index]);
+    bool gives_zeros = bool_arg(t, "materialize_grads"),
+         gives_none = !gives_zeros && bool_arg(t, "allow_unused");
+    const char *message = "`torch.autograd.grad` is asked for the gradient of an input that the "
+                          "branches taken do not use";
+    if (dim_equal(reach, 0) ||
+        (!gives_zeros && !gives_none && !expect_condition(t, reach, message)))
+        return unused_gradient(t, input, index);
+    Dim is_there = gives_none ? reach : DIM(1);
+    Guard guard = exchange_guard(t, guard_and(t->b->guard, is_there));
+    Tensor *gradient = gradient_tensor(
+        t, pass, input.tensor, ir_gradient(t->b, pass->backward, pass->inputs.items[index]));
+    t->b->guard = guard;
+    return optional_tensor(t, gradient, is_there);
+}
+
 static Object grad(Tracer *t) {
     if (bool_arg(t, "is_grads_batched"))
         fail_with_help(t, CODE_UNSUPPORTED, "call it in a loop, and stack the results",
@@ -145,36 +163,109 @@ static Object grad(Tracer *t) {
     check_saved_results(t, &pass);
     start_pass(t, &pass);
     Object gradients = new_tuple(t, inputs->count, NULL);
-    for (int i = 0; i < inputs->count; i++) {
-        Object input = inputs->items[i];
-        gradients.sequence->items[i] =
-            pass.is_reached[i]
-                ? TENSOR(gradient_tensor(t, &pass, input.tensor,
-                                         ir_gradient(t->b, pass.backward, pass.inputs.items[i])))
-                : unused_gradient(t, input, i);
-    }
+    for (int i = 0; i < inputs->count; i++)
+        gradients.sequence->items[i] = gradient_for(t, &pass, inputs->items[i], i);
     return gradients;
 }
 
-static void accumulate(Tracer *t, const Pass *pass, Leaf *leaf) {
-    Value *gradient = ir_gradient(t->b, pass->backward, leaf->value);
+static void add_to_gradient(Tracer *t, const Pass *pass, Leaf *leaf, Tensor *share) {
+    Dim has_grad = settled(t, leaf->has_grad);
+    Guard guard = t->b->guard;
+    if (!dim_equal(has_grad, 0)) {
+        t->b->guard = guard_and(guard, has_grad);
+        Value *sum = ir_add(t->b, tensor_peek(t, leaf->grad), tensor_peek(t, share));
+        if (pass->creates_graph)
+            set_leaf_gradient(t, leaf, tensor_of_type(t, sum, share->dtype));
+        else
+            tensor_write(t, leaf->grad, sum);
+    }
+    if (!dim_equal(has_grad, 1)) {
+        t->b->guard = guard_and(guard, dim_not(has_grad));
+        set_leaf_gradient(t, leaf, share);
+    }
+    t->b->guard = guard;
+}
+
+/* What a backward pass gives one leaf. */
+typedef struct {
+    Leaf *leaf;
+    const Stored *parameter; /* or NULL */
+    Value *gradient;
+    Dim reach;
+} Share;
+
+typedef VEC(Share) Shares;
+
+static Share take_share(Tracer *t, const Pass *pass, Leaf *leaf, Dim reach) {
+    Guard guard = exchange_guard(t, (Guard){reach});
+    Share share = {leaf, NULL, ir_gradient(t->b, pass->backward, leaf->value), reach};
     const Stored *stored = leaf->tensor.storage->allocation->stored;
     if (stored && stored->kind == GLOBAL_PARAMETER && stored->current->leaf == leaf) {
-        ir_bind(t->b, arena_printf(t->arena, "%s.grad", stored->name), gradient,
+        share.parameter = stored;
+        ir_bind(t->b, arena_printf(t->arena, "%s.grad", stored->name), share.gradient,
                 stored->global->span);
         VEC_LAST(t->b->function->bindings).is_complex = stored->global->is_complex;
-        gradient = ir_average(t->b, stored->global, gradient);
     }
-    Tensor *share = gradient_tensor(t, pass, &leaf->tensor, gradient);
-    if (!leaf->grad) {
-        leaf->grad = share;
-        return;
+    t->b->guard = guard;
+    return share;
+}
+
+/* A bool on the host. Every rank must compute it, so the builder has no guard. */
+static Value *holds_on_any_rank(Tracer *t, Dim condition) {
+    Type type = {.dtype = DT_F32};
+    Value *flag = ir_merge(t->b, condition, ir_full(t->b, type, 1), ir_full(t->b, type, 0));
+    return ir_cast(t->b, ir_sum_over_ranks(t->b, ir_place(t->b, flag, DEVICE_CPU, "backward")),
+                   DT_BOOL);
+}
+
+static Dim reach_on_any_rank(Tracer *t, Table *known, Dim reach) {
+    Dim **found = (Dim **)table_slot(known, &reach, sizeof reach);
+    if (!*found) {
+        Value *holds = holds_on_any_rank(t, reach);
+        Dim symbol = size_from_data(t, holds, holds, (SizeRange){0, 1, 1});
+        *found = arena_copy(t->arena, &symbol, sizeof symbol);
     }
-    Value *sum = ir_add(t->b, tensor_peek(t, leaf->grad), tensor_peek(t, share));
-    if (pass->creates_graph)
-        leaf->grad = tensor_of_type(t, sum, share->dtype);
-    else
-        tensor_write(t, leaf->grad, sum);
+    return **found;
+}
+
+/*
+ * All ranks take part in every average, whatever branches they took, with zeros for a gradient that
+ * they lack. Afterwards a parameter has a gradient if any rank gave it one.
+ */
+static void average_over_ranks(Tracer *t, Shares shares) {
+    Guard guard = exchange_guard(t, NO_GUARD);
+    Dim here = guard_condition(guard);
+    VEC_EACH (share, shares)
+        if (share->parameter)
+            share->gradient = ir_merge_number(t->b, share->gradient, 0);
+    VEC_EACH (share, shares)
+        if (share->parameter)
+            share->gradient = ir_average(t->b, share->parameter->global, share->gradient);
+    if (is_guarded(guard)) {
+        Value *some = holds_on_any_rank(t, here), *not_all = holds_on_any_rank(t, dim_not(here));
+        add_assertion(t, ir_unary(t->b, OP_NOT, ir_binary(t->b, OP_AND, some, not_all)),
+                      "some ranks call this `backward()`, and others do not");
+    }
+    Table known = {.arena = t->arena};
+    VEC_EACH (share, shares)
+        if (share->parameter && !dim_implies(here, share->reach))
+            share->reach = dim_and(here, reach_on_any_rank(t, &known, share->reach));
+    t->b->guard = guard;
+}
+
+/* The `optimizers` pass shares the default step's gradients, which may come from many batches. */
+static void accumulate(Tracer *t, const Pass *pass, Shares shares) {
+    bool meets_ranks = t->program->is_distributed && t->program->has_written_step;
+    if (meets_ranks)
+        average_over_ranks(t, shares);
+    VEC_EACH (share, shares) {
+        Guard guard = exchange_guard(t, (Guard){share->reach});
+        if (share->parameter && !meets_ranks)
+            share->gradient = ir_average(t->b, share->parameter->global, share->gradient);
+        add_to_gradient(t, pass, share->leaf,
+                        gradient_tensor(t, pass, &share->leaf->tensor, share->gradient));
+        t->b->guard = guard;
+    }
 }
 
 /* `only` lists the leaves that get a gradient; NULL is all. */
@@ -195,9 +286,11 @@ static void accumulate_into_leaves(Tracer *t, Pass *pass, const Sequence *only) 
         }
     }
     start_pass(t, pass);
+    Shares shares = {0};
     for (int i = 0; i < leaves.count; i++)
-        if (pass->is_reached[i])
-            accumulate(t, pass, leaves.items[i]);
+        if (!dim_equal(pass->reach[i], 0))
+            VEC_PUSH(t->arena, shares, take_share(t, pass, leaves.items[i], pass->reach[i]));
+    accumulate(t, pass, shares);
 }
 
 void accumulate_gradients(Tracer *t, Tensor *loss) {
@@ -225,17 +318,22 @@ static Object backward(Tracer *t) {
 static Object grad_of(Tracer *t) {
     require_step(t);
     const Leaf *leaf = tensor_arg(t, "input")->leaf;
-    return leaf && leaf->grad ? TENSOR(leaf->grad) : NONE;
+    return leaf ? optional_tensor(t, leaf->grad, leaf->has_grad) : NONE;
+}
+
+static Object may_have_grad(Tracer *t) {
+    return BOOL(!is_none(grad_of(t)));
 }
 
 static void set_grad(Tracer *t, Tensor *x, Object grad) {
     require_step(t);
+    require_settled(t, grad);
     if (!is_none(grad) && (!is_tensor(grad) || !shape_equal(grad.tensor->shape, x->shape) ||
                            grad.tensor->dtype != x->dtype))
         reject(t, is_tensor(grad) ? CODE_SHAPE_MISMATCH : CODE_BAD_VALUE, NULL,
                "the gradient of %s cannot be %s", describe(t, TENSOR(x)), describe(t, grad));
     if (x->leaf)
-        x->leaf->grad = is_none(grad) ? NULL : grad.tensor;
+        set_leaf_gradient(t, x->leaf, is_none(grad) ? NULL : grad.tensor);
     else if (!is_none(grad))
         reject(t, CODE_UNSUPPORTED, "keep the gradient in a variable",
                "only a leaf that requires a gradient can be given one");
@@ -287,6 +385,7 @@ const Operation gradient_operations[] = {
     {"backward(input: Tensor, gradient: Tensor = None, " GRAPH "inputs: Tensor | Tensors = None)",
      METHOD, backward, 0},
     {"grad(input: Tensor)", PROPERTY | OWN_ORDER, grad_of, 0},
+    {"_may_have_grad(input: Tensor)", INTERNAL | OWN_ORDER, may_have_grad, 0},
     {"requires_grad(input: Tensor)", PROPERTY, requires_grad, 0},
     {"requires_grad_(input: Tensor, requires_grad: bool = True)", METHOD | OWN_ORDER,
      set_requires_grad, 0},

@@ -280,6 +280,7 @@ const char *kind_name(Object x) {
         [OBJ_DTYPE] = "a dtype",
         [OBJ_DEVICE] = "a device",
         [OBJ_TENSOR] = "a tensor",
+        [OBJ_OPTIONAL] = "a gradient that may be None",
         [OBJ_MODULE] = "a layer",
         [OBJ_OPTIMIZER] = "an optimizer",
         [OBJ_CLASS] = "a type of layer",

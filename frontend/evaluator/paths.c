@@ -29,6 +29,8 @@ void resume_path(Tracer *t, Path path) {
 }
 
 static bool is_identical(Tracer *t, Object x, Object y) {
+    if (x.kind == OBJ_OPTIONAL || y.kind == OBJ_OPTIONAL)
+        return x.kind == y.kind && x.optional == y.optional && dim_equal(x.is_there, y.is_there);
     bool asks_device = x.kind == OBJ_DEVICE && y.kind == OBJ_DEVICE;
     if (asks_device)
         return x.device == y.device && x.beside == y.beside;

@@ -54,6 +54,7 @@ static Object is_contiguous(Tracer *t) {
 }
 
 static Object is_a_tensor(Tracer *t) {
+    require_settled(t, arg(t, "obj"));
     return BOOL(is_tensor(arg(t, "obj")));
 }
 

@@ -2,17 +2,18 @@
 #include "frontend/evaluator/gradients.h"
 #include "frontend/tensor/storage.h"
 
-/* NULL if it has none. A parameter that is not loaded yet stays so. */
-static Tensor *gradient_of(const Tracer *t, const Stored *parameter) {
-    const Leaf *leaf = parameter->entry == t->b->function ? parameter->current->leaf : NULL;
-    return leaf ? leaf->grad : NULL;
+/* NULL if it has no gradient here. A parameter that is not loaded yet stays so. */
+static Leaf *leaf_with_gradient(Tracer *t, const Stored *parameter) {
+    Leaf *leaf = parameter->entry == t->b->function ? parameter->current->leaf : NULL;
+    return leaf && !dim_equal(settled(t, leaf->has_grad), 0) ? leaf : NULL;
 }
 
 bool update_parameter(Tracer *t, Optimized optimized) {
     const Stored *parameter = optimized.parameter;
-    const Tensor *gradient = gradient_of(t, parameter);
-    if (!gradient)
+    const Leaf *leaf = leaf_with_gradient(t, parameter);
+    if (!leaf)
         return false;
+    Guard guard = exchange_guard(t, guard_and(t->b->guard, leaf->has_grad));
     Position before = t->at;
     mark_origin(t);
     t->at.no_grad = t->b->origin;
@@ -20,8 +21,9 @@ bool update_parameter(Tracer *t, Optimized optimized) {
     Value *weight = tensor_peek(t, parameter->current);
     tensor_write(
         t, parameter->current,
-        ir_update(t->b, parameter->global, optimized.group, weight, tensor_peek(t, gradient)));
+        ir_update(t->b, parameter->global, optimized.group, weight, tensor_peek(t, leaf->grad)));
     t->at = before;
+    t->b->guard = guard;
     return true;
 }
 
@@ -42,11 +44,14 @@ static Object step(Tracer *t) {
 }
 
 static void clear_gradient(Tracer *t, const Stored *parameter) {
-    Tensor *gradient = gradient_of(t, parameter);
-    if (gradient && bool_arg(t, "set_to_none"))
-        parameter->current->leaf->grad = NULL;
-    else if (gradient)
-        invoke(t, "Tensor.zero_", OBJECTS(TENSOR(gradient)));
+    Leaf *leaf = leaf_with_gradient(t, parameter);
+    if (leaf && bool_arg(t, "set_to_none")) {
+        set_leaf_gradient(t, leaf, NULL);
+    } else if (leaf) {
+        Guard guard = exchange_guard(t, guard_and(t->b->guard, leaf->has_grad));
+        invoke(t, "Tensor.zero_", OBJECTS(TENSOR(leaf->grad)));
+        t->b->guard = guard;
+    }
 }
 
 static Object zero_optimizer_gradients(Tracer *t) {

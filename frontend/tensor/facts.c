@@ -39,39 +39,49 @@ Facts *value_facts(Tracer *t, const Value *value) {
 
 /* A value's gradient may go on to its operands, and that of an OP_BACKWARD to its factors. */
 static int source_count(Tracer *t, const Value *value) {
-    const Values *factors = value_facts(t, value)->factors;
+    const Factors *factors = value_facts(t, value)->factors;
     return value->arg_count + (factors ? factors->count : 0);
 }
 
 /* NULL if no gradient goes to this one. */
 static const Value *source_at(Tracer *t, const Value *value, int index) {
     if (index >= value->arg_count)
-        return value_facts(t, value)->factors->items[index - value->arg_count];
+        return value_facts(t, value)->factors->items[index - value->arg_count].value;
     bool is_output = value->op == OP_BACKWARD && index == 0;
     return passes_gradient(value, index) && !is_output ? value->args[index] : NULL;
 }
 
-static bool *find_reached(Tracer *t, Arena *scratch, Values outputs) {
-    const Values *values = &t->b->function->values;
-    bool *reached = NEW_ARRAY(scratch, bool, values->count);
-    VEC_EACH (output, outputs)
-        reached[(*output)->id] = true;
-    for (int id = values->count - 1; id >= 0; id--) {
-        for (int i = 0; reached[id] && i < source_count(t, values->items[id]); i++) {
-            const Value *source = source_at(t, values->items[id], i);
-            if (source)
-                reached[source->id] = true;
-        }
-    }
-    return reached;
+/* Under which a gradient goes on to this source, if the value has one under `reach`. */
+static Dim source_reach(Tracer *t, const Value *value, int index, Dim reach) {
+    if (index < value->arg_count)
+        return operand_reach(value, index, reach);
+    return dim_and(reach,
+                   value_facts(t, value)->factors->items[index - value->arg_count].condition);
 }
 
-void find_reached_inputs(Tracer *t, Values outputs, Values inputs, bool *is_reached) {
+/* By id: the condition under which the value has a gradient. */
+static Dim *find_reach(Tracer *t, Arena *scratch, Values outputs) {
+    const Values *values = &t->b->function->values;
+    Dim *reach = NEW_ARRAY(scratch, Dim, values->count);
+    VEC_EACH (output, outputs)
+        reach[(*output)->id] = guard_condition(t->b->guard);
+    for (int id = values->count - 1; id >= 0; id--) {
+        const Value *value = values->items[id];
+        for (int i = 0; !dim_equal(reach[id], 0) && i < source_count(t, value); i++) {
+            const Value *source = source_at(t, value, i);
+            if (source)
+                reach[source->id] = dim_or(reach[source->id], source_reach(t, value, i, reach[id]));
+        }
+    }
+    return reach;
+}
+
+void find_reached_inputs(Tracer *t, Values outputs, Values inputs, Dim *reach) {
     spend(t, t->b->function->values.count / 4);
     Arena scratch = {0};
-    const bool *reached = find_reached(t, &scratch, outputs);
+    const Dim *of_values = find_reach(t, &scratch, outputs);
     for (int i = 0; i < inputs.count; i++)
-        is_reached[i] = reached[inputs.items[i]->id];
+        reach[i] = of_values[inputs.items[i]->id];
     arena_free(&scratch);
 }
 
@@ -107,29 +117,31 @@ static Value *factor_of(Value *value, int operand) {
     }
 }
 
-static void add_factor(Tracer *t, Values *factors, Value *factor) {
+static void add_factor(Tracer *t, Factors *factors, Value *factor, Dim condition) {
     if (factor && is_tracked(t, factor))
-        VEC_PUSH(t->arena, *factors, factor);
+        VEC_PUSH(t->arena, *factors, (Factor){factor, condition});
 }
 
 void note_factors(Tracer *t, const Value *backward, Values outputs, Values inputs) {
     spend(t, t->b->function->values.count / 4);
     Arena scratch = {0};
-    Values *factors = NEW(t->arena, Values);
-    const bool *reached = find_reached(t, &scratch, outputs);
-    bool *on_way = NEW_ARRAY(&scratch, bool, t->b->function->values.count);
+    Factors *factors = NEW(t->arena, Factors);
+    const Dim *reach = find_reach(t, &scratch, outputs);
+    Dim *on_way = NEW_ARRAY(&scratch, Dim, t->b->function->values.count);
     VEC_EACH (input, inputs)
-        on_way[(*input)->id] = true;
+        on_way[(*input)->id] = DIM(1);
     VEC_EACH (item, t->b->function->values) {
         Value *value = *item;
-        for (int i = 0; reached[value->id] && i < source_count(t, value); i++) {
+        for (int i = 0; !dim_equal(reach[value->id], 0) && i < source_count(t, value); i++) {
             const Value *source = source_at(t, value, i);
-            if (!source || !on_way[source->id])
+            if (!source || dim_equal(on_way[source->id], 0))
                 continue;
-            on_way[value->id] = true;
-            add_factor(t, factors, factor_of(value, i));
+            Dim leads_on = source_reach(t, value, i, on_way[source->id]);
+            Dim is_used = dim_and(reach[value->id], leads_on);
+            on_way[value->id] = dim_or(on_way[value->id], leads_on);
+            add_factor(t, factors, factor_of(value, i), is_used);
             if (value->op == OP_CUSTOM_GRADIENT)
-                add_factor(t, factors, value->args[i + 1]);
+                add_factor(t, factors, value->args[i + 1], is_used);
         }
     }
     value_facts(t, backward)->factors = factors;
@@ -139,12 +151,13 @@ void note_factors(Tracer *t, const Value *backward, Values outputs, Values input
 int find_differentiated_input(Tracer *t, Values outputs, Values inputs) {
     spend(t, t->b->function->values.count / 4);
     Arena scratch = {0};
-    const bool *reached = find_reached(t, &scratch, outputs);
+    const Dim *reach = find_reach(t, &scratch, outputs);
     Table calls = {.arena = &scratch};
     VEC_EACH (value, t->b->function->values) {
-        const Values *factors = reached[(*value)->id] ? value_facts(t, *value)->factors : NULL;
+        const Factors *factors =
+            dim_equal(reach[(*value)->id], 0) ? NULL : value_facts(t, *value)->factors;
         for (int i = 0; factors && i < factors->count; i++) {
-            Value *factor = factors->items[i];
+            Value *factor = factors->items[i].value;
             if (factor->arg_count && factor->op != OP_GRADIENT && factor_of(factor, 0) == factor)
                 *table_slot(&calls, &factor->origin, sizeof factor->origin) = factor;
         }

@@ -3,10 +3,18 @@
 
 #include "frontend/tracer.h"
 
+/* What a backward pass multiplies a gradient by, and the condition under which it does. */
+typedef struct {
+    Value *value;
+    Dim condition;
+} Factor;
+
+typedef VEC(Factor) Factors;
+
 typedef struct Facts {
     bool is_tracked; /* a gradient may flow through it to a leaf */
     Device device;   /* that it is bound to; DEVICE_NONE if it is free, DEVICE_END if to several */
-    const Values *factors; /* of an OP_BACKWARD: what it multiplies its seeds by; or NULL */
+    const Factors *factors; /* of an OP_BACKWARD; or NULL */
 } Facts;
 
 /* Of a value of the function that is being built. Valid until the next call. */
@@ -16,8 +24,8 @@ static inline bool is_tracked(Tracer *t, const Value *value) {
     return value_facts(t, value)->is_tracked;
 }
 
-/* Sets `is_reached[i]` if a gradient flows from any of the outputs to input i. */
-void find_reached_inputs(Tracer *t, Values outputs, Values inputs, bool *is_reached);
+/* Sets `reach[i]` to the condition under which a gradient flows from the outputs to input i. */
+void find_reached_inputs(Tracer *t, Values outputs, Values inputs, Dim *reach);
 /* Lets a later `find_reached_inputs` see what the gradients of this backward pass depend on. */
 void note_factors(Tracer *t, const Value *backward, Values outputs, Values inputs);
 /*

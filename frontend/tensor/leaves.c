@@ -10,6 +10,19 @@ void add_leaf(Tracer *t, Tensor *x, Value *value) {
     VEC_PUSH(t->arena, t->leaves, x->leaf);
 }
 
+void set_leaf_gradient(Tracer *t, Leaf *leaf, Tensor *grad) {
+    Dim here = guard_condition(t->b->guard), elsewhere = dim_and(leaf->has_grad, dim_not(here));
+    leaf->has_grad = grad ? dim_or(here, leaf->has_grad) : elsewhere;
+    if (dim_equal(elsewhere, 0)) {
+        leaf->grad = grad;
+    } else if (grad && grad != leaf->grad) {
+        mark_origin(t);
+        Guard guard = exchange_guard(t, (Guard){leaf->has_grad});
+        leaf->grad = tensor_merge(t, settled(t, here), grad, leaf->grad);
+        t->b->guard = guard;
+    }
+}
+
 static void make_leaf(Tracer *t, Tensor *x) {
     if (x->dtype != floating_type(x->dtype))
         reject(t, CODE_DTYPE_MISMATCH, "convert it with `.float()`",

@@ -48,6 +48,7 @@ typedef struct Leaf {
     Value *value;  /* an OP_LOAD or an OP_TRACK, of all the storage */
     Tensor tensor; /* as it was when it became a leaf */
     Tensor *grad;  /* or NULL */
+    Dim has_grad;  /* where it fails, `grad` is None, and may not have been computed */
     bool requires_grad;
 } Leaf;
 
@@ -86,6 +87,8 @@ void outdate_merged(Allocation *written);
 /* leaves.c */
 
 void add_leaf(Tracer *t, Tensor *x, Value *value);
+/* `leaf.grad = grad`, under the builder's guard. NULL is None. */
+void set_leaf_gradient(Tracer *t, Leaf *leaf, Tensor *grad);
 void tensor_set_requires_grad(Tracer *t, Tensor *x, bool requires_grad);
 /*
  * The value, of all the storage, whose gradient is that of `x`. If `x` has none of its own, it is

@@ -40,7 +40,8 @@ static void expand_backward(Expansion *e, const Value *last) {
     for (int i = 0; i < wanted.count; i++) {
         const Value *gradient = wanted.items[i];
         b = builder_like(e->function, gradient);
-        e->expanded[gradient->id] = gradients[i] ? gradients[i] : ir_full(&b, gradient->type, 0);
+        e->expanded[gradient->id] =
+            gradients[i] ? value_under(gradients[i], b.guard) : ir_full(&b, gradient->type, 0);
     }
 }
 
@@ -73,12 +74,10 @@ static void expand_gradients(Function *function) {
 }
 
 void differentiate(Program *program) {
+    check_gradient_flow(program);
     VEC_EACH (function, program->functions) {
-        if (has_backward(*function)) {
-            if ((*function)->kind == ENTRY_TRAIN)
-                check_gradient_flow(*function);
+        if (has_backward(*function))
             expand_gradients(*function);
-        }
         drop_gradient_markers(*function);
     }
     program->stage = STAGE_DIFFERENTIATED;

@@ -67,17 +67,27 @@ static Factors *cached_factors(FactorCache *cache, Device device, int group, Tur
     return *factors;
 }
 
+/* In f64. */
+static Factors scheduled_factors(FactorCache *cache, Builder *b, int group, Value *count) {
+    if (!cache->schedules[b->device])
+        cache->schedules[b->device] = work_out_schedules(
+            cache->schedule, (Builder){b->function, b->origin, .device = b->device});
+    Schedules now = cache->schedules[b->device][group];
+    now.of[HYPER_LR] = ir_mul(b, now.of[HYPER_LR], ir_control(b, CONTROL_LR_SCALE));
+    return work_out_factors(b, &b->function->program->groups.items[group], &now, count);
+}
+
 /* In f64, on the device that counts. */
 static const Factors *exact_factors(FactorCache *cache, Builder *b, int group, Turn turn) {
     Factors *factors = cached_factors(cache, b->device, group, turn, DT_COUNT);
-    if (factors->of[FACTOR_RATE])
-        return factors;
-    Value *count = update_count(cache, *b, turn);
-    if (!cache->schedules[b->device])
-        cache->schedules[b->device] = work_out_schedules(cache->schedule, *b);
-    Schedules now = cache->schedules[b->device][group];
-    now.of[HYPER_LR] = ir_mul(b, now.of[HYPER_LR], ir_control(b, CONTROL_LR_SCALE));
-    *factors = work_out_factors(b, &b->function->program->groups.items[group], &now, count);
+    if (!factors->of[FACTOR_RATE])
+        *factors = scheduled_factors(cache, b, group, update_count(cache, *b, turn));
+    return factors;
+}
+
+static Factors cast_factors(Builder *b, Factors factors, DType dtype) {
+    for (int i = 0; i < FACTOR_COUNT; i++)
+        factors.of[i] = factors.of[i] ? ir_cast(b, factors.of[i], dtype) : NULL;
     return factors;
 }
 
@@ -100,10 +110,12 @@ const Factors *factors_for(FactorCache *cache, Builder b, int group, Turn turn, 
     if (factors->of[FACTOR_RATE])
         return factors;
     Builder counter = counting_builder(b);
-    const Factors *exact = exact_factors(cache, &counter, group, turn);
-    for (int i = 0; i < FACTOR_COUNT; i++)
-        factors->of[i] = exact->of[i] ? ir_cast(&counter, exact->of[i], dtype) : NULL;
+    *factors = cast_factors(&counter, *exact_factors(cache, &counter, group, turn), dtype);
     if (counter.device != b.device)
         pass_in(&b, factors);
     return factors;
+}
+
+Factors factors_at_count(FactorCache *cache, Builder b, int group, Value *count, DType dtype) {
+    return cast_factors(&b, scheduled_factors(cache, &b, group, count), dtype);
 }

@@ -4,7 +4,7 @@
 #include "passes/optimizers/updates.h"
 
 /*
- * Which of a parameter's updates in a step this is. They are known while compiling, so the count
+ * Which of a parameter's updates in a step this is. Where every step makes the same ones, the count
  * that an optimizer keeps in PyTorch follows from CONTROL_STEP, and is stored nowhere.
  */
 typedef struct {
@@ -23,3 +23,5 @@ FactorCache start_factors(Function *function, const Function *schedule);
 Value *update_count(FactorCache *cache, Builder b, Turn turn);
 /* On the builder's device. */
 const Factors *factors_for(FactorCache *cache, Builder b, int group, Turn turn, DType dtype);
+/* For a parameter with a stored count, which is on the builder's device. */
+Factors factors_at_count(FactorCache *cache, Builder b, int group, Value *count, DType dtype);

@@ -55,6 +55,26 @@ static Value *take_store(Builder *b, Value *value, void *state) {
     return NULL;
 }
 
+/* The condition under which the value may differ from what the global holds. */
+static Dim change_condition(const Value *value, const Global *global) {
+    Dim changes = DIM(0);
+    for (; value->op == OP_MERGE; value = value->args[1])
+        changes = dim_or(changes, value->attr.dim);
+    return value->op == OP_LOAD && value->attr.global == global ? changes : DIM(1);
+}
+
+/* The gate is tested only where there is a change, so that an update that is skipped is free. */
+static Value *gated(Builder *b, Value *gate, Global *global, Value *value) {
+    Dim changes = change_condition(value, global);
+    if (!dim_varies(changes))
+        return ir_select(b, ir_broadcast(b, gate, global->type.shape), value, ir_load(b, global));
+    Builder inside = *b;
+    inside.guard = (Guard){changes};
+    Value *old = ir_load(b, global), *passes = ir_broadcast(&inside, gate, global->type.shape);
+    return ir_merge(b, changes, ir_select(&inside, passes, value_under(value, inside.guard), old),
+                    old);
+}
+
 void gate_stores(Function *step) {
     const Program *program = step->program;
     Values checks = find_checks(step);
@@ -67,9 +87,6 @@ void gate_stores(Function *step) {
         if (!value)
             continue;
         Builder b = builder_like(step, value);
-        if (gate)
-            value = ir_select(&b, ir_broadcast(&b, gate, global->type.shape), value,
-                              ir_load(&b, global));
-        ir_store(&b, global, value);
+        ir_store(&b, global, gate ? gated(&b, gate, global, value) : value);
     }
 }

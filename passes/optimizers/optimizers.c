@@ -4,42 +4,9 @@
  * ENTRY_SCHEDULE is inlined and removed.
  */
 #include "ir/rewrite.h"
-#include "passes/optimizers/factors.h"
 #include "passes/optimizers/gate.h"
+#include "passes/optimizers/trained.h"
 #include "passes/passes.h"
-
-/* A parameter in a group that updates it. */
-typedef struct Trained {
-    Global *parameter;
-    int group;
-    int update_count; /* in one step */
-    Global *states[MOST_STATES];
-    int state_count;
-    struct Trained *next; /* the same parameter in another group */
-
-    /* These are for the entry point that is being expanded. */
-    int updates_done;
-    Value *state_values[MOST_STATES];
-} Trained;
-
-typedef struct {
-    Program *program;
-    Arena *arena;
-    const Function *schedule;
-    VEC(Trained *) trained; /* in the order of their first updates */
-    Trained **of_global;
-    Global **sums;   /* by global: a parameter's gradient, between the two halves */
-    Origin *origins; /* by group, and last the clipping's */
-
-    /* These are for the entry point that is being expanded. */
-    FactorCache factors;
-    Values unclipped; /* its OP_UPDATEs, until their gradients are clipped */
-    Value **clipped;  /* then the gradient of the next one */
-} Optimizers;
-
-static Builder builder_for(const Optimizers *o, Function *function, const Trained *t) {
-    return (Builder){function, &o->origins[t->group], .device = t->parameter->device};
-}
 
 static Trained *trained_by(Optimizers *o, const Value *update) {
     Trained **link = &o->of_global[update->attr.global->index];
@@ -53,10 +20,17 @@ static Trained *trained_by(Optimizers *o, const Value *update) {
     return *link;
 }
 
-static Global *add_beside(Optimizers *o, const Global *parameter, const char *name,
-                          GlobalKind kind) {
+Global *add_beside(Optimizers *o, const Global *parameter, const char *name, GlobalKind kind) {
     Global *global = program_add_global(o->program, name, kind, parameter->type, parameter->device);
     global->is_complex = parameter->is_complex;
+    global->span = parameter->span;
+    return global;
+}
+
+Global *add_scalar_beside(Optimizers *o, const Global *parameter, const char *name, GlobalKind kind,
+                          DType dtype) {
+    Global *global =
+        program_add_global(o->program, name, kind, (Type){.dtype = dtype}, parameter->device);
     global->span = parameter->span;
     return global;
 }
@@ -75,6 +49,39 @@ static void add_states(Optimizers *o, Function *init, Trained *t) {
         t->states[i] = add_beside(o, parameter, name, GLOBAL_OPTIMIZER);
         ir_store(&b, t->states[i], ir_full(&b, parameter->type, optimizer_first_state(group)));
     }
+    if (!t->is_conditional)
+        return;
+    const char *name = arena_printf(o->arena, "%s%s.step", prefix, parameter->name);
+    Global *count = add_scalar_beside(o, parameter, name, GLOBAL_OPTIMIZER, DT_F64);
+    t->states[t->state_count++] = count;
+    ir_store(&b, count, ir_full(&b, count->type, 0));
+}
+
+static void count_updates(Optimizers *o, const Function *function) {
+    VEC_EACH (t, o->trained)
+        (*t)->update_count = (*t)->updates_done = 0;
+    VEC_EACH (value, function->values) {
+        if ((*value)->op != OP_UPDATE)
+            continue;
+        Trained *t = trained_by(o, *value);
+        t->update_count++;
+        t->is_conditional |= is_guarded((*value)->guard);
+    }
+}
+
+/* A parameter is conditional too if the variants of the step differ in how often they update it. */
+static void find_trained(Optimizers *o, Functions steps) {
+    VEC_EACH (step, steps)
+        count_updates(o, *step);
+    int *last_counts = NEW_ARRAY(o->arena, int, o->trained.count);
+    for (int i = 0; i < o->trained.count; i++)
+        last_counts[i] = o->trained.items[i]->update_count;
+    VEC_EACH (step, steps) {
+        count_updates(o, *step);
+        for (int i = 0; i < o->trained.count; i++)
+            o->trained.items[i]->is_conditional |=
+                o->trained.items[i]->update_count != last_counts[i];
+    }
 }
 
 /* The factors go before all else, so that the host's are on their way when a GPU starts. */
@@ -84,7 +91,8 @@ static void prepend_factors(Optimizers *o, Function *function) {
     o->factors = start_factors(function, o->schedule);
     VEC_EACH (item, o->trained) {
         Trained *t = *item;
-        t->updates_done = 0;
+        if (t->is_conditional)
+            continue;
         for (Turn turn = {0, t->update_count}; turn.index < turn.count; turn.index++)
             factors_for(&o->factors, builder_for(o, function, t), t->group, turn,
                         t->parameter->type.dtype);
@@ -105,7 +113,11 @@ static Value *total_square(Builder *b, Values updates) {
     VEC_EACH (update, updates) {
         Value *g = (*update)->args[1];
         b->device = g->device;
-        Value *square = ir_reduce(b, ir_mul(b, g, g), ALL_AXES(g->type.shape.rank), FOLD_SUM);
+        Builder inside = *b;
+        inside.guard = (*update)->guard;
+        Value *square = ir_merge_number(
+            b, ir_reduce(&inside, ir_mul(&inside, g, g), ALL_AXES(g->type.shape.rank), FOLD_SUM),
+            0);
         on[g->device] =
             added(b, on[g->device], ir_cast(b, ir_reshape(b, square, SCALAR_SHAPE), DT_F64));
     }
@@ -131,7 +143,9 @@ static Value **clip(const Optimizers *o, Function *function, Values updates) {
         if (!on[g->device])
             on[g->device] = ir_copy(&b, scale, true);
         Value *factor = ir_cast(&b, on[g->device], g->type.dtype);
-        clipped[i] = ir_mul(&b, g, ir_broadcast(&b, factor, g->type.shape));
+        Builder inside = b;
+        inside.guard = updates.items[i]->guard;
+        clipped[i] = ir_mul(&inside, g, ir_broadcast(&inside, factor, g->type.shape));
     }
     return clipped;
 }
@@ -153,11 +167,35 @@ static Value *expand_average(Builder *b, Value *value, void *state) {
     Value *sum = value->args[0];
     Type type = sum->type;
     if (o->program->is_distributed)
-        sum = ir_reshape(b, ir_unary(b, OP_AWAIT, ir_all_reduce(b, 1, &sum)), type.shape);
+        sum = ir_sum_over_ranks(b, sum);
     else if (b->function->kind != ENTRY_UPDATE)
         return sum;
     Value *scale = ir_cast(b, ir_control(b, CONTROL_GRADIENT_SCALE), type.dtype);
     return ir_mul(b, sum, ir_broadcast(b, scale, type.shape));
+}
+
+static Value *if_has_gradient(Builder *b, const Trained *t, Value *updated, Value *old) {
+    if (!t->has_gradient)
+        return updated;
+    return ir_select(b, ir_broadcast(b, t->has_gradient, old->type.shape), updated, old);
+}
+
+/* The states and the count change only under the builder's guard. Gives the new weight. */
+static Value *update_conditionally(Optimizers *o, Builder *b, Trained *t, Value *weight,
+                                   Value *gradient) {
+    Value *old[MOST_STATES + 1], *states[MOST_STATES + 1];
+    for (int i = 0; i < t->state_count; i++)
+        states[i] = old[i] = value_under(t->state_values[i], b->guard);
+    int last = t->state_count - 1;
+    states[last] = ir_binary_number(b, OP_ADD, value_under(t->state_values[last], b->guard), 1);
+    Factors factors = factors_at_count(&o->factors, *b, t->group, states[last], weight->type.dtype);
+    Value *updated =
+        update_weight(b, &o->program->groups.items[t->group], &factors, weight, gradient, states);
+    Builder always = {b->function, b->origin, .device = b->device};
+    for (int i = 0; i < t->state_count; i++)
+        t->state_values[i] = ir_merge(&always, guard_condition(b->guard),
+                                      if_has_gradient(b, t, states[i], old[i]), t->state_values[i]);
+    return if_has_gradient(b, t, updated, weight);
 }
 
 static Value *expand_update(Builder *b, Value *value, void *state) {
@@ -174,25 +212,33 @@ static Value *expand_update(Builder *b, Value *value, void *state) {
     Turn turn = {t->updates_done++, t->update_count};
     for (int i = 0; i < t->state_count && turn.index == 0; i++)
         t->state_values[i] = ir_load(b, t->states[i]);
-    const Factors *factors = factors_for(&o->factors, *b, t->group, turn, value->type.dtype);
-    Value *weight = update_weight(b, &o->program->groups.items[t->group], factors, value->args[0],
-                                  gradient, t->state_values);
+    Value *weight = value_under(value->args[0], b->guard);
+    if (t->is_conditional)
+        weight = update_conditionally(o, b, t, weight, value_under(gradient, b->guard));
+    else
+        weight = update_weight(b, &o->program->groups.items[t->group],
+                               factors_for(&o->factors, *b, t->group, turn, value->type.dtype),
+                               weight, gradient, t->state_values);
+    b->guard = NO_GUARD;
     for (int i = 0; i < t->state_count && t->updates_done == t->update_count; i++)
         ir_store(b, t->states[i], t->state_values[i]);
     return weight;
 }
 
-static void expand_step(Optimizers *o, Function *function) {
+void expand_step(Optimizers *o, Function *function) {
+    count_updates(o, function);
     prepend_factors(o, function);
     rewrite_function(function, expand_average, o);
     rewrite_function(function, expand_update, o);
     gate_stores(function);
+    VEC_EACH (t, o->trained)
+        (*t)->has_gradient = NULL;
 }
 
 static void bind_update_counts(Optimizers *o, Function *train) {
     VEC_EACH (item, o->trained) {
         const Trained *t = *item;
-        if (t != o->of_global[t->parameter->index])
+        if (t->is_conditional || t != o->of_global[t->parameter->index])
             continue;
         Builder b = builder_for(o, train, t);
         Value *count = update_count(&o->factors, b, (Turn){t->update_count - 1, t->update_count});
@@ -204,60 +250,36 @@ static void bind_update_counts(Optimizers *o, Function *train) {
     }
 }
 
-/* Adds each gradient to its sum, in place of all that follows its average. */
-static Value *accumulate_gradient(Builder *b, Value *value, void *state) {
-    const Optimizers *o = state;
-    Global *sum =
-        op_info(value->op)->form == FORM_GLOBAL ? o->sums[value->attr.global->index] : NULL;
-    if (sum && value->op == OP_STORE)
-        return NULL;
-    if (sum && value->op == OP_AVERAGE) {
-        Builder beside = builder_like(b->function, value->args[0]);
-        ir_store(&beside, sum, ir_add(&beside, ir_load(&beside, sum), value->args[0]));
-    }
-    return value->op == OP_AVERAGE || value->op == OP_UPDATE ? value->args[0] : value;
+static bool any_is_conditional(const Optimizers *o) {
+    VEC_EACH (t, o->trained)
+        if ((*t)->is_conditional)
+            return true;
+    return false;
 }
 
-static void make_update(Optimizers *o, Function *update) {
-    Values averages = {0};
-    VEC_EACH (t, o->trained) {
-        Builder b = builder_for(o, update, *t);
-        Global *parameter = (*t)->parameter;
-        VEC_PUSH(o->arena, averages,
-                 ir_average(&b, parameter, ir_load(&b, o->sums[parameter->index])));
-    }
-    for (int i = 0; i < o->trained.count; i++) {
-        const Trained *t = o->trained.items[i];
-        Builder b = builder_for(o, update, t);
-        Value *weight = ir_load(&b, t->parameter);
-        ir_store(&b, t->parameter,
-                 ir_update(&b, t->parameter, t->group, weight, averages.items[i]));
-        ir_store(&b, o->sums[t->parameter->index], ir_full(&b, weight->type, 0));
-    }
-    expand_step(o, update);
-}
-
-static void add_halves(Optimizers *o, const Function *train) {
-    o->sums = NEW_ARRAY(o->arena, Global *, o->program->globals.count);
-    VEC_EACH (t, o->trained) {
-        const Global *parameter = (*t)->parameter;
-        const char *name = arena_printf(o->arena, "%s.grad", parameter->name);
-        o->sums[parameter->index] = add_beside(o, parameter, name, GLOBAL_GRADIENT);
-    }
-    Function *accumulate = clone_function(train, ENTRY_ACCUMULATE);
-    rewrite_function(accumulate, accumulate_gradient, o);
-    gate_stores(accumulate);
-    make_update(o, program_add_function(o->program, ENTRY_UPDATE, 0));
+/* Ranks with different sizes would run different variants, whose all-reduces do not match. */
+static void check_variants(const Program *program, Functions steps) {
+    if (!program->is_distributed || !program->has_written_step || steps.count == 1)
+        return;
+    Diagnostic *d = report_error(
+        program->ctx, CODE_UNSUPPORTED, steps.items[0]->outputs.items[0].span,
+        "with `--distributed`, `train_step` cannot need another program for some values of a size");
+    add_help(program->ctx, d, "narrow the size's range, or use the default step");
+    context_abandon(program->ctx);
 }
 
 void add_optimizers(Program *program) {
     Arena *arena = program->ctx->arena;
-    Function *train = program_function(program, ENTRY_TRAIN, 0);
+    Functions steps = {0};
+    VEC_EACH (function, program->functions)
+        if ((*function)->kind == ENTRY_TRAIN)
+            VEC_PUSH(arena, steps, *function);
     Function *schedule = program_function(program, ENTRY_SCHEDULE, 0);
     if (schedule)
         program_remove_function(program, schedule);
-    if (!train || program_function(program, ENTRY_INIT_OPTIMIZER, 0))
+    if (!steps.count || program_function(program, ENTRY_INIT_OPTIMIZER, 0))
         return;
+    check_variants(program, steps);
     int count = program->groups.count;
     Optimizers o = {program, arena, schedule,
                     .of_global = NEW_ARRAY(arena, Trained *, program->globals.count),
@@ -265,14 +287,16 @@ void add_optimizers(Program *program) {
     for (int i = 0; i <= count; i++)
         o.origins[i] = (Origin){i < count ? program->groups.items[i].span : program->clip_span, "",
                                 .is_update = true};
-    VEC_EACH (value, train->values)
-        if ((*value)->op == OP_UPDATE)
-            trained_by(&o, *value)->update_count++;
+    find_trained(&o, steps);
     Function *init = program_add_function(program, ENTRY_INIT_OPTIMIZER, 0);
     VEC_EACH (t, o.trained)
         add_states(&o, init, *t);
     if (!program->has_written_step)
-        add_halves(&o, train);
-    expand_step(&o, train);
-    bind_update_counts(&o, train);
+        add_halves(&o, steps);
+    VEC_EACH (step, steps) {
+        if (program->is_distributed && !program->has_written_step && any_is_conditional(&o))
+            update_for_all_ranks(&o, *step);
+        expand_step(&o, *step);
+        bind_update_counts(&o, *step);
+    }
 }

@@ -50,7 +50,9 @@ static bool start_engine(MlrtRun *run, MlrtPosition position) {
     run->checkpoint_step = run->good_steps = position.step;
     apply_settings(run);
     const MlrtModel *model = run->command->model;
-    bool accumulates = run->position.accumulate > 1;
+    /* Ranks may run different variants of the step, so they meet only in the update. */
+    bool has_variants = mlrt_next_variant(model, mlrt_entry(model, MLRT_ENTRY_TRAIN));
+    bool accumulates = run->position.accumulate > 1 || (run->position.ranks > 1 && has_variants);
     run->batch_entry = mlrt_entry(model, accumulates ? MLRT_ENTRY_ACCUMULATE : MLRT_ENTRY_TRAIN);
     run->update = accumulates ? mlrt_entry(model, MLRT_ENTRY_UPDATE) : NULL;
     if (!run->batch_entry)
