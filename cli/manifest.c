@@ -21,35 +21,36 @@ static cJSON *add_tensor(cJSON *array, const char *name, Type type, bool is_comp
     return tensor;
 }
 
-static void add_ports(cJSON *array, const Port *ports, int count) {
-    for (int i = 0; i < count; i++)
-        add_tensor(array, ports[i].name, ports[i].type, ports[i].is_complex);
-}
-
 /* `name` is the C function's, without the model's prefix. Gives the array for its outputs. */
 static cJSON *add_entry(cJSON *entries, const Function *function, const char *name) {
-    const Program *program = function->program;
-    cJSON *entry = add_object(entries);
+    cJSON *entry = add_object(entries), *inputs = cJSON_AddArrayToObject(entry, "inputs");
     cJSON_AddStringToObject(entry, "function", name);
-    cJSON *sizes = cJSON_AddObjectToObject(entry, "sizes");
-    for (int i = 0; function->kind == ENTRY_INFER && i < program->size_names.count; i++)
-        cJSON_AddNumberToObject(sizes, program->size_names.items[i],
-                                (double)program->sizes.items[function->size].items[i].usual);
-    add_ports(cJSON_AddArrayToObject(entry, "inputs"), function->inputs.items,
-              function->inputs.count);
+    VEC_EACH (port, function->inputs)
+        add_tensor(inputs, port->name, port->type, port->is_complex);
     return cJSON_AddArrayToObject(entry, "outputs");
 }
 
-static void add_entries(cJSON *entries, const Program *program) {
-    VEC_EACH (item, program->functions) {
-        const Function *function = *item;
-        if (function->kind == ENTRY_TRAIN)
-            add_tensor(add_entry(entries, function, "train_step"), "loss", (Type){.dtype = DT_F32},
-                       false);
-        else if (function->kind == ENTRY_INFER)
-            add_ports(add_entry(entries, function, inference_function_name(function)),
-                      function->outputs.items, function->outputs.count);
+static void add_inference(cJSON *entries, const Function *function) {
+    cJSON *outputs = add_entry(entries, function, inference_function_name(function));
+    VEC_EACH (port, function->outputs) {
+        cJSON *output = add_tensor(outputs, port->name, port->type, port->is_complex);
+        PortBounds bounds = port_bounds(function, port, true);
+        cJSON_AddNumberToObject(output, "max_rank", bounds.rank);
+        /* The caller learns its shape only after the call, so it must have room for any. */
+        if (bounds.is_from_data)
+            cJSON_AddNumberToObject(output, "room", (double)(bounds.length >> port->is_complex));
     }
+}
+
+/* Shapes are those at the usual sizes. */
+static void add_entries(cJSON *entries, const Program *program) {
+    const Function *train = program_function(program, ENTRY_TRAIN, 0);
+    Functions named = named_entries(program);
+    add_inference(entries, program_function(program, ENTRY_INFER, 0));
+    VEC_EACH (function, named)
+        add_inference(entries, *function);
+    if (train)
+        add_tensor(add_entry(entries, train, "train_step"), "loss", (Type){.dtype = DT_F32}, false);
 }
 
 /* Gives whether any of them must come from a file. */
@@ -73,6 +74,7 @@ const char *library_manifest(const Program *program, const char *path) {
     cJSON_AddStringToObject(manifest, "name", program->name);
     cJSON_AddStringToObject(manifest, "path", path);
     add_entries(cJSON_AddArrayToObject(manifest, "entries"), program);
+    cJSON_AddBoolToObject(manifest, "has_sizes", program->size_names.count > 0);
     bool needs_file = add_weights(cJSON_AddArrayToObject(manifest, "weights"), program);
     cJSON_AddBoolToObject(manifest, "needs_weights", needs_file);
 

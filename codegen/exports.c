@@ -92,6 +92,34 @@ Functions named_entries(const Program *program) {
     return entries;
 }
 
+static bool are_variants(const Function *a, const Function *b) {
+    return a->kind == b->kind && !strcmp(a->name, b->name);
+}
+
+PortBounds port_bounds(const Function *function, const Port *port, bool is_output) {
+    const Program *program = function->program;
+    /* Training has forward's inputs first, and only inference has further listed sizes. */
+    const Function *infer = program_function(program, ENTRY_INFER, 0);
+    if (function->kind == ENTRY_TRAIN && !port->is_target)
+        return port_bounds(infer, infer->inputs.items + (port - function->inputs.items), false);
+    ptrdiff_t index = port - (is_output ? function->outputs.items : function->inputs.items);
+    PortBounds bounds = {0};
+    VEC_EACH (variant, program->functions) {
+        if (!are_variants(*variant, function))
+            continue;
+        const Port *same =
+            (is_output ? (*variant)->outputs.items : (*variant)->inputs.items) + index;
+        Dim count = shape_count(same->type.shape);
+        bounds.rank = MAX(bounds.rank, same->type.shape.rank - same->is_complex);
+        bounds.length = MAX(bounds.length, dim_max(count));
+        for (int axis = 0; axis < same->type.shape.rank; axis++) {
+            const Symbol *last = dim_last_symbol(same->type.shape.dims[axis]);
+            bounds.is_from_data |= last && last->is_from_data;
+        }
+    }
+    return bounds;
+}
+
 static void define_infer(Module *m, const Function *infer) {
     int inputs = infer->inputs.count, outputs = infer->outputs.count;
     LLVMValueRef *params = begin_library_function(m, inference_function_name(infer),
@@ -140,8 +168,23 @@ static void check_operand(Context *ctx, const Value *operand) {
              "`--inference`");
 }
 
+static void check_output_types(const Function *function) {
+    VEC_EACH (variant, function->program->functions)
+        for (int i = 0; are_variants(*variant, function) && i < function->outputs.count; i++) {
+            const Port *port = &function->outputs.items[i], *other = &(*variant)->outputs.items[i];
+            if (other->type.dtype != port->type.dtype || other->is_complex != port->is_complex)
+                fail_at(function->program->ctx, CODE_UNSUPPORTED, port->span,
+                        "a library's output has one type, but that of `%s` depends on `sizes`",
+                        port->name);
+        }
+}
+
 void check_library(const Program *program) {
     Context *ctx = program->ctx;
+    check_output_types(program_function(program, ENTRY_INFER, 0));
+    Functions entries = named_entries(program);
+    VEC_EACH (entry, entries)
+        check_output_types(*entry);
     if (strcmp(program->name, "mlrt") == 0)
         fail_at(ctx, CODE_UNSUPPORTED, (Span){0},
                 "a library cannot have the name `mlrt`, which is the prefix of its runtime");

@@ -6,10 +6,17 @@
 #include "codegen/host.h"
 
 typedef struct {
+    const char *stem, *macro;
+    PortBounds bounds;
+    bool has_higher_rank; /* at some sizes than at the usual ones */
+} Limit;
+
+typedef struct {
     const Program *program;
     Text *out;
     Table taken;        /* the stems of macros given out so far */
     const char *prefix; /* of those stems: "decode_" for the ports of an entry */
+    VEC(Limit) limits;
 } Header;
 
 /* An input, a target or an output, as a parameter of the functions. */
@@ -119,7 +126,8 @@ static const char *element_type(DType dtype) {
     return names[dtype];
 }
 
-static void print_shape(Header *h, const Port *port, const char *role, const char *stem) {
+static void print_shape(Header *h, const Port *port, PortBounds bounds, const char *role,
+                        const char *stem) {
     Arena *arena = h->out->arena;
     const char *macro =
         identifier(arena, arena_printf(arena, "%s_%s", h->program->name, stem), toupper);
@@ -132,16 +140,32 @@ static void print_shape(Header *h, const Port *port, const char *role, const cha
                 shape_text(arena, shape));
     text_printf(h->out, "#define %s_RANK %d\n", macro, shape.rank);
     for (int i = 0; i < shape.rank; i++)
-        text_printf(h->out, "#define %s_DIM%d %" PRId64 "\n", macro, i, dim_fixed(shape.dims[i]));
+        text_printf(h->out, "#define %s_DIM%d %" PRId64 "\n", macro, i, dim_usual(shape.dims[i]));
     text_printf(h->out, "#define %s_LENGTH %" PRId64 " /* of its array of %s */\n", macro,
-                dim_fixed(shape_count(port->type.shape)), element_type(port->type.dtype));
+                dim_usual(shape_count(port->type.shape)), element_type(port->type.dtype));
+    VEC_PUSH(arena, h->limits, (Limit){stem, macro, bounds, bounds.rank > shape.rank});
+}
+
+/* They come last, since a port that is named `x_max` has the first right to X_MAX_LENGTH. */
+static void print_limits(Header *h) {
+    text_append(h->out, "\n/* The most that each array holds, at any sizes. */\n");
+    VEC_EACH (limit, h->limits) {
+        const char *suffix =
+            table_get(&h->taken, arena_printf(h->out->arena, "%s_max", limit->stem)) ? "_2" : "";
+        text_printf(h->out, "#define %s_MAX_LENGTH%s %" PRId64 "\n", limit->macro, suffix,
+                    limit->bounds.length);
+        if (limit->has_higher_rank)
+            text_printf(h->out, "#define %s_MAX_RANK%s %d\n", limit->macro, suffix,
+                        limit->bounds.rank);
+    }
 }
 
 /* Prints the port's macros. The parameter's prefix keeps a name such as `class` from a keyword. */
-static Parameter declare_port(Header *h, const Port *port, bool is_output) {
+static Parameter declare_port(Header *h, const Function *function, const Port *port,
+                              bool is_output) {
     const char *role = is_output ? "output" : port->is_target ? "target" : "input";
     const char *stem = unique_stem(h, port);
-    print_shape(h, port, role, stem);
+    print_shape(h, port, port_bounds(function, port, is_output), role, stem);
     return (Parameter){port, arena_printf(h->out->arena, "%s%s *%s_%s", is_output ? "" : "const ",
                                           element_type(port->type.dtype), role, stem)};
 }
@@ -156,9 +180,9 @@ static void print_entry(Header *h, const Function *entry) {
     Parameters parameters = {0};
     h->prefix = arena_printf(h->out->arena, "%s_", entry->name);
     VEC_EACH (port, entry->inputs)
-        VEC_PUSH(h->out->arena, parameters, declare_port(h, port, false));
+        VEC_PUSH(h->out->arena, parameters, declare_port(h, entry, port, false));
     VEC_EACH (port, entry->outputs)
-        VEC_PUSH(h->out->arena, parameters, declare_port(h, port, true));
+        VEC_PUSH(h->out->arena, parameters, declare_port(h, entry, port, true));
     print_template(h, arena_printf(h->out->arena,
                                    "\n/* Runs the entry `%s`, as @_infer runs forward. */\n"
                                    "int @_%s(@_model *model",
@@ -168,16 +192,16 @@ static void print_entry(Header *h, const Function *entry) {
 }
 
 void print_header(const Program *program, bool has_weights, Text *out) {
-    Header header = {program, out, {.arena = out->arena}, ""}, *h = &header;
+    Header header = {program, out, {.arena = out->arena}, .prefix = ""}, *h = &header;
     const Function *infer = program_function(program, ENTRY_INFER, 0);
     const Function *train = program_function(program, ENTRY_TRAIN, 0);
     print_template(h, opening);
 
     Parameters inputs = {0}, outputs = {0};
     VEC_EACH (port, (train ? train : infer)->inputs)
-        VEC_PUSH(out->arena, inputs, declare_port(h, port, false));
+        VEC_PUSH(out->arena, inputs, declare_port(h, train ? train : infer, port, false));
     VEC_EACH (port, infer->outputs)
-        VEC_PUSH(out->arena, outputs, declare_port(h, port, true));
+        VEC_PUSH(out->arena, outputs, declare_port(h, infer, port, true));
 
     text_printf(out, "\n/*\n * Makes a handle, with %s.\n",
                 has_weights              ? "the embedded weights"
@@ -200,6 +224,7 @@ void print_header(const Program *program, bool has_weights, Text *out) {
     Functions entries = named_entries(program);
     VEC_EACH (entry, entries)
         print_entry(h, *entry);
+    print_limits(h);
     print_functions(h);
     print_template(h, closing);
 }

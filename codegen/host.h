@@ -43,6 +43,15 @@ RuntimeGlobals runtime_globals(const Program *program);
 
 /* Each of the description's `entries`, at its first sizes. */
 Functions named_entries(const Program *program);
+
+/* The most that an input or output has, over all variants of its entry point. */
+typedef struct {
+    int rank;
+    int64_t length; /* a complex number counts as two */
+    bool is_from_data;
+} PortBounds;
+
+PortBounds port_bounds(const Function *function, const Port *port, bool is_output);
 /* The library's function, without the model's prefix: "infer", or "run_decode" for an entry. */
 const char *inference_function_name(const Function *function);
 

@@ -10,6 +10,7 @@
 #include <string.h>
 
 #include "runtime/checkpoint.h"
+#include "runtime/ports.h"
 #include "runtime/turns.h"
 #include "runtime/weights.h"
 
@@ -21,7 +22,7 @@ struct MlrtHandle {
     MlrtPosition position;
     int64_t inferences; /* so that each draws other random numbers */
     bool is_clone;
-    int64_t size_values[]; /* as `mlrt_set_size` left them */
+    MlrtPorts ports;
 };
 
 typedef enum { READS, WRITES } Access;
@@ -64,17 +65,23 @@ static bool enter(MlrtHandle *handle, Access access) {
     return false;
 }
 
-/* Its sizes are the usual ones. */
-static MlrtHandle *new_handle(const MlrtModel *model, uint64_t seed, int generation) {
-    MlrtHandle *handle = calloc(1, sizeof *handle + model->size_name_count * sizeof(int64_t));
+static MlrtHandle *new_handle(uint64_t seed, int generation) {
+    MlrtHandle *handle = calloc(1, sizeof *handle);
     if (!handle)
         return NULL;
     handle->turns = MLRT_NEW_TURNS;
     handle->generation = generation;
     handle->position = mlrt_first_position(seed);
-    for (int64_t i = 0; i < model->size_name_count; i++)
-        handle->size_values[i] = mlrt_entry(model, MLRT_ENTRY_INFER)->ranges[i].usual;
     return handle;
+}
+
+static bool create_engine(MlrtHandle *handle, const MlrtModel *model, MlrtSettings settings,
+                          const MlrtEngine *original) {
+    handle->engine = mlrt_engine_create(model, settings, original, &handle->error);
+    if (!handle->engine)
+        return false;
+    handle->engine->sizes = &handle->ports.sizes;
+    return mlrt_create_ports(&handle->ports, model, &handle->engine->arena);
 }
 
 static int finish_creating(MlrtHandle *handle) {
@@ -95,7 +102,7 @@ int mlrt_create(MlrtHandle **result, const MlrtOptions *options, const MlrtModel
         return 1;
     int generation = mlrt_hold_forks();
     mlrt_allow_forks();
-    MlrtHandle *handle = *result = new_handle(model, settings.seed, generation);
+    MlrtHandle *handle = *result = new_handle(settings.seed, generation);
     if (!handle)
         return 1;
     if (options && !has_options)
@@ -103,9 +110,8 @@ int mlrt_create(MlrtHandle **result, const MlrtOptions *options, const MlrtModel
     else if (settings.threads < 0 || settings.threads > MLRT_MAX_THREADS)
         mlrt_fail(&handle->error, "`threads` is %d, but must be from 0 to %d", settings.threads,
                   MLRT_MAX_THREADS);
-    else
-        handle->engine = mlrt_engine_create(model, settings, NULL, &handle->error);
-    if (handle->engine && mlrt_set_weights(handle->engine, &(MlrtWeightSources){0}))
+    else if (create_engine(handle, model, settings, NULL) &&
+             mlrt_set_weights(handle->engine, &(MlrtWeightSources){0}))
         mlrt_make_initial_values(handle->engine, MLRT_ENTRY_RESET);
     return finish_creating(handle);
 }
@@ -125,14 +131,12 @@ int mlrt_clone(MlrtHandle **copy, const MlrtHandle *original) {
     MlrtSettings settings = {.threads = engine->settings.threads,
                              .seed = (uint64_t)original->position.seed,
                              .infers = true};
-    MlrtHandle *handle = *copy = new_handle(engine->model, settings.seed, original->generation);
+    MlrtHandle *handle = *copy = new_handle(settings.seed, original->generation);
     if (handle) {
-        memcpy(handle->size_values, original->size_values,
-               engine->model->size_name_count * sizeof(int64_t));
         handle->is_clone = true;
-        handle->engine = mlrt_engine_create(engine->model, settings, engine, &handle->error);
-        if (handle->engine)
+        if (create_engine(handle, engine->model, settings, engine))
             mlrt_make_initial_values(handle->engine, MLRT_ENTRY_RESET);
+        handle->ports.sizes = original->ports.sizes;
     }
     leave(source);
     return handle ? finish_creating(handle) : 1;
@@ -155,19 +159,12 @@ const char *mlrt_error(const MlrtHandle *handle) {
     return handle ? handle->error.message : "there is no handle: out of memory";
 }
 
-static const MlrtEntry *inference_entry(MlrtHandle *handle, const char *name) {
-    const MlrtModel *model = handle->engine->model;
-    const MlrtEntry *entry =
-        mlrt_variant_for(model, mlrt_inference_named(model, name), handle->size_values);
-    if (!entry)
-        mlrt_fail(&handle->error, "the model was not compiled for this combination of sizes");
-    return entry;
-}
-
 static bool check_inputs(MlrtHandle *handle, const MlrtEntry *entry, const void *const *inputs) {
-    for (int64_t i = 0; i < entry->input_count; i++)
-        if (!inputs[i] && mlrt_tensor_bytes(&entry->inputs[i].tensor) > 0)
-            return mlrt_fail(&handle->error, "`%s` is NULL", entry->inputs[i].tensor.name);
+    for (const MlrtInput *input = entry->inputs; input < entry->inputs + entry->input_count;
+         input++)
+        if (!*inputs++ &&
+            mlrt_port_bytes(&input->tensor, input->dims, handle->ports.sizes.values) > 0)
+            return mlrt_fail(&handle->error, "`%s` is NULL", input->tensor.name);
     return mlrt_check_values(handle->engine);
 }
 
@@ -176,19 +173,22 @@ int mlrt_infer(MlrtHandle *handle, const char *name, const void *const *inputs,
     if (!enter(handle, READS))
         return 1;
     MlrtEngine *engine = handle->engine;
-    const MlrtEntry *entry = inference_entry(handle, name);
-    if (entry && (entry->flags & MLRT_WRITES_WEIGHTS || !engine->shared->is_prepared)) {
+    const MlrtEntry *entry =
+        mlrt_present_variant(&handle->ports, mlrt_inference_named(engine->model, name));
+    if (entry->flags & MLRT_WRITES_WEIGHTS || !engine->shared->is_prepared) {
         pthread_rwlock_unlock(&engine->shared->lock);
         lock_weights(handle, WRITES);
     }
     engine->control.batch = handle->inferences++;
-    if (entry && check_inputs(handle, entry, inputs) && mlrt_call(engine, entry, inputs))
-        for (int64_t i = 0; i < entry->output_count; i++) {
-            const MlrtOutput *output = &entry->outputs[i];
-            if (outputs[i])
-                mlrt_read(engine, output->device, MLRT_REGION_SCRATCH, output->offset, outputs[i],
-                          mlrt_tensor_bytes(&output->tensor));
-        }
+    const MlrtCall *call =
+        check_inputs(handle, entry, inputs) ? mlrt_call(engine, entry, inputs) : NULL;
+    mlrt_remember_sizes(&handle->ports, entry, call ? call->sizes : NULL);
+    for (int64_t i = 0; call && i < entry->output_count; i++) {
+        const MlrtOutput *output = &entry->outputs[i];
+        if (outputs[i])
+            mlrt_read(engine, output->device, MLRT_REGION_SCRATCH, output->offset, outputs[i],
+                      mlrt_port_bytes(&output->tensor, output->dims, call->sizes));
+    }
     return leave(handle);
 }
 
@@ -205,6 +205,7 @@ static void train_step(MlrtHandle *handle, const void *const *inputs, float *los
         mlrt_fail(&handle->error, MLRT_CANNOT_TRAIN);
         return;
     }
+    entry = mlrt_present_variant(&handle->ports, entry);
     if (!check_original(handle) || !check_inputs(handle, entry, inputs) ||
         !mlrt_start_optimizer(engine) || !mlrt_remember_nonfinite(engine))
         return;
@@ -306,31 +307,35 @@ int mlrt_set(MlrtHandle *handle, const char *name, const void *data, size_t byte
     return leave(handle);
 }
 
-static bool set_size(MlrtHandle *handle, const char *name, int64_t value) {
-    const MlrtModel *model = handle->engine->model;
-    int64_t which = 0;
-    while (which < model->size_name_count && strcmp(model->size_names[which], name) != 0)
-        which++;
-    if (which == model->size_name_count)
-        return mlrt_fail(&handle->error, "`%s` is not one of the description's `sizes`", name);
-    const MlrtEntry *first = mlrt_entry(model, MLRT_ENTRY_INFER);
-    for (const MlrtEntry *entry = first; entry; entry = mlrt_next_variant(model, entry))
-        if (mlrt_in_range(entry->ranges[which], value)) {
-            handle->size_values[which] = value;
-            return true;
-        }
-    mlrt_fail(&handle->error, "the model was not compiled for %s=%" PRId64 ", but for", name,
-              value);
-    for (const MlrtEntry *entry = first; entry; entry = mlrt_next_variant(model, entry))
-        mlrt_error_append(&handle->error, " %s", mlrt_size_phrase(model, entry).text);
-    return false;
-}
-
 int mlrt_set_size(MlrtHandle *handle, const char *name, int64_t value) {
     if (!enter(handle, READS))
         return 1;
     if (check_given(handle, name, "name"))
-        set_size(handle, name, value);
+        mlrt_choose_size(handle->engine->model, &handle->ports.sizes, name, value, &handle->error);
+    return leave(handle);
+}
+
+int mlrt_shape(MlrtHandle *handle, const char *name, int64_t *dims) {
+    if (!enter(handle, READS))
+        return 1;
+    if (check_given(handle, name, "name") && check_given(handle, dims, "dims"))
+        mlrt_port_shape(&handle->ports, name, dims);
+    return leave(handle);
+}
+
+int mlrt_set_shapes(MlrtHandle *handle, const char *function, const int64_t *shapes) {
+    if (!enter(handle, READS))
+        return 1;
+    if (check_given(handle, function, "function") && check_given(handle, shapes, "shapes"))
+        mlrt_set_input_shapes(&handle->ports, function, shapes);
+    return leave(handle);
+}
+
+int mlrt_output_shapes(MlrtHandle *handle, const char *function, int64_t *shapes) {
+    if (!enter(handle, READS))
+        return 1;
+    if (check_given(handle, function, "function") && check_given(handle, shapes, "shapes"))
+        mlrt_get_output_shapes(&handle->ports, function, shapes);
     return leave(handle);
 }
 

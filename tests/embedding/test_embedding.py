@@ -12,8 +12,9 @@ from support import DEVICE, MLOWER, ROOT, TESTS, attempt, run, write
 
 LINE = TESTS / "embedding" / "line.json"
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
-FUNCTIONS = """clone create destroy error get infer load_checkpoint load_weights reset
-    save_checkpoint save_weights set set_lr set_lr_scale set_momentum set_size train_step""".split()  # noqa: SIM905
+FUNCTIONS = """clone create destroy error get infer load_checkpoint load_weights output_shapes
+    reset save_checkpoint save_weights set set_lr set_lr_scale set_momentum set_shapes
+    set_size shape train_step""".split()  # noqa: SIM905
 
 # Prints y for x = {1, 2}, from each model that it is given as an X macro.
 APP = """
@@ -64,6 +65,14 @@ def test_every_function(archive, tmp_path):
 
 
 @pytest.mark.numeric
+def test_sizes_that_vary(tmp_path):
+    built = library(TESTS / "embedding" / "sized.json", tmp_path / "libsized.a")
+    source, program = TESTS / "embedding" / "sized.c", tmp_path / "sized"
+    run("cc", source, *STRICT, "-I", tmp_path, built, *SYSTEM, "-o", program)
+    run(program)
+
+
+@pytest.mark.numeric
 def test_threads_forks_and_weights_that_are_absent_or_spoiled(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shared = library(line(tmp_path, needs_weights=True), tmp_path / "libline.so")
@@ -110,7 +119,7 @@ def test_header_takes_any_name_and_type(tmp_path):
                      int32_t *, uint8_t *, float *, int32_t *) = m_infer;
     """)
     run("c++", "-std=c++17", *STRICT, "-fsyntax-only", tmp_path / "use.cc")
-    assert "train_step" not in (tmp_path / "m.h").read_text()
+    assert "m_train_step" not in (tmp_path / "m.h").read_text()
 
 
 @pytest.mark.numeric

@@ -1,5 +1,9 @@
-"""Calls one entry point of a library: binds its inputs, picks its sizes, and makes its outputs."""
+"""Calls one entry point of a library: binds its inputs, sets its sizes, and makes its outputs."""
 
+import ctypes
+import itertools
+import math
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,24 +27,20 @@ def bind(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return values
 
 
-class Variant:
-    """An entry point at one combination of the description's `sizes`."""
-
-    def __init__(self, listed: Mapping[str, Any]) -> None:
-        self.sizes = [(name.encode(), value) for name, value in listed["sizes"].items()]
+class Entry:
+    def __init__(self, library: Library, listed: Mapping[str, Any]) -> None:
+        self.library, self.function = library, listed["function"]
         self.inputs = [Port(each) for each in listed["inputs"]]
         self.outputs = [Port(each) for each in listed["outputs"]]
-
-
-class Entry:
-    def __init__(self, library: Library, listed: Sequence[Mapping[str, Any]]) -> None:
-        self.library, self.function = library, listed[0]["function"]
-        self.variants: dict[tuple[Any, ...], Variant] = {}  # by the inputs' shapes
-        for variant in map(Variant, listed):
-            self.variants.setdefault(tuple(port.shape for port in variant.inputs), variant)
-        self.inputs = next(iter(self.variants.values())).inputs
         self.names = [port.name for port in self.inputs]
         self.name_set = set(self.names)
+        # Outputs whose shapes depend on the data, with the most elements that each can have.
+        self.room = {each["name"]: each["room"] for each in listed["outputs"] if "room" in each}
+        words = sum(1 + each.get("max_rank", 0) for each in listed["outputs"])
+        self.packed_outputs = (ctypes.c_int64 * words)()
+        # Those of the last call. Shapes that come again cost nothing.
+        self.input_shapes: list[Any] | None = None
+        self.output_shapes: list[tuple[int, ...]] = []
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name: tensors if any input is one, and otherwise arrays."""
@@ -50,19 +50,44 @@ class Entry:
             arrays.append(array)
             shapes.append(array.shape)
             addresses.append(address)
-        variant = self.variants.get(tuple(shapes))
-        if not variant:
-            raise self.wrong_shapes(shapes)
 
         results, as_tensors = {}, self.function != "train_step" and any(map(is_tensor, values))
-        for port in variant.outputs:
-            results[port.name], address = port.empty(port.shape, as_tensors)
-            addresses.append(address)
-        with self.library.lock:
-            for name, value in variant.sizes:
-                self.library.call("set_size", name, value)
-            self.library.call(self.function, *addresses)
+        library = self.library
+        with library.lock:
+            if shapes != self.input_shapes or (
+                library.has_sizes and library.sized_for != self.function
+            ):
+                self.set_shapes(shapes)
+            for port, shape in zip(self.outputs, self.output_shapes, strict=False):
+                results[port.name], address = port.empty(shape, as_tensors)
+                addresses.append(address)
+            library.call(self.function, *addresses)
+            if self.room:
+                self.trim(results, as_tensors)
         return results
+
+    def set_shapes(self, shapes: list[Any]) -> None:
+        words = [word for shape in shapes for word in (len(shape), *shape)]
+        packed = struct.pack(f"{len(words)}q", *words)
+        self.input_shapes, self.library.sized_for = None, self.function
+        self.library.call("set_shapes", self.function.encode(), packed)
+        self.output_shapes = self.read_output_shapes()
+        for index, port in enumerate(self.outputs if self.room else ()):
+            if port.name in self.room:
+                self.output_shapes[index] = (self.room[port.name],)
+        self.input_shapes = shapes
+
+    def read_output_shapes(self) -> list[tuple[int, ...]]:
+        self.library.call("output_shapes", self.function.encode(), self.packed_outputs)
+        words = iter(self.packed_outputs[:])
+        return [tuple(itertools.islice(words, next(words))) for _ in self.outputs]
+
+    def trim(self, results: dict[str, Any], as_tensors: bool) -> None:
+        """Copies each output out of its room, which may be far larger."""
+        for port, shape in zip(self.outputs, self.read_output_shapes(), strict=True):
+            if port.name in self.room:
+                filled = results[port.name][: math.prod(shape)].reshape(shape)
+                results[port.name] = filled.clone() if as_tensors else filled.copy()
 
     def order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         values = bind(self.names, args, kwargs) if args else kwargs
@@ -72,12 +97,3 @@ class Entry:
             raise Error(f"there is no input {quoted(unknown)}: this takes {quoted(self.names)}")
         missing = [name for name in self.names if name not in values]
         raise Error(f"missing {quoted(missing)}: this takes {quoted(self.names)}")
-
-    def wrong_shapes(self, shapes: Sequence[Sequence[int]]) -> Error:
-        for index, name in enumerate(self.names):
-            known = list(dict.fromkeys(each[index] for each in self.variants))
-            if tuple(shapes[index]) not in known:
-                wanted = " or ".join(str(list(shape)) for shape in known)
-                return Error(f"`{name}` has shape {list(shapes[index])}, but must have {wanted}")
-        given = ", ".join(f"`{k}` {list(v)}" for k, v in zip(self.names, shapes, strict=True))
-        return Error(f"none of the model's `sizes` has these shapes together: {given}")

@@ -37,10 +37,7 @@ class Handle:
 
     def __init__(self, manifest: Mapping[str, Any], threads: int = 0, seed: int = 0) -> None:
         self._library = Library(manifest, threads, seed)
-        variants: dict[str, list[Any]] = {}
-        for listed in manifest["entries"]:
-            variants.setdefault(listed["function"], []).append(listed)
-        self._entries = {name: Entry(self._library, each) for name, each in variants.items()}
+        self._entries = {e["function"]: Entry(self._library, e) for e in manifest["entries"]}
         # A tied parameter has several names.
         self._weights = [(Port(w), [w["name"], *w["aliases"]]) for w in manifest["weights"]]
 
@@ -69,6 +66,12 @@ class Handle:
         if not hasattr(rate, "__float__"):
             raise Error(f"a learning rate must be a number, not {type(rate).__name__}")
         self._call("set_lr", whole_number("group", group, 31), float(rate))
+
+    def set_size(self, name: str, value: int) -> None:
+        """Sets one of the description's `sizes` that the shapes of the inputs do not give."""
+        with self._library.lock:
+            self._library.sized_for = ""
+            self._library.call("set_size", str(name).encode(), whole_number(name, value, 63))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the parameters and buffers."""

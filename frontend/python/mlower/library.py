@@ -19,6 +19,7 @@ ARGUMENT_TYPES: dict[str, list[Any]] = {
     "get": [c_char_p, c_void_p, c_size_t],
     "load_checkpoint": [c_char_p],
     "load_weights": [c_char_p],
+    "output_shapes": [c_char_p, c_void_p],
     "reset": [],
     "save_checkpoint": [c_char_p],
     "save_weights": [c_char_p],
@@ -26,6 +27,7 @@ ARGUMENT_TYPES: dict[str, list[Any]] = {
     "set_lr": [c_int, c_double],
     "set_lr_scale": [c_double],
     "set_momentum": [c_int, c_double],
+    "set_shapes": [c_char_p, c_char_p],
     "set_size": [c_char_p, c_int64],
 }
 
@@ -67,6 +69,8 @@ class Library:
             self.functions[entry["function"]] = declare(entry["function"], pointers)
         self.functions["error"].restype = c_char_p
 
+        self.has_sizes: bool = manifest["has_sizes"]
+        self.sized_for = ""  # the function whose inputs last set the sizes
         self.lock, self.pointer = threading.RLock(), c_void_p()
         options = Options(ctypes.sizeof(Options), threads, seed)
         failed = self.functions["create"](ctypes.byref(self.pointer), ctypes.byref(options))
