@@ -91,6 +91,7 @@ class CompiledHandle(Handle):
         super().__init__(manifest, threads, seed)
         inputs, targets = arguments.convention.examples, sorted(arguments.target_examples.items())
         structures = {"infer": inputs, "train_step": inputs | dict(targets)}
+        structures |= {f"run_{k}": entry.examples for k, entry in arguments.entries.items()}
         self._structures = {
             function: examples
             for function, examples in structures.items()

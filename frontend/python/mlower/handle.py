@@ -45,13 +45,13 @@ class Handle:
         """Runs forward in evaluation mode. Several outputs come as a dictionary."""
         return one_or_all(self._run(self._entries["infer"], args, inputs))
 
-    def run(self, entry: str, /, *args: Any, **inputs: Any) -> Any:
+    def run(self, entry: str, /, **inputs: Any) -> Any:
         """Runs one of the description's `entries`. Several outputs come as a dictionary."""
         if f"run_{entry}" not in self._entries:
             names = [name[4:] for name in self._entries if name.startswith("run_")]
             known = f"it has {quoted(names)}" if names else "its description has no `entries`"
             raise Error(f"the model has no entry `{entry}`: {known}")
-        return one_or_all(self._entries[f"run_{entry}"](args, inputs))
+        return one_or_all(self._run(self._entries[f"run_{entry}"], (), inputs))
 
     def train_step(self, /, *args: Any, **inputs: Any) -> float:
         """Forward, backward and the update, on one batch of inputs and targets. Gives the loss."""

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,8 @@ def export(
     schedulers: Any = None,
     total_steps: int | None = None,
     clip_grad_norm: float | None = None,
+    train_step: Callable[..., Any] | None = None,
+    entries: Mapping[str, tuple[Any, ...]] | None = None,
     verify: bool = True,
 ) -> None:
     """
@@ -92,6 +94,8 @@ def export(
             schedulers=schedulers,
             total_steps=total_steps,
             clip_grad_norm=clip_grad_norm,
+            train_step=train_step,
+            entries=entries,
             verify=verify,
         )
         check_destination(Path(path))

@@ -19,6 +19,7 @@ from mlower.exporter.calling import (
     unflatten,
     widened,
 )
+from mlower.exporter.procedures import Entry, Function, bound_to, line_of, read_entries
 from mlower.exporter.source import current_line
 from mlower.exporter.tree import RESERVED, is_name
 
@@ -35,9 +36,12 @@ class Arguments:
     loss: Scorer | None
     metrics: dict[str, Scorer]
     optimizers: list[torch.optim.Optimizer]
+    optimizer_names: list[str | None]  # for a written step; None if one has nothing to train
     schedulers: list[Any] | None  # None if the argument was left out
     total_steps: int | None
     clip_grad_norm: float | None
+    train_step: Function | None  # with the model bound to it
+    entries: dict[str, Entry]
     verify: bool
     line: Line | None  # of the user's call
     fixes_batch: bool = False  # the first axis stays a number, even if the trace would let it vary
@@ -53,7 +57,17 @@ class Arguments:
     @property
     def roots(self) -> list[Any]:
         """The user's objects, which an export leaves as they were."""
-        return [self.model, *self.scorers.values(), *self.optimizers, *(self.schedulers or ())]
+        return [*self.code, *self.optimizers, *(self.schedulers or ())]
+
+    @property
+    def code(self) -> list[Any]:
+        """All that is traced."""
+        functions = [entry.function for entry in self.entries.values()]
+        return [self.model, *self.scorers.values(), *functions, self.train_step]
+
+    @property
+    def needs_gradients(self) -> bool:
+        return self.loss is not None or self.train_step is not None
 
     @property
     def scorers(self) -> dict[str, Scorer]:
@@ -79,6 +93,20 @@ class Arguments:
         known = {"model": model, **tensors, **unflatten(self.convention.examples, tensors)}
         return call_by_name(scorer, known | targets | outputs)
 
+    def take_step(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """Calls `train_step` on the inputs and the targets, and gives its scalars, the loss first."""
+        assert self.train_step
+        known = unflatten(self.convention.examples | self.target_examples, tensors)
+        result = call_by_name(self.train_step, known)
+        scalars = dict(result) if isinstance(result, Mapping) else {LOSS: result}
+        if not torch.is_tensor(scalars.get(LOSS)) or not all(type(k) is str for k in scalars):
+            raise ExportError(
+                "`train_step` must return the loss as a tensor, or a dictionary of scalars with "
+                '`"loss"` among them',
+                line_of(self.train_step),
+            )
+        return {LOSS: scalars[LOSS]} | scalars
+
 
 def call_by_name(function: Callable[..., Any], known: Mapping[str, Any]) -> Any:
     signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
@@ -93,7 +121,7 @@ def call_by_name(function: Callable[..., Any], known: Mapping[str, Any]) -> Any:
             keywords[name] = known[name]
         elif each.default is each.empty and each.kind != each.VAR_POSITIONAL:
             raise ExportError(
-                f"a loss or a metric takes `{name}`, which is no input, output or target; name "
+                f"a function takes `{name}`, which is no input, output or target; name "
                 f"its arguments after these: {', '.join(known)}"
             )
     return function(*positional, **keywords)
@@ -110,6 +138,15 @@ def clipping_limit(given: Any) -> float | None:
     return None if given is None or math.isinf(given) else float(given)
 
 
+def name_optimizers(optimizers: Sequence[Any]) -> list[str | None]:
+    names: list[str | None] = []
+    for index, optimizer in enumerate(optimizers):
+        groups = getattr(optimizer, "param_groups", ())
+        trains = any(each.requires_grad for group in groups for each in group["params"])
+        names.append((f"optimizer_{index}" if optimizers[1:] else "optimizer") if trains else None)
+    return names
+
+
 def gather_arguments(
     model: nn.Module,
     inputs: Any,
@@ -122,6 +159,8 @@ def gather_arguments(
     schedulers: Any = None,
     total_steps: int | None = None,
     clip_grad_norm: float | None = None,
+    train_step: Function | None = None,
+    entries: Mapping[str, Any] | None = None,
     verify: bool = True,
 ) -> Arguments:
     """Takes what `export` does, but for the path."""
@@ -135,14 +174,20 @@ def gather_arguments(
         target_examples=dict(targets or {}),
         loss=loss,
         metrics=dict(metrics or {}),
-        optimizers=as_list(optimizers),
+        optimizers=(optimizers := as_list(optimizers)),
+        optimizer_names=name_optimizers(optimizers),
         schedulers=None if schedulers is None else as_list(schedulers),
         total_steps=total_steps,
         clip_grad_norm=clipping_limit(clip_grad_norm),
+        train_step=None if train_step is None else bound_to(model, train_step, "`train_step`"),
+        entries=read_entries(model, entries),
         verify=verify,
         line=current_line(),
     )
-    for name in [*arguments.inputs, *arguments.targets]:
+    if train_step is not None and arguments.clip_grad_norm:
+        raise ExportError("`clip_grad_norm` cannot go with `train_step`; clip in the step")
+    of_entries = [name for entry in arguments.entries.values() for name in entry.inputs]
+    for name in [*arguments.inputs, *arguments.targets, *of_entries]:
         if not is_name(name) or name in RESERVED or name != name.strip("_"):
             raise ExportError(f"`{name}` cannot be the name of an input or a target")
     if LOSS in arguments.metrics:

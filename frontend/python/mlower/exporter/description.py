@@ -11,6 +11,7 @@ from mlower.exporter.inspection import inspect_model, model_warnings
 from mlower.exporter.literals import BATCH, dtype_name, size_expression
 from mlower.exporter.modules import Json
 from mlower.exporter.optimizers import write_optimizers
+from mlower.exporter.procedure_traces import Procedure
 from mlower.exporter.snapshot import preserved
 from mlower.exporter.source import quiet
 from mlower.exporter.translation import Translation, translate
@@ -25,6 +26,20 @@ def write_port(example: torch.Tensor, rows: Mapping[int, Any]) -> Json:
     if example.dtype in (torch.int64, torch.int32, torch.uint8) and example.numel():
         port["range"] = [max(int(example.min()), 0), max(int(example.max()), 0) + 1]
     return port
+
+
+def write_entry(arguments: Arguments, procedure: Procedure) -> Json:
+    assert procedure.name
+    trace, examples = procedure.trace, arguments.entries[procedure.name].inputs
+    rows = {count: size_expression(size) for count, size in trace.record.rows.items()}
+    entry = {
+        "inputs": {
+            k: write_port(v, rows if trace.follows_batch[k] else {}) for k, v in examples.items()
+        },
+        "outputs": trace.record.outputs,
+        "body": procedure.body,
+    }
+    return {key: value for key, value in entry.items() if value}
 
 
 def write_description(
@@ -48,6 +63,8 @@ def write_description(
         },
         "outputs": trace.record.outputs,
         "targets": {name: write_port(example, rows) for name, example in arguments.targets.items()},
+        "entries": {p.name: write_entry(arguments, p) for p in translation.procedures if p.name},
+        "train_step": next((p.body for p in translation.procedures if p.trains), None),
         "loss": scorers.get(LOSS),
         "metrics": {name: scorers[name] for name in arguments.metrics},
         "optimizers": optimizers,

@@ -1,7 +1,7 @@
 """Gathers steps into one forward for each module, good for both training and evaluation."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mlower.errors import Line
@@ -46,9 +46,15 @@ class Gatherer:
     belong to its callers the next time round.
     """
 
-    def __init__(self, flow: Flow, members: Members, inlined: set[int]) -> None:
+    def __init__(
+        self,
+        flow: Flow,
+        members: Members,
+        inlined: set[int],
+        known: Mapping[int, Forward] | None = None,
+    ) -> None:
         self.members, self.inlined = members, inlined
-        self.forwards: dict[int, Forward] = {}  # by the module's id
+        self.forwards = dict(known or {})  # by the module's id
         self.positions = {step: position for position, step in enumerate(flow.steps)}
         self.last_uses = {
             v: position for step, position in self.positions.items() for v in step.inputs
@@ -129,16 +135,22 @@ def merged(bodies: Sequence[list[Statement]]) -> list[Statement]:
 
 
 def write_bodies(
-    root: Place, flows: Sequence[Flow], members: Members, outputs: Sequence[str]
+    root: Place,
+    flows: Sequence[Flow],
+    members: Members,
+    outputs: Sequence[str],
+    add_others: Callable[[Gatherer, Gatherer], None],
 ) -> tuple[dict[int, Forward], dict[str, list[Statement]]]:
     """
     Each module's forward by its id, and the loss and the metrics by name. The flows are of training
-    and evaluation, or of evaluation alone. A root that is no plain chain becomes OWN.
+    and evaluation, or of evaluation alone. A root that is no plain chain becomes OWN. `add_others` may
+    add forwards to the gatherers of the two modes.
     """
-    runs = [
-        (mode, flow, mode.parts[FORWARD])
-        for mode, flow in zip(gather_modes(flows, members), flows, strict=True)
-    ]
+    modes = gather_modes(flows, members)
+    runs = [(mode, flow, mode.parts[FORWARD]) for mode, flow in zip(modes, flows, strict=True)]
+    if len(modes) == 1:
+        modes.insert(0, Gatherer(Flow([], [], {}), members, modes[0].inlined))
+    add_others(*modes)
     if root.kind is Kind.SEQUENTIAL and not all(
         is_chain(root, flow.inputs, top.steps, top.results) and top.steps[0].has_gradient
         for _, flow, top in runs
@@ -151,11 +163,12 @@ def write_bodies(
         mode.forwards[id(root.holder)] = write_forward(
             root, inputs, top.steps, top.results, top.line
         )
-        for key, forward in mode.forwards.items():
-            forwards.setdefault(key, []).append(forward)
         for name, part in mode.parts.items():
             if name != FORWARD:
                 scorers.setdefault(name, []).append(write_scorer(root, flow.scope(outputs), part))
+    for mode in modes:
+        for key, forward in mode.forwards.items():
+            forwards.setdefault(key, []).append(forward)
     return (
         {k: Forward(v[0].inputs, merged([each.body for each in v])) for k, v in forwards.items()},
         {name: merged(bodies) for name, bodies in scorers.items()},

@@ -69,7 +69,7 @@ def inspect_model(arguments: Arguments) -> Place:
     for name, tensor in weights.items():
         check_weight(name, tensor)
     check_saved_names(arguments.model, weights)
-    if arguments.loss is not None:
+    if arguments.needs_gradients:
         check_backward_hooks(arguments.model)
     return root
 

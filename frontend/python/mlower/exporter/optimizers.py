@@ -97,5 +97,6 @@ def write_optimizers(arguments: Arguments, parameters: Mapping[str, torch.Tensor
         check_optimizer(optimizer)
     scheduled = scheduled_settings(arguments)
     trainable = {name: tensor for name, tensor in parameters.items() if tensor.requires_grad}
-    written = (write_optimizer(each, trainable, scheduled) for each in arguments.optimizers)
-    return [optimizer for optimizer in written if optimizer]
+    written = [write_optimizer(each, trainable, scheduled) for each in arguments.optimizers]
+    names = [{"name": name} if arguments.train_step else {} for name in arguments.optimizer_names]
+    return [name | optimizer for name, optimizer in zip(names, written, strict=True) if optimizer]

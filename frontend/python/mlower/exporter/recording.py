@@ -74,7 +74,7 @@ class Record:
 
 def look_at(arguments: Arguments) -> Snapshot:
     with untraced():
-        return Snapshot([arguments.model, *arguments.scorers.values(), *GENERATORS])
+        return Snapshot([*arguments.code, *GENERATORS])
 
 
 def has_same_type(old: torch.Tensor, new: torch.Tensor) -> bool:
@@ -84,6 +84,8 @@ def has_same_type(old: torch.Tensor, new: torch.Tensor) -> bool:
 
 
 class Recorder:
+    has_both_modes = True
+
     def __init__(self, arguments: Arguments, root: Place, variables: Sequence[Variable]) -> None:
         self.arguments, self.root, self.variables = arguments, root, variables
         self.record, self.held = Record(), held_in_evaluation(arguments.model)
@@ -104,7 +106,7 @@ class Recorder:
         stand_ins = {id(variable.tensor): tensor for variable, tensor in self.first.items()}
         constants = Constants(self.first, self.record.constants)
         interceptor = Interceptor(
-            self.watcher, constants, stand_ins, self.arguments.loss is not None
+            self.watcher, constants, stand_ins, self.arguments.needs_gradients
         )
         self.frozen = interceptor.frozen
         with contextlib.ExitStack() as stack:
@@ -116,7 +118,7 @@ class Recorder:
             stack.enter_context(interceptor)
             stack.enter_context(OneDevice(CPU))
             stack.enter_context(CPU)
-            if self.arguments.loss is not None:
+            if self.arguments.needs_gradients:
                 stack.enter_context(tracing_functions(self.watcher))
                 self.trace_parameter_hooks()
             self.call_until_settled(training, inputs)
@@ -151,7 +153,7 @@ class Recorder:
         after_second = self.call_again(training, inputs, after_first)
         if differences := after_first.differences(after_second):
             self.describe_change(differences, after_second).refuse("and does so at every call")
-        if self.arguments.loss is not None:
+        if self.arguments.loss is not None and self.has_both_modes:
             self.set_mode(not training)
             self.call_again(not training, inputs, look_at(self.arguments))
 
@@ -181,9 +183,12 @@ class Recorder:
             if callable(scorer) and (name == LOSS or not training):
                 score = arguments.score(scorer, arguments.model, inputs | targets, outputs)
                 before = self.finish(name, {name: as_score(name, score, scorer)}, before)
-        if self.frozen != frozen:
-            self.note_change(Change("requires_grad", before.line_of("requires_grad_")))
+        self.note_freezing(frozen, before)
         return before
+
+    def note_freezing(self, earlier: set[int], snapshot: Snapshot) -> None:
+        if self.frozen != earlier:
+            self.note_change(Change("requires_grad", snapshot.line_of("requires_grad_")))
 
     def make_target(self, example: torch.Tensor) -> torch.Tensor:
         rows = [self.record.rows.get(size, size) for size in example.shape[:1]]

@@ -87,10 +87,11 @@ class Tracer:
     arguments: Arguments
     root: Place
     variables: Sequence[Variable]
+    kind: type[Recorder] = Recorder
 
     def run(self, training: bool, batch: int | None) -> Trace:
         """`batch`, unless it is None, is the size of the first axes that are left symbolic."""
-        recorder, traced = Recorder(self.arguments, self.root, self.variables), {}
+        recorder, traced = self.kind(self.arguments, self.root, self.variables), {}
 
         def record(inputs: Tensors, variables: Sequence[torch.Tensor]) -> None:
             traced.update(inputs)

@@ -1,13 +1,19 @@
 """From a model to the description's modules, loss and metrics: traces it, and reads the traces."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlower.errors import ExportError
 from mlower.exporter.arguments import Arguments
 from mlower.exporter.carrying import Carrier, read_by
 from mlower.exporter.forwards import write_bodies
 from mlower.exporter.modules import Json, ModuleWriter
+from mlower.exporter.procedure_traces import (
+    FixedBatch,
+    Procedure,
+    ProcedureWriter,
+    trace_procedures,
+)
 from mlower.exporter.reader import Reader
 from mlower.exporter.recording import AliasesPart, look_at
 from mlower.exporter.repeats import check_repeats
@@ -19,6 +25,7 @@ from mlower.exporter.steps import FORWARD, Flow, Step, Value
 from mlower.exporter.trace import Trace, Tracer
 from mlower.exporter.tree import Kind, Path, Place, read_tree
 from mlower.exporter.variables import Variable, read_variables
+from mlower.exporter.written_step import StepReader
 
 ONLY_EVALUATION = "assert not self.training, 'this model was exported for evaluation mode alone'"
 
@@ -36,6 +43,7 @@ class Translation:
     trace: Trace  # of any mode, for its outputs and sizes
     model: Json  # `modules` and `model`
     scorers: dict[str, list[Printed]]  # those that were functions
+    procedures: list[Procedure]
 
 
 @dataclass
@@ -94,10 +102,13 @@ class Translator:
 
     def trace(self) -> None:
         """Again, if Python has read the contents of a variable that then proves to change."""
-        self.traces = trace_modes(Tracer(self.arguments, self.root, self.variables))
-        self.written = set().union(*(trace.written_variables for trace in self.traces))
-        self.assigned = set().union(*(trace.record.assigned for trace in self.traces))
-        constants = set().union(*(trace.record.constants for trace in self.traces))
+        tracer = Tracer(self.arguments, self.root, self.variables)
+        self.traces = trace_modes(tracer)
+        self.procedures = trace_procedures(tracer, self.traces[0])
+        self.all_traces = self.traces + [each.trace for each in self.procedures]
+        self.written = set().union(*(trace.written_variables for trace in self.all_traces))
+        self.assigned = set().union(*(trace.record.assigned for trace in self.all_traces))
+        constants = set().union(*(trace.record.constants for trace in self.all_traces))
         if mistaken := constants & (self.written | self.assigned):
             for variable in mistaken:
                 variable.may_be_constant = False
@@ -124,7 +135,7 @@ class Translator:
         ]
         trains = bool(self.arguments.optimizers)
         changed = self.written | {each for each in self.variables if each.is_trainable and trains}
-        aliases = [pair for trace in self.traces for pair in trace.record.aliases]
+        aliases = [pair for trace in self.all_traces for pair in trace.record.aliases]
         check_sharing(overlapping(self.variables) + aliases, changed, set(used), self.snapshot)
         for variable in used:
             if not variable.paths:
@@ -147,9 +158,12 @@ class Translator:
         self.check_written_layers()
         root, outputs = self.root, self.traces[0].record.outputs
         flows = [Reader(trace, root, self.members).read() for trace in self.traces]
-        lasting = self.declare_state(flows)
-        for flow in flows:
-            Carrier(root, self.members[id(root.holder)], flow, outputs).finish(lasting)
+        for each in self.procedures:
+            each.flow = StepReader(each.trace, root, self.members).read()
+        all_flows = flows + [each.flow for each in self.procedures]
+        lasting = self.declare_state(all_flows)
+        for flow, trace in zip(all_flows, self.all_traces, strict=True):
+            Carrier(root, self.members[id(root.holder)], flow, trace.record.outputs).finish(lasting)
         if len(flows) == 1 and root.kind is not Kind.BUILT_IN:
             flows[0].parts[FORWARD].steps.insert(0, Step(ONLY_EVALUATION, [], has_effect=True))
         shared = [paths for each in self.variables if len(paths := self.members[each].paths) > 1]
@@ -157,16 +171,24 @@ class Translator:
             if root.kind is Kind.BUILT_IN:
                 raise NotBuiltIn([()])
             root.kind = Kind.OWN
-        forwards, scorers = write_bodies(root, flows, self.members, outputs)
+        forwards, scorers = write_bodies(
+            root,
+            flows,
+            self.members,
+            outputs,
+            ProcedureWriter(self.arguments, root, self.members, self.procedures).write_all,
+        )
 
-        used = {path for flow in flows for value in flow.used for path in value.paths}
-        used |= {call.place.path for flow in flows for step in flow.steps for call in step.calls}
+        used = {path for flow in all_flows for value in flow.used for path in value.paths}
+        used |= {
+            call.place.path for flow in all_flows for step in flow.steps for call in step.calls
+        }
         written = {id(variable.tensor) for variable in self.written}
         writer = ModuleWriter(forwards, used, self.traces[0].record.held, written, shared)
         layer = writer.layer(root)
         model = ({"modules": writer.modules} if writer.modules else {}) | {"model": layer}
         printed = {name: print_statements(body) for name, body in scorers.items()}
-        return Translation(root, self.traces[0], model, printed)
+        return Translation(root, self.traces[0], model, printed, self.procedures)
 
 
 def translate(arguments: Arguments) -> Translation:
@@ -179,5 +201,7 @@ def translate(arguments: Arguments) -> Translation:
             if parting.slots <= lessons.apart:
                 parting.change.refuse("whose other names cannot be told apart")
             lessons.apart |= parting.slots
+        except FixedBatch:
+            arguments = replace(arguments, fixes_batch=True)
         except NotBuiltIn as layers:
             lessons.own.update(layers.paths)

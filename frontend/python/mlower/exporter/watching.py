@@ -60,7 +60,7 @@ class Watcher:
         self.held: set[int] = set()  # the ids of the modules that do not train
         self.depth = 0  # of built-in layers and other things within which no call is marked
 
-    def as_one_call(self, function: Any, callee: Place | str, /, *args: Any, **kwargs: Any) -> Any:
+    def as_one_call(self, function: Any, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         """For what the description has too: a layer, a function's name, or a method's `.name`."""
         self.marks.add(Moment.WHOLE_CALL, callee, (args, kwargs))
         result = None

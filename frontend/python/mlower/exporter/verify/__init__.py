@@ -7,6 +7,7 @@ trains. A large model trains only in the build with the smaller batch.
 
 import contextlib
 import functools
+import json
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from mlower.errors import Error, ExportError
 from mlower.exporter.arguments import Arguments
 from mlower.exporter.files import Exported
 from mlower.exporter.literals import BATCH
+from mlower.exporter.procedures import line_of
 from mlower.exporter.source import quiet, raising_line
 from mlower.exporter.verify.blame import forward_line, parting_module
 from mlower.exporter.verify.compare import Difference, first_difference
@@ -62,10 +64,18 @@ class BatchMatters(ExportError):
 class SelfCheck:
     def __init__(self, arguments: Arguments, exported: Exported, weights: Path) -> None:
         self.arguments, self.description, self.weights = arguments, exported.description, weights
-        self.eager = Eager(arguments, exported.weights)
-        self.batches = Batches(arguments.inputs, arguments.targets)
+        differentiates = "torch.autograd.grad" in json.dumps(
+            without(self.description, *TRAINING_KEYS)
+        )
+        self.eager = Eager(arguments, exported.weights, differentiates)
+        # By entry; None is forward.
+        self.batches: dict[str | None, Batches] = {
+            None: Batches(arguments.inputs, arguments.targets)
+        }
+        self.batches |= {name: Batches(each.inputs, {}) for name, each in arguments.entries.items()}
         self.start = {name: sample(weight) for name, weight in exported.weights.items()}
-        self.trains = "loss" in self.description and "optimizers" in self.description
+        self.is_written = "train_step" in self.description
+        self.trains = self.is_written or {"loss", "optimizers"} <= self.description.keys()
         self.is_large = (
             sum(each.numel() for each in exported.weights.values()) > LARGE_WEIGHTS
             or sum(each.numel() for each in arguments.inputs.values()) > LARGE_INPUTS
@@ -76,9 +86,10 @@ class SelfCheck:
 
     def run(self) -> None:
         self.check_libraries()
-        if "metrics" in self.description or ("loss" in self.description and not self.trains):
-            shapes = {name: tuple(each.shape) for name, each in self.batches.examples.items()}
-            calls = [Call(self.batches.make(Contents.DRAWN, shapes), scores=True)]
+        has_new_loss = "loss" in self.description and (self.is_written or not self.trains)
+        if "metrics" in self.description or has_new_loss:
+            shapes = {name: tuple(each.shape) for name, each in self.batches[None].examples.items()}
+            calls = [Call(self.batches[None].make(Contents.DRAWN, shapes), scores=True)]
             episode = Episode(calls, self.description.get("consts", {}))
             self.judge(Program(self.description, self.weights), episode)
 
@@ -100,6 +111,7 @@ class SelfCheck:
         with self.build_first(self.variants(self.description, trains)) as net:
             consts, shapes = net.shapes("infer")[0]
             self.require(self.judge(net, Episode(self.calls(calls, shapes), consts)))
+            self.require(self.judge_entries(net, calls))
             if trains:
                 self.require(self.judge_training(net, steps))
             elif self.has_state:
@@ -119,6 +131,7 @@ class SelfCheck:
                     self.judge(net, Episode(self.calls(calls, shapes), consts))
                     for consts, shapes in net.shapes("infer")[trains:]  # training infers too
                 ]
+                self.judge_entries(net, [Contents.DRAWN])
                 return self.judge_training(net, steps) if trains else judged[0]
         except Unbuilt:
             return False
@@ -129,6 +142,9 @@ class SelfCheck:
         """Plain SGD stands in for optimizers at rest, and for groups that `mlower check` faults."""
         if not trains:
             return [without(description, *TRAINING_KEYS)]
+        if self.is_written:
+            optimizers = smoothed(description.get("optimizers", []))
+            return [without(description, "metrics", "loss") | {"optimizers": optimizers}]
         rates = [g["lr"] for each in self.arguments.optimizers for g in each.param_groups]
         own = (
             [smoothed(description["optimizers"])] if any(rates) or self.arguments.schedulers else []
@@ -140,7 +156,20 @@ class SelfCheck:
     def calls(
         self, contents: Iterable[Contents], shapes: Shapes, trains: bool = False
     ) -> list[Call]:
-        return [Call(self.batches.make(each, shapes), trains) for each in contents]
+        return [Call(self.batches[None].make(each, shapes), trains) for each in contents]
+
+    def judge_entries(self, net: Compiled, contents: Sequence[Contents]) -> bool:
+        """In rounds with forward, as one may leave state for another. False if one never ran."""
+        if not self.arguments.entries:
+            return True
+        shapes = {name: net.shapes(f"run_{name}")[0][1] for name in self.arguments.entries}
+        consts, forward_shapes = net.shapes("infer")[0]
+        calls = []
+        for each in contents:
+            calls += [Call(self.batches[k].make(each, v), entry=k) for k, v in shapes.items()]
+            calls += self.calls([each], forward_shapes)
+        self.judge(net, Episode(calls, consts))
+        return shapes.keys() <= {call.entry for call in calls}
 
     def judge_training(self, net: Compiled, contents: Sequence[Contents]) -> bool:
         """It infers before the last step, after which the weights are of no more use."""
@@ -177,7 +206,10 @@ class SelfCheck:
             except Rejected as rejected:
                 self.rejection, call = rejected.cause, episode.calls[rejected.call]
                 shapes: Shapes = {name: tuple(each.shape) for name, each in call.batch.items()}
-                call.batch, call.rate_scale = self.batches.make(Contents.GENTLE, shapes), None
+                call.batch, call.rate_scale = (
+                    self.batches[call.entry].make(Contents.GENTLE, shapes),
+                    None,
+                )
                 if id(call) in replaced:
                     del episode.calls[rejected.call]
                 replaced.add(id(call))
@@ -205,7 +237,7 @@ class SelfCheck:
         if found := first_difference(got, expected, self.start, replay):
             when = self.occasion(episode, found.key.call)
             path = parting_module(self.eager, net, episode.calls, found)
-            raise self.refusal(found, when, path)
+            raise self.refusal(found, when, path, episode)
         return True
 
     def occasion(self, episode: Episode, index: int) -> str:
@@ -216,14 +248,23 @@ class SelfCheck:
             when = "after training"
         else:
             when = f"in call {index + 1} in evaluation mode"
+        if entry := episode.calls[index].entry:
+            when += f", which is of the entry `{entry}`"
         declared = self.description.get("consts", {})
         return when + "".join(f" at {k}={v}" for k, v in episode.consts.items() if v != declared[k])
 
-    def refusal(self, found: Difference, when: str, path: str) -> ExportError:
+    def refusal(self, found: Difference, when: str, path: str, episode: Episode) -> ExportError:
         model, what = self.arguments.model, found.key.kind.value.format(found.key.name)
         kind = type(member_at(model, path)).__name__
         place = f"`{path}` ({kind})" if path else f"the forward of {kind}"
-        if not path and found.key.kind in (Kind.LOSS, Kind.METRIC):
+        line, cure = forward_line(model, path), "and keep its state in buffers"
+        entry = episode.calls[found.key.call].entry
+        if self.is_written and any(each.trains for each in episode.calls):
+            line, cure = line_of(self.arguments.train_step), "and clear every gradient in each step"
+            place = place if path else "`train_step`"
+        elif entry and not path:
+            place, line = "the entry itself", line_of(self.arguments.entries[entry].function)
+        elif not path and found.key.kind in (Kind.LOSS, Kind.METRIC):
             place += f", or {what} itself"
         if found.is_random:
             reason = (
@@ -236,6 +277,6 @@ class SelfCheck:
             reason = (
                 f"{what} differs from PyTorch's{size} {when}, which rounding does not explain; "
                 f"they first part at {place}\nsomething there acts otherwise while it is traced: "
-                f"write it with tensor operations, and keep its state in buffers; {SKIP}"
+                f"write it with tensor operations, {cure}; {SKIP}"
             )
-        return ExportError(reason, forward_line(model, path))
+        return ExportError(reason, line)

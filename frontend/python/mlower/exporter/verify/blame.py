@@ -35,7 +35,9 @@ def eager_results(eager: Eager, paths: set[str], calls: Sequence[Call]) -> Tenso
                 module.register_forward_hook(functools.partial(keep, path))
         for call in calls:
             results.clear()
-            eager.infer({k: plain.converted(v) for k, v in call.batch.items()}, calls[-1].trains)
+            eager.infer(
+                call, {k: plain.converted(v) for k, v in call.batch.items()}, calls[-1].trains
+            )
     return results
 
 
@@ -47,7 +49,7 @@ def compiled_results(
     mode = {"MLOWER_INFER_IN_TRAINING": "1"} if calls[-1].trains else {}
     with Compiled(description, net.weights, watch="*()*", **mode) as watching:
         watching.restart()
-        outputs = [watching.infer(call.batch) for call in calls][-1]
+        outputs = [watching.infer(call) for call in calls][-1]
     results: dict[str, list[torch.Tensor]] = {}
     for name, value in outputs.items():
         path, is_result, _ = name.partition("()")
@@ -63,6 +65,8 @@ def parting_module(
     if found.key.kind.is_of_weight:
         return found.key.name.rpartition(".")[0]
     calls = calls[: found.key.call + 1]
+    if eager.arguments.train_step and any(call.trains for call in calls):
+        return ""  # only inference can be watched
     threshold = max(TOLERANCE[Kind.OUTPUT], min(found.size, 1) / 100)
     with contextlib.suppress(Error):  # as for a model with no layer to watch
         watched = compiled_results(net, calls)

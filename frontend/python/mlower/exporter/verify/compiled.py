@@ -12,10 +12,19 @@ from safetensors.torch import save_file
 from mlower.compiler import build_library, run_compiler
 from mlower.errors import Error
 from mlower.exporter.calling import Tensors
-from mlower.exporter.verify.episode import Episode, Key, Kind, Record, change, recorded, sample
+from mlower.exporter.verify.episode import (
+    Call,
+    Episode,
+    Key,
+    Kind,
+    Record,
+    change,
+    recorded,
+    sample,
+)
 from mlower.handle import Handle
 
-TRAINING_KEYS = ("targets", "loss", "metrics", "optimizers", "clip_grad_norm")
+TRAINING_KEYS = ("targets", "loss", "metrics", "train_step", "optimizers", "clip_grad_norm")
 
 Json = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
@@ -66,9 +75,9 @@ class Compiled(Handle):
             self.load_weights(self.weights)
         self.reset()
 
-    def infer(self, batch: Tensors) -> Tensors:
-        entry = self._entries["infer"]
-        outputs = entry((), {name: batch[name] for name in entry.names})
+    def infer(self, call: Call) -> Tensors:
+        entry = self._entries[f"run_{call.entry}" if call.entry else "infer"]
+        outputs = entry((), {name: call.batch[name] for name in entry.names})
         return {name: torch.as_tensor(value) for name, value in outputs.items()}
 
     def play(self, episode: Episode, keys: Iterable[Key], start: Tensors) -> Record:
@@ -82,7 +91,7 @@ class Compiled(Handle):
                     loss = self.train_step(**call.batch)
                     record[Key(index, Kind.LOSS)] = torch.tensor(loss, dtype=torch.float32)
                 else:
-                    for name, output in self.infer(call.batch).items():
+                    for name, output in self.infer(call).items():
                         record[Key(index, Kind.OUTPUT, name)] = recorded(output)
             except Error as error:
                 raise Stopped(index, error) from None
@@ -100,7 +109,7 @@ class Program:
     """Only a built program works out metrics, so this runs its `eval` on an episode's one call."""
 
     def __init__(self, description: Json, weights: Path) -> None:
-        self.description, self.weights = without(description, "optimizers"), weights
+        self.description, self.weights = without(description, "optimizers", "train_step"), weights
 
     def play(self, episode: Episode, keys: Iterable[Key], start: Tensors) -> Record:
         path, data = write_beside(self.weights, self.description), self.weights.with_name("data")

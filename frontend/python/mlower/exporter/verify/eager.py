@@ -9,14 +9,23 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mlower.exporter.arguments import Arguments, Scorer
+from mlower.exporter.arguments import LOSS, Arguments, Scorer
 from mlower.exporter.calling import Tensors
 from mlower.exporter.interception import OneDevice
 from mlower.exporter.modes import held_in_evaluation, set_mode
-from mlower.exporter.verify.episode import Episode, Key, Kind, Record, change, recorded, sample
+from mlower.exporter.verify.episode import (
+    Call,
+    Episode,
+    Key,
+    Kind,
+    Record,
+    change,
+    recorded,
+    sample,
+)
 from mlower.exporter.verify.randomness import FixedRandom
 from mlower.exporter.verify.sandbox import Variation, WorkingCopies, sandbox
-from mlower.exporter.verify.stepping import Stepper
+from mlower.exporter.verify.stepping import Stepper, stepping_within
 
 CPU = torch.device("cpu")
 
@@ -53,7 +62,9 @@ def run_text(text: str | Sequence[str], names: dict[str, Any]) -> Any:
 
 
 class Eager:
-    def __init__(self, arguments: Arguments, weights: Tensors) -> None:
+    def __init__(self, arguments: Arguments, weights: Tensors, differentiates: bool) -> None:
+        """A model that `differentiates` in forward needs gradients in evaluation mode too."""
+        self.differentiates = differentiates
         self.arguments, self.model, self.weights = arguments, arguments.model, weights
         self.parameters = list({id(w): w for w in weights.values() if w.requires_grad}.values())
         self.copies = WorkingCopies()
@@ -63,6 +74,13 @@ class Eager:
         return sandbox([*self.arguments.roots, self.weights], self.copies, variation)
 
     def play(self, episode: Episode, variation: Variation) -> Record:
+        if self.arguments.train_step and any(
+            c.trains and c.rate_scale is None for c in episode.calls
+        ):
+            self.play_once(episode, variation)
+        return self.play_once(episode, variation)
+
+    def play_once(self, episode: Episode, variation: Variation) -> Record:
         record: Record = {}
         last = len(episode.calls) - 1
         with self.lent(variation):
@@ -76,7 +94,7 @@ class Eager:
                     elif call.scores:
                         record |= self.evaluate(episode, index, batch)
                     else:
-                        for name, output in self.infer(batch).items():
+                        for name, output in self.infer(call, batch).items():
                             record[Key(index, Kind.OUTPUT, name)] = recorded(output)
                 except Exception as error:
                     raise Rejected(index, error) from None
@@ -103,12 +121,13 @@ class Eager:
     @contextlib.contextmanager
     def mode(self, training: bool) -> Iterator[None]:
         set_mode(self.model, training, self.held)
-        with FixedRandom(), OneDevice(CPU), torch.set_grad_enabled(training):
+        with FixedRandom(), OneDevice(CPU), torch.set_grad_enabled(training or self.differentiates):
             yield
 
-    def infer(self, batch: Tensors, training: bool = False) -> Tensors:
+    def infer(self, call: Call, batch: Tensors, training: bool = False) -> Tensors:
+        convention = self.arguments.entries[call.entry] if call.entry else self.arguments.convention
         with self.mode(training):
-            return self.arguments.convention.run(self.model, batch)
+            return convention.run(self.model, batch)
 
     def scores(
         self, scorers: Sequence[Scorer | None], batch: Tensors, consts: Mapping[str, int]
@@ -137,17 +156,28 @@ class Eager:
         return {k: torch.tensor(float(v)).float() for k, v in found.items() if math.isfinite(v)}
 
     def train(self, episode: Episode, index: int, batch: Tensors) -> torch.Tensor:
+        call, optimizers = episode.calls[index], self.arguments.optimizers
+        if not episode.has_own_optimizers:
+            optimizers = [torch.optim.SGD(self.parameters, lr=1)]
+        elif any(each.trains for each in episode.calls[:index]):
+            for scheduler in self.arguments.schedulers or ():
+                scheduler.step()
+        if self.arguments.train_step:
+            with self.mode(True), stepping_within(optimizers, call):
+                loss = self.arguments.take_step(batch)[LOSS]
+        else:
+            loss = self.backward(batch, episode.consts)
+            stepper = Stepper(optimizers, self.parameters, self.arguments.clip_grad_norm)
+            stepper.step(call, loss.item(), is_last=call is episode.calls[-1])
+        if not loss.isfinite():
+            raise FloatingPointError("the loss is not finite")
+        return recorded(loss).reshape(()).float()
+
+    def backward(self, batch: Tensors, consts: Mapping[str, int]) -> torch.Tensor:
         for parameter in self.parameters:
             parameter.grad = None
         with self.mode(True):
-            (loss,) = self.scores([self.arguments.loss], batch, episode.consts)
+            (loss,) = self.scores([self.arguments.loss], batch, consts)
             if loss.requires_grad:
                 loss.backward()
-        optimizers, schedulers = self.arguments.optimizers, self.arguments.schedulers or []
-        if not episode.has_own_optimizers:
-            optimizers, schedulers = [torch.optim.SGD(self.parameters, lr=1)], []
-        for scheduler in schedulers if any(call.trains for call in episode.calls[:index]) else ():
-            scheduler.step()
-        stepper = Stepper(optimizers, self.parameters, self.arguments.clip_grad_norm)
-        stepper.step(episode.calls[index], loss.item(), index == len(episode.calls) - 1)
-        return recorded(loss).reshape(()).float()
+        return loss

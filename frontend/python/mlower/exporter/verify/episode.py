@@ -17,6 +17,7 @@ SAMPLED_ELEMENTS = 2**18  # of each weight, which bounds the memory of a record
 class Call:
     batch: Tensors  # inputs and targets
     trains: bool = False
+    entry: str | None = None  # the one of `entries` that it runs
     scores: bool = False  # gives the loss and the metrics, in evaluation mode
     rate_scale: float | None = None  # chosen by the first eager run, and kept for all others
 

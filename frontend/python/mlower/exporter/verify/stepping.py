@@ -6,9 +6,12 @@ error. An `eps` of 1 prevents that. All rates are scaled by one factor, which ke
 their schedule: to a step that changes the loss only a little, or for the last one, to a long one.
 """
 
+import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -22,13 +25,14 @@ LOSS_SHARE = 0.005  # of the loss: the most that a short step changes it, to fir
 
 
 def smoothed(optimizers: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A description's `optimizers`, with the `eps` that `Stepper` uses."""
+    """A description's `optimizers`, with the `eps` that `Stepper` uses, and all of one kind."""
 
-    def with_eps(settings: dict[str, Any]) -> dict[str, Any]:
-        groups = {"groups": [*map(with_eps, settings["groups"])]} if "groups" in settings else {}
-        return settings | {"eps": EPS} | groups
+    def changed(settings: dict[str, Any], eps: dict[str, float]) -> dict[str, Any]:
+        kept = {k: v for k, v in settings.items() if k not in ("fused", "foreach")}
+        groups = [changed(group, eps) for group in settings.get("groups", ())]
+        return kept | eps | ({"groups": groups} if groups else {})
 
-    return [with_eps(each) if each["type"] in ADAPTIVE else each for each in optimizers]
+    return [changed(each, {"eps": EPS} if each["type"] in ADAPTIVE else {}) for each in optimizers]
 
 
 class Stepper:
@@ -59,20 +63,58 @@ class Stepper:
         limits = [(length, gain * min(norm, self.clip or norm)), (share, decay)]
         return min((limit / size for limit, size in limits if size > 0), default=1.0)
 
-    def step(self, call: Call, loss: float, is_last: bool) -> None:
-        """The first run of a call chooses its `rate_scale`."""
+    def gradient_norm(self) -> float:
         gradients = [each.grad.to_dense() for each in self.parameters if each.grad is not None]
         norm = float(nn.utils.get_total_norm(gradients))
-        if not math.isfinite(loss + norm):
-            raise FloatingPointError("the loss or a gradient is not finite")
+        if not math.isfinite(norm):
+            raise FloatingPointError("a gradient is not finite")
+        return norm
+
+    @contextlib.contextmanager
+    def scaled(self, scale: float) -> Iterator[None]:
+        rates = [group["lr"] for group in self.groups]
+        for group, rate in zip(self.groups, rates, strict=True):
+            group["lr"] = float(rate) * scale
+        yield
+        for group, rate in zip(self.groups, rates, strict=True):
+            group["lr"] = rate
+
+    def step(self, call: Call, loss: float, is_last: bool) -> None:
+        """The first run of a call chooses its `rate_scale`."""
+        norm = self.gradient_norm()
         if self.clip:
             nn.utils.clip_grad_norm_(self.parameters, self.clip)
         if call.rate_scale is None:
             call.rate_scale = self.choose_scale(loss, norm, is_last)
-        rates = [group["lr"] for group in self.groups]
-        for group, rate in zip(self.groups, rates, strict=True):
-            group["lr"] = float(rate) * call.rate_scale
-        for optimizer in self.optimizers:
-            optimizer.step()
-        for group, rate in zip(self.groups, rates, strict=True):
-            group["lr"] = rate
+        with self.scaled(call.rate_scale):
+            for optimizer in self.optimizers:
+                optimizer.step()
+
+
+@contextlib.contextmanager
+def stepping_within(optimizers: Sequence[Any], call: Call) -> Iterator[None]:
+    """
+    Around a `train_step`, which calls the optimizers itself, and goes on from their results. So all
+    its steps are short. Its first run takes none, and chooses a `rate_scale` that suits them all.
+    """
+    scales = []
+
+    def step(optimizer: Any, original: Callable[[], Any], closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        stepper = Stepper([optimizer], parameters, None)
+        if norm := stepper.gradient_norm():
+            scales.append(stepper.choose_scale(math.inf, norm, is_last=False))
+        with stepper.scaled(call.rate_scale or 0):
+            original()
+        return loss
+
+    with contextlib.ExitStack() as stack:
+        for each in optimizers:
+            stack.enter_context(
+                mock.patch.object(each, "step", functools.partial(step, each, each.step))
+            )
+        yield
+    if call.rate_scale is None:
+        call.rate_scale = min(scales, default=1.0)

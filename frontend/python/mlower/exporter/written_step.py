@@ -1,0 +1,148 @@
+"""
+Traces a `train_step`. The description differentiates and updates by itself, so `backward()`,
+`.grad` and the optimizers' calls become its statements, and none of them runs.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from mlower.errors import ExportError
+from mlower.exporter.graph import untraced
+from mlower.exporter.marks import Event
+from mlower.exporter.reader import Reader, first_line
+from mlower.exporter.source import current_line
+from mlower.exporter.steps import Step
+from mlower.exporter.watching import Watcher
+
+
+class Template(NamedTuple):
+    """A statement, with `{}` for each argument."""
+
+    text: str
+    has_effect: bool = True
+
+
+class StepReader(Reader):
+    def read_whole_call(self, event: Event, contents: Any) -> None:
+        if not isinstance(event.subject, Template):
+            return super().read_whole_call(event, contents)
+        step = self.whole = self.add_step(Step("", []), first_line(event.lines))
+        words = [self.write(argument, step.inputs) for argument in contents[0]]
+        step.source, step.has_effect = event.subject.text.format(*words), event.subject.has_effect
+
+    def read_whole_result(self, event: Event, result: Any) -> None:
+        if result is not None:
+            return super().read_whole_result(event, result)
+        self.whole = None
+
+
+def leaves_behind(tensor: Tensor) -> list[Tensor]:
+    """Those that its backward would give a gradient."""
+    with untraced():
+        waiting, seen = [tensor.grad_fn], set()
+        while waiting:
+            if (node := waiting.pop()) and node not in seen:
+                seen.add(node)
+                waiting += [each for each, _ in node.next_functions]
+        leaves = [node.variable for node in seen if hasattr(node, "variable")]
+        return [leaf for leaf in leaves or [tensor] if leaf.requires_grad]
+
+
+class Gradients(torch.overrides.TorchFunctionMode):
+    """Knows which `.grad` is None, as Python may ask that."""
+
+    def __init__(self, watcher: Watcher, stand_ins: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self.watcher, self.stand_ins = watcher, stand_ins
+        self.holders: dict[int, Tensor] = {}  # the tensors that have a gradient, by their ids
+        self.handlers: dict[Any, Callable[..., Any]] = {
+            Tensor.backward: self.backward,
+            torch.autograd.backward: self.backward_all,
+            Tensor.grad.__get__: self.get,
+            Tensor.grad.__set__: self.set,
+        }
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function not in self.handlers:
+            return function(*args, **kwargs or {})
+        return self.handlers[function](self.traced(args[0]), *args[1:], **kwargs or {})
+
+    def traced(self, tensor: Any) -> Any:
+        return self.stand_ins.get(id(tensor), tensor)
+
+    def write(self, text: str, *arguments: Any) -> None:
+        self.watcher.as_one_call(lambda *_: None, Template(text), *arguments)
+
+    def backward(
+        self,
+        tensor: Tensor,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+    ) -> None:
+        leaves = leaves_behind(tensor)
+        if not leaves:
+            reason = "`backward()` is called on a tensor that requires no gradient"
+            raise ExportError(f"{reason}; compute it from a parameter", current_line())
+        options = {"gradient": gradient, "create_graph": create_graph or None}
+        if inputs is not None:
+            options["inputs"] = [*map(self.traced, [inputs] if torch.is_tensor(inputs) else inputs)]
+            leaves = [leaf for leaf in leaves if any(leaf is each for each in options["inputs"])]
+        given = {name: value for name, value in options.items() if value is not None}
+        words = ", ".join(f"{name}={{}}" for name in given)
+        self.write(f"{{}}.backward({words})", tensor, *given.values())
+        self.holders |= {id(leaf): leaf for leaf in leaves}
+
+    def backward_all(self, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
+        gradients = [grad_tensors] if torch.is_tensor(grad_tensors) else grad_tensors
+        for index, tensor in enumerate([tensors] if torch.is_tensor(tensors) else tensors):
+            self.backward(tensor, gradients[index] if gradients else None, **options)
+
+    def get(self, tensor: Tensor) -> Tensor | None:
+        if id(tensor) not in self.holders:
+            return None
+        return self.watcher.as_one_call(torch.empty_like, Template("{}.grad", False), tensor)
+
+    def set(self, tensor: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.holders[id(tensor)] = tensor
+        elif self.holders.pop(id(tensor), None) is None:
+            return
+        self.write("{}.grad = {}", tensor, gradient)
+
+    @contextlib.contextmanager
+    def following(self, optimizers: Sequence[Any], names: Sequence[str | None]) -> Iterator[None]:
+        """An optimizer with nothing to train has no name in the description."""
+        with contextlib.ExitStack() as stack:
+            for optimizer, name in zip(optimizers, names, strict=True):
+                calls = OptimizerCalls(self, optimizer, name)
+                stack.enter_context(mock.patch.object(optimizer, "step", calls.step))
+                stack.enter_context(mock.patch.object(optimizer, "zero_grad", calls.zero_grad))
+            yield
+
+
+class OptimizerCalls:
+    def __init__(self, gradients: Gradients, optimizer: Any, name: str | None) -> None:
+        self.gradients, self.optimizer, self.name = gradients, optimizer, name
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if self.name:
+            self.gradients.write(f"{self.name}.step()")
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self.name:
+            self.gradients.write(f"{self.name}.zero_grad({'' if set_to_none else 'False'})")
+        for group in self.optimizer.param_groups if set_to_none else ():
+            for parameter in group["params"]:
+                self.gradients.holders.pop(id(self.gradients.traced(parameter)), None)
