@@ -147,8 +147,17 @@ def silent(model, x, y, g, d):
     forgetful(model, x, y, g, d)
 
 
+def rate_dependent(model, x, y, g, d):
+    return forgetful(model, x * g.param_groups[0]["lr"], y, g, d)
+
+
 @pytest.mark.parametrize(
-    ("step", "words"), [(forgetful, "clear every gradient"), (silent, "must return the loss")]
+    ("step", "words"),
+    [
+        (forgetful, "clear every gradient"),
+        (silent, "must return the loss"),
+        (rate_dependent, "`lr`"),
+    ],
 )
 def test_a_step_that_is_refused(step, words, tmp_path):
     with pytest.raises(mlower.ExportError, match=words) as caught:

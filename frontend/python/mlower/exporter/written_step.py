@@ -5,7 +5,7 @@ Traces a `train_step`. The description differentiates and updates by itself, so 
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 from unittest import mock
 
 import torch
@@ -92,7 +92,7 @@ class Gradients(torch.overrides.TorchFunctionMode):
         if not leaves:
             reason = "`backward()` is called on a tensor that requires no gradient"
             raise ExportError(f"{reason}; compute it from a parameter", current_line())
-        options = {"gradient": gradient, "create_graph": create_graph or None}
+        options: dict[str, Any] = {"gradient": gradient, "create_graph": create_graph or None}
         if inputs is not None:
             options["inputs"] = [*map(self.traced, [inputs] if torch.is_tensor(inputs) else inputs)]
             leaves = [leaf for leaf in leaves if any(leaf is each for each in options["inputs"])]
@@ -126,7 +126,22 @@ class Gradients(torch.overrides.TorchFunctionMode):
                 calls = OptimizerCalls(self, optimizer, name)
                 stack.enter_context(mock.patch.object(optimizer, "step", calls.step))
                 stack.enter_context(mock.patch.object(optimizer, "zero_grad", calls.zero_grad))
+                for group in optimizer.param_groups:
+                    stack.callback(group.update, lr=group["lr"])
+                    group["lr"] = UnknownRate()
             yield
+
+
+class UnknownRate:
+    """Stands for a learning rate, which a schedule or the caller may change after the export."""
+
+    def refuse(self, *others: Any) -> NoReturn:
+        reason = "the step reads an optimizer's `lr`, which the export would freeze"
+        raise ExportError(f"{reason}; use a number, or a buffer", current_line())
+
+    __float__ = __bool__ = __neg__ = __pow__ = __lt__ = __gt__ = __le__ = __ge__ = refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = refuse
+    __mul__ = __rmul__ = __truediv__ = __rtruediv__ = refuse
 
 
 class OptimizerCalls:
