@@ -11,9 +11,12 @@ uint64_t mlrt_sizes_used(const MlrtInput *input, int64_t first_axis) {
 
 bool mlrt_note_sizes(const MlrtModel *model, const MlrtInput *input, int64_t first_axis,
                      const MlrtSizes *sizes, MlrtError *error) {
-    const char *separator = "\nnote: that is for";
+    uint64_t used = mlrt_sizes_used(input, first_axis);
+    const char *separator = "";
+    if (used)
+        mlrt_error_append(error, "\nnote: that is for");
     for (int64_t i = 0; i < model->size_name_count; i++)
-        if (mlrt_sizes_used(input, first_axis) & mlrt_size_bit(i)) {
+        if (used & mlrt_size_bit(i)) {
             mlrt_error_append(error, "%s %s=%" PRId64, separator, model->size_names[i],
                               sizes->values[i]);
             separator = ",";

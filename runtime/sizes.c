@@ -45,8 +45,7 @@ int64_t mlrt_choose_size(const MlrtModel *model, MlrtSizes *sizes, const char *n
     }
     mlrt_fail(error, "`%s` is not one of the description's `sizes`", name);
     for (int64_t size = 0; size < model->size_name_count; size++)
-        mlrt_error_append(error, "%s `%s`", size ? "," : "\nnote: they are",
-                          model->size_names[size]);
+        mlrt_error_append(error, "%s `%s`", size ? "," : "; they are", model->size_names[size]);
     return -1;
 }
 
