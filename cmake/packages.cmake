@@ -26,7 +26,7 @@ install(DIRECTORY ${PROJECT_BINARY_DIR}/${package_folder}/ DESTINATION ${share}/
 install(FILES frontend/description.schema.json DESTINATION ${share}/mlower)
 install(DIRECTORY examples DESTINATION ${share}/mlower)
 install(FILES ${PROJECT_BINARY_DIR}/mlower.1 DESTINATION ${share}/man/man1)
-install(FILES README.md DESTINATION ${share}/doc/mlower)
+install(FILES README.md CHANGELOG.md DESTINATION ${share}/doc/mlower)
 install(DIRECTORY docs DESTINATION ${share}/doc/mlower FILES_MATCHING PATTERN *.md)
 
 # The notices are those of the very libraries that were linked, as their packages give them.

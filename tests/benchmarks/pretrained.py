@@ -2,8 +2,8 @@
 
     python pretrained.py [distilgpt2] [minilm] [resnet18]
 
-distilgpt2 is fine-tuned, and its losses are held against PyTorch's first. The others infer at batch
-1. The ratio is the faster PyTorch's time over mlower's.
+distilgpt2 is fine-tuned, and its losses are compared with PyTorch's first. The others infer at batch
+1. The ratio is the fastest peer's time over mlower's.
 """
 
 import argparse
@@ -164,7 +164,7 @@ def main():
                 for side, seconds in timers.items():
                     time.sleep(0.3)  # lets the last one's threads stop spinning
                     times[side] = min(times[side], seconds(steps))
-        ratio = min(times["eager"], times["compile"]) / times["mlower"]
+        ratio = min(best for side, best in times.items() if side != "mlower") / times["mlower"]
         row = "  ".join(f"{key} {value * 1e3:.2f} ms" for key, value in times.items())
         print(f"{name:12} ratio {ratio:.2f}  {row}", flush=True)
 

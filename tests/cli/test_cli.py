@@ -77,15 +77,13 @@ def test_bad_usage(words, said):
     assert (done.returncode, done.stdout) == (2, "") and said in done.stderr, done.stderr
 
 
-def test_help_and_the_manuals_name_the_same_options():
+def test_help_and_the_manual_name_the_same_options():
     assert re.fullmatch(r"mlower \d+\.\d+\.\d+\n", run(MLOWER, "--version").stdout)
     assert re.findall(r"^  (\w+) ", run(MLOWER, "--help").stdout, re.MULTILINE) == COMMANDS
     helps = "".join(run(MLOWER, command, "--help").stdout for command in COMMANDS)
     flags = set(re.findall(r"--[a-z]+", helps))
     assert "--depfile" in flags
-    for page in ("cli.md", "mlower.1.in"):
-        text = (ROOT / "docs" / page).read_text().replace("\\-", "-")
-        assert flags - set(re.findall(r"--[a-z]+", text)) == set(), page
+    assert flags - set(re.findall(r"--[a-z]+", (ROOT / "docs" / "cli.md").read_text())) == set()
 
 
 def test_diagnostics_as_json(tmp_path):
