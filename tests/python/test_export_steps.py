@@ -31,6 +31,7 @@ class Rivals(nn.Module):
         self.net, self.critic = nn.Sequential(nn.Linear(4, 3), nn.Tanh()), Critic()
         self.teacher = copy.deepcopy(self.net).requires_grad_(False)
         self.register_buffer("velocity", torch.zeros(3, 4))
+        self.net[0].bias.register_hook(lambda slope: slope * 2)
 
     def forward(self, x):
         return self.net(x)

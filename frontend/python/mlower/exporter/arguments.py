@@ -19,6 +19,7 @@ from mlower.exporter.calling import (
     unflatten,
     widened,
 )
+from mlower.exporter.literals import SYMBOLIC
 from mlower.exporter.procedures import Entry, Function, bound_to, line_of, read_entries
 from mlower.exporter.source import current_line
 from mlower.exporter.tree import RESERVED, is_name
@@ -99,6 +100,9 @@ class Arguments:
         known = unflatten(self.convention.examples | self.target_examples, tensors)
         result = call_by_name(self.train_step, known)
         scalars = dict(result) if isinstance(result, Mapping) else {LOSS: result}
+        for name, value in scalars.items():
+            if isinstance(value, (int, float, *SYMBOLIC)):
+                scalars[name] = torch.scalar_tensor(value, dtype=torch.float64)
         if not torch.is_tensor(scalars.get(LOSS)) or not all(type(k) is str for k in scalars):
             raise ExportError(
                 "`train_step` must return the loss as a tensor, or a dictionary of scalars with "

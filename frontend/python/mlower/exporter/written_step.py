@@ -16,7 +16,7 @@ from mlower.exporter.graph import untraced
 from mlower.exporter.marks import Event
 from mlower.exporter.reader import Reader, first_line
 from mlower.exporter.source import current_line
-from mlower.exporter.steps import Step
+from mlower.exporter.steps import Step, Value
 from mlower.exporter.watching import Watcher
 
 
@@ -28,10 +28,17 @@ class Template(NamedTuple):
 
 
 class StepReader(Reader):
+    def value_of(self, node: Any) -> Any:
+        """A parameter with a hook has a stand-in for gradients to flow through, and for no more."""
+        value = self.values.get(node)
+        is_parameter = isinstance(value, Value) and value.paths
+        return value if is_parameter and not self.has_gradient else super().value_of(node)
+
     def read_whole_call(self, event: Event, contents: Any) -> None:
         if not isinstance(event.subject, Template):
             return super().read_whole_call(event, contents)
         step = self.whole = self.add_step(Step("", []), first_line(event.lines))
+        self.has_gradient = False  # until the next node
         words = [self.write(argument, step.inputs) for argument in contents[0]]
         step.source, step.has_effect = event.subject.text.format(*words), event.subject.has_effect
 
