@@ -126,12 +126,12 @@ class SelfCheck:
             variants.insert(0, variants[0] | {"sizes": {BATCH: [batch, 1]}})
         try:
             with self.build_first(variants) as net:
+                self.judge_entries(net, [Contents.DRAWN])
                 calls = self.contents if self.is_large else [Contents.DRAWN]
                 judged = [
                     self.judge(net, Episode(self.calls(calls, shapes), consts))
                     for consts, shapes in net.shapes("infer")[trains:]  # training infers too
                 ]
-                self.judge_entries(net, [Contents.DRAWN])
                 return self.judge_training(net, steps) if trains else judged[0]
         except Unbuilt:
             return False

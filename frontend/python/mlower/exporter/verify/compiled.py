@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from mlower.compiler import build_library, run_compiler
 from mlower.errors import Error
 from mlower.exporter.calling import Tensors
+from mlower.exporter.literals import BATCH
 from mlower.exporter.verify.episode import (
     Call,
     Episode,
@@ -60,15 +61,19 @@ class Compiled(Handle):
         self.has_exported_weights = False
 
     def shapes(self, function: str) -> list[tuple[dict[str, int], Shapes]]:
-        """For each size of an entry point: the consts, and the shapes of the inputs."""
-        return [
-            (
-                self.description.get("consts", {}) | entry["sizes"],
-                {each["name"]: tuple(each["shape"]) for each in entry["inputs"]},
-            )
-            for entry in self.manifest["entries"]
-            if entry["function"] == function
-        ]
+        """The consts and the shapes of the inputs: as declared, then at forward's listed batches."""
+        consts = self.description.get("consts", {})
+        entries = [each for each in self.manifest["entries"] if each["function"] == function]
+        found = [(consts, {k["name"]: tuple(k["shape"]) for k in e["inputs"]}) for e in entries]
+        listed = self.description.get("sizes", {}).get(BATCH) if function == "infer" else None
+        ports = self.description.get("inputs", {})
+        for rows in listed[1:] if isinstance(listed, list) else ():
+            shapes = {
+                name: (rows, *shape[1:]) if ports[name]["shape"][:1] == [BATCH] else shape
+                for name, shape in found[0][1].items()
+            }
+            found.append((consts | {BATCH: rows}, shapes))
+        return found
 
     def restart(self) -> None:
         if not self.has_exported_weights:
