@@ -34,12 +34,18 @@ int64_t mlrt_task_count(int64_t points, int64_t points_per_task, int64_t most) {
     return MIN(tasks, most);
 }
 
+static MlrtCall *running_call(MlrtEngine *engine) {
+    return &engine->calls[(engine->submitted - 1) % engine->slot_count];
+}
+
+/* After a size check has failed, the other ranks still wait for this one's part of each sum. */
 void mlrt_all_reduce(MlrtFrame *frame, int64_t launch, int64_t device, void *data, int64_t count,
                      int64_t dtype) {
     MlrtEngine *engine = frame->engine;
     if (device != MLRT_CPU) {
         engine->model->gpu->start_sum(frame->gpu, launch, data, count, dtype);
-    } else if (engine->settings.place.count > 1 && !engine->error->failed) {
+    } else if (engine->settings.place.count > 1 &&
+               (!engine->error->failed || running_call(engine)->failed_check)) {
         engine->model->transport->start_sum(engine->settings.link, data, count, dtype == MLRT_F64);
         if (engine->profile)
             mlrt_await(frame, launch, device);
@@ -119,6 +125,7 @@ void mlrt_submit(MlrtEngine *engine, const MlrtEntry *entry, const void *const *
     int slot = (int)(engine->submitted++ % engine->slot_count);
     MlrtCall *call = &engine->calls[slot];
     call->entry = entry;
+    call->failed_check = NULL;
     for (int64_t i = 0; i < engine->model->size_name_count; i++)
         call->sizes[i] = engine->sizes ? engine->sizes->values[i] : entry->ranges[i].usual;
     engine->frame.sizes = call->sizes;
@@ -135,6 +142,9 @@ void mlrt_submit(MlrtEngine *engine, const MlrtEntry *entry, const void *const *
         prepare(engine);
     entry->driver(&engine->frame);
     mlrt_restore_float_mode(mode);
+    /* It is reported as a fault is, when its call is collected. */
+    if (call->failed_check)
+        engine->error->failed = false;
     if (entry->flags & MLRT_WRITES_WEIGHTS) {
         engine->shared->is_prepared = false;
         engine->shared->has_copies &= (entry->flags & MLRT_TRAINS) != 0;
@@ -159,7 +169,7 @@ static const MlrtFaultSite *site_of(const MlrtEngine *engine, int64_t word) {
 }
 
 bool mlrt_has_fault(const MlrtEngine *engine, const MlrtCall *call) {
-    return first_fault(engine, call) >= 0;
+    return first_fault(engine, call) >= 0 || call->failed_check;
 }
 
 int64_t mlrt_faulty_index(const MlrtEngine *engine, const MlrtCall *call) {
@@ -185,17 +195,24 @@ static bool append_source_line(MlrtEngine *engine, const MlrtSourceLine *where) 
                              where->text);
 }
 
+static void report_check(MlrtEngine *engine, const MlrtSizeCheck *check, const int64_t *sizes) {
+    mlrt_fail(engine->error, "%s", check->message);
+    if (check->compares)
+        mlrt_error_append(engine->error, ", and has %" PRId64 " and %" PRId64,
+                          mlrt_dim(check->left, sizes), mlrt_dim(check->right, sizes));
+    append_source_line(engine, &check->where);
+}
+
+/* The failure keeps the rest of the call from running. */
 void mlrt_check_sizes(MlrtFrame *frame, const MlrtSizeCheck *checks, int64_t count) {
-    MlrtError *error = frame->engine->error;
-    for (const MlrtSizeCheck *check = checks; check < checks + count && !error->failed; check++) {
-        if (mlrt_dim(check->holds, frame->sizes))
+    MlrtEngine *engine = frame->engine;
+    for (int64_t i = 0; i < count && !engine->error->failed; i++) {
+        if (mlrt_dim(checks[i].holds, frame->sizes))
             continue;
-        mlrt_fail(error, "%s", check->message);
-        if (check->compares)
-            mlrt_error_append(error, ", and has %" PRId64 " and %" PRId64,
-                              mlrt_dim(check->left, frame->sizes),
-                              mlrt_dim(check->right, frame->sizes));
-        append_source_line(frame->engine, &check->where);
+        report_check(engine, &checks[i], frame->sizes);
+        /* A GPU's sums are skipped with its segments, so the ranks are then out of step. */
+        if (!engine->model->gpu || engine->settings.place.count <= 1)
+            running_call(engine)->failed_check = &checks[i];
     }
 }
 
@@ -216,6 +233,8 @@ const MlrtCall *mlrt_collect(MlrtEngine *engine) {
                       call->faults[word], mlrt_dim(site->low, call->sizes),
                       mlrt_dim(site->high, call->sizes));
         append_source_line(engine, &site->where);
+    } else if (call->failed_check && !engine->error->failed) {
+        report_check(engine, call->failed_check, call->sizes);
     }
     return call;
 }

@@ -54,6 +54,7 @@ typedef struct {
     double *scalars; /* the outputs, one after another, if it has MLRT_GIVES_SCALARS */
     int64_t *sizes;  /* by slot, with those from data */
     int64_t *faults; /* the fault words of one device after another */
+    const MlrtSizeCheck *failed_check; /* the one that cut it short, or NULL */
 } MlrtCall;
 
 typedef struct MlrtEngine {
