@@ -198,7 +198,7 @@ void output_scalar(Tracer *t, const char *name, Object x, const char *what) {
         reject(t, CODE_SHAPE_MISMATCH, "reduce it, as with `.mean()`",
                "%s must be one number, and has shape %s", what,
                shape_text(t->arena, x.tensor->shape));
-    if (!is_tensor(x) && (is_loss || !is_real(x)))
+    if (!is_tensor(x) && (is_loss || !(is_real(x) || is_varying(x))))
         reject(t, CODE_BAD_VALUE, is_none(x) ? "end it with a `return`" : NULL,
                "%s must be a tensor, not %s", what, describe(t, x));
     if (is_tensor(x) &&

@@ -25,3 +25,32 @@ def describe(layers, optimizers, *step, forward=("return self.net(x)",), **modul
 
 
 NET = {"net": mlp(5, 9, 3)}
+
+# Linear layers that a batch uses only if its first row asks for them, with one optimizer each.
+EXPERT_OPTIMIZERS = [
+    {"type": "AdamW", "eps": 1e-3, "weight_decay": 0.5, "amsgrad": True, "lr": "0.05 / (1 + step)"},
+    {"type": "SGD", "lr": 0.1, "momentum": 0.9, "dampening": 0.5, "weight_decay": 0.1},
+    {"type": "Adagrad", "lr": 0.1, "lr_decay": 0.5, "eps": 1e-3},
+    {"type": "RMSprop", "eps": 1e-2, "centered": True, "momentum": 0.5},
+    {"type": "Adadelta", "weight_decay": 0.1, "eps": 1e-3},
+]
+EXPERTS = NET | {"experts": {"type": "Linear", "in_features": 3, "out_features": 3, "repeat": 5}}
+ROUTING = [
+    "h = self.net(x)",
+    "for i, expert in enumerate(self.experts):",
+    "    if x[0, i] > 0.4:",
+    "        h = h + expert(h).tanh()",
+    "return h",
+]
+
+
+def routed(*step):
+    """With no statements, it has the default step."""
+    optimizers = [adam("opt", "net.*")]
+    for i, optimizer in enumerate(EXPERT_OPTIMIZERS):
+        optimizers.append(optimizer | {"name": f"opt{i}", "params": [f"experts.{i}.*"]})
+    doc = describe(EXPERTS, optimizers, *step, forward=ROUTING)
+    if not step:
+        del doc["train_step"]
+        doc |= {"loss": "F.mse_loss(output, y)", "clip_grad_norm": 0.4}
+    return doc

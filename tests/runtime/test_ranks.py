@@ -14,6 +14,7 @@ from binaries import assert_equal, lines, loaded, network, refused, saved, wait_
 from reference import Reference, load
 from safetensors.torch import load_file
 from support import DEVICE, MLOWER, MODELS, ON_ONE_MACHINE, Case, attempt, build, losses, run, write
+from written_steps import FIT, routed
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpicc"), reason="needs Open MPI")
 
@@ -73,6 +74,59 @@ def test_each_backward_of_a_written_step_is_averaged(tmp_path):
     torch.testing.assert_close((load_file(out), losses(log)), alone, rtol=1e-4, atol=1e-5)
     launches = json.loads(run(binary, "info", "--json").stdout)["train_launches"]
     assert sum(launch["kernel"].startswith("all_reduce") for launch in launches) == 2
+
+
+@pytest.mark.numeric
+def test_a_branch_that_one_rank_takes_updates_on_all(tmp_path):
+    case = Case(routed(), tmp_path, flags=["--distributed"], batches=12)
+    step = [FIT, "if step >= 0:", "    loss.backward()"]
+    step += ["nn.utils.clip_grad_norm_(self.parameters(), 0.4)"]
+    step += [f"{optimizer['name']}.step()" for optimizer in case.doc["optimizers"]]
+    written = build(routed(*step, "return loss"), tmp_path, "written", ["--distributed"])
+
+    def train(*command):
+        run(*command, *case.files, "--steps", 6, "--save", tmp_path / "out")
+        return loaded(tmp_path / "out")
+
+    for binary, count in ((case.binary, 1), (case.binary, 2), (written, 1)):
+        many = train(*mpirun(2, binary, "train", "--accumulate", count))
+        assert_equal(many, train(case.binary, "train", "--accumulate", 2 * count), atol=2e-5)
+
+
+@pytest.mark.numeric
+def test_ranks_must_agree_on_a_backward(tmp_path):
+    doc = routed(FIT, "if x[0, 0] > 0:", "    loss.backward()", "opt.step()", "return loss")
+    case = Case(doc, tmp_path, flags=["--distributed"], batches=12)
+    refused(["others do not"], *mpirun(2, case.binary, "train", *case.files, "--steps", 6))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's ranks stop without saving")
+def test_sizes_that_do_not_fit_on_one_rank_lose_nothing(tmp_path):
+    doc = routed() | {"loss": "F.mse_loss(output[x[:, 0] < 9], y[y[:, 0] < 9])"}
+    case = Case(doc, tmp_path, flags=["--distributed"], batches=6)
+    case.data["x"][40, 0] = 10
+    files = ["--weights", case.weights_file, "--data", saved(case.data, tmp_path)]
+    train = mpirun(2, case.binary, "train", *files, "--steps", 3, "--save", tmp_path / "out")
+    refused(["do not fit", "to go on from step 2"], *train)
+
+
+@pytest.mark.numeric
+def test_ranks_may_run_different_variants(tmp_path):
+    """The last rank's short batch goes through another layer."""
+    doc = routed() | {"consts": {"rows": 8}, "sizes": {"rows": {"min": 1, "max": 8}}}
+    doc["inputs"]["x"]["shape"][0] = doc["targets"]["y"]["shape"][0] = "rows"
+    doc["modules"]["Net"]["forward"] = [
+        "return (self.experts[0] if len(x) > 4 else self.experts[1])(self.net(x))"
+    ]
+    case = Case(doc, tmp_path, flags=["--distributed"], batches=4)
+    data = saved({name: rows[:27] for name, rows in case.data.items()}, tmp_path)
+    train = [case.binary, "train", "--weights", case.weights_file, "--data", data, "--steps", 4]
+    run(*mpirun(2, *train), "--save", tmp_path / "many")
+    run(*train, "--accumulate", 2, "--save", tmp_path / "one")
+    assert_equal(loaded(tmp_path / "many"), loaded(tmp_path / "one"), atol=2e-5)
+    assert not torch.equal(
+        loaded(tmp_path / "many")["experts.1.bias"], case.start["experts.1.bias"]
+    )
 
 
 def test_a_checkpoint_without_state_resumes_on_any_number(gpt, tmp_path):
