@@ -29,11 +29,13 @@ static void describe_gpus(Text *out, const MlrtCudaDriver *driver, MlrtError *er
 void cuda_describe_machine(Text *out) {
     MlrtError error = {0};
     MlrtNvrtc nvrtc;
-    if (mlrt_load_nvrtc(&nvrtc, &error))
+    if (mlrt_load_nvrtc(&nvrtc, &error)) {
         text_printf(out, "NVRTC: %d.%d, %s\n", mlrt_cuda_major(nvrtc.version),
                     mlrt_cuda_minor(nvrtc.version), nvrtc.path);
-    else
+    } else {
+        mlrt_error_append(&error, "\nhelp: " MLRT_TOOLKIT_HELP);
         print_failure(out, "NVRTC", &error);
+    }
 
     MlrtCudaDriver driver;
     bool has_driver = mlrt_load_cuda_driver(&driver, &error);

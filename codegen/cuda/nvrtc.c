@@ -26,13 +26,8 @@ static MlrtNvrtc load_nvrtc(Context *ctx) {
     MlrtError error = {0};
     if (mlrt_load_nvrtc(&nvrtc, &error))
         return nvrtc;
-    static const char marker[] = "\nhelp: ";
-    char *help = strstr(error.message, marker);
-    if (help)
-        *help = '\0';
     Diagnostic *diagnostic = report_error(ctx, CODE_TOOLCHAIN, (Span){0}, "%s", error.message);
-    if (help)
-        add_help(ctx, diagnostic, "%s", help + strlen(marker));
+    add_help(ctx, diagnostic, MLRT_TOOLKIT_HELP);
     context_abandon(ctx);
 }
 

@@ -8,8 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define FOLDERS_SETTING "MLOWER_CUDA_LIBRARIES"
-
 typedef struct {
     const char *name;
     size_t offset;
@@ -93,7 +91,7 @@ static void *open_in_toolkit(const char *root, const char *file) {
 /* `stem` is as "libcublas". A bare `.so` is never opened: it could be any version, or a stub. */
 static void *open_toolkit_library(const char *title, const char *stem, int newest, int oldest,
                                   MlrtError *error) {
-    const char *folders = secure_getenv(FOLDERS_SETTING);
+    const char *folders = secure_getenv(MLRT_FOLDERS_SETTING);
     bool has_folders = folders && *folders;
     char tried[128] = "";
     for (int major = newest; major >= oldest; major--) {
@@ -109,10 +107,7 @@ static void *open_toolkit_library(const char *title, const char *stem, int newes
         size_t used = strlen(tried);
         snprintf(tried + used, sizeof tried - used, "%s%s", used ? " or " : "", file);
     }
-    mlrt_fail(error,
-              "%s is missing: no %s could be loaded from %s\n"
-              "help: install the CUDA toolkit, or set " FOLDERS_SETTING " to the library's folder",
-              title, tried,
+    mlrt_fail(error, "%s is missing: no %s could be loaded from %s", title, tried,
               has_folders ? folders : "the loader's path, $CUDA_HOME or /usr/local/cuda");
     return NULL;
 }
@@ -121,8 +116,7 @@ static bool bind_toolkit_library(void *library, const Symbol *symbols, void *tab
                                  MlrtError *error) {
     const char *missing = bind_symbols(library, symbols, table);
     if (missing)
-        return mlrt_fail(error, "%s has no `%s`\nhelp: install the CUDA toolkit again",
-                         path_of(library), missing);
+        return mlrt_fail(error, "%s has no `%s`", path_of(library), missing);
     return true;
 }
 
@@ -131,18 +125,19 @@ bool mlrt_load_cublas(MlrtCublas *cublas, int driver_version, MlrtError *error) 
     void *library = open_toolkit_library("cuBLAS", "libcublas",
                                          major < MLRT_NEWEST_CUDA ? major : MLRT_NEWEST_CUDA,
                                          MLRT_OLDEST_CUDA, error);
-    if (!library)
-        return false;
+    if (!library || !bind_toolkit_library(library, cublas_symbols, cublas, error))
+        return mlrt_error_append(error, "\nhelp: " MLRT_TOOLKIT_HELP);
     cublas->path = path_of(library);
-    return bind_toolkit_library(library, cublas_symbols, cublas, error);
+    return true;
 }
 
 bool mlrt_load_nccl(MlrtNccl *nccl, MlrtError *error) {
     enum { VERSION = 2 };
     void *library = open_toolkit_library("NCCL", "libnccl", VERSION, VERSION, error);
-    if (!library)
-        return mlrt_error_append(error, "\nnote: NCCL is a package of its own, such as `libnccl2`");
-    return bind_toolkit_library(library, nccl_symbols, nccl, error);
+    if (!library || !bind_toolkit_library(library, nccl_symbols, nccl, error))
+        return mlrt_error_append(error, "\nnote: NCCL is a package of its own, such as `libnccl2`"
+                                        "\nhelp: " MLRT_TOOLKIT_HELP);
+    return true;
 }
 
 bool mlrt_load_nvrtc(MlrtNvrtc *nvrtc, MlrtError *error) {

@@ -82,8 +82,12 @@ bool mlrt_load_cuda_driver(MlrtCudaDriver *driver, MlrtError *error);
 /* The newest that a driver of this version can run. */
 bool mlrt_load_cublas(MlrtCublas *cublas, int driver_version, MlrtError *error);
 bool mlrt_load_nccl(MlrtNccl *nccl, MlrtError *error);
+/* For the compiler, whose diagnostics keep their help apart: the remedy is MLRT_TOOLKIT_HELP. */
 bool mlrt_load_nvrtc(MlrtNvrtc *nvrtc, MlrtError *error);
 
+#define MLRT_FOLDERS_SETTING "MLOWER_CUDA_LIBRARIES"
+#define MLRT_TOOLKIT_HELP                                                                          \
+    "install the CUDA toolkit, or set " MLRT_FOLDERS_SETTING " to the library's folder"
 #define MLRT_BUSY_GPU_HELP "\nhelp: stop other programs that use the GPU (see `nvidia-smi`)"
 
 /* Whether `result` is a success. If not, fails with the call's name and the driver's own words. */
