@@ -2,6 +2,11 @@
  * Gives every global and buffer its offset. A temporary lives from the wave that first touches it
  * to the last one, and then its room is used again. It comes last, as lifetimes follow the final
  * order.
+ *
+ *   wave 1: a = f(x)       a has 2048 bytes, at 0
+ *   wave 2: b = g(a)       b has 1024, at 2048. Then `a` is dead, and leaves a hole
+ *   wave 3: c = h(b)       c has 512, at 0: the smallest hole that fits. `b` joins the rest of it
+ *   wave 4: d = k(c)       d has 4096. No hole fits, so the last one grows: at 512, up to 4608
  */
 #include <string.h>
 

@@ -2,6 +2,10 @@
  * Split reductions and split-K: cuts a long sum with few results into partial sums that can run
  * side by side. The cuts depend on the shape alone, so results are the same bits at any thread
  * count.
+ *
+ *   before:  s[8] = sum(x[4096, 8], axis 0)                8 sums that can run at once
+ *   after:   t[16, 8] = sum(x as [16, 256, 8], axis 1)     128, in 16 pieces
+ *            s[8] = sum(t, axis 0)
  */
 #include "ir/rewrite.h"
 #include "passes/layout.h"

@@ -2,6 +2,10 @@
  * Reorders launches within their dependencies. On the CPU, independent ones are gathered into waves
  * that share one round of the thread pool. Across devices, each device's work is gathered into as
  * few segments as the copies allow, with the host's first.
+ *
+ * A launch gets the lowest level above those that it depends on, and a level is a wave:
+ *
+ *   a = f(x)   b = g(a)   c = f(y)   d = h(b, c)      levels 1, 2, 1, 3: waves {a, c}, {b}, {d}
  */
 #include <stdlib.h>
 

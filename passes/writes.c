@@ -2,6 +2,8 @@
  * Sees through writes into slices, before autodiff has to differentiate them. A read of what was
  * just written becomes the written value, and writes that fill a tensor slab by slab become one
  * concat, whose gradient is only views.
+ *
+ *   y = zeros(4, 2); y[:, 0] = a; y[:, 1] = b      y is concat(a, b) on axis 1, and y[:, 0] is a
  */
 #include "ir/rewrite.h"
 #include "passes/passes.h"

@@ -16,14 +16,14 @@ typedef struct {
     bool creates_graph;
     Dim *reach; /* by input: the condition under which it has a gradient */
     Value *backward;
-} Pass;
+} BackwardPass;
 
 static const Sequence *as_sequence(Tracer *t, Object x) {
     return is_sequence(x) ? x.sequence : new_tuple(t, 1, &x).sequence;
 }
 
 /* Ones, if `seed` is None. */
-static void add_output(Tracer *t, Pass *pass, const Tensor *y, Object seed) {
+static void add_output(Tracer *t, BackwardPass *pass, const Tensor *y, Object seed) {
     if (is_none(seed) && (!dim_equal(shape_count(y->shape), 1) || is_complex_type(y->dtype)))
         fail_with_help(
             t, CODE_SHAPE_MISMATCH,
@@ -41,14 +41,14 @@ static void add_output(Tracer *t, Pass *pass, const Tensor *y, Object seed) {
                            : ir_cast(t->b, tensor_peek(t, seed.tensor), output->type.dtype));
 }
 
-static Pass read_outputs(Tracer *t, Object outputs, Object seeds) {
+static BackwardPass read_outputs(Tracer *t, Object outputs, Object seeds) {
     mark_origin(t);
     const Sequence *ys = as_sequence(t, outputs);
     const Sequence *dys = is_none(seeds) ? NULL : as_sequence(t, seeds);
     if (ys->count == 0 || (dys && dys->count != ys->count))
         fail(t, CODE_BAD_ARGUMENT, "is given %d outputs, and %d gradients for them", ys->count,
              dys ? dys->count : 0);
-    Pass pass = {.creates_graph = bool_arg(t, "create_graph")};
+    BackwardPass pass = {.creates_graph = bool_arg(t, "create_graph")};
     for (int i = 0; i < ys->count; i++) {
         if (!tensor_requires_grad(t, ys->items[i].tensor))
             fail_with_help(t, CODE_NO_GRADIENT, enable_help,
@@ -70,7 +70,7 @@ static Value *earliest_form(Value *stand_in) {
     }
 }
 
-static void start_pass(Tracer *t, Pass *pass) {
+static void start_pass(Tracer *t, BackwardPass *pass) {
     Values inputs = {0};
     VEC_EACH (input, pass->inputs) {
         VEC_PUSH(t->arena, inputs, earliest_form(*input));
@@ -87,7 +87,8 @@ static void start_pass(Tracer *t, Pass *pass) {
 }
 
 /* `gradient` is that of all x's storage. */
-static Tensor *gradient_tensor(Tracer *t, const Pass *pass, const Tensor *x, Value *gradient) {
+static Tensor *gradient_tensor(Tracer *t, const BackwardPass *pass, const Tensor *x,
+                               Value *gradient) {
     if (!pass->creates_graph)
         gradient = ir_unary(t->b, OP_DETACH, gradient);
     return tensor_of_type(t, ir_view(t->b, gradient, stored_view(x)), x->dtype);
@@ -123,7 +124,7 @@ static Object unused_gradient(Tracer *t, Object input, int index) {
  * The gradient of `h = tanh(x)` may be written with h or with x. A derivative of it for h depends
  * on that choice, which mlower does not make as PyTorch does for every operation.
  */
-static void check_saved_results(Tracer *t, const Pass *pass) {
+static void check_saved_results(Tracer *t, const BackwardPass *pass) {
     int input = t->asked.count ? find_differentiated_input(t, pass->outputs, pass->inputs) : -1;
     if (input >= 0)
         fail_with_help(
@@ -135,7 +136,7 @@ static void check_saved_results(Tracer *t, const Pass *pass) {
 }
 
 /* Where a branch that is not taken leaves the input unused, it is as for `unused_gradient`. */
-static Object gradient_for(Tracer *t, const Pass *pass, Object input, int index) {
+static Object gradient_for(Tracer *t, const BackwardPass *pass, Object input, int index) {
     Dim reach = settled(t, pass->reach[index]);
     bool gives_zeros = bool_arg(t, "materialize_grads"),
          gives_none = !gives_zeros && bool_arg(t, "allow_unused");
@@ -156,7 +157,7 @@ static Object grad(Tracer *t) {
     if (bool_arg(t, "is_grads_batched"))
         fail_with_help(t, CODE_UNSUPPORTED, "call it in a loop, and stack the results",
                        "cannot take `is_grads_batched`");
-    Pass pass = read_outputs(t, arg(t, "outputs"), arg(t, "grad_outputs"));
+    BackwardPass pass = read_outputs(t, arg(t, "outputs"), arg(t, "grad_outputs"));
     const Sequence *inputs = inputs_arg(t);
     VEC_EACH (input, *inputs)
         VEC_PUSH(t->arena, pass.inputs, gradient_input(t, input->tensor));
@@ -168,7 +169,7 @@ static Object grad(Tracer *t) {
     return gradients;
 }
 
-static void add_to_gradient(Tracer *t, const Pass *pass, Leaf *leaf, Tensor *share) {
+static void add_to_gradient(Tracer *t, const BackwardPass *pass, Leaf *leaf, Tensor *share) {
     Dim has_grad = settled(t, leaf->has_grad);
     Guard guard = t->b->guard;
     if (!dim_equal(has_grad, 0)) {
@@ -196,7 +197,7 @@ typedef struct {
 
 typedef VEC(Share) Shares;
 
-static Share take_share(Tracer *t, const Pass *pass, Leaf *leaf, Dim reach) {
+static Share take_share(Tracer *t, const BackwardPass *pass, Leaf *leaf, Dim reach) {
     Guard guard = exchange_guard(t, (Guard){reach});
     Share share = {leaf, NULL, ir_gradient(t->b, pass->backward, leaf->value), reach};
     const Stored *stored = leaf->tensor.storage->allocation->stored;
@@ -254,7 +255,7 @@ static void average_over_ranks(Tracer *t, Shares shares) {
 }
 
 /* The `optimizers` pass shares the default step's gradients, which may come from many batches. */
-static void accumulate(Tracer *t, const Pass *pass, Shares shares) {
+static void accumulate(Tracer *t, const BackwardPass *pass, Shares shares) {
     bool meets_ranks = t->program->is_distributed && t->program->has_written_step;
     if (meets_ranks)
         average_over_ranks(t, shares);
@@ -269,7 +270,7 @@ static void accumulate(Tracer *t, const Pass *pass, Shares shares) {
 }
 
 /* `only` lists the leaves that get a gradient; NULL is all. */
-static void accumulate_into_leaves(Tracer *t, Pass *pass, const Sequence *only) {
+static void accumulate_into_leaves(Tracer *t, BackwardPass *pass, const Sequence *only) {
     Table chosen = {.arena = t->arena};
     for (int i = 0; only && i < only->count; i++) {
         Leaf *leaf = only->items[i].tensor->leaf;
@@ -294,7 +295,7 @@ static void accumulate_into_leaves(Tracer *t, Pass *pass, const Sequence *only) 
 }
 
 void accumulate_gradients(Tracer *t, Tensor *loss) {
-    Pass pass = {0};
+    BackwardPass pass = {0};
     add_output(t, &pass, loss, NONE);
     accumulate_into_leaves(t, &pass, NULL);
 }
@@ -307,7 +308,7 @@ void require_step(Tracer *t) {
 
 static Object backward(Tracer *t) {
     require_step(t);
-    Pass pass = read_outputs(t, arg_at(t, 0), arg_at(t, 1));
+    BackwardPass pass = read_outputs(t, arg_at(t, 0), arg_at(t, 1));
     if (pass.creates_graph && t->program->is_distributed)
         fail_with_help(t, CODE_UNSUPPORTED, "use `torch.autograd.grad`",
                        "cannot take `create_graph` with `--distributed`");

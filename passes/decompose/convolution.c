@@ -1,6 +1,9 @@
 /*
  * The three convolutions as matrix multiplications over overlapping views of a padded,
  * channels-last image. The CPU reads those views in place, so it needs no im2col buffer.
+ *
+ * In one dimension, an image of [6, c] and 3 taps give windows of [4, 3, c] with strides [c, c, 1].
+ * Their matmul with the taps as [3, c, out], over both inner axes, is the result, of [4, out].
  */
 #include "passes/decompose/decompose.h"
 

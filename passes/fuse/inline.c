@@ -2,6 +2,11 @@
  * Builds the kernel for one value. A `position` says, for each point of the kernel's domain, which
  * element of a value is wanted; a view only changes the position. Where that would not be affine,
  * an axis of the domain is split and the kernel begun again, or else the value goes through memory.
+ *
+ *   y = exp(x).T.flatten(), with x of [3, 4]
+ *
+ * Point i < 12 of y wants element 4 * (i % 3) + i / 3 of exp(x), which is not affine. With the axis
+ * split into j < 4 and k < 3 it is:  y[3*j + k] = exp(x[4*k + j]).
  */
 #include "ir/build.h"
 #include "passes/fuse/fuser.h"

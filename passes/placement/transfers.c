@@ -4,6 +4,12 @@
  * A value is copied once to each other device that uses it, and its gradient once back from each.
  * So a value and its users form a net that costs the value's bytes when it is split, and the best
  * split between two devices is a minimum cut. More devices are improved a pair at a time.
+ *
+ *   rows = table(ids)      on the CPU, 3200 bytes
+ *   pooled = rows.sum(1)   640 bytes
+ *   y = head(pooled)       on a GPU
+ *
+ * The cheapest net to split is that of `pooled`, so the sum stays on the CPU.
  */
 #include "passes/flow.h"
 #include "passes/placement/min_cut.h"

@@ -1,4 +1,4 @@
-/* The report of `bench --profile`, and the machine's peak that it is held against. */
+/* The report of `bench --profile`, and the machine's peak that it is compared with. */
 #pragma once
 
 #include "runtime/command/command.h"

@@ -1,4 +1,4 @@
-"""Holds what an exported model computes against the PyTorch module itself."""
+"""Compares what an exported model computes with the PyTorch module itself."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""Drives mlower from outside, and holds what its binaries compute against the reference."""
+"""Drives mlower from outside, and compares what its binaries compute with the reference."""
 
 import copy
 import json

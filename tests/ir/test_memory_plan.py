@@ -1,4 +1,4 @@
-"""The memory plan, held against lifetimes that are read from the dump."""
+"""The memory plan, compared with lifetimes that are read from the dump."""
 
 import re
 

@@ -1,4 +1,4 @@
-/* The plain meaning of ir/kernel.h, which compiled kernels are held against. */
+/* The plain meaning of ir/kernel.h, which compiled kernels are compared with. */
 #include "tests/kernels/bench.h"
 
 #include <math.h>

@@ -1,5 +1,5 @@
 /*
- * Holds a back end against an interpreter, and exits with 1 if they differ. CPU may be `cuda`.
+ * Compares a back end with an interpreter, and exits with 1 if they differ. CPU may be `cuda`.
  *
  *     check_kernels CPU operations
  *     check_kernels CPU random SEED COUNT

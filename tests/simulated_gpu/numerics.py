@@ -1,4 +1,4 @@
-"""Holds NVRTC's real output against the host's arithmetic: numerics.py NVRTC ARCHITECTURE."""
+"""Compares NVRTC's real output with the host's arithmetic: numerics.py NVRTC ARCHITECTURE."""
 
 import ctypes
 import math

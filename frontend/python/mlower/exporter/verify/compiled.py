@@ -86,7 +86,7 @@ class Compiled(Handle):
         return {name: torch.as_tensor(value) for name, value in outputs.items()}
 
     def play(self, episode: Episode, keys: Iterable[Key], start: Tensors) -> Record:
-        """Records the weights that `keys` name. `start` has samples of their first values."""
+        """Records the weights that `keys` name. `start` has samples of their initial values."""
         self.restart()
         record: Record = {}
         for index, call in enumerate(episode.calls):
