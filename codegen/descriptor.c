@@ -114,10 +114,12 @@ static LLVMValueRef describe_launches(Module *m, const Schedule *schedule) {
     VEC_EACH (launch, schedule->launches) {
         const Kernel *kernel = launch->kernel;
         *entry = (MlrtLaunch){.device = runtime_device(launch->device),
+                              .phase = launch->origin->phase,
                               .flops = kernel ? kernel_flops(kernel) : 0,
                               .bytes = kernel ? kernel_bytes(kernel)
                                               : (double)dim_hint(launch->copy_bytes)};
         fill_source_line(&record, &entry->where, launch->origin->span);
+        point_to_string(&record, &entry->module, origin_module(launch->origin));
         point_to_string(&record, &entry++->kernel, kernel ? kernel->name : "copy");
     }
     return record_finish(&record, "launches");

@@ -158,10 +158,11 @@ void point_at(Tracer *t, Span span) {
 
 void mark_origin(Tracer *t) {
     const Frame *frame = t->at.frame;
-    Origin origin = {t->at.span, frame ? frame->path : "", .caller = frame ? frame->caller : NULL};
+    Origin origin = {t->at.span, frame ? frame->path : "", .caller = frame ? frame->caller : NULL,
+                     .layer = t->at.layer};
     const Origin *last = t->b->origin;
     if (!last || memcmp(&last->span, &origin.span, sizeof origin.span) != 0 ||
-        last->scope != origin.scope || last->caller != origin.caller)
+        last->scope != origin.scope || last->caller != origin.caller || last->layer != origin.layer)
         t->b->origin = arena_copy(t->arena, &origin, sizeof origin);
 }
 

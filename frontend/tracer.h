@@ -64,6 +64,7 @@ typedef struct {
     bool enables_grad;      /* inside `with torch.enable_grad()` */
     bool in_step;           /* where parameters may be written, and `backward()` be called */
     int64_t first_writable; /* in a module's `backward`: the first allocation of its forward */
+    const char *layer;      /* the path of the built-in layer that is running, or NULL */
     const struct Settings *settings; /* while a layer of the description is being made */
 } Position;
 

@@ -12,13 +12,21 @@ typedef struct {
     int line, column, length;
 } Span;
 
+/* The part of a step that a value belongs to. An update may flush subnormal numbers. */
+typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_UPDATE } Phase;
+
 /* Where a value comes from: an expression, and the chain of module calls that reached it. */
 typedef struct Origin {
     Span span;
     const char *scope; /* the module whose statement this is, as `blocks.0`; "" for the root */
     const struct Origin *caller;
-    bool is_update; /* the optimizer's arithmetic, which may flush subnormal numbers */
+    const char *layer; /* the built-in layer that the expression calls, or NULL */
+    Phase phase;
 } Origin;
+
+static inline const char *origin_module(const Origin *origin) {
+    return origin->layer ? origin->layer : origin->scope;
+}
 
 /* A statement, from its first token to its comment, and the line of Python that it came from. */
 typedef struct {

@@ -162,8 +162,8 @@ static Use *find_uses(Arena *arena, const Function *function) {
             Use *use = &uses[value->args[i]->id];
             use->leads_to_matmul |= is_matmul || uses[id].leads_to_matmul;
             use->is_operand |= is_matmul || (value->op == OP_VIEW && uses[id].is_operand);
-            use->is_gradient |=
-                value->origin->is_update || (value->op == OP_VIEW && uses[id].is_gradient);
+            use->is_gradient |= value->origin->phase == PHASE_UPDATE ||
+                                (value->op == OP_VIEW && uses[id].is_gradient);
         }
     }
     return uses;

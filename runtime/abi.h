@@ -118,11 +118,19 @@ typedef struct {
     int64_t line, column;
 } MlrtSourceLine;
 
+typedef enum { MLRT_PHASE_FORWARD, MLRT_PHASE_BACKWARD, MLRT_PHASE_UPDATE } MlrtPhase;
+
+static inline const char *mlrt_phase_name(int64_t phase) {
+    return (const char *[]){"forward", "backward", "update"}[phase];
+}
+
 /* For the profile, in the driver's order. */
 typedef struct {
     const char *kernel; /* its name, or "copy" */
     int64_t device;
     MlrtSourceLine where;
+    const char *module; /* its path; "" for the root */
+    int64_t phase;
     double flops, bytes;
 } MlrtLaunch;
 

@@ -255,6 +255,7 @@ static Object run_sequence(Tracer *t, const Module *module, Arguments arguments)
 /* Runs the forward or a method of a description's own module. Put `t->at` back afterwards. */
 static Object run_own(Tracer *t, Module *module, const Body *body, const char *name,
                       Arguments arguments) {
+    t->at.layer = NULL;
     mark_origin(t);
     Frame frame = {
         .body = body,
@@ -315,6 +316,8 @@ Object call_module(Tracer *t, Module *module, Arguments arguments) {
         t->at.subject = module_name(module);
         t->at.declaration = t->at.frame ? module->span : (Span){0};
     }
+    if (built_in && module->path && *module->path)
+        t->at.layer = module->path;
     Object result;
     if (module->kind == MODULE_SEQUENTIAL)
         result = run_sequence(t, module, arguments);

@@ -21,6 +21,20 @@ static Value *expanded(const Expansion *e, Value *value) {
     return value->op == OP_GRADIENT ? e->expanded[value->id] : value;
 }
 
+/* A gradient keeps the origin of the operation that it is of, but for the phase. */
+static void mark_backward(Function *function, int first) {
+    Table marked = {.arena = function->program->ctx->arena};
+    for (int i = first; i < function->values.count; i++) {
+        Value *value = function->values.items[i];
+        Origin **origin = (Origin **)table_slot(&marked, &value->origin, sizeof value->origin);
+        if (!*origin) {
+            *origin = arena_copy(marked.arena, value->origin, sizeof **origin);
+            (*origin)->phase = PHASE_BACKWARD;
+        }
+        value->origin = *origin;
+    }
+}
+
 static void expand_backward(Expansion *e, const Value *last) {
     Context *ctx = e->function->program->ctx;
     if (e->function->values.count > MOST_VALUES_TO_DIFFERENTIATE)
@@ -36,7 +50,9 @@ static void expand_backward(Expansion *e, const Value *last) {
         VEC_PUSH(ctx->arena, inputs, (*gradient)->args[1]);
     Value **gradients = NEW_ARRAY(ctx->arena, Value *, inputs.count);
     Builder b = builder_like(e->function, last);
+    int first = e->function->values.count;
     vjp(&b, outputs, seeds, inputs, gradients);
+    mark_backward(e->function, first);
     for (int i = 0; i < wanted.count; i++) {
         const Value *gradient = wanted.items[i];
         b = builder_like(e->function, gradient);

@@ -45,7 +45,7 @@ static int add_load(Inliner *in, Buffer *buffer, DType dtype, View view) {
 static void note_arithmetic(Inliner *in, const Value *value, Op op) {
     if (!dtype_is_float(value->args[value->arg_count - 1]->type.dtype) || op == OP_SELECT)
         return;
-    in->draft->arithmetic |= value->origin->is_update                       ? DOES_UPDATE
+    in->draft->arithmetic |= value->origin->phase == PHASE_UPDATE           ? DOES_UPDATE
                              : op == OP_ADD || op == OP_SUB || op == OP_NEG ? DOES_SUMS
                                                                             : DOES_OTHER;
 }

@@ -152,7 +152,7 @@ static Value **clip(const Optimizers *o, Function *function, Values updates) {
 
 static void enter_update_phase(const Optimizers *o, Builder *b) {
     Origin *origin = arena_copy(o->arena, b->origin, sizeof *origin);
-    origin->is_update = true;
+    origin->phase = PHASE_UPDATE;
     b->origin = origin;
 }
 
@@ -286,7 +286,7 @@ void add_optimizers(Program *program) {
                     .origins = NEW_ARRAY(arena, Origin, count + 1)};
     for (int i = 0; i <= count; i++)
         o.origins[i] = (Origin){i < count ? program->groups.items[i].span : program->clip_span, "",
-                                .is_update = true};
+                                .phase = PHASE_UPDATE};
     find_trained(&o, steps);
     Function *init = program_add_function(program, ENTRY_INIT_OPTIMIZER, 0);
     VEC_EACH (t, o.trained)

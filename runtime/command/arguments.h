@@ -14,7 +14,7 @@ typedef struct {
     MlrtStrings data, validate, sizes;
     MlrtWeightSources weights;
     const char *save, *save_trainable, *save_best, *monitor, *checkpoint, *resume, *log, *out,
-        *entry;
+        *entry, *tensorboard, *trace;
     int64_t steps, epochs, accumulate, every, patience, threads;
     double lr_scale;
     struct MlrtSeed {

@@ -5,7 +5,9 @@
 #include "runtime/command/profile.h"
 #include "runtime/command/progress.h"
 #include "runtime/command/ranks.h"
+#include "runtime/command/sources.h"
 #include "runtime/files/array.h"
+#include "runtime/files/output.h"
 #include "runtime/uploads.h"
 
 enum { BATCHES = 8, DEFAULT_STEPS = 100, BLOCK = 1024 };
@@ -101,8 +103,21 @@ static bool profile(Bench *bench, int64_t steps) {
     mlrt_profile(command->engine, seconds);
     bool is_done = run_steps(bench, 0, steps, &each);
     mlrt_profile(command->engine, NULL);
-    return is_done &&
-           (!mlrt_is_leader(command) || mlrt_print_profile(command, bench->entry, seconds, steps));
+    if (!is_done || !mlrt_is_leader(command))
+        return is_done;
+    for (int64_t i = 0; i < bench->entry->launch_count; i++)
+        seconds[i] /= (double)steps;
+    const MlrtArguments *arguments = &command->arguments;
+    MlrtProfile taken = {bench->entry, seconds};
+    return (!arguments->profile || mlrt_print_profile(command, &taken)) &&
+           (!arguments->trace || mlrt_write_trace(command, &taken, arguments->trace));
+}
+
+static bool check_trace(MlrtCommand *command) {
+    const char *path = command->arguments.trace;
+    return !path || !mlrt_is_leader(command) ||
+           (mlrt_check_not_weights(command, "--trace", path) &&
+            mlrt_output_check(path, 0, &command->error));
 }
 
 static void start(Bench *bench, bool trains, int64_t steps) {
@@ -145,12 +160,14 @@ bool mlrt_bench_command(MlrtCommand *command) {
     Bench bench = {.command = command,
                    .entry = mlrt_verb_entry(command, trains ? MLRT_TRAIN : MLRT_INFER),
                    .batches = MIN(steps, BATCHES)};
-    const int64_t plan[] = {steps, trains, arguments->profile};
+    bool profiles = arguments->profile || arguments->trace;
+    const int64_t plan[] = {steps, trains, profiles};
     MlrtFact fact;
     mlrt_start_fact(&fact, "its options");
     MLRT_CHECKSUM_VALUE(&fact.checksum, plan);
     MLRT_CHECKSUM_VALUE(&fact.checksum, command->sizes);
-    start(&bench, trains, steps);
+    if (check_trace(command))
+        start(&bench, trains, steps);
     /* The first step is timed apart, since it also touches new memory. */
     double first, later;
     int64_t untimed = model->gpu && steps > UNTIMED_GPU_STEPS ? UNTIMED_GPU_STEPS : 1;
@@ -165,5 +182,5 @@ bool mlrt_bench_command(MlrtCommand *command) {
     if (bench.first_bad_step)
         mlrt_note(command, "the loss on the synthetic data was not finite at step %" PRId64,
                   bench.first_bad_step);
-    return !arguments->profile || profile(&bench, steps);
+    return !profiles || profile(&bench, steps);
 }

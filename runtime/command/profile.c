@@ -10,6 +10,7 @@
 /* Launches that are taken together, for one step. */
 typedef struct {
     const MlrtLaunch *launch; /* the first */
+    int path_length;          /* by module: how much of the launch's path names the row's */
     int64_t calls;
     double seconds, flops, bytes;
 } Row;
@@ -24,6 +25,17 @@ static int compare_kernels(const void *a, const void *b) {
 
 static int compare_lines(const void *a, const void *b) {
     return (int)(((const Row *)a)->launch->where.line - ((const Row *)b)->launch->where.line);
+}
+
+static int compare_modules(const void *a, const void *b) {
+    const Row *first = a, *second = b;
+    int order = first->path_length - second->path_length;
+    return order ? order
+                 : memcmp(first->launch->module, second->launch->module, first->path_length);
+}
+
+static int compare_phases(const void *a, const void *b) {
+    return (int)(((const Row *)a)->launch->phase - ((const Row *)b)->launch->phase);
 }
 
 static int compare_times(const void *a, const void *b) {
@@ -59,33 +71,75 @@ static void print_figures(const Row *row, double total) {
            row->bytes / nanoseconds);
 }
 
-static void print_table(const MlrtModel *model, const Row *rows, int64_t count, bool by_kernel) {
-    Row total = {0}, rest = {0};
-    for (int64_t i = 0; i < count; i++)
-        add_row(&total, &rows[i]);
-    printf("\n    us/step  share  calls  GFLOP/s    GB/s  %s\n",
-           by_kernel ? "kernel" : model->source_file);
+static void print_kernel(const Row *row) {
+    const MlrtLaunch *launch = row->launch;
+    printf("%s (%s, line %" PRId64 ")%s\n", launch->kernel, mlrt_device_phrase(launch->device).text,
+           launch->where.line, launch->where.origin);
+}
+
+static void print_line(const Row *row) {
+    const MlrtSourceLine *where = &row->launch->where;
+    printf("%" PRId64 "%s: %.100s\n", where->line, where->origin, where->text);
+}
+
+static void print_module(const Row *row) {
+    if (row->path_length)
+        printf("%.*s\n", row->path_length, row->launch->module);
+    else
+        puts("(outside the layers)");
+}
+
+static void print_phase(const Row *row) {
+    puts(mlrt_phase_name(row->launch->phase));
+}
+
+typedef struct {
+    const char *heading;
+    Comparison compare;
+    void (*print_name)(const Row *row);
+    bool nests; /* a launch counts for its module, and for each one around that */
+} Grouping;
+
+static void print_table(const Grouping *grouping, const Row *rows, int64_t count, Row total) {
+    Row rest = {0};
+    printf("\n    us/step  share  calls  GFLOP/s    GB/s  %s\n", grouping->heading);
     for (const Row *row = rows; row < rows + count; row++) {
-        const MlrtLaunch *launch = row->launch;
         if (row->seconds < LEAST_SHARE * total.seconds) {
             add_row(&rest, row);
             continue;
         }
         print_figures(row, total.seconds);
-        if (by_kernel)
-            printf("%s (%s, line %" PRId64 ")%s\n", launch->kernel,
-                   mlrt_device_phrase(launch->device).text, launch->where.line,
-                   launch->where.origin);
-        else
-            printf("%" PRId64 "%s: %.100s\n", launch->where.line, launch->where.origin,
-                   launch->where.text);
+        grouping->print_name(row);
     }
-    if (rest.calls) {
+    if (rest.calls && !grouping->nests) {
         print_figures(&rest, total.seconds);
         puts("the rest");
     }
     print_figures(&total, total.seconds);
     puts("all");
+}
+
+static bool print_grouped(MlrtArena *arena, const Grouping *grouping, const MlrtProfile *profile) {
+    Row *rows = NULL, total = {0};
+    int64_t count = 0;
+    for (int64_t i = 0; i < profile->entry->launch_count; i++) {
+        const MlrtLaunch *launch = &profile->entry->launches[i];
+        Row row = {launch, 0, 1, profile->seconds[i], launch->flops, launch->bytes};
+        add_row(&total, &row);
+        for (const char *rest = launch->module;; rest++) {
+            rest += strcspn(rest, grouping->nests ? "." : "");
+            row.path_length = (int)(rest - launch->module);
+            rows = mlrt_grow(arena, rows, count, sizeof *rows);
+            if (!rows)
+                return false;
+            rows[count++] = row;
+            if (!*rest)
+                break;
+        }
+    }
+    if (rows)
+        print_table(grouping, rows, group(rows, count, grouping->compare), total);
+    return true;
 }
 
 static void print_peaks(MlrtEngine *engine, const MlrtEntry *entry) {
@@ -104,20 +158,17 @@ static void print_peaks(MlrtEngine *engine, const MlrtEntry *entry) {
     }
 }
 
-bool mlrt_print_profile(MlrtCommand *command, const MlrtEntry *entry, const double *seconds,
-                        int64_t steps) {
-    Row *rows = mlrt_allocate(&command->arena, entry->launch_count, sizeof *rows);
-    if (!rows || entry->launch_count == 0)
-        return rows != NULL;
-    for (int by_kernel = 1; by_kernel >= 0; by_kernel--) {
-        for (int64_t i = 0; i < entry->launch_count; i++) {
-            const MlrtLaunch *launch = &entry->launches[i];
-            rows[i] = (Row){launch, 1, seconds[i] / (double)steps, launch->flops, launch->bytes};
-        }
-        int64_t count =
-            group(rows, entry->launch_count, by_kernel ? compare_kernels : compare_lines);
-        print_table(command->model, rows, count, by_kernel);
-    }
-    print_peaks(command->engine, entry);
+bool mlrt_print_profile(MlrtCommand *command, const MlrtProfile *profile) {
+    const Grouping groupings[] = {
+        {"kernel", compare_kernels, print_kernel, false},
+        {command->model->source_file, compare_lines, print_line, false},
+        {"module, with those inside it", compare_modules, print_module, true},
+        {"phase", compare_phases, print_phase, false},
+    };
+    for (int i = 0; i < MLRT_COUNT_OF(groupings); i++)
+        if (!print_grouped(&command->arena, &groupings[i], profile))
+            return false;
+    if (profile->entry->launch_count > 0)
+        print_peaks(command->engine, profile->entry);
     return !command->error.failed;
 }

@@ -3,9 +3,14 @@
 
 #include "runtime/command/command.h"
 
-/* `seconds` has the time of each launch of the entry point, over `steps` steps. */
-bool mlrt_print_profile(MlrtCommand *command, const MlrtEntry *entry, const double *seconds,
-                        int64_t steps);
+typedef struct {
+    const MlrtEntry *entry;
+    const double *seconds; /* the mean time of each of its launches */
+} MlrtProfile;
+
+bool mlrt_print_profile(MlrtCommand *command, const MlrtProfile *profile);
+/* Writes one step, in Chrome's trace format. */
+bool mlrt_write_trace(MlrtCommand *command, const MlrtProfile *profile, const char *path);
 
 typedef struct {
     double flops; /* of float32, each second; 0 where it is not measured */
