@@ -19,12 +19,12 @@ typedef struct {
     bool has_probe;
     int forward_end; /* the id after forward's last value */
     /* These are by id in `graph`. */
-    const Value **twins; /* of a value that is no view: the real one, if the two agree */
+    const Value **counterparts; /* of a value that is no view: the real one, if the two agree */
     Layout *layouts;
     RowIndex *indices;
     Facts *facts;
     bool *differs;
-    const Value **owners; /* by id in the real graph: whose twin it is */
+    const Value **owners; /* by id in the real graph: whose counterpart it is */
 } Analysis;
 
 static bool is_prime(int64_t number) {
@@ -91,16 +91,16 @@ static bool pair(Analysis *a, const Value *operand, const Value *real_operand) {
     if (value->op != real->op || value->arg_count != real->arg_count ||
         value->type.dtype != real->type.dtype || !same_size(a, value, real) ||
         !same_size(a, operand, real_operand) || (!scales(a, value) && offsets != real_offsets) ||
-        (a->twins[value->id] ? a->twins[value->id] != real : a->owners[real->id] != NULL))
+        (a->counterparts[value->id] ? a->counterparts[value->id] != real : a->owners[real->id] != NULL))
         return false;
-    a->twins[value->id] = real;
+    a->counterparts[value->id] = real;
     a->owners[real->id] = value;
     return true;
 }
 
 static void pair_operands(Analysis *a) {
     for (int id = a->graph->values.count - 1; id >= 0; id--) {
-        const Value *value = a->graph->values.items[id], *real = a->twins[id];
+        const Value *value = a->graph->values.items[id], *real = a->counterparts[id];
         for (int i = 0; real && i < value->arg_count; i++)
             a->differs[id] |= !pair(a, value->args[i], real->args[i]);
     }
@@ -253,7 +253,7 @@ static bool follow_operation(Analysis *a, const Value *value, const Value *real,
 }
 
 static void follow(Analysis *a, const Value *value) {
-    const Value *real = a->twins[value->id];
+    const Value *real = a->counterparts[value->id];
     Facts *facts = &a->facts[value->id];
     Layout *layout = &a->layouts[value->id];
     a->indices[value->id] = row_index(value, a->indices, a->rows);
@@ -319,7 +319,7 @@ RowUse analyze_rows(Function *function, int64_t rows, const Probe *probe) {
         .graph = graph,
         .rows = probe ? probe->rows : rows,
         .has_probe = probe != NULL,
-        .twins = NEW_ARRAY(arena, const Value *, count),
+        .counterparts = NEW_ARRAY(arena, const Value *, count),
         .layouts = NEW_ARRAY(arena, Layout, count),
         .indices = NEW_ARRAY(arena, RowIndex, count),
         .facts = NEW_ARRAY(arena, Facts, count),
