@@ -91,7 +91,8 @@ static bool pair(Analysis *a, const Value *operand, const Value *real_operand) {
     if (value->op != real->op || value->arg_count != real->arg_count ||
         value->type.dtype != real->type.dtype || !same_size(a, value, real) ||
         !same_size(a, operand, real_operand) || (!scales(a, value) && offsets != real_offsets) ||
-        (a->counterparts[value->id] ? a->counterparts[value->id] != real : a->owners[real->id] != NULL))
+        (a->counterparts[value->id] ? a->counterparts[value->id] != real
+                                    : a->owners[real->id] != NULL))
         return false;
     a->counterparts[value->id] = real;
     a->owners[real->id] = value;
