@@ -22,7 +22,7 @@ static bool fails_as_declared(const Tracer *t, Dim condition) {
     if (only)
         return !dim_at(condition, range_of(t, only).usual) ||
                !dim_at(condition, range_of(t, only).max);
-    return !dim_last_symbol(condition)->is_from_data && !t->b->function->ranges.count &&
+    return !dim_comes_from_data(condition) && !t->b->function->ranges.count &&
            dim_usual(condition) == 0;
 }
 
@@ -188,7 +188,7 @@ bool decide(Tracer *t, Dim condition, const char *what) {
         condition = within_ranges(t, condition);
     if (!dim_varies(condition))
         return dim_fixed(condition);
-    if (dim_last_symbol(condition)->is_from_data)
+    if (dim_comes_from_data(condition))
         reject(t, CODE_DATA_DEPENDENT,
                "compute both ways, and choose with `torch.where(condition, a, b)`",
                "%s depends on a tensor's contents, but must be known while compiling", what);

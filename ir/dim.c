@@ -268,17 +268,21 @@ int64_t dim_at(Dim d, int64_t value) {
     return dim_op_evaluate(node.op, dim_at(node.a, value), dim_at(node.b, value));
 }
 
-static void print_atom(const Atom *atom, Text *out) {
+const char *dim_op_name(DimOp op) {
     static const char *const names[] = {[DIM_DIV] = "div",
                                         [DIM_MOD] = "mod",
                                         [DIM_MIN] = "min",
                                         [DIM_MAX] = "max",
                                         [DIM_LE] = "le"};
+    return names[op];
+}
+
+static void print_atom(const Atom *atom, Text *out) {
     if (atom->node.op == DIM_SYMBOL) {
         text_append(out, atom->symbol.name);
         return;
     }
-    text_printf(out, "%s(", names[atom->node.op]);
+    text_printf(out, "%s(", dim_op_name(atom->node.op));
     dim_print(atom->node.a, out);
     text_append(out, ",");
     dim_print(atom->node.b, out);

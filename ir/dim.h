@@ -154,6 +154,10 @@ void dim_table_free(struct DimTable *table);
 Dim dim_new_symbol(struct Context *ctx, Symbol symbol);
 /* The symbol with the highest slot among those that it uses; NULL if it is fixed. */
 const Symbol *dim_last_symbol(Dim d);
+static inline bool dim_comes_from_data(Dim d) {
+    return dim_varies(d) && dim_last_symbol(d)->is_from_data;
+}
+
 /* The one symbol that it uses; NULL if it uses none or several. */
 const Symbol *dim_only_symbol(Dim d);
 /* Its value when its one symbol has this value. */
@@ -170,6 +174,8 @@ typedef struct {
 
 DimNode dim_node(Dim d);
 
+/* From DIM_DIV on. */
+const char *dim_op_name(DimOp op);
 /* As `8*length+1` and `min(length,4)`, with no spaces. */
 void dim_print(Dim d, Text *out);
 const char *dim_text(Arena *arena, Dim d);

@@ -1,154 +1,21 @@
 /* Reads the text IR. Each line is one declaration, and `;` starts a comment. */
 #include "ir/parse.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ir/build.h"
 #include "ir/fields.h"
+#include "ir/parser.h"
 #include "ir/verify.h"
-
-/* Keeps every product of dims, and every offset, far from overflow. */
-#define MOST_ELEMENTS ((int64_t)1 << 48)
-
-typedef struct {
-    Context *ctx;
-    const char *next, *line_start;
-    int line;
-    Program *program;
-    Function *function;
-    Table globals, values;
-} Parser;
-
-static _Noreturn void expected(Parser *p, const char *what) {
-    Span span = {p->line, (int)(p->next - p->line_start) + 1, 1};
-    fail_at(p->ctx, CODE_SYNTAX, span, "expected %s", what);
-}
-
-static char peek(Parser *p) {
-    p->next += strspn(p->next, " \t\r");
-    if (*p->next == ';')
-        p->next += strcspn(p->next, "\n");
-    return *p->next;
-}
-
-static bool accept(Parser *p, char mark) {
-    bool found = peek(p) == mark;
-    p->next += found;
-    return found;
-}
-
-static void expect(Parser *p, char mark) {
-    if (!accept(p, mark))
-        expected(p, arena_printf(p->ctx->arena, "`%c`", mark));
-}
-
-/* Whether any declaration is left. */
-static bool skip_empty_lines(Parser *p) {
-    while (accept(p, '\n')) {
-        p->line++;
-        p->line_start = p->next;
-    }
-    return peek(p) != '\0';
-}
-
-static size_t word_length(const char *text) {
-    size_t length = 0;
-    while (isalnum((unsigned char)text[length]) || (text[length] && strchr("_.+-", text[length])))
-        length++;
-    return length;
-}
-
-/* A name or a number. `cuda:0` is one word. */
-static const char *parse_word(Parser *p) {
-    peek(p);
-    size_t length = word_length(p->next);
-    if (strncmp(p->next, "cuda:", 5) == 0)
-        length += 1 + word_length(p->next + 5);
-    if (!length)
-        expected(p, "a word or a number");
-    p->next += length;
-    return arena_string(p->ctx->arena, p->next - length, length);
-}
-
-static bool accept_word(Parser *p, const char *word) {
-    peek(p);
-    size_t length = strlen(word);
-    bool found = word_length(p->next) == length && strncmp(p->next, word, length) == 0;
-    p->next += found ? length : 0;
-    return found;
-}
-
-static Scalar scalar_from_word(Parser *p, DType dtype, const char *word) {
-    char *end;
-    Scalar scalar = dtype == DT_F32   ? (Scalar){.real = strtof(word, &end)}
-                    : dtype == DT_F64 ? (Scalar){.real = strtod(word, &end)}
-                                      : scalar_from_int(dtype, strtoll(word, &end, 10));
-    if (*end)
-        expected(p, dtype_is_float(dtype) ? "a number" : "an integer");
-    return scalar;
-}
-
-static int64_t parse_integer(Parser *p, int64_t low, int64_t high) {
-    int64_t number = scalar_from_word(p, DT_I64, parse_word(p)).integer;
-    if (number < low || number > high)
-        expected(p, arena_printf(p->ctx->arena, "a number from %lld to %lld", (long long)low,
-                                 (long long)high));
-    return number;
-}
-
-static const char *parse_string(Parser *p) {
-    Text text = {.arena = p->ctx->arena};
-    for (expect(p, '"'); *p->next != '"'; p->next++) {
-        char c = *p->next;
-        if (strncmp(p->next, "\\u00", 4) == 0 && strspn(p->next + 4, "0123456789abcdef") >= 2) {
-            c = (char)strtol((char[]){p->next[4], p->next[5], '\0'}, NULL, 16);
-            p->next += 5;
-        } else if (c == '\\') {
-            c = *++p->next;
-        }
-        if (!*p->next || *p->next == '\n')
-            expected(p, "a closing quote");
-        text_append_bytes(&text, &c, 1);
-    }
-    p->next++;
-    return text_string(&text);
-}
-
-/* list := "[" (item ("," item)*)? "]" */
-static Strings parse_list(Parser *p, const char *(*parse_item)(Parser *)) {
-    Strings items = {0};
-    for (expect(p, '['); !accept(p, ']');) {
-        if (items.count)
-            expect(p, ',');
-        VEC_PUSH(p->ctx->arena, items, parse_item(p));
-    }
-    return items;
-}
-
-static int parse_integers(Parser *p, int64_t *numbers, int most, int64_t low, int64_t high) {
-    Strings words = parse_list(p, parse_word);
-    for (int i = 0; i < words.count; i++) {
-        int64_t number = scalar_from_word(p, DT_I64, words.items[i]).integer;
-        if (i == most || number < low || number > high)
-            expected(p, "a shorter list, or numbers in range");
-        numbers[i] = number;
-    }
-    return words.count;
-}
-
-static Dim parse_dim(Parser *p, int64_t low) {
-    return DIM(parse_integer(p, low, MOST_ELEMENTS));
-}
 
 static int parse_dims(Parser *p, Dim *dims, int64_t low) {
     int count = 0;
-    for (expect(p, '['); !accept(p, ']'); count++) {
+    for (expect_mark(p, '['); !accept_mark(p, ']'); count++) {
         if (count == MAX_RANK)
-            expected(p, "a shorter list");
+            syntax_error(p, "a shorter list");
         if (count)
-            expect(p, ',');
+            expect_mark(p, ',');
         dims[count] = parse_dim(p, low);
     }
     return count;
@@ -157,23 +24,23 @@ static int parse_dims(Parser *p, Dim *dims, int64_t low) {
 /* type := ":" DTYPE list */
 static Type parse_type(Parser *p) {
     Type type = {0};
-    expect(p, ':');
+    expect_mark(p, ':');
     while (!accept_word(p, dtype_name(type.dtype)))
         if (++type.dtype == DT_COUNT)
-            expected(p, "an element type, such as f32");
+            syntax_error(p, "an element type, such as f32");
     type.shape.rank = parse_dims(p, type.shape.dims, 0);
     double elements = 1;
     for (int i = 0; i < type.shape.rank; i++)
         elements *= (double)MAX(dim_max(type.shape.dims[i]), 1);
     if (elements > (double)MOST_ELEMENTS)
-        expected(p, "a smaller shape");
+        syntax_error(p, "a smaller shape");
     return type;
 }
 
 /* span := LINE ":" COLUMN */
 static Span parse_span(Parser *p) {
     Span span = {.line = (int)parse_integer(p, 1, INT32_MAX), .length = 1};
-    expect(p, ':');
+    expect_mark(p, ':');
     span.column = (int)parse_integer(p, 0, INT32_MAX);
     return span;
 }
@@ -183,7 +50,7 @@ static int parse_enumerator(Parser *p, FieldKind kind) {
     for (int value = 0; field_word(kind, value); value++)
         if (strcmp(word, field_word(kind, value)) == 0)
             return value;
-    expected(p, arena_printf(p->ctx->arena, "a word such as `%s`", field_word(kind, 1)));
+    syntax_error(p, arena_printf(p->ctx->arena, "a word such as `%s`", field_word(kind, 1)));
 }
 
 static void parse_field(Parser *p, FieldKind kind, void *member) {
@@ -214,7 +81,7 @@ static void parse_field(Parser *p, FieldKind kind, void *member) {
 static void parse_fields(Parser *p, const Field *fields, void *record) {
     for (const Field *field = fields; field->key;) {
         if (accept_word(p, field->key)) {
-            expect(p, '=');
+            expect_mark(p, '=');
             parse_field(p, field->kind, (char *)record + field->offset);
             field = fields;
         } else {
@@ -225,7 +92,7 @@ static void parse_fields(Parser *p, const Field *fields, void *record) {
 
 /* size := ("#" NUMBER)? */
 static int parse_size(Parser *p) {
-    return accept(p, '#') ? (int)parse_integer(p, 0, p->program->sizes.count - 1) : 0;
+    return accept_mark(p, '#') ? (int)parse_integer(p, 0, p->program->sizes.count - 1) : 0;
 }
 
 static const char *global_key(Parser *p, const char *name, int size) {
@@ -235,11 +102,12 @@ static const char *global_key(Parser *p, const char *name, int size) {
 /* global := "global" STRING type fields */
 static void parse_global(Parser *p) {
     const char *name = parse_string(p);
+    p->symbols = (Table){.arena = p->ctx->arena};
     Global *global =
         program_add_global(p->program, name, GLOBAL_PARAMETER, parse_type(p), p->program->home);
     parse_fields(p, global_fields, global);
     if (global->group >= p->program->groups.count || global->device == DEVICE_NONE)
-        expected(p, "a device, and a group that is declared above");
+        syntax_error(p, "a device, and a group that is declared above");
     table_set(&p->globals, global_key(p, name, global->size), global);
 }
 
@@ -250,25 +118,29 @@ static void parse_group(Parser *p) {
     for (Hyper hyper = 0; hyper < HYPER_COUNT; hyper++) {
         if (optimizer_default(group.kind, hyper, &group.hyper[hyper]) &&
             accept_word(p, hyper_name(hyper))) {
-            expect(p, '=');
+            expect_mark(p, '=');
             parse_field(p, FIELD_DOUBLE, &group.hyper[hyper]);
         }
     }
     VEC_PUSH(p->ctx->arena, p->program->groups, group);
 }
 
+static SizeRanges parse_ranges(Parser *p) {
+    Strings words = parse_list(p, parse_word);
+    if (!words.count || words.count != p->program->size_names.count)
+        syntax_error(p, "a number or a range for each of the program's sizes");
+    SizeRanges ranges = {0};
+    VEC_EACH (word, words)
+        VEC_PUSH(p->ctx->arena, ranges, range_from_word(p, *word));
+    return ranges;
+}
+
 /* size_values := "size" list */
 static void parse_size_values(Parser *p) {
     Program *program = p->program;
-    int count = program->size_names.count;
-    int64_t *values = NEW_ARRAY(p->ctx->arena, int64_t, count);
-    if (!count || parse_integers(p, values, count, INT64_MIN, INT64_MAX) != count)
-        expected(p, "a number for each of the program's sizes");
+    SizeRanges ranges = parse_ranges(p);
     if (!program->sizes.items[0].count)
         program->sizes.count = 0;
-    SizeRanges ranges = {0};
-    for (int i = 0; i < count; i++)
-        VEC_PUSH(p->ctx->arena, ranges, (SizeRange){values[i], values[i], values[i]});
     VEC_PUSH(p->ctx->arena, program->sizes, ranges);
 }
 
@@ -297,10 +169,10 @@ static int port_named(Parser *p, const char *name, const Value *value) {
 }
 
 static Value *parse_operand(Parser *p) {
-    expect(p, '%');
+    expect_mark(p, '%');
     Value *value = table_get(&p->values, parse_word(p));
     if (!value)
-        expected(p, "a value that is defined above");
+        syntax_error(p, "a value that is defined above");
     return value;
 }
 
@@ -312,7 +184,7 @@ static Strings parse_subject(Parser *p, Value *value) {
         const char *name = parse_string(p);
         value->attr.global = table_get(&p->globals, global_key(p, name, parse_size(p)));
         if (!value->attr.global)
-            expected(p, "a global that is declared above");
+            syntax_error(p, "a global that is declared above");
     } else if (form == FORM_PORT || form == FORM_SCALAR) {
         VEC_PUSH(p->ctx->arena, words, form == FORM_PORT ? parse_string(p) : parse_word(p));
     } else if (form == FORM_DATA) {
@@ -330,7 +202,7 @@ static void apply_subject(Parser *p, Value *value, Strings words) {
         value->attr.scalar = scalar_from_word(p, dtype, words.items[0]);
     } else if (form == FORM_DATA) {
         if (!dim_equal(words.count, shape_count(value->type.shape)))
-            expected(p, "a number for each element");
+            syntax_error(p, "a number for each element");
         void *data = arena_alloc(p->ctx->arena, (size_t)type_bytes(value->type));
         for (int i = 0; i < words.count; i++)
             scalar_write(dtype, data, i, scalar_from_word(p, dtype, words.items[i]));
@@ -339,20 +211,21 @@ static void apply_subject(Parser *p, Value *value, Strings words) {
 }
 
 /*
- * value := ("%" NAME "=")? OP subject operands fields type? DEVICE? ("@" span)? STRING?
- * Without a type it has its last operand's, and without a device, once placed, the home device.
+ * value := ("%" NAME "=")? OP subject operands fields type? DEVICE? ("if=" DIM)? ("@" span)?
+ * STRING? Without a type it has its last operand's, and without a device, once placed, the home
+ * device.
  */
 static void parse_value(Parser *p) {
     Arena *arena = p->ctx->arena;
-    const char *name = accept(p, '%') ? parse_word(p) : NULL;
+    const char *name = accept_mark(p, '%') ? parse_word(p) : NULL;
     if (name)
-        expect(p, '=');
+        expect_mark(p, '=');
     Value value = {0};
     if (!op_from_name(parse_word(p), &value.op))
-        expected(p, "an operation");
+        syntax_error(p, "an operation");
     Strings subject = parse_subject(p, &value);
     Values args = {0};
-    while (args.count ? accept(p, ',') : peek(p) == '%')
+    while (args.count ? accept_mark(p, ',') : peek(p) == '%')
         VEC_PUSH(arena, args, parse_operand(p));
     value.args = args.items;
     value.arg_count = args.count;
@@ -366,7 +239,11 @@ static void parse_value(Parser *p) {
         b.device = parse_enumerator(p, FIELD_DEVICE);
     else if (p->program->stage >= STAGE_PLACED && p->function->kind != ENTRY_SCHEDULE)
         b.device = p->program->home;
-    origin->span = accept(p, '@') ? parse_span(p) : (Span){0};
+    if (accept_word(p, "if")) {
+        expect_mark(p, '=');
+        b.guard.condition = parse_condition(p);
+    }
+    origin->span = accept_mark(p, '@') ? parse_span(p) : (Span){0};
     origin->scope = peek(p) == '"' ? parse_string(p) : "";
     const char *fault = value_fault(p->function, &value);
     if (fault)
@@ -385,33 +262,67 @@ static void parse_binding(Parser *p) {
     VEC_PUSH(p->ctx->arena, p->function->bindings, binding);
 }
 
-static void end_line(Parser *p) {
-    if (peek(p) != '\n' && peek(p) != '\0')
-        expected(p, "the end of the line");
+/* symbol := "symbol" NAME range */
+static void parse_symbol(Parser *p) {
+    const char *name = parse_word(p);
+    SizeRange range = range_from_word(p, parse_word(p));
+    int slot = p->program->size_names.count + p->function->data_size_count++;
+    declare_symbol(p, (Symbol){name, slot, true, range.min, range.max, .usual = range.usual});
 }
 
-/* entry := "entry" KIND STRING? size fields "{" (port | value | binding)* "}" */
+/* demand := "require" DIM STRING */
+static void parse_demand(Parser *p) {
+    SizeCheck check = {parse_condition(p), .origin = NEW(p->ctx->arena, Origin)};
+    check.message = parse_string(p);
+    VEC_PUSH(p->ctx->arena, p->function->size_checks, check);
+}
+
+static void declare_named_sizes(Parser *p) {
+    SizeRanges ranges = p->program->sizes.items[p->function->size];
+    p->symbols = (Table){.arena = p->ctx->arena};
+    for (int i = 0; i < ranges.count; i++) {
+        SizeRange range = ranges.items[i];
+        if (range.min < range.max)
+            declare_symbol(p, (Symbol){p->program->size_names.items[i], i, false, range.min,
+                                       range.max, .usual = range.usual});
+    }
+}
+
+static void end_line(Parser *p) {
+    if (peek(p) != '\n' && peek(p) != '\0')
+        syntax_error(p, "the end of the line");
+}
+
+/* entry := "entry" KIND STRING? size list? fields "{" (port | symbol | demand | value | binding)*
+ * "}" */
 static void parse_entry(Parser *p) {
     EntryKind kind = 0;
     while (!accept_word(p, entry_name(kind)))
         if (++kind == ENTRY_COUNT)
-            expected(p, "the kind of an entry point, such as `infer`");
+            syntax_error(p, "the kind of an entry point, such as `infer`");
     const char *name = peek(p) == '"' ? parse_string(p) : entry_name(kind);
     p->function = program_add_function(p->program, kind, parse_size(p));
     p->function->name = name;
     parse_fields(p, function_fields, p->function);
+    if (peek(p) == '[')
+        p->function->ranges = parse_ranges(p);
+    declare_named_sizes(p);
     p->values = (Table){.arena = p->ctx->arena};
-    for (expect(p, '{'); skip_empty_lines(p) && peek(p) != '}'; end_line(p)) {
+    for (expect_mark(p, '{'); skip_empty_lines(p) && peek(p) != '}'; end_line(p)) {
         if (accept_word(p, "in"))
             VEC_PUSH(p->ctx->arena, p->function->inputs, parse_port(p));
         else if (accept_word(p, "out"))
             VEC_PUSH(p->ctx->arena, p->function->outputs, parse_port(p));
+        else if (accept_word(p, "symbol"))
+            parse_symbol(p);
+        else if (accept_word(p, "require"))
+            parse_demand(p);
         else if (accept_word(p, "name"))
             parse_binding(p);
         else
             parse_value(p);
     }
-    expect(p, '}');
+    expect_mark(p, '}');
 }
 
 /* program := ("program" STRING fields)? (size_values | group | global | entry)* */
@@ -422,7 +333,8 @@ Program *parse_program(Context *ctx) {
         program->name = parse_string(p);
         parse_fields(p, program_fields, program);
         if (program->stage == STAGE_SCHEDULED || program->home == DEVICE_NONE)
-            expected(p, "a home device, and a stage before `scheduled`: kernels are not read back");
+            syntax_error(
+                p, "a home device, and a stage before `scheduled`: kernels are not read back");
         end_line(p);
     }
     for (; skip_empty_lines(p); end_line(p)) {
@@ -435,10 +347,10 @@ Program *parse_program(Context *ctx) {
         else if (accept_word(p, "entry"))
             parse_entry(p);
         else
-            expected(p, "`size`, `group`, `global` or `entry`");
+            syntax_error(p, "`size`, `group`, `global` or `entry`");
     }
     if (program->sizes.items[0].count != program->size_names.count)
-        expected(p, "a `size` line");
+        syntax_error(p, "a `size` line");
     const char *fault;
     if (find_faulty_value(program, &fault))
         fail_at(ctx, CODE_SYNTAX, (Span){0}, "%s", fault);

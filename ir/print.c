@@ -150,6 +150,36 @@ static void print_port(const char *direction, const Port *port, Text *out) {
     text_append(out, "\n");
 }
 
+static void print_range(SizeRange range, Text *out) {
+    if (range.min < range.max)
+        text_printf(out, "%" PRId64 "..%" PRId64 "..", range.min, range.usual);
+    text_printf(out, "%" PRId64, range.max);
+}
+
+static void print_ranges(SizeRanges ranges, Text *out) {
+    for (int i = 0; i < ranges.count; i++) {
+        text_append(out, i ? "," : " [");
+        print_range(ranges.items[i], out);
+    }
+    text_append(out, ranges.count ? "]" : "");
+}
+
+static void print_sizes(const Function *function, Text *out) {
+    VEC_EACH (value, function->values) {
+        const Symbol *symbol = (*value)->op == OP_SIZE ? dim_last_symbol((*value)->attr.dim) : NULL;
+        if (!symbol)
+            continue;
+        text_printf(out, "  symbol %s ", symbol->name);
+        print_range((SizeRange){symbol->low, symbol->high, symbol->usual}, out);
+        text_append(out, "\n");
+    }
+    VEC_EACH (check, function->size_checks) {
+        text_printf(out, "  require %s", dim_text(out->arena, check->condition));
+        print_name(" ", check->message, out);
+        text_append(out, "\n");
+    }
+}
+
 static void print_function(const Function *function, Text *out) {
     text_printf(out, "\nentry %s", entry_name(function->kind));
     if (strcmp(function->name, entry_name(function->kind)) != 0)
@@ -157,7 +187,9 @@ static void print_function(const Function *function, Text *out) {
     if (function->size)
         text_printf(out, " #%d", function->size);
     print_fields(function_fields, function, 0, out);
+    print_ranges(function->ranges, out);
     text_append(out, " {\n");
+    print_sizes(function, out);
     VEC_EACH (port, function->inputs)
         print_port("  in ", port, out);
     VEC_EACH (port, function->outputs)
@@ -195,11 +227,8 @@ void print_program(const Program *program, Text *out) {
     print_fields(program_fields, program, 0, out);
     text_append(out, "\n");
     for (int i = 0; program->size_names.count && i < program->sizes.count; i++) {
-        VEC(int64_t) values = {0};
-        VEC_EACH (range, program->sizes.items[i])
-            VEC_PUSH(out->arena, values, range->usual);
-        text_append(out, "size ");
-        print_list(DT_I64, values.items, values.count, out);
+        text_append(out, "size");
+        print_ranges(program->sizes.items[i], out);
         text_append(out, "\n");
     }
     VEC_EACH (group, program->groups)

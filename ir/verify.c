@@ -233,6 +233,10 @@ static const char *operand_fault(const Value *value) {
                 "it takes a symbol, and one i64 on the host");
         break;
     case OP_MERGE:
+        REQUIRE(dim_node(attr->dim).op == DIM_SYMBOL || dim_node(attr->dim).op == DIM_LE,
+                "it takes a condition");
+        REQUIRE(type_equal(x, y), "the operands differ");
+        break;
     case OP_UPDATE:
     case OP_SURROGATE: REQUIRE(type_equal(x, y), "the operands differ"); break;
     case OP_VIEW: REQUIRE(view_fits(value_view(value), x.shape), "it leaves its base"); return NULL;

@@ -89,11 +89,20 @@ static Flow run_if(Tracer *t, const Statement *statement) {
     return run_block(t, dim_fixed(condition) ? &statement->body : &statement->otherwise);
 }
 
+static bool goes_on(Tracer *t, const Statement *loop) {
+    Dim condition = evaluate_condition(t, loop->value);
+    if (dim_comes_from_data(condition))
+        reject(t, CODE_DATA_DEPENDENT,
+               "write `for` over the most turns that it may take, and leave with `break`",
+               "this loop's turns depend on a tensor's contents, and have no bound");
+    return decide(t, condition, "the number of this loop's turns");
+}
+
 /* The path on which there is no further item waits for the end of the loop. */
 static bool start_turn(Tracer *t, const Statement *loop, Object items) {
     point_at_node(t, loop->value);
     if (loop->kind == STATEMENT_WHILE)
-        return decide(t, evaluate_condition(t, loop->value), "the number of this loop's turns");
+        return goes_on(t, loop);
     Dim exists = may_have_next(t, items);
     if (dim_varies(exists)) {
         Guard guard = exchange_guard(t, guard_and(t->b->guard, dim_not(exists)));
@@ -111,7 +120,7 @@ static Object loop_items(Tracer *t, const Statement *loop) {
     Object iterable = evaluate(t, loop->value);
     point_at_node(t, loop->value);
     Dim length = is_iterable(iterable) ? varying_length_of(t, iterable) : DIM(0);
-    if (dim_max(length) > MAX_STEPS && dim_varies(length) && dim_last_symbol(length)->is_from_data)
+    if (dim_max(length) > MAX_STEPS && dim_comes_from_data(length))
         reject(t, CODE_DATA_DEPENDENT, "give it one before this, as with `assert n <= 512`",
                "this loop's length comes from data, and has no bound");
     if (dim_max(length) > MAX_STEPS && !loop->may_leave)

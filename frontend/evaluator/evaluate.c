@@ -36,6 +36,8 @@ static Object look_up(Tracer *t, const Node *node) {
         variable = scope_find(frame->scope, node->name);
     if (variable && variable->state == FAILED)
         abandon(t);
+    if (variable && variable->state == JOINED)
+        point_at_node(t, node);
     if (variable)
         return variable_value(t, variable, node->name);
     if (frame->self && !strcmp(node->name, "self"))

@@ -156,7 +156,7 @@ Object list_of(Tracer *t, Object iterable) {
 }
 
 int64_t index_number(Tracer *t, Object index) {
-    if (is_tensor(index) || (index.kind == OBJ_SIZE && dim_last_symbol(index.dim)->is_from_data))
+    if (is_tensor(index) || (index.kind == OBJ_SIZE && dim_comes_from_data(index.dim)))
         reject(t, CODE_DATA_DEPENDENT, "make the items one tensor, as in `torch.stack(items)[i]`",
                "this number depends on a tensor's contents, but must be known while compiling");
     if (index.kind == OBJ_SIZE)

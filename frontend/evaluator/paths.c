@@ -142,6 +142,10 @@ static Object merge_different(Tracer *t, Dim condition, Object x, Object y) {
         return merge_sequences(t, condition, x, y);
     if (x.kind == OBJ_DICT && y.kind == OBJ_DICT && have_equal_keys(t, x.dict, y.dict))
         return merge_dicts(t, condition, x.dict, y.dict);
+    if (dim_comes_from_data(condition))
+        reject(t, CODE_DATA_DEPENDENT, "let both ways give it one rank and one type",
+               "this is %s on one way of a condition, and %s on the other", describe(t, x),
+               describe(t, y));
     const char *what =
         arena_printf(t->arena, "whether this is %s or %s", describe(t, x), describe(t, y));
     return decide(t, condition, what) ? x : y;
@@ -181,7 +185,7 @@ static Object known_value(const Variable *variable) {
 }
 
 static _Noreturn void reject_unset(Tracer *t, const Join *join, const char *name) {
-    if (!dim_last_symbol(join->condition)->is_from_data)
+    if (!dim_comes_from_data(join->condition))
         decide(t, join->condition,
                arena_printf(t->arena, "whether `%s` has been set", clipped(t, name)));
     reject(t, CODE_DATA_DEPENDENT, "give it a value before the condition",
