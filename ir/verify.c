@@ -365,7 +365,8 @@ static const char *listed_value_fault(const Function *function, int place,
         const Value *arg = value->args[i];
         REQUIRE(arg && arg->id < place && function->values.items[arg->id] == arg,
                 "an operand does not come before it");
-        REQUIRE(!is_guarded(arg->guard) || is_guarded(value->guard) || value->op == OP_MERGE,
+        REQUIRE(dim_min(guard_condition(arg->guard)) == 1 || is_guarded(value->guard) ||
+                    value->op == OP_MERGE,
                 "an operand may not have been computed");
     }
     if (value->op == OP_STORE) {

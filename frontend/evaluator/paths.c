@@ -152,6 +152,7 @@ static Object merge_different(Tracer *t, Dim condition, Object x, Object y) {
 }
 
 Object merge_objects(Tracer *t, Dim condition, Object x, Object y) {
+    condition = settled(t, condition);
     if (!dim_varies(condition) || is_identical(t, x, y))
         return dim_equal(condition, 0) ? y : x;
     descend(t);
