@@ -45,7 +45,7 @@ static void leave_path(Tracer *t, Flow flow, Path *next) {
         path.variables = arena_copy(t->arena, &(Variable){SET, frame->result}, sizeof(Variable));
         join_paths(t, &frame->returned, path, 1);
         break;
-    case FLOW_RAISE: frame->raised = dim_or(frame->raised, path.condition); break;
+    case FLOW_RAISE:
     case FLOW_GONE: break;
     }
 }
@@ -265,7 +265,7 @@ void push_frame(Tracer *t, Frame *frame) {
     t->at.frame = frame;
 }
 
-/* The paths that raised count as returning anything. */
+/* The paths that do not return have raised, and count as returning anything. */
 static void merge_results(Tracer *t, Flow flow) {
     Frame *frame = t->at.frame;
     if (flow == FLOW_NEXT)
@@ -273,7 +273,8 @@ static void merge_results(Tracer *t, Flow flow) {
     leave_path(t, flow == FLOW_NEXT ? FLOW_RETURN : flow, NULL);
     if (dim_equal(frame->returned.condition, 0))
         reject(t, CODE_ASSERTION, NULL, "every way through this raises");
-    join_paths(t, &frame->returned, (Path){frame->raised, NULL}, 1);
+    if (!dim_equal(frame->returned.condition, guard_condition(frame->guard)))
+        join_paths(t, &frame->returned, (Path){guard_condition(frame->guard), NULL}, 1);
     t->b->guard = frame->guard;
     frame->result = variable_value(t, frame->returned.variables, "the result");
 }

@@ -130,7 +130,7 @@ Dim condition_of(Tracer *t, Object x);
 /* The path that is being traced, with a copy of the frame's variables. */
 Path current_path(Tracer *t);
 void resume_path(Tracer *t, Path path);
-/* Both have `count` variables. `other` has none if it only raises. */
+/* Both have `count` variables. If `other` has none, it takes in `into`, and elsewhere raises. */
 void join_paths(Tracer *t, Path *into, Path other, int count);
 /* The value of a variable that is SET or JOINED. */
 Object variable_value(Tracer *t, const Variable *variable, const char *name);

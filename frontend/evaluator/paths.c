@@ -48,7 +48,7 @@ void join_paths(Tracer *t, Path *into, Path other, int count) {
         *into = dim_equal(into->condition, 0) ? other : *into;
         return;
     }
-    Guard either = {dim_or(into->condition, other.condition)};
+    Guard either = {other.variables ? dim_or(into->condition, other.condition) : other.condition};
     Join join = {either, .condition = dim_given(into->condition, guard_condition(either)),
                  .has_raised = !other.variables};
     for (int i = 0; i < count; i++) {
