@@ -6,7 +6,7 @@ target_link_libraries(mlower_codegen PUBLIC mlower_ir mlower_runtime mlower_llvm
 
 set(folder ${CMAKE_CURRENT_SOURCE_DIR}/cuda)
 set_source_files_properties(cuda/prelude.c PROPERTIES
-  OBJECT_DEPENDS "${folder}/prelude.cuh;${folder}/matmul.cuh;${folder}/attention.cuh"
+  OBJECT_DEPENDS "${folder}/prelude.cuh;${folder}/matmul.cuh;${folder}/attention_tiles.cuh;${folder}/attention.cuh"
   COMPILE_DEFINITIONS MLOWER_CUDA_FOLDER="${folder}")
 
 # link.c holds the runtime's archive. OBJECT_DEPENDS takes no generator expression, hence the copy.

@@ -15,6 +15,12 @@
 /* A padded result cannot take its kernel's operand's place, so a large one would cost memory. */
 enum { MOST_PADDED_BYTES = 32 << 20 };
 
+/* Matmuls with shorter sides gain too little to pay for writing the padding. */
+static Dim padded_side(Dim length) {
+    enum { SHORTEST_PADDED_SIDE = 128 };
+    return dim_fixed(length) < SHORTEST_PADDED_SIDE ? length : bf16_pitch(length);
+}
+
 static bool is_weight(const Value *cast) {
     const Value *x = cast->args[0];
     return x->op == OP_LOAD && x->attr.global->kind == GLOBAL_PARAMETER;
@@ -25,10 +31,10 @@ Shape padded_shape(const Value *cast) {
     if (cast->op != OP_CAST || shape.rank == 0 || shape_varies(shape) ||
         (!is_weight(cast) && type_bytes(cast->type) > MOST_PADDED_BYTES))
         return shape;
-    shape.dims[shape.rank - 1] = bf16_pitch(shape.dims[shape.rank - 1]);
+    shape.dims[shape.rank - 1] = padded_side(shape.dims[shape.rank - 1]);
     /* A weight's rows are the terms of one matmul, and the columns of another. */
     if (is_weight(cast) && shape.rank == 2)
-        shape.dims[0] = bf16_pitch(shape.dims[0]);
+        shape.dims[0] = padded_side(shape.dims[0]);
     return shape;
 }
 

@@ -183,6 +183,11 @@ static const Value *cast_in_copy(const Value *value) {
     const Value *cast = value->op == OP_INSERT ? value->args[1] : value;
     if (!is_cast_weight(cast) || !shape_equal(value->type.shape, padded_shape(cast)))
         return NULL;
+    /* A copy is dense, so one whose rows would not be aligned is cast at each step instead. */
+    Shape shape = value->type.shape;
+    Dim length = shape.rank ? shape.dims[shape.rank - 1] : DIM(1);
+    if (!dim_equal(bf16_pitch(length), length))
+        return NULL;
     bool is_padding =
         cast != value && value->args[0]->op == OP_CONSTANT &&
         value->args[0]->attr.scalar.integer == 0 &&

@@ -7,7 +7,8 @@
 #include "ir/embed.h"
 
 #define PART(file) CONTENTS_OF(MLOWER_CUDA_FOLDER "/" file)
-EMBED(cuda_prelude, PART("prelude.cuh") PART("matmul.cuh") PART("attention.cuh"));
+EMBED(cuda_prelude,
+      PART("prelude.cuh") PART("matmul.cuh") PART("attention_tiles.cuh") PART("attention.cuh"));
 
 static const char marker[] = "\n//@ ";
 

@@ -122,12 +122,12 @@ def gemms(case):
 
 def test_ragged_sides_are_padded_with_zeros(tmp_path):
     """A second step reads the padded copies that the first one's update wrote."""
-    shapes = {"a": [5, 67], "w": [70, 67], "v": [3, 70]}
+    shapes = {"a": [5, 131], "w": [134, 131], "v": [3, 134]}
     forward = ["return F.linear(F.linear(a, w).clamp(-1.5, 1.5), v)"]
     case = exact_case(shapes, forward, tmp_path, "bf16")
     case.check_outputs()
     case.check_gradients(tolerance=1e-2)
-    assert {(72, 5, 72), (3, 5, 72)} <= gemms(case)
+    assert {(136, 5, 136), (3, 5, 136)} <= gemms(case)
     unbroken, resumed, checkpoint = (tmp_path / name for name in ("unbroken", "resumed", "c"))
     run(case.binary, "train", *case.files, "--steps", 2, "--save", unbroken)
     run(case.binary, "train", *case.files, "--steps", 1, "--checkpoint", checkpoint)
