@@ -31,7 +31,6 @@ class Rivals(nn.Module):
         self.net, self.critic = nn.Sequential(nn.Linear(4, 3), nn.Tanh()), Critic()
         self.teacher = copy.deepcopy(self.net).requires_grad_(False)
         self.register_buffer("velocity", torch.zeros(3, 4))
-        self.net[0].bias.register_hook(lambda slope: slope * 2)
 
     def forward(self, x):
         return self.net(x)
@@ -121,6 +120,8 @@ def export_step(step, model, path):
 @pytest.mark.parametrize("step", [adversarial, by_hand, learning_to_learn])
 def test_a_step_trains_as_its_function_does(step, tmp_path):
     model = Rivals()
+    if step is learning_to_learn:
+        model.net[0].bias.register_hook(lambda slope: slope * 2)
     doc = export_step(step, model, tmp_path / "net.json")
     rows = {"batch": 8} if step is not learning_to_learn else {}
     net = mlower.load(tmp_path / "net.json", set=rows, allow="no-gradient")
@@ -164,6 +165,12 @@ def test_a_step_that_is_refused(step, words, tmp_path):
     with pytest.raises(mlower.ExportError, match=words) as caught:
         export_step(step, Rivals(), tmp_path / "net.json")
     assert caught.value.line.file == __file__ and list(tmp_path.iterdir()) == []
+
+
+def test_a_hooked_parameter_that_is_used_after_its_update(tmp_path):
+    (model := Rivals()).net[0].bias.register_hook(torch.neg)
+    with pytest.raises(mlower.ExportError, match="`net.0.bias` has a gradient hook"):
+        export_step(by_hand, model, tmp_path / "net.json")
 
 
 class Coder(nn.Module):

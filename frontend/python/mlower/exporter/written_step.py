@@ -27,20 +27,40 @@ class Template(NamedTuple):
     has_effect: bool = True
 
 
+def updates(step: Step, parameter: Value) -> bool:
+    """Whether it may."""
+    is_write = step.has_effect and step.inputs[:1] == [parameter] and ".grad = " not in step.source
+    return is_write or step.source.endswith(".step()")
+
+
 class StepReader(Reader):
+    """A parameter with a hook has a stand-in, made at the start, for its gradient to flow through."""
+
     def value_of(self, node: Any) -> Any:
-        """A parameter with a hook has a stand-in for gradients to flow through, and for no more."""
         value = self.values.get(node)
-        is_parameter = isinstance(value, Value) and value.paths
-        return value if is_parameter and not self.has_gradient else super().value_of(node)
+        if not (isinstance(value, Value) and value.paths and value in self.hooked):
+            return super().value_of(node)
+        if not self.has_gradient:
+            return value
+        if any(updates(step, value) for step in self.steps):
+            reason = (
+                f"`{'.'.join(value.paths[0])}` has a gradient hook, and is used after an update"
+            )
+            raise ExportError(f"{reason}; remove the hook, and change its `.grad` in the step")
+        return self.hooked[value]
 
     def read_whole_call(self, event: Event, contents: Any) -> None:
-        if not isinstance(event.subject, Template):
-            return super().read_whole_call(event, contents)
-        step = self.whole = self.add_step(Step("", []), first_line(event.lines))
-        self.has_gradient = False  # until the next node
-        words = [self.write(argument, step.inputs) for argument in contents[0]]
-        step.source, step.has_effect = event.subject.text.format(*words), event.subject.has_effect
+        """What asks for a parameter's gradient names the parameter itself."""
+        is_template, has_gradient = isinstance(event.subject, Template), self.has_gradient
+        self.has_gradient &= not (is_template or event.subject == "torch.autograd.grad")
+        if is_template:
+            step = self.whole = self.add_step(Step("", []), first_line(event.lines))
+            words = [self.write(argument, step.inputs) for argument in contents[0]]
+            step.source = event.subject.text.format(*words)
+            step.has_effect = event.subject.has_effect
+        else:
+            super().read_whole_call(event, contents)
+        self.steps[-1].has_gradient = has_gradient or self.function is not None
 
     def read_whole_result(self, event: Event, result: Any) -> None:
         if result is not None:
