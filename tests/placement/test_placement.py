@@ -24,7 +24,7 @@ def explain(doc, folder, *flags):
     [
         ("step_heads", ["forward.pred", "heads.11.weight", "heads.11.weight.grad", "y"]),
         ("complex_attention", ["blocks.1.forward.joined", "blocks.0.attend.3.qkv.2.im.weight"]),
-        ("prompt_tuning", ["encoders.2.table.weight", "encoders.2.forward.mine", "ids"]),
+        ("prompt_tuning", ["encoders.2.table.weight", "encoders.2.table.weight.step", "forward.x"]),
         ("gcn", ["first.forward.projected", "adjacency"]),
         ("word_lm", ["h", "word.weight.exp_avg", "word.weight.step"]),
         ("gpt", ["forward.positions"]),
@@ -34,6 +34,12 @@ def test_all_follows_the_home_device(name, values, tmp_path):
     devices, transfers = explain(load(MODELS / f"{name}.json"), tmp_path)
     assert {k: devices[k] for k in values} == {k: {"cuda:0"} for k in values}
     assert transfers == []
+
+
+def test_masks_of_the_inputs_are_also_made_on_the_host(tmp_path):
+    """So no size or condition has to wait for the GPU."""
+    devices, _ = explain(load(MODELS / "prompt_tuning.json"), tmp_path)
+    assert devices["forward.mine"] == devices["ids"] == {"cpu", "cuda:0"}
 
 
 def test_host_table(tmp_path):

@@ -3,7 +3,7 @@
 import mlower
 import pytest
 import torch
-from binaries import SANITIZED, assert_equal, loaded, refused, saved
+from binaries import assert_equal, loaded, refused, saved
 from reference import Reference
 from support import DEVICE, MLOWER, Case, build, run, write
 from written_steps import FIT, NET, adam, describe, mlp, routed
@@ -112,6 +112,18 @@ STEPS = {
         "zeros = torch.autograd.grad(self(x * 2).sum(), weights, materialize_grads=True)",
         "loss.backward()", *STEP_ALL,
         "return {'loss': loss, 'unused': unused, 'sum': torch.stack(zeros).sum()}"),
+    "a_leaf_in_a_branch_and_two_optimizers": describe(
+        NET, [adam("opt", weight_decay=0.1), adam("extra", "net.0.*")],
+        FIT,
+        "if step % 2 == 0:",
+        "    z = x.clone().requires_grad_()",
+        "    self(z).sum().backward()",
+        "    loss = F.mse_loss(self(x + z.grad), y)",
+        "    opt.zero_grad()",
+        "loss.backward()",
+        "if y[0, 0] > 0:",
+        "    extra.step()",
+        "opt.step()", "return loss"),
     "a_module_with_its_own_gradient": describe(
         NET | {"late": mlp(3, 3), "wave": {"type": "Halved"}}, [adam("opt", weight_decay=0.1)],
         FIT, "loss.backward()", "opt.step()", "return loss",
@@ -167,7 +179,7 @@ def test_a_step_that_fails_late_loses_nothing(check, words, tmp_path):
     assert_equal(loaded(tmp_path / "rescued.checkpoint"), loaded(tmp_path / "good"))
 
 
-@pytest.mark.skipif(SANITIZED or DEVICE != "cpu", reason="loads a library into this process")
+@pytest.mark.skipif(DEVICE != "cpu", reason="loads a library into this process")
 def test_a_handle_goes_on_after_sizes_that_do_not_fit(tmp_path):
     step = [FIT, "loss.backward()", "if step != 1:", "    opt.step()", "self.seen[0] += 1"]
     step += ["return loss + (x[x[:, 0] < 9, :3] + y[y[:, 0] < 9]).mean()"]
