@@ -54,6 +54,8 @@ bool tensor_requires_grad(Tracer *t, const Tensor *x);
 void add_assertion(Tracer *t, Value *condition, const char *message);
 /* The places of a mask's true elements, counted in row-major order. */
 Tensor *true_places(Tracer *t, const Tensor *mask);
+/* If the value is a result of that: its mask, as flat i64. Else NULL. */
+const Value *mask_of_places(const Value *value);
 
 /* Notes that PyTorch's `copy` may be an alias of `x`. */
 void tensor_link(Tracer *t, Tensor *copy, const Tensor *x);

@@ -13,7 +13,9 @@ static const char *leading_const(const Model *model, const Json *port) {
         shape->kind == JSON_ARRAY && shape->items.count ? shape->items.items[0] : NULL;
     const Variable *variable =
         first && first->kind == JSON_STRING ? scope_find(model->consts, first->string) : NULL;
-    return variable && variable->value.kind == OBJ_INT ? first->string : NULL;
+    return variable && (variable->value.kind == OBJ_INT || variable->value.kind == OBJ_SIZE)
+               ? first->string
+               : NULL;
 }
 
 static bool leads_a_port(const Model *model, const Json *ports, const char *name) {
@@ -49,7 +51,8 @@ static const char *find_batch_const(Tracer *t, const Model *model) {
 }
 
 static bool counts_rows_in(const Port *port, int64_t rows) {
-    return port->type.shape.rank > port->is_complex && extent(port->type.shape, 0) % rows == 0;
+    return port->type.shape.rank > port->is_complex && !dim_varies(port->type.shape.dims[0]) &&
+           extent(port->type.shape, 0) % rows == 0;
 }
 
 static void replace_rows(Port *port, int64_t rows, int64_t new_rows) {
@@ -79,6 +82,7 @@ typedef struct {
     Model model;
     const char *batch_const;
     int64_t batch; /* the real value of that const */
+    int row_slot;  /* in place of those two: the size with a range that counts the rows, or -1 */
     bool is_made;
     const Json *entry; /* the one of `entries` that is being traced, or NULL */
 } Prober;
@@ -115,25 +119,43 @@ static void trace_probed_entry(Tracer *t, void *pointer) {
     trace_for_probe(t, &prober->model, prober->entry);
 }
 
-/* NULL if forward takes no other number of rows. A loss or a metric that does not is left out. */
-static const Probe *trace_probe(Prober *prober, const Tracer *real, const Json *entry) {
+/* Traces again, and gives a graph for each part of the ranges. */
+static Functions trace_probes(Prober *prober, const Tracer *real, const Json *entry) {
     if (!prober->tracer)
         start_prober(prober, real);
     Tracer *t = prober->tracer;
     int earlier = t->program->functions.count;
     prober->entry = entry;
     bool is_whole = prober->is_made && attempt(t, trace_probed_entry, prober);
-    if (t->program->functions.count == earlier)
-        return NULL;
-    Function *function = VEC_LAST(t->program->functions);
-    const Json *names = json_get(entry ? entry : prober->model.description->json, "outputs");
-    Probe *probe = NEW(t->arena, Probe);
-    *probe = (Probe){function, names ? names->items.count : 1, prober->model.probe_rows};
-    if (function->outputs.count < probe->forward_outputs)
-        return NULL;
-    if (!is_whole && !has_backward(function))
-        drop_gradient_markers(function);
-    return probe;
+    Functions parts = {0};
+    for (int i = earlier; i < t->program->functions.count; i++)
+        VEC_PUSH(t->arena, parts, t->program->functions.items[i]);
+    if (!is_whole && parts.count && !has_backward(VEC_LAST(parts)))
+        drop_gradient_markers(VEC_LAST(parts));
+    return parts;
+}
+
+static bool has_usual_sizes_of(const Function *part, const Function *function) {
+    SizeRanges ranges = function_ranges(part), others = function_ranges(function);
+    for (int i = 0; i < ranges.count; i++)
+        if (others.items[i].usual < ranges.items[i].min ||
+            others.items[i].usual > ranges.items[i].max)
+            return false;
+    return true;
+}
+
+/* NULL if forward takes no other number of rows. A loss or a metric that does not is left out. */
+static const Probe *probe_for(const Prober *prober, Functions parts, const Function *function) {
+    const Json *entry = prober->entry ? prober->entry : prober->model.description->json;
+    const Json *names = json_get(entry, "outputs");
+    int outputs = names ? names->items.count : 1;
+    int64_t rows = prober->model.probe_rows;
+    VEC_EACH (part, parts)
+        if (has_usual_sizes_of(*part, function) && (*part)->outputs.count >= outputs) {
+            Probe probe = {take_sample(*part, prober->row_slot, rows), outputs, rows};
+            return arena_copy(prober->tracer->arena, &probe, sizeof probe);
+        }
+    return NULL;
 }
 
 /* The rows of a batch: the const's, if that leads one of the ports, and else the first input's. */
@@ -148,69 +170,112 @@ static void follow_own_entry(Tracer *t, Prober *prober, const Model *model, Func
     const Json *entry = json_get(json_get(model->description->json, "entries"), function->name);
     bool has_const = leads_a_port(model, json_get(entry, "inputs"), prober->batch_const);
     int64_t rows = choose_rows(prober, function, has_const);
-    const Probe *probe = rows > 1 ? trace_probe(prober, t, entry) : NULL;
+    const Probe *probe =
+        rows > 1 ? probe_for(prober, trace_probes(prober, t, entry), function) : NULL;
     if (probe)
         allow_padding(analyze_rows(function, rows, probe));
 }
 
-static bool varies(const Value *value) {
-    bool has_view = op_info(value->op)->form == FORM_VIEW;
-    bool is_found =
-        op_info(value->op)->form == FORM_DIM || (has_view && dim_varies(value->attr.view.offset));
-    for (int axis = 0; axis < MAX_RANK; axis++)
-        is_found |= dim_varies(value->type.shape.dims[axis]) ||
-                    (has_view && dim_varies(value->attr.view.strides[axis]));
-    return is_found;
+static bool is_fixed(const Function *function) {
+    VEC_EACH (value, function->values)
+        if (value_varies(*value))
+            return false;
+    return function->ranges.count == 0;
 }
 
-static bool has_fixed_sizes(const Program *program, int size) {
-    VEC_EACH (function, program->functions) {
-        if (!((*function)->flags & ENTRY_INFERS) || (*function)->size != size)
-            continue;
-        VEC_EACH (value, (*function)->values)
-            if (varies(*value))
-                return false;
+static bool has_output_from_data(const Function *function) {
+    VEC_EACH (port, function->outputs) {
+        const Symbol *last = dim_last_symbol(shape_count(port->type.shape));
+        if (last && last->is_from_data)
+            return true;
     }
-    return true;
+    return false;
 }
 
-/* Gives the use that evaluation makes of its rows, with no function if there is no evaluation. */
-static RowUse follow_size(Tracer *t, const Model *model) {
+/* Sets what the probe changes, and gives the rows that a batch is taken to have. */
+static int64_t find_rows(Tracer *t, Prober *prober, const Model *model, const Function *function) {
+    const char *name = find_batch_const(t, model);
+    const Port *first = function->inputs.items;
+    Dim rows = name ? dim_of_object(scope_find(model->consts, name)->value)
+               : function->inputs.count && first->type.shape.rank ? first->type.shape.dims[0]
+                                                                  : DIM(0);
+    const Symbol *symbol = dim_last_symbol(rows);
+    prober->row_slot = symbol ? symbol->slot : -1;
+    if (symbol)
+        return MAX(symbol->usual, 2);
+    prober->batch_const = name;
+    prober->batch = dim_fixed(rows);
+    return choose_rows(prober, function, name != NULL);
+}
+
+static void follow_inference(Tracer *t, Prober *prober, const Model *model, int64_t rows,
+                             const Probe *probe) {
     Function *infer = program_function(t->program, ENTRY_INFER, model->size);
-    Function *eval = program_function(t->program, ENTRY_EVAL, model->size);
-    /* A library takes whole batches, and does not evaluate. */
-    if (t->ctx->options.emit != EMIT_EXE || !has_fixed_sizes(t->program, model->size))
-        return eval ? analyze_rows(eval, 0, NULL) : (RowUse){0};
-    Prober prober = {.model = {.description = model->description, .size = model->size},
-                     .batch_const = find_batch_const(t, model)};
-    if (prober.batch_const)
-        prober.batch = scope_find(model->consts, prober.batch_const)->value.integer;
-    int64_t rows = choose_rows(&prober, eval ? eval : infer, prober.batch_const != NULL);
-    prober.model.probe_rows = choose_probe_rows(t->program, model->size, rows);
-    const Probe *probe = rows > 1 || (rows == 1 && eval) ? trace_probe(&prober, t, NULL) : NULL;
-    if (rows > 1) {
+    if (rows > 1 && is_fixed(infer)) {
         VEC_EACH (port, infer->inputs)
             port->has_rows = counts_rows_in(port, rows);
         allow_padding(analyze_rows(infer, rows, probe));
     }
     VEC_EACH (function, t->program->functions)
-        if ((*function)->kind == ENTRY_INFER && (*function)->size == model->size &&
-            *function != infer)
-            follow_own_entry(t, &prober, model, *function);
-    if (eval && rows > 0 && !probe) {
+        if (is_named_entry(*function) && (*function)->size == model->size && is_fixed(*function))
+            follow_own_entry(t, prober, model, *function);
+}
+
+typedef VEC(RowUse) RowUses;
+
+static int64_t find_probe_rows(Tracer *t, const Prober *prober, int64_t rows) {
+    Functions graphs = {0};
+    VEC_EACH (function, t->program->functions)
+        if ((*function)->flags & ENTRY_INFERS && (*function)->size == prober->model.size)
+            VEC_PUSH(t->arena, graphs,
+                     is_fixed(*function) ? *function
+                                         : take_sample(*function, prober->row_slot, rows).function);
+    return choose_probe_rows(graphs, rows);
+}
+
+/* Adds the use that each variant of evaluation makes of its rows. */
+static void follow_size(Tracer *t, const Model *model, RowUses *evals) {
+    Function *infer = program_function(t->program, ENTRY_INFER, model->size);
+    Function *eval = program_function(t->program, ENTRY_EVAL, model->size);
+    Prober prober = {.model = {.description = model->description, .size = model->size}};
+    int64_t rows = find_rows(t, &prober, model, eval ? eval : infer);
+    /* A library takes whole batches, and does not evaluate. */
+    bool is_program = t->ctx->options.emit == EMIT_EXE;
+    bool judges = is_program && rows > 0 && eval &&
+                  (is_fixed(eval) || json_get(model->description->json, "metrics"));
+    bool pads = is_program && prober.row_slot < 0;
+    if (judges || pads)
+        prober.model.probe_rows = find_probe_rows(t, &prober, rows);
+    Functions parts = judges || (pads && rows > 1 && is_fixed(infer))
+                          ? trace_probes(&prober, t, NULL)
+                          : (Functions){0};
+    const Probe *probe = probe_for(&prober, parts, infer);
+    if (pads)
+        follow_inference(t, &prober, model, rows, probe);
+    prober.entry = NULL;
+    if (judges && !probe && pads && !has_output_from_data(infer)) {
         /* Forward takes no other number of rows, but the loss and the metrics still may. */
         prober.model.stand_in = infer;
         prober.model.stand_in_rows = choose_rows(&prober, eval, prober.batch_const != NULL);
-        probe = trace_probe(&prober, t, NULL);
+        parts = trace_probes(&prober, t, NULL);
     }
-    return eval ? analyze_rows(eval, rows, probe) : (RowUse){0};
+    VEC_EACH (item, t->program->functions) {
+        Function *variant = *item;
+        if (variant->kind != ENTRY_EVAL || variant->size != model->size)
+            continue;
+        probe = judges ? probe_for(&prober, parts, variant) : NULL;
+        RowUse use = is_fixed(variant)
+                         ? analyze_rows(variant, judges ? rows : 0, probe)
+                         : analyze_sampled_rows(
+                               variant, take_sample(variant, prober.row_slot, rows), rows, probe);
+        VEC_PUSH(t->arena, *evals, use);
+    }
 }
 
 void follow_rows(Tracer *t, const Model *models) {
-    int count = t->program->sizes.count;
-    RowUse *evals = NEW_ARRAY(t->arena, RowUse, count);
-    for (int size = 0; size < count; size++)
-        evals[size] = follow_size(t, &models[size]);
-    if (evals->function)
-        judge_all_rows(evals, count);
+    RowUses evals = {0};
+    for (int size = 0; size < t->program->sizes.count; size++)
+        follow_size(t, &models[size], &evals);
+    if (evals.count)
+        judge_all_rows(evals.items, evals.count);
 }

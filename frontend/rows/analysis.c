@@ -17,7 +17,8 @@ typedef struct {
     const Function *graph; /* the probe; without one, the real graph */
     int64_t rows;          /* of that graph */
     bool has_probe;
-    int forward_end; /* the id after forward's last value */
+    const Variation *variations; /* of the probe, by id */
+    int forward_end;             /* the id after forward's last value */
     /* These are by id in `graph`. */
     const Value **counterparts; /* of a value that is no view: the real one, if the two agree */
     Layout *layouts;
@@ -34,22 +35,19 @@ static bool is_prime(int64_t number) {
     return true;
 }
 
-static bool divides_a_size(const Program *program, int size, int64_t prime) {
-    VEC_EACH (function, program->functions) {
-        if (!((*function)->flags & ENTRY_INFERS) || (*function)->size != size)
-            continue;
+static bool divides_a_size(Functions graphs, int64_t prime) {
+    VEC_EACH (function, graphs)
         VEC_EACH (value, (*function)->values) {
             int64_t count = element_count((*value)->type.shape);
             if (count && count % prime == 0)
                 return true;
         }
-    }
     return false;
 }
 
-int64_t choose_probe_rows(const Program *program, int size, int64_t rows) {
+int64_t choose_probe_rows(Functions graphs, int64_t rows) {
     int64_t prime = MAX(rows + 1, 3);
-    while (!is_prime(prime) || divides_a_size(program, size, prime))
+    while (!is_prime(prime) || divides_a_size(graphs, prime))
         prime++;
     return prime;
 }
@@ -228,6 +226,8 @@ static bool follow_operation(Analysis *a, const Value *value, const Value *real,
     /* A gradient's own operations are not in the graph yet. */
     if (value->op == OP_BACKWARD)
         return false;
+    if ((value->op == OP_DIM || value->op == OP_MERGE) && value->attr.site != real->attr.site)
+        return false;
     bool reads_rows = false;
     Layout *layout = &a->layouts[value->id];
     *facts = inherit(a, value, &reads_rows);
@@ -253,11 +253,21 @@ static bool follow_operation(Analysis *a, const Value *value, const Value *real,
     return true;
 }
 
+/* What differs from one batch to the next has no total, unless it counts the rows. */
+static void add_variation(const Analysis *a, const Value *value, Facts *facts) {
+    const Value *real = a->counterparts[value->id];
+    Variation variation = a->variations[value->id];
+    bool counts_rows = real && a->use.roles[real->id].kind == ROLE_ROW_COUNT;
+    facts->is_per_batch |=
+        variation.has_varying_shape || (variation.is_varying_number && !counts_rows);
+    facts->breaks_total |= variation.breaks_total;
+}
+
 static void follow(Analysis *a, const Value *value) {
     const Value *real = a->counterparts[value->id];
     Facts *facts = &a->facts[value->id];
     Layout *layout = &a->layouts[value->id];
-    a->indices[value->id] = row_index(value, a->indices, a->rows);
+    a->indices[value->id] = row_index(value, a->layouts, a->indices, a->rows);
     bool is_known = (real || is_unpaired(a, value)) && !a->differs[value->id] &&
                     (value->arg_count ? follow_operation(a, value, real, facts)
                                       : real && follow_source(a, value, real, facts));
@@ -266,6 +276,8 @@ static void follow(Analysis *a, const Value *value) {
         *layout = scales(a, value) ? layout_of_shape(value->type.shape, a->rows) : (Layout){0};
         a->indices[value->id].is_known = false;
     }
+    if (a->variations)
+        add_variation(a, value, facts);
     if (has_rows(*layout))
         facts->is_summary = facts->is_per_batch = false;
 }
@@ -312,7 +324,7 @@ static OutputRows describe_output(const Analysis *a, const Value *result) {
 
 RowUse analyze_rows(Function *function, int64_t rows, const Probe *probe) {
     Arena *arena = function->program->ctx->arena;
-    const Function *graph = probe ? probe->function : function;
+    const Function *graph = probe ? probe->sample.function : function;
     int count = graph->id_limit;
     Analysis a = {
         .use = {function, rows, NEW_ARRAY(arena, Role, function->id_limit),
@@ -321,6 +333,7 @@ RowUse analyze_rows(Function *function, int64_t rows, const Probe *probe) {
         .rows = probe ? probe->rows : rows,
         .has_probe = probe != NULL,
         .counterparts = NEW_ARRAY(arena, const Value *, count),
+        .variations = probe ? probe->sample.variations : NULL,
         .layouts = NEW_ARRAY(arena, Layout, count),
         .indices = NEW_ARRAY(arena, RowIndex, count),
         .facts = NEW_ARRAY(arena, Facts, count),
@@ -338,4 +351,12 @@ RowUse analyze_rows(Function *function, int64_t rows, const Probe *probe) {
     for (int port = 0; port < function->outputs.count; port++)
         a.use.outputs[port] = describe_output(&a, results[port]);
     return a.use;
+}
+
+RowUse analyze_sampled_rows(Function *function, Sample sample, int64_t rows, const Probe *probe) {
+    RowUse use = analyze_rows(sample.function, probe ? rows : 0, probe);
+    use.function = function;
+    for (int port = 0; port < function->outputs.count; port++)
+        use.outputs[port].mixing = MIXING_UNKNOWN;
+    return use;
 }

@@ -46,7 +46,23 @@ static bool counts_rows(const Value *literal, int64_t rows) {
     return counts;
 }
 
-RowIndex row_index(const Value *value, const RowIndex *indices, int64_t rows) {
+/* Those of a mask whose first axis has the rows. */
+static RowIndex places(const Value *value, const Layout *layouts, int64_t rows) {
+    int64_t each = element_count(value->type.shape) / rows;
+    return each && layouts[value->args[0]->id].most == each ? bounded(each, 0, each - 1)
+                                                            : (RowIndex){0};
+}
+
+static RowIndex divided(Op op, RowIndex x, RowIndex y) {
+    if (!x.is_known || x.low < 0 || !y.is_known || y.factor || y.low != y.high || y.low < 1 ||
+        x.factor % y.low)
+        return (RowIndex){0};
+    return op == OP_DIV ? bounded(x.factor / y.low, x.low / y.low, x.high / y.low)
+                        : bounded(0, 0, y.low - 1);
+}
+
+RowIndex row_index(const Value *value, const Layout *layouts, const RowIndex *indices,
+                   int64_t rows) {
     RowIndex unknown = {0};
     if (value->type.dtype != DT_I64)
         return unknown;
@@ -55,7 +71,11 @@ RowIndex row_index(const Value *value, const RowIndex *indices, int64_t rows) {
     switch (value->op) {
     case OP_CONSTANT: return bounded(0, value->attr.scalar.integer, value->attr.scalar.integer);
     case OP_LITERAL: return counts_rows(value, rows) ? bounded(1, 0, 0) : unknown;
+    case OP_DIV:
+    case OP_REM: return divided(value->op, x, y);
     case OP_IOTA: {
+        if (value->arg_count)
+            return places(value, layouts, rows);
         int64_t count = extent(value->type.shape, value->attr.axis);
         return count == rows ? bounded(1, 0, 0) : bounded(0, 0, count - 1);
     }

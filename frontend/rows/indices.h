@@ -10,7 +10,8 @@ typedef struct {
 } RowIndex;
 
 /* That of a value whose operands' are in `indices`, by id. */
-RowIndex row_index(const Value *value, const RowIndex *indices, int64_t rows);
+RowIndex row_index(const Value *value, const Layout *layouts, const RowIndex *indices,
+                   int64_t rows);
 /* Of `i + n if i < 0 else i`, which is how a negative index counts from the end: `i`. Or NULL. */
 const Value *wrapped_index(const Value *value);
 /* Whether a gather or a scatter touches, for each row of its index, that row of operand 0 alone. */

@@ -183,6 +183,7 @@ Layout separate_layout(const Value *value, const Layout *layouts, int64_t rows) 
     case OP_VIEW: return view_layout(value, first, rows);
     case OP_INSERT: return insert_layout(value, first, layouts[value->args[1]->id], rows);
     case OP_MATMUL: return matmul_layout(value, layouts, rows);
+    case OP_IOTA: /* the places of a mask, in a sample */
     case OP_PLACE:
     case OP_SURROGATE:
     case OP_MAY_ATTEND:

@@ -14,10 +14,11 @@
  */
 #pragma once
 
+#include "frontend/rows/sample.h"
 #include "ir/build.h"
 
 typedef struct {
-    const Function *function; /* its outputs are forward's, then the loss and metrics */
+    Sample sample; /* its outputs are forward's, then the loss and metrics */
     int forward_outputs;
     int64_t rows;
 } Probe;
@@ -57,17 +58,19 @@ typedef struct {
 
 /* analysis.c */
 
-/* The least number of rows above `rows` that a probe of the program at this size can have. */
-int64_t choose_probe_rows(const Program *program, int size, int64_t rows);
+/* The least number of rows above `rows` that a probe of these graphs can have. */
+int64_t choose_probe_rows(Functions graphs, int64_t rows);
 /*
  * Also sets each input's `has_rows`. Without a probe, nothing is known of an evaluation. Inference
  * then takes its inputs' `has_rows` as given, and its constants as fixed.
  */
 RowUse analyze_rows(Function *function, int64_t rows, const Probe *probe);
+/* For an evaluation whose sizes vary, by its sample. Nothing is proved of padding. */
+RowUse analyze_sampled_rows(Function *function, Sample sample, int64_t rows, const Probe *probe);
 
 /* totals.c */
 
 /* Sets `padded_rows` if no output sees another row, so that padding changes none. */
 void allow_padding(RowUse infer);
-/* Rewrites the evaluation at each size to ignore padding, and to take metrics over all rows. */
+/* Rewrites each variant of evaluation to ignore padding, and to take metrics over all rows. */
 void judge_all_rows(RowUse *evals, int count);

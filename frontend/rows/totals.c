@@ -6,11 +6,15 @@
  *   rmse = sqrt(sum(e * e) / 50)   ->   squares += sum(e * e if row < rows else 0)
  *                                       count += rows
  *                                       rmse = sqrt(squares / count)
+ *
+ * In that arithmetic, a size from data is the total of what it is read from, and a condition is a
+ * select.
  */
 #include <string.h>
 
 #include "frontend/rows/layout.h"
 #include "frontend/rows/rows.h"
+#include "ir/flow.h"
 #include "ir/rewrite.h"
 
 void allow_padding(RowUse infer) {
@@ -22,15 +26,36 @@ void allow_padding(RowUse infer) {
 
 static bool *find_needed(const RowUse *use) {
     const Function *function = use->function;
-    bool *is_needed = NEW_ARRAY(function->program->ctx->arena, bool, function->id_limit);
+    Arena *arena = function->program->ctx->arena;
+    const int *sources = find_size_sources(function);
+    bool *is_needed = NEW_ARRAY(arena, bool, function->id_limit);
     for (int id = function->values.count - 1; id >= 0; id--) {
         const Value *value = function->values.items[id];
         bool passes_on = value->op == OP_OUTPUT ? use->outputs[value->attr.port].is_total
                                                 : is_needed[id] && !use->roles[id].kind;
-        for (int i = 0; passes_on && i < (value->op == OP_PLACE ? 1 : value->arg_count); i++)
+        for (int i = 0; passes_on && i < read_count(value); i++)
             is_needed[value->args[i]->id] = true;
+        Ints slots = {0};
+        if (passes_on && follows_data(value))
+            list_data_slots(arena, value->attr.dim, &slots);
+        VEC_EACH (slot, slots)
+            is_needed[sources[*slot]] = true;
     }
     return is_needed;
+}
+
+/* The sums and counts that are under a condition, with all that they are made of there. */
+static bool *find_hoisted(const RowUse *use, const bool *is_needed) {
+    const Function *function = use->function;
+    bool *is_hoisted = NEW_ARRAY(function->program->ctx->arena, bool, function->id_limit);
+    for (int id = function->values.count - 1; id >= 0; id--) {
+        const Value *value = function->values.items[id];
+        is_hoisted[id] =
+            is_guarded(value->guard) && (is_hoisted[id] || (is_needed[id] && use->roles[id].kind));
+        for (int i = 0; is_hoisted[id] && i < value->arg_count; i++)
+            is_hoisted[value->args[i]->id] = true;
+    }
+    return is_hoisted;
 }
 
 static Type total_type(const Value *value, const Role *role) {
@@ -59,23 +84,41 @@ static bool same_types(Types a, Types b) {
     return a.count == b.count;
 }
 
-/* One pass over the data may use several sizes, which must add to the same totals. */
+static void drop_totals(RowUse *use) {
+    for (int port = 0; port < use->function->outputs.count; port++)
+        use->outputs[port].is_total = false;
+}
+
+/* Whether it serves another part of the ranges than the one with the usual sizes. */
+static bool is_further_part(const RowUse *evals, int index) {
+    return index > 0 && evals[index].function->size == evals[index - 1].function->size;
+}
+
+/*
+ * One pass over the data may use several sizes, which must add to the same totals. A further part
+ * of the ranges that cannot has none, and the runtime refuses data that needs it.
+ */
 static Types agree_on_totals(RowUse *evals, int count) {
     const Function *declared = evals->function;
+    bool *is_lacking = NEW_ARRAY(declared->program->ctx->arena, bool, count);
     for (int port = 0; port < declared->outputs.count; port++) {
         bool is_total = strcmp(declared->outputs.items[port].name, "loss") != 0;
         for (int i = 0; i < count; i++)
-            is_total &= evals[i].outputs[port].is_total;
-        for (int i = 0; i < count; i++)
-            evals[i].outputs[port].is_total = is_total;
+            is_total &= is_further_part(evals, i) || evals[i].outputs[port].is_total;
+        for (int i = 0; i < count; i++) {
+            is_lacking[i] |= is_total && !evals[i].outputs[port].is_total;
+            evals[i].outputs[port].is_total &= is_total;
+        }
     }
     Types types = list_totals(evals);
     bool agree = true;
-    for (int i = 1; i < count; i++)
-        agree &= same_types(types, list_totals(&evals[i]));
-    for (int i = 0; i < count && !agree; i++)
-        for (int port = 0; port < declared->outputs.count; port++)
-            evals[i].outputs[port].is_total = false;
+    for (int i = 1; i < count; i++) {
+        is_lacking[i] |= !same_types(types, list_totals(&evals[i]));
+        agree &= !is_lacking[i] || is_further_part(evals, i);
+    }
+    for (int i = 0; i < count; i++)
+        if (!agree || is_lacking[i])
+            drop_totals(&evals[i]);
     return agree ? types : (Types){0};
 }
 
@@ -84,6 +127,9 @@ typedef struct {
     const RowUse *use;
     const bool *is_needed;   /* by old id: whether a metric needs the value over all rows */
     Value **totals;          /* by old id: that value */
+    const bool *is_hoisted;  /* by old id */
+    Value **shares;          /* by old id: the value in this batch; if hoisted, with no guard */
+    const int *sources;      /* by slot: the old id of what a size from data is read from */
     const int *next_operand; /* the old ids of each value's operands, which the sweep replaces */
     Global **next_total;
     Value *rows; /* an i64: how many of the batch's are not padding */
@@ -144,26 +190,74 @@ static Value *add_to_total(Writer *w, Value *share) {
     return total;
 }
 
-/* The value over all rows so far. NULL if it is the same for any rows. */
-static Value *for_all_rows(Writer *w, const Value *value, Value *in_batch, const int *operands) {
+static Value *hoisted(Writer *w, const Value *value, const int *operands) {
+    Value **args = NEW_ARRAY(builder_context(&w->b)->arena, Value *, value->arg_count);
+    for (int i = 0; i < value->arg_count; i++)
+        args[i] = w->shares[operands[i]];
+    return ir_clone(&w->b, value, args);
+}
+
+static Value *total_of(Writer *w, int id) {
+    return w->totals[id] ? w->totals[id] : at_home(&w->b, w->shares[id]);
+}
+
+/* As an f64. */
+static Value *total_of_dim(Writer *w, Dim d) {
+    static const Op ops[] = {[DIM_ADD] = OP_ADD,
+                             [DIM_MUL] = OP_MUL,
+                             [DIM_MIN] = OP_MIN,
+                             [DIM_MAX] = OP_MAX,
+                             [DIM_LE] = OP_LE};
+    Builder *b = &w->b;
+    DimNode node = dim_node(d);
+    if (node.op == DIM_CONSTANT)
+        return ir_full(b, (Type){.dtype = DT_F64}, (double)d.bits);
+    if (node.op == DIM_SYMBOL)
+        return ir_cast(b, total_of(w, w->sources[node.symbol->slot]), DT_F64);
+    Value *x = total_of_dim(w, node.a), *y = total_of_dim(w, node.b);
+    if (node.op != DIM_DIV && node.op != DIM_MOD)
+        return ir_cast(b, ir_binary(b, ops[node.op], x, y), DT_F64);
+    Value *quotient = ir_unary(b, OP_FLOOR, ir_div(b, x, y));
+    return node.op == DIM_DIV ? quotient : ir_sub(b, x, ir_mul(b, quotient, y));
+}
+
+/* This batch's part of a count of rows, without the count's offset. */
+static Value *share_of_count(Writer *w, const Value *value, const Role *role) {
+    const Value *count = value->op == OP_VIEW ? value->args[0] : value;
+    if (count->op != OP_DIM)
+        return scaled_rows(w, role);
+    Value *number = ir_dim(&w->b, (Type){.dtype = DT_F64}, count->attr.dim);
+    return ir_binary_number(&w->b, OP_SUB, number, role->offset);
+}
+
+/* The value over all rows so far. NULL if it is the same for any rows, and under no condition. */
+static Value *for_all_rows(Writer *w, const Value *value, const int *operands) {
     Builder *b = &w->b;
     const Role *role = &w->use->roles[value->id];
+    Type type = value->type;
     if (role->kind == ROLE_ROW_COUNT)
-        return row_count(b, role, add_to_total(w, scaled_rows(w, role)), value->type);
+        return row_count(b, role, add_to_total(w, share_of_count(w, value, role)), type);
     if (role->kind == ROLE_REDUCTION)
-        return ir_reshape(b, ir_cast(b, add_to_total(w, in_batch), value->type.dtype),
-                          value->type.shape);
-    if (value->op == OP_PLACE ||
-        (value->op == OP_REDUCE && shape_equal(value->type.shape, value->args[0]->type.shape)))
-        return w->totals[operands[0]];
-    bool has_total = false;
-    for (int i = 0; i < value->arg_count; i++)
-        has_total |= w->totals[operands[i]] != NULL;
-    if (!has_total)
+        return ir_reshape(b, ir_cast(b, add_to_total(w, w->shares[value->id]), type.dtype),
+                          type.shape);
+    if (value->op == OP_DIM)
+        return ir_cast(b, total_of_dim(w, value->attr.dim), type.dtype);
+    if (value->op == OP_MERGE) {
+        Value *holds = ir_cast(b, total_of_dim(w, value->attr.dim), DT_BOOL);
+        return ir_select(b, ir_broadcast(b, holds, type.shape), total_of(w, operands[0]),
+                         total_of(w, operands[1]));
+    }
+    bool differs = is_guarded(value->guard);
+    for (int i = 0; i < read_count(value); i++)
+        differs |= w->totals[operands[i]] != NULL;
+    if (!differs)
         return NULL;
+    if (value->op == OP_PLACE ||
+        (value->op == OP_REDUCE && shape_equal(type.shape, value->args[0]->type.shape)))
+        return total_of(w, operands[0]);
     Value **args = NEW_ARRAY(builder_context(b)->arena, Value *, value->arg_count);
     for (int i = 0; i < value->arg_count; i++)
-        args[i] = w->totals[operands[i]] ? w->totals[operands[i]] : at_home(b, value->args[i]);
+        args[i] = total_of(w, operands[i]);
     return ir_clone(b, value, args);
 }
 
@@ -183,8 +277,10 @@ static Value *rewrite_value(Builder *b, Value *value, void *state) {
     if (value_is_sink(value))
         return value;
     Value *in_batch = for_batch(w, value, &w->use->roles[value->id]);
+    w->b.guard = NO_GUARD;
+    w->shares[value->id] = w->is_hoisted[value->id] ? hoisted(w, value, operands) : in_batch;
     if (w->is_needed[value->id])
-        w->totals[value->id] = for_all_rows(w, value, in_batch, operands);
+        w->totals[value->id] = for_all_rows(w, value, operands);
     return in_batch;
 }
 
@@ -199,8 +295,12 @@ static void rewrite_evaluation(const RowUse *use, Global **totals) {
     VEC_EACH (value, function->values)
         for (int i = 0; i < (*value)->arg_count; i++)
             VEC_PUSH(arena, operands, (*value)->args[i]->id);
+    const bool *is_needed = find_needed(use);
     Writer writer = {.use = use,
-                     .is_needed = find_needed(use),
+                     .is_needed = is_needed,
+                     .is_hoisted = find_hoisted(use, is_needed),
+                     .shares = NEW_ARRAY(arena, Value *, function->id_limit),
+                     .sources = find_size_sources(function),
                      .totals = NEW_ARRAY(arena, Value *, function->id_limit),
                      .next_operand = operands.items,
                      .next_total = totals};

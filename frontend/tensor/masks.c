@@ -27,3 +27,17 @@ Tensor *true_places(Tracer *t, const Tensor *mask) {
     dim_assume(dim_le(count, total));
     return tensor_new(t, *known = ir_slice(b, places, 0, DIM(1), count));
 }
+
+const Value *mask_of_places(const Value *value) {
+    const Value *places = value->op == OP_VIEW ? value->args[0] : NULL;
+    if (!places || places->op != OP_SCATTER || places->attr.fold != FOLD_REPLACE ||
+        places->args[1]->op != OP_MUL || places->args[2]->op != OP_IOTA ||
+        value->type.shape.rank != 1)
+        return NULL;
+    DimNode count = dim_node(value->type.shape.dims[0]);
+    const Value *scan = places->args[1]->args[0], *ones = places->args[1]->args[1];
+    return count.op == DIM_SYMBOL && count.symbol->is_from_data && scan->op == OP_SCAN &&
+                   scan->args[0] == ones
+               ? ones
+               : NULL;
+}

@@ -6,6 +6,26 @@
 #include "runtime/command/cuts.h"
 #include "runtime/files/scanner.h"
 
+/* A part of the ranges may be unable to add to a metric's totals, as one row is after `squeeze()`.
+ */
+static bool check_totals(const MlrtDataset *dataset) {
+    const MlrtModel *model = dataset->command->model;
+    const MlrtEntry *declared = mlrt_entry(model, MLRT_ENTRY_EVAL);
+    for (int64_t i = 0; i < dataset->series_count; i++) {
+        const MlrtBatch *batch = &dataset->series[i].first;
+        for (int64_t j = 0; j < declared->output_count; j++)
+            if (batch->entry->outputs[j].merge != declared->outputs[j].merge)
+                return mlrt_fail(
+                    &dataset->command->error,
+                    "%s: the metric `%s` cannot be taken over all rows: the model treats a batch "
+                    "of shape %s in another way than a usual one\nhelp: give `squeeze` its `dim`, "
+                    "or cut the rows otherwise with --size",
+                    mlrt_files_phrase(batch->table->columns).text, declared->outputs[j].tensor.name,
+                    mlrt_shape_phrase(&batch->entry->inputs->tensor).text);
+    }
+    return true;
+}
+
 bool mlrt_open_evaluation(MlrtEvaluation *evaluation, MlrtCommand *command,
                           const MlrtStrings *sources) {
     const MlrtEntry *entry = mlrt_verb_entry(command, MLRT_EVAL);
@@ -14,7 +34,8 @@ bool mlrt_open_evaluation(MlrtEvaluation *evaluation, MlrtCommand *command,
                          "there is nothing to evaluate: the model has no `loss` or `metrics`");
     evaluation->results = mlrt_allocate(&command->arena, entry->output_count, sizeof(double));
     return evaluation->results &&
-           mlrt_open_dataset(&evaluation->dataset, command, sources, MLRT_EVAL);
+           mlrt_open_dataset(&evaluation->dataset, command, sources, MLRT_EVAL) &&
+           check_totals(&evaluation->dataset);
 }
 
 /* Adds the oldest call, and counts its rows. */
