@@ -145,6 +145,16 @@ static LLVMValueRef describe_ranges(Module *m, SizeRanges ranges) {
     return record_finish(&record, "ranges");
 }
 
+static Dim named_size_checks(const Function *function) {
+    Dim all = DIM(1);
+    VEC_EACH (check, function->size_checks) {
+        const Symbol *last = dim_last_symbol(check->condition);
+        if (last && !last->is_from_data)
+            all = dim_and(all, check->condition);
+    }
+    return all;
+}
+
 static void fill_entry(Record *record, MlrtEntry *entry, const Function *function) {
     Module *m = record->m;
     const Schedule *schedule = function->schedule;
@@ -159,6 +169,7 @@ static void fill_entry(Record *record, MlrtEntry *entry, const Function *functio
         entry->scratch_bytes[runtime_device(device)] = schedule->scratch_bytes[device];
     point_to_string(record, &entry->name, function->name);
     point(record, &entry->ranges, describe_ranges(m, function_ranges(function)));
+    fill_dim(record, &entry->accepts, named_size_checks(function));
     point(record, &entry->driver, define_driver(m, function));
     point(record, &entry->inputs, describe_inputs(m, function));
     point(record, &entry->uploads, describe_uploads(m, schedule, &entry->upload_count));

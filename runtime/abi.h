@@ -178,6 +178,7 @@ typedef struct {
     const char *name;
     int64_t kind, flags;
     const MlrtRange *ranges; /* for each of `MlrtModel.size_names` */
+    MlrtDim accepts;         /* 1 at the named sizes that pass its checks */
     int64_t size;            /* it uses the state globals that have this `size` */
     int64_t padded_rows; /* those of its batch, if padding a short one changes no result; or 0 */
     MlrtDriver driver;

@@ -88,14 +88,6 @@ static int64_t column_rows(const MlrtTable *table, const MlrtColumn *column, int
     return (int64_t)((__int128)rows * column->batch_rows / table->batch_rows);
 }
 
-/* A row of the lead is shuffled with a whole number of each other column's, or else a batch is. */
-static int64_t group_rows(const MlrtTable *table) {
-    for (int64_t i = 0; i < table->entry->input_count; i++)
-        if (!table->columns[i].is_constant && table->columns[i].batch_rows % table->batch_rows)
-            return table->batch_rows;
-    return 1;
-}
-
 static const MlrtShard *shard_of_row(const MlrtColumn *column, int64_t row) {
     const MlrtShard *shard = column->shards;
     for (int64_t count = column->shard_count; count > 1; count -= count / 2)
@@ -131,7 +123,7 @@ static bool copy_rows(MlrtDataset *dataset, const MlrtColumn *column, int64_t in
 
 static const void *shuffled_input(MlrtDataset *dataset, const MlrtBatch *batch, int64_t input) {
     const MlrtColumn *column = &batch->table->columns[input];
-    int64_t group = group_rows(batch->table), rows = column_rows(batch->table, column, group);
+    int64_t group = batch->table->group_rows, rows = column_rows(batch->table, column, group);
     for (int64_t i = 0; i < batch->rows / group; i++)
         if (!copy_rows(dataset, column, input, i * rows, dataset->order[i] * rows, rows))
             return NULL;
@@ -160,7 +152,7 @@ const void *const *mlrt_batch_inputs(MlrtDataset *dataset, const MlrtBatch *batc
     const MlrtTable *table = batch->table;
     if (dataset->order) {
         uint64_t key = shuffle_key(dataset, table - dataset->tables, batch->epoch);
-        int64_t rows = group_rows(table), groups = table->rows / rows;
+        int64_t rows = table->group_rows, groups = table->rows / rows;
         for (int64_t i = 0, first = batch->first_row / rows; i < batch->rows / rows; i++)
             dataset->order[i] = permuted(key, groups, first + i);
     }
@@ -180,7 +172,7 @@ static int64_t stored_row(const MlrtDataset *dataset, const MlrtBatch *batch,
         return row;
     if (!dataset->order)
         return column_rows(batch->table, column, batch->first_row) + row;
-    int64_t rows = column_rows(batch->table, column, group_rows(batch->table));
+    int64_t rows = column_rows(batch->table, column, batch->table->group_rows);
     return dataset->order[row / rows] * rows + row % rows;
 }
 

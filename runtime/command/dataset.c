@@ -57,6 +57,14 @@ static int64_t size_for_rows(const MlrtTable *table, int64_t row_size, int64_t r
     return scaled % table->batch_rows ? 0 : (int64_t)(scaled / table->batch_rows);
 }
 
+/* As batch norm cannot take one row. What inference refuses too is a mistake, and stops the run. */
+static bool only_training_refuses(const MlrtModel *model, const MlrtEntry *entry,
+                                  const MlrtSizes *sizes) {
+    const MlrtEntry *infer = mlrt_variant_at(model, mlrt_entry(model, MLRT_ENTRY_INFER), sizes);
+    return entry->kind == MLRT_ENTRY_TRAIN && !mlrt_dim(entry->accepts, sizes->values) &&
+           mlrt_dim(infer->accepts, sizes->values);
+}
+
 /* The entry point for a short batch, if a size's range has a value for just those rows. */
 static const MlrtEntry *shortened_entry(const MlrtDataset *dataset, const MlrtTable *table,
                                         int64_t rows) {
@@ -69,7 +77,9 @@ static const MlrtEntry *shortened_entry(const MlrtDataset *dataset, const MlrtTa
     if (!mlrt_in_range(command->model->size_ranges[row_size], sizes.values[row_size]))
         return NULL;
     const MlrtEntry *entry = mlrt_entry_at(&command->arena, command->model, table->entry, &sizes);
-    return entry && mlrt_entry_rows(table, entry) == rows ? entry : NULL;
+    if (!entry || mlrt_entry_rows(table, entry) != rows)
+        return NULL;
+    return only_training_refuses(command->model, entry, &sizes) ? NULL : entry;
 }
 
 static const MlrtBatch *last_batch(const MlrtDataset *dataset) {

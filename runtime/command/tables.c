@@ -82,8 +82,10 @@ static bool have_equal_sizes(const Shards *shards) {
 }
 
 static bool can_join(const Shards *shards) {
+    bool has_rows = false;
     for (int64_t i = 0; i < shards->declared->input_count; i++) {
         const MlrtColumn *column = &shards->columns[i];
+        has_rows |= !column->is_constant;
         for (int64_t k = 1; k < column->shard_count; k++) {
             const MlrtArray *first = mlrt_array_at(column, 0), *other = mlrt_array_at(column, k);
             if (column->is_constant ? !have_equal_bytes(first, other)
@@ -91,7 +93,7 @@ static bool can_join(const Shards *shards) {
                 return false;
         }
     }
-    return have_equal_sizes(shards);
+    return has_rows && have_equal_sizes(shards);
 }
 
 static void count_rows(MlrtTable *table) {
@@ -113,6 +115,25 @@ static void count_rows(MlrtTable *table) {
         table->rows = column->rows;
         table->batch_rows = column->batch_rows;
     }
+}
+
+static bool can_share_out(const MlrtTable *table, int64_t groups) {
+    for (int64_t i = 0; i < table->entry->input_count; i++)
+        if (!table->columns[i].is_constant && table->columns[i].batch_rows % groups)
+            return false;
+    return true;
+}
+
+/*
+ * A group has a whole number of each column's rows. It is what a size that counts the rows takes
+ * for 1, so that a short batch is whole groups; or else a row of the lead, or a batch.
+ */
+static int64_t count_group_rows(const MlrtModel *model, const MlrtTable *table) {
+    int64_t row_size = mlrt_row_size(model, table->entry);
+    int64_t counted = row_size < 0 ? 0 : table->entry->ranges[row_size].usual;
+    if (table->lead >= 0 && counted > 0 && can_share_out(table, counted))
+        return table->batch_rows / counted;
+    return table->batch_rows > 0 && can_share_out(table, table->batch_rows) ? 1 : table->batch_rows;
 }
 
 static void note_rows(const MlrtColumn *column, MlrtError *error) {
@@ -222,6 +243,7 @@ MlrtTable *mlrt_make_tables(MlrtCommand *command, const MlrtEntry *declared, Mlr
         if (!tables[k].columns)
             return NULL;
         count_rows(&tables[k]);
+        tables[k].group_rows = count_group_rows(command->model, &tables[k]);
         if (!check_rows(&tables[k], &command->error))
             return NULL;
     }

@@ -13,6 +13,7 @@ typedef struct {
     MlrtColumn *columns;    /* for each of its inputs */
     int64_t lead;           /* -1 if no column varies: then there is one batch of one row */
     int64_t rows, batch_rows;
+    int64_t group_rows; /* those that stay together in a shuffle */
 } MlrtTable;
 
 /* `columns` are those of `mlrt_open_sources`. Gives `*count` tables, or NULL on failure. */
