@@ -121,6 +121,18 @@ static void fetch_results(MlrtEngine *engine, const MlrtCall *call) {
               sites * (int64_t)sizeof(int64_t));
 }
 
+static void poison_scratch(MlrtEngine *engine, const MlrtEntry *entry) {
+    for (int i = 0; i < engine->device_count; i++) {
+        int device = engine->devices[i];
+        char *scratch = engine->frame.regions[device][MLRT_REGION_SCRATCH];
+        int64_t bytes = entry->scratch_bytes[device];
+        if (bytes > 0 && device == MLRT_CPU)
+            memset(scratch, 0xff, bytes);
+        else if (bytes > 0)
+            engine->model->gpu->fill(engine->frame.gpu, device, scratch, 0xff, bytes);
+    }
+}
+
 void mlrt_submit(MlrtEngine *engine, const MlrtEntry *entry, const void *const *inputs) {
     int slot = (int)(engine->submitted++ % engine->slot_count);
     MlrtCall *call = &engine->calls[slot];
@@ -140,6 +152,8 @@ void mlrt_submit(MlrtEngine *engine, const MlrtEntry *entry, const void *const *
             ? !engine->shared->is_prepared
             : entry->flags & MLRT_USES_DERIVED && !engine->shared->has_copies)
         prepare(engine);
+    if (engine->poisons)
+        poison_scratch(engine, entry);
     entry->driver(&engine->frame);
     mlrt_restore_float_mode(mode);
     /* It is reported as a fault is, when its call is collected. */

@@ -1,6 +1,7 @@
 /* The life of an engine: its devices, its regions and its slots. calls.c puts it to work. */
 #include "runtime/engine.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "runtime/machine.h"
@@ -179,6 +180,7 @@ MlrtEngine *mlrt_engine_create(const MlrtModel *model, MlrtSettings settings,
         .error = error,
         .control = {.seed = (int64_t)settings.seed, .lr_scale = 1, .gradient_scale = 1},
         .frame.engine = engine,
+        .poisons = secure_getenv("MLOWER_POISON") != NULL,
         .slot_count = model->gpu && settings.runs_ahead ? MLRT_SLOTS : 1,
         .arena = arena,
     };

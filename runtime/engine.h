@@ -70,6 +70,7 @@ typedef struct MlrtEngine {
     struct MlrtUploads *uploads; /* NULL without a GPU */
     double *profile;
     bool has_optimizer_state;
+    bool poisons; /* for tests, by MLOWER_POISON: every call starts with NaN in its scratch */
     int device_count, devices[MLRT_MAX_DEVICES]; /* those in use, the CPU first */
     int slot_count;
     int64_t submitted, collected;

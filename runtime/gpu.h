@@ -56,6 +56,7 @@ typedef struct MlrtGpuBackend {
 
     /* These join the queue and return at once. `bytes` is positive. */
     void (*clear)(MlrtGpu *gpu, int64_t device, char *to, int64_t bytes);
+    void (*fill)(MlrtGpu *gpu, int64_t device, char *to, int byte, int64_t bytes);
     void (*move)(MlrtGpu *gpu, int64_t device, char *to, const char *from, int64_t bytes);
     void (*upload)(MlrtGpu *gpu, int64_t device, char *to, const char *pinned, int64_t bytes);
     void (*download)(MlrtGpu *gpu, int64_t device, char *pinned, const char *from, int64_t bytes);

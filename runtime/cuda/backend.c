@@ -206,10 +206,14 @@ static void release_pinned(MlrtGpu *gpu, char *memory) {
     mlrt_leave(gpu);
 }
 
-static void clear(MlrtGpu *gpu, int64_t device, char *to, int64_t bytes) {
+static void fill(MlrtGpu *gpu, int64_t device, char *to, int byte, int64_t bytes) {
     MlrtQueue *queue = mlrt_enter(gpu, device);
-    MLRT_CUDA(gpu, cuMemsetD8Async, mlrt_device_pointer(to), 0, (size_t)bytes, queue->stream);
+    MLRT_CUDA(gpu, cuMemsetD8Async, mlrt_device_pointer(to), (unsigned char)byte, (size_t)bytes, queue->stream);
     mlrt_leave(gpu);
+}
+
+static void clear(MlrtGpu *gpu, int64_t device, char *to, int64_t bytes) {
+    fill(gpu, device, to, 0, bytes);
 }
 
 static void move(MlrtGpu *gpu, int64_t device, char *to, const char *from, int64_t bytes) {
@@ -284,6 +288,7 @@ const MlrtGpuBackend mlrt_cuda_backend = {
     .allocate_pinned = allocate_pinned,
     .release_pinned = release_pinned,
     .clear = clear,
+    .fill = fill,
     .move = move,
     .upload = upload,
     .download = download,

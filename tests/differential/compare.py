@@ -3,13 +3,16 @@
 import ast
 import dataclasses
 import os
+import re
 import subprocess
+import tempfile
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from support import DEVICE, MLOWER, PROBE_RATE, agree, write
 
-from differential.program import execute, is_real_or_complex, loss_weights, results
+from differential.program import POINTS, execute, is_real_or_complex, loss_weights, results
 
 
 class CommandError(Exception):
@@ -17,7 +20,7 @@ class CommandError(Exception):
 
 
 def command(*words, fuses=True):
-    environment = os.environ | {"MLOWER_NO_FUSION": "0" if fuses else "1"}
+    environment = os.environ | {"MLOWER_NO_FUSION": "0" if fuses else "1", "MLOWER_POISON": "1"}
     done = subprocess.run(
         [*map(str, words)], capture_output=True, text=True, env=environment, timeout=900
     )
@@ -42,11 +45,21 @@ class Pack:
             "optimizers": [{"type": "SGD", "lr": PROBE_RATE}],
         }
         self.weights, self.data = {"spare": torch.zeros(1)}, {"unused": torch.zeros(1)}
+        self.points = POINTS if any(program.point for program in programs) else [{}]
+        if self.points is POINTS:
+            self.add_sizes()
         for i, program in enumerate(programs):
             self.add_module(f"p{i}", program)
             self.add_outputs(f"p{i}", program)
         self.doc["modules"]["Pack"]["forward"].append("return outputs")
         self.doc["loss"].append("return loss")
+
+    def add_sizes(self):
+        """The binary reads them from the shape of the unused input."""
+        values = {name: [point[name] for point in POINTS] for name in POINTS[0]}
+        self.doc["consts"] = POINTS[0]
+        self.doc["sizes"] = {k: {"min": min(v), "max": max(v)} for k, v in values.items()}
+        self.doc["inputs"]["unused"]["shape"] += values
 
     def add_data(self, section, name, tensor):
         self.doc[section][name] = {"shape": list(tensor.shape), "dtype": str(tensor.dtype)[6:]}
@@ -64,7 +77,9 @@ class Pack:
                 module["inputs"].append(name)
                 self.add_data("inputs", f"{prefix}_{name}", leaf.clone())
         for name, (spec, layer) in program.layers.items():
-            module["layers"][name] = spec
+            module["layers"][name] = spec or {"type": f"{prefix}_{name}"}
+            if not spec:
+                self.doc["modules"][f"{prefix}_{name}"] = layer.module
             self.weights |= {
                 f"{prefix}.{name}.{k}": v.clone() for k, v in layer.state_dict().items()
             }
@@ -76,30 +91,36 @@ class Pack:
         root["forward"].append(f"outputs += self.{prefix}({', '.join(inputs)})")
 
     def add_outputs(self, prefix, program):
-        scope = execute(program)
+        scopes = [execute(sized) for sized in program.at_each_point()]
         for name in program.outputs:
-            output, flat = scope[name], f"{prefix}_{name}_out"
+            outputs, flat = [scope[name] for scope in scopes], f"{prefix}_{name}_out"
+            output = max(outputs, key=torch.numel)
             self.doc["outputs"].append(flat)
-            if is_real_or_complex(output):
+            if is_real_or_complex(output) and output.numel():
                 self.add_data("targets", f"{prefix}_{name}_weights", loss_weights(name, output))
                 flat = f"torch.view_as_real({flat}.resolve_conj())" if output.is_complex() else flat
-                if output.isinf().any():
+                if any(x.isinf().any() for x in outputs):
                     flat = f"{flat}.masked_fill({flat}.isinf(), 0)"
-                term = f"({flat}.reshape(-1) * {prefix}_{name}_weights).sum()"
+                part = f"[:{flat}.numel()]" if program.point else ""
+                term = f"({flat}.reshape(-1) * {prefix}_{name}_weights{part}).sum()"
                 self.doc["loss"].append(f"loss = loss + {term}.float()")
 
     def run(self, folder, fuses):
-        """A function from a program's place and a key of `results` to mlower's tensor."""
-        binary, out, saved = folder / "model", folder / "out", folder / "saved"
+        """For each point, a function from a program's place and a key of `results` to a tensor."""
+        binary = folder / "model"
         command(
             MLOWER, "build", write(self.doc, folder), "-o", binary, "--device", DEVICE, fuses=fuses
         )
         save_file(self.weights, folder / "weights")
-        save_file(self.data, folder / "data")
+        return [self.run_at(point, binary, folder) for point in self.points]
+
+    def run_at(self, point, binary, folder):
+        out, saved = folder / "out", folder / "saved"
+        save_file(self.data | {"unused": torch.zeros(1, *point.values())}, folder / "data")
         files = ["--weights", folder / "weights", "--data", folder / "data"]
         command(binary, "infer", *files, "--out", out)
         command(binary, "train", *files, "--steps", 1, "--save", saved)
-        outputs, trained = load_file(out), load_file(saved)
+        outputs, trained = ({k: v.clone() for k, v in load_file(f).items()} for f in (out, saved))
 
         def look_up(place, key):
             kind, name = key.split()
@@ -129,24 +150,42 @@ def difference(program, place, look_up):
     return None
 
 
+def first_difference(program, place, look_ups):
+    for sized, look_up in zip(program.at_each_point(), look_ups, strict=False):
+        if found := difference(sized, place, look_up):
+            return f"at {sized.point}: {found}" if sized.point else found
+    return None
+
+
+def refusal(program):
+    """The message with which mlower refuses a program, by name, for a size that must be fixed."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            command(MLOWER, "check", write(Pack([program]).doc, Path(folder)))
+        except CommandError as error:
+            return re.search(r"error\[(unsupported|data-dependent)\].*|$", str(error))[0]
+    return ""
+
+
 def faults(programs, folder, fuses=True):
     """For each program, None or what went wrong. A pack that fails as a whole is halved."""
     try:
-        look_up = Pack(programs).run(folder, fuses)
+        look_ups = Pack(programs).run(folder, fuses)
     except CommandError as error:
         if len(programs) == 1:
             return [str(error)]
         half = len(programs) // 2
         found = faults(programs[:half], folder, fuses) + faults(programs[half:], folder, fuses)
-        if not any(found):
+        # Together they may cut the ranges into more parts than an entry point may have.
+        if not any(found) and "must be known while compiling" not in str(error):
             names = ", ".join(program.name for program in programs)
             raise AssertionError(f"{names} fail only together: {error}") from error
         return found
-    return [difference(program, i, look_up) for i, program in enumerate(programs)]
+    return [first_difference(program, i, look_ups) for i, program in enumerate(programs)]
 
 
 def smaller_programs(program):
-    """With one output, or less one statement, whose results become leaves."""
+    """With one output, or less one statement, whose results become leaves unless sizes vary."""
     if len(program.outputs) > 1:
         yield from (dataclasses.replace(program, outputs=[name]) for name in program.outputs)
     statements = [
@@ -154,6 +193,11 @@ def smaller_programs(program):
     ]
     for i in reversed(range(len(statements))):
         before, after = sum(statements[:i], []), sum(statements[i + 1 :], [])
+        if program.point:
+            lines = before + after
+            outputs = [name for name in program.outputs if re.search(rf"\b{name}\b", " ".join(lines))]
+            yield dataclasses.replace(program, lines=lines, outputs=outputs)
+            continue
         old = execute(dataclasses.replace(program, lines=before))
         new = execute(dataclasses.replace(program, lines=before + statements[i]))
         made = {
@@ -170,10 +214,11 @@ def smaller_programs(program):
 
 def runs_in_pytorch(program):
     try:
-        results(program, wide=False)
-    except (RuntimeError, NameError, IndexError):
+        for sized in program.at_each_point():
+            results(sized, wide=False)
+    except (RuntimeError, NameError, IndexError, KeyError):
         return False
-    return True
+    return bool(program.outputs)
 
 
 def shrink(program, fault, find_faults):

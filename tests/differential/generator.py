@@ -11,16 +11,19 @@ import torch
 from support import MLOWER, run
 from torch import nn
 
+from differential.compare import refusal
 from differential.latitude import Latitude
 from differential.operands import Operands
-from differential.program import Program, execute, is_real_or_complex, results
+from differential.program import POINTS, Program, execute, is_real_or_complex, results
 from differential.templates import COMMON, TEMPLATES
+from differential.varying import VARYING_COMMON, VARYING_TEMPLATES, VaryingOperands
 
 DTYPES: tuple[torch.dtype, ...] = (torch.float32, torch.float64, torch.complex64)
 DTYPES += (torch.int64, torch.int32, torch.uint8, torch.bool)
 GRADIENT = "grad"
 MOST_ELEMENTS, LARGEST = 40_000, 1e4
 REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError, AttributeError)
+REFUSALS += (ZeroDivisionError,)
 
 
 def base_name(spelling):
@@ -74,9 +77,9 @@ def has_nan(tensor):
     return (~tensor.isfinite() if tensor.is_complex() else tensor.isnan()).any()
 
 
-def fits(tensor):
+def fits(tensor, least=1):
     """Checked before any backward, which is not safe after a pool over padding alone."""
-    return tensor.dtype in DTYPES and 0 < tensor.numel() <= MOST_ELEMENTS and not has_nan(tensor)
+    return tensor.dtype in DTYPES and least <= tensor.numel() <= MOST_ELEMENTS and not has_nan(tensor)
 
 
 def overlaps(tensor):
@@ -86,6 +89,8 @@ def overlaps(tensor):
 
 def is_tame(single, exact, shaken):
     """Far from any jump or cancellation, so that a difference is a fault."""
+    if not single.shape == exact.shape == shaken.shape:
+        return False
     is_exact = exact.isinf() if is_real_or_complex(exact) else torch.ones_like(exact, dtype=bool)
     if any((other != exact)[is_exact].any() for other in (single, shaken)):
         return False
@@ -138,10 +143,12 @@ class Generator:
         program.lines.append(f"{', '.join(names[:count])} = {text}")
         return names[:count]
 
+    def draw(self, name, program):
+        operands = Operands(self.rng, program.leaves, self.variables)
+        return operands.fill(self.rng.choice(TEMPLATES[name]))
+
     def operation(self, name, program):
-        text = Operands(self.rng, program.leaves, self.variables).fill(
-            self.rng.choice(TEMPLATES[name])
-        )
+        text = self.draw(name, program)
         spell = Spell(self.rng.choice(spellings().get(name, [name])), program, self.rng)
         return ast.unparse(spell.visit(ast.parse(text)))
 
@@ -159,7 +166,7 @@ class Generator:
 
     def attempt(self, name):
         old = self.program
-        program = Program(old.name, dict(old.leaves), dict(old.layers), list(old.lines))
+        program = Program(old.name, dict(old.leaves), dict(old.layers), list(old.lines), [], old.point)
         statement = self.gradients(program) if name == GRADIENT else self.operation(name, program)
         program.outputs = [*self.variables, *self.with_results(program, statement)]
         scope = execute(program)
@@ -171,12 +178,14 @@ class Generator:
             and overlaps(v)
             for k, v in self.variables.items()
         )
-        tensors = [*program.leaves.values(), *variables.values()]
-        if is_defined and all(map(fits, tensors)) and is_sound(program):
+        if is_defined and self.accepts(program, variables):
             self.program, self.variables = program, variables
             self.reached.add(name)
             return True
         return False
+
+    def accepts(self, program, variables):
+        return all(map(fits, [*program.leaves.values(), *variables.values()])) and is_sound(program)
 
     def add(self, name):
         for _ in range(40):
@@ -199,6 +208,49 @@ class Generator:
             or self.rng.random() < 0.25
         ]
         return self.program.without_unused()
+
+
+class VaryingGenerator(Generator):
+    """A statement must hold at every point. Those that mlower refuses by name are set aside."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.program.point, self.shapes, self.refusals = POINTS[0], {}, []
+
+    def draw(self, name, program):
+        operands = VaryingOperands(self.rng, program, self.variables, self.shapes)
+        templates = TEMPLATES.get(name, []) + VARYING_TEMPLATES.get(name, [])
+        return operands.fill(self.rng.choice(templates))
+
+    def accepts(self, program, variables):
+        scopes = [execute(sized) for sized in program.at_each_point()]
+        shapes = {name: [scope[name].shape for scope in scopes] for name in variables}
+        if not all(map(fits, program.leaves.values())) or not all(
+            fits(scope[name], 0) and scope[name].ndim == x.ndim and scope[name].dtype == x.dtype
+            for name, x in variables.items()
+            for scope in scopes
+        ):
+            return False
+        if not all(map(is_sound, program.at_each_point())):
+            return False
+        if message := refusal(program):
+            self.refusals.append(f"{program.lines[-1]}: {message}")
+            return False
+        self.shapes = shapes
+        return True
+
+
+def generate_varying(seed):
+    """A program whose sizes vary, and what mlower refused on the way to it."""
+    generator, names = VaryingGenerator(seed), sorted(TEMPLATES | VARYING_TEMPLATES)
+    turn, place = divmod(3 * seed, len(names))
+    random.Random(turn).shuffle(names)
+    plan = (names * 2)[place : place + 3] + generator.rng.choices(VARYING_COMMON.split(), k=2)
+    plan += generator.rng.choices(COMMON.split(), k=generator.rng.randint(0, 2))
+    generator.rng.shuffle(plan)
+    for name in plan + [GRADIENT] * generator.rng.choice([0, 0, 1]):
+        generator.add(name)
+    return generator.finish(), generator.refusals
 
 
 def generate(seed):

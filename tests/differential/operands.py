@@ -64,6 +64,9 @@ class Operands(dict):
                 shape[axis] = size
         return shape
 
+    def shape_of(self, name):
+        return list(self.variables[name].shape)
+
     def leaf(self, tensor, trains=False):
         name = f"{'w' if trains else 'u'}{len(self.leaves)}"
         self.leaves[name] = tensor.requires_grad_(trains)
@@ -112,7 +115,7 @@ class Operands(dict):
         ]
         if fitting and self.rng.random() < 0.9:
             name = self.one(fitting[-1], self.rng.choice(fitting))
-            self.s = list(self.variables[name].shape)
+            self.s = self.shape_of(name)
         else:
             self.s = self.shape(self.one(0, 1, 1, 2, 2, 2, 3, 3, 4) if rank is None else rank)
             name = self.shaped(kind, self.s)

@@ -5,13 +5,19 @@ import copy
 import math
 import re
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
 from reference import OneDevice
 from torch import nn
+
+# The sizes of a program that varies: the usual ones, both ends, and around the vector widths.
+POINTS = [
+    {"rows": rows, "length": length}
+    for rows, length in [(11, 6), (1, 3), (33, 18), (16, 7), (2, 17), (15, 8)]
+]
 
 
 @dataclass
@@ -21,19 +27,23 @@ class Program:
     layers: dict = field(default_factory=dict)  # name: (the description's layer, PyTorch's)
     lines: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
+    point: dict = field(default_factory=dict)  # one of POINTS, if it varies
+
+    def at_each_point(self):
+        return [replace(self, point=point) for point in POINTS] if self.point else [self]
 
     def without_unused(self):
         words = set(re.findall(r"\w+", " ".join(self.lines + self.outputs)))
         leaves = {k: v for k, v in self.leaves.items() if k in words}
         layers = {k: v for k, v in self.layers.items() if k in words}
-        return Program(self.name, leaves, layers, self.lines, self.outputs)
+        return replace(self, leaves=leaves, layers=layers)
 
     def __str__(self):
         leaves = [
             f"{name}: {str(t.dtype)[6:]}{list(t.shape)}{' parameter' * t.requires_grad}"
             for name, t in self.leaves.items()
         ]
-        layers = [f"{name}: {spec}" for name, (spec, _) in self.layers.items()]
+        layers = [f"{name}: {spec or layer.module}" for name, (spec, layer) in self.layers.items()]
         lines = [*leaves, *layers, *self.lines, f"return {', '.join(self.outputs)}"]
         return "\n".join(f"    {line}" for line in lines)
 
@@ -43,10 +53,10 @@ def is_real_or_complex(tensor):
 
 
 def loss_weights(name, output):
-    """Random, so that no gradient cancels as that of a softmax's sum would."""
+    """Random, so that no gradient cancels as that of a softmax's sum would. Fewer are a prefix of more."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     count = output.numel() * (1 + output.is_complex())
-    return torch.randn(count, generator=generator, dtype=torch.float32)
+    return torch.rand(count, generator=generator, dtype=torch.float32) * 4 - 2
 
 
 def finite_part(output):
@@ -82,6 +92,7 @@ def execute(program, wide=False, training=False, jitter=0.0):
         layers = nn.ModuleDict({k: copy.deepcopy(v) for k, (_, v) in program.layers.items()})
         scope = {name: prepared(leaf, wide, jitter) for name, leaf in program.leaves.items()}
         scope |= {"torch": torch, "F": F, "nn": nn, "math": math, "device": torch.device("cpu")}
+        scope |= program.point
         scope["self"] = (layers.double() if wide else layers).train(training)
         exec(compiled("\n".join(program.lines), wide), scope)
         return scope

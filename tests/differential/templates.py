@@ -336,9 +336,9 @@ subnormal infinity ties ties
 """
 
 
-def read_templates():
+def read_templates(text):
     templates = {}
-    for line in filter(None, TEXT.splitlines()):
+    for line in filter(None, text.splitlines()):
         for rank in "123" if "#" in line else "-":
             names, template = line.replace("#", rank).split(": ", 1)
             for name in names.split():
@@ -346,4 +346,4 @@ def read_templates():
     return templates
 
 
-TEMPLATES = read_templates()
+TEMPLATES = read_templates(TEXT)

@@ -124,7 +124,7 @@ def three_steps():
 def test_a_wrong_gradient_is_noticed(tmp_path):
     right = three_steps()
     wrong = dataclasses.replace(right, lines=[*right.lines[:2], "c = b * 1.99 + b.detach() * 0.01"])
-    look_up = Pack([right, wrong]).run(tmp_path, fuses=True)
+    [look_up] = Pack([right, wrong]).run(tmp_path, fuses=True)
     assert difference(right, 0, look_up) is None
     assert difference(right, 1, look_up).startswith("gradient w: off by")
 
