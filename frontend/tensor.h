@@ -77,8 +77,10 @@ ScalarType floating_type(ScalarType type);
 /* `torch.can_cast`. */
 bool can_cast(ScalarType from, ScalarType to);
 
-/* Sizes that vary must be equal, unless one is 1 at every size. */
+/* Sizes that vary must be equal, unless one is never above 1. */
 bool broadcasts_to(Tracer *t, Shape from, Shape to);
+/* `x`, or a copy that has a fixed size of 1 on each such axis. */
+Tensor *tensor_for_broadcast(Tracer *t, Tensor *x, Shape to);
 /* These fail with `shape-mismatch`. */
 Shape broadcast_shapes(Tracer *t, Shape a, Shape b);
 Shape result_shape(Tracer *t, int count, const Object *operands);

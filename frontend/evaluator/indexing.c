@@ -166,6 +166,10 @@ static Selection select_basic(Tracer *t, Tensor *x, Object index) {
             view = with_new_axis(t, view, axis++);
         } else if (item->kind == OBJ_SLICE) {
             view = sliced(t, view, axis++, *item);
+        } else if (is_mask(*item) && item->tensor->shape.rank == 0) {
+            Tensor *mask = tensor_reshape(t, brought_to(t, x, item->tensor, DEVICE_CPU), SHAPE(1));
+            view = with_new_axis(t, view, axis);
+            add_picker(t, &selection, view.shape, axis++, mask);
         } else if (is_tensor(*item)) {
             add_picker(t, &selection, view.shape, axis, brought_to(t, x, item->tensor, DEVICE_CPU));
             axis += is_mask(*item) ? item->tensor->shape.rank : 1;
@@ -282,8 +286,6 @@ static void replace_masks(Tracer *t, Selection *selection) {
         const Tensor *mask = selection->pickers[axis];
         if (!mask || !is_mask(TENSOR(selection->pickers[axis])))
             continue;
-        if (mask->shape.rank == 0)
-            reject(t, CODE_UNSUPPORTED, "write `if mask:`", "a mask needs at least one dimension");
         Value *rest = tensor_read(t, true_places(t, mask));
         for (int i = mask->shape.rank - 1; i > 0; i--) {
             selection->pickers[axis + i] =

@@ -77,7 +77,7 @@ static Object pad_with_constant(Tracer *t) {
 
     Object fill = arg(t, "value");
     if (is_varying(fill))
-        fail(t, CODE_UNSUPPORTED, "pads with a fixed `value` alone");
+        return invoke(t, "_padded_with_varying", OBJECTS(TENSOR(x), arg(t, "pad"), fill));
     if (is_complex_type(x->dtype) && real_part(fill) != 0)
         fail(t, CODE_UNSUPPORTED, "pads complex tensors with zeros alone");
     DType dtype = real_type(x->dtype);

@@ -123,8 +123,10 @@ static Object unsqueeze(Tracer *t) {
 }
 
 static Object expand(Tracer *t) {
-    Tensor *x = tensor_arg(t, "input");
     Shape wanted = ints_arg(t, "size"), shape = wanted;
+    Tensor *given = tensor_arg(t, "input"), *x = tensor_for_broadcast(t, given, wanted);
+    if (x != given)
+        tensor_link(t, x, given);
     int added = shape.rank - x->shape.rank;
     View view = x->view;
     bool fits = added >= 0;

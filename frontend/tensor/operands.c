@@ -78,13 +78,39 @@ int wrap_axis(Tracer *t, int64_t dim, int rank) {
     return (int)(dim < 0 ? dim + count : dim);
 }
 
+/* As the rows of `x[mask][:1]`: 1, but for 0 where the other size is 0 too. */
+static bool is_unit_or_empty(Dim size, Dim other) {
+    return dim_varies(size) && dim_max(size) == 1 && dim_max(other) > 1;
+}
+
+static bool stretches_to(Tracer *t, Dim size, Dim other) {
+    return dim_equal(size, 1) ||
+           (is_unit_or_empty(size, other) && expect_le(t, dim_smaller(other, 1), size));
+}
+
+Tensor *tensor_for_broadcast(Tracer *t, Tensor *x, Shape to) {
+    AxisSet axes = 0;
+    for (int i = 1; i <= MIN(x->shape.rank, to.rank); i++) {
+        Dim size = x->shape.dims[x->shape.rank - i];
+        if (dim_varies(size) && stretches_to(t, size, to.dims[to.rank - i]))
+            axes |= AXIS(x->shape.rank - i);
+    }
+    if (!axes)
+        return x;
+    /* A sum of one element or none has a size of 1, and reads nothing that is not there. */
+    Value *sum = ir_reduce(t->b, tensor_read(t, x), axes, x->dtype == DT_BOOL ? FOLD_MAX : FOLD_SUM);
+    return tensor_of_type(t, sum, x->dtype);
+}
+
 Shape broadcast_shapes(Tracer *t, Shape a, Shape b) {
     Shape result = a.rank >= b.rank ? a : b;
     const Shape *shorter = a.rank >= b.rank ? &b : &a;
     for (int i = 0; i < shorter->rank; i++) {
         Dim *size = &result.dims[result.rank - shorter->rank + i], other = shorter->dims[i];
-        if (dim_equal(*size, 1) || dim_equal(other, 1))
-            *size = dim_mul(*size, other);
+        if (stretches_to(t, other, *size))
+            continue;
+        if (stretches_to(t, *size, other))
+            *size = other;
         else if (expect_equal(t, *size, other))
             *size = plainer_size(*size, other);
         else
@@ -105,7 +131,7 @@ Shape result_shape(Tracer *t, int count, const Object *operands) {
 
 bool broadcasts_to(Tracer *t, Shape from, Shape to) {
     for (int i = 1; i <= from.rank; i++)
-        if (i > to.rank || (!dim_equal(from.dims[from.rank - i], 1) &&
+        if (i > to.rank || (!stretches_to(t, from.dims[from.rank - i], to.dims[to.rank - i]) &&
                             !expect_equal(t, from.dims[from.rank - i], to.dims[to.rank - i])))
             return false;
     return true;
@@ -165,7 +191,8 @@ Value *read_operand(Tracer *t, Object operand, ScalarType dtype, Shape shape) {
         if (!broadcasts_to(t, operand.tensor->shape, shape))
             fail(t, CODE_SHAPE_MISMATCH, "cannot broadcast shape %s to %s",
                  shape_text(t->arena, operand.tensor->shape), shape_text(t->arena, shape));
-        Tensor *x = tensor_in_shape(t, operand.tensor, spelled_as(operand.tensor->shape, shape));
+        Tensor *x = tensor_for_broadcast(t, operand.tensor, shape);
+        x = tensor_in_shape(t, x, spelled_as(x->shape, shape));
         return ir_broadcast(t->b, read_as(t, x, dtype), stored_shape(shape, dtype));
     }
     Type type = {real_type(dtype), shape};

@@ -1,6 +1,7 @@
 """Grows a program from templates, a statement at a time. PyTorch decides what is valid."""
 
 import ast
+import contextlib
 import dataclasses
 import random
 import re
@@ -213,8 +214,9 @@ class Generator:
 class VaryingGenerator(Generator):
     """A statement must hold at every point. Those that mlower refuses by name are set aside."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, is_careful=True):
         super().__init__(seed)
+        self.is_careful = is_careful
         self.program.point, self.shapes, self.refusals = POINTS[0], {}, []
 
     def draw(self, name, program):
@@ -231,18 +233,25 @@ class VaryingGenerator(Generator):
             for scope in scopes
         ):
             return False
-        if not all(map(is_sound, program.at_each_point())):
-            return False
-        if message := refusal(program):
-            self.refusals.append(f"{program.lines[-1]}: {message}")
+        if self.is_careful and not self.is_usable(program):
             return False
         self.shapes = shapes
         return True
 
+    def is_usable(self, program):
+        if not all(map(is_sound, program.at_each_point())):
+            return False
+        if message := refusal(program):
+            self.refusals.append(f"{program.lines[-1]}: {message}")
+        return not message
 
-def generate_varying(seed):
-    """A program whose sizes vary, and what mlower refused on the way to it."""
-    generator, names = VaryingGenerator(seed), sorted(TEMPLATES | VARYING_TEMPLATES)
+
+def generate_varying(seed, is_careful=False):
+    """A program whose sizes vary, and what mlower refused on the way to it.
+
+    Most are usable as they come, so statements are judged one by one only on a second try.
+    """
+    generator, names = VaryingGenerator(seed, is_careful), sorted(TEMPLATES | VARYING_TEMPLATES)
     turn, place = divmod(3 * seed, len(names))
     random.Random(turn).shuffle(names)
     plan = (names * 2)[place : place + 3] + generator.rng.choices(VARYING_COMMON.split(), k=2)
@@ -250,7 +259,10 @@ def generate_varying(seed):
     generator.rng.shuffle(plan)
     for name in plan + [GRADIENT] * generator.rng.choice([0, 0, 1]):
         generator.add(name)
-    return generator.finish(), generator.refusals
+    with contextlib.suppress(*REFUSALS):
+        if is_careful or generator.is_usable(generator.program):
+            return generator.finish(), generator.refusals
+    return generate_varying(seed, True)
 
 
 def generate(seed):
