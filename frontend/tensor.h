@@ -41,6 +41,9 @@ Tensor *tensor_in_shape(Tracer *t, Tensor *x, Shape shape);
 /* These two give `x` itself when there is nothing to do. */
 Tensor *tensor_contiguous(Tracer *t, Tensor *x);
 Tensor *tensor_cast(Tracer *t, Tensor *x, ScalarType dtype);
+/* As the user's `reshape` and `contiguous`: a linked copy where PyTorch's choice varies. */
+Tensor *tensor_reshape_or_link(Tracer *t, const Tensor *x, Shape shape);
+Tensor *tensor_contiguous_or_link(Tracer *t, Tensor *x);
 bool tensor_is_contiguous(const Tensor *x);
 
 /* The contents as they are now. Under `no_grad` they come detached. */

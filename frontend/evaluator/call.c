@@ -112,7 +112,10 @@ static Object arrange(Tracer *t, Object result, Forms forms, Arguments arguments
         channels_last_order(rank, order);
     else
         pointwise_order(result.tensor->shape, count, operands, order);
-    return TENSOR(tensor_arrange(t, result.tensor, order));
+    Tensor *arranged = tensor_arrange(t, result.tensor, order);
+    arranged->storage->allocation->has_unsure_strides =
+        count > 0 && operands[0].tensor->storage->allocation->has_unsure_strides;
+    return TENSOR(arranged);
 }
 
 static Object place_result(Tracer *t, const Definition *definition, Object result, Object first,

@@ -139,7 +139,7 @@ static Object beside(Tensor *x) {
 static Tensor *with_memory_format(Tracer *t, Tensor *x) {
     int order[MAX_RANK];
     if (word_arg_is(t, "memory_format", "torch.contiguous_format"))
-        return tensor_contiguous(t, x);
+        return tensor_contiguous_or_link(t, x);
     if (!word_arg_is(t, "memory_format", "torch.channels_last"))
         return x;
     if (x->shape.rank != 4)

@@ -60,7 +60,7 @@ static Object view_as_dtype(Tracer *t) {
 
 static Object reshape(Tracer *t) {
     Tensor *x = tensor_arg(t, "input");
-    return TENSOR(tensor_reshape(t, x, resolve_shape(t, x, ints_arg(t, "shape"))));
+    return TENSOR(tensor_reshape_or_link(t, x, resolve_shape(t, x, ints_arg(t, "shape"))));
 }
 
 static Object flatten(Tracer *t) {
@@ -71,7 +71,7 @@ static Object flatten(Tracer *t) {
         fail(t, CODE_BAD_ARGUMENT, "cannot start at dim %d and end at dim %d", first, last);
     AxisSet joined = ALL_AXES(last + 1) & ~ALL_AXES(first);
     Dim size = shape_count(shape_remove(x->shape, ~joined));
-    return TENSOR(tensor_reshape(t, x, shape_insert(shape_remove(x->shape, joined), first, size)));
+    return TENSOR(tensor_reshape_or_link(t, x, shape_insert(shape_remove(x->shape, joined), first, size)));
 }
 
 static Object permute(Tracer *t) {

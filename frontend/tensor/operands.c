@@ -247,7 +247,9 @@ void pointwise_order(Shape shape, int count, const Object *operands, int *order)
 Tensor *tensor_arrange_like(Tracer *t, Tensor *result, Tensor *x) {
     int order[MAX_RANK];
     pointwise_order(result->shape, OBJECTS(TENSOR(x)), order);
-    return tensor_arrange(t, result, order);
+    result = tensor_arrange(t, result, order);
+    result->storage->allocation->has_unsure_strides |= x->storage->allocation->has_unsure_strides;
+    return result;
 }
 
 void channels_last_order(int rank, int *order) {

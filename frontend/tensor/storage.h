@@ -25,6 +25,7 @@ typedef struct Allocation {
     struct Allocation *merged_from[2];
     VEC(struct Allocation *) merged_into;
     bool is_outdated;
+    bool has_unsure_strides; /* in PyTorch they depend on the way taken */
 } Allocation;
 
 /* An allocation with one history of gradients. `detach` makes another over the same allocation. */
