@@ -48,6 +48,7 @@ typedef struct Frame {
     Span result_span;
     Guard guard;       /* under which it was entered */
     Path returned;     /* the paths that have returned early; their one variable is the result */
+    int raise_count;   /* of those that have raised */
     struct Loop *loop; /* the innermost that is running */
     bool *is_running;  /* outlives the frame, for its generators; NULL until it has one */
 } Frame;

@@ -45,7 +45,7 @@ static void leave_path(Tracer *t, Flow flow, Path *next) {
         path.variables = arena_copy(t->arena, &(Variable){SET, frame->result}, sizeof(Variable));
         join_paths(t, &frame->returned, path, 1);
         break;
-    case FLOW_RAISE:
+    case FLOW_RAISE: frame->raise_count++; break;
     case FLOW_GONE: break;
     }
 }
@@ -58,6 +58,30 @@ static Flow rejoin(Tracer *t, Flow flow, Path *waiting) {
     resume_path(t, *waiting);
     waiting->condition = DIM(0);
     return FLOW_NEXT;
+}
+
+/* Where the paths stand before a statement that may part them. */
+typedef struct {
+    Guard guard;
+    Dim waiting[4];
+} Fork;
+
+static Fork fork_here(const Tracer *t) {
+    const Frame *frame = t->at.frame;
+    Loop loop = frame->loop ? *frame->loop : (Loop){0};
+    return (Fork){t->b->guard, {frame->returned.condition, DIM(frame->raise_count), loop.finished.condition, loop.continued.condition}};
+}
+
+/* If no path has left for another place, all have met again, though no proof may find that. */
+static Flow close_fork(Tracer *t, Flow flow, Fork before) {
+    Fork after = fork_here(t);
+    if (flow == FLOW_NEXT && !guard_equal(before.guard, after.guard) &&
+        !memcmp(before.waiting, after.waiting, sizeof after.waiting)) {
+        Path path = current_path(t);
+        restate_path(&path, guard_condition(before.guard), t->at.frame->body->names.count);
+        resume_path(t, path);
+    }
+    return flow;
 }
 
 static bool ends_in_raise(const Block *block) {
@@ -84,8 +108,9 @@ static Flow run_branches(Tracer *t, const Statement *statement, Dim condition) {
 
 static Flow run_if(Tracer *t, const Statement *statement) {
     Dim condition = evaluate_condition(t, statement->value);
+    Fork before = fork_here(t);
     if (dim_varies(condition))
-        return run_branches(t, statement, condition);
+        return close_fork(t, run_branches(t, statement, condition), before);
     return run_block(t, dim_fixed(condition) ? &statement->body : &statement->otherwise);
 }
 
@@ -131,6 +156,7 @@ static Object loop_items(Tracer *t, const Statement *loop) {
 static Flow run_loop(Tracer *t, const Statement *statement) {
     Frame *frame = t->at.frame;
     Object items = statement->kind == STATEMENT_FOR ? loop_items(t, statement) : NONE;
+    Fork before = fork_here(t);
     Loop *outer = frame->loop, *loop = frame->loop = NEW(t->arena, Loop);
     Flow flow = FLOW_NEXT;
     while (flow == FLOW_NEXT && start_turn(t, statement, items)) {
@@ -138,7 +164,7 @@ static Flow run_loop(Tracer *t, const Statement *statement) {
         flow = rejoin(t, flow == FLOW_CONTINUE ? FLOW_NEXT : flow, &loop->continued);
     }
     frame->loop = outer;
-    return rejoin(t, flow == FLOW_BREAK ? FLOW_NEXT : flow, &loop->finished);
+    return close_fork(t, rejoin(t, flow == FLOW_BREAK ? FLOW_NEXT : flow, &loop->finished), before);
 }
 
 static Flow run_with(Tracer *t, const Statement *statement) {

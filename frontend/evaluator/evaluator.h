@@ -130,6 +130,8 @@ Dim condition_of(Tracer *t, Object x);
 /* The path that is being traced, with a copy of the frame's variables. */
 Path current_path(Tracer *t);
 void resume_path(Tracer *t, Path path);
+/* Gives joined paths a plainer condition that the caller knows to equal theirs. */
+void restate_path(Path *path, Dim condition, int count);
 /* Both have `count` variables. If `other` has none, it takes in `into`, and elsewhere raises. */
 void join_paths(Tracer *t, Path *into, Path other, int count);
 /* The value of a variable that is SET or JOINED. */

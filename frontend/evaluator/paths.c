@@ -63,6 +63,15 @@ void join_paths(Tracer *t, Path *into, Path other, int count) {
     into->condition = either.condition;
 }
 
+void restate_path(Path *path, Dim condition, int count) {
+    for (int i = 0; i < count; i++) {
+        Join *join = path->variables[i].state == JOINED ? path->variables[i].value.join : NULL;
+        if (join && dim_equal(guard_condition(join->guard), path->condition))
+            join->guard = (Guard){condition};
+    }
+    path->condition = condition;
+}
+
 static Object merge_numbers(Tracer *t, Dim condition, Object x, Object y) {
     if (is_condition(x) && is_condition(y))
         return condition_object(dim_or(dim_and(condition, dim_of_object(x)),
