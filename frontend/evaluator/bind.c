@@ -44,7 +44,7 @@ static bool is_word(const Parameter *parameter, Object x) {
 }
 
 static Accepts kinds_that_take(Object x, bool is_exact) {
-    switch (x.kind) {
+    switch (x.kind != OBJ_SIZE ? x.kind : x.is_bool ? OBJ_BOOL : OBJ_SIZE) {
     case OBJ_NONE: return ACCEPTS_NONE;
     case OBJ_BOOL:
         return ACCEPTS_BOOL | ACCEPTS_NUMBER | (is_exact ? 0 : ACCEPTS_INT | ACCEPTS_FLOAT);
@@ -52,7 +52,9 @@ static Accepts kinds_that_take(Object x, bool is_exact) {
         return ACCEPTS_INT | ACCEPTS_FLOAT | ACCEPTS_NUMBER |
                (is_exact ? 0 : ACCEPTS_BOOL | ACCEPTS_DEVICE);
     case OBJ_SIZE: return ACCEPTS_INT | ACCEPTS_FLOAT | ACCEPTS_NUMBER;
-    case OBJ_RUNTIME_NUMBER:
+    case OBJ_RUNTIME_NUMBER: /* a comparison of such numbers is one too */
+        return ACCEPTS_FLOAT | ACCEPTS_NUMBER |
+               (!is_exact && x.about && x.about->is_whole ? ACCEPTS_BOOL : 0);
     case OBJ_FLOAT: return ACCEPTS_FLOAT | ACCEPTS_NUMBER;
     case OBJ_COMPLEX: return ACCEPTS_NUMBER;
     case OBJ_STRING: return ACCEPTS_STRING | ACCEPTS_DEVICE;

@@ -69,7 +69,9 @@ typedef struct {
 static Fork fork_here(const Tracer *t) {
     const Frame *frame = t->at.frame;
     Loop loop = frame->loop ? *frame->loop : (Loop){0};
-    return (Fork){t->b->guard, {frame->returned.condition, DIM(frame->raise_count), loop.finished.condition, loop.continued.condition}};
+    return (Fork){t->b->guard,
+                  {frame->returned.condition, DIM(frame->raise_count), loop.finished.condition,
+                   loop.continued.condition}};
 }
 
 /* If no path has left for another place, all have met again, though no proof may find that. */

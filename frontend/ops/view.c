@@ -71,7 +71,8 @@ static Object flatten(Tracer *t) {
         fail(t, CODE_BAD_ARGUMENT, "cannot start at dim %d and end at dim %d", first, last);
     AxisSet joined = ALL_AXES(last + 1) & ~ALL_AXES(first);
     Dim size = shape_count(shape_remove(x->shape, ~joined));
-    return TENSOR(tensor_reshape_or_link(t, x, shape_insert(shape_remove(x->shape, joined), first, size)));
+    return TENSOR(
+        tensor_reshape_or_link(t, x, shape_insert(shape_remove(x->shape, joined), first, size)));
 }
 
 static Object permute(Tracer *t) {

@@ -21,7 +21,9 @@ Tensor *tensor_merge(Tracer *t, Dim condition, Tensor *x, Tensor *y) {
     Tensor *merged = tensor_of_type(t, ir_merge(t->b, condition, first, second), dtype);
     Allocation *allocation = merged->storage->allocation;
     for (int i = 0; i < 2; i++) {
-        allocation->has_unsure_strides |= ways[i] && (!tensor_is_contiguous(ways[i]) || ways[i]->storage->allocation->has_unsure_strides);
+        allocation->has_unsure_strides |=
+            ways[i] &&
+            (!tensor_is_contiguous(ways[i]) || ways[i]->storage->allocation->has_unsure_strides);
         if (!ways[i] || ways[i]->storage->allocation->function != t->b->function)
             continue;
         allocation->merged_from[i] = ways[i]->storage->allocation;

@@ -98,7 +98,8 @@ Tensor *tensor_for_broadcast(Tracer *t, Tensor *x, Shape to) {
     if (!axes)
         return x;
     /* A sum of one element or none has a size of 1, and reads nothing that is not there. */
-    Value *sum = ir_reduce(t->b, tensor_read(t, x), axes, x->dtype == DT_BOOL ? FOLD_MAX : FOLD_SUM);
+    Value *sum =
+        ir_reduce(t->b, tensor_read(t, x), axes, x->dtype == DT_BOOL ? FOLD_MAX : FOLD_SUM);
     return tensor_of_type(t, sum, x->dtype);
 }
 

@@ -208,7 +208,8 @@ static void release_pinned(MlrtGpu *gpu, char *memory) {
 
 static void fill(MlrtGpu *gpu, int64_t device, char *to, int byte, int64_t bytes) {
     MlrtQueue *queue = mlrt_enter(gpu, device);
-    MLRT_CUDA(gpu, cuMemsetD8Async, mlrt_device_pointer(to), (unsigned char)byte, (size_t)bytes, queue->stream);
+    MLRT_CUDA(gpu, cuMemsetD8Async, mlrt_device_pointer(to), (unsigned char)byte, (size_t)bytes,
+              queue->stream);
     mlrt_leave(gpu);
 }
 

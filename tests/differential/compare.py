@@ -195,7 +195,9 @@ def smaller_programs(program):
         before, after = sum(statements[:i], []), sum(statements[i + 1 :], [])
         if program.point:
             lines = before + after
-            outputs = [name for name in program.outputs if re.search(rf"\b{name}\b", " ".join(lines))]
+            outputs = [
+                name for name in program.outputs if re.search(rf"\b{name}\b", " ".join(lines))
+            ]
             yield dataclasses.replace(program, lines=lines, outputs=outputs)
             continue
         old = execute(dataclasses.replace(program, lines=before))

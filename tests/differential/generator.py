@@ -80,7 +80,9 @@ def has_nan(tensor):
 
 def fits(tensor, least=1):
     """Checked before any backward, which is not safe after a pool over padding alone."""
-    return tensor.dtype in DTYPES and least <= tensor.numel() <= MOST_ELEMENTS and not has_nan(tensor)
+    return (
+        tensor.dtype in DTYPES and least <= tensor.numel() <= MOST_ELEMENTS and not has_nan(tensor)
+    )
 
 
 def overlaps(tensor):
@@ -167,7 +169,9 @@ class Generator:
 
     def attempt(self, name):
         old = self.program
-        program = Program(old.name, dict(old.leaves), dict(old.layers), list(old.lines), [], old.point)
+        program = Program(
+            old.name, dict(old.leaves), dict(old.layers), list(old.lines), [], old.point
+        )
         statement = self.gradients(program) if name == GRADIENT else self.operation(name, program)
         program.outputs = [*self.variables, *self.with_results(program, statement)]
         scope = execute(program)

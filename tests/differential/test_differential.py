@@ -7,9 +7,16 @@ import pytest
 import torch
 
 from differential.compare import Pack, check, difference, faults, shrink
-from differential.generator import Generator, generate, spellings
+from differential.generator import (
+    Generator,
+    VaryingGenerator,
+    generate,
+    generate_varying,
+    spellings,
+)
 from differential.program import Program
 from differential.templates import TEMPLATES
+from differential.varying import VARYING_TEMPLATES
 
 RANDOM = """
 rand randn randint randperm rand_like randn_like randint_like normal uniform log_normal exponential
@@ -22,7 +29,7 @@ float32 float64 int32 int64 uint8 complex64 complex128 cdouble e pi inf nan newa
 channels_last contiguous_format preserve_format distributions linalg special nn functional Tensor Size
 Buffer Parameter ModuleList Sequential cpu cuda device dtype finfo iinfo get_default_dtype
 result_type promote_types is_tensor requires_grad stride enable_grad inference_mode
-autograd func utils is_leaf
+autograd func utils is_leaf _assert _assert_async _check _check_index _check_tensor_all _check_value
 """
 # Drawn at the end of a program, or tested in tests/steps.
 GRADIENTS = """
@@ -37,7 +44,11 @@ def test_the_generator_reaches_every_deterministic_operation():
         generator = Generator(seed)
         generator.add(name)
         reached |= generator.reached
-    assert sorted(set(TEMPLATES) - reached) == []
+    for seed, name in enumerate(sorted(set(VARYING_TEMPLATES) - set(TEMPLATES))):
+        generator = VaryingGenerator(seed)
+        generator.add(name)
+        reached |= generator.reached
+    assert sorted(set(TEMPLATES | VARYING_TEMPLATES) - reached) == []
     others = (RANDOM + NO_OPERATIONS + GRADIENTS).split()
     assert sorted(set(spellings()) - reached - set(others)) == []
 
@@ -50,6 +61,12 @@ def test_the_generator_reaches_every_deterministic_operation():
 )
 def test_random_programs(seeds, fuses, tmp_path):
     reports = check([generate(seed)[0] for seed in seeds], tmp_path, fuses)
+    assert not reports, "\n".join(reports)
+
+
+@pytest.mark.numeric
+def test_random_programs_whose_sizes_vary(tmp_path):
+    reports = check([generate_varying(seed)[0] for seed in range(6)], tmp_path, fuses=True)
     assert not reports, "\n".join(reports)
 
 

@@ -190,4 +190,6 @@ class VaryingOperands(Operands):
     @property
     def test(self):
         first, second = self.condition_on(self.x), self.condition_on(self.x)
-        return self.one(first, first, f"not {first}", f"{first} and {second}", f"{first} or {second}")
+        return self.one(
+            first, first, f"not {first}", f"{first} and {second}", f"{first} or {second}"
+        )
