@@ -73,15 +73,17 @@ def test_dropout_follows_the_mode(tmp_path):
     assert json.loads(run(binary, "eval", *files, "--json").stdout)["loss"] < 0.01
 
 
-class Branches(nn.Module):
+class Halves(nn.Module):
     def forward(self, x):
-        return F.relu(x) if x.sum() > 0 else x
+        while x.sum() > 1:
+            x = x / 2
+        return x
 
 
-def test_a_branch_on_data_names_its_line(tmp_path):
-    line = Branches.forward.__code__.co_firstlineno + 1
+def test_a_loop_on_data_names_its_line(tmp_path):
+    line = Halves.forward.__code__.co_firstlineno + 1
     with pytest.raises(ExportError, match=rf"test_export\.py\D+{line}\b"):
-        export(Branches(), tmp_path / "net.json", inputs={"x": torch.ones(2, 3)})
+        export(Halves(), tmp_path / "net.json", inputs={"x": torch.ones(2, 3)})
     assert list(tmp_path.iterdir()) == []
 
 
@@ -267,8 +269,7 @@ def test_optimizers_and_frozen_parameters(tmp_path):
 
 
 REFUSED = {
-    "item": (lambda self, x: x * x.sum().item(), "contents"),
-    "mask": (lambda self, x: x[x > 0], "contents|data"),
+    "number": (lambda self, x: x * int(x.sum()), "contents"),
     "operation": (lambda self, x: torch.special.airy_ai(x), "airy_ai"),
     "half": (lambda self, x: x.half().float(), "float16"),
     "exception": (lambda self, x: x.view(5), "tracing failed"),

@@ -1,6 +1,5 @@
 """`compile`: `export` and `load` in one, with a handle that follows the user's optimizers."""
 
-import dataclasses
 import inspect
 import warnings
 from collections.abc import Mapping
@@ -14,19 +13,9 @@ from mlower.entry import Entry, bind
 from mlower.errors import Error
 from mlower.exporter import refusals, staged
 from mlower.exporter.arguments import Arguments, gather_arguments
-from mlower.exporter.calling import is_dataclass
+from mlower.exporter.calling import members
 from mlower.handle import Handle
 from mlower.library import Library
-
-
-def members(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, tuple | list):
-        return dict(enumerate(value))
-    if isinstance(value, Mapping):
-        return dict(value)
-    if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
 
 
 def flatten_like(example: Any, value: Any, name: str) -> dict[str, Any]:

@@ -73,6 +73,8 @@ def export(
     clip_grad_norm: float | None = None,
     train_step: Callable[..., Any] | None = None,
     entries: Mapping[str, tuple[Any, ...]] | None = None,
+    dynamic_shapes: Any = None,
+    cache: int | None = None,
     verify: bool = True,
 ) -> None:
     """
@@ -96,6 +98,8 @@ def export(
             clip_grad_norm=clip_grad_norm,
             train_step=train_step,
             entries=entries,
+            dynamic_shapes=dynamic_shapes,
+            cache=cache,
             verify=verify,
         )
         check_destination(Path(path))

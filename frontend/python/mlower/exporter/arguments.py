@@ -4,13 +4,15 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
 
 from mlower.errors import ExportError, Line
+from mlower.exporter.cache import Cache, add_cache
 from mlower.exporter.calling import (
     Convention,
     Tensors,
@@ -21,6 +23,7 @@ from mlower.exporter.calling import (
 )
 from mlower.exporter.literals import SYMBOLIC
 from mlower.exporter.procedures import Entry, Function, bound_to, line_of, read_entries
+from mlower.exporter.sizes import Sizes, read_sizes
 from mlower.exporter.source import current_line
 from mlower.exporter.tree import RESERVED, is_name
 
@@ -43,8 +46,11 @@ class Arguments:
     clip_grad_norm: float | None
     train_step: Function | None  # with the model bound to it
     entries: dict[str, Entry]
+    sizes: Sizes
     verify: bool
     line: Line | None  # of the user's call
+    cache: Cache | None = None
+    branching: set[CodeType] = field(default_factory=set)  # found to hold a condition on data
     fixes_batch: bool = False  # the first axis stays a number, even if the trace would let it vary
 
     @property
@@ -64,7 +70,8 @@ class Arguments:
     def code(self) -> list[Any]:
         """All that is traced."""
         functions = [entry.function for entry in self.entries.values()]
-        return [self.model, *self.scorers.values(), *functions, self.train_step]
+        kept = [vars(self.cache), vars(self.cache.reference)] if self.cache else []
+        return [self.model, *self.scorers.values(), *functions, self.train_step, *kept]
 
     @property
     def needs_gradients(self) -> bool:
@@ -151,6 +158,16 @@ def name_optimizers(optimizers: Sequence[Any]) -> list[str | None]:
     return names
 
 
+def keep_cache(arguments: Arguments, length: int) -> None:
+    if arguments.scorers or arguments.train_step or arguments.optimizers:
+        raise ExportError("`cache` is for inference; export the model for training without it")
+    convention, entries = add_cache(arguments.model, length, arguments.convention, arguments.sizes)
+    if taken := sorted(entries.keys() & arguments.entries):
+        raise ExportError(f"`cache` brings an entry `{taken[0]}`; give yours another name")
+    arguments.convention, arguments.cache = convention, convention.cache
+    arguments.entries |= entries
+
+
 def gather_arguments(
     model: nn.Module,
     inputs: Any,
@@ -165,6 +182,8 @@ def gather_arguments(
     clip_grad_norm: float | None = None,
     train_step: Function | None = None,
     entries: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    cache: int | None = None,
     verify: bool = True,
 ) -> Arguments:
     """Takes what `export` does, but for the path."""
@@ -172,10 +191,13 @@ def gather_arguments(
         raise ExportError(f"the model is {type(model).__name__}, not a `torch.nn.Module`")
     if not isinstance(targets, Mapping | None):
         raise ExportError('`targets` is a dictionary of examples, such as `{"label": label}`')
+    convention, targets = read_convention(model, inputs, outputs), dict(targets or {})
+    own_entries = read_entries(model, entries)
+    examples = [convention.examples | targets, *(each.examples for each in own_entries.values())]
     arguments = Arguments(
         model=model,
-        convention=read_convention(model, inputs, outputs),
-        target_examples=dict(targets or {}),
+        convention=convention,
+        target_examples=targets,
         loss=loss,
         metrics=dict(metrics or {}),
         optimizers=(optimizers := as_list(optimizers)),
@@ -184,10 +206,14 @@ def gather_arguments(
         total_steps=total_steps,
         clip_grad_norm=clipping_limit(clip_grad_norm),
         train_step=None if train_step is None else bound_to(model, train_step, "`train_step`"),
-        entries=read_entries(model, entries),
+        entries=own_entries,
+        sizes=read_sizes(dynamic_shapes, examples),
         verify=verify,
         line=current_line(),
     )
+    if cache is not None:
+        keep_cache(arguments, cache)
+    arguments.fixes_batch = bool(arguments.sizes or arguments.cache)
     if train_step is not None and arguments.clip_grad_norm:
         raise ExportError("`clip_grad_norm` cannot go with `train_step`; clip in the step")
     of_entries = [name for entry in arguments.entries.values() for name in entry.inputs]

@@ -21,6 +21,16 @@ def is_dataclass(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
+def members(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return dict(value)
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
 def map_tensors(value: Any, name: str, function: Callable[[str, torch.Tensor], Any]) -> Any:
     """A copy of an input, with `function(flat name, tensor)` in place of each tensor."""
 

@@ -57,6 +57,8 @@ class Constants:
             return node.meta["val"].node.hint is not None
         if node.op == "placeholder":
             return node in self.variables
+        if written_nodes(node) and node.meta.get("custom", {}).get("is_conditional"):
+            return False
         return not is_random(node) and "empty" not in getattr(node.target, "_opname", "")
 
     def run(self, node: Any, values: Mapping[Any, Any]) -> Any:

@@ -12,15 +12,18 @@ from mlower.exporter.literals import BATCH, dtype_name, size_expression
 from mlower.exporter.modules import Json
 from mlower.exporter.optimizers import write_optimizers
 from mlower.exporter.procedure_traces import Procedure
+from mlower.exporter.sizes import Axis
 from mlower.exporter.snapshot import preserved
 from mlower.exporter.source import quiet
 from mlower.exporter.translation import Translation, translate
 
 
-def write_port(example: torch.Tensor, rows: Mapping[int, Any]) -> Json:
+def write_port(example: torch.Tensor, rows: Mapping[int, Any], axes: Mapping[int, Axis]) -> Json:
     """`rows` has the expressions for those sizes of a first axis that follow the batch size."""
     port: Json = {"shape": [rows.get(size, size) for size in example.shape[:1]]}
     port["shape"] += example.shape[1:]
+    for index, axis in axes.items():
+        port["shape"][index] = str(axis)
     if example.dtype != torch.float32:
         port["dtype"] = dtype_name(example.dtype)
     if example.dtype in (torch.int64, torch.int32, torch.uint8) and example.numel():
@@ -34,7 +37,10 @@ def write_entry(arguments: Arguments, procedure: Procedure) -> Json:
     rows = {count: size_expression(size) for count, size in trace.record.rows.items()}
     entry = {
         "inputs": {
-            k: write_port(v, rows if trace.follows_batch[k] else {}) for k, v in examples.items()
+            k: write_port(
+                v, rows if trace.follows_batch[k] else {}, arguments.sizes.axes.get(k, {})
+            )
+            for k, v in examples.items()
         },
         "outputs": trace.record.outputs,
         "body": procedure.body,
@@ -45,7 +51,7 @@ def write_entry(arguments: Arguments, procedure: Procedure) -> Json:
 def write_description(
     arguments: Arguments, translation: Translation, optimizers: list[Json]
 ) -> Json:
-    inputs, trace = arguments.inputs, translation.trace
+    inputs, sizes, trace = arguments.inputs, arguments.sizes, translation.trace
     batch = next((len(inputs[name]) for name in inputs if trace.follows_batch[name]), None)
     rows = {count: size_expression(size) for count, size in trace.record.rows.items()}
     scorers = {
@@ -56,13 +62,17 @@ def write_description(
     description = {
         "mlower": 1,
         "needs_weights": bool(translation.root.named("parameters", "buffers")),
-        "consts": {BATCH: batch} if batch else {},
+        "consts": {BATCH: batch} if batch else sizes.usual,
+        "sizes": {name: {"min": each.low, "max": each.high} for name, each in sizes.ranges.items()},
         **translation.model,
         "inputs": {
-            k: write_port(v, rows if trace.follows_batch[k] else {}) for k, v in inputs.items()
+            k: write_port(v, rows if trace.follows_batch[k] else {}, sizes.axes.get(k, {}))
+            for k, v in inputs.items()
         },
         "outputs": trace.record.outputs,
-        "targets": {name: write_port(example, rows) for name, example in arguments.targets.items()},
+        "targets": {
+            k: write_port(v, rows, sizes.axes.get(k, {})) for k, v in arguments.targets.items()
+        },
         "entries": {p.name: write_entry(arguments, p) for p in translation.procedures if p.name},
         "train_step": next((p.body for p in translation.procedures if p.trains), None),
         "loss": scorers.get(LOSS),
@@ -81,4 +91,6 @@ def describe(arguments: Arguments) -> Exported:
         translation = translate(arguments)
     description = write_description(arguments, translation, optimizers)
     weights = translation.root.named("parameters", "buffers")
-    return Exported(description, weights, model_warnings(arguments.model))
+    return Exported(
+        description, weights, model_warnings(arguments.model), translation.has_conditions
+    )

@@ -29,6 +29,7 @@ class Exported:
     description: dict[str, Any]
     weights: dict[str, torch.Tensor]  # the model's own tensors, not copies
     warnings: list[str]  # for the user, once the export has succeeded
+    has_conditions: bool = False  # on data
 
 
 def weights_path(description: Path) -> Path:

@@ -40,6 +40,14 @@ def is_same_view(first: Any, second: Any) -> bool:
     return len(layouts) == 1
 
 
+def returns_its_operand(node: Any) -> bool:
+    """As a write does, or `.to` with nothing to do. The tracer renames the tensor all the same."""
+    first = next(iter(node.args), None)
+    if not isinstance(first, torch.fx.Node) or node.target is torch.ops.aten.detach.default:
+        return False
+    return is_same_view(first.meta.get("val"), node.meta.get("val"))
+
+
 def storage_of(node: Any) -> int | None:
     return storage_id(node.meta.get("val"))
 

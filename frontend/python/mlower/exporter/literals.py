@@ -1,11 +1,13 @@
 """Python values, sizes and tensors, as expressions of a description."""
 
 import math
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from mlower.errors import ExportError
 
@@ -13,13 +15,40 @@ BATCH = "batch"
 DTYPES = ("float32", "float64", "int64", "int32", "uint8", "bool", "complex64")
 WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# For each trace with `dynamic_shapes`, by its `ShapeEnv`: the const that each symbol stands for.
+SIZE_NAMES: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
+
+Speller = Callable[[Any], str]
+
+
+def is_from_data(symbol: Any) -> bool:
+    return bool(
+        symbol.is_Symbol and symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))
+    )
+
+
+def refuse_symbol(symbol: Any) -> str:
+    raise ExportError(
+        "this needs a number that depends on a tensor's contents, and cannot reach it; keep it a "
+        "tensor, and use `torch.where`, `masked_fill` or `index_select`"
+    )
 
 
 class SizePrinter(PythonPrinter):
-    """The first axes of the inputs are the only symbols, and they are all one const."""
+    """A symbol that has no name is the first axis of an input."""
+
+    def __init__(self, names: dict[Any, str], from_data: Speller) -> None:
+        super().__init__()
+        self.names, self.from_data = names, from_data
 
     def _print_Symbol(self, symbol: Any) -> str:
-        return BATCH
+        return self.from_data(symbol) if is_from_data(symbol) else self.names.get(symbol, BATCH)
+
+    def _print_Float(self, number: Any) -> str:
+        return repr(float(number))
+
+    def _print_Not(self, negation: Any) -> str:
+        return f"(not ({self._print(negation.args[0])}))"
 
 
 def computed_dtype(tensor: torch.Tensor) -> torch.dtype:
@@ -35,18 +64,18 @@ def dtype_name(dtype: torch.dtype) -> str:
     return name
 
 
-def size_expression(size: Any) -> int | float | str:
-    """A number, or an expression of the batch size."""
+def size_expression(size: Any, from_data: Speller = refuse_symbol) -> int | float | str:
+    """A number, or an expression of the consts. `from_data` spells the other symbols."""
     if not isinstance(size, SYMBOLIC):
         return size
-    if free_unbacked_symbols(size):
-        raise ExportError(
-            "this number depends on a tensor's contents, and shapes are fixed; keep it a tensor, "
-            "and use `torch.where`, `masked_fill` or `index_select`"
-        )
-    if size.node.expr.is_Integer:
-        return int(size.node.expr)
-    return str(SizePrinter().doprint(size.node.expr)).replace("torch.sym_float", "float")
+    # What the tracer has since learnt of a number from data may hold in only one way of an `if`.
+    expression = size.node._expr
+    if not any(map(is_from_data, expression.free_symbols)):
+        expression = size.node.expr
+    if expression.is_Integer:
+        return int(expression)
+    printer = SizePrinter(SIZE_NAMES.get(size.node.shape_env, {}), from_data)
+    return str(printer.doprint(expression)).replace("torch.sym_float", "float")
 
 
 def literal(value: Any) -> str:

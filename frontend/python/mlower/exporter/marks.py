@@ -39,6 +39,11 @@ class Moment(enum.Enum):
     FUNCTION = enum.auto()  # an `autograd.Function` or a hook: (name, line); its tensors
     BACKWARD = enum.auto()  # none; (its results, a gradient for each)
     FUNCTION_END = enum.auto()  # whether it is a hook; (a gradient for each argument, its results)
+    IF = enum.auto()  # on data: none; the condition, a tensor or a number
+    ELSE = enum.auto()
+    END_IF = enum.auto()  # their names; the pairs of what the two ways leave
+    MERGED = enum.auto()  # none; what stands for each pair from here on
+    ASSERT = enum.auto()  # on data: the message; the condition
 
 
 @dataclass

@@ -39,7 +39,7 @@ class EntryRecorder(Recorder):
     ) -> Snapshot:
         frozen = set(self.frozen)
         self.record.marks.add(Moment.INPUTS, training, (inputs, renewed))
-        self.record.rows = output_rows(inputs, {})
+        self.record.rows = {} if self.sizes else output_rows(inputs, {})
         results = self.results(inputs)
         self.record.outputs = list(results)
         after = self.finish(FORWARD, results, before)
@@ -50,7 +50,9 @@ class EntryRecorder(Recorder):
 class StepRecorder(EntryRecorder):
     def results(self, inputs: Tensors) -> Tensors:
         arguments = self.arguments
-        targets = {name: self.make_target(example) for name, example in arguments.targets.items()}
+        targets = {
+            name: self.make_target(name, example) for name, example in arguments.targets.items()
+        }
         self.record.marks.add(Moment.TARGETS, None, targets)
         gradients = Gradients(self.watcher, {id(v.tensor): t for v, t in self.first.items()})
         with gradients.following(arguments.optimizers, arguments.optimizer_names), gradients:

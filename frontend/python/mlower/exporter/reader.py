@@ -2,24 +2,33 @@
 
 import operator
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from mlower.errors import ExportError, Line
 from mlower.exporter.functions import Function, add_function, splice_hook
-from mlower.exporter.graph import node_lines, written_nodes
-from mlower.exporter.literals import SYMBOLIC, literal, tensor_literal
+from mlower.exporter.graph import node_lines, returns_its_operand, written_nodes
+from mlower.exporter.literals import (
+    SYMBOLIC,
+    is_from_data,
+    literal,
+    refuse_symbol,
+    size_expression,
+    tensor_literal,
+)
 from mlower.exporter.marks import MARK, Event, map_leaves
 from mlower.exporter.operations import spell
 from mlower.exporter.source import definition_line, user_line
-from mlower.exporter.steps import Call, Flow, Part, Step, Value, placeholder, structure
+from mlower.exporter.steps import Call, Flow, Part, Role, Step, Value, placeholder, structure
 from mlower.exporter.trace import Trace
 from mlower.exporter.tree import Kind, Place
 from mlower.exporter.variables import Variable
 
-# The tracer's own checks of shapes and types, which a description fixes.
+# The tracer's own checks of shapes and types, which the compiler makes for itself.
 STATIC_CHECKS = ("aten._assert_tensor_metadata", "aten._assert_scalar", "aten.sym_constrain")
+ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 SHORT_NAMES = {"scaled_dot_product_attention": "attention", "lift_fresh_copy": "constant"}
 
 # The value of each variable, and of each module by its id.
@@ -28,6 +37,17 @@ Members = Mapping[Variable | int, Value]
 
 def first_line(lines: Any) -> Line | None:
     return next(iter(lines), None)
+
+
+@dataclass
+class Condition:
+    """One on data, whose ways are being read."""
+
+    start: Step
+    numbers: dict[Any, Value]  # as they were at the start
+    nodes: list[Any] = field(default_factory=list)  # of both ways
+    turn: Step = field(init=False)  # between the ways
+    merged: list[Value] = field(default_factory=list)
 
 
 class Reader:
@@ -43,6 +63,9 @@ class Reader:
         self.function: Function | None = None
         self.has_gradient = True
         self.call_count = 0
+        self.numbers: dict[Any, Value] = {}  # by the symbol of each size or number from data
+        self.conditions: list[Condition] = []
+        self.first_numbers: list[dict[Any, Value]] = []  # at the end of each open first way
 
     def value_of(self, node: Any) -> Any:
         if "constant" in node.meta and node not in self.values:
@@ -50,7 +73,8 @@ class Reader:
         value = self.values.get(node)
         if value is None or (isinstance(value, Value) and value in self.hidden):
             raise ExportError(
-                "this keeps a tensor from inside a hook or a function; return it instead"
+                "this keeps a tensor from inside a hook, a function or one way of a condition; "
+                "return it, or assign it in both ways"
             )
         return self.hooked.get(value, value) if isinstance(value, Value) else value
 
@@ -61,7 +85,91 @@ class Reader:
         value = self.lookup(argument)
         if isinstance(value, list | tuple):
             return f"[{', '.join(self.write(item, inputs) for item in value)}]"
+        if isinstance(value, SYMBOLIC):
+            return f"({size_expression(value, lambda symbol: self.write_symbol(symbol, inputs))})"
         return placeholder(inputs, value) if isinstance(value, Value) else literal(value)
+
+    def write_symbol(self, symbol: Any, inputs: list[Value]) -> str:
+        number = self.numbers.get(symbol)
+        return (
+            placeholder(inputs, number)
+            if number and number not in self.hidden
+            else refuse_symbol(symbol)
+        )
+
+    def name_numbers(self, example: Any, value: Any, line: Line | None) -> None:
+        """Where a size from data first shows in a shape, a step reads it from there."""
+        if isinstance(example, list | tuple) and isinstance(value, list | tuple):
+            for pair in zip(example, value, strict=False):
+                self.name_numbers(*pair, line)
+        for axis, size in enumerate(example.shape if torch.is_tensor(example) else ()):
+            symbol = size.node._expr if isinstance(size, SYMBOLIC) else None
+            if symbol is not None and is_from_data(symbol) and symbol not in self.numbers:
+                self.numbers[symbol] = Value("size")
+                self.add_step(Step(f"_0.shape[{axis}]", [value], [self.numbers[symbol]]), line)
+
+    def name_number(self, number: Any, value: Value) -> None:
+        """The tracer has a truth value as `symbol == 1`."""
+        for symbol in number.node._expr.free_symbols:
+            self.numbers[symbol] = value
+
+    def read_item(self, node: Any) -> None:
+        number, value = node.meta["val"], Value("number")
+        source = "int(_0)" if isinstance(number, torch.SymBool) else "_0.item()"
+        step = Step(source, [self.value_of(node.args[0])], [value])
+        self.add_step(step, first_line(node_lines(node)))
+        self.name_number(number, value)
+
+    def add_test(self, template: str, test: Any, event: Event, role: Role = Role.PLAIN) -> Step:
+        step = Step("", [], has_effect=True, role=role)
+        step.source = template.replace("{}", self.write(test, step.inputs), 1)
+        return self.add_step(step, user_line(event.lines))
+
+    def read_assert(self, event: Event, test: Any) -> None:
+        self.add_test(f"assert {{}}, {event.subject!r}", test, event)
+
+    def read_if(self, event: Event, test: Any) -> None:
+        self.conditions.append(
+            Condition(self.add_test("{}", test, event, Role.IF), dict(self.numbers))
+        )
+
+    def read_else(self, event: Event, contents: None) -> None:
+        condition = self.conditions[-1]
+        condition.turn = self.add_test("None", None, event, Role.ELSE)
+        self.first_numbers.append(self.numbers)
+        self.numbers = dict(condition.numbers)
+
+    def read_end_if(self, event: Event, pairs: Any) -> None:
+        condition = self.conditions[-1]
+        condition.merged = [Value(name) for name in event.subject]
+        second_way = self.steps[self.steps.index(condition.turn) :]
+        del self.steps[-len(second_way) :]
+        for way, numbers in enumerate((self.first_numbers.pop(), self.numbers)):
+            self.steps += second_way if way else []
+            self.numbers = numbers
+            for pair, merged in zip(pairs, condition.merged, strict=True):
+                step = Step("", [], [merged], role=Role.MERGE)
+                step.source = self.write(pair[way], step.inputs)
+                if not isinstance(pair[way], torch.fx.Node | float | torch.SymFloat):
+                    step.source = f"int({step.source})"
+                self.add_step(step, condition.start.line).has_gradient = True
+        self.whole = self.add_test("None", None, event, Role.END)
+
+    def read_merged(self, event: Event, results: Any) -> None:
+        condition, self.whole = self.conditions.pop(), None
+        inside = self.steps[self.steps.index(condition.start) :]
+        self.hidden.update(*(step.outputs for step in inside))
+        self.hidden.difference_update(condition.merged)
+        self.numbers = condition.numbers
+        # Where a call returns its operand, the tracer names the tensor after it from then on.
+        for node in filter(returns_its_operand, condition.nodes):
+            self.values[node] = self.values.get(node.args[0])
+        for result, merged in zip(results, condition.merged, strict=True):
+            if isinstance(result, SYMBOLIC):
+                self.name_number(result, merged)
+            else:
+                self.values[result] = merged
+                self.name_numbers(result.meta["val"], merged, condition.start.line)
 
     def add_step(self, step: Step, line: Line | None) -> Step:
         step.line, step.calls = line, tuple(self.calls)
@@ -197,8 +305,9 @@ class Reader:
             event, contents = self.trace.record.marks.read(node)
             getattr(self, f"read_{event.moment.name.lower()}")(event, contents)
         elif isinstance(result, (*SYMBOLIC, int, float)):
-            literal(result)  # refuses a number that depends on data, at the line that made it
             self.values[node] = result
+            if node.target in ITEMS and isinstance(result, SYMBOLIC) and not self.whole:
+                self.read_item(node)
         elif self.whole or str(node.target).startswith(STATIC_CHECKS):
             # After a write, the tracer names a tensor after the node that wrote it.
             if written_nodes(node)[:1] == [*node.args[:1]] and node.args:
@@ -206,9 +315,10 @@ class Reader:
         elif node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]
         else:
-            for size in result.shape if torch.is_tensor(result) else ():
-                literal(size)  # likewise
             self.values[node] = self.read_operation(node)
+            self.name_numbers(result, self.values[node], first_line(node_lines(node)))
+            for condition in self.conditions:
+                condition.nodes.append(node)
 
     def read(self) -> Flow:
         for node in self.trace.graph.nodes:

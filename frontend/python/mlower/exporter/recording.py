@@ -27,6 +27,7 @@ from mlower.exporter.interception import Interceptor, OneDevice
 from mlower.exporter.marks import Marks, Moment
 from mlower.exporter.modes import held_in_evaluation, set_mode
 from mlower.exporter.patches import patched
+from mlower.exporter.rewriting import deciding
 from mlower.exporter.scorers import as_score, find_notes
 from mlower.exporter.snapshot import GENERATORS, Keys, Snapshot, put, spell_keys
 from mlower.exporter.source import definition_line, user_line
@@ -34,6 +35,7 @@ from mlower.exporter.steps import FORWARD
 from mlower.exporter.tree import Place
 from mlower.exporter.variables import Variable
 from mlower.exporter.watching import Watcher
+from mlower.exporter.ways import Ways
 
 CPU = torch.device("cpu")
 
@@ -94,6 +96,7 @@ class Recorder:
         self.present: dict[Variable, torch.Tensor] = {}
         self.has_changed = False  # anything in Python, beside assignments to variables
         self.frozen: set[int] = set()
+        self.sizes: dict[str, torch.SymInt] = {}  # the symbols of `dynamic_shapes`
 
     def run(self, training: bool, inputs: Tensors, tensors: Sequence[torch.Tensor]) -> None:
         """`tensors` stand for the variables that are no views."""
@@ -113,7 +116,10 @@ class Recorder:
             stack.callback(start.restore)
             self.install(start, self.first)
             self.watcher.watch(self.root)
-            stack.enter_context(patched(start.functions()))
+            functions, ways = start.functions(), Ways(self.record.marks, self.arguments.code)
+            stack.enter_context(patched(functions))
+            stack.enter_context(ways.tracing(functions))
+            stack.enter_context(deciding(functions, self.arguments.branching, ways))
             stack.enter_context(torch.fx.traceback.preserve_node_meta())
             stack.enter_context(interceptor)
             stack.enter_context(OneDevice(CPU))
@@ -174,10 +180,12 @@ class Recorder:
         outputs = name_results(result, arguments.convention.outputs)
         if not record.outputs:
             record.outputs, record.returns_as_is = list(outputs), is_flat(result)
-            record.rows = output_rows(inputs, outputs)
+            record.rows = {} if self.sizes else output_rows(inputs, outputs)
         before = self.finish(FORWARD, outputs, before)
 
-        targets = {name: self.make_target(example) for name, example in arguments.targets.items()}
+        targets = {
+            name: self.make_target(name, example) for name, example in arguments.targets.items()
+        }
         record.marks.add(Moment.TARGETS, None, targets)
         for name, scorer in arguments.scorers.items():
             if callable(scorer) and (name == LOSS or not training):
@@ -190,7 +198,10 @@ class Recorder:
         if self.frozen != earlier:
             self.note_change(Change("requires_grad", snapshot.line_of("requires_grad_")))
 
-    def make_target(self, example: torch.Tensor) -> torch.Tensor:
+    def make_target(self, name: str, example: torch.Tensor) -> torch.Tensor:
+        if self.sizes:
+            shape = self.arguments.sizes.shape(name, example, self.sizes)
+            return torch.empty(shape, dtype=example.dtype)
         rows = [self.record.rows.get(size, size) for size in example.shape[:1]]
         return torch.empty([*rows, *example.shape[1:]], dtype=example.dtype)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from mlower.exporter.graph import is_random, is_same_view, storage_of, written_nodes
+from mlower.exporter.graph import is_random, returns_its_operand, storage_of, written_nodes
 from mlower.exporter.literals import SYMBOLIC, plain_tensor
 from mlower.exporter.marks import MARK, Moment, map_leaves
 from mlower.exporter.recording import Record
@@ -34,14 +34,6 @@ class Source(enum.Flag):
 def is_size(node: Any) -> bool:
     value = node.meta.get("val")
     return isinstance(value, SYMBOLIC) and value.node.hint is not None
-
-
-def returns_its_operand(node: Any) -> bool:
-    """As a write does, or `.to` with nothing to do. The tracer renames the tensor all the same."""
-    first = next(iter(node.args), None)
-    if not isinstance(first, torch.fx.Node) or node.target is torch.ops.aten.detach.default:
-        return False
-    return is_same_view(first.meta.get("val"), node.meta.get("val"))
 
 
 class Numbering:

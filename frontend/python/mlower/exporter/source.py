@@ -9,7 +9,7 @@ import os
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
-from types import FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,12 @@ def current_line() -> Line | None:
 
 def raising_line(error: BaseException) -> Line | None:
     return user_line(lines_of(reversed(list(traceback.walk_tb(error.__traceback__)))))
+
+
+def raising_code(error: BaseException) -> CodeType | None:
+    """The code that `raising_line` is in."""
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return next((each[0].f_code for each in frames if user_line(lines_of([each]))), None)
 
 
 def definition_line(function: Any) -> Line | None:

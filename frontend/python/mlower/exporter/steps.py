@@ -1,5 +1,6 @@
 """A trace in the description's terms: flat lists of steps, each with the calls that it is inside."""
 
+import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,16 @@ class Call:
     arguments: dict[Value, str]  # forward's names for them
 
 
+class Role(enum.Enum):
+    """The steps of both ways of a condition lie between its `IF`, `ELSE` and `END`."""
+
+    PLAIN = enum.auto()
+    IF = enum.auto()  # Its source is the condition.
+    ELSE = enum.auto()
+    END = enum.auto()
+    MERGE = enum.auto()  # Each way ends in one with the same output.
+
+
 @dataclass(eq=False)
 class Step:
     """`targets = source`. In both, `_0` and so on stand for `outputs` and for `inputs`."""
@@ -40,6 +51,7 @@ class Step:
     has_gradient: bool = True
     line: Line | None = None
     calls: tuple[Call, ...] = ()
+    role: Role = Role.PLAIN
 
 
 @dataclass

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from mlower.exporter.calling import Tensors
 from mlower.exporter.graph import flat_graph, storage_of, written_nodes
 from mlower.exporter.marks import MARK
 from mlower.exporter.recording import AliasesPart, Record, Recorder
-from mlower.exporter.source import raising_line
+from mlower.exporter.sizes import name_symbols
+from mlower.exporter.source import raising_code, raising_line
 from mlower.exporter.tree import Place
 from mlower.exporter.variables import Variable
 
@@ -34,7 +36,10 @@ class Trace:
 
     @property
     def follows_batch(self) -> dict[str, bool]:
-        return {name: batch_symbol(tensor) is not None for name, tensor in self.inputs.items()}
+        return {
+            name: bool(self.record.rows) and batch_symbol(tensor) is not None
+            for name, tensor in self.inputs.items()
+        }
 
     @functools.cached_property
     def written_storages(self) -> set[int | None]:
@@ -58,11 +63,22 @@ class Harness(nn.Module):
         return ()
 
 
+class Undecided(ExportError):
+    """Python has asked what only the data can tell, in this code."""
+
+    code: CodeType | None = None
+
+
 def explain(error: Exception) -> ExportError:
     line = raising_line(error)
     if isinstance(error, GuardOnDataDependentSymNode):
-        reason = "this depends on a tensor's contents, and control flow and shapes are fixed"
-        return ExportError(f"{reason}; use `torch.where` or `masked_fill`", line)
+        undecided = Undecided(
+            "this depends on a tensor's contents, which may decide an `if` in a source file, but no "
+            "loop or rank; use `torch.where`, `masked_fill`, or `.item()` in place of `int()`",
+            line,
+        )
+        undecided.code = raising_code(error)
+        return undecided
     summary = str(error).strip().partition("\n")[0][:LONGEST_REASON].rstrip(".")
     cure = "see that the model runs on the examples, in training and evaluation mode"
     return ExportError(f"tracing failed with {type(error).__name__}: {summary}; {cure}", line)
@@ -90,31 +106,48 @@ class Tracer:
     kind: type[Recorder] = Recorder
 
     def run(self, training: bool, batch: int | None) -> Trace:
+        """Again for each function that proves to hold a condition on data."""
+        branching = self.arguments.branching
+        while True:
+            try:
+                return self.attempt(training, batch)
+            except Undecided as undecided:
+                if not undecided.code or undecided.code in branching:
+                    raise
+                branching.add(undecided.code)
+
+    def attempt(self, training: bool, batch: int | None) -> Trace:
         """`batch`, unless it is None, is the size of the first axes that are left symbolic."""
         recorder, traced = self.kind(self.arguments, self.root, self.variables), {}
+        sizes, examples = self.arguments.sizes, self.arguments.inputs
 
         def record(inputs: Tensors, variables: Sequence[torch.Tensor]) -> None:
+            if sizes:
+                recorder.sizes = name_symbols(inputs)
+                inputs = sizes.make_inputs(examples, recorder.sizes)
             traced.update(inputs)
             recorder.run(training, inputs, variables)
 
         with tracing(batch):
-            examples = self.arguments.inputs.items()
-            inputs = {k: torch.empty(v.shape, dtype=v.dtype, device="cpu") for k, v in examples}
+            inputs = sizes.rulers() if sizes else sizes.make_inputs(examples, {})
             axes = {
-                k: {0: torch.export.Dim.AUTO} if v.shape[:1] == (batch,) else {}
-                for k, v in examples
+                k: {0: torch.export.Dim.AUTO} if sizes or v.shape[:1] == (batch,) else {}
+                for k, v in inputs.items()
             }
             variables = [variable.example() for variable in self.variables if not variable.base]
             shapes = (axes, [None] * len(variables))
             program = torch.export.export(
                 Harness(record), (inputs, variables), dynamic_shapes=shapes, strict=False
             )
+        sizes.check_assumptions(recorder.sizes)
         return Trace(flat_graph(program), recorder.record, traced)
 
     def in_modes(self, modes: Sequence[bool]) -> list[Trace]:
         """For any batch size, unless the model depends on it."""
         batch = next((len(each) for each in self.arguments.inputs.values() if each.dim()), None)
         batch = None if self.arguments.fixes_batch else batch
+        if batch is None:
+            return [self.run(training, None) for training in modes]
         traces: list[Trace] = []
         with contextlib.suppress(ExportError):
             for training in modes:

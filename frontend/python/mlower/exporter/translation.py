@@ -21,7 +21,7 @@ from mlower.exporter.scorers import attribute_names
 from mlower.exporter.snapshot import Keys, Snapshot
 from mlower.exporter.state import Homes, check_sharing, overlapping
 from mlower.exporter.statements import Printed, print_statements
-from mlower.exporter.steps import FORWARD, Flow, Step, Value
+from mlower.exporter.steps import FORWARD, Flow, Role, Step, Value
 from mlower.exporter.trace import Trace, Tracer
 from mlower.exporter.tree import Kind, Path, Place, read_tree
 from mlower.exporter.variables import Variable, read_variables
@@ -44,6 +44,7 @@ class Translation:
     model: Json  # `modules` and `model`
     scorers: dict[str, list[Printed]]  # those that were functions
     procedures: list[Procedure]
+    has_conditions: bool  # on data
 
 
 @dataclass
@@ -57,12 +58,12 @@ class Lessons:
 def trace_modes(tracer: Tracer) -> list[Trace]:
     """Training, then evaluation. A model with no loss need only trace in evaluation mode."""
     try:
-        traces = tracer.in_modes((True, False))
-        if traces[0].record.outputs != traces[1].record.outputs:
+        traces = tracer.in_modes((False,) if tracer.arguments.cache else (True, False))
+        if traces[0].record.outputs != traces[-1].record.outputs:
             raise ExportError("forward returns other values in training; pick some with `outputs`")
         check_repeats(traces)
     except ExportError:
-        if tracer.arguments.loss is not None:
+        if tracer.arguments.loss is not None or tracer.arguments.cache:
             raise
         traces = tracer.in_modes((False,))
         check_repeats(traces)
@@ -188,7 +189,8 @@ class Translator:
         layer = writer.layer(root)
         model = ({"modules": writer.modules} if writer.modules else {}) | {"model": layer}
         printed = {name: print_statements(body) for name, body in scorers.items()}
-        return Translation(root, self.traces[0], model, printed, self.procedures)
+        has_conditions = any(step.role is Role.IF for flow in flows for step in flow.steps)
+        return Translation(root, self.traces[0], model, printed, self.procedures, has_conditions)
 
 
 def translate(arguments: Arguments) -> Translation:

@@ -16,7 +16,20 @@ from mlower.exporter.literals import BATCH
 
 Path = tuple[str, ...]
 
-RESERVED = {"self", "torch", "F", "nn", "math", "device", "getattr", "float", "min", "max", BATCH}
+RESERVED = {
+    "self",
+    "torch",
+    "F",
+    "nn",
+    "math",
+    "device",
+    "getattr",
+    "int",
+    "float",
+    "min",
+    "max",
+    BATCH,
+}
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from mlower.errors import Line
 from mlower.exporter.statements import LOOP_VARIABLE, Statement, block, expression, fold_loops
-from mlower.exporter.steps import Step, Value
+from mlower.exporter.steps import Role, Step, Value
 from mlower.exporter.tree import RESERVED, Place, free_name, is_name
 
 LARGEST_OPERAND = 14  # names, attributes and constants
 AUGMENTED = {"add_": ast.Add, "sub_": ast.Sub, "mul_": ast.Mult, "div_": ast.Div}
 ASSIGNMENT = re.compile(r"(\w+(?:, \w+)*)(?:: [^=]+)? [-+*/]?= ")
+
+BARE_NAME = re.compile(r"(?<![\w.])[A-Za-z]\w*(?![\w=(.])")
 
 
 class Filler(ast.NodeTransformer):
@@ -93,16 +95,22 @@ class Writer:
         self.uses.update(results)
         self.users = {value: step for step in steps for value in step.inputs}
         self.names: dict[Value, str] = {}  # of the variables that are still needed
-        self.reserved = {*RESERVED, LOOP_VARIABLE}
+        sources = (step.source.partition("'")[0] for step in steps)
+        consts = (name for source in sources for name in BARE_NAME.findall(source))
+        self.reserved = {*RESERVED, LOOP_VARIABLE, *consts}
+        self.declared: set[str] = set()
+        self.outer: list[list[tuple[bool, Statement]]] = []  # each ends in an `if` that is open
         self.waiting: dict[Value, Waiting] = {}
         self.statements: list[tuple[bool, Statement]] = []  # with whether gradients flow
 
     def declare(self, value: Value, wish: str) -> str:
         stem = wish.strip("_") if is_name(wish.strip("_")) else "x"
-        taken = {*self.names.values(), *self.reserved}
+        # The two ways of a condition may not leave unlike things under one name.
+        taken = {*self.names.values(), *self.reserved, *(self.declared if self.outer else ())}
         if value in self.names:
             self.reserved.add(self.names[value])
         self.names[value] = free_name(stem, taken.__contains__)
+        self.declared.add(self.names[value])
         return self.names[value]
 
     def reserve_names(self) -> None:
@@ -137,7 +145,7 @@ class Writer:
         self.uses.subtract(reads)
         self.names = {value: name for value, name in self.names.items() if self.uses[value]}
         targets = [
-            self.declare(value, wish) if self.uses[value] else "_"
+            self.names.get(value) or (self.declare(value, wish) if self.uses[value] else "_")
             for value, wish in zip(step.outputs, self.wishes(step), strict=False)
         ]
         if any(target != "_" for target in targets):
@@ -152,6 +160,8 @@ class Writer:
 
     def can_wait(self, step: Step, tree: ast.stmt) -> bool:
         if step.has_effect or step.targets != "_0" or self.uses[step.outputs[0]] != 1:
+            return False
+        if step.role is Role.MERGE:
             return False
         user = self.users.get(step.outputs[0])
         if calls_list_item(step) or calls_list_item(user):
@@ -170,7 +180,6 @@ class Writer:
         self.statements.append((True, Statement(tree, line or self.line)))
 
     def write(self, steps: Sequence[Step], results: Sequence[Value]) -> list[Statement]:
-        self.statements = []
         for step in steps:
             reads: list[Value] = []
             tree = fill(step.source, self.operands(step.inputs, reads))
@@ -179,9 +188,29 @@ class Writer:
                 continue
             if step.has_effect:
                 self.flush()
-            self.emit(step, tree, reads)
+            if step.role in (Role.PLAIN, Role.MERGE):
+                self.emit(step, tree, reads)
+            else:
+                self.turn(step, tree, reads)
         if results:
             self.add_return(results, steps[-1].line if steps else None)
+        return self.take_statements()
+
+    def turn(self, step: Step, tree: ast.stmt, reads: Sequence[Value]) -> None:
+        """Starts or ends a way of a condition."""
+        if step.role is Role.IF:
+            self.emit(step, ast.If(value_of(tree), [ast.Pass()], []), reads)
+            self.outer.append(self.statements)
+            self.statements = []
+            return
+        header, way = self.outer[-1][-1][1], self.take_statements()
+        if step.role is Role.ELSE:
+            header.body = way or [Statement(ast.Pass(), header.line)]
+        else:
+            header.orelse, self.statements = way, self.outer.pop()
+            self.statements[-1] = (True, header)
+
+    def take_statements(self) -> list[Statement]:
         parts = self.place.walk() if self.place else ()
         lengths = {
             self.place.spell(p.path): len(p.children) for p in parts if self.place and p.children
@@ -190,4 +219,5 @@ class Writer:
         for has_gradient, run in itertools.groupby(self.statements, lambda item: item[0]):
             body = fold_loops([statement for _, statement in run], lengths)
             statements += body if has_gradient else [block("with torch.no_grad()", body)]
+        self.statements = []
         return statements

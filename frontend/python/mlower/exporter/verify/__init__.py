@@ -6,6 +6,7 @@ trains. A large model trains only in the build with the smaller batch.
 """
 
 import contextlib
+import dataclasses
 import functools
 import json
 import math
@@ -31,6 +32,7 @@ from mlower.exporter.verify.compiled import (
     Stopped,
     without,
 )
+from mlower.exporter.verify.coverage import batches_for_ways, cache_calls, call_at, other_sizes
 from mlower.exporter.verify.eager import Eager, Rejected, member_at
 from mlower.exporter.verify.episode import Call, Episode, Kind, Record, sample
 from mlower.exporter.verify.inputs import Batches, Contents
@@ -82,9 +84,12 @@ class SelfCheck:
         )
         self.contents = [Contents.DRAWN, Contents.EXAMPLE, Contents.WIDE][: 3 - self.is_large]
         self.has_state = any("state" in m for m in self.description.get("modules", {}).values())
+        self.has_conditions = exported.has_conditions
         self.rejection: Exception | None = None  # PyTorch's last
 
     def run(self) -> None:
+        if self.arguments.cache:
+            return self.check_cache()
         self.check_libraries()
         has_new_loss = "loss" in self.description and (self.is_written or not self.trains)
         if "metrics" in self.description or has_new_loss:
@@ -93,8 +98,14 @@ class SelfCheck:
             episode = Episode(calls, self.description.get("consts", {}))
             self.judge(Program(self.description, self.weights), episode)
 
+    def check_cache(self) -> None:
+        calls = cache_calls(self.arguments, self.batches, self.is_large)
+        with self.build_first([self.description]) as net:
+            self.judge(net, Episode(calls, self.arguments.sizes.usual))
+        self.require(any(call.entry is None for call in calls))
+
     def check_libraries(self) -> None:
-        batch = self.description.get("consts", {}).get(BATCH, 0)
+        batch = 0 if self.arguments.sizes else self.description.get("consts", {}).get(BATCH, 0)
         if self.is_large and batch > 1:
             self.check_declared(self.contents if self.has_state else [Contents.EXAMPLE], [])
             if any(self.check_other(size, self.contents) for size in (1, 2) if size < batch):
@@ -116,6 +127,28 @@ class SelfCheck:
                 self.require(self.judge_training(net, steps))
             elif self.has_state:
                 self.judge(net, Episode(self.calls([Contents.WIDE], shapes), consts))
+            self.judge_sizes(net, trains)
+            if self.has_conditions:
+                self.judge_ways(net, trains)
+
+    def judge_sizes(self, net: Compiled, trains: bool) -> None:
+        for values in other_sizes(self.arguments, self.is_large):
+            calls = [
+                call_at(self.arguments, v, values, k) for k, v in reversed(self.batches.items())
+            ]
+            self.judge_with_step(net, calls, trains)
+
+    def judge_ways(self, net: Compiled, trains: bool) -> None:
+        for batch in batches_for_ways(self.eager, self.batches[None], self.is_large, trains):
+            self.judge_with_step(net, [Call(batch)], trains)
+
+    def judge_with_step(self, net: Compiled, calls: list[Call], trains: bool) -> None:
+        """The step is on the last call's batch. Optimizers go on from step to step, so start anew."""
+        consts = self.description.get("consts", {})
+        if trains:
+            net.start_over()
+            calls.append(dataclasses.replace(calls[-1], trains=True))
+        self.judge(net, Episode(calls, consts, net.description.get("optimizers") != PLAIN_SGD))
 
     def check_other(self, batch: int, steps: Sequence[Contents]) -> bool:
         """False if PyTorch rejects that size, or it does not compile, and so cannot be wrong."""
@@ -251,7 +284,8 @@ class SelfCheck:
         if entry := episode.calls[index].entry:
             when += f", which is of the entry `{entry}`"
         declared = self.description.get("consts", {})
-        return when + "".join(f" at {k}={v}" for k, v in episode.consts.items() if v != declared[k])
+        consts = episode.consts | episode.calls[index].sizes
+        return when + "".join(f" at {k}={v}" for k, v in consts.items() if v != declared[k])
 
     def refusal(self, found: Difference, when: str, path: str, episode: Episode) -> ExportError:
         model, what = self.arguments.model, found.key.kind.value.format(found.key.name)

@@ -75,6 +75,12 @@ class Compiled(Handle):
             found.append((consts | {BATCH: rows}, shapes))
         return found
 
+    def start_over(self) -> None:
+        """With the optimizers as they are before any step."""
+        self.close()
+        super().__init__(self.manifest, threads=torch.get_num_threads())
+        self.has_exported_weights = False
+
     def restart(self) -> None:
         if not self.has_exported_weights:
             self.load_weights(self.weights)

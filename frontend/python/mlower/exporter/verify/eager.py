@@ -166,7 +166,7 @@ class Eager:
             with self.mode(True), stepping_within(optimizers, call):
                 loss = self.arguments.take_step(batch)[LOSS]
         else:
-            loss = self.backward(batch, episode.consts)
+            loss = self.backward(batch, episode.consts | call.sizes)
             stepper = Stepper(optimizers, self.parameters, self.arguments.clip_grad_norm)
             stepper.step(call, loss.item(), is_last=call is episode.calls[-1])
         if not loss.isfinite():

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ class Call:
     batch: Tensors  # inputs and targets
     trains: bool = False
     entry: str | None = None  # the one of `entries` that it runs
+    sizes: dict[str, int] = field(default_factory=dict)  # where they are not the usual ones
     scores: bool = False  # gives the loss and the metrics, in evaluation mode
     rate_scale: float | None = None  # chosen by the first eager run, and kept for all others
 

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mlower.exporter.literals import computed_dtype
 from mlower.exporter.snapshot import preserved, put
 from mlower.exporter.variables import is_ordinary
+from mlower.exporter.ways import plain_cond, replacing_cond
 
 WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 JITTER = 4e-6  # relative; some ten times the rounding error of a float32 layer
@@ -132,6 +133,7 @@ def sandbox(roots: Iterable[Any], copies: WorkingCopies, variation: Variation) -
             random.seed()
             np.random.seed()
         with (
+            replacing_cond(snapshot.functions(), plain_cond),
             swapped(list(tensors.values()), copies),
             in_float64() if variation.is_wide else contextlib.nullcontext(),
         ):

@@ -1,0 +1,206 @@
+"""
+Rewrites a function so that `ways.py` decides each of its conditions, and may run both ways.
+
+    if mask.any():          with _mlower_ways.branch(mask.any(), locals(), ("x",)) as _way_1:
+        x = f(x)                if _way_1.takes_first:
+    else:                           x = f(x)
+        x = g(x)                _way_1.end_first(locals())     and x is what it was before
+                                if _way_1.takes_second:
+                                    x = g(x)
+                                _way_1.end_second(locals())    and x is the merged one
+"""
+
+import ast
+import contextlib
+import linecache
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from types import CodeType, FunctionType
+from typing import Any
+
+from mlower.exporter.holders import nested_code
+
+WAYS, RESULT = "_mlower_ways", "_mlower_result"
+BRANCH = """
+with {ways}.branch(_0, locals(), {names}) as {way}:
+    if {way}.takes_first: pass
+    {way}.end_first(locals())
+    if {way}.is_open: pass
+    if {way}.takes_second: pass
+    {way}.end_second(locals())
+    if {way}.is_open: pass
+"""
+UPDATE = """
+{name} = {way}.variables.get({name!r})
+if {name!r} not in {way}.variables: del {name}
+"""
+
+
+def parse_at(text: str, origin: ast.AST, *operands: ast.expr) -> list[Any]:
+    """Statements at the line of `origin`, with the operands in place of `_0` and so on."""
+
+    class Filler(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.expr:
+            return operands[int(node.id[1:])] if node.id[1:].isdigit() else node
+
+    tree = ast.parse(text)
+    for node in ast.walk(tree):
+        for key in ("lineno", "col_offset"):
+            setattr(node, key, getattr(origin, key))
+            setattr(node, f"end_{key}", getattr(origin, key))
+    return list(Filler().visit(tree).body)
+
+
+def call_at(text: str, origin: ast.AST, *operands: ast.expr) -> Any:
+    return parse_at(f"{WAYS}.{text}", origin, *operands)[0].value
+
+
+def can_defer(*trees: ast.AST) -> bool:
+    """Whether they mean the same inside a lambda."""
+    return not any(
+        isinstance(node, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await)
+        or getattr(node, "id", "") in ("super", "locals")
+        for tree in trees
+        for node in ast.walk(tree)
+    )
+
+
+def assigned_names(trees: Iterable[ast.AST]) -> Iterator[str]:
+    for node in trees:
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            yield node.id
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif not isinstance(node, ast.comprehension):
+            yield from assigned_names(ast.iter_child_nodes(node))
+
+
+def ends_in(body: Sequence[ast.stmt], kind: type) -> bool:
+    match body:
+        case [*_, ast.If(_, first, second)]:
+            return ends_in(first, kind) and ends_in(second, kind)
+    return bool(body) and isinstance(body[-1], kind)
+
+
+def without_exits(body: list[ast.stmt], kind: type) -> list[ast.stmt]:
+    """`if c: continue` and a rest become `if c: pass` and `else:` that rest. Likewise `return`."""
+    for index, statement in enumerate(body):
+        rest = body[index + 1 :]
+        if isinstance(statement, kind):
+            value = getattr(statement, "value", None)
+            last = parse_at(f"{RESULT} = _0", statement, value) if value else []
+            return [*body[:index], *last, *parse_at("pass", statement)]
+        if not isinstance(statement, ast.If):
+            continue
+        if ends_in(statement.body, kind):
+            statement.orelse += rest
+        elif ends_in(statement.orelse, kind):
+            statement.body += rest
+        elif rest:
+            continue
+        statement.body = without_exits(statement.body, kind)
+        statement.orelse = without_exits(statement.orelse, kind)
+        return body[: index + 1]
+    return body
+
+
+class Rewriter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self.count = 0
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        start, end = parse_at(f"{RESULT} = None\nreturn {RESULT}", node)
+        node.body = [start, *without_exits(node.body, ast.Return), end]
+        return self.generic_visit(node)
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        node.body = without_exits(node.body, ast.Continue)
+        return self.generic_visit(node)
+
+    def condition(self, test: ast.expr) -> Any:
+        match test:
+            case ast.UnaryOp(ast.Not(), operand):
+                return call_at("negate(_0)", test, self.condition(operand))
+            case ast.BoolOp(operator, [first, *others]) if can_defer(*others):
+                joined, method = self.condition(first), {ast.And: "both", ast.Or: "either"}
+                for other in map(self.condition, others):
+                    text = f"{method[type(operator)]}(_0, lambda: _1)"
+                    joined = call_at(text, test, joined, other)
+                return joined
+        return test
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        self.generic_visit(node)
+        if not can_defer(node.body, node.orelse):
+            return node
+        operands = self.condition(node.test), node.body, node.orelse
+        return call_at("choose(_0, lambda: _1, lambda: _2)", node, *operands)
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        message = str(node.msg.value) if isinstance(node.msg, ast.Constant) else ast.unparse(node)
+        node.test = call_at(f"holds(_0, {message!r})", node, self.condition(node.test))
+        return node
+
+    def visit_If(self, node: ast.If) -> Any:
+        if isinstance(node.body[0], ast.Raise):
+            text = f"fails(_0, {ast.unparse(node.body[0])!r})"
+            node.test = call_at(text, node, self.condition(node.test))
+            return self.generic_visit(node)
+        names = tuple(dict.fromkeys(assigned_names(node.body + node.orelse)))
+        self.generic_visit(node)
+        self.count += 1
+        way = f"_way_{self.count}"
+        text = BRANCH.format(ways=WAYS, way=way, names=names)
+        (branch,) = parse_at(text, node, self.condition(node.test))
+        first, _, restore, second, _, merge = branch.body
+        first.body, second.body = node.body, node.orelse or second.body
+        for update in (restore, merge):
+            update.body += parse_at("".join(UPDATE.format(name=n, way=way) for n in names), node)
+        return branch
+
+
+def words_of(code: CodeType) -> set[Any]:
+    """Its names and numbers, which tell whether a file has changed since Python read it."""
+    codes = list(nested_code(code))
+    words = {word for each in codes for word in each.co_names + each.co_varnames}
+    return words | {c for each in codes for c in each.co_consts if type(c) in (int, float)}
+
+
+def rewritten(code: CodeType) -> CodeType | None:
+    """None without its source. The whole file is compiled, for the same closure and private names."""
+    place = (code.co_name, code.co_firstlineno)
+
+    def compiled(tree: ast.Module) -> CodeType | None:
+        whole = compile(tree, code.co_filename, "exec", dont_inherit=True)
+        return next((c for c in nested_code(whole) if (c.co_name, c.co_firstlineno) == place), None)
+
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+        if not (fresh := compiled(tree)) or not words_of(fresh) <= words_of(code):
+            return None
+        for node in list(ast.walk(tree)):
+            if isinstance(node, ast.FunctionDef | ast.Lambda):
+                start = [*getattr(node, "decorator_list", ()), node][0].lineno
+                if (getattr(node, "name", "<lambda>"), start) == place:
+                    Rewriter().visit(node)
+                    break
+        result = compiled(tree)
+    except SyntaxError:
+        return None
+    return result if result and result.co_freevars == code.co_freevars else None
+
+
+@contextlib.contextmanager
+def deciding(
+    functions: Iterable[FunctionType], branching: Collection[CodeType], ways: object
+) -> Iterator[None]:
+    """Meanwhile, `ways` decides the conditions of those functions that hold `branching` code."""
+    with contextlib.ExitStack() as stack:
+        for function in dict.fromkeys(functions) if branching else ():
+            code, namespace = function.__code__, function.__globals__
+            if any(each in branching for each in nested_code(code)) and (new := rewritten(code)):
+                stack.callback(setattr, function, "__code__", code)
+                function.__code__ = new
+                if WAYS not in namespace:
+                    namespace[WAYS] = ways
+                    stack.callback(namespace.pop, WAYS)
+        yield

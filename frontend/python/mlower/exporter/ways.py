@@ -1,0 +1,269 @@
+"""Traces both ways of a condition on data, one after the other, and merges what they leave."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType
+from typing import Any, NoReturn, Self
+from unittest import mock
+
+import torch
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    free_unbacked_symbols,
+    statically_known_true,
+)
+from torch.utils import _pytree as pytree
+
+from mlower.errors import ExportError
+from mlower.exporter.graph import untraced
+from mlower.exporter.holders import global_names
+from mlower.exporter.literals import SYMBOLIC
+from mlower.exporter.marks import Marks, Moment
+from mlower.exporter.snapshot import Keys, Snapshot, is_same, put, spell_keys
+from mlower.exporter.source import TORCH_FOLDER, current_line, raising_line
+
+TORCH_CHECK, TORCH_COND = torch._check, torch.cond
+NUMBER_TYPES = (
+    ((bool, torch.SymBool), torch.bool),
+    ((int, torch.SymInt), torch.int64),
+    ((float, torch.SymFloat), torch.float64),
+)
+ONE_KIND = "both ways must leave tensors of one rank and type, or numbers of one type"
+
+
+class Unmergeable(Exception):
+    pass
+
+
+def number_type(value: Any) -> torch.dtype | None:
+    return next((dtype for kinds, dtype in NUMBER_TYPES if isinstance(value, kinds)), None)
+
+
+def unknown_size() -> Any:
+    size = torch.empty((), dtype=torch.int64).item()
+    TORCH_CHECK(size >= 0)
+    return size
+
+
+def stand_in(first: Any, second: Any) -> Any:
+    """For either of the two. It has a gradient if one does, and is never taken for a constant."""
+    if not torch.is_tensor(first):
+        return torch.empty((), dtype=number_type(first)).item()
+    pairs = zip(first.shape, second.shape, strict=True)
+    shape = [a if statically_known_true(a == b) else unknown_size() for a, b in pairs]
+    return torch.empty(shape, dtype=first.dtype) + (first.sum() + second.sum()).to(first.dtype)
+
+
+class Pair:
+    """What the two ways leave in one place, which may be a tuple, a list or a dictionary."""
+
+    def __init__(self, first: Any, second: Any) -> None:
+        self.first = first
+        (self.leaves, self.structure), (others, structure) = map(
+            pytree.tree_flatten, (first, second)
+        )
+        if structure != self.structure:
+            raise Unmergeable
+        pairs = enumerate(zip(self.leaves, others, strict=True))
+        self.differing = {i: (a, b) for i, (a, b) in pairs if not is_same(a, b)}
+        for a, b in self.differing.values():
+            if torch.is_tensor(a) and torch.is_tensor(b):
+                if (a.dim(), a.dtype) != (b.dim(), b.dtype):
+                    raise Unmergeable
+            elif not number_type(a) or number_type(a) != number_type(b):
+                raise Unmergeable
+
+    def merged(self, results: Iterator[Any]) -> Any:
+        leaves = [next(results) if i in self.differing else v for i, v in enumerate(self.leaves)]
+        return pytree.tree_unflatten(leaves, self.structure) if self.differing else self.first
+
+
+class Branch:
+    """One `if`. It is open if data decide it. The rewritten code then takes its `variables`."""
+
+    def __init__(
+        self, ways: "Ways", test: Any, scope: Mapping[str, Any], names: Sequence[str]
+    ) -> None:
+        self.ways, self.names, self.condition = ways, names, ways.decide(test)
+        self.is_open = not isinstance(self.condition, bool)
+        self.takes_first = self.is_open or self.condition
+        self.takes_second = self.is_open or not self.condition
+        self.variables, self.line = self.named(scope), current_line()
+        self.roots = [*ways.roots, dict(scope)]
+        self.has_ended, self.annotation = not self.is_open, contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        if self.is_open:
+            self.before = self.look()
+            self.ways.marks.add(Moment.IF, None, self.condition)
+            self.annotation.enter_context(torch.fx.traceback.annotate({"is_conditional": True}))
+        return self
+
+    def __exit__(self, kind: Any, *exception: object) -> None:
+        self.annotation.close()
+        if not (kind or self.has_ended):
+            self.refuse("is left early by `break`, `continue` or `return`")
+
+    def refuse(self, cause: str) -> NoReturn:
+        cure = "its ways may only compute, assign and write tensors"
+        raise ExportError(f"this condition depends on data, and {cause}; {cure}", self.line)
+
+    def named(self, scope: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: scope[name] for name in self.names if name in scope}
+
+    def look(self) -> Snapshot:
+        with untraced():
+            return Snapshot(self.roots)
+
+    def take_assignments(self) -> dict[Keys, torch.Tensor]:
+        """The tensors that a way has put in attributes and containers, which it undoes."""
+        after, old = self.look(), self.before.slots
+        if differences := self.before.differences(after):
+            self.refuse(f"changes `{'.'.join(spell_keys(differences[0])[1:][-4:])}`")
+        self.before.restore()
+        return {k: s.tensor for k, s in after.slots.items() if s.tensor is not old[k].tensor}
+
+    def end_first(self, scope: Mapping[str, Any]) -> None:
+        if self.is_open:
+            self.first = self.named(scope), self.take_assignments()
+            self.ways.marks.add(Moment.ELSE)
+
+    def end_second(self, scope: Mapping[str, Any]) -> None:
+        if not self.is_open:
+            return
+        (first, first_slots), second = self.first, self.named(scope)
+        second_slots, slots, pairs = self.take_assignments(), self.before.slots, dict[Any, Pair]()
+        for name in self.names:
+            try:
+                pairs[name] = Pair(first[name], second[name])
+            except (KeyError, Unmergeable):
+                self.ways.lost[name] = self.line
+        for keys in first_slots | second_slots:
+            try:
+                old = slots[keys].tensor
+                pairs[keys] = Pair(first_slots.get(keys, old), second_slots.get(keys, old))
+            except Unmergeable:
+                self.refuse(f"gives `{spell_keys(keys)[-1]}` another rank or type")
+        merged = self.merge(pairs)
+        put((slots[keys], merged.pop(keys)) for keys in first_slots | second_slots)
+        self.variables, self.has_ended = merged, True
+
+    def merge(self, pairs: Mapping[Any, Pair]) -> dict[Any, Any]:
+        """Names that both ways leave as aliases stay so."""
+        leaves = [each for pair in pairs.values() for each in pair.differing.values()]
+        distinct = {(id(a), id(b)): (a, b) for a, b in leaves}
+        names = {
+            (id(a), id(b)): key if isinstance(key, str) else "value"
+            for key, pair in pairs.items()
+            for a, b in pair.differing.values()
+        }
+        self.ways.marks.add(Moment.END_IF, list(names.values()), list(distinct.values()))
+        results = {key: stand_in(*each) for key, each in distinct.items()}
+        self.ways.marks.add(Moment.MERGED, None, list(results.values()))
+        in_order = (results[id(a), id(b)] for a, b in leaves)
+        return {key: pair.merged(in_order) for key, pair in pairs.items()}
+
+
+class Ways:
+    """What rewritten code calls. A condition is a bool, or a tensor or a number from data."""
+
+    def __init__(self, marks: Marks, roots: Sequence[Any]) -> None:
+        self.marks, self.roots = marks, roots
+        self.lost: dict[str, Any] = {}  # the variables that could not be merged, with the line
+
+    def decide(self, test: Any) -> Any:
+        try:
+            return bool(test)
+        except GuardOnDataDependentSymNode:
+            if not (torch.is_tensor(test) or isinstance(test, SYMBOLIC)):
+                raise
+            return test if torch.is_tensor(test) or isinstance(test, torch.SymBool) else test != 0
+
+    def branch(self, test: Any, scope: Mapping[str, Any], names: Sequence[str]) -> Branch:
+        return Branch(self, test, scope, names)
+
+    def choose(self, test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+        with Branch(self, test, {"first": first, "second": second}, ["value"]) as branch:
+            if not branch.is_open:
+                return first() if branch.takes_first else second()
+            branch.end_first({"value": first()})
+            branch.end_second({"value": second()})
+        if "value" not in branch.variables:
+            raise ExportError(f"this condition depends on data, so {ONE_KIND}", branch.line)
+        return branch.variables["value"]
+
+    def as_flag(self, test: Any) -> Any:
+        condition = self.decide(test)
+        return condition.bool().item() if torch.is_tensor(condition) else condition
+
+    def negate(self, test: Any) -> Any:
+        condition = self.decide(test)
+        return condition.logical_not() if torch.is_tensor(condition) else torch.sym_not(condition)
+
+    def both(self, test: Any, other: Callable[[], Any]) -> Any:
+        return self.choose(test, lambda: self.as_flag(other()), lambda: False)
+
+    def either(self, test: Any, other: Callable[[], Any]) -> Any:
+        return self.choose(test, lambda: True, lambda: self.as_flag(other()))
+
+    def holds(self, test: Any, message: str) -> bool:
+        """An assertion on data is left to the description."""
+        if isinstance(condition := self.decide(test), bool):
+            return condition
+        self.marks.add(Moment.ASSERT, message, condition)
+        return True
+
+    def fails(self, test: Any, message: str) -> bool:
+        return not self.holds(self.negate(test), message)
+
+    def cond(self, pred: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any] = ()) -> Any:
+        """`torch.cond` leaves a condition on a size to the run too."""
+        test = (
+            torch.scalar_tensor(pred, dtype=torch.bool) if isinstance(pred, torch.SymBool) else pred
+        )
+        return self.choose(test, lambda: true_fn(*operands), lambda: false_fn(*operands))
+
+    def check(self, condition: Any, message: Any = None) -> None:
+        """`torch._check`. Those that operations make, the compiler makes for itself."""
+        caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+        is_models = caller and not caller.f_code.co_filename.startswith(TORCH_FOLDER)
+        if is_models and isinstance(condition, SYMBOLIC) and free_unbacked_symbols(condition):
+            text = message() if callable(message) else message
+            self.marks.add(Moment.ASSERT, str(text or "a `torch._check` failed"), condition)
+        TORCH_CHECK(condition, message)
+
+    @contextlib.contextmanager
+    def tracing(self, functions: Sequence[FunctionType]) -> Iterator[None]:
+        try:
+            with (
+                mock.patch.object(torch, "_check", self.check),
+                replacing_cond(functions, self.cond),
+            ):
+                yield
+        except NameError as error:
+            name = next((k for k in re.findall(r"'(\w+)'", str(error)) if k in self.lost), None)
+            if name is None:
+                raise
+            what = "what is returned" if name.startswith("_mlower") else f"`{name}`"
+            reason = f"this condition depends on data, and {what} is needed after it, so {ONE_KIND}"
+            raise ExportError(reason, self.lost[name] or raising_line(error)) from None
+
+
+def plain_cond(pred: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any] = ()) -> Any:
+    """What `torch.cond` means. PyTorch's own compiles both functions, even in eager mode."""
+    return true_fn(*operands) if pred else false_fn(*operands)
+
+
+@contextlib.contextmanager
+def replacing_cond(functions: Sequence[FunctionType], replacement: Any) -> Iterator[None]:
+    """In `torch`, and where these functions have imported it by name."""
+    places = [(vars(torch), "cond")]
+    places += [(f.__globals__, name) for f in functions for name in global_names(f.__code__)]
+    with contextlib.ExitStack() as stack:
+        for namespace, name in places:
+            if namespace.get(name) is TORCH_COND:
+                stack.callback(namespace.__setitem__, name, TORCH_COND)
+                namespace[name] = replacement
+        yield
