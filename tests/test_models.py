@@ -81,4 +81,4 @@ def test_learns_handwritten_digits(tmp_path):
     right = load_file(tmp_path / "out.safetensors")["logits"].argmax(1) == load_file(test)["label"]
     assert right.float().mean() > 0.88
     report = json.loads(run(binary, "eval", "--data", test, "--weights", weights, "--json").stdout)
-    assert report["accuracy"] == pytest.approx(right[:250].float().mean().item(), abs=1e-5)
+    assert report["accuracy"] == pytest.approx(right.float().mean().item(), abs=1e-5)
