@@ -94,6 +94,25 @@ static bool run_steps(Bench *bench, int64_t first, int64_t end, double *seconds)
     return true;
 }
 
+/* The compiler counts FLOPs and bytes at the usual sizes. At others, they would mislead. */
+static bool forget_wrong_counts(MlrtCommand *command, MlrtEntry *entry) {
+    const MlrtModel *model = command->model;
+    bool is_usual = true;
+    for (int64_t i = 0; i < model->size_name_count; i++)
+        is_usual &=
+            mlrt_is_listed(model, i) || entry->ranges[i].usual == model->size_ranges[i].usual;
+    if (is_usual)
+        return true;
+    mlrt_note(command, "FLOPs and bytes are counted only at the usual sizes, and show as 0");
+    MlrtLaunch *launches = mlrt_allocate(&command->arena, entry->launch_count, sizeof *launches);
+    for (int64_t i = 0; launches && i < entry->launch_count; i++) {
+        launches[i] = entry->launches[i];
+        launches[i].flops = launches[i].bytes = 0;
+    }
+    entry->launches = launches;
+    return launches != NULL;
+}
+
 static bool profile(Bench *bench, int64_t steps) {
     MlrtCommand *command = bench->command;
     double *seconds = mlrt_allocate(&command->arena, bench->entry->launch_count, sizeof *seconds);
@@ -108,8 +127,10 @@ static bool profile(Bench *bench, int64_t steps) {
     for (int64_t i = 0; i < bench->entry->launch_count; i++)
         seconds[i] /= (double)steps;
     const MlrtArguments *arguments = &command->arguments;
-    MlrtProfile taken = {bench->entry, seconds};
-    return (!arguments->profile || mlrt_print_profile(command, &taken)) &&
+    MlrtEntry entry = *bench->entry;
+    MlrtProfile taken = {&entry, seconds};
+    return forget_wrong_counts(command, &entry) &&
+           (!arguments->profile || mlrt_print_profile(command, &taken)) &&
            (!arguments->trace || mlrt_write_trace(command, &taken, arguments->trace));
 }
 

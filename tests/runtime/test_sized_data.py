@@ -138,7 +138,8 @@ def test_size_cuts_raw_files_and_shapes_the_rest(binary, infer, tmp_path):
     raw = ["--entry", "same", "--data", f"x={tmp_path / 'x.bin'}:float32"]
     run(*infer, *raw, "--size", "length=6", "--out", tmp_path / "out")
     assert_equal(loaded(tmp_path / "out")["output"], torch.arange(24.0).view(4, 6))
-    run(binary, "bench", "--steps", 2, "--size", "length=9", "--size", "batch=5")
+    timed = run(binary, "bench", "--steps", 2, "--size", "length=9", "--trace", tmp_path / "trace")
+    assert "only at the usual sizes" in timed.stderr
     info = json.loads(run(binary, "info", "--json", "--size", "length=7").stdout)
     assert (info["inputs"][0]["shape"], info["targets"][0]["shape"]) == ([3, 8], [21])
     assert info["ranges"] == {"batch": {"min": 1, "max": 5}, "length": {"min": 2, "max": 9}}
