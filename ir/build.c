@@ -235,7 +235,9 @@ Value *ir_view(Builder *b, Value *x, View view) {
 }
 
 Value *ir_reshape(Builder *b, Value *x, Shape shape) {
-    if (!dim_equal(shape_count(shape), shape_count(x->type.shape)))
+    /* A check may have fixed a size from data, which is then spelled in two ways. */
+    Dim gain = dim_sub(shape_count(shape), shape_count(x->type.shape));
+    if (dim_min(gain) != 0 || dim_max(gain) != 0)
         internal_error(builder_context(b), "a reshape changes the number of elements");
     return ir_view(b, x, view_whole(shape));
 }

@@ -38,9 +38,9 @@ static Shape resolve_shape(Tracer *t, const Tensor *x, Shape wanted) {
 static Object view(Tracer *t) {
     Tensor *x = tensor_arg(t, "input");
     Shape shape = resolve_shape(t, x, ints_arg(t, "size"));
-    bool is_respelled = !dim_equal(shape_count(shape), shape_count(x->shape));
-    View result;
-    if (!view_reshape(x->view, is_respelled ? SHAPE(shape_count(x->shape)) : shape, &result)) {
+    if (!dim_equal(shape_count(shape), shape_count(x->shape))) /* equal only by a check */
+        return TENSOR(tensor_reshape_or_link(t, x, shape));
+    if (!view_reshape(x->view, shape, &(View){0})) {
         Diagnostic *error =
             trace_error(t, CODE_SHAPE_MISMATCH,
                         "cannot see this tensor of shape %s as %s: it is not contiguous",
