@@ -32,7 +32,8 @@ static int64_t least_but_zero(Dim d) {
 static Tensor *linked_if_unsure(Tracer *t, Tensor *result, const Tensor *x, const Shape *shape) {
     bool is_alias = result->storage->allocation == x->storage->allocation;
     bool is_respelled = shape && !dim_equal(shape_count(*shape), shape_count(x->shape));
-    bool is_unsure = x->storage->allocation->has_unsure_strides || (!is_alias && is_respelled) ||
+    bool is_unsure =
+        x->storage->allocation->has_unsure_strides || (!is_alias && is_respelled) ||
         (!is_alias && view_varies(x->view) &&
          (is_alias_at(x->view, shape, least_but_zero) || is_alias_at(x->view, shape, dim_max)));
     if (!is_unsure)

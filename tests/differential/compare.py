@@ -14,6 +14,9 @@ from support import DEVICE, MLOWER, PROBE_RATE, agree, write
 
 from differential.program import POINTS, execute, is_real_or_complex, loss_weights, results
 
+# The last is for `chunk`, which gives fewer pieces at some sizes between the points.
+REFUSAL = r"error\[(unsupported|data-dependent)\].*|has \d+ items?, for \d+ targets"
+
 
 class CommandError(Exception):
     pass
@@ -163,7 +166,7 @@ def refusal(program):
         try:
             command(MLOWER, "check", write(Pack([program]).doc, Path(folder)))
         except CommandError as error:
-            return re.search(r"error\[(unsupported|data-dependent)\].*|$", str(error))[0]
+            return re.search(f"{REFUSAL}|$", str(error))[0]
     return ""
 
 
