@@ -35,7 +35,8 @@ static bool access_varies(const Kernel *kernel, const Access *access) {
 }
 
 bool kernel_varies(const Kernel *kernel) {
-    bool varies = shape_varies(domain_of(kernel, ALL_AXES(MAX_AXES)));
+    bool varies = dim_varies(kernel->unread[0]) || dim_varies(kernel->unread[1]) ||
+                  shape_varies(domain_of(kernel, ALL_AXES(MAX_AXES)));
     VEC_EACH (expr, kernel->exprs)
         varies |=
             access_varies(kernel, &expr->access) || dim_varies(expr->low) || dim_varies(expr->high);

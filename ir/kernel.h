@@ -149,6 +149,8 @@ typedef struct Kernel {
     /* It is a bare matmul or the optimizer's update, so it may take subnormal numbers for zero. */
     bool may_flush;
     bool descending; /* for KERNEL_SORT */
+    /* Likewise: nothing reads so many places at the start of each row's order, and at its end. */
+    Dim unread[2];
     const AttentionKernel *attention;
     VEC(Param) params;
     VEC(Expr) exprs;

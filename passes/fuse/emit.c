@@ -28,6 +28,8 @@ static BufferView emit_sort(Fuser *f, const Value *sort) {
         kernel->axes[kernel->axis_count++] = (Axis){count, AXIS_OUTER};
     kernel->axes[kernel->axis_count++] = (Axis){length, AXIS_INNER};
     kernel->descending = sort->attr.descending;
+    for (int i = 0; i < 2 && draft->target->is_host; i++)
+        kernel->unread[i] = f->facts[sort->id].unread[i];
     schedule_draft(f, draft);
     return order;
 }

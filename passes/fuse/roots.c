@@ -162,6 +162,21 @@ static void find_last_needs(Fuser *f, const Demand *demands) {
     }
 }
 
+/* Top-k and medians read a slice of an order. Its ends must be known when the sort runs. */
+static void note_read_of_order(ValueFacts *facts, const Value *sort, const Value *user) {
+    Dim first, last, unread[2] = {{0}, {0}};
+    Shape shape = sort->type.shape;
+    if (user->op == OP_VIEW &&
+        view_range(value_view(user), shape, sort->attr.axis, &first, &last)) {
+        unread[0] = first;
+        unread[1] = dim_sub(shape.dims[sort->attr.axis], dim_add(last, 1));
+    }
+    for (int i = 0; i < 2; i++) {
+        Dim places = dim_comes_from_data(unread[i]) ? DIM(0) : unread[i];
+        facts->unread[i] = facts->data_users ? dim_smaller(facts->unread[i], places) : places;
+    }
+}
+
 static void count_readers(Fuser *f) {
     const Values *values = &f->function->values;
     for (int id = values->count - 1; id >= 0; id--) {
@@ -173,6 +188,8 @@ static void count_readers(Fuser *f) {
         }
         for (int i = 0; i < value->arg_count; i++) {
             ValueFacts *operand = &f->facts[value->args[i]->id];
+            if (value->args[i]->op == OP_ARGSORT)
+                note_read_of_order(operand, value->args[i], value);
             operand->data_users++;
             operand->readers = MIN(operand->readers + kernels, 2);
             if (value->op == OP_CONCAT || (value->op == OP_VIEW && f->facts[id].joiner))
