@@ -95,7 +95,8 @@ class Picky(nn.Module):
         if count > 1 and not (x < 0).all():
             self.calls = self.calls + 1
             scale = 0.3
-        kept = x[x[:, 2] > 0] if x[0, 0] > 0 else x
+        kept = F.dropout(x, 0.0)[x[:, 2] > 0] if x[0, 0] > 0 else x
+        kept = kept * len(x.argmax(1).unique())
         return self.squash(self.route(x)) * scale + x[:count].sum(0) + self.calls, kept
 
 
@@ -170,6 +171,8 @@ def test_a_decoder_keeps_its_cache():
     )
     with pytest.raises(mlower.Error, match="12 positions"):
         net(ids[:, :3])
+    with pytest.raises(mlower.Error, match="index 50"):
+        net([[50]])
     with pytest.raises(mlower.Error, match="rewind"):
         net.run("rewind", position=[11])
     close(net(ids[:, 10:]), expected[:, 10:], **TOLERANCE)

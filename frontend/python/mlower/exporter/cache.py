@@ -48,7 +48,7 @@ def make_cache(keys: Sequence[Any], values: Sequence[Any], start: Any) -> Any:
     """A cache in these tensors, of which `start` positions are filled."""
     from transformers.cache_utils import DynamicCache, DynamicLayer
 
-    class Layer(DynamicLayer):  # type: ignore[misc, no-untyped-call]
+    class Layer(DynamicLayer):
         def __init__(self, *stores: torch.Tensor) -> None:
             super().__init__()
             self.stores, self.is_initialized = stores, True
@@ -139,7 +139,9 @@ class Cache:
 
     def check_inputs(self, examples: Mapping[str, Any], sizes: Sizes) -> None:
         tokens = [examples.get(name) for name in self.token_names]
-        if not tokens or not all(torch.is_tensor(each) and each.dim() > 1 for each in tokens):
+        if not tokens or not all(
+            isinstance(each, torch.Tensor) and each.dim() > 1 for each in tokens
+        ):
             name = "decoder_input_ids" if self.has_encoder else "input_ids"
             raise ExportError(f"`cache` needs `{name}` among the inputs, as [batch, length]")
         if varying := [name for name, axes in sizes.axes.items() if 0 in axes]:
@@ -178,8 +180,15 @@ class Cache:
         # Otherwise a mask makes Transformers copy the keys and values for each head of a group.
         with mock.patch.dict(os.environ, TRANSFORMERS_SDPA_FORCE_GQA="1"):
             result = call_own(self.model, keywords, cache)
-        self.position.add_(first.shape[1])
+        self.position.add_(first.shape[1] * self.has_known_tokens(keywords))
         return result
+
+    def has_known_tokens(self, keywords: Mapping[str, Any]) -> Any:
+        """A bad index fails a call only at its end, and that call must not count as appended."""
+        ids = keywords.get(f"{DECODER}input_ids" if self.has_encoder else "input_ids")
+        decoder = self.model.get_decoder() if self.has_encoder else self.model
+        count = getattr(decoder.get_input_embeddings(), "num_embeddings", None)
+        return 1 if ids is None or count is None else ((ids >= 0) & (ids < count)).all()
 
     def with_source(self, cache: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The decoder needs only the shape of the encoder's result, beside the keys and values."""

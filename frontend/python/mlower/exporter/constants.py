@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from mlower.exporter.graph import is_random, storage_of, untraced, written_nodes
-from mlower.exporter.literals import SYMBOLIC, plain_tensor
+from mlower.exporter.literals import SIZE_NAMES, SYMBOLIC, plain_tensor
 from mlower.exporter.variables import Variable
 
 LARGEST_CHECKED = 256  # elements of a saved tensor whose contents the description asserts
@@ -54,7 +54,9 @@ class Constants:
 
     def is_known(self, node: Any) -> bool:
         if is_number(node):
-            return node.meta["val"].node.hint is not None
+            number = node.meta["val"].node
+            must_vary = number.shape_env in SIZE_NAMES and number.expr.free_symbols
+            return number.hint is not None and not must_vary
         if node.op == "placeholder":
             return node in self.variables
         if written_nodes(node) and node.meta.get("custom", {}).get("is_conditional"):

@@ -199,6 +199,13 @@ def spell_assertion(operation: Operation) -> str:
     return f"torch._assert_async({operation['self']}, {message!r})"
 
 
+def spell_unique(operation: Operation) -> str:
+    """ATen's gives all three results, whichever are asked for."""
+    name = "unique_consecutive" if "consecutive" in operation.name else "unique"
+    axis = f", dim={operation['dim']}" if operation.given.get("dim") is not None else ""
+    return f"torch.{name}({operation['self']}, return_inverse=True, return_counts=True{axis})"
+
+
 def first_name(operation: Operation) -> str:
     return str(operation.schema.arguments[0].name)
 
@@ -244,6 +251,10 @@ SPELLERS: dict[str, Callable[[Operation], str]] = {
     "_grouped_mm": spell_grouped_matmul,
     "transformers::grouped_mm_fallback": spell_grouped_matmul,
     "_assert_async": spell_assertion,
+    "_unique2": spell_unique,
+    "unique_dim": spell_unique,
+    "unique_consecutive": spell_unique,
+    "nonzero_numpy": lambda operation: f"torch.where({operation['self']})",
 }
 SPELLERS |= {
     name + suffix: spell_dropout

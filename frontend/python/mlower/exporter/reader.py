@@ -45,8 +45,11 @@ class Condition:
 
     start: Step
     numbers: dict[Any, Value]  # as they were at the start
-    nodes: list[Any] = field(default_factory=list)  # of both ways
+    nodes: list[Any] = field(default_factory=list)  # of the present way
     turn: Step = field(init=False)  # between the ways
+    # As the first way left them.
+    first_numbers: dict[Any, Value] = field(init=False)
+    first_values: dict[Any, Any] = field(init=False)
     merged: list[Value] = field(default_factory=list)
 
 
@@ -65,7 +68,6 @@ class Reader:
         self.call_count = 0
         self.numbers: dict[Any, Value] = {}  # by the symbol of each size or number from data
         self.conditions: list[Condition] = []
-        self.first_numbers: list[dict[Any, Value]] = []  # at the end of each open first way
 
     def value_of(self, node: Any) -> Any:
         if "constant" in node.meta and node not in self.values:
@@ -136,17 +138,25 @@ class Reader:
     def read_else(self, event: Event, contents: None) -> None:
         condition = self.conditions[-1]
         condition.turn = self.add_test("None", None, event, Role.ELSE)
-        self.first_numbers.append(self.numbers)
+        condition.first_numbers, condition.first_values = self.numbers, dict(self.values)
+        self.leave_way(condition)
+
+    def leave_way(self, condition: Condition) -> None:
+        """Where a call has returned its operand, the tracer goes on naming the tensor after it."""
         self.numbers = dict(condition.numbers)
+        for node in filter(returns_its_operand, condition.nodes):
+            self.values[node] = self.values.get(node.args[0])
+        condition.nodes = []
 
     def read_end_if(self, event: Event, pairs: Any) -> None:
         condition = self.conditions[-1]
         condition.merged = [Value(name) for name in event.subject]
         second_way = self.steps[self.steps.index(condition.turn) :]
         del self.steps[-len(second_way) :]
-        for way, numbers in enumerate((self.first_numbers.pop(), self.numbers)):
+        ways = (condition.first_numbers, condition.first_values), (self.numbers, self.values)
+        for way, known in enumerate(ways):
             self.steps += second_way if way else []
-            self.numbers = numbers
+            self.numbers, self.values = known
             for pair, merged in zip(pairs, condition.merged, strict=True):
                 step = Step("", [], [merged], role=Role.MERGE)
                 step.source = self.write(pair[way], step.inputs)
@@ -160,10 +170,7 @@ class Reader:
         inside = self.steps[self.steps.index(condition.start) :]
         self.hidden.update(*(step.outputs for step in inside))
         self.hidden.difference_update(condition.merged)
-        self.numbers = condition.numbers
-        # Where a call returns its operand, the tracer names the tensor after it from then on.
-        for node in filter(returns_its_operand, condition.nodes):
-            self.values[node] = self.values.get(node.args[0])
+        self.leave_way(condition)
         for result, merged in zip(results, condition.merged, strict=True):
             if isinstance(result, SYMBOLIC):
                 self.name_number(result, merged)

@@ -33,6 +33,7 @@ def lines_of(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Line]:
         file, function = frame.f_code.co_filename, frame.f_code.co_name
         is_layer = function == "forward" and file.startswith(TORCH_FOLDER + "nn")
         is_library = file.startswith((TORCH_FOLDER, OWN_FOLDER, NUMPY_FOLDER, "<frozen", "<eval_"))
+        is_library |= (file, function) == ("<string>", "<lambda>")  # a wrapper of the tracer's
         if is_layer or not (is_library or os.path.dirname(file) == STANDARD_FOLDER):
             yield Line(file, number)
 

@@ -72,7 +72,7 @@ def trace_modes(tracer: Tracer) -> list[Trace]:
 
 def member_values(root: Place, variables: Sequence[Variable]) -> dict[Variable | int, Value]:
     members: dict[Variable | int, Value] = {
-        each: Value(each.name.rpartition(".")[2], list(each.paths)) for each in variables
+        each: Value(each.short_name, list(each.paths)) for each in variables
     }
     for place in root.walk():
         value = members.setdefault(

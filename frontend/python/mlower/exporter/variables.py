@@ -29,6 +29,11 @@ class Variable:
         return ".".join(self.paths[0] if self.paths else spell_keys(self.slots[0])[1:])
 
     @property
+    def short_name(self) -> str:
+        """The last part of its name that is no index."""
+        return next((part for part in reversed(self.name.split(".")) if not part.isdigit()), "")
+
+    @property
     def is_trainable(self) -> bool:
         return (
             isinstance(self.tensor, nn.Parameter) and self.tensor.requires_grad and bool(self.paths)
