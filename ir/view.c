@@ -199,6 +199,18 @@ bool view_is_contiguous(View view) {
     return view_equal(view, view_whole(view.shape));
 }
 
+/* A stride that varies is a product of sizes. It is 0 only in an empty tensor, which does not
+ * count. */
+static bool steps_over(Dim step, Dim reach) {
+    if (dim_known_lt(reach, step))
+        return true;
+    if (!dim_varies(step))
+        return false;
+    DimNode node = dim_node(step);
+    return dim_divides(dim_add(reach, 1), step, NULL) ||
+           (node.op == DIM_MUL && dim_min(node.b) >= 0 && steps_over(node.a, reach));
+}
+
 /* Each axis must step over all that the axes with smaller strides can reach. */
 bool view_is_injective(View view) {
     if (shape_is_empty(view.shape))
@@ -208,7 +220,7 @@ bool view_is_injective(View view) {
     Dim reach = {0};
     for (int i = view.shape.rank - 1; i >= 0; i--) {
         Dim size = view.shape.dims[order[i]], step = dim_abs(view.strides[order[i]]);
-        if (dim_max(size) > 1 && !dim_known_lt(reach, step))
+        if (dim_max(size) > 1 && !steps_over(step, reach))
             return false;
         reach = dim_add(reach, dim_mul(step, dim_sub(size, 1)));
     }
