@@ -106,9 +106,8 @@ Value *ir_store(Builder *b, Global *global, Value *x) {
 }
 
 Value *ir_assert(Builder *b, Value *condition, const char *message) {
-    Value *all = ir_reduce(b, condition, ALL_AXES(condition->type.shape.rank), FOLD_MIN);
     return of_one(b, OP_ASSERT, SCALAR_SHAPE, (Attributes){.message = message},
-                  ir_reshape(b, all, SCALAR_SHAPE));
+                  ir_reduce_all(b, condition, FOLD_MIN));
 }
 
 Value *ir_size(Builder *b, Value *x, Dim symbol) {
@@ -312,6 +311,10 @@ Value *ir_reduce(Builder *b, Value *x, AxisSet axes, Fold fold) {
     if (shape_equal(shape, x->type.shape) && !(axes && b->function->keeps_reductions))
         return x;
     return of_one(b, OP_REDUCE, shape, (Attributes){.axes = axes, .fold = fold}, x);
+}
+
+Value *ir_reduce_all(Builder *b, Value *x, Fold fold) {
+    return ir_reshape(b, ir_reduce(b, x, ALL_AXES(x->type.shape.rank), fold), SCALAR_SHAPE);
 }
 
 Value *ir_mean(Builder *b, Value *x, AxisSet axes) {

@@ -87,6 +87,7 @@ Value *ir_scatter(Builder *b, Value *base, Value *index, Value *update, int axis
 Value *ir_check(Builder *b, Value *index, Dim low, Dim high);
 
 Value *ir_reduce(Builder *b, Value *x, AxisSet axes, Fold fold);
+Value *ir_reduce_all(Builder *b, Value *x, Fold fold); /* to a scalar */
 Value *ir_mean(Builder *b, Value *x, AxisSet axes);
 /*
  * The statistics that OP_NORMALIZE decomposes into, so that a second use costs nothing. The second

@@ -39,17 +39,12 @@ const Field global_fields[] = {
 };
 
 const Field port_fields[] = {
-    IF_SET(Port, "complex", BOOL, is_complex),
-    IF_SET(Port, "target", BOOL, is_target),
-    IF_SET(Port, "rows", BOOL, has_rows),
-    IF_SET(Port, "pin", DEVICE, pin),
-    IF_SET(Port, "has_range", BOOL, has_range),
-    IF_SET(Port, "low", DOUBLE, low),
-    IF_SET(Port, "high", DOUBLE, high),
-    IF_SET(Port, "merge", MERGE, merge),
-    IF_SET(Port, "at", SPAN, span),
-    IF_SET(Port, "pin_at", SPAN, pin_span),
-    {0},
+    IF_SET(Port, "complex", BOOL, is_complex),  IF_SET(Port, "target", BOOL, is_target),
+    IF_SET(Port, "rows", BOOL, has_rows),       IF_SET(Port, "pin", DEVICE, pin),
+    IF_SET(Port, "has_range", BOOL, has_range), IF_SET(Port, "low", DOUBLE, low),
+    IF_SET(Port, "high", DOUBLE, high),         IF_SET(Port, "merge", MERGE, merge),
+    IF_SET(Port, "watched", BOOL, is_watched),  IF_SET(Port, "at", SPAN, span),
+    IF_SET(Port, "pin_at", SPAN, pin_span),     {0},
 };
 
 const Field group_fields[] = {

@@ -16,6 +16,7 @@ static const struct {
     [ENTRY_ACCUMULATE] = {"accumulate", ENTRY_TRAINS | ENTRY_RUNS_BACKWARD | ENTRY_GIVES_SCALARS},
     [ENTRY_UPDATE] = {"update", ENTRY_TRAINS | ENTRY_ENDS_STEP | ENTRY_GIVES_SCALARS},
     [ENTRY_PREPARE] = {"prepare", 0},
+    [ENTRY_RATES] = {"rates", ENTRY_TRAINS | ENTRY_GIVES_SCALARS},
     [ENTRY_SCHEDULE] = {"schedule", ENTRY_TRAINS},
 };
 

@@ -54,6 +54,7 @@ typedef struct {
     bool has_range;
     double low, high;
     Merge merge;
+    bool is_watched; /* for the log: a value's sums; its minimum and maximum are the next outputs */
 } Port;
 
 /* Scalars that the runtime sets before a call. Every device has them, so they are free values. */
@@ -156,6 +157,7 @@ typedef enum {
     ENTRY_ACCUMULATE, /* as ENTRY_TRAIN, but adds to the gradient globals in place of updating */
     ENTRY_UPDATE,     /* applies the gradient globals, and zeroes them */
     ENTRY_PREPARE,    /* stores the derived globals, after the weights have changed */
+    ENTRY_RATES,      /* for a program's log: the list of the groups' learning rates, on the CPU */
     /* Made by the frontend, and inlined by the passes. */
     ENTRY_SCHEDULE, /* f64 scalars: each group's learning rate, then its SCHEDULED settings */
     ENTRY_COUNT

@@ -1,8 +1,10 @@
 /*
- * `--watch PATTERN`: makes further outputs of inference from the named values that match. It runs
- * after `optimizers`, when every name that `explain` prints exists.
+ * `--watch PATTERN`: the named values that match become further outputs of inference, and their
+ * statistics further outputs of a training step, for a program's log. It runs after `optimizers`,
+ * when every name that `explain` prints exists.
  */
 #include <fnmatch.h>
+#include <math.h>
 #include <string.h>
 
 #include "ir/build.h"
@@ -53,13 +55,19 @@ static void check_pattern(Context *ctx, const char *pattern, Strings names) {
         add_help(ctx, error, "`mlower explain` lists the names");
 }
 
-/* A parameter, a buffer or state is watched as the call finds it. */
+static bool sees_global(const Function *function, const Global *global) {
+    if (global->kind == GLOBAL_OPTIMIZER)
+        return function->flags & ENTRY_TRAINS;
+    return global->kind == GLOBAL_PARAMETER || global->kind == GLOBAL_BUFFER ||
+           (global->kind == GLOBAL_STATE && global->size == function->size);
+}
+
+/* A global is watched as the call finds it. */
 static void bind_globals(Function *function) {
     const Context *ctx = function->program->ctx;
     VEC_EACH (item, function->program->globals) {
         Global *global = *item;
-        if (global->kind != GLOBAL_PARAMETER && global->kind != GLOBAL_BUFFER &&
-            (global->kind != GLOBAL_STATE || global->size != function->size))
+        if (!sees_global(function, global))
             continue;
         Builder b = {.function = function, .device = global->device};
         for (int i = 0; i <= global->aliases.count; i++) {
@@ -105,6 +113,47 @@ static void add_outputs(Function *function) {
     }
 }
 
+/* Outputs `x`, or this number where it was not computed. Gives the new port. */
+static Port *output_or(Function *function, const char *name, Value *x, double number) {
+    Builder b = {function, x->origin, .device = x->device};
+    ir_output(&b, name, ir_merge_number(&b, x, number));
+    return &VEC_LAST(function->outputs);
+}
+
+/* Sums, and not a mean and a norm, so that those of several batches and ranks can be merged. */
+static void output_statistics(Function *function, const Binding *binding) {
+    Arena *arena = function->program->ctx->arena;
+    Builder b = builder_like(function, binding->value);
+    Value *x = ir_cast(&b, binding->value, DT_F64);
+    Type one = {DT_F64, SHAPE(1)};
+    Value *sums[] = {
+        ir_full(&b, one, 1),
+        ir_dim(&b, one, shape_count(x->type.shape)),
+        ir_reshape(&b, ir_reduce_all(&b, x, FOLD_SUM), one.shape),
+        ir_reshape(&b, ir_reduce_all(&b, ir_mul(&b, x, x), FOLD_SUM), one.shape),
+    };
+    const char *name = binding->name;
+    output_or(function, name, ir_concat(&b, COUNT_OF(sums), sums, 0), 0)->is_watched = true;
+    Value *least = ir_reduce_all(&b, x, FOLD_MIN), *most = ir_reduce_all(&b, x, FOLD_MAX);
+    output_or(function, arena_printf(arena, "%s.min", name), least, INFINITY)->merge = MERGE_MIN;
+    output_or(function, arena_printf(arena, "%s.max", name), most, -INFINITY)->merge = MERGE_MAX;
+}
+
+/* Of a step in two parts, the update has the gradients, as only it knows their average. */
+static void add_statistics(Function *function) {
+    const Program *program = function->program;
+    Table in_update = {.arena = program->ctx->arena};
+    if (function->kind == ENTRY_ACCUMULATE)
+        VEC_EACH (binding, program_function(program, ENTRY_UPDATE, 0)->bindings)
+            table_set(&in_update, binding->name, binding);
+    if (function->flags & ENTRY_RUNS_BACKWARD)
+        bind_globals(function);
+    Bindings watched = watched_bindings(function);
+    VEC_EACH (binding, watched)
+        if (!table_get(&in_update, binding->name))
+            output_statistics(function, binding);
+}
+
 /* One signature serves an entry point at all sizes. */
 static void check_outputs(const Function *function, const Function *declared) {
     bool is_same = function->outputs.count == declared->outputs.count;
@@ -125,9 +174,13 @@ void watch_values(Program *program) {
     Table first = {.arena = ctx->arena};
     VEC_EACH (item, program->functions) {
         Function *function = *item;
-        if (function->kind != ENTRY_INFER)
+        if (function->kind == ENTRY_INFER)
+            add_outputs(function);
+        else if (function->flags & (ENTRY_RUNS_BACKWARD | ENTRY_ENDS_STEP) &&
+                 ctx->options.emit == EMIT_EXE)
+            add_statistics(function);
+        else
             continue;
-        add_outputs(function);
         if (!table_get(&first, function->name))
             table_set(&first, function->name, function);
         check_outputs(function, table_get(&first, function->name));

@@ -110,7 +110,19 @@ typedef struct {
     const MlrtDim *dims;
     int64_t device, offset;
     int64_t merge;
+    int64_t is_watched; /* this output and the next two are a value's MlrtWatchedScalars */
 } MlrtOutput;
+
+/* What a step gives for a watched value. Where it was not computed, the sums are all 0. */
+typedef enum {
+    MLRT_WATCHED_CALLS, /* 1 */
+    MLRT_WATCHED_ELEMENTS,
+    MLRT_WATCHED_SUM,
+    MLRT_WATCHED_SQUARES,
+    MLRT_WATCHED_MIN,
+    MLRT_WATCHED_MAX,
+    MLRT_WATCHED_COUNT
+} MlrtWatchedScalars;
 
 typedef struct {
     const char *text;   /* the source line, trimmed */
@@ -155,6 +167,7 @@ typedef enum {
     MLRT_ENTRY_ACCUMULATE,     /* output 0 is the loss; all go to the log, then those of `update` */
     MLRT_ENTRY_UPDATE,
     MLRT_ENTRY_PREPARE, /* before inference, whenever the weights have changed */
+    MLRT_ENTRY_RATES,   /* of a program: the groups' learning rates, from the CPU's control alone */
 } MlrtEntryKind;
 
 typedef enum {

@@ -58,6 +58,18 @@ static Schedules *work_out_schedules(const Function *schedule, Builder b) {
     return all;
 }
 
+/* An entry point of its own, so that a step costs no more for them, and a GPU sends nothing. */
+void add_rates(Program *program, const Function *schedule) {
+    Builder b = {program_add_function(program, ENTRY_RATES, 0), .device = DEVICE_CPU};
+    const Schedules *schedules = work_out_schedules(schedule, b);
+    Value **rates = NEW_ARRAY(program->ctx->arena, Value *, program->groups.count);
+    for (int i = 0; i < program->groups.count; i++) {
+        Value *rate = ir_mul(&b, schedules[i].of[HYPER_LR], ir_control(&b, CONTROL_LR_SCALE));
+        rates[i] = ir_reshape(&b, rate, SHAPE(1));
+    }
+    ir_output(&b, "lr", ir_concat(&b, program->groups.count, rates, 0));
+}
+
 /* Zeros when they are new. */
 static Factors *cached_factors(FactorCache *cache, Device device, int group, Turn turn, int type) {
     int key[] = {device, group, turn.index, turn.count, type};

@@ -18,6 +18,9 @@ typedef struct {
     Table counts, factors;
 } FactorCache;
 
+/* Adds ENTRY_RATES. `schedule` may be NULL. */
+void add_rates(Program *program, const Function *schedule);
+
 FactorCache start_factors(Function *function, const Function *schedule);
 /* How many updates the parameter has had after this one: an f64, on the device that counts. */
 Value *update_count(FactorCache *cache, Builder b, Turn turn);

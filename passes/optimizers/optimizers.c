@@ -1,7 +1,7 @@
 /*
  * Expands each OP_AVERAGE and OP_UPDATE of ENTRY_TRAIN, and adds ENTRY_INIT_OPTIMIZER. The default
  * step is also clipped, and is cut in two at its averages: ENTRY_ACCUMULATE and ENTRY_UPDATE.
- * ENTRY_SCHEDULE is inlined and removed.
+ * ENTRY_SCHEDULE is inlined and removed. For its log, a program gets ENTRY_RATES and `grad_norm`.
  */
 #include "ir/rewrite.h"
 #include "passes/optimizers/gate.h"
@@ -133,7 +133,10 @@ static Value *total_square(Builder *b, Values updates) {
 static Value **clip(const Optimizers *o, Function *function, Values updates) {
     Builder b = {function, .origin = &o->origins[o->program->groups.count]};
     Value *total = total_square(&b, updates);
-    Value *norm = ir_binary_number(&b, OP_ADD, ir_unary(&b, OP_SQRT, total), 1e-6);
+    Value *norm = ir_unary(&b, OP_SQRT, total);
+    if (o->program->ctx->options.emit == EMIT_EXE)
+        ir_output(&b, "grad_norm", norm);
+    norm = ir_binary_number(&b, OP_ADD, norm, 1e-6);
     Value *ratio = ir_div(&b, ir_full(&b, norm->type, o->program->clip_norm), norm);
     Value *scale = ir_binary_number(&b, OP_MIN, ratio, 1), *on[DEVICE_END] = {NULL};
     Value **clipped = NEW_ARRAY(o->arena, Value *, updates.count);
@@ -171,7 +174,13 @@ static Value *expand_average(Builder *b, Value *value, void *state) {
     else if (b->function->kind != ENTRY_UPDATE)
         return sum;
     Value *scale = ir_cast(b, ir_control(b, CONTROL_GRADIENT_SCALE), type.dtype);
-    return ir_mul(b, sum, ir_broadcast(b, scale, type.shape));
+    Value *average = ir_mul(b, sum, ir_broadcast(b, scale, type.shape));
+    if (o->program->ctx->options.watched.count) {
+        const Global *parameter = value->attr.global;
+        ir_bind(b, arena_printf(o->arena, "%s.grad", parameter->name), average, parameter->span);
+        VEC_LAST(b->function->bindings).reason = "the average over ranks and batches";
+    }
+    return average;
 }
 
 static Value *if_has_gradient(Builder *b, const Trained *t, Value *updated, Value *old) {
@@ -299,4 +308,6 @@ void add_optimizers(Program *program) {
         expand_step(&o, *step);
         bind_update_counts(&o, *step);
     }
+    if (count > 0 && program->ctx->options.emit == EMIT_EXE)
+        add_rates(program, schedule);
 }

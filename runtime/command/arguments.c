@@ -51,6 +51,7 @@ static const Option options[] = {
     {"save", "W", TRAIN, PATH, AT(save), "write the weights here at the end", 0, 0},
     {"save-trainable", "W", TRAIN, PATH, AT(save_trainable), "likewise, but only those that training can change", 0, 0},
     {"log", "F", TRAIN, PATH, AT(log), "write one JSON line for each step", 0, 0},
+    {"tensorboard", "DIR", TRAIN, PATH, AT(tensorboard), "write the log's numbers there, for TensorBoard", 0, 0},
     {"shuffle", NULL, TRAIN, FLAG, AT(shuffle), "take the rows in a new order each epoch", 0, 0},
     {"lr-scale", "X", TRAIN, SCALE, AT(lr_scale), "multiply every learning rate by X", 0, 0},
     {"accumulate", "N", TRAIN, COUNT, AT(accumulate), "average N batches into each step", 1, 1 << 20},

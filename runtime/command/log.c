@@ -16,8 +16,8 @@
 enum { BUFFER_BYTES = 1 << 16 };
 #define FLUSH_SECONDS 0.2
 
-static bool fail_to_write(MlrtLog *log) {
-    return mlrt_fail(&log->error, "cannot write %s: %s", log->path, strerror(errno));
+static bool fail_to_write(MlrtLog *log, const char *path) {
+    return mlrt_fail(&log->error, "cannot write %s: %s", path, strerror(errno));
 }
 
 /* The standard output or error, if it is open on this file; else -1. */
@@ -86,53 +86,111 @@ bool mlrt_open_log(MlrtLog *log, MlrtArena *arena, const char *path) {
     return true;
 }
 
-void mlrt_log_step(MlrtLog *log, int64_t step, int64_t epoch, const MlrtScalars *scalars) {
-    if (!log->file)
-        return;
-    fprintf(log->file, "{\"step\": %" PRId64, step);
+static void print_step(MlrtLog *log, int64_t epoch, const MlrtScalars *scalars) {
+    fprintf(log->file, "{\"step\": %" PRId64, log->step);
     mlrt_print_scalars(log->file, scalars);
-    fprintf(log->file, ", \"epoch\": %" PRId64, epoch);
+    fputs(", \"lr\": [", log->file);
+    for (int64_t i = 0; i < log->rates.count; i++) {
+        fputs(i ? ", " : "", log->file);
+        mlrt_print_json_number(log->file, log->rates.values[i]);
+    }
+    fprintf(log->file, "], \"epoch\": %" PRId64, epoch);
+    mlrt_print_watched(log->file, scalars);
+}
+
+static void add_event(MlrtLog *log, MlrtTag tag, double value) {
+    mlrt_add_scalar_event(&log->events, log->step, tag, value);
+}
+
+/* The first element of a list has the list's own name, and the others `NAME/1` and so on. */
+static void add_training_event(MlrtLog *log, const char *name, int64_t element, double value) {
+    MlrtPhrase number = mlrt_phrase("%" PRId64, element);
+    add_event(log, (MlrtTag){{"train", name, element ? number.text : NULL}}, value);
+}
+
+static void add_step_events(MlrtLog *log, int64_t epoch, const MlrtScalars *scalars) {
+    MLRT_EACH_FIGURE (figure, scalars) {
+        const MlrtTensor *tensor = &figure->output->tensor;
+        double statistics[MLRT_STATISTIC_COUNT];
+        if (mlrt_watched_statistics(figure, statistics))
+            for (int i = 0; i < MLRT_STATISTIC_COUNT; i++)
+                add_event(log, (MlrtTag){{"watch", tensor->name, mlrt_statistic_names[i]}},
+                          statistics[i]);
+        else if (!figure->output->is_watched)
+            for (int64_t i = 0; i < mlrt_element_count(tensor); i++)
+                add_training_event(log, tensor->name, i, figure[i].value);
+    }
+    for (int64_t i = 0; i < log->rates.count; i++)
+        add_training_event(log, "lr", i, log->rates.values[i]);
+    add_training_event(log, "epoch", 0, (double)epoch);
+}
+
+void mlrt_log_step(MlrtLog *log, const MlrtEngine *engine, const MlrtControl *control,
+                   const MlrtScalars *scalars) {
+    if (!mlrt_log_is_open(log))
+        return;
+    log->step = control->step + 1;
     log->is_in_line = true;
+    mlrt_update_rates(&log->rates, engine, control);
+    if (log->file)
+        print_step(log, control->epoch + 1, scalars);
+    if (log->events.file)
+        add_step_events(log, control->epoch + 1, scalars);
 }
 
 void mlrt_log_validation(MlrtLog *log, const MlrtEvaluation *evaluation) {
     if (!log->is_in_line)
         return;
-    fputs(", \"validation\": ", log->file);
-    mlrt_print_results_as_json(log->file, evaluation);
+    if (log->file) {
+        fputs(", \"validation\": ", log->file);
+        mlrt_print_results_as_json(log->file, evaluation);
+    }
+    const MlrtEntry *entry = evaluation->dataset.entry;
+    for (int64_t i = 0; log->events.file && i < entry->output_count; i++)
+        add_event(log, (MlrtTag){{"validation", entry->outputs[i].tensor.name}},
+                  evaluation->results[i]);
 }
 
-static void flush(MlrtLog *log) {
-    log->flush_time = mlrt_now() + FLUSH_SECONDS;
-    if (fflush(log->file) || ferror(log->file))
-        fail_to_write(log);
+static void flush(MlrtLog *log, FILE *file, const char *path) {
+    if (file && (fflush(file) || ferror(file)))
+        fail_to_write(log, path);
 }
 
 void mlrt_end_log_line(MlrtLog *log) {
     if (!log->is_in_line)
         return;
     log->is_in_line = false;
-    fputs("}\n", log->file);
-    if (__fpending(log->file) >= BUFFER_BYTES / 4 || mlrt_now() >= log->flush_time)
-        flush(log);
+    if (log->file)
+        fputs("}\n", log->file);
+    if ((log->file && __fpending(log->file) >= BUFFER_BYTES / 4) || mlrt_now() >= log->flush_time) {
+        log->flush_time = mlrt_now() + FLUSH_SECONDS;
+        flush(log, log->file, log->path);
+        flush(log, log->events.file, log->events.path);
+    }
+}
+
+static void sync_file(MlrtLog *log, FILE *file, const char *path) {
+    flush(log, file, path);
+    /* A pipe or a terminal cannot be synced. */
+    if (file && fdatasync(fileno(file)) && errno != EINVAL)
+        fail_to_write(log, path);
 }
 
 void mlrt_sync_log(MlrtLog *log) {
-    if (!log->file)
-        return;
     mlrt_end_log_line(log);
-    flush(log);
-    /* A pipe or a terminal cannot be synced. */
-    if (fdatasync(fileno(log->file)) && errno != EINVAL)
-        fail_to_write(log);
+    sync_file(log, log->file, log->path);
+    sync_file(log, log->events.file, log->events.path);
+}
+
+static void close_file(MlrtLog *log, FILE **file, const char *path) {
+    flush(log, *file, path);
+    if (*file && fclose(*file))
+        fail_to_write(log, path);
+    *file = NULL;
 }
 
 void mlrt_close_log(MlrtLog *log) {
-    if (!log->file)
-        return;
     mlrt_end_log_line(log);
-    flush(log);
-    if (fclose(log->file))
-        fail_to_write(log);
-    log->file = NULL;
+    close_file(log, &log->file, log->path);
+    close_file(log, &log->events.file, log->events.path);
 }

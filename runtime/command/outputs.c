@@ -137,7 +137,12 @@ static bool open_log(MlrtRun *run, const char *path) {
 bool mlrt_open_outputs(MlrtRun *run) {
     const MlrtArguments *arguments = run->arguments;
     const char *checkpoint = arguments->checkpoint, *resumed = arguments->resume;
-    return (!arguments->log || open_log(run, arguments->log)) &&
+    MlrtArena *arena = &run->command->arena;
+    return mlrt_create_rates(&run->log.rates, arena, run->command->model) &&
+           (!arguments->tensorboard ||
+            mlrt_open_events(&run->log.events, arena, arguments->tensorboard,
+                             run->position.step + 1)) &&
+           (!arguments->log || open_log(run, arguments->log)) &&
            (!arguments->save_best || open_best(run, arguments->save_best)) &&
            (!checkpoint || (resumed && mlrt_is_same_file(resumed, checkpoint)) ||
             mlrt_keep_earlier(run, checkpoint));

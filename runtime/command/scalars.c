@@ -50,16 +50,59 @@ void mlrt_clear_scalars(MlrtScalars *scalars) {
         scalars->items[i].calls = 0;
 }
 
-void mlrt_print_scalars(FILE *out, const MlrtScalars *scalars) {
-    for (const MlrtScalar *scalar = scalars->items; scalar < scalars->items + scalars->count;) {
-        const MlrtTensor *tensor = &scalar->output->tensor;
-        fputs(", ", out);
-        mlrt_print_json_string(out, tensor->name);
-        fputs(tensor->rank ? ": [" : ": ", out);
-        for (int64_t i = 0; i < mlrt_element_count(tensor); i++) {
-            fputs(i ? ", " : "", out);
-            mlrt_print_json_number(out, scalar++->value);
-        }
-        fputs(tensor->rank ? "]" : "", out);
+const char *const mlrt_statistic_names[MLRT_STATISTIC_COUNT] = {"min", "max", "mean", "norm"};
+
+const MlrtScalar *mlrt_next_figure(const MlrtScalar *first) {
+    const MlrtOutput *output = first->output;
+    return first + (output->is_watched ? MLRT_WATCHED_COUNT : mlrt_element_count(&output->tensor));
+}
+
+bool mlrt_watched_statistics(const MlrtScalar *first, double statistics[MLRT_STATISTIC_COUNT]) {
+    if (!first->output->is_watched || first[MLRT_WATCHED_ELEMENTS].value == 0)
+        return false;
+    statistics[0] = first[MLRT_WATCHED_MIN].value;
+    statistics[1] = first[MLRT_WATCHED_MAX].value;
+    statistics[2] = first[MLRT_WATCHED_SUM].value / first[MLRT_WATCHED_ELEMENTS].value;
+    statistics[3] = sqrt(first[MLRT_WATCHED_SQUARES].value / first[MLRT_WATCHED_CALLS].value);
+    return true;
+}
+
+static void print_figure(FILE *out, const MlrtScalar *first) {
+    const MlrtTensor *tensor = &first->output->tensor;
+    fputs(", ", out);
+    mlrt_print_json_string(out, tensor->name);
+    fputs(tensor->rank ? ": [" : ": ", out);
+    for (int64_t i = 0; i < mlrt_element_count(tensor); i++) {
+        fputs(i ? ", " : "", out);
+        mlrt_print_json_number(out, first[i].value);
     }
+    fputs(tensor->rank ? "]" : "", out);
+}
+
+void mlrt_print_scalars(FILE *out, const MlrtScalars *scalars) {
+    MLRT_EACH_FIGURE (figure, scalars)
+        if (!figure->output->is_watched)
+            print_figure(out, figure);
+}
+
+void mlrt_print_watched(FILE *out, const MlrtScalars *scalars) {
+    bool is_open = false;
+    const char *separator = "";
+    MLRT_EACH_FIGURE (figure, scalars) {
+        if (figure->output->is_watched && !is_open)
+            fputs(", \"watch\": {", out);
+        is_open |= figure->output->is_watched;
+        double statistics[MLRT_STATISTIC_COUNT];
+        if (!mlrt_watched_statistics(figure, statistics))
+            continue;
+        fputs(separator, out);
+        separator = ", ";
+        mlrt_print_json_string(out, figure->output->tensor.name);
+        for (int i = 0; i < MLRT_STATISTIC_COUNT; i++) {
+            fprintf(out, "%s\"%s\": ", i ? ", " : ": {", mlrt_statistic_names[i]);
+            mlrt_print_json_number(out, statistics[i]);
+        }
+        fputc('}', out);
+    }
+    fputs(is_open ? "}" : "", out);
 }

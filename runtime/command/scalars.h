@@ -28,5 +28,20 @@ void mlrt_add_scalars(MlrtScalars *scalars, const MlrtCall *call);
 void mlrt_finish_scalars(MlrtScalars *scalars, int ranks);
 void mlrt_clear_scalars(MlrtScalars *scalars);
 
-/* Prints `, "NAME": VALUE` for each. */
+/* A figure is a number, a list or a watched value, and is known by the first of its scalars. */
+const MlrtScalar *mlrt_next_figure(const MlrtScalar *first);
+
+#define MLRT_EACH_FIGURE(figure, scalars)                                                          \
+    for (const MlrtScalar *(figure) = (scalars)->items;                                            \
+         (figure) < (scalars)->items + (scalars)->count; (figure) = mlrt_next_figure(figure))
+
+enum { MLRT_STATISTIC_COUNT = 4 };
+extern const char *const mlrt_statistic_names[MLRT_STATISTIC_COUNT];
+
+/* False unless the figure is a watched value, of which this step computed some element. */
+bool mlrt_watched_statistics(const MlrtScalar *first, double statistics[MLRT_STATISTIC_COUNT]);
+
+/* Prints `, "NAME": VALUE` for each figure but the watched values. */
 void mlrt_print_scalars(FILE *out, const MlrtScalars *scalars);
+/* Prints `, "watch": {...}`, if any value is watched. */
+void mlrt_print_watched(FILE *out, const MlrtScalars *scalars);

@@ -34,7 +34,7 @@ static bool collect(MlrtRun *run) {
     run->position.loss = run->scalars.items[0].value;
     if (run->is_leader && !run->command->is_quiet)
         mlrt_advance_progress(&run->progress, run->position.loss);
-    mlrt_log_step(&run->log, run->good_steps, call->control->epoch + 1, &run->scalars);
+    mlrt_log_step(&run->log, run->command->engine, call->control, &run->scalars);
     mlrt_clear_scalars(&run->scalars);
     /* A milestone's line stays open for its validation. */
     if (run->good_steps != run->milestone)
@@ -81,7 +81,8 @@ static const void *const *take_batch(MlrtRun *run, const MlrtBatch *batch, bool 
     MlrtCommand *command = run->command;
     const void *const *inputs = mlrt_batch_inputs(&run->dataset, batch);
     mlrt_check_uncut(&run->dataset);
-    if (starts_step && run->log.file && run->log.error.failed && !command->error.failed)
+    if (starts_step && mlrt_log_is_open(&run->log) && run->log.error.failed &&
+        !command->error.failed)
         command->error = run->log.error;
     return mlrt_agree(command, NULL) ? inputs : NULL;
 }

@@ -2,17 +2,15 @@
 
 #include <string.h>
 
-#define POLYNOMIAL 0xedb88320
-
 static uint32_t add_byte(const MlrtChecksum *checksum, uint32_t remainder, uint8_t byte) {
     return remainder >> 8 ^ checksum->tables[0][(uint8_t)remainder ^ byte];
 }
 
-void mlrt_checksum_start(MlrtChecksum *checksum) {
+static void start(MlrtChecksum *checksum, uint32_t polynomial) {
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t remainder = byte;
         for (int bit = 0; bit < 8; bit++)
-            remainder = remainder >> 1 ^ (remainder & 1 ? POLYNOMIAL : 0);
+            remainder = remainder >> 1 ^ (remainder & 1 ? polynomial : 0);
         checksum->tables[0][byte] = remainder;
     }
     for (int later = 1; later < 8; later++)
@@ -20,6 +18,14 @@ void mlrt_checksum_start(MlrtChecksum *checksum) {
             checksum->tables[later][byte] =
                 add_byte(checksum, checksum->tables[later - 1][byte], 0);
     checksum->value = 0;
+}
+
+void mlrt_checksum_start(MlrtChecksum *checksum) {
+    start(checksum, 0xedb88320);
+}
+
+void mlrt_checksum_start_castagnoli(MlrtChecksum *checksum) {
+    start(checksum, 0x82f63b78);
 }
 
 void mlrt_checksum_add(MlrtChecksum *checksum, const char *data, int64_t bytes) {

@@ -9,6 +9,7 @@ typedef struct {
 } MlrtChecksum;
 
 void mlrt_checksum_start(MlrtChecksum *checksum);
+void mlrt_checksum_start_castagnoli(MlrtChecksum *checksum); /* CRC-32C instead */
 void mlrt_checksum_add(MlrtChecksum *checksum, const char *data, int64_t bytes);
 
 #define MLRT_CHECKSUM_VALUE(checksum, value)                                                       \
