@@ -24,7 +24,8 @@ typedef struct {
     Strings operands;
 
     /* The options that do not change what is compiled. The others are the context's. */
-    const char *output, *depfile, *after;
+    const char *output, *depfile, *after, *entry;
+    int64_t depth; /* 0 unless it is given */
     Format format;
     Strings pass_names, allowed_codes;
     DiagnosticsFormat diagnostics;

@@ -8,6 +8,10 @@
 
 #define AT(member) offsetof(Request, member)
 
+static bool is_depth(const char *value) {
+    return *value > '0' && !value[strspn(value, "0123456789")];
+}
+
 /* The first row is also `-o`. */
 static const OptionRow request_options[] = {
     {"output", OPTION_TEXT, AT(output), GROUP_BUILD, "PATH",
@@ -19,6 +23,9 @@ static const OptionRow request_options[] = {
      .help = "a pass, `" FRONTEND_STAGE "` or `all`"},
     {"format", OPTION_CHOICE, AT(format), GROUP_DUMP, "ir|dot|llvm|asm|cuda|ptx",
      .help = "what to print"},
+    {"entry", OPTION_TEXT, AT(entry), GROUP_DUMP, "NAME", .help = "only this entry point"},
+    {"depth", OPTION_NUMBER, AT(depth), GROUP_DUMP, "1|2|...",
+     .help = "with dot: a box for each module down to this depth", .accepts = is_depth},
     {"passes", OPTION_LIST, AT(pass_names), GROUP_OPT, "A,B",
      .help = "the passes to run; `mlower passes` lists them"},
     {"allow", OPTION_REPEATED, AT(allowed_codes), GROUP_COMPILE, "CODE",
@@ -160,8 +167,14 @@ static bool check_request(Request *request) {
                     request->operands.items[command->most_operands]);
         return false;
     }
-    if (request->after && request->format != FORMAT_IR && request->format != FORMAT_DOT) {
-        usage_error(request, NULL, "`--after` goes with the formats ir and dot alone");
+    if ((request->after || request->entry) && request->format != FORMAT_IR &&
+        request->format != FORMAT_DOT) {
+        usage_error(request, NULL, "`--%s` goes with the formats ir and dot alone",
+                    request->after ? "after" : "entry");
+        return false;
+    }
+    if (request->depth && request->format != FORMAT_DOT) {
+        usage_error(request, NULL, "`--depth` needs `--format dot`");
         return false;
     }
     return true;

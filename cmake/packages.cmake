@@ -27,7 +27,7 @@ install(FILES frontend/description.schema.json DESTINATION ${share}/mlower)
 install(DIRECTORY examples DESTINATION ${share}/mlower)
 install(FILES ${PROJECT_BINARY_DIR}/mlower.1 DESTINATION ${share}/man/man1)
 install(FILES README.md CHANGELOG.md DESTINATION ${share}/doc/mlower)
-install(DIRECTORY docs DESTINATION ${share}/doc/mlower FILES_MATCHING PATTERN *.md)
+install(DIRECTORY docs DESTINATION ${share}/doc/mlower FILES_MATCHING PATTERN *.md PATTERN *.svg)
 
 # The notices are those of the very libraries that were linked, as their packages give them.
 function(install_notice name file)

@@ -1,7 +1,7 @@
 /* The MlrtModel that tells the runtime all about a model. */
 #include <string.h>
 
-#include "codegen/record.h"
+#include "codegen/gauges.h"
 
 MlrtDType runtime_dtype(Context *ctx, DType dtype) {
     switch (dtype) {
@@ -176,6 +176,7 @@ static void fill_entry(Record *record, MlrtEntry *entry, const Function *functio
     point(record, &entry->uploads, describe_uploads(m, schedule, &entry->upload_count));
     point(record, &entry->outputs, describe_outputs(m, function));
     point(record, &entry->launches, describe_launches(m, schedule));
+    point(record, &entry->gauges, describe_gauges(m, function->gauges));
 }
 
 static LLVMValueRef describe_entries(Module *m) {
@@ -362,6 +363,7 @@ LLVMValueRef define_descriptor(Module *m) {
     point_to_string(&record, &model->cpu_features, input->target->features);
     fill_devices(&record, model);
     point(&record, &model->globals, describe_globals(m, &model->global_count));
+    model->debugs = program->ctx->options.debugs;
     model->needs_weights = program->needs_weights;
     model->layer_count = program->layers.count;
     point(&record, &model->layers,

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-static const char *device_colour(Device device) {
+const char *device_colour(Device device) {
     static const char *const gpus[] = {"#b7e4a8", "#ffd9a0", "#d9c2f0",
                                        "#a8e4e0", "#f5b8d0", "#f0ec9c"};
     if (device_is_gpu(device))
@@ -10,17 +10,18 @@ static const char *device_colour(Device device) {
     return device == DEVICE_CPU ? "#b8d4f5" : "white";
 }
 
-/* A line of a label, which is in double quotes. */
-static void print_label_line(Text *out, const char *line) {
-    for (; *line; line++) {
+void print_label_line(Text *out, const char *line) {
+    for (line = escape_controls(out->arena, line); *line; line++) {
         if (strchr("\"\\", *line))
             text_append(out, "\\");
         text_append_bytes(out, line, 1);
+        if (*line == '&') /* Graphviz reads HTML's entities */
+            text_append(out, "amp;");
     }
     text_append(out, "\\n");
 }
 
-static const char *subject_of(const Function *function, const Value *value) {
+const char *value_subject(const Function *function, const Value *value) {
     if (op_info(value->op)->form == FORM_GLOBAL)
         return value->attr.global->name;
     if (value->op == OP_INPUT)
@@ -55,18 +56,21 @@ static void print_cluster(Text *out, int cluster, const Function *function) {
     VEC_EACH (binding, function->bindings)
         if (!names[binding->value->id])
             names[binding->value->id] = binding->name;
-    text_printf(out, "  subgraph cluster_%d {\n    label=\"%s\";\n", cluster,
-                entry_name(function->kind));
+    text_printf(out, "  subgraph cluster_%d {\n    label=\"%s\";\n", cluster, function->name);
     VEC_EACH (value, function->values) {
-        const char *subject = subject_of(function, *value);
+        const char *subject = value_subject(function, *value);
         print_node(out, cluster, *value, subject ? subject : names[(*value)->id]);
     }
     text_append(out, "  }\n");
 }
 
-void print_dot(const Program *program, Text *out) {
+void print_dot_header(const Program *program, Text *out) {
     text_printf(out, "digraph \"%s\" {\n  node [shape=box, style=filled, fontname=Helvetica];\n",
                 program->name);
+}
+
+void print_dot(const Program *program, Text *out) {
+    print_dot_header(program, out);
     for (int i = 0; i < program->functions.count; i++)
         print_cluster(out, i, program->functions.items[i]);
     text_append(out, "}\n");

@@ -87,7 +87,7 @@ const char *stage_name(Stage stage) {
 
 const char *global_kind_name(GlobalKind kind) {
     static const char *const names[] = {"parameter", "buffer",  "state", "optimizer",
-                                        "gradient",  "derived", "total"};
+                                        "gradient",  "derived", "total", "ranges"};
     return names[kind];
 }
 

@@ -20,6 +20,7 @@ typedef enum {
     GLOBAL_GRADIENT,  /* `fc.weight.grad`: the sum between ENTRY_ACCUMULATE and ENTRY_UPDATE */
     GLOBAL_DERIVED,   /* computed from the weights by ENTRY_PREPARE */
     GLOBAL_TOTAL,     /* a sum over the batches that ENTRY_EVAL has seen, for a metric */
+    GLOBAL_RANGES,    /* of the values in an entry point's last call, for `--debug` */
 } GlobalKind;
 
 /* A tensor that outlives a call. It is stored in row-major order. */
@@ -205,8 +206,16 @@ struct Function {
     VEC(Binding) bindings;
     VEC(SizeCheck) size_checks;
     int data_size_count; /* its symbols from data, whose slots follow those of the named sizes */
-    struct Schedule *schedule; /* from STAGE_SCHEDULED on */
+    const struct Gauges *gauges; /* with `--debug` */
+    struct Schedule *schedule;   /* from STAGE_SCHEDULED on */
 };
+
+/* What the picture of a device conflict shows of a traced value. */
+typedef struct {
+    Device device;
+    bool is_on_chain; /* from a pin or a global to the meeting */
+    bool is_meeting;  /* its operands are on different devices */
+} ConflictMark;
 
 struct Program {
     Context *ctx;
@@ -228,6 +237,9 @@ struct Program {
     bool clips;
     double clip_norm;
     Span clip_span;
+    /* Where placement has failed: the first entry point with a conflict, and its marks by id. */
+    const Function *conflicting;
+    const ConflictMark *conflict_marks;
     struct Plan *plan; /* from STAGE_SCHEDULED on */
 };
 

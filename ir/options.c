@@ -40,6 +40,8 @@ const OptionRow compile_options[] = {
      .help = "the GPUs to compile for", .variable = "MLOWER_CUDA_ARCH"},
     {"watch", OPTION_REPEATED, AT(watched), GROUP_COMPILE, "PATTERN",
      .help = "also output the values with these names; may be repeated"},
+    {"debug", OPTION_FLAG, AT(debugs), GROUP_COMPILE,
+     .help = "name the operation that first makes a NaN or an infinity"},
     {"inference", OPTION_FLAG, AT(is_inference), GROUP_COMPILE,
      .help = "leave out the loss, the targets and training"},
     {"keep-outputs", OPTION_LIST, AT(kept_outputs), GROUP_COMPILE, "A,B",

@@ -20,6 +20,7 @@ typedef struct {
     Strings architectures; /* "sm_80" */
     Strings watched;       /* shell patterns over the names of values */
     Strings kept_outputs;  /* none: all */
+    bool debugs;
     bool is_inference;
     bool is_distributed;
     bool warnings_are_errors;

@@ -63,6 +63,7 @@ Function *clone_function(const Function *function, EntryKind kind) {
     Arena *arena = function->program->ctx->arena;
     Function *clone = program_add_function(function->program, kind, function->size);
     clone->ranges = function->ranges;
+    clone->gauges = function->gauges;
     clone->data_size_count = function->data_size_count;
     VEC_EACH (port, function->inputs)
         VEC_PUSH(arena, clone->inputs, *port);

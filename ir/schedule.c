@@ -3,6 +3,7 @@
 Region global_region(const Global *global) {
     switch (global->kind) {
     case GLOBAL_STATE:
+    case GLOBAL_RANGES:
     case GLOBAL_TOTAL: return REGION_STATE;
     case GLOBAL_OPTIMIZER: return REGION_OPTIMIZER;
     case GLOBAL_GRADIENT: return REGION_GRADIENTS;

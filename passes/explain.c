@@ -56,7 +56,8 @@ static const char *global_reason(Arena *arena, const Global *global) {
 static void add_globals(Report *report, const Program *program, bool of_optimizers) {
     VEC_EACH (item, program->globals) {
         const Global *global = *item;
-        if (global->kind == GLOBAL_GRADIENT || global->kind == GLOBAL_TOTAL || global->size > 0 ||
+        if (global->kind == GLOBAL_GRADIENT || global->kind == GLOBAL_TOTAL ||
+            global->kind == GLOBAL_RANGES || global->size > 0 ||
             (global->kind == GLOBAL_OPTIMIZER) != of_optimizers)
             continue;
         Row row = {global->name,       global_reason(report->arena, global),

@@ -8,6 +8,7 @@ void place_values(Program *program);
 void choose_attention(Program *program);
 void see_through_writes(Program *program);
 void differentiate(Program *program);
+void add_gauges(Program *program);
 void add_optimizers(Program *program);
 void watch_values(Program *program);
 void decompose(Program *program);

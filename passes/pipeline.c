@@ -12,6 +12,7 @@ static const Pass pipeline[] = {
     {"attention", choose_attention, STAGE_PLACED, "keep flash attention for tensor cores"},
     {"writes", see_through_writes, STAGE_PLACED, "turn writes that fill a tensor into a concat"},
     {"autodiff", differentiate, STAGE_PLACED, "expand each backward pass into its gradients"},
+    {"debug", add_gauges, STAGE_DIFFERENTIATED, "measure the range of each value, for `--debug`"},
     {"optimizers", add_optimizers, STAGE_DIFFERENTIATED,
      "expand clipping and the optimizers' steps"},
     {"watch", watch_values, STAGE_DIFFERENTIATED, "output the values that `--watch` names"},

@@ -146,6 +146,49 @@ typedef struct {
     double flops, bytes;
 } MlrtLaunch;
 
+/* `low` and `high` leave out NaN, and cross if there is nothing else. `nan` is one if there is any.
+ */
+typedef struct {
+    double low, high, nan;
+} MlrtGaugeRange;
+
+typedef enum {
+    MLRT_GAUGE_OPERATION,
+    MLRT_GAUGE_GIVEN, /* an input or a global */
+    MLRT_GAUGE_CONSTANT,
+} MlrtGaugeKind;
+
+/* The infinities of an operation's operands that cannot explain one in its result. */
+enum { MLRT_ABSORBS_NOTHING, MLRT_ABSORBS_NEGATIVE_INFINITY, MLRT_ABSORBS_DIVISOR };
+
+/* A value that `--debug` follows. */
+typedef struct {
+    const char *name; /* "exp", or "the input `x`" */
+    const char *shape, *module;
+    MlrtSourceLine where;
+    int64_t kind, phase, absorbs;
+    int64_t operand_count;
+    const int64_t *operands; /* earlier gauges */
+    int64_t device, place; /* of its range among that device's doubles; -1 if it is not measured */
+    MlrtGaugeRange range;  /* then it has this one, joined with its operands' */
+} MlrtGauge;
+
+/* What a result may hold if no operation made it: a masked output has -inf by design. */
+enum { MLRT_TOLERATES_NOTHING, MLRT_TOLERATES_GIVEN_INFINITY, MLRT_TOLERATES_ALL_GIVEN };
+
+typedef struct {
+    const char *name; /* "the loss" */
+    int64_t gauge, tolerance;
+} MlrtGaugedResult;
+
+typedef struct {
+    int64_t count, result_count;
+    const MlrtGauge *all;
+    const MlrtGaugedResult *results;
+    /* Of the measured ranges, in MLRT_REGION_STATE. Each call writes over them. */
+    int64_t offsets[MLRT_MAX_DEVICES], bytes[MLRT_MAX_DEVICES];
+} MlrtGauges;
+
 /* What a driver works on. */
 typedef struct {
     char *regions[MLRT_MAX_DEVICES][MLRT_REGION_COUNT];
@@ -203,6 +246,7 @@ typedef struct {
     const MlrtOutput *outputs;
     int64_t launch_count;
     const MlrtLaunch *launches;
+    const MlrtGauges *gauges; /* NULL without `--debug` */
     int64_t scratch_bytes[MLRT_MAX_DEVICES];
 } MlrtEntry;
 
@@ -284,6 +328,7 @@ typedef struct {
     int64_t fault_site_count;
     const MlrtFaultSite *fault_sites;
     MlrtSourceLine loss_line;
+    int64_t debugs;      /* so a call must be collected before the next one is submitted */
     int64_t group_count; /* of those that take overrides: all in a library, and none in a program */
     const int64_t *takes_momentum; /* for each of them */
 

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "runtime/engine.h"
+#include "runtime/gauges.h"
 #include "runtime/machine.h"
 #include "runtime/uploads.h"
 
@@ -183,7 +184,7 @@ static const MlrtFaultSite *site_of(const MlrtEngine *engine, int64_t word) {
 }
 
 bool mlrt_has_fault(const MlrtEngine *engine, const MlrtCall *call) {
-    return first_fault(engine, call) >= 0 || call->failed_check;
+    return call->is_not_finite || first_fault(engine, call) >= 0 || call->failed_check;
 }
 
 int64_t mlrt_faulty_index(const MlrtEngine *engine, const MlrtCall *call) {
@@ -201,7 +202,7 @@ static void clear_faults(MlrtEngine *engine) {
     }
 }
 
-static bool append_source_line(MlrtEngine *engine, const MlrtSourceLine *where) {
+bool mlrt_append_source_line(MlrtEngine *engine, const MlrtSourceLine *where) {
     if (where->line == 0)
         return false;
     return mlrt_error_append(engine->error, "\nnote: %s:%" PRId64 ":%" PRId64 "%s: %.400s",
@@ -214,7 +215,7 @@ static void report_check(MlrtEngine *engine, const MlrtSizeCheck *check, const i
     if (check->compares)
         mlrt_error_append(engine->error, ", and has %" PRId64 " and %" PRId64,
                           mlrt_dim(check->left, sizes), mlrt_dim(check->right, sizes));
-    append_source_line(engine, &check->where);
+    mlrt_append_source_line(engine, &check->where);
 }
 
 /* The failure keeps the rest of the call from running. */
@@ -232,13 +233,16 @@ void mlrt_check_sizes(MlrtFrame *frame, const MlrtSizeCheck *checks, int64_t cou
 
 const MlrtCall *mlrt_collect(MlrtEngine *engine) {
     int slot = (int)(engine->collected++ % engine->slot_count);
-    const MlrtCall *call = &engine->calls[slot];
+    MlrtCall *call = &engine->calls[slot];
     if (engine->model->gpu)
         engine->model->gpu->wait(engine->frame.gpu, slot);
     int64_t word = engine->error->failed ? -1 : first_fault(engine, call);
-    if (word >= 0) {
-        const MlrtFaultSite *site = site_of(engine, word);
+    if (word >= 0)
         clear_faults(engine);
+    const MlrtGauges *gauges = engine->error->failed ? NULL : call->entry->gauges;
+    call->is_not_finite = gauges && !mlrt_check_gauges(engine, gauges);
+    if (word >= 0 && !call->is_not_finite) {
+        const MlrtFaultSite *site = site_of(engine, word);
         if (site->message)
             mlrt_fail(engine->error, "%s", site->message);
         else
@@ -246,7 +250,7 @@ const MlrtCall *mlrt_collect(MlrtEngine *engine) {
                       "index %" PRId64 " is out of the range [%" PRId64 ", %" PRId64 ")",
                       call->faults[word], mlrt_dim(site->low, call->sizes),
                       mlrt_dim(site->high, call->sizes));
-        append_source_line(engine, &site->where);
+        mlrt_append_source_line(engine, &site->where);
     } else if (call->failed_check && !engine->error->failed) {
         report_check(engine, call->failed_check, call->sizes);
     }
@@ -265,7 +269,8 @@ bool mlrt_check_loss(MlrtEngine *engine, double loss) {
     if (isfinite(loss) || engine->error->failed)
         return !engine->error->failed;
     mlrt_fail(engine->error, "the loss is not finite: %g", isnan(loss) ? NAN : loss);
-    return append_source_line(engine, &engine->model->loss_line);
+    mlrt_append_source_line(engine, &engine->model->loss_line);
+    return mlrt_suggest_debugging(engine);
 }
 
 bool mlrt_make_initial_values(MlrtEngine *engine, MlrtEntryKind kind) {

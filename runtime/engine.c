@@ -181,7 +181,7 @@ MlrtEngine *mlrt_engine_create(const MlrtModel *model, MlrtSettings settings,
         .control = {.seed = (int64_t)settings.seed, .lr_scale = 1, .gradient_scale = 1},
         .frame.engine = engine,
         .poisons = secure_getenv("MLOWER_POISON") != NULL,
-        .slot_count = model->gpu && settings.runs_ahead ? MLRT_SLOTS : 1,
+        .slot_count = model->gpu && settings.runs_ahead && !model->debugs ? MLRT_SLOTS : 1,
         .arena = arena,
     };
     if (start(engine, original))

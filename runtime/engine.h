@@ -55,6 +55,7 @@ typedef struct {
     int64_t *sizes;  /* by slot, with those from data */
     int64_t *faults; /* the fault words of one device after another */
     const MlrtSizeCheck *failed_check; /* the one that cut it short, or NULL */
+    bool is_not_finite;                /* `--debug` found a result to be so */
 } MlrtCall;
 
 typedef struct MlrtEngine {
@@ -110,10 +111,12 @@ static inline bool mlrt_is_full(const MlrtEngine *engine) {
     return engine->submitted - engine->collected == engine->slot_count;
 }
 
-/* Whether an assertion or an index stopped a collected call. */
+/* Whether an assertion, an index or `--debug` stopped a collected call. */
 bool mlrt_has_fault(const MlrtEngine *engine, const MlrtCall *call);
 /* The index that stopped a collected call, or 0. */
 int64_t mlrt_faulty_index(const MlrtEngine *engine, const MlrtCall *call);
+/* Adds a note that quotes the line to the engine's failure. Always false. */
+bool mlrt_append_source_line(MlrtEngine *engine, const MlrtSourceLine *where);
 /* Fails, with the loss's source line, if it is not finite. */
 bool mlrt_check_loss(MlrtEngine *engine, double loss);
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "runtime/files/output.h"
+#include "runtime/gauges.h"
 
 int64_t mlrt_weight_name_count(const MlrtModel *model) {
     int64_t count = 0;
@@ -138,9 +139,11 @@ bool mlrt_check_not_spoiled(MlrtEngine *engine) {
         if (!state->is_counted)
             continue;
         MlrtNonfinite found = count_nonfinite(engine, global);
-        if (found.nans > state->nonfinite.nans || found.all > state->nonfinite.all)
+        if (found.nans > state->nonfinite.nans || found.all > state->nonfinite.all) {
             mlrt_fail(engine->error, "`%s` has become %s, so no weights or checkpoint are written",
                       global->tensor.name, found.nans > state->nonfinite.nans ? "NaN" : "infinite");
+            mlrt_suggest_debugging(engine);
+        }
     }
     return !engine->error->failed;
 }

@@ -49,7 +49,7 @@ static Value *find_gate(Function *step, Values checks, Value *const *stored) {
 static Value *take_store(Builder *b, Value *value, void *state) {
     (void)b;
     Value **stored = state;
-    if (value->op != OP_STORE)
+    if (value->op != OP_STORE || value->attr.global->kind == GLOBAL_RANGES)
         return value;
     stored[value->attr.global->index] = value->args[0];
     return NULL;

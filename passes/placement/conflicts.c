@@ -300,6 +300,29 @@ void report_conflicts(Context *ctx, Conflicts conflicts) {
     }
 }
 
+static void mark_chain(const Placement *p, ConflictMark *marks, const Value *value) {
+    for (; value && !marks[value->id].is_on_chain; value = site_of(p, value)->cause)
+        marks[value->id].is_on_chain = true;
+}
+
+void mark_conflicts(Program *program, Conflicts conflicts) {
+    if (!conflicts.count)
+        return;
+    const Placement *p = conflicts.items[0].placement;
+    ConflictMark *marks = NEW_ARRAY(p->ctx->arena, ConflictMark, p->function->id_limit);
+    VEC_EACH (value, p->function->values)
+        marks[(*value)->id].device = site_of(p, *value)->device;
+    VEC_EACH (c, conflicts) {
+        if (c->placement != p)
+            break;
+        mark_chain(p, marks, c->moved);
+        mark_chain(p, marks, c->kept);
+        marks[c->user->id].is_on_chain = marks[c->user->id].is_meeting = true;
+    }
+    program->conflicting = p->function;
+    program->conflict_marks = marks;
+}
+
 void report_transfer(const Placement *p, const Value *value, const Value *user, Device to) {
     Span span = value->origin->span.line ? value->origin->span : user->origin->span;
     Diagnostic *d =

@@ -308,5 +308,6 @@ void place_values(Program *program) {
         }
     }
     report_conflicts(program->ctx, conflicts);
+    mark_conflicts(program, conflicts);
     program->stage = STAGE_PLACED;
 }

@@ -56,6 +56,8 @@ Conflict conflict_between(const Placement *placement, const Value *user, const V
                           const Value *second);
 /* One diagnostic for each culprit. */
 void report_conflicts(Context *ctx, Conflicts conflicts);
+/* Leaves the chains of the first entry point that has conflicts in the program, for a picture. */
+void mark_conflicts(Program *program, Conflicts conflicts);
 void report_transfer(const Placement *placement, const Value *value, const Value *user, Device to);
 /* For `explain`: why the value is on this instance's device. */
 const char *placement_reason(const Placement *placement, const Value *value,

@@ -61,8 +61,9 @@ def test_schedules_and_accumulation(meter, count, epochs, tmp_path):
     run(meter, "train", *meter_data(tmp_path, x), *flags, "--save", tmp_path / "w")
     for step, epoch in enumerate(epochs):
         mean = sum(x[(step * count + i) % 3] for i in range(count)) / count
-        expected.append({"step": step + 1, "loss": w * mean, "epoch": epoch + 1})
-        w -= 0.5 * (1 + step + 100 * epoch + 10000 * len(epochs)) * mean
+        rate = 0.5 * (1 + step + 100 * epoch + 10000 * len(epochs))
+        expected.append({"step": step + 1, "loss": w * mean, "lr": [rate], "epoch": epoch + 1})
+        w -= rate * mean
     assert lines(tmp_path / "log") == expected
     assert loaded(tmp_path / "w")["w"].item() == w
 
