@@ -18,6 +18,12 @@ from differential.program import POINTS, execute, is_real_or_complex, loss_weigh
 REFUSAL = r"error\[(unsupported|data-dependent)\].*|has \d+ items?, for \d+ targets"
 
 
+# A size that varies is not broadcast, and a mask may happen to leave one element at every point.
+NOT_BROADCAST = r"the sizes do not fit: .* == .*, and has (1 and \d+|\d+ and 1)$"
+# Together, programs may cut the ranges into more parts than an entry point may have.
+TOO_MANY_PARTS = "must be known while compiling"
+
+
 class CommandError(Exception):
     pass
 
@@ -176,11 +182,10 @@ def faults(programs, folder, fuses=True):
         look_ups = Pack(programs).run(folder, fuses)
     except CommandError as error:
         if len(programs) == 1:
-            return [str(error)]
+            return [None if re.search(NOT_BROADCAST, str(error)) else str(error)]
         half = len(programs) // 2
         found = faults(programs[:half], folder, fuses) + faults(programs[half:], folder, fuses)
-        # Together they may cut the ranges into more parts than an entry point may have.
-        if not any(found) and "must be known while compiling" not in str(error):
+        if not any(found) and not re.search(f"{NOT_BROADCAST}|{TOO_MANY_PARTS}", str(error)):
             names = ", ".join(program.name for program in programs)
             raise AssertionError(f"{names} fail only together: {error}") from error
         return found
