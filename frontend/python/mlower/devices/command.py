@@ -5,9 +5,9 @@ import runpy
 import sys
 import traceback
 
+from mlower.devices.context import pretend_gpus
 from mlower.devices.diagnostics import Diagnostic
 from mlower.devices.optimizers import StepsTaken
-from mlower.devices.session import pretend_gpus
 from mlower.devices.sites import OWN_FOLDER
 
 
