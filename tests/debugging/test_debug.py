@@ -42,12 +42,13 @@ def data(folder, row=0, number=1.0):
     """A sound batch, then one with this number in this row."""
     x = torch.ones(14, 2)
     x[7 + row] = number
-    return ["--data", saved({"x": x}, folder)]
+    weights = {"fc.weight": torch.eye(2), "fc.bias": torch.zeros(2)}
+    return ["--data", saved({"x": x}, folder), "--weights", saved(weights, folder, "weights")]
 
 
 def test_what_reaches_no_result_stops_nothing(binary, tmp_path):
     run(binary, "train", *data(tmp_path))
-    run(binary, "infer", *data(tmp_path), "--fresh=*", "--out", tmp_path / "out")
+    run(binary, "infer", *data(tmp_path), "--out", tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_the_cause_is_named(binary, row, number, statement, words, accumulate, t
 
 
 def test_inference_and_evaluation(binary, tmp_path):
-    files, words = [*data(tmp_path, 1, -2), "--fresh=*"], ["batch 2", "`log` made a NaN"]
+    files, words = data(tmp_path, 1, -2), ["batch 2", "`log` made a NaN"]
     refused([*words, "the output `y`"], binary, "infer", *files, "--out", tmp_path / "out")
     refused([*words, "the loss"], binary, "eval", *files)
 
