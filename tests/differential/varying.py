@@ -35,7 +35,7 @@ item: {x} * {one(f'{like}.detach().mean().item()', f'float({index(9, 1)})', f'le
 item: {x}[..., {one(':', '')}{count}{one('', ':')}]
 item: {x}.narrow({dim}, {index(2)}, {size - 1})
 item: {x}[..., None] * torch.arange({count})
-item: {x}.topk(min({count}, {size}), {dim}).values
+item: {untied}.topk(min({count}, {size}), {dim}).values
 item: {x}.roll({count}, {dim}) ** {one(1, f'int({index(3, 1)})')}
 size: {x} / {size} + math.sqrt({a}) * {one(f'{size} % 3', f'({size} > 8)', f'max({size}, 9)')}
 size: {x}[..., :int({s[-1]} * {one(0.3, 0.5, 0.75)})]
