@@ -120,8 +120,20 @@ static Port *output_or(Function *function, const char *name, Value *x, double nu
     return &VEC_LAST(function->outputs);
 }
 
+/* By a gradient's name: the global that says whether any batch gave it, if one may lack it. */
+static Table find_gradient_flags(const Program *program) {
+    Table flags = {.arena = program->ctx->arena};
+    VEC_EACH (global, program->globals) {
+        const char *name = (*global)->name, *ending = strrchr(name, '.');
+        if ((*global)->kind == GLOBAL_GRADIENT && !strcmp(ending, ".has_grad"))
+            table_set(&flags, arena_printf(flags.arena, "%.*s.grad", (int)(ending - name), name),
+                      *global);
+    }
+    return flags;
+}
+
 /* Sums, and not a mean and a norm, so that those of several batches and ranks can be merged. */
-static void output_statistics(Function *function, const Binding *binding) {
+static void output_statistics(Function *function, const Binding *binding, Global *flag) {
     Arena *arena = function->program->ctx->arena;
     Builder b = builder_like(function, binding->value);
     Value *x = ir_cast(&b, binding->value, DT_F64);
@@ -133,7 +145,11 @@ static void output_statistics(Function *function, const Binding *binding) {
         ir_reshape(&b, ir_reduce_all(&b, ir_mul(&b, x, x), FOLD_SUM), one.shape),
     };
     const char *name = binding->name;
-    output_or(function, name, ir_concat(&b, COUNT_OF(sums), sums, 0), 0)->is_watched = true;
+    Value *all = ir_concat(&b, COUNT_OF(sums), sums, 0);
+    if (flag)
+        all = ir_mul(&b, all,
+                     ir_broadcast(&b, ir_cast(&b, ir_load(&b, flag), DT_F64), all->type.shape));
+    output_or(function, name, all, 0)->is_watched = true;
     Value *least = ir_reduce_all(&b, x, FOLD_MIN), *most = ir_reduce_all(&b, x, FOLD_MAX);
     output_or(function, arena_printf(arena, "%s.min", name), least, INFINITY)->merge = MERGE_MIN;
     output_or(function, arena_printf(arena, "%s.max", name), most, -INFINITY)->merge = MERGE_MAX;
@@ -146,12 +162,13 @@ static void add_statistics(Function *function) {
     if (function->kind == ENTRY_ACCUMULATE)
         VEC_EACH (binding, program_function(program, ENTRY_UPDATE, 0)->bindings)
             table_set(&in_update, binding->name, binding);
+    Table flags = function->kind == ENTRY_UPDATE ? find_gradient_flags(program) : (Table){0};
     if (function->flags & ENTRY_RUNS_BACKWARD)
         bind_globals(function);
     Bindings watched = watched_bindings(function);
     VEC_EACH (binding, watched)
         if (!table_get(&in_update, binding->name))
-            output_statistics(function, binding);
+            output_statistics(function, binding, table_get(&flags, binding->name));
 }
 
 /* One signature serves an entry point at all sizes. */

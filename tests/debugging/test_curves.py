@@ -10,11 +10,17 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 pytestmark = pytest.mark.numeric
 
-GROUPS = [{"params": ["w"], "lr": "0.5 / (1 + step)"}, {"params": ["b"]}]
+GROUPS = [{"params": ["w"], "lr": "0.5 / (1 + step)"}, {"params": ["b", "c"]}]
 MODEL = description(
     {"x": {"shape": [2]}},
-    ["h = x * self.w + self.b", "if x[0] > 2:", "    rare = x * 2", "    h = h + rare", "return h"],
-    {"parameters": {"w": "torch.ones(2)", "b": "torch.zeros(1)"}},
+    [
+        "h = x * self.w + self.b",
+        "if x[0] > 2:",
+        "    rare = x * 2",
+        "    h = h + rare * self.c",
+        "return h",
+    ],
+    {"parameters": {"w": "torch.ones(2)", "b": "torch.zeros(1)", "c": "torch.ones(1)"}},
     loss="output.sum()",
     optimizers=[{"type": "SGD", "lr": 0.25, "groups": GROUPS}],
     clip_grad_norm=0.1,
@@ -24,7 +30,7 @@ X = torch.tensor([1.0, -2.0, 3.0, 4.0])
 
 @pytest.fixture(scope="module")
 def binary(tmp_path_factory):
-    flags = ["--watch=forward.rare", "--watch=x", "--watch=w.grad"]
+    flags = ["--watch=forward.rare", "--watch=x", "--watch=[wc].grad"]
     return build(MODEL, tmp_path_factory.mktemp("curves"), flags=flags)
 
 
@@ -50,12 +56,19 @@ def test_a_step(train, tmp_path):
 def test_a_step_of_several_batches(train, tmp_path):
     run(*train, "--accumulate", 2)
     (line,) = lines(tmp_path / "log")
-    assert line["grad_norm"] == pytest.approx(3)
+    assert line["grad_norm"] == pytest.approx((9 + 7**2) ** 0.5)
     assert line["watch"] == {
         "x": statistics(X, norm=15**0.5),
         "forward.rare": statistics(X[2:] * 2),
         "w.grad": statistics(X.view(2, 2).mean(0)),
+        "c.grad": statistics(torch.tensor(7.0)),
     }
+
+
+def test_a_gradient_that_no_batch_gave_is_left_out(train, tmp_path):
+    train[3] = saved({"x": X - 9}, tmp_path, "low")
+    run(*train, "--accumulate", 2)
+    assert set(lines(tmp_path / "log")[0]["watch"]) == {"x", "w.grad"}
 
 
 def test_tensorboard_follows_a_resumed_run(train, tmp_path):
