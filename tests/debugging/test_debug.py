@@ -85,6 +85,7 @@ class Root(nn.Module):
         return (x * self.scale).sqrt()
 
 
+@pytest.mark.handle
 def test_a_handle_names_the_python_line_and_keeps_its_weights():
     model, x = nn.Sequential(Root()), torch.ones(3, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

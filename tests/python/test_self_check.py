@@ -8,7 +8,6 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
-from binaries import SANITIZED
 from exporting import plain_defaults
 from mlower import ExportError, export
 from mlower.exporter.verify import compare
@@ -158,7 +157,6 @@ def test_a_backward_that_is_pending_still_works(tmp_path):
     torch.testing.assert_close(x.grad[0], model.weight.sum(0))
 
 
-@pytest.mark.skipif(SANITIZED, reason="a sanitized mlower knows its compiler's path")
 def test_without_a_c_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

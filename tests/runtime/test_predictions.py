@@ -66,6 +66,7 @@ def test_csv_needs_the_same_rows_of_each_output(tmp_path):
     assert sorted(loaded(tmp_path / "out")) == ["loss", "scores"]
 
 
+@pytest.mark.handle
 def test_kept_outputs_in_python(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with mlower.load(write(DOC, tmp_path), keep_outputs=["scores"], inference=True) as net:

@@ -180,6 +180,7 @@ def test_a_step_that_fails_late_loses_nothing(check, words, tmp_path):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="loads a library into this process")
+@pytest.mark.handle
 def test_a_handle_goes_on_after_sizes_that_do_not_fit(tmp_path):
     step = [FIT, "loss.backward()", "if step != 1:", "    opt.step()", "self.seen[0] += 1"]
     step += ["return loss + (x[x[:, 0] < 9, :3] + y[y[:, 0] < 9]).mean()"]
