@@ -177,6 +177,7 @@ def _replace_driver(patches: Patches, gpus: Gpus) -> None:
         **dict.fromkeys(IDLE_FUNCTIONS.split(), _idle),
         **dict.fromkeys(("utilization", "memory_usage", "temperature", "power_draw"), _constant(0)),
         _initialized=True,
+        _is_in_bad_fork=_constant(False),
         is_available=_constant(True),
         device_count=_device_count,
         _exchange_device=gpus.exchange,
