@@ -9,7 +9,12 @@
 #include "check.h"
 #include "line.h"
 
+/* A child that inherits ASan's allocator while another thread holds its lock would hang. */
+#ifdef __SANITIZE_ADDRESS__
+enum { TURNS = 200, FORKS = 0 };
+#else
 enum { TURNS = 200, FORKS = 5 };
+#endif
 
 static line_model *model;
 static atomic_bool is_over;

@@ -126,7 +126,7 @@ FAMILIES = {
             "flags.to(torch.uint8).argsort(dim=0, stable=True)",
             "long[0].sort().values",
         ],
-        ["sort_by_rank<", "__shared__ int order", "9001ll"],
+        ["sort_by_rank<", "__shared__ int order", "+ start, i64(9001"],
     ),
     "matmuls": (
         [
@@ -199,8 +199,9 @@ def test_convolutions_on_tensor_cores(precision, tmp_path):
     case.check_gradients(tolerance=1e-6)
     source = dump(tmp_path, *case.flags)
     element = "bf16" if precision == "bf16" else "float"
-    for form in ("true, VECTORIZED", "false, VECTORIZED", "true, ONE_BY_ONE", "false, ONE_BY_ONE"):
-        assert re.search(rf"Operand<{element}, \d+, {form}", source), form
+    for dense in ("true", "false"):
+        for kind in ("VECTORIZED", "ONE_BY_ONE"):
+            assert re.search(rf"Operand<{element}, \d+, {dense}> .;\s+.* fetcher<., {kind}", source)
 
 
 @needs_checker

@@ -171,7 +171,9 @@ def test_a_module_in_evaluation_mode_is_named(tmp_path):
 def test_checks_are_carried_over(tmp_path):
     def forward(self, h):
         torch._assert_async((h.abs() < 50).all(), "too large")
-        return torch.distributions.Normal(h, self.spread[: self.count.item()]).log_prob(h)
+        # By name, since any use of TorchDynamo in this process turns the default off.
+        normal = torch.distributions.Normal(h, self.spread[: self.count.item()], validate_args=True)
+        return normal.log_prob(h)
 
     buffers = {"spread": nn.Buffer(torch.ones(9)), "count": nn.Buffer(torch.tensor(6))}
     model, x = Function(forward, **buffers), torch.ones(2, 6)

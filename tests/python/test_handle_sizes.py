@@ -48,7 +48,7 @@ def test_outputs_have_their_real_shapes(net):
         y = x + edges[:length]
         expected = {"y": y, "kept": x[x > 0], "counted": torch.arange(3)}
         torch.testing.assert_close(net(x, edges), expected, check_dtype=False)
-        torch.testing.assert_close(net.run("squeeze", x[:, :2]), x[:, :2].squeeze())
+        torch.testing.assert_close(net.run("squeeze", z=x[:, :2]), x[:, :2].squeeze())
     nothing = net(-np.ones((2, 4)), np.zeros(9))["kept"]
     assert isinstance(nothing, np.ndarray) and nothing.shape == (0,)
 
