@@ -15,6 +15,9 @@
 /* Together they keep a proof to some thousands of steps. */
 enum { MOST_PROOF_DEPTH = 8, MOST_PROOF_TERMS = 24, MOST_ASSUMPTIONS_TRIED = 16 };
 
+/* A proof's steps multiply and add, and must not overflow. */
+#define LARGEST_IN_A_PROOF (DIM_UNBOUNDED >> 4)
+
 /* A long double holds any int64 as it is, and a product of several without overflow. */
 typedef struct {
     long double low, high, usual;
@@ -94,7 +97,7 @@ static int64_t least_at(const Line *line, Dim atom) {
     long double largest = 0;
     for (int i = 0; i < factors.count; i++)
         largest += llabs(factors.items[i].coefficient);
-    if (largest * fmaxl(fmaxl(-dim_min(atom), dim_max(atom)), 1) > DIM_UNBOUNDED / 16)
+    if (largest * fmaxl(fmaxl(-dim_min(atom), dim_max(atom)), 1) > LARGEST_IN_A_PROOF)
         return -DIM_UNBOUNDED;
     Dim product = dim_varies(line->factor) || dim_varies(atom)
                       ? polynomial_multiply(line->factor, atom)
@@ -126,7 +129,7 @@ static int64_t least_by_operands(const Line *line, DimNode node, long double siz
     }
     if (node.op == DIM_MOD && dim_min(node.b) > 0)
         return least_between(line, DIM(0), dim_sub(node.b, 1));
-    if (node.op == DIM_DIV && !dim_varies(node.b) && size * node.b.bits < DIM_UNBOUNDED / 16)
+    if (node.op == DIM_DIV && !dim_varies(node.b) && size * node.b.bits < LARGEST_IN_A_PROOF)
         return least_of_quotient(*line, node.a, node.b.bits);
     return -DIM_UNBOUNDED;
 }
@@ -174,7 +177,7 @@ static int64_t least(Dim d, Proof proof) {
     int64_t bound = MAX(saturated(interval.low), polynomial->floor);
     if (proof.depth == MOST_PROOF_DEPTH)
         return bound;
-    if (size < DIM_UNBOUNDED / 16 && polynomial->terms.count <= MOST_PROOF_TERMS &&
+    if (size < LARGEST_IN_A_PROOF && polynomial->terms.count <= MOST_PROOF_TERMS &&
         !polynomial_atom(d)) {
         int64_t eliminated = least_by_elimination(d, proof, size);
         int64_t assumed = proof.assumes ? least_by_assumptions(d, proof) : bound;

@@ -50,7 +50,7 @@ _Noreturn void reject_const(Tracer *t, const Json *consts, const char *name, Spa
 /* sizes.c */
 
 /* Sets the program's sizes, from a Model whose consts have their declared values. */
-void read_sizes(Tracer *t, void *model);
+void read_sizes(Tracer *t, void *pointer);
 /* Sets the consts that `sizes` names to their values at this one. */
 void define_sizes(Tracer *t, Scope *consts, int size);
 
