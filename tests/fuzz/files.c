@@ -91,6 +91,8 @@ static void open_as_data(const char *path, const char *const *forms, MlrtVerb ve
     static const MlrtModel model = {.entry_count = MLRT_COUNT_OF(entries), .entries = entries};
     /* Only rank 0 prints notes. */
     MlrtCommand command = {.model = &model, .arena.error = &command.error, .place.rank = 1};
+    if (!mlrt_choose_entries(&command))
+        abort();
     const char *texts[4];
     MlrtStrings sources = {texts, 0};
     for (; *forms; forms++) {
