@@ -1,0 +1,65 @@
+/* Runs what a kernel does with a matmul's sums, over a strip that its tiles have just finished. */
+#include "codegen/cpu/matmul.h"
+
+static void prefetch_tile_of(const MatmulEmitter *p, const Point *corner, const Access *access) {
+    const Tiling *t = &p->t;
+    if (access->dynamic >= 0 || !dim_equal(access->index.strides[t->column_axis], 1) ||
+        dim_equal(row_stride(p, access), 0) ||
+        affine_axes(&access->index) & kernel_axes_of(p->kernel, AXIS_INNER))
+        return;
+    DType dtype = p->kernel->params.items[access->param].dtype;
+    Ssa first = point_address(corner, dtype, corner->params[access->param], &access->index);
+    Block tile = {{.count = (int)t->tile_rows, .stride = row_stride(p, access)},
+                  {.count = (int)t->panel_columns, .stride = DIM(1)}};
+    prefetch_block(p->e, dtype, first, tile);
+}
+
+void prefetch_epilogue(const MatmulEmitter *p, Point corner, Ssa column) {
+    if (!p->t.prefetches_epilogue)
+        return;
+    point_bind(&corner, p->t.column_axis, column);
+    Branch last = branch_begin(p->e, p->is_last, NOTHING_CARRIED);
+    VEC_EACH (expr, p->kernel->exprs)
+        if (expr->kind == EXPR_LOAD)
+            prefetch_tile_of(p, &corner, &expr->access);
+    VEC_EACH (store, p->kernel->stores)
+        if (!p->kernel->params.items[store->access.param].is_read)
+            prefetch_tile_of(p, &corner, &store->access);
+    branch_end(p->e, &last);
+}
+
+static void emit_epilogue_row(MatmulEmitter *p, Ssa sums) {
+    Point *point = &p->point;
+    const Expr *matmul = kernel_matmul(p->kernel);
+    point_evaluate(point, NULL);
+    for (Sweep sweep = {.axis = p->t.column_axis, .range = p->columns};
+         sweep_next(point, &sweep);) {
+        Ssa column = index_subtract(p->e, point->positions[sweep.axis], p->columns.begin);
+        /* Rows of sums are padded to whole registers. */
+        LaneAxis lanes = point->lanes.minor;
+        Run run = DENSE_RUN(lanes.width, (int)MIN(lanes.width, round_up(lanes.count, p->t.lanes)));
+        point_set(point, (int)(matmul - p->kernel->exprs.items),
+                  load_run(p->e, p->t.dtype, moved(p, sums, column, 1), run));
+        point_evaluate(point, NULL);
+        VEC_EACH (store, p->kernel->stores)
+            point_store(point, store);
+    }
+}
+
+void emit_epilogue(MatmulEmitter *p, Range rows, Ssa sums) {
+    /* The operands vary along the inner axes, which keeps them from being evaluated. */
+    AxisSet bound = p->point.bound;
+    p->point.bound &= ~kernel_axes_of(p->kernel, AXIS_INNER);
+    Branch last = branch_begin(p->e, p->is_last, NOTHING_CARRIED);
+    point_evaluate(&p->point, NULL);
+    if (p->t.row_axis < 0) {
+        emit_epilogue_row(p, sums);
+    } else {
+        for (Sweep sweep = {.axis = p->t.row_axis, .range = rows}; sweep_next(&p->point, &sweep);) {
+            Ssa row = index_subtract(p->e, p->point.positions[sweep.axis], rows.begin);
+            emit_epilogue_row(p, moved(p, sums, row, p->t.block_columns));
+        }
+    }
+    branch_end(p->e, &last);
+    p->point.bound = bound;
+}
