@@ -1,172 +1,143 @@
-"""Times exported, pretrained models beside PyTorch and ONNX Runtime. The models are downloaded.
+"""Times published models beside PyTorch, ONNX Runtime and OpenVINO. They are downloaded.
 
-    python pretrained.py [distilgpt2] [minilm] [resnet18]
+    python pretrained.py [--precision bf16] [--no-compile] [WORKLOAD ...]
 
-distilgpt2 is fine-tuned, and its losses are compared with PyTorch's first. The others infer at batch
-1. The ratio is the fastest peer's time over mlower's.
+Each goes through `mlower.export`, and its result is first compared with eager PyTorch's in float32.
+torch.compile takes minutes to start on these.
 """
 
 import argparse
 import copy
-import re
 import tempfile
-import time
 from pathlib import Path
 
 import mlower
-import onnxruntime
 import timm
 import torch
-import torch._inductor.config
 import torch.nn.functional as F
-from safetensors.torch import save_file
-from support import MLOWER, losses, run
-from transformers import AutoModel, AutoModelForCausalLM
+import transformers
+from peers import onnx_runners, torch_compiled
+from shared_library import Compiled
+from timing import best_step_times, conclude, cycling, report
 
-BATCH, LENGTH, CHECKED_STEPS, RATE = 4, 128, 20, 5e-5
-
-
-def build(folder):
-    run(MLOWER, "build", folder / "net.json", "-o", folder / "net")
-    return ["--weights", folder / "net.safetensors", "--threads", torch.get_num_threads()]
+RATE = 1e-5
+TOLERANCES = {"fp32": 1e-4, "bf16": 0.05}
 
 
-def binary_timer(folder, *flags):
-    """By the binary's own clock: loading its weights varies by more than a step takes."""
+class OneOutput(torch.nn.Module):
+    def __init__(self, inner, key):
+        super().__init__()
+        self.inner, self.key = inner.float(), key
 
-    def seconds(count):
-        report = run(folder / "net", "bench", *flags, "--steps", count + 1).stdout
-        number, unit = re.search(r"then ([\d.]+) (m?s) a step", report).groups()
-        return float(number) * {"s": 1, "ms": 1e-3}[unit]
-
-    return seconds
+    def forward(self, x):
+        return self.inner(x)[self.key]
 
 
-def timer(steps):
-    """It leaves out a first step, as `bench` does."""
-
-    def seconds(count):
-        steps(1)
-        start = time.perf_counter()
-        steps(count)
-        return (time.perf_counter() - start) / count
-
-    return seconds
+def encoder(name, part=""):
+    model = transformers.AutoModel.from_pretrained(name)
+    return OneOutput(model.get_submodule(part), "last_hidden_state")
 
 
-def trainer(model, data, compiled):
-    model = copy.deepcopy(model).train()
+def decoder(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False)
+    return OneOutput(model, "logits")
+
+
+def classifier(name):
+    return timm.create_model(name, pretrained=True)
+
+
+def tokens(*shape):
+    return torch.randint(1000, 9000, shape)
+
+
+# Each makes a model and its input.
+INFERENCE = {
+    "minilm": lambda: (encoder("sentence-transformers/all-MiniLM-L6-v2"), tokens(1, 128)),
+    "bert": lambda: (encoder("google-bert/bert-base-uncased"), tokens(1, 384)),
+    "resnet50": lambda: (classifier("resnet50.a1_in1k"), torch.randn(1, 3, 224, 224)),
+    "whisper": lambda: (encoder("openai/whisper-tiny", "encoder"), torch.randn(1, 80, 3000)),
+}
+TRAINING = {
+    "tune_distilgpt2": lambda: (decoder("distilbert/distilgpt2"), tokens(2, 256)),
+    "tune_resnet18": lambda: (classifier("resnet18.a1_in1k"), torch.randn(8, 3, 224, 224)),
+}
+
+
+def torch_runner(model, batch, precision, compiled):
+    trains = "label" in batch
+    model = copy.deepcopy(model).train(trains).to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
 
-    def loss_of(ids, labels):
-        return F.cross_entropy(model(ids, use_cache=False).logits.flatten(0, 1), labels.flatten())
+    def function(x, label=None):
+        return F.cross_entropy(model(x).flatten(0, -2), label.flatten()) if trains else model(x)
 
-    function = torch.compile(loss_of) if compiled else loss_of
+    if compiled:
+        function = torch_compiled(function, infers=not trains)
 
-    def steps(count):
-        curve = []
-        for step in range(count):
-            start = step % CHECKED_STEPS * BATCH
-            loss = function(*(tensor[start : start + BATCH] for tensor in data.values()))
-            loss.backward()
+    def step(batch):
+        with (
+            torch.inference_mode(not trains),
+            torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"),
+        ):
+            result = function(**batch)
+        if trains:
+            result.backward()
             optimizer.step()
             optimizer.zero_grad()
-            curve.append(loss.item())
-        return torch.tensor(curve)
 
-    return steps
+    return cycling(step, [batch])
 
 
-def distilgpt2(folder):
-    no_dropout = {"resid_pdrop": 0, "attn_pdrop": 0, "embd_pdrop": 0}
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **no_dropout)
-    tokens = torch.randint(0, 5000, (CHECKED_STEPS * BATCH, LENGTH + 1))
-    data = {"input_ids": tokens[:, :-1].contiguous(), "labels": tokens[:, 1:].contiguous()}
-    save_file(data, folder / "data.safetensors")
-    mlower.export(
-        model,
-        folder / "net.json",
-        inputs={"input_ids": data["input_ids"][:BATCH]},
-        outputs=["logits"],
-        targets={"labels": data["labels"][:BATCH]},
-        loss="F.cross_entropy(logits.flatten(0, 1), labels.flatten())",
-        optimizers=[torch.optim.AdamW(model.parameters(), lr=RATE)],
-    )
-    flags, eager = build(folder), trainer(model, data, compiled=False)
-    files = ["--data", folder / "data.safetensors", "--log", folder / "log.jsonl"]
-    run(folder / "net", "train", *flags, *files, "--steps", CHECKED_STEPS)
-    gap = (losses(folder / "log.jsonl") - eager(CHECKED_STEPS)).abs().max()
-    print(f"distilgpt2: over {CHECKED_STEPS} steps, losses differ by at most {gap:.1e}", flush=True)
-    assert gap < 1e-3
-    return {
-        "eager": timer(eager),
-        "compile": timer(trainer(model, data, compiled=True)),
-        "mlower": binary_timer(folder, *flags),
+def exported(model, batch, folder, precision):
+    training = {}
+    if "label" in batch:
+        training = {
+            "targets": {"label": batch["label"]},
+            "loss": "F.cross_entropy(output.flatten(0, -2), label.flatten())",
+            "optimizers": [torch.optim.AdamW(model.parameters(), lr=RATE)],
+        }
+    path = folder / "net.json"
+    mlower.export(model, path, inputs={"x": batch["x"]}, outputs=["output"], **training)
+    return Compiled(path, folder / "net.safetensors", cpu_precision=precision == "bf16" and "bf16")
+
+
+def race(name, args, folder):
+    model, x = (INFERENCE | TRAINING)[name]()
+    with torch.no_grad():
+        expected = model.eval()(x)
+    batch, got = {"x": x}, torch.empty(expected.shape)
+    if name in TRAINING:
+        batch["label"] = torch.randint(expected.shape[-1], expected.shape[:-1])
+    compiled = exported(model, batch, folder, args.precision)
+    infer = compiled.runner("infer", [batch], [got])
+    infer(1)
+    error = (got - expected).norm() / expected.norm()
+    assert error < TOLERANCES[args.precision], f"{name}: off by {error}"
+
+    sides = ["eager"] if args.no_compile else ["eager", "compile"]
+    runners = {
+        side: torch_runner(model, batch, args.precision, side == "compile") for side in sides
     }
-
-
-def repeater(function):
-    def steps(count):
-        with torch.inference_mode():
-            for _ in range(count):
-                function()
-
-    return timer(steps)
-
-
-def inference_runners(model, inputs, output, folder):
-    mlower.export(model.eval(), folder / "net.json", inputs=inputs, outputs=[output])
-    torch.onnx.export(model, (), folder / "net.onnx", kwargs=inputs, verbose=False)
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
-    onnx = onnxruntime.InferenceSession(folder / "net.onnx", settings)
-    arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
-    compiled = torch.compile(model.to(memory_format=torch.channels_last))
-    return {
-        "eager": repeater(lambda: model(**inputs)),
-        "compile": repeater(lambda: compiled(**inputs)),
-        "onnxruntime": repeater(lambda: onnx.run(None, arrays)),
-        "mlower": binary_timer(folder, "--infer", *build(folder)),
-    }
-
-
-def minilm(folder):
-    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", use_cache=False)
-    model.pooler = None
-    ids = torch.randint(1000, 9000, (1, LENGTH))
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    return inference_runners(model, inputs, "last_hidden_state", folder)
-
-
-def resnet18(folder):
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True)
-    return inference_runners(model, {"x": torch.randn(1, 3, 224, 224)}, "logits", folder)
-
-
-# With the steps of a round.
-MODELS = {"distilgpt2": (distilgpt2, 3), "minilm": (minilm, 60), "resnet18": (resnet18, 60)}
+    if name in TRAINING:
+        others, remarks = {"mlower": compiled.trainer([batch])}, []
+    else:
+        others, remarks = onnx_runners(model, [batch], folder, args.precision)
+        others["mlower"] = infer
+    return report(name, best_step_times(runners | others, args.rounds), remarks)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("workloads", nargs="*", default=[*INFERENCE, *TRAINING])
+    parser.add_argument("--precision", choices=list(TOLERANCES), default="fp32")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-compile", action="store_true", help="leaves out torch.compile")
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
-    for name in args.models:
-        torch._inductor.config.freezing = name != "distilgpt2"
-        with tempfile.TemporaryDirectory() as folder:
-            make_timers, steps = MODELS[name]
-            timers = make_timers(Path(folder))
-            times = dict.fromkeys(timers, float("inf"))
-            for _ in range(args.rounds):
-                for side, seconds in timers.items():
-                    time.sleep(0.3)  # lets the last one's threads stop spinning
-                    times[side] = min(times[side], seconds(steps))
-        ratio = min(best for side, best in times.items() if side != "mlower") / times["mlower"]
-        row = "  ".join(f"{key} {value * 1e3:.2f} ms" for key, value in times.items())
-        print(f"{name:12} ratio {ratio:.2f}  {row}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        conclude([race(name, args, Path(folder)) for name in args.workloads])
 
 
 if __name__ == "__main__":
