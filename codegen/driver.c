@@ -8,7 +8,11 @@
 #include "codegen/dims.h"
 #include "codegen/record.h"
 
-enum { PART_WORDS = 1024, JOB_WORDS = sizeof(MlrtJob) / 8, SIZE_WORDS = 2 };
+enum {
+    PART_WORDS = 1024,
+    JOB_WORDS = sizeof(MlrtJob) / 8,
+    SHAPE_WORDS = sizeof(MlrtLaunchShape) / 8
+};
 
 typedef enum {
     STEP_JOBS,
@@ -75,6 +79,19 @@ static LLVMValueRef store_arguments(Part *part, const Launch *launch, size_t at)
     return module_offset(part->m, part->stack, at);
 }
 
+static LLVMValueRef busy_tasks(const Part *part) {
+    LLVMValueRef address = module_offset(part->m, part->frame, offsetof(MlrtFrame, busy_tasks));
+    return LLVMBuildLoad2(part->m->builder, LLVMTypeOf(module_word(part->m, 0)), address, "");
+}
+
+static LLVMValueRef clamped(Module *m, LLVMValueRef number, int64_t least, int64_t most) {
+    LLVMValueRef low = module_word(m, least), high = module_word(m, most);
+    LLVMValueRef is_low = LLVMBuildICmp(m->builder, LLVMIntSLT, number, low, "");
+    LLVMValueRef is_high = LLVMBuildICmp(m->builder, LLVMIntSGT, number, high, "");
+    return LLVMBuildSelect(m->builder, is_low, low,
+                           LLVMBuildSelect(m->builder, is_high, high, number, ""), "");
+}
+
 /* None, if the launch's guard fails or it has no results. */
 static LLVMValueRef task_count(Part *part, const Launch *launch) {
     Module *m = part->m;
@@ -82,7 +99,9 @@ static LLVMValueRef task_count(Part *part, const Launch *launch) {
     CpuKernel plan = m->input->cpu->kernels[kernel->index];
     Dim points = kernel_points(kernel, ALL_AXES(MAX_AXES));
     LLVMValueRef tasks = module_word(m, plan.task_count);
-    if (dim_varies(points) && plan.points_per_task && plan.task_count > 1) {
+    if (plan.most_tasks)
+        tasks = clamped(m, busy_tasks(part), plan.task_count, plan.most_tasks);
+    if (dim_varies(points) && plan.points_per_task && MAX(plan.task_count, plan.most_tasks) > 1) {
         LLVMValueRef args[] = {emit_dim(&part->dims, points), module_word(m, plan.points_per_task),
                                tasks};
         tasks = module_call(m, module_import(m, "mlrt_task_count", "wwww"), args);
@@ -92,7 +111,18 @@ static LLVMValueRef task_count(Part *part, const Launch *launch) {
     return LLVMBuildMul(m->builder, tasks, emit_dim(&part->dims, runs), "");
 }
 
-/* The stack holds the jobs, then the arguments of each: its buffers, the sizes, its task count. */
+static void store_shape(Part *part, const Kernel *kernel, LLVMValueRef tasks, size_t at) {
+    Module *m = part->m;
+    bool follows_threads = m->input->cpu->kernels[kernel->index].most_tasks;
+    if (kernel_varies(kernel))
+        module_store(m, part->stack, at + offsetof(MlrtLaunchShape, sizes), part->dims.sizes);
+    if (kernel_varies(kernel) || follows_threads)
+        module_store(m, part->stack, at + offsetof(MlrtLaunchShape, task_count), tasks);
+    if (follows_threads)
+        module_store(m, part->stack, at + offsetof(MlrtLaunchShape, busy_tasks), busy_tasks(part));
+}
+
+/* The stack holds the jobs, then the arguments of each: its buffers and its shape. */
 static void emit_jobs(Part *part, const Step *step) {
     Module *m = part->m;
     int count = step->end - step->first;
@@ -107,11 +137,8 @@ static void emit_jobs(Part *part, const Step *step) {
         module_store(m, part->stack, job + offsetof(MlrtJob, task_count), tasks);
         module_store(m, part->stack, job + offsetof(MlrtJob, launch), module_word(m, i));
         free_byte += 8 * launch->args.count;
-        if (kernel_varies(launch->kernel)) {
-            module_store(m, part->stack, free_byte, part->dims.sizes);
-            module_store(m, part->stack, free_byte + 8, tasks);
-            free_byte += 8 * (size_t)SIZE_WORDS;
-        }
+        store_shape(part, launch->kernel, tasks, free_byte);
+        free_byte += sizeof(MlrtLaunchShape);
     }
     LLVMValueRef args[] = {part->frame, part->stack, module_word(m, count)};
     module_call(m, module_import(m, "mlrt_run_jobs", "vppw"), args);
@@ -298,7 +325,7 @@ static Step jobs_from(const Schedule *schedule, int first) {
     const Launch *launches = schedule->launches.items;
     Step step = {.kind = STEP_JOBS, .first = first, .end = first};
     do
-        step.stack_words += JOB_WORDS + SIZE_WORDS + launches[step.end++].args.count;
+        step.stack_words += JOB_WORDS + SHAPE_WORDS + launches[step.end++].args.count;
     while (step.end < schedule->launches.count && launches[step.end].joins_previous &&
            kernel_has_code(launches[step.end].kernel) && step.stack_words < PART_WORDS);
     return step;

@@ -5,8 +5,8 @@ static const Target cpu = {
     .most_repeated_cost = 7,
     .packs_weights = true,
     .has_winograd = true,
-    .rows = {16, 8192, 16384, 64},
-    .columns = {1024, 64, 16384, 32},
+    .rows = {16, 8192, 16384, 256},
+    .columns = {1024, 64, 4096, 256},
     /* A piece has no more rows than a prefetcher can follow. */
     .wide_columns = {INT64_MAX, 16, 1 << 17, 256},
     .matmuls = {1 << 15, 256, 1 << 18, 16},

@@ -194,6 +194,7 @@ typedef struct {
     char *regions[MLRT_MAX_DEVICES][MLRT_REGION_COUNT];
     const void *const *inputs; /* on the host: dense, and aligned to their elements */
     int64_t *sizes;            /* by slot; the driver sets those from data */
+    int64_t busy_tasks;        /* so many keep all threads busy */
     struct MlrtEngine *engine;
     struct MlrtGpu *gpu; /* see runtime/gpu.h */
 } MlrtFrame;
@@ -361,6 +362,12 @@ int mlrt_main(const MlrtModel *model, int argc, char **argv);
 
 /* One task of a CPU kernel. `scratch` is the thread's own, aligned to MLRT_ALIGNMENT. */
 typedef void (*MlrtKernel)(void *const *args, int64_t task, void *scratch);
+
+/* It follows the addresses in `args`, for a kernel whose sizes or tasks vary. */
+typedef struct {
+    const int64_t *sizes;
+    int64_t task_count, busy_tasks;
+} MlrtLaunchShape;
 
 typedef struct {
     MlrtKernel kernel;

@@ -25,6 +25,7 @@ void mlrt_run_jobs(MlrtFrame *frame, const MlrtJob *jobs, int64_t job_count) {
         double start = mlrt_now();
         mlrt_pool_run(engine->pool, job, 1);
         engine->profile[job->launch] += mlrt_now() - start;
+        engine->profile_tasks[job->launch] = job->task_count;
     }
 }
 

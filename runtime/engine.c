@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "runtime/cpus.h"
 #include "runtime/machine.h"
 #include "runtime/uploads.h"
 
@@ -131,6 +132,17 @@ static bool create_shared(MlrtEngine *engine) {
     return true;
 }
 
+/* Threads beyond the CPUs would only take turns on them. So they cut the work, but are not started.
+ */
+static bool start_pool(MlrtEngine *engine) {
+    int cpus = mlrt_cpu_count(), *threads = &engine->settings.threads;
+    *threads = MIN(*threads > 0 ? *threads : cpus, MLRT_MAX_THREADS);
+    engine->frame.busy_tasks = mlrt_busy_tasks(*threads);
+    engine->pool =
+        mlrt_pool_create(&engine->arena, MIN(*threads, cpus), engine->model->task_scratch_bytes);
+    return engine->pool != NULL;
+}
+
 static void share_weights(MlrtEngine *engine, const MlrtEngine *original) {
     engine->shared = original->shared;
     atomic_fetch_add(&engine->shared->users, 1);
@@ -161,9 +173,7 @@ static bool start(MlrtEngine *engine, const MlrtEngine *original) {
         return false;
     if (model->gpu && !mlrt_uploads_create(engine))
         return false;
-    engine->pool =
-        mlrt_pool_create(&engine->arena, engine->settings.threads, model->task_scratch_bytes);
-    return engine->pool != NULL;
+    return start_pool(engine);
 }
 
 MlrtEngine *mlrt_engine_create(const MlrtModel *model, MlrtSettings settings,

@@ -70,6 +70,7 @@ typedef struct MlrtEngine {
     MlrtPool *pool;
     struct MlrtUploads *uploads; /* NULL without a GPU */
     double *profile;
+    int64_t *profile_tasks; /* with `profile`: the tasks of each launch on the CPU */
     bool has_optimizer_state;
     bool poisons; /* for tests, by MLOWER_POISON: every call starts with NaN in its scratch */
     int device_count, devices[MLRT_MAX_DEVICES]; /* those in use, the CPU first */

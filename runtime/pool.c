@@ -12,6 +12,10 @@
  *                                     share 2: A4 B2
  *
  * If thread 1 is late, thread 2 runs A4 and B2, and then takes B1 and A3 from the back of share 1.
+ *
+ * A round of n tasks concerns the first n threads alone, and the others sleep through it. Sleepers
+ * are woken along a tree, so that the caller makes few system calls: it wakes threads 1 to 4,
+ * thread 1 wakes 5 to 8, and so on.
  */
 #include "runtime/pool.h"
 
@@ -25,7 +29,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "runtime/cpus.h"
 #include "runtime/machine.h"
 
 enum {
@@ -33,6 +36,7 @@ enum {
     MAX_PORTIONS = 255,  /* a share is claimed in at most this many pieces */
     LOW_BITS = 18,       /* of `round` and `claims`, below the round's number */
     WORKER_VICTIMS = 8,  /* the caller alone looks at every share */
+    FAN_OUT = 4,         /* the threads that each one wakes */
     SPINS_PER_CLOCK = 64 /* how often a spinning thread reads the clock */
 };
 
@@ -51,8 +55,10 @@ typedef struct {
 typedef struct {
     /* A round's number, then how many portions were taken from the back (8 bits) and the front. */
     alignas(LINE_PAIR) _Atomic uint64_t claims;
-    _Atomic uint64_t finished; /* the portions, of any share, that this worker has ever run */
-    alignas(LINE_PAIR) MlrtPool *pool;
+    /* A round's number, then how many portions of it, of any share, this worker has run. */
+    _Atomic uint64_t finished;
+    alignas(LINE_PAIR) Bell work_bell;
+    MlrtPool *pool;
     char *scratch;
     pthread_t id;
 } Thread;
@@ -63,45 +69,63 @@ struct MlrtPool {
     const MlrtJob *jobs;
     int64_t task_count;
 
-    alignas(LINE_PAIR) Bell work_bell;
-    Bell done_bell;
+    alignas(LINE_PAIR) Bell done_bell;
     atomic_bool is_stopping;
     int thread_count, started_count;
-    double spin_seconds;
 
-    alignas(LINE_PAIR) uint64_t delegated; /* the portions that workers have ever claimed */
-    Thread threads[];                      /* the first is the caller */
+    Thread threads[]; /* the first is the caller */
 };
 
 static void ring(Bell *bell) {
     if (!atomic_load(&bell->has_sleeper) || !atomic_exchange(&bell->has_sleeper, false))
         return;
     atomic_fetch_add(&bell->rings, 1);
-    syscall(SYS_futex, &bell->rings, FUTEX_WAKE_PRIVATE, MLRT_MAX_THREADS, NULL, NULL, 0);
+    syscall(SYS_futex, &bell->rings, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
 }
 
-static bool has_new_round(MlrtPool *pool, uint64_t old) {
-    return atomic_load(&pool->round) != old;
+static int hands_in(const MlrtPool *pool, uint64_t round) {
+    return (int)MIN(round & LOW_MASK, (uint64_t)pool->thread_count);
 }
 
-static bool have_workers_finished(MlrtPool *pool, uint64_t portions) {
-    for (int i = 1; i < pool->thread_count; i++)
-        portions -= atomic_load(&pool->threads[i].finished);
-    return portions == 0;
+static int index_of(const Thread *thread) {
+    return (int)(thread - thread->pool->threads);
 }
 
-/* Spins until `is_ready(pool, argument)`, and sleeps if that takes long. */
-static inline void await(MlrtPool *pool, Bell *bell, bool (*is_ready)(MlrtPool *, uint64_t),
+static void wake_children(const Thread *self, uint64_t round) {
+    int first = FAN_OUT * index_of(self) + 1;
+    for (int i = first; i < MIN(first + FAN_OUT, hands_in(self->pool, round)); i++)
+        ring(&self->pool->threads[i].work_bell);
+}
+
+static bool has_new_round(const Thread *self, uint64_t old) {
+    uint64_t round = atomic_load(&self->pool->round);
+    return round != old && index_of(self) < hands_in(self->pool, round);
+}
+
+/* `delegated` is a round's number, then how many of its portions the workers have claimed. */
+static bool have_workers_finished(const Thread *self, uint64_t delegated) {
+    const MlrtPool *pool = self->pool;
+    uint64_t number = delegated & ~LOW_MASK, left = delegated & LOW_MASK;
+    int hands = hands_in(pool, atomic_load_explicit(&pool->round, memory_order_relaxed));
+    for (int i = 1; i < hands && left; i++) {
+        uint64_t finished = atomic_load(&pool->threads[i].finished);
+        left -= (finished & ~LOW_MASK) == number ? finished & LOW_MASK : 0;
+    }
+    return left == 0;
+}
+
+/* Spins until `is_ready(self, argument)`, and sleeps if that takes long. */
+static inline void await(const Thread *self, Bell *bell, bool (*is_ready)(const Thread *, uint64_t),
                          uint64_t argument) {
     double start = 0;
-    for (int spins = 1; !is_ready(pool, argument); spins++) {
+    for (int spins = 1; !is_ready(self, argument); spins++) {
         mlrt_pause();
         if (spins % SPINS_PER_CLOCK)
             continue;
         double now = mlrt_now();
         if (spins == SPINS_PER_CLOCK)
             start = now;
-        if (now - start < pool->spin_seconds) {
+        if (now - start < SPIN_SECONDS) {
             /* On a busy machine, the thread that this one waits for may want this very core. */
             if (now - start > SELFISH_SECONDS)
                 sched_yield();
@@ -109,7 +133,7 @@ static inline void await(MlrtPool *pool, Bell *bell, bool (*is_ready)(MlrtPool *
         }
         unsigned rings = atomic_load(&bell->rings);
         atomic_store(&bell->has_sleeper, true);
-        if (!is_ready(pool, argument))
+        if (!is_ready(self, argument))
             syscall(SYS_futex, &bell->rings, FUTEX_WAIT_PRIVATE, rings, NULL, NULL, 0);
     }
 }
@@ -185,31 +209,41 @@ static int run_share(Thread *self, int share, uint64_t round) {
     return ran;
 }
 
+static void join_round(Thread *self, uint64_t round) {
+    MlrtPool *pool = self->pool;
+    int own = index_of(self), hands = hands_in(pool, round);
+    uint64_t finished = round & ~LOW_MASK;
+    for (int i = 0; i < MIN(hands, 1 + WORKER_VICTIMS) && atomic_load(&pool->round) == round; i++) {
+        int ran = run_share(self, (own + i) % hands, round);
+        if (ran) {
+            atomic_store(&self->finished, finished += (uint64_t)ran);
+            ring(&pool->done_bell);
+        }
+    }
+}
+
 static void *work(void *argument) {
     Thread *self = argument;
     MlrtPool *pool = self->pool;
-    int own = (int)(self - pool->threads), reach = MIN(pool->thread_count, 1 + WORKER_VICTIMS);
     mlrt_enter_float_mode();
     for (uint64_t round = 0;;) {
-        await(pool, &pool->work_bell, has_new_round, round);
+        await(self, &self->work_bell, has_new_round, round);
         round = atomic_load(&pool->round);
+        wake_children(self, round);
         if (atomic_load(&pool->is_stopping))
-            return NULL;
-        for (int i = 0; i < reach && !has_new_round(pool, round); i++) {
-            int ran = run_share(self, (own + i) % pool->thread_count, round);
-            if (ran) {
-                atomic_fetch_add(&self->finished, (uint64_t)ran);
-                ring(&pool->done_bell);
-            }
-        }
+            break;
+        /* The round that woke it may have given way to a smaller one. */
+        if (index_of(self) < hands_in(pool, round))
+            join_round(self, round);
     }
+    return NULL;
 }
 
 static uint64_t announce(MlrtPool *pool, int64_t portions) {
     uint64_t last = atomic_load_explicit(&pool->round, memory_order_relaxed);
     uint64_t round = (last | LOW_MASK) + 1 + (uint64_t)portions;
     atomic_store(&pool->round, round);
-    ring(&pool->work_bell);
+    wake_children(pool->threads, round);
     return round;
 }
 
@@ -227,11 +261,10 @@ void mlrt_pool_run(MlrtPool *pool, const MlrtJob *jobs, int64_t job_count) {
     int64_t portions = MIN(task_count, MAX_PORTIONS * pool->thread_count);
     pool->jobs = jobs;
     pool->task_count = task_count;
-    uint64_t round = announce(pool, portions);
-    pool->delegated += (uint64_t)portions;
-    for (int share = 0; share < MIN(pool->thread_count, portions); share++)
-        pool->delegated -= (uint64_t)run_share(self, share, round);
-    await(pool, &pool->done_bell, have_workers_finished, pool->delegated);
+    uint64_t round = announce(pool, portions), delegated = round;
+    for (int share = 0; share < hands_in(pool, round); share++)
+        delegated -= (uint64_t)run_share(self, share, round);
+    await(self, &pool->done_bell, have_workers_finished, delegated);
 }
 
 /* Workers take no signals, which are for the host program's own threads. */
@@ -253,8 +286,6 @@ bool mlrt_pool_start_workers(MlrtPool *pool, MlrtError *error) {
 }
 
 MlrtPool *mlrt_pool_create(MlrtArena *arena, int threads, int64_t scratch_bytes) {
-    int cpus = mlrt_cpu_count();
-    threads = MIN(threads > 0 ? threads : cpus, MLRT_MAX_THREADS);
     int64_t stride = mlrt_round_up(scratch_bytes, 4 * MLRT_KIB);
     char *scratch = mlrt_allocate_pages(arena, stride * threads);
     MlrtPool *pool =
@@ -263,8 +294,6 @@ MlrtPool *mlrt_pool_create(MlrtArena *arena, int threads, int64_t scratch_bytes)
         return NULL;
     pool->thread_count = threads;
     pool->started_count = 1;
-    /* With too few cores, a thread that spins keeps one that has work from running. */
-    pool->spin_seconds = threads <= cpus ? SPIN_SECONDS : 0;
     for (int i = 0; i < threads; i++) {
         pool->threads[i].pool = pool;
         pool->threads[i].scratch = scratch + i * stride;
@@ -283,9 +312,19 @@ void mlrt_pool_stop(MlrtPool *pool) {
     if (!pool)
         return;
     atomic_store(&pool->is_stopping, true);
-    announce(pool, 0);
-    for (int i = 1; i < pool->started_count; i++)
+    announce(pool, pool->thread_count);
+    for (int i = 1; i < pool->started_count; i++) {
+        ring(&pool->threads[i].work_bell); /* its parent may have left at an earlier round */
         pthread_join(pool->threads[i].id, NULL);
+    }
+}
+
+/* Spare tasks make up for a late thread, and for a count that the threads do not divide. */
+int64_t mlrt_busy_tasks(int threads) {
+    int64_t tasks = 1, spare = threads == 1 ? 1 : threads & (threads - 1) ? 4 : 2;
+    while (tasks < spare * threads)
+        tasks *= 2;
+    return tasks;
 }
 
 int mlrt_pool_threads(const MlrtPool *pool) {

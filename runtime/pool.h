@@ -8,7 +8,7 @@ enum { MLRT_MAX_THREADS = 1024 };
 
 typedef struct MlrtPool MlrtPool;
 
-/* `threads` counts the caller of `mlrt_pool_run`; 0 means one for each CPU. NULL on failure. */
+/* `threads` counts the caller of `mlrt_pool_run`. NULL on failure. */
 MlrtPool *mlrt_pool_create(MlrtArena *arena, int threads, int64_t scratch_bytes);
 /* Ends the workers, before the arena is freed. */
 void mlrt_pool_stop(MlrtPool *pool);
@@ -16,6 +16,9 @@ void mlrt_pool_stop(MlrtPool *pool);
 void mlrt_pool_forget_workers(MlrtPool *pool);
 bool mlrt_pool_start_workers(MlrtPool *pool, MlrtError *error);
 int mlrt_pool_threads(const MlrtPool *pool);
+
+/* The tasks of like size that keep so many threads busy to the end of a round: a power of two. */
+int64_t mlrt_busy_tasks(int threads);
 
 /* Runs every task of these independent jobs once. One thread at a time calls it. */
 void mlrt_pool_run(MlrtPool *pool, const MlrtJob *jobs, int64_t job_count);

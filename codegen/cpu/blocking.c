@@ -8,6 +8,8 @@
  *      row block packs `right` again, and each column block reads `left` again.
  *   3. The inner axis is cut last, into even chunks whose part of `right` fits that room, and whose
  *      strip of `left` stays in L1.
+ *
+ * Only that last cut affects a result's bits. units.c makes the others finer for many threads.
  */
 #include "codegen/cpu/kernels.h"
 #include "codegen/cpu/lanes.h"
@@ -24,6 +26,7 @@ enum {
     /* How deep a block may be, when its inner points lie far apart in an operand. */
     STREAMED_DEPTH = 32,
     SCATTERED_DEPTH = 256,
+    MOST_PLANNED_UNITS = 32,
     LONG_UNIT_CYCLES = 3000000,
 };
 
@@ -135,7 +138,7 @@ static bool halve_for_cores(Tiling *t) {
 
 /* Blocks are halved until they fit the cache, and then for more cores while that costs little. */
 static void cut_into_units(Tiling *t) {
-    int64_t depth = deepest_block(t), worth = tasks_worth(t->cycles);
+    int64_t depth = deepest_block(t), worth = MIN(tasks_worth(t->cycles), MOST_PLANNED_UNITS);
     int64_t widest = MIN(MAX_BLOCK_COLUMNS, block_room(t) / MIN(depth, SCATTERED_DEPTH));
     *t = with_blocks(*t, 1, 1);
     while (t->block_columns > MAX(widest, t->panel_columns))
@@ -146,7 +149,6 @@ static void cut_into_units(Tiling *t) {
         *t = with_blocks(*t, 2 * t->row_blocks, t->column_blocks);
     while (t->units < worth && halve_for_cores(t))
         continue;
-    t->task_count = MIN(t->units, worth);
 
     /* What was not cut at the usual size should not be cut at each larger one. */
     if (dim_varies(t->column_extent) && t->column_blocks == 1)
@@ -280,6 +282,9 @@ static void plan_epilogue(Tiling *t) {
     for (int lanes = 2 * t->lanes; lanes <= MIN(unroll * t->lanes, t->columns); lanes *= 2)
         if ((t->column_blocks == 1 && !varies) || grain % lanes == 0)
             t->epilogue_lanes = lanes;
+    t->column_grain = t->panel_columns;
+    while (t->column_grain % t->epilogue_lanes)
+        t->column_grain += t->panel_columns;
 }
 
 void choose_blocks(Tiling *t) {
@@ -288,4 +293,5 @@ void choose_blocks(Tiling *t) {
     plan_left(t);
     plan_right(t);
     plan_epilogue(t);
+    t->aspect = column_block_cycles(t) / row_block_cycles(t);
 }

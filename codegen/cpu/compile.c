@@ -43,14 +43,16 @@ static CpuKernel emit_kernel(Emitter *e, const Kernel *kernel) {
         Ssa slot = element_after(e, DT_I64, LLVMGetParam(function, 0), i);
         params[i] = LLVMBuildLoad2(e->builder, pointer, slot, "");
     }
-    KernelFrame frame = {params, LLVMGetParam(function, 1), LLVMGetParam(function, 2), NULL};
-    if (kernel_varies(kernel)) {
-        Ssa slot = element_after(e, DT_I64, LLVMGetParam(function, 0), kernel->params.count);
-        function_take_sizes(e, LLVMBuildLoad2(e->builder, pointer, slot, ""));
-        if (dim_varies(kernel_points(kernel, ALL_AXES(MAX_AXES))))
-            frame.task_count =
-                LLVMBuildLoad2(e->builder, signature[1], element_after(e, DT_I64, slot, 1), "");
-    }
+    KernelFrame frame = {
+        .params = params,
+        .task = LLVMGetParam(function, 1),
+        .scratch = LLVMGetParam(function, 2),
+        .shape = element_after(e, DT_I64, LLVMGetParam(function, 0), kernel->params.count),
+    };
+    if (kernel_varies(kernel))
+        function_take_sizes(e, LLVMBuildLoad2(e->builder, pointer, frame.shape, ""));
+    if (dim_varies(kernel_points(kernel, ALL_AXES(MAX_AXES))))
+        frame.task_count = launch_word(e, &frame, offsetof(MlrtLaunchShape, task_count));
     if (kernel->may_flush)
         emit_flush_mode(e, true);
     CpuKernel result = emit_body(e, kernel, &frame);

@@ -18,7 +18,8 @@ CpuTarget cpu_target(Context *ctx);
 LLVMTargetMachineRef cpu_target_machine(const CpuTarget *target, LLVMCodeGenOptLevel level);
 
 typedef struct {
-    int64_t task_count;    /* follows from the shape, never from the number of threads */
+    int64_t task_count;    /* on a few threads */
+    int64_t most_tasks;    /* if not 0, more threads get more tasks, up to so many */
     int64_t scratch_bytes; /* that a task needs for itself */
     /* If its points vary, `task_count` is the most, and a launch has a task for so many of them. */
     int64_t points_per_task;

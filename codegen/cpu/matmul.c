@@ -10,7 +10,6 @@
  */
 #include "codegen/cpu/matmul.h"
 
-#include "codegen/cpu/kernels.h"
 #include "codegen/cpu/lanes.h"
 
 /* Sums that must wait for a later block have a place for each strip; others share one. */
@@ -65,38 +64,12 @@ static void emit_depth_blocks(MatmulEmitter *p) {
     loop_end(e, &block);
 }
 
-typedef struct {
-    Ssa rows, columns, all;
-} Blocks;
-
-/* Blocks keep their planned size at the most, and a few tasks get one each if they can. */
-static Blocks count_blocks(MatmulEmitter *p, Ssa tasks) {
-    Emitter *e = p->e;
-    const Tiling *t = &p->t;
-    Dim lines = kernel_points(p->kernel, t->line_axes);
-    p->strips_per_line = index_divide_up(e, index_dim(e, t->row_extent), index_of(e, t->tile_rows));
-    p->strip_count = index_times(e, p->strips_per_line, lines);
-    Blocks blocks = {index_of(e, t->row_blocks), index_of(e, t->column_blocks), NULL};
-    if (dim_varies(t->column_extent))
-        blocks.columns =
-            index_divide_up(e, index_dim(e, t->column_extent), index_of(e, t->block_columns));
-    Ssa others = index_times(e, blocks.columns, kernel_points(p->kernel, t->batch_axes));
-    if (dim_varies(t->row_extent) || dim_varies(lines)) {
-        Ssa wanted = index_divide_up(e, index_min(e, tasks, index_of(e, MIN_UNITS)), others);
-        blocks.rows = index_max(e, index_min(e, wanted, p->strip_count),
-                                index_divide_up(e, p->strip_count, index_of(e, t->block_strips)));
-    }
-    blocks.all = index_multiply(e, blocks.rows, others);
-    return blocks;
-}
-
 /* Neighbouring tasks have the same rows, as they do in the kernels before and after. */
-static void emit_units(MatmulEmitter *p, const KernelFrame *frame) {
+static void emit_units(MatmulEmitter *p, const KernelFrame *frame, CpuKernel plan) {
     Emitter *e = p->e;
     const Tiling *t = &p->t;
-    Ssa tasks = frame->task_count ? frame->task_count : index_of(e, t->task_count);
-    Blocks blocks = count_blocks(p, tasks);
-    Range units = share_of(e, frame->task, tasks, blocks.all, 1);
+    Blocks blocks = count_blocks(p, frame, plan);
+    Range units = share_of(e, frame->task, blocks.tasks, blocks.all, 1);
     Ssa has_units = frame->task_count ? index_less(e, units.begin, units.end) : always(e);
     Branch branch = branch_begin(e, has_units, NOTHING_CARRIED);
     Loop unit = loop_begin(e, units, 1, NOTHING_CARRIED);
@@ -107,7 +80,7 @@ static void emit_units(MatmulEmitter *p, const KernelFrame *frame) {
     Ssa row_block = index_take_digit(e, &number, blocks.rows);
     point_bind_digits(&p->point, batch, &number);
     p->columns =
-        share_of(e, column_block, blocks.columns, index_dim(e, t->column_extent), t->panel_columns);
+        share_of(e, column_block, blocks.columns, index_dim(e, t->column_extent), t->column_grain);
     p->strips = share_of(e, row_block, blocks.rows, p->strip_count, 1);
     emit_depth_blocks(p);
     loop_end(e, &unit);
@@ -137,14 +110,8 @@ CpuKernel emit_matmul_kernel(Emitter *e, const Kernel *kernel, const KernelFrame
     p.sums = element_after(e, t->dtype, frame->scratch, packed);
     p.left_copy = element_after(e, t->dtype, p.sums, sums);
     int64_t left_copy = t->packs_left ? t->depth_block * t->tile_rows : 0;
-    emit_units(&p, frame);
-    CpuKernel result = {.task_count = t->task_count};
-    if (frame->task_count) {
-        AxisSet outer = ~kernel_axes_of(kernel, AXIS_INNER);
-        int64_t growth =
-            ceil_div(dim_max(kernel_points(kernel, outer)), kernel_points_hint(kernel, outer));
-        result = plan_tasks(kernel, t->cycles, MAX(t->units * growth, MIN_UNITS));
-    }
+    CpuKernel result = plan_matmul_tasks(t);
+    emit_units(&p, frame, result);
     result.scratch_bytes = (packed + sums + left_copy) * dtype_bytes(t->dtype);
     return result;
 }

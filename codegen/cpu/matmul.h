@@ -1,6 +1,7 @@
 /* What the files that emit a matmul share. `matmul.c` has the loops that call the others. */
 #pragma once
 
+#include "codegen/cpu/kernels.h"
 #include "codegen/cpu/tiling.h"
 
 typedef struct {
@@ -18,6 +19,17 @@ typedef struct {
     Ssa resumes, is_last;
     Ssa upcoming[2]; /* the next blocks of `left` and `right`, where they are streams */
 } MatmulEmitter;
+
+/* units.c */
+typedef struct {
+    Ssa rows, columns;
+    Ssa all; /* the units: those two, at each point of the batch axes */
+    Ssa tasks;
+} Blocks;
+
+CpuKernel plan_matmul_tasks(const Tiling *t);
+/* For the sizes and the threads of this launch. Also sets the counts of strips. */
+Blocks count_blocks(MatmulEmitter *p, const KernelFrame *frame, CpuKernel plan);
 
 /* packing.c */
 void lay_out_panel(MatmulEmitter *p);

@@ -1,5 +1,4 @@
 /* Describes the register tiles of a matmul, and calls one for each panel of a strip. */
-#include "codegen/cpu/kernels.h"
 #include "codegen/cpu/matmul.h"
 #include "codegen/cpu/tile.h"
 

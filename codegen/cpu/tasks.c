@@ -1,13 +1,17 @@
-/* Cuts work into tasks by its shape alone, so that results do not depend on the thread count. */
+/* Cuts work into tasks. No sum is ever cut here, so results do not depend on the cut. */
 #include "codegen/cpu/kernels.h"
 
 /* Handing a task to another thread costs some hundreds of cycles, and waking it far more. */
-enum { MIN_TASK_CYCLES = 4000, MAX_TASKS = 128 };
+enum { MIN_TASK_CYCLES = 4000, MANY_TASKS = 128 };
+/* Only the largest machines have a use for more tasks than that, so those must cost others nothing.
+ */
+enum { LONG_TASK_CYCLES = 100000, MAX_TASKS = 1024 };
 
 /* A power of two divides evenly among the usual numbers of cores. */
 int64_t tasks_worth(double cycles) {
     int64_t tasks = 1;
-    while (tasks < MAX_TASKS && cycles >= 2.0 * MIN_TASK_CYCLES * (double)tasks)
+    while (tasks < MAX_TASKS && cycles / (double)(2 * tasks) >=
+                                    (tasks < MANY_TASKS ? MIN_TASK_CYCLES : LONG_TASK_CYCLES))
         tasks *= 2;
     return tasks;
 }
@@ -18,8 +22,14 @@ CpuKernel plan_tasks(const Kernel *kernel, double cycles, int64_t most_tasks) {
         return (CpuKernel){.task_count = MIN(tasks_worth(cycles), most_tasks)};
     double each = cycles / (double)kernel_points_hint(kernel, all);
     int64_t worth = tasks_worth(each * (double)dim_max(kernel_points(kernel, all)));
-    return (CpuKernel){MIN(worth, most_tasks),
+    return (CpuKernel){.task_count =
+                           MIN(MIN(worth, MAX(tasks_worth(cycles), MANY_TASKS)), most_tasks),
                        .points_per_task = (int64_t)(MIN_TASK_CYCLES / each) + 1};
+}
+
+Ssa launch_word(Emitter *e, const KernelFrame *frame, size_t offset) {
+    Ssa address = element_after(e, DT_U8, frame->shape, (int64_t)offset);
+    return LLVMBuildLoad2(e->builder, value_type(e, DT_I64, 1), address, "");
 }
 
 Ssa task_count_of(Emitter *e, const KernelFrame *frame, CpuKernel plan) {

@@ -43,8 +43,11 @@ typedef struct {
     double cycles;
 
     /* A unit of work is a block of strips by a block of panels, at one point of the batch axes. */
-    int64_t row_blocks, column_blocks, units, task_count;
+    int64_t row_blocks, column_blocks, units;
     int64_t block_strips, block_columns; /* at most */
+    /* That cut is for a few threads. For more, blocks are halved again at run time. */
+    int64_t column_grain; /* blocks begin at multiples of it */
+    double aspect;        /* the row blocks for each column block that repeat least work */
 
     /* One call of a tile covers a chunk of `depth_axis`, and all of each later axis. */
     int depth_axis; /* `axis_count` if there is no inner axis */
@@ -64,6 +67,11 @@ typedef struct {
 bool choose_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *tiling);
 /* Fills in the rest. */
 void choose_blocks(Tiling *t);
+
+/* The fewest steps of `column_grain` that a block may have. */
+static inline int64_t least_grains(const Tiling *t) {
+    return t->packs_left ? 2 : 1;
+}
 
 /* Vectors along the columns; and along an inner axis too, if only that has a unit stride. */
 Lanes packing_lanes(const Tiling *t);

@@ -117,8 +117,10 @@ static bool profile(Bench *bench, int64_t steps) {
     MlrtCommand *command = bench->command;
     double *seconds = mlrt_allocate(&command->arena, bench->entry->launch_count, sizeof *seconds);
     double each;
-    if (!seconds)
+    int64_t *tasks = mlrt_allocate(&command->arena, bench->entry->launch_count, sizeof *tasks);
+    if (!seconds || !tasks)
         return false;
+    command->engine->profile_tasks = tasks;
     mlrt_profile(command->engine, seconds);
     bool is_done = run_steps(bench, 0, steps, &each);
     mlrt_profile(command->engine, NULL);
@@ -128,7 +130,7 @@ static bool profile(Bench *bench, int64_t steps) {
         seconds[i] /= (double)steps;
     const MlrtArguments *arguments = &command->arguments;
     MlrtEntry entry = *bench->entry;
-    MlrtProfile taken = {&entry, seconds};
+    MlrtProfile taken = {&entry, seconds, tasks};
     return forget_wrong_counts(command, &entry) &&
            (!arguments->profile || mlrt_print_profile(command, &taken)) &&
            (!arguments->trace || mlrt_write_trace(command, &taken, arguments->trace));
@@ -156,7 +158,7 @@ static void start(Bench *bench, bool trains, int64_t steps) {
 }
 
 static void print_times(const MlrtCommand *command, int64_t steps, double first, double later) {
-    int threads = mlrt_pool_threads(command->engine->pool), ranks = command->place.count;
+    int threads = command->engine->settings.threads, ranks = command->place.count;
     printf("%s: %" PRId64 " step%s on %s%d thread%s: the first took %s",
            command->engine->settings.trains ? "train" : "infer", steps, mlrt_plural(steps, "s"),
            ranks > 1 ? mlrt_phrase("%d ranks of ", ranks).text : "", threads,

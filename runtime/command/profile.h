@@ -6,6 +6,7 @@
 typedef struct {
     const MlrtEntry *entry;
     const double *seconds; /* the mean time of each of its launches */
+    const int64_t *tasks;  /* into how many each was last cut; 0 on a GPU */
 } MlrtProfile;
 
 bool mlrt_print_profile(MlrtCommand *command, const MlrtProfile *profile);

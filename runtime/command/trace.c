@@ -42,6 +42,8 @@ static void print_launches(FILE *out, const MlrtProfile *profile) {
         fprintf(out, ", \"cat\": \"%s\", \"args\": {\"flops\": %.0f, \"bytes\": %.0f, \"module\": ",
                 mlrt_phase_name(launch->phase), launch->flops, launch->bytes);
         mlrt_print_json_string(out, launch->module);
+        if (launch->device == MLRT_CPU)
+            fprintf(out, ", \"tasks\": %" PRId64, profile->tasks[i]);
         fputs(", \"line\": ", out);
         mlrt_print_json_string(
             out, mlrt_phrase("%" PRId64 "%s", launch->where.line, launch->where.origin).text);

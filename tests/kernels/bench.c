@@ -138,11 +138,15 @@ void run_trial(Bench *bench, const Trial *trial) {
         run_gpu_trial(bench, trial);
         return;
     }
-    void **args = NEW_ARRAY(bench->ctx->arena, void *, trial->buffers.count);
+    void **args =
+        NEW_ARRAY(bench->ctx->arena, void *, trial->buffers.count + sizeof(MlrtLaunchShape) / 8);
     for (int i = 0; i < trial->buffers.count; i++)
         args[i] = trial->buffers.items[i].data;
+    MlrtLaunchShape shape = {NULL, trial->needs.task_count, 1 << random_below(bench, 9)};
+    shape.task_count = MAX(shape.task_count, MIN(shape.busy_tasks, trial->needs.most_tasks));
+    memcpy(args + trial->buffers.count, &shape, sizeof shape);
     Guarded scratch = guarded(bench, (size_t)round_up(trial->needs.scratch_bytes, MLRT_ALIGNMENT));
-    for (int64_t task = trial->needs.task_count - 1; task >= 0; task--) {
+    for (int64_t task = shape.task_count - 1; task >= 0; task--) {
         memset(scratch.data, 0xff, scratch.bytes);
         trial->function(args, task, scratch.data);
     }

@@ -41,7 +41,8 @@ int add_load(Bench *bench, Trial *trial, Access access);
 void add_store(Bench *bench, Trial *trial, Access access, int value, Fold fold);
 
 void compile_trials(Bench *bench);
-/* Runs the tasks from the last to the first, with scratch full of NaNs. */
+/* Runs the tasks of a random number of threads, from the last to the first, with scratch full of
+ * NaNs. */
 void run_trial(Bench *bench, const Trial *trial);
 void release_trials(Bench *bench);
 
