@@ -66,6 +66,16 @@ void program_remove_function(Program *program, Function *function) {
     program->functions.count = kept;
 }
 
+int last_checked_size(const Function *function) {
+    int slot = -1;
+    VEC_EACH (check, function->size_checks)
+        slot = MAX(slot, dim_last_symbol(check->condition)->slot);
+    VEC_EACH (value, function->values)
+        if ((*value)->op == OP_SIZE && dim_last_symbol((*value)->attr.dim)->slot == slot)
+            return (*value)->id;
+    return -1;
+}
+
 bool is_named_entry(const Function *function) {
     return strcmp(function->name, entry_kinds[function->kind].name) != 0;
 }

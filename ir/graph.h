@@ -251,6 +251,8 @@ Function *program_add_function(Program *program, EntryKind kind, int size);
 Function *program_function(const Program *program, EntryKind kind, int size);
 void program_remove_function(Program *program, Function *function);
 SizeRanges function_ranges(const Function *function);
+/* The id of the last OP_SIZE at which a size check may cut a call short; or -1. */
+int last_checked_size(const Function *function);
 
 /* Whether it is one of the description's `entries`. */
 bool is_named_entry(const Function *function);

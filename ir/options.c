@@ -22,7 +22,7 @@ static bool has_an_item(const char *list) {
 #define AT(member) offsetof(Options, member)
 
 const OptionRow compile_options[] = {
-    {"emit", OPTION_CHOICE, AT(emit), GROUP_BUILD, "exe|lib|shared",
+    {"emit", OPTION_CHOICE, AT(emit), GROUP_BUILD | GROUP_DUMP, "exe|lib|shared",
      .help = "a program, or a library and its header"},
     {"embed", OPTION_FILE, AT(weights), GROUP_BUILD, "WEIGHTS",
      .help = "put these weights inside; may be repeated"},

@@ -11,6 +11,7 @@ void differentiate(Program *program);
 void add_gauges(Program *program);
 void add_optimizers(Program *program);
 void watch_values(Program *program);
+void gate_inference(Program *program);
 void decompose(Program *program);
 void simplify(Program *program);
 void lower_precision(Program *program);

@@ -16,6 +16,7 @@ static const Pass pipeline[] = {
     {"optimizers", add_optimizers, STAGE_DIFFERENTIATED,
      "expand clipping and the optimizers' steps"},
     {"watch", watch_values, STAGE_DIFFERENTIATED, "output the values that `--watch` names"},
+    {"gate", gate_inference, STAGE_DIFFERENTIATED, "let a failed call of a library change nothing"},
     {"decompose", decompose, STAGE_DIFFERENTIATED, "leave only what a kernel can hold"},
     {"simplify", simplify, STAGE_LOWERED, "CSE, fold constants, compose views"},
     {"precision", lower_precision, STAGE_LOWERED, "give a GPU's matmuls bf16, if it is asked for"},

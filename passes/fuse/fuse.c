@@ -17,6 +17,7 @@ static void fuse_function(Sharing *sharing, Function *function) {
         .facts = NEW_ARRAY(&arena, ValueFacts, function->values.count),
         .layouts = choose_layouts(&arena, function),
         .fixed_buffers = {.arena = &arena},
+        .last_stop = ctx->options.emit == EMIT_EXE ? -1 : last_checked_size(function),
     };
     choose_roots(&f);
     find_siblings(&f);

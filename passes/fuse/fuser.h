@@ -63,6 +63,8 @@ typedef struct {
     int64_t clock;
     Guard guard;            /* of the drafts that are made */
     const Draft *last_size; /* which no later draft may pass; or NULL */
+    /* The id of the last size at which a library's call may stop, so no global changes before. */
+    int last_stop;
     bool is_second_round;
     int nested_concats; /* that are looking for their place in an outer one */
 } Fuser;

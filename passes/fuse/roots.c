@@ -135,8 +135,8 @@ static void find_last_needs(Fuser *f, const Demand *demands) {
     for (int id = values->count - 1; id >= 0; id--) {
         Value *value = values->items[id];
         ValueFacts *facts = &f->facts[id];
-        if (value->op == OP_VIEW) {
-            const Value *base = behind_views(value);
+        if (value->op == OP_VIEW || value->op == OP_GATHER) {
+            const Value *base = behind_views(value->args[0]);
             int overwriter = demands[base->id].overwriter;
             facts->is_root |=
                 id < overwriter && overwriter < facts->last_need &&

@@ -56,7 +56,8 @@ static bool take_over(Fuser *f, const Value *write, int operand, BufferView *pla
         return false;
     const Global *global = place->buffer->global;
     return place->buffer->region == REGION_SCRATCH ||
-           (global && global == f->facts[write->id].ends_in && view_is_contiguous(place->view));
+           (global && global == f->facts[write->id].ends_in && write->id > f->last_stop &&
+            view_is_contiguous(place->view));
 }
 
 BufferView emit_write(Fuser *f, Value *write) {

@@ -4,7 +4,7 @@
  * whether all of them lacked it: then the parameter is left alone.
  */
 #include "ir/rewrite.h"
-#include "passes/optimizers/gate.h"
+#include "passes/gate/gate.h"
 #include "passes/optimizers/trained.h"
 
 /* What one batch or several give a parameter. Only a conditional one has a flag. */
@@ -101,7 +101,7 @@ void add_halves(Optimizers *o, Functions steps) {
     VEC_EACH (step, steps) {
         Function *accumulate = clone_function(*step, ENTRY_ACCUMULATE);
         rewrite_function(accumulate, accumulate_gradient, o);
-        gate_stores(accumulate);
+        gate_step(accumulate);
     }
     make_update(o, program_add_function(o->program, ENTRY_UPDATE, 0));
 }

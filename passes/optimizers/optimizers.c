@@ -4,7 +4,7 @@
  * ENTRY_SCHEDULE is inlined and removed. For its log, a program gets ENTRY_RATES and `grad_norm`.
  */
 #include "ir/rewrite.h"
-#include "passes/optimizers/gate.h"
+#include "passes/gate/gate.h"
 #include "passes/optimizers/trained.h"
 #include "passes/passes.h"
 
@@ -239,7 +239,7 @@ void expand_step(Optimizers *o, Function *function) {
     prepend_factors(o, function);
     rewrite_function(function, expand_average, o);
     rewrite_function(function, expand_update, o);
-    gate_stores(function);
+    gate_step(function);
     VEC_EACH (t, o->trained)
         (*t)->has_gradient = NULL;
 }

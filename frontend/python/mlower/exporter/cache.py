@@ -180,15 +180,8 @@ class Cache:
         # Otherwise a mask makes Transformers copy the keys and values for each head of a group.
         with mock.patch.dict(os.environ, TRANSFORMERS_SDPA_FORCE_GQA="1"):
             result = call_own(self.model, keywords, cache)
-        self.position.add_(first.shape[1] * self.has_known_tokens(keywords))
+        self.position.add_(first.shape[1])
         return result
-
-    def has_known_tokens(self, keywords: Mapping[str, Any]) -> Any:
-        """A bad index fails a call only at its end, and that call must not count as appended."""
-        ids = keywords.get(f"{DECODER}input_ids" if self.has_encoder else "input_ids")
-        decoder = self.model.get_decoder() if self.has_encoder else self.model
-        count = getattr(decoder.get_input_embeddings(), "num_embeddings", None)
-        return 1 if ids is None or count is None else ((ids >= 0) & (ids < count)).all()
 
     def with_source(self, cache: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The decoder needs only the shape of the encoder's result, beside the keys and values."""
