@@ -12,6 +12,7 @@ static const Target cpu = {
     .matmuls = {1 << 15, 256, 1 << 18, 16},
     /* Tasks that cut the result would each fetch and pack the same large operand. */
     .deep_matmuls = {1 << 22, 1024, 1 << 18, 4},
+    .lookup_cost = 256,
 };
 
 static const Target gpu = {
@@ -27,6 +28,7 @@ static const Target gpu = {
     .columns = {32768, 128, 4096, 512},
     .matmuls = {1 << 21, 512, 1 << 20, 256},
     .splits_scatters = true,
+    .lookup_cost = 16384, /* sorts and scatters take a few threads */
     .reduces_pieces = true,
     .prefers_one_pass_variance = true,
 };

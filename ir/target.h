@@ -39,6 +39,8 @@ typedef struct {
     /* Matmuls, and those whose inner axis is far longer than the others and outgrows the cache. */
     SplitLimits matmuls, deep_matmuls;
     bool splits_scatters;
+    /* Each lookup costs a sparse update about as much as this many elements cost a dense one. */
+    int lookup_cost;
     /* The kernel that makes or reads a piece of rows can sum its columns too: see AXIS_PIECE. */
     bool reduces_pieces;
     /* A second pass over a split sum's operand would go to memory, not to a cache. */

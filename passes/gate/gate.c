@@ -66,9 +66,25 @@ static Dim change_condition(const Value *value, const Global *global) {
     return value->op == OP_LOAD && value->attr.global == global ? changes : DIM(1);
 }
 
+static bool replaces_rows(const Value *value, const Global *global) {
+    return value->op == OP_SCATTER && value->attr.fold == FOLD_REPLACE &&
+           value->args[0]->op == OP_LOAD && value->args[0]->attr.global == global;
+}
+
+static Value *gated_rows(Builder *b, Value *gate, const Value *scatter) {
+    Value *old = scatter->args[0], *index = scatter->args[1];
+    Value *rows =
+        select_by_gate(b, gate, scatter->args[2], ir_gather(b, old, index, scatter->attr.axis));
+    return ir_clone(b, scatter, (Value *[]){old, index, rows});
+}
+
 /* The gate is tested only where there is a change, so that an update that is skipped is free. */
 void store_if_sound(Function *function, Value *gate, Global *global, Value *value) {
     Builder b = builder_like(function, value), inside = b;
+    if (replaces_rows(value, global)) {
+        ir_store(&b, global, gated_rows(&b, gate, value));
+        return;
+    }
     Dim changes = change_condition(value, global);
     if (dim_varies(changes))
         inside.guard = (Guard){changes};

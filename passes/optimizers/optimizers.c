@@ -102,19 +102,27 @@ static void prepend_factors(Optimizers *o, Function *function) {
     renumber_values(function);
 }
 
+/* An update's gradient; or if that can be sparse, the sums of its rows. */
+static Value *choose_gradient(Optimizers *o, Builder b, const Value *update) {
+    Trained *t = trained_by(o, update);
+    b.device = update->device;
+    t->sparse = t->is_conditional || t->update_count > 1 ? NULL : find_sparse_gradient(&b, update);
+    return t->sparse ? t->sparse->sums : update->args[1];
+}
+
 static Value *added(Builder *b, Value *sum, Value *x) {
     return sum ? ir_add(b, sum, x) : x;
 }
 
 /* The sum of the squares of the updates' gradients, in f64, on the device of one of them. */
-static Value *total_square(Builder *b, Values updates) {
+static Value *total_square(Builder *b, Values updates, Value *const *gradients) {
     Device home = b->function->program->home;
     Value *on[DEVICE_END] = {NULL}, *total = NULL;
-    VEC_EACH (update, updates) {
-        Value *g = (*update)->args[1];
+    for (int i = 0; i < updates.count; i++) {
+        Value *g = gradients[i];
         b->device = g->device;
         Builder inside = *b;
-        inside.guard = (*update)->guard;
+        inside.guard = updates.items[i]->guard;
         Value *square = ir_merge_number(
             b, ir_reduce(&inside, ir_mul(&inside, g, g), ALL_AXES(g->type.shape.rank), FOLD_SUM),
             0);
@@ -130,27 +138,29 @@ static Value *total_square(Builder *b, Values updates) {
 }
 
 /* Gives the clipped gradient of each update, in their order. */
-static Value **clip(const Optimizers *o, Function *function, Values updates) {
+static Value **clip(Optimizers *o, Function *function, Values updates) {
     Builder b = {function, .origin = &o->origins[o->program->groups.count]};
-    Value *total = total_square(&b, updates);
+    Value **gradients = NEW_ARRAY(o->arena, Value *, updates.count);
+    for (int i = 0; i < updates.count; i++)
+        gradients[i] = choose_gradient(o, b, updates.items[i]);
+    Value *total = total_square(&b, updates, gradients);
     Value *norm = ir_unary(&b, OP_SQRT, total);
     if (o->program->ctx->options.emit == EMIT_EXE)
         ir_output(&b, "grad_norm", norm);
     norm = ir_binary_number(&b, OP_ADD, norm, 1e-6);
     Value *ratio = ir_div(&b, ir_full(&b, norm->type, o->program->clip_norm), norm);
     Value *scale = ir_binary_number(&b, OP_MIN, ratio, 1), *on[DEVICE_END] = {NULL};
-    Value **clipped = NEW_ARRAY(o->arena, Value *, updates.count);
     for (int i = 0; i < updates.count; i++) {
-        Value *g = updates.items[i]->args[1];
+        Value *g = gradients[i];
         b.device = g->device;
         if (!on[g->device])
             on[g->device] = ir_copy(&b, scale, true);
         Value *factor = ir_cast(&b, on[g->device], g->type.dtype);
         Builder inside = b;
         inside.guard = updates.items[i]->guard;
-        clipped[i] = ir_mul(&inside, g, ir_broadcast(&inside, factor, g->type.shape));
+        gradients[i] = ir_mul(&inside, g, ir_broadcast(&inside, factor, g->type.shape));
     }
-    return clipped;
+    return gradients;
 }
 
 static void enter_update_phase(const Optimizers *o, Builder *b) {
@@ -207,6 +217,23 @@ static Value *update_conditionally(Optimizers *o, Builder *b, Trained *t, Value 
     return if_has_gradient(b, t, updated, weight);
 }
 
+/* Each repeat of a row works out the same new values, so it may write them again. */
+static Value *update_rows(Optimizers *o, Builder *b, Trained *t, Value *weight, Value *sums) {
+    Value *index = t->sparse->index, *states[MOST_STATES];
+    int axis = t->sparse->axis;
+    for (int i = 0; i < t->state_count; i++)
+        states[i] = ir_gather(b, t->state_values[i], index, axis);
+    const Factors *factors =
+        factors_for(&o->factors, *b, t->group, (Turn){0, 1}, weight->type.dtype);
+    Value *gradient = ir_gather(b, sums, t->sparse->first, axis);
+    Value *rows = update_weight(b, &o->program->groups.items[t->group], factors,
+                                ir_gather(b, weight, index, axis), gradient, states);
+    for (int i = 0; i < t->state_count; i++)
+        t->state_values[i] =
+            ir_scatter(b, t->state_values[i], index, states[i], axis, FOLD_REPLACE);
+    return ir_scatter(b, weight, index, rows, axis, FOLD_REPLACE);
+}
+
 static Value *expand_update(Builder *b, Value *value, void *state) {
     Optimizers *o = state;
     if (value->op != OP_UPDATE)
@@ -216,7 +243,7 @@ static Value *expand_update(Builder *b, Value *value, void *state) {
         o->clipped = clip(o, b->function, o->unclipped);
         o->unclipped.count = 0;
     }
-    Value *gradient = o->program->clips ? *o->clipped++ : value->args[1];
+    Value *gradient = o->program->clips ? *o->clipped++ : choose_gradient(o, *b, value);
     Trained *t = trained_by(o, value);
     Turn turn = {t->updates_done++, t->update_count};
     for (int i = 0; i < t->state_count && turn.index == 0; i++)
@@ -224,6 +251,8 @@ static Value *expand_update(Builder *b, Value *value, void *state) {
     Value *weight = value_under(value->args[0], b->guard);
     if (t->is_conditional)
         weight = update_conditionally(o, b, t, weight, value_under(gradient, b->guard));
+    else if (t->sparse)
+        weight = update_rows(o, b, t, weight, gradient);
     else
         weight = update_weight(b, &o->program->groups.items[t->group],
                                factors_for(&o->factors, *b, t->group, turn, value->type.dtype),

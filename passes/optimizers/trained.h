@@ -2,6 +2,7 @@
 #pragma once
 
 #include "passes/optimizers/factors.h"
+#include "passes/optimizers/sparse.h"
 
 /* A parameter in a group that updates it. */
 typedef struct Trained {
@@ -18,6 +19,7 @@ typedef struct Trained {
     /* These are for the entry point that is being expanded. */
     int update_count, updates_done;
     Value *state_values[MOST_STATES + 1];
+    const SparseGradient *sparse; /* or NULL */
     Value *has_gradient; /* a bool, if other batches or ranks have a say in that; else NULL */
 } Trained;
 

@@ -1,5 +1,7 @@
 #include "passes/optimizers/updates.h"
 
+#include <float.h>
+
 static bool is_adam(const OptimizerGroup *group) {
     return group->kind == OPTIMIZER_ADAM || group->kind == OPTIMIZER_ADAMW;
 }
@@ -89,6 +91,14 @@ int optimizer_states(const OptimizerGroup *group, const char *names[MOST_STATES]
 
 double optimizer_first_state(const OptimizerGroup *group) {
     return group->kind == OPTIMIZER_ADAGRAD ? group->hyper[HYPER_INITIAL_ACCUMULATOR_VALUE] : 0;
+}
+
+bool ignores_zero_gradient(const OptimizerGroup *group) {
+    if (has(group, HYPER_WEIGHT_DECAY))
+        return false;
+    if (group->kind == OPTIMIZER_ADAGRAD) /* without an epsilon, it divides 0 by 0 */
+        return (float)group->hyper[HYPER_EPS] >= FLT_MIN;
+    return group->kind == OPTIMIZER_SGD && !has(group, HYPER_MOMENTUM);
 }
 
 /* One parameter's step. The functions that take it return the direction, which the rate scales. */

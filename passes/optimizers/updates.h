@@ -36,6 +36,8 @@ enum { MOST_STATES = 3 };
 /* The tensors that a group keeps for each parameter. Returns how many there are. */
 int optimizer_states(const OptimizerGroup *group, const char *names[MOST_STATES]);
 double optimizer_first_state(const OptimizerGroup *group);
+/* Whether an element whose gradient is 0 keeps its weight and its states. */
+bool ignores_zero_gradient(const OptimizerGroup *group);
 
 /* Returns the new weight, and replaces each of `states` by its new value. */
 Value *update_weight(Builder *b, const OptimizerGroup *group, const Factors *factors, Value *weight,
