@@ -67,7 +67,13 @@ static LLVMValueRef argument_address(Part *part, Argument argument) {
     LLVMValueRef *base = &part->regions[device][buffer->region];
     if (!*base)
         *base = load_pointer(m, part->frame, offsetof(MlrtFrame, regions[device][buffer->region]));
-    return address_after(part, *base, dim_add(buffer->offset, argument.offset));
+    if (!buffer->output)
+        return address_after(part, *base, dim_add(buffer->offset, argument.offset));
+    LLVMValueRef outputs = load_pointer(m, part->frame, offsetof(MlrtFrame, outputs));
+    LLVMValueRef given = load_pointer(m, outputs, 8 * (size_t)(buffer->output - 1));
+    LLVMValueRef start = LLVMBuildSelect(m->builder, LLVMBuildIsNull(m->builder, given, ""),
+                                         module_offset(m, *base, buffer->offset), given, "");
+    return address_after(part, start, argument.offset);
 }
 
 /* Writes the launch's arguments to the stack, from byte `at` on, and returns their address. */

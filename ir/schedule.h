@@ -28,6 +28,7 @@ typedef struct {
     int64_t offset;           /* in the region; set by the memory pass */
     const Global *global;     /* or NULL */
     int port;                 /* for REGION_INPUTS */
+    int output;               /* 1 + its port, if the caller may give it memory; else 0 */
     int id;                   /* in `Schedule.buffers` */
     bool is_written_in_parts; /* no two launches write the same element */
     bool is_assertion_result; /* nothing reads it, but its store stays for the check's sake */

@@ -193,8 +193,9 @@ typedef struct {
 typedef struct {
     char *regions[MLRT_MAX_DEVICES][MLRT_REGION_COUNT];
     const void *const *inputs; /* on the host: dense, and aligned to their elements */
-    int64_t *sizes;            /* by slot; the driver sets those from data */
-    int64_t busy_tasks;        /* so many keep all threads busy */
+    void **outputs; /* for each of an inference's: NULL, or where to make it in place of scratch */
+    int64_t *sizes; /* by slot; the driver sets those from data */
+    int64_t busy_tasks; /* so many keep all threads busy */
     struct MlrtEngine *engine;
     struct MlrtGpu *gpu; /* see runtime/gpu.h */
 } MlrtFrame;

@@ -88,9 +88,11 @@ void mlrt_clear_overrides(MlrtEngine *engine) {
 
 static bool allocate_slots(MlrtEngine *engine) {
     const MlrtModel *model = engine->model;
-    int64_t scalars = 1;
-    MLRT_EACH_ENTRY (entry, model)
+    int64_t scalars = 1, outputs = 1;
+    MLRT_EACH_ENTRY (entry, model) {
         scalars = MAX(scalars, mlrt_scalar_count(entry));
+        outputs = MAX(outputs, entry->output_count);
+    }
     int64_t overrides = mlrt_override_count(model);
     int64_t words = overrides + scalars + model->size_slot_count +
                     engine->device_count * model->fault_site_count;
@@ -99,7 +101,8 @@ static bool allocate_slots(MlrtEngine *engine) {
         model->gpu ? model->gpu->allocate_pinned(engine->frame.gpu, bytes * engine->slot_count)
                    : mlrt_allocate(&engine->arena, engine->slot_count, bytes);
     engine->overrides = mlrt_allocate(&engine->arena, overrides, sizeof(double));
-    if (!engine->call_memory || !engine->overrides)
+    engine->frame.outputs = mlrt_allocate(&engine->arena, outputs, sizeof(void *));
+    if (!engine->call_memory || !engine->overrides || !engine->frame.outputs)
         return false;
     mlrt_clear_overrides(engine);
     memset(engine->call_memory, 0, bytes * engine->slot_count);

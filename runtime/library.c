@@ -3,6 +3,7 @@
  * one handle may change them while its clones infer.
  */
 #include "runtime/library.h"
+#include "runtime/outputs.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -181,14 +182,8 @@ int mlrt_infer(MlrtHandle *handle, const char *name, const void *const *inputs,
     }
     engine->control.batch = handle->inferences++;
     const MlrtCall *call =
-        check_inputs(handle, entry, inputs) ? mlrt_call(engine, entry, inputs) : NULL;
+        check_inputs(handle, entry, inputs) ? mlrt_call_into(engine, entry, inputs, outputs) : NULL;
     mlrt_remember_sizes(&handle->ports, entry, call ? call->sizes : NULL);
-    for (int64_t i = 0; call && i < entry->output_count; i++) {
-        const MlrtOutput *output = &entry->outputs[i];
-        if (outputs[i])
-            mlrt_read(engine, output->device, MLRT_REGION_SCRATCH, output->offset, outputs[i],
-                      mlrt_port_bytes(&output->tensor, output->dims, call->sizes));
-    }
     return leave(handle);
 }
 

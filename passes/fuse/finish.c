@@ -253,6 +253,14 @@ static void record_order(Fuser *f) {
     }
 }
 
+static void mark_outputs(const Function *function) {
+    const Schedule *schedule = function->schedule;
+    for (int port = 0; function->flags & ENTRY_INFERS && port < schedule->outputs.count; port++) {
+        Buffer *buffer = schedule->outputs.items[port];
+        buffer->output = function->program->ctx->targets[buffer->device].is_host ? port + 1 : 0;
+    }
+}
+
 void finish_schedule(Fuser *f) {
     settle_drafts(f);
     if (merge_finished_sums(f))
@@ -265,5 +273,6 @@ void finish_schedule(Fuser *f) {
             VEC_PUSH(f->sharing->program->ctx->arena, f->function->schedule->launches,
                      launch_of(f, *draft, &key));
     drop_unused_buffers(f);
+    mark_outputs(f->function);
     record_order(f);
 }
