@@ -8,6 +8,10 @@ if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
     set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)
   endif()
 else()
+  if(CMAKE_CROSSCOMPILING)
+    message(FATAL_ERROR "mlower must run on the machine that builds, so a project that cross-compiles "
+                        "cannot build it. Install it there, and use find_package(mlower).")
+  endif()
   set(MLOWER_IS_TOP_LEVEL OFF)
   set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
   # Inside another project mlower is a tool, which should be fast in that project's debug builds too.
@@ -24,6 +28,9 @@ set(CMAKE_C_EXTENSIONS ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_compile_options(-fsigned-char) # as it is on x86-64
+endif()
 if(MLOWER_WERROR)
   add_compile_options(-Werror)
 endif()
@@ -36,6 +43,7 @@ include_directories(${PROJECT_SOURCE_DIR})
 
 include(cmake/llvm.cmake)
 include(cmake/cjson.cmake)
+include(cmake/embed.cmake)
 include(cmake/mlower-functions.cmake)
 
 foreach(folder ir passes frontend runtime codegen cli)

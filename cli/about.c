@@ -2,7 +2,7 @@
 #include <llvm-c/Core.h>
 
 #include "cli/cli.h"
-#include "codegen/link.h"
+#include "codegen/toolchain.h"
 
 void command_ops(Request *request) {
     list_operations(&request->out);
@@ -20,7 +20,7 @@ void command_doctor(Request *request) {
     CpuTarget target = cpu_target(request->ctx);
     text_printf(out, "mlower: %s\nLLVM: %u.%u.%u\n", MLOWER_VERSION, major, minor, patch);
     text_printf(out, "CPU: %s, with %d-bit vectors\n", target.name, 8 * target.vector_bytes);
-    bool can_link = describe_linker(out);
+    bool can_link = describe_toolchain(request->ctx, out);
     cuda_describe_machine(out);
     if (!can_link)
         report_error(request->ctx, CODE_TOOLCHAIN, (Span){0},

@@ -9,10 +9,13 @@
 
 #include "cli/cli.h"
 #include "codegen/link.h"
+#include "codegen/runtime_archive.h"
 
 typedef struct {
     Request *request;
     const Program *program;
+    Toolchain toolchain;
+    Text runtime;
     MachineCode code;
     Text depfile;
 } Build;
@@ -130,8 +133,8 @@ static void write_depfile(Workspace *workspace, void *argument) {
 static void write_outputs(Workspace *workspace, void *argument) {
     Build *build = argument;
     Request *request = build->request;
-    const char *file =
-        link_model(workspace, &build->code.cpu, &build->code.host, link_kind(request));
+    LinkInput input = {&build->toolchain, &build->code.cpu, &build->code.host, &build->runtime};
+    const char *file = link_model(workspace, &input, link_kind(request));
     if (request->ctx->options.emit != EMIT_EXE) {
         Text header = {.arena = request->ctx->arena};
         print_header(build->program, request->ctx->options.weights.count > 0, &header);
@@ -148,6 +151,8 @@ static void compile_and_link(Build *build, Program *program, const Blob *weights
     run_lowering_passes(request, program);
     build->code = generate_code(request, program, weights, CPU_OBJECT);
     begin_stage(request, "link");
+    build->toolchain = find_toolchain(request->ctx, request->output);
+    build->runtime = runtime_archive(request->ctx, &build->toolchain);
     with_workspace(request->ctx, request->output, write_outputs, build);
 }
 

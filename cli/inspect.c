@@ -14,7 +14,7 @@ enum { MAX_IR_BYTES = 1 << 30, CONFLICT_DEPTH = 2 };
 
 void command_check(Request *request) {
     run_checking_passes(request, trace_description(request));
-    if (request->ctx->options.cpu)
+    if (request->ctx->options.cpu || request->ctx->options.target)
         cpu_target(request->ctx);
 }
 

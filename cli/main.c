@@ -9,23 +9,24 @@
 #include "cli/cli.h"
 
 static const Command commands[] = {
-    {"build", command_build, GROUP_COMPILE | GROUP_BUILD, 1, 1, "MODEL.json [OPTIONS]",
-     "compile a description to a program or a library"},
+    {"build", command_build, GROUP_COMPILE | GROUP_BUILD | GROUP_CROSS, 1, 1,
+     "MODEL.json [OPTIONS]", "compile a description to a program or a library"},
     {"run", command_run, GROUP_COMPILE, 2, PASSES_ON, "MODEL.json [OPTIONS] COMMAND ...",
      "build (cached), then train, infer, eval, bench or info"},
     {"library", command_library, GROUP_COMPILE, 1, 1, "MODEL.json [OPTIONS]",
      "build (cached) a shared library for Python, and describe it"},
-    {"check", command_check, GROUP_COMPILE, 1, 1, "MODEL.json [OPTIONS]",
+    {"check", command_check, GROUP_COMPILE | GROUP_CROSS, 1, 1, "MODEL.json [OPTIONS]",
      "report mistakes, and build nothing"},
     {"explain", command_explain, GROUP_COMPILE | GROUP_EXPLAIN, 1, 2, "MODEL.json [NAME] [OPTIONS]",
      "show each value's device, and why"},
-    {"dump", command_dump, GROUP_COMPILE | GROUP_DUMP, 1, 1, "MODEL.json [OPTIONS]",
+    {"dump", command_dump, GROUP_COMPILE | GROUP_DUMP | GROUP_CROSS, 1, 1, "MODEL.json [OPTIONS]",
      "print the IR, a Graphviz picture or generated code"},
     {"opt", command_opt, GROUP_OPT, 1, 1, "FILE.ir --passes A,B",
      "parse dumped IR, run passes on it, and print it"},
     {"ops", command_ops, 0, 0, 0, "", "list the operations and built-in layers"},
     {"passes", command_passes, 0, 0, 0, "", "list the passes, in their order"},
-    {"doctor", command_doctor, 0, 0, 0, "", "show the linker, CUDA libraries and GPUs found here"},
+    {"doctor", command_doctor, GROUP_CROSS, 0, 0, "[OPTIONS]",
+     "show the linker, CUDA libraries and GPUs found here"},
 };
 
 static void print_overview(Text *out) {

@@ -1,53 +1,18 @@
-/*
- * `mlower run` and `mlower library`, which build into a cache. A file there is named by a hash of
- * all that went into it, and arrives by a rename, so builds that race both succeed.
- */
-#include <dirent.h>
+/* `mlower run` and `mlower library`, which build into the cache. */
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "cli/cli.h"
-#include "codegen/link.h"
-
-enum { KEPT_SECONDS = 30 * 24 * 60 * 60 };
-
-static _Noreturn void no_cache(Context *ctx, const char *reason) {
-    add_help(ctx,
-             report_error(ctx, CODE_FILE, (Span){0}, "there is no cache to build in: %s", reason),
-             "set XDG_CACHE_HOME to a folder that you can write, or use `mlower build`");
-    context_abandon(ctx);
-}
-
-static const char *cache_folder(Context *ctx) {
-    const char *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    char *path;
-    if (cache && *cache == '/') /* the XDG specification has a relative path ignored */
-        path = arena_printf(ctx->arena, "%s/mlower/run/", cache);
-    else if (home && *home)
-        path = arena_printf(ctx->arena, "%s/.cache/mlower/run/", home);
-    else
-        no_cache(ctx, "HOME is not set");
-
-    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        if (mkdir(path, 0700) != 0 && errno != EEXIST)
-            no_cache(ctx, arena_printf(ctx->arena, "`%s`: %s", path, strerror(errno)));
-        *slash = '/';
-    }
-    return path;
-}
+#include "codegen/cache.h"
+#include "codegen/toolchain.h"
 
 static uint64_t build_key(const Request *request) {
     Context *ctx = request->ctx;
     struct stat compiler;
     if (stat(OWN_EXECUTABLE, &compiler) != 0)
-        no_cache(ctx, arena_printf(ctx->arena, "`%s`: %s", OWN_EXECUTABLE, strerror(errno)));
+        fail_at(ctx, CODE_FILE, (Span){0}, "cannot read `%s`: %s", OWN_EXECUTABLE, strerror(errno));
     CpuTarget target = cpu_target(ctx);
 
     Text key = {.arena = ctx->arena};
@@ -62,31 +27,15 @@ static uint64_t build_key(const Request *request) {
     return hash_bytes(key.data, key.length);
 }
 
-/* A binary's time is that of its last use. */
-static void remove_stale(const char *path) {
-    DIR *folder = opendir(path);
-    if (!folder)
-        return;
-    for (struct dirent *entry; (entry = readdir(folder));) {
-        struct stat status;
-        if (fstatat(dirfd(folder), entry->d_name, &status, 0) == 0 &&
-            status.st_mtime < time(NULL) - KEPT_SECONDS)
-            unlinkat(dirfd(folder), entry->d_name, 0);
-    }
-    closedir(folder);
-}
-
 static const char *cached_path(const Request *request, const Program *program, const char *suffix) {
-    return arena_printf(request->ctx->arena, "%s%.64s-%016" PRIx64 "%s", cache_folder(request->ctx),
-                        program->name, build_key(request), suffix);
+    return arena_printf(request->ctx->arena, "%s%.64s-%016" PRIx64 "%s",
+                        cache_folder(request->ctx, "run"), program->name, build_key(request),
+                        suffix);
 }
 
 static void build_unless_cached(Request *request, Program *program) {
-    utimensat(AT_FDCWD, request->output, NULL, 0);
-    if (access(request->output, X_OK) != 0) {
-        remove_stale(cache_folder(request->ctx));
+    if (!cache_has(request->ctx, request->output))
         build_output(request, program);
-    }
 }
 
 void command_run(Request *request) {

@@ -22,10 +22,17 @@ if(MLOWER_LLVM_VERSION VERSION_LESS 16 OR MLOWER_LLVM_VERSION VERSION_GREATER_EQ
 endif()
 message(STATUS "LLVM ${MLOWER_LLVM_VERSION}: ${MLOWER_LLVM_CONFIG}")
 
+# The back ends for `--target`, of which a home-made LLVM may have only this machine's.
+llvm_config(llvm_targets --targets-built)
+separate_arguments(llvm_targets)
+list(FILTER llvm_targets INCLUDE REGEX "^(X86|AArch64)$")
+list(TRANSFORM llvm_targets TOUPPER OUTPUT_VARIABLE MLOWER_LLVM_TARGETS)
+list(TRANSFORM MLOWER_LLVM_TARGETS PREPEND MLOWER_HAS_)
+
 llvm_config(llvm_headers --includedir)
 if(MLOWER_STATIC)
   llvm_config(llvm_folder --libdir)
-  llvm_config(llvm_archives --link-static --libnames core analysis passes native)
+  llvm_config(llvm_archives --link-static --libnames core analysis passes ${llvm_targets})
   separate_arguments(llvm_libraries UNIX_COMMAND "${llvm_archives}")
   list(TRANSFORM llvm_libraries PREPEND ${llvm_folder}/)
   # Of the libraries that LLVM was built with, these are the ones that its code generator uses.

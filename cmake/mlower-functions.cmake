@@ -6,7 +6,8 @@
 #          [CPU <name>] [ARCH <sm_XX>...] [OPTIONS <flag of `mlower build`>...]
 #
 # mlower writes one object file, runtime included, and CMake links or archives it. So the result is
-# an ordinary target, to install, to test or to link against.
+# an ordinary target, to install, to test or to link against. Under a toolchain file, it is for that
+# toolchain's processor.
 
 cmake_policy(VERSION 3.20)
 
@@ -25,6 +26,34 @@ function(_mlower_weight_files result weights)
     list(APPEND files "${weights}")
   endif()
   set(${result} "${files}" PARENT_SCOPE)
+endfunction()
+
+# The options that make mlower use the project's cross compiler, as the project calls it.
+function(_mlower_cross_flags result language)
+  string(TOLOWER "${CMAKE_SYSTEM_PROCESSOR}-${CMAKE_SYSTEM_NAME}" system)
+  string(REGEX REPLACE "^arm64-" "aarch64-" system "${system}")
+  string(REGEX REPLACE "^amd64-" "x86_64-" system "${system}")
+  if(NOT system MATCHES "^(aarch64|x86_64)-linux$")
+    message(FATAL_ERROR "mlower builds for Linux on aarch64 or x86_64, but the toolchain file has "
+      "CMAKE_SYSTEM_NAME `${CMAKE_SYSTEM_NAME}` and CMAKE_SYSTEM_PROCESSOR `${CMAKE_SYSTEM_PROCESSOR}`")
+  endif()
+
+  separate_arguments(words UNIX_COMMAND "${CMAKE_${language}_COMPILER_ARG1}")
+  foreach(setting TARGET EXTERNAL_TOOLCHAIN)
+    set(option "${CMAKE_${language}_COMPILE_OPTIONS_${setting}}")
+    if(option AND CMAKE_${language}_COMPILER_${setting})
+      list(APPEND words "${option}${CMAKE_${language}_COMPILER_${setting}}")
+    endif()
+  endforeach()
+  if(CMAKE_SYSROOT)
+    list(APPEND words "--sysroot=${CMAKE_SYSROOT}")
+  endif()
+  # Some toolchain files, such as Yocto's, say the same among the project's flags.
+  separate_arguments(project_flags UNIX_COMMAND "${CMAKE_${language}_FLAGS}")
+  list(FILTER project_flags INCLUDE REGEX "^--(sysroot|target|gcc-toolchain)=")
+  list(APPEND words ${project_flags})
+  list(TRANSFORM words PREPEND "--cc-flag=")
+  set(${result} --target ${system}-gnu --cc "${CMAKE_${language}_COMPILER}" ${words} PARENT_SCOPE)
 endfunction()
 
 # Adds the object to `target`, with the header of a library. The rest of the arguments are options.
@@ -48,6 +77,9 @@ function(_mlower_compile target emit description)
   get_filename_component(description "${description}" ABSOLUTE)
   set(inputs "${description}")
   set(flags "")
+  if(CMAKE_CROSSCOMPILING)
+    _mlower_cross_flags(flags ${language})
+  endif()
   foreach(weights IN LISTS arg_WEIGHTS)
     get_filename_component(weights "${weights}" ABSOLUTE)
     list(APPEND flags --embed "${weights}")

@@ -58,7 +58,7 @@ set(CPACK_VERBATIM_VARIABLES ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS "gcc | c-compiler, libc6-dev, binutils")
-set(CPACK_DEBIAN_PACKAGE_SUGGESTS cmake)
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "cmake, gcc-aarch64-linux-gnu")
 set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
   "mlower reads a neural network written as JSON, with PyTorch's spelling, and\nbuilds a small executable or C library for CPUs or CUDA GPUs.")
 include(CPack)

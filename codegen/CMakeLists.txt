@@ -9,17 +9,22 @@ set_source_files_properties(cuda/prelude.c PROPERTIES
   OBJECT_DEPENDS "${folder}/prelude.cuh;${folder}/matmul.cuh;${folder}/attention_tiles.cuh;${folder}/attention.cuh"
   COMPILE_DEFINITIONS MLOWER_CUDA_FOLDER="${folder}")
 
-# link.c holds the runtime's archive. OBJECT_DEPENDS takes no generator expression, hence the copy.
+# The runtime, as source and as an archive. OBJECT_DEPENDS takes no generator expression, hence the copy.
+file(GLOB_RECURSE runtime CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+  ${PROJECT_SOURCE_DIR}/runtime/*.[ch] ${PROJECT_SOURCE_DIR}/runtime/*.def)
+embed_files(mlower_codegen runtime_files ${PROJECT_SOURCE_DIR} ${runtime})
 set(archive ${CMAKE_CURRENT_BINARY_DIR}/runtime.a)
 add_custom_command(OUTPUT ${archive} DEPENDS mlower_runtime VERBATIM
   COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:mlower_runtime> ${archive})
 target_sources(mlower_codegen PRIVATE ${archive})
-set(runtime ${PROJECT_SOURCE_DIR}/runtime)
-set_property(SOURCE link.c PROPERTY OBJECT_DEPENDS
-  ${archive} ${runtime}/transport.h ${runtime}/mpi/transport.c)
-set_property(SOURCE link.c PROPERTY COMPILE_DEFINITIONS
-  MLOWER_RUNTIME_ARCHIVE="${archive}" MLOWER_RUNTIME_FOLDER="${runtime}")
+list(JOIN MLOWER_RUNTIME_FLAGS "\",\"" flags)
+set_property(SOURCE runtime_archive.c PROPERTY OBJECT_DEPENDS ${archive})
+set_property(SOURCE runtime_archive.c PROPERTY COMPILE_DEFINITIONS
+  MLOWER_RUNTIME_ARCHIVE="${archive}" MLOWER_RUNTIME_FLAGS="${flags}" MLOWER_VERSION="${PROJECT_VERSION}")
+
+set_property(SOURCE cpu/target.c PROPERTY COMPILE_DEFINITIONS ${MLOWER_LLVM_TARGETS})
+set_property(SOURCE link.c PROPERTY COMPILE_DEFINITIONS MLOWER_SANITIZE="${MLOWER_SANITIZE}")
 if(MLOWER_SANITIZE)
-  set_property(SOURCE link.c APPEND PROPERTY COMPILE_DEFINITIONS
-    MLOWER_SANITIZE="${MLOWER_SANITIZE}" MLOWER_SANITIZING_COMPILER="${CMAKE_C_COMPILER}")
+  set_property(SOURCE toolchain.c PROPERTY COMPILE_DEFINITIONS
+    MLOWER_SANITIZING_COMPILER="${CMAKE_C_COMPILER}")
 endif()

@@ -4,27 +4,13 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <string.h>
-#include <sys/stat.h>
 
-#include "codegen/tool.h"
-#include "ir/embed.h"
+#include "codegen/runtime_archive.h"
 
-EMBED(runtime_archive, CONTENTS_OF(MLOWER_RUNTIME_ARCHIVE));
-EMBED(transport_header, CONTENTS_OF(MLOWER_RUNTIME_FOLDER "/transport.h"));
-EMBED(transport_source, CONTENTS_OF(MLOWER_RUNTIME_FOLDER "/mpi/transport.c"));
-
-/* A sanitized runtime needs the libraries of the compiler that built it, and its line tables. */
-#ifdef MLOWER_SANITIZE
-#define LINKER MLOWER_SANITIZING_COMPILER
-#define DEBUG_FLAG "-g"
-#define SANITIZER_FLAG "-fsanitize=" MLOWER_SANITIZE
-#else
-#define LINKER "cc"
-#define DEBUG_FLAG "-Wl,--strip-debug"
-#define SANITIZER_FLAG "-fno-sanitize=all"
-#endif
-
-#define MPI_LINKER "mpicc"
+/* The native runtime has mlower's own sanitizers, and needs their libraries and its line tables. */
+static bool is_sanitized(const LinkInput *input) {
+    return *MLOWER_SANITIZE && input->toolchain->is_native;
+}
 
 static void append_extent(Text *out, Extent extent) {
     if (extent.bytes == 0) /* an assembler would take it to mean all the rest */
@@ -56,60 +42,41 @@ static const char *write_blobs(Workspace *workspace, const HostCode *host) {
 static const char *write_transport(Workspace *workspace) {
     static const char include[] = "#include \"runtime/transport.h\"";
     Text source = {.arena = workspace->ctx->arena};
-    text_printf(&source, "%s%s", transport_header,
-                strstr(transport_source, include) + strlen(include));
+    text_printf(&source, "%s%s", runtime_source("runtime/transport.h"),
+                strstr(runtime_source("runtime/mpi/transport.c"), include) + strlen(include));
     return workspace_write_text(workspace, "transport.c", &source);
 }
 
-static void require_mpi(Context *ctx) {
-    if (tool_find(ctx->arena, MPI_LINKER))
-        return;
-    add_help(ctx,
-             report_error(ctx, CODE_TOOLCHAIN, (Span){0},
-                          "`--distributed` links through `" MPI_LINKER
-                          "`, which is not on the PATH"),
-             "load your cluster's MPI, or `apt install libopenmpi-dev` on Debian and Ubuntu");
-    context_abandon(ctx);
-}
-
-void write_mpi_key(Text *key) {
-    const char *wrapper = tool_find(key->arena, MPI_LINKER);
-    struct stat status;
-    if (wrapper && stat(wrapper, &status) == 0)
-        text_printf(key, "%s %jd %jd %jd.%ld ", wrapper, (intmax_t)status.st_ino,
-                    (intmax_t)status.st_size, (intmax_t)status.st_mtim.tv_sec,
-                    status.st_mtim.tv_nsec);
-}
-
 /* The part of the linker's command that every kind of output shares. */
-static Tool begin_link(Workspace *workspace, const char *tool, const CpuCode *cpu,
-                       const HostCode *host) {
+static Tool begin_link(Workspace *workspace, const LinkInput *input) {
     Arena *arena = workspace->ctx->arena;
-    Tool linker = {.workspace = workspace};
-    TOOL_ADD(&linker, tool, DEBUG_FLAG, "-Wl,--gc-sections",
-             workspace_write_text(workspace, "host.o", &host->file));
-    for (int i = 0; i < cpu->files.count; i++) {
+    Tool linker = begin_cc(workspace, input->toolchain);
+    TOOL_ADD(&linker, "-Wl,--gc-sections",
+             workspace_write_text(workspace, "host.o", &input->host->file));
+    for (int i = 0; i < input->cpu->files.count; i++) {
         const char *name = arena_printf(arena, "kernels%d.o", i);
-        TOOL_ADD(&linker, workspace_write_text(workspace, name, &cpu->files.items[i]));
+        TOOL_ADD(&linker, workspace_write_text(workspace, name, &input->cpu->files.items[i]));
     }
-    if (host->blobs.count)
-        TOOL_ADD(&linker, write_blobs(workspace, host));
-    size_t runtime_bytes = (uintptr_t)runtime_archive_end - (uintptr_t)runtime_archive;
-    TOOL_ADD(&linker, workspace_write(workspace, "runtime.a", runtime_archive, runtime_bytes));
+    if (input->host->blobs.count)
+        TOOL_ADD(&linker, write_blobs(workspace, input->host));
+    TOOL_ADD(&linker, workspace_write_text(workspace, "runtime.a", input->runtime));
+    TOOL_ADD(&linker, is_sanitized(input) ? "-g" : "-Wl,--strip-debug");
     return linker;
 }
 
-static const char *finish_link(Tool *linker) {
+static const char *finish_link(Tool *linker, const LinkInput *input) {
     const char *output = workspace_path(linker->workspace, "linked");
-    TOOL_ADD(linker, SANITIZER_FLAG, "-pthread", "-Wl,--as-needed", "-lm", "-ldl", "-o", output);
+    if (is_sanitized(input))
+        TOOL_ADD(linker, "-fsanitize=" MLOWER_SANITIZE);
+    TOOL_ADD(linker, "-pthread", "-Wl,--as-needed", "-lm", "-ldl", "-o", output);
     tool_run(linker);
     return output;
 }
 
-static const char *link_shared(Tool *linker, Strings exports) {
+static const char *link_shared(Tool *linker, const LinkInput *input) {
     Text script = {.arena = linker->workspace->ctx->arena};
     text_append(&script, "{ global:");
-    VEC_EACH (symbol, exports)
+    VEC_EACH (symbol, input->host->exports)
         text_printf(&script, " %s;", *symbol);
     text_append(&script, " local: *; };\n");
     /* -Wl would split a path at its commas. */
@@ -118,16 +85,16 @@ static const char *link_shared(Tool *linker, Strings exports) {
     /* With no soname, a program would look for the library at the path that it was linked by. */
     TOOL_ADD(linker, "-Xlinker",
              arena_printf(script.arena, "--soname=%s", basename(linker->workspace->output)));
-    return finish_link(linker);
+    return finish_link(linker, input);
 }
 
 /* Each model has a private copy of the runtime, so that any two link into one program. */
-static const char *link_object(Tool *linker, Strings exports) {
+static const char *link_object(Tool *linker, const LinkInput *input) {
     const char *output = workspace_path(linker->workspace, "model.o");
     Tool hider = {.workspace = linker->workspace};
     TOOL_ADD(linker, "-r", "-nostdlib", "-o", output);
-    TOOL_ADD(&hider, "objcopy", output);
-    VEC_EACH (symbol, exports) {
+    TOOL_ADD(&hider, input->toolchain->objcopy, output);
+    VEC_EACH (symbol, input->host->exports) {
         TOOL_ADD(linker, "-u", *symbol);
         TOOL_ADD(&hider, "--keep-global-symbol", *symbol);
     }
@@ -136,44 +103,22 @@ static const char *link_object(Tool *linker, Strings exports) {
     return output;
 }
 
-static const char *archive(Workspace *workspace, const char *object) {
+static const char *archive(Workspace *workspace, const Toolchain *toolchain, const char *object) {
     const char *output = workspace_path(workspace, "model.a");
     Tool archiver = {.workspace = workspace};
-    TOOL_ADD(&archiver, "ar", "rcsD", output, object);
+    TOOL_ADD(&archiver, toolchain->ar, "rcsD", output, object);
     tool_run(&archiver);
     return output;
 }
 
-const char *link_model(Workspace *workspace, const CpuCode *cpu, const HostCode *host,
-                       LinkKind kind) {
-    if (kind == LINK_DISTRIBUTED) {
-        require_mpi(workspace->ctx);
-        Tool linker = begin_link(workspace, MPI_LINKER, cpu, host);
+const char *link_model(Workspace *workspace, const LinkInput *input, LinkKind kind) {
+    Tool linker = begin_link(workspace, input);
+    if (kind == LINK_DISTRIBUTED)
         TOOL_ADD(&linker, "-O2", "-w", write_transport(workspace));
-        return finish_link(&linker);
-    }
-    Tool linker = begin_link(workspace, LINKER, cpu, host);
-    if (kind == LINK_EXECUTABLE)
-        return finish_link(&linker);
+    if (kind == LINK_EXECUTABLE || kind == LINK_DISTRIBUTED)
+        return finish_link(&linker, input);
     if (kind == LINK_SHARED)
-        return link_shared(&linker, host->exports);
-    const char *object = link_object(&linker, host->exports);
-    return kind == LINK_ARCHIVE ? archive(workspace, object) : object;
-}
-
-static bool describe_tool(Text *out, const char *label, const char *name, const char *remedy) {
-    const char *path = tool_find(out->arena, name);
-    if (path)
-        text_printf(out, "%s: %s\n", label, path);
-    else
-        text_printf(out, "%s: `%s` is not on the PATH; %s\n", label, name, remedy);
-    return path != NULL;
-}
-
-bool describe_linker(Text *out) {
-    bool found = describe_tool(out, "linker", LINKER, "install gcc or clang");
-    describe_tool(out, "objcopy", "objcopy", "for static libraries, install binutils");
-    describe_tool(out, "archiver", "ar", "for static libraries, install binutils");
-    describe_tool(out, "MPI", MPI_LINKER, "only `--distributed` needs it");
-    return found;
+        return link_shared(&linker, input);
+    const char *object = link_object(&linker, input);
+    return kind == LINK_ARCHIVE ? archive(workspace, input->toolchain, object) : object;
 }

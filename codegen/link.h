@@ -1,8 +1,8 @@
-/* Links a model's code with the runtime, through the system's `cc` and binutils. */
+/* Links a model's code with the runtime, through a toolchain's C compiler and binutils. */
 #pragma once
 
 #include "codegen/host.h"
-#include "codegen/workspace.h"
+#include "codegen/toolchain.h"
 
 typedef enum {
     LINK_EXECUTABLE,
@@ -12,12 +12,12 @@ typedef enum {
     LINK_ARCHIVE, /* of that object */
 } LinkKind;
 
+typedef struct {
+    const Toolchain *toolchain;
+    const CpuCode *cpu;
+    const HostCode *host;
+    const Text *runtime; /* its archive */
+} LinkInput;
+
 /* Returns the path of the result, in the workspace. */
-const char *link_model(Workspace *workspace, const CpuCode *cpu, const HostCode *host,
-                       LinkKind kind);
-
-/* Appends text that differs for each installation of MPI, since they share no ABI. */
-void write_mpi_key(Text *key);
-
-/* Lines for `mlower doctor`. False if no executable can be linked. */
-bool describe_linker(Text *out);
+const char *link_model(Workspace *workspace, const LinkInput *input, LinkKind kind);

@@ -106,7 +106,7 @@ HostCode host_compile(const HostInput *input, CpuFormat format) {
      * This code runs before the runtime has checked the CPU, so it may use no extension. It is
      * long and has no loop: optimising it would cost much, and gain nothing.
      */
-    CpuTarget baseline = {.triple = input->target->triple, .name = "generic", .features = ""};
+    CpuTarget baseline = {.triple = input->target->triple, .llvm_cpu = "generic", .features = ""};
     LLVMTargetMachineRef machine = cpu_target_machine(&baseline, LLVMCodeGenLevelNone);
     open_module(&m, machine);
 

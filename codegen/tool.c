@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,24 +32,51 @@ const char *tool_find(Arena *arena, const char *name) {
     return NULL;
 }
 
-/* Returns 0 or an error number. The child gets the signals that the workspace holds back. */
-static int spawn(Tool *tool, const char *log, pid_t *child) {
+int usable_cores(void) {
+    cpu_set_t cores;
+    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+typedef struct {
+    Tool *tool;
+    const char *log, *output; /* the files of its standard error and output */
+    pid_t id;
+    int error;  /* the number of one in starting or awaiting it, or 0 */
+    int status; /* as `waitpid` gives it */
+} Process;
+
+/* The child gets the signals that the workspace holds back. */
+static Process start(Tool *tool, int number) {
+    enum { MODE = O_WRONLY | O_CREAT | O_TRUNC };
+    Workspace *workspace = tool->workspace;
+    Arena *arena = workspace->ctx->arena;
+    Process process = {
+        .tool = tool,
+        .log = workspace_path(workspace, arena_printf(arena, "log%d", number)),
+        .output = workspace_path(workspace, arena_printf(arena, "output%d", number)),
+    };
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
-    posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, log, O_WRONLY | O_CREAT | O_TRUNC,
-                                     0600);
-    posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
+    posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, process.output, MODE, 0600);
+    posix_spawn_file_actions_addopen(&files, STDERR_FILENO, process.log, MODE, 0600);
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
-    posix_spawnattr_setsigmask(&attributes, &tool->workspace->outer_mask);
+    posix_spawnattr_setsigmask(&attributes, &workspace->outer_mask);
 
-    VEC_PUSH(tool->workspace->ctx->arena, tool->words, NULL);
+    VEC_PUSH(arena, tool->words, NULL);
     char *const *words = (char *const *)tool->words.items;
-    int error = posix_spawnp(child, words[0], &files, &attributes, words, environ);
+    process.error = posix_spawnp(&process.id, words[0], &files, &attributes, words, environ);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&files);
-    return error;
+    return process;
+}
+
+/* Whether it succeeded. */
+static bool await(Process *process) {
+    if (!process->error && waitpid(process->id, &process->status, 0) < 0)
+        process->error = errno;
+    return !process->error && process->status == 0;
 }
 
 static void add_log(Context *ctx, Diagnostic *error, const char *log) {
@@ -61,22 +89,54 @@ static void add_log(Context *ctx, Diagnostic *error, const char *log) {
     fclose(file);
 }
 
+static _Noreturn void report_failure(const Process *process) {
+    Context *ctx = process->tool->workspace->ctx;
+    const char *name = process->tool->words.items[0], *help = process->tool->help;
+    Diagnostic *error;
+    if (process->error) {
+        error =
+            report_error(ctx, CODE_TOOLCHAIN, (Span){0}, "cannot run `%s` to link the model: %s",
+                         name, strerror(process->error));
+        help =
+            help ? help : "install a C toolchain: `apt install gcc libc6-dev` on Debian and Ubuntu";
+    } else {
+        error = report_error(ctx, CODE_TOOLCHAIN, (Span){0}, "`%s` failed", name);
+        add_log(ctx, error, process->log);
+        add_log(ctx, error, process->output);
+    }
+    if (help)
+        add_help(ctx, error, "%s", help);
+    context_abandon(ctx);
+}
+
+/* After a failure none is started, but all are awaited: the workspace must outlive them. */
+void tools_run(Tool *tools, int count) {
+    Workspace *workspace = tools->workspace;
+    Process *processes = NEW_ARRAY(workspace->ctx->arena, Process, count);
+    const Process *failed = NULL;
+    int started = 0, cores = usable_cores();
+    for (int done = 0; done < count; done++) {
+        for (; started < MIN(count, done + cores) && !failed && !is_interrupted(); started++)
+            processes[started] = start(&tools[started], started);
+        if (done < started && !await(&processes[done]) && !failed)
+            failed = &processes[done];
+    }
+    if (failed)
+        report_failure(failed);
+    if (started < count)
+        fail_at(workspace->ctx, CODE_FILE, (Span){0}, "interrupted");
+}
+
 void tool_run(Tool *tool) {
-    Context *ctx = tool->workspace->ctx;
-    const char *name = tool->words.items[0], *log = workspace_path(tool->workspace, "log");
-    pid_t child;
-    int status, error = spawn(tool, log, &child);
-    if (error) {
-        add_help(ctx,
-                 report_error(ctx, CODE_TOOLCHAIN, (Span){0},
-                              "cannot run `%s` to link the model: %s", name, strerror(error)),
-                 "install a C toolchain: `apt install gcc libc6-dev` on Debian and Ubuntu");
-        context_abandon(ctx);
-    }
-    if (waitpid(child, &status, 0) < 0)
-        fail_at(ctx, CODE_TOOLCHAIN, (Span){0}, "cannot wait for `%s`: %s", name, strerror(errno));
-    if (status != 0) {
-        add_log(ctx, report_error(ctx, CODE_TOOLCHAIN, (Span){0}, "`%s` failed", name), log);
-        context_abandon(ctx);
-    }
+    tools_run(tool, 1);
+}
+
+const char *tool_output(Tool *tool) {
+    Process process = start(tool, 0);
+    Text output = {.arena = tool->workspace->ctx->arena};
+    if (await(&process))
+        process.error = text_append_file(&output, process.output, SIZE_MAX);
+    if (process.error || process.status != 0)
+        report_failure(&process);
+    return text_string(&output);
 }

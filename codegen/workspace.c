@@ -1,8 +1,8 @@
 /* The temporary folder of a build, and the renaming of its results into place. */
 #include "codegen/workspace.h"
 
-#include <dirent.h>
 #include <errno.h>
+#include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,6 +35,9 @@ const char *workspace_path(const Workspace *workspace, const char *name) {
 
 const char *workspace_write(Workspace *workspace, const char *name, const void *data,
                             size_t bytes) {
+    Arena *arena = workspace->ctx->arena;
+    for (const char *slash = name; (slash = strchr(slash, '/')); slash++)
+        mkdir(workspace_path(workspace, arena_string(arena, name, slash - name)), 0700);
     const char *path = workspace_path(workspace, name);
     FILE *file = fopen(path, "wb");
     bool is_whole = file && fwrite(data, 1, bytes, file) == bytes;
@@ -67,8 +70,7 @@ void workspace_deliver(Workspace *workspace, const char *file, const char *targe
     VEC_PUSH(workspace->ctx->arena, workspace->deliveries, (Delivery){file, target});
 }
 
-/* Whether a signal has come that will end the process once it is let in. */
-static bool is_interrupted(void) {
+bool is_interrupted(void) {
     sigset_t pending;
     sigpending(&pending);
     for (int i = 0; i < COUNT_OF(ending_signals); i++) {
@@ -80,14 +82,15 @@ static bool is_interrupted(void) {
     return false;
 }
 
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    (void)status, (void)kind, (void)place;
+    remove(path);
+    return 0;
+}
+
 static void remove_folder(const char *path) {
-    DIR *folder = opendir(path);
-    if (!folder)
-        return;
-    for (struct dirent *entry; (entry = readdir(folder));)
-        unlinkat(dirfd(folder), entry->d_name, 0);
-    closedir(folder);
-    rmdir(path);
+    enum { OPEN_FOLDERS = 4 };
+    nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
 }
 
 typedef struct {

@@ -28,8 +28,11 @@ typedef struct {
 void with_workspace(Context *ctx, const char *output, void (*body)(Workspace *, void *),
                     void *argument);
 
+/* Whether a signal has come that will end the process once it is let in. */
+bool is_interrupted(void);
+
 const char *workspace_path(const Workspace *workspace, const char *name);
-/* These return the file's path. */
+/* These return the file's path. `name` may have folders in it. */
 const char *workspace_write(Workspace *workspace, const char *name, const void *data, size_t bytes);
 const char *workspace_write_text(Workspace *workspace, const char *name, const Text *text);
 /* `target` is in the folder of the output. */

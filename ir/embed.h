@@ -1,6 +1,12 @@
 /* Puts files into the compiler as it is built, so that it is one relocatable file. */
 #pragma once
 
+/* A row of a table that cmake/embed.cmake makes. */
+typedef struct {
+    const char *path; /* NULL ends the table */
+    const char *text;
+} EmbeddedFile;
+
 #define CONTENTS_OF(path) ".incbin \"" path "\"\n"
 
 /*

@@ -16,6 +16,9 @@ typedef struct {
     Strings settings;   /* "name=value", each replacing a const */
     Precision precision;
     Transfers transfers;
+    const char *target; /* "aarch64-linux-gnu"; NULL for this machine */
+    const char *cc;
+    Strings cc_flags;
     const char *cpu;
     Strings architectures; /* "sm_80" */
     Strings watched;       /* shell patterns over the names of values */
@@ -46,6 +49,7 @@ typedef enum {
     GROUP_EXPLAIN = 1 << 2,
     GROUP_DUMP = 1 << 3,
     GROUP_OPT = 1 << 4,
+    GROUP_CROSS = 1 << 5,
 } OptionGroup;
 
 /* What a row's member is. */

@@ -1,13 +1,12 @@
 # Built models link this archive, so it is optimised and lean whatever the build type.
 file(GLOB sources CONFIGURE_DEPENDS *.c command/*.c files/*.c cuda/*.c)
 add_library(mlower_runtime STATIC ${sources})
-set_target_properties(mlower_runtime PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
-set(debug_level -g0)
-if(MLOWER_SANITIZE)
-  set(debug_level -g1)
-endif()
-target_compile_options(mlower_runtime PRIVATE
-  -O3 ${debug_level} -fno-lto -ffunction-sections -fdata-sections)
+
+# mlower passes the same flags to a cross compiler, so they do not rely on the project's settings.
+set(flags -std=gnu11 -D_GNU_SOURCE -fsigned-char -fPIC -fvisibility=hidden
+  -O3 -g0 -fno-lto -ffunction-sections -fdata-sections)
+set(MLOWER_RUNTIME_FLAGS ${flags} PARENT_SCOPE)
+target_compile_options(mlower_runtime PRIVATE ${flags} $<$<BOOL:${MLOWER_SANITIZE}>:-g1>)
 target_compile_definitions(mlower_runtime PRIVATE MLRT_VERSION="${PROJECT_VERSION}")
 find_package(Threads REQUIRED)
 target_link_libraries(mlower_runtime PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})

@@ -109,9 +109,7 @@ void mlrt_restore_float_mode(MlrtFloatMode mode) {
 enum { HWCAP, HWCAP2, WORDS };
 
 static const Feature features[] = {
-    {"lse", HWCAP, 8, 0},    {"fullfp16", HWCAP, 10, 0},  {"rdm", HWCAP, 12, 0},
-    {"sha3", HWCAP, 17, 0},  {"complxnum", HWCAP, 14, 0}, {"dotprod", HWCAP, 20, 0},
-    {"sve", HWCAP, 22, 0},   {"sve2", HWCAP2, 1, 0},      {"i8mm", HWCAP2, 13, 0},
+    {"dotprod", HWCAP, 20, 0},
     {"bf16", HWCAP2, 14, 0},
 };
 
@@ -144,14 +142,26 @@ bool mlrt_model_uses(const MlrtModel *model, const char *feature) {
     return false;
 }
 
+static bool is_there(const Feature *feature, const uint32_t words[WORDS], uint32_t registers) {
+    return (words[feature->word] >> feature->bit & 1) &&
+           (registers & feature->registers) == feature->registers;
+}
+
+bool mlrt_processor_has(const char *name) {
+    uint32_t words[WORDS] = {0};
+    uint32_t registers = read_words(words);
+    for (const Feature *feature = features; feature < features + MLRT_COUNT_OF(features); feature++)
+        if (strcmp(feature->name, name) == 0)
+            return is_there(feature, words, registers);
+    return false;
+}
+
 bool mlrt_check_processor(const MlrtModel *model, MlrtError *error) {
     uint32_t words[WORDS] = {0};
     uint32_t registers = read_words(words);
     for (const Feature *feature = features; feature < features + MLRT_COUNT_OF(features);
          feature++) {
-        bool is_there = (words[feature->word] >> feature->bit & 1) &&
-                        (registers & feature->registers) == feature->registers;
-        if (is_there || !mlrt_model_uses(model, feature->name))
+        if (is_there(feature, words, registers) || !mlrt_model_uses(model, feature->name))
             continue;
         if (error->failed)
             mlrt_error_append(error, ", %s", feature->name);

@@ -4,6 +4,8 @@
 #include "runtime/abi.h"
 #include "runtime/error.h"
 
+/* Whether this processor, and its system, can run code that uses `feature`, as LLVM names it. */
+bool mlrt_processor_has(const char *feature);
 /* Fails if the model was compiled for instructions that this processor lacks. */
 bool mlrt_check_processor(const MlrtModel *model, MlrtError *error);
 /* Whether the model was compiled to use `feature`, as LLVM names it. */

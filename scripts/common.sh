@@ -62,6 +62,11 @@ install_build_tools() {
     install_packages gcc libc6-dev cmake ninja-build libcjson-dev
 }
 
+# To build for AArch64 on x86-64, and to run the result.
+install_arm_tools() {
+    [[ $(uname -m) != x86_64 ]] || install_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+}
+
 # One virtual environment, which every checkout shares.
 create_venv() {
     if [[ ! -x $venv/bin/pip ]]; then

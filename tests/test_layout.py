@@ -11,7 +11,13 @@ MAY_INCLUDE = {
     "ir": (),
     "frontend": ("ir/",),
     "passes": ("ir/",),
-    "codegen": ("ir/", "runtime/abi.h", "runtime/library.def", "runtime/cuda/nvidia.h"),
+    "codegen": (
+        "ir/",
+        "runtime/abi.h",
+        "runtime/library.def",
+        "runtime/machine.h",
+        "runtime/cuda/nvidia.h",
+    ),
     "runtime": (),
     "cli": ("ir/", "frontend/", "passes/", "codegen/", "runtime/abi.h", "runtime/embed.h"),
 }

@@ -3,10 +3,10 @@
 
 #include <llvm-c/Support.h>
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 
 #include "codegen/llvm.h"
+#include "codegen/tool.h"
 
 /* The number of modules follows from the kernels alone, so that the output is the same anywhere. */
 enum { MAX_MODULES = 16, KERNELS_PER_MODULE = 8 };
@@ -96,11 +96,6 @@ static void *compile_modules(void *compilation) {
 static void skip_slow_passes(void) {
     const char *const words[] = {"mlower", "-disable-lsr", "-disable-post-ra", "-enable-misched=0"};
     LLVMParseCommandLineOptions(COUNT_OF(words), words, NULL);
-}
-
-static int usable_cores(void) {
-    cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
 /* A thread that cannot be started only leaves more to the others. */

@@ -5,14 +5,25 @@
 
 #include "ir/schedule.h"
 
+typedef enum { ARCH_X86_64, ARCH_AARCH64 } Architecture;
+
+#if defined(__aarch64__)
+#define HOST_ARCHITECTURE ARCH_AARCH64
+#else
+#define HOST_ARCHITECTURE ARCH_X86_64
+#endif
+
 typedef struct {
-    const char *triple, *name, *features; /* as LLVM spells them */
+    Architecture architecture;
+    const char *name;                         /* for messages */
+    const char *triple, *llvm_cpu, *features; /* as LLVM spells them */
     int vector_bytes, vector_registers;
     bool has_fma;
     int64_t l1_bytes, l2_bytes;
 } CpuTarget;
 
-/* That of `--cpu`, or else this machine. Abandons on a name that LLVM does not know. */
+/* That of `--target` and `--cpu`, or else this machine. Abandons on a name that it does not know.
+ */
 CpuTarget cpu_target(Context *ctx);
 /* Makes position-independent code. The caller disposes of it. */
 LLVMTargetMachineRef cpu_target_machine(const CpuTarget *target, LLVMCodeGenOptLevel level);

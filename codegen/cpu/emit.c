@@ -177,7 +177,7 @@ static Ssa x86_control_word(Emitter *e, bool flushes) {
 
 void emit_flush_mode(Emitter *e, bool flushes) {
     enum { ARM_FLUSH_TO_ZERO = 1 << 24 };
-    bool is_x86 = strncmp(e->target->triple, "x86", 3) == 0;
+    bool is_x86 = e->target->architecture == ARCH_X86_64;
     Ssa mode =
         is_x86 ? x86_control_word(e, flushes) : index_constant(e, flushes ? ARM_FLUSH_TO_ZERO : 0);
     call_overloaded(e, is_x86 ? "llvm.x86.sse.ldmxcsr" : "llvm.aarch64.set.fpcr", NULL, 0, &mode);

@@ -4,9 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "frontend/embedded.h"
 #include "frontend/evaluator/module.h"
 #include "frontend/frontend.h"
+#include "ir/embed.h"
+
+/* The text files of frontend/, by their paths from there. */
+extern const EmbeddedFile library_files[];
 
 #define FAMILY(name) extern const Operation name##_operations[];
 #include "frontend/ops/families.def"
@@ -274,7 +277,7 @@ const Library *load_library(Context *ctx) {
 #define FAMILY(name) load_rows(t, #name, name##_operations);
 #include "frontend/ops/families.def"
 #undef FAMILY
-    for (const EmbeddedFile *file = embedded_files; file->path; file++)
+    for (const EmbeddedFile *file = library_files; file->path; file++)
         if (strstr(file->path, ".torch"))
             load_file(t, file);
     return t->library;
@@ -282,7 +285,7 @@ const Library *load_library(Context *ctx) {
 
 /* In pytorch_names.txt a line `[space]` is followed by lines of names, each between spaces. */
 bool is_real_name(const char *space, const char *name) {
-    const EmbeddedFile *file = embedded_files;
+    const EmbeddedFile *file = library_files;
     while (strcmp(file->path, "pytorch_names.txt") != 0)
         file++;
     char pattern[128];

@@ -1,9 +1,11 @@
 """What a test needs of the build. `scripts/test` builds all of it, so there nothing is skipped."""
 
 import os
+import platform
+import shutil
 
 import pytest
-from support import MLOWER
+from support import ARM, EMULATOR, MLOWER
 
 CHECKER = MLOWER.parent / "check_kernels"
 
@@ -15,3 +17,7 @@ def needs(is_there, what):
 
 
 needs_checker = needs(CHECKER.exists(), "the test programs")
+needs_arm = [
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="builds for Arm on x86-64"),
+    needs(shutil.which(f"{ARM}-gcc") and shutil.which(EMULATOR[0]), "a compiler for Arm, and QEMU"),
+]

@@ -16,6 +16,9 @@ MODELS, DATA = ROOT / "examples" / "models", ROOT / "examples" / "data"
 MLOWER = Path(os.environ.get("MLOWER") or ROOT / "build" / "bin" / "mlower").resolve()
 os.environ["MLOWER"] = str(MLOWER)  # for the exporter
 DEVICE = os.environ.get("MLOWER_DEVICE", "cpu")
+TARGET = os.environ.get("MLOWER_TARGET")
+ARM = "aarch64-linux-gnu"
+EMULATOR = ["qemu-aarch64", "-L", f"/usr/{ARM}"]
 
 # name: (model, consts for each device)
 WORKLOADS = {
@@ -78,8 +81,14 @@ def write(doc, folder, name="model"):
 
 
 def build(doc, folder, name="model", flags=()):
-    run(MLOWER, "build", write(doc, folder, name), "-o", folder / name, "--device", DEVICE, *flags)
-    return folder / name
+    """With `--target`, the result is a script that runs the program under QEMU."""
+    binary, flags = folder / name, [*(["--target", TARGET] if TARGET else []), *flags]
+    output = f"{binary}.arm" if "--target" in flags else binary
+    run(MLOWER, "build", write(doc, folder, name), "-o", output, "--device", DEVICE, *flags)
+    if output != binary:
+        binary.write_text(f'#!/bin/sh\nexec {" ".join(EMULATOR)} "$0.arm" "$@"\n')
+        binary.chmod(0o755)
+    return binary
 
 
 def losses(log):
