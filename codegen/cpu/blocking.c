@@ -2,8 +2,8 @@
  * Fits a tiled matmul to the caches and the cores: its blocks, and what it copies or prefetches.
  * For [600, 2048] x [2048, 1024] in f32, with 6 x 16 tiles, 32 KiB of L1 and 512 KiB of L2:
  *
- *   1. A block of `right` may take half of L2, 65,536 elements. At a depth of 256 that is 256
- *      columns, so the 64 panels make 4 column blocks.
+ *   1. A block of `right` may take 3/8 of L2, 49,152 elements. At a depth of 256 that is 192
+ *      columns, so the 64 panels are halved into 8 column blocks.
  *   2. Blocks are then halved for more cores, by rows or by columns, whichever wastes less: each
  *      row block packs `right` again, and each column block reads `left` again.
  *   3. The inner axis is cut last, into even chunks whose part of `right` fits that room, and whose
@@ -20,7 +20,11 @@
 
 enum {
     MAX_BLOCK_COLUMNS = 512,
+    SLAB_BLOCK_VECTORS = 8,
     MAX_EPILOGUE_UNROLL = 4,
+    /* Tiles take turns with the epilogue after about this many terms for each row. */
+    SPAN_TERMS = 2048,
+    MOST_LINES_A_TILE = 48,
     /* An operand that fewer tiles read is not worth a copy, and its loads set the pace. */
     MIN_REUSE = 3,
     /* How deep a block may be, when its inner points lie far apart in an operand. */
@@ -45,9 +49,9 @@ static bool is_streamed(const Tiling *t, const Access *operand) {
            is_beyond_caches(t->target, step * t->depth);
 }
 
-/* The elements of L2 that a block of `right` may take. */
+/* The elements of L2 that a block of `right` may take. The next block is on its way there too. */
 static int64_t block_room(const Tiling *t) {
-    return t->target->l2_bytes / 2 / t->element_bytes;
+    return t->target->l2_bytes * 3 / 8 / t->element_bytes;
 }
 
 /* With one or two panels the rows of `left` set the pace, and come fastest when they are read
@@ -76,9 +80,10 @@ static int64_t deepest_block(const Tiling *t) {
 
 static Tiling with_blocks(Tiling t, int64_t row_blocks, int64_t column_blocks) {
     t.row_blocks = MIN(row_blocks, t.strips);
-    t.column_blocks = MIN(column_blocks, t.panels);
+    int64_t grain = MAX(t.panel_columns, t.slab_columns), grains = ceil_div(t.columns, grain);
+    t.column_blocks = MIN(column_blocks, grains);
     t.block_strips = ceil_div(t.strips, t.row_blocks);
-    t.block_columns = ceil_div(t.panels, t.column_blocks) * t.panel_columns;
+    t.block_columns = ceil_div(grains, t.column_blocks) * grain;
     t.units = kernel_points_hint(t.kernel, t.batch_axes) * t.row_blocks * t.column_blocks;
     return t;
 }
@@ -136,10 +141,19 @@ static bool halve_for_cores(Tiling *t) {
     return true;
 }
 
+/* Slabs are read in place. So wide blocks save no copies, and only spare a large `left` some trips.
+ */
+static int64_t widest_block(const Tiling *t) {
+    if (t->slab_axis < 0)
+        return MIN(MAX_BLOCK_COLUMNS, block_room(t) / MIN(deepest_block(t), SCATTERED_DEPTH));
+    bool left_stays = t->strips * t->tile_rows * t->depth <= block_room(t);
+    return MAX(t->slab_columns, left_stays ? 0 : SLAB_BLOCK_VECTORS * t->lanes);
+}
+
 /* Blocks are halved until they fit the cache, and then for more cores while that costs little. */
 static void cut_into_units(Tiling *t) {
     int64_t depth = deepest_block(t), worth = MIN(tasks_worth(t->cycles), MOST_PLANNED_UNITS);
-    int64_t widest = MIN(MAX_BLOCK_COLUMNS, block_room(t) / MIN(depth, SCATTERED_DEPTH));
+    int64_t widest = widest_block(t);
     *t = with_blocks(*t, 1, 1);
     while (t->block_columns > MAX(widest, t->panel_columns))
         *t = with_blocks(*t, 1, 2 * t->column_blocks);
@@ -204,16 +218,20 @@ static int64_t bytes_to_next_unit(const Tiling *t, const Access *operand) {
     return stride_of(operand, __builtin_popcount(batch) - 1) * t->element_bytes;
 }
 
-static int64_t panels_per_block(const Tiling *t) {
-    return t->panels / t->column_blocks;
-}
-
 /* Each piece of `elements` serves this many `tiles`. One that serves very many needs no help. */
 static Stream stream_of(const Tiling *t, const Access *operand, int64_t elements, int64_t tiles) {
     int64_t bytes = elements * t->element_bytes, steps = tiles * t->depth_block;
     if (bytes < steps || operand_bytes(t, operand) < t->target->l2_bytes / 2)
         return (Stream){0};
-    return (Stream){bytes, MIN(CACHE_LINE_BYTES, ceil_div(bytes, steps))};
+    return (Stream){.piece_bytes = bytes, .pace = MIN(CACHE_LINE_BYTES, ceil_div(bytes, steps))};
+}
+
+/* The same for a piece with gaps. A tile that asked for many lines at once would wait for them. */
+static Stream gapped_stream_of(const Tiling *t, const Access *operand, Stream stream) {
+    int64_t lines = stream.runs * ceil_div(stream.run_length * t->element_bytes, CACHE_LINE_BYTES);
+    bool pays = operand_bytes(t, operand) > t->target->l2_bytes * 2 &&
+                lines <= stream.tiles * MOST_LINES_A_TILE;
+    return pays ? stream : (Stream){0};
 }
 
 /* The span of a piece that is `width` wide along `axis`, or 0 if it has wide gaps. */
@@ -229,18 +247,52 @@ static int64_t dense_span(const Tiling *t, const Access *operand, int axis, int6
     return has_dense_rows && t->depth_blocks == 1 ? width * t->depth : 0;
 }
 
+/* A block of `right` as runs: its slabs, its inner points, or its columns. */
+static Stream runs_of_right(const Tiling *t, int64_t tiles) {
+    int64_t step = step_bytes(t, t->right) / t->element_bytes;
+    Stream stream = {.tiles = tiles,
+                     .runs = t->block_columns,
+                     .run_length = t->depth_block,
+                     .run_stride = stride_of(t->right, t->column_axis)};
+    if (t->slab_axis >= 0) {
+        stream.runs /= t->slab_columns;
+        stream.run_length *= t->slab_columns;
+        stream.run_stride = stride_of(t->right, t->slab_axis);
+        return step == t->slab_columns ? stream : (Stream){0};
+    }
+    if (t->depth_block > t->depth_chunk || !t->packs_right || (step != 1 && stream.run_stride != 1))
+        return (Stream){0};
+    if (step == 1)
+        return stream;
+    return (Stream){
+        .tiles = tiles, .runs = t->depth_block, .run_length = t->block_columns, .run_stride = step};
+}
+
 static void plan_right(Tiling *t) {
     int64_t span = dense_span(t, t->right, t->column_axis, t->block_columns);
-    t->right_stream = stream_of(t, t->right, span, t->strips / t->row_blocks * panels_per_block(t));
-    if (!t->right_stream.pace)
-        t->right_ahead =
-            t->packs_right ? bytes_to_next_unit(t, t->right) : bytes_ahead(t, t->right);
+    int64_t tiles = t->strips / t->row_blocks * panels_per_block(t);
+    if (t->slab_axis >= 0 && t->block_columns > t->slab_columns)
+        span = t->depth_blocks == 1 && span ? t->depth * t->block_columns : 0;
+    t->right_stream = stream_of(t, t->right, span, tiles);
+    if (t->right_stream.pace)
+        return;
+    t->right_ahead = t->packs_right ? bytes_to_next_unit(t, t->right) : bytes_ahead(t, t->right);
+    if (!t->right_ahead && t->depth > 1 && t->column_blocks * t->depth_blocks > 1)
+        t->right_stream = gapped_stream_of(t, t->right, runs_of_right(t, tiles));
 }
 
 static void plan_left(Tiling *t) {
     if (stride_of(t->left, t->row_axis) != 1) {
         int64_t strip = t->line_axes ? 0 : dense_span(t, t->left, t->row_axis, t->tile_rows);
         t->left_stream = stream_of(t, t->left, strip, panels_per_block(t));
+        if (!strip && t->row_axis >= 0 && step_bytes(t, t->left) == t->element_bytes &&
+            t->depth_block == t->depth_chunk)
+            t->left_stream =
+                gapped_stream_of(t, t->left,
+                                 (Stream){.tiles = panels_per_block(t),
+                                          .runs = t->tile_rows,
+                                          .run_length = t->depth_block,
+                                          .run_stride = stride_of(t->left, t->row_axis)});
         return;
     }
     /* The rows of a strip lie side by side, so one copy or prefetch in each step covers them. */
@@ -277,14 +329,18 @@ static void plan_epilogue(Tiling *t) {
     /* Each block must begin on a whole step of the epilogue. */
     bool varies = dim_varies(t->column_extent);
     int64_t grain = varies || t->panels % t->column_blocks ? t->panel_columns : t->block_columns;
+    int64_t longest = t->slab_axis >= 0 ? t->slab_columns : t->columns;
     int unroll = MIN(MAX_EPILOGUE_UNROLL, unroll_limit(t->target, t->kernel, t->column_axis));
     t->epilogue_lanes = t->lanes;
-    for (int lanes = 2 * t->lanes; lanes <= MIN(unroll * t->lanes, t->columns); lanes *= 2)
-        if ((t->column_blocks == 1 && !varies) || grain % lanes == 0)
+    for (int lanes = 2 * t->lanes; lanes <= MIN(unroll * t->lanes, longest); lanes *= 2)
+        if (t->slab_axis >= 0 || (t->column_blocks == 1 && !varies) || grain % lanes == 0)
             t->epilogue_lanes = lanes;
-    t->column_grain = t->panel_columns;
-    while (t->column_grain % t->epilogue_lanes)
+    t->column_grain = MAX(t->panel_columns, t->slab_columns);
+    while (t->slab_axis < 0 && t->column_grain % t->epilogue_lanes)
         t->column_grain += t->panel_columns;
+    t->span_columns = t->direct_store
+                          ? t->block_columns
+                          : round_up(ceil_div(SPAN_TERMS, t->depth_block), t->column_grain);
 }
 
 void choose_blocks(Tiling *t) {

@@ -1,4 +1,4 @@
-/* Runs what a kernel does with a matmul's sums, over a strip that its tiles have just finished. */
+/* Runs what a kernel does with a matmul's sums, over a span that its tiles have just finished. */
 #include "codegen/cpu/matmul.h"
 
 static void prefetch_tile_of(const MatmulEmitter *p, const Point *corner, const Access *access) {
@@ -14,10 +14,9 @@ static void prefetch_tile_of(const MatmulEmitter *p, const Point *corner, const 
     prefetch_block(p->e, dtype, first, tile);
 }
 
-void prefetch_epilogue(const MatmulEmitter *p, Point corner, Ssa column) {
+void prefetch_epilogue(const MatmulEmitter *p, Point corner) {
     if (!p->t.prefetches_epilogue)
         return;
-    point_bind(&corner, p->t.column_axis, column);
     Branch last = branch_begin(p->e, p->is_last, NOTHING_CARRIED);
     VEC_EACH (expr, p->kernel->exprs)
         if (expr->kind == EXPR_LOAD)
@@ -28,13 +27,13 @@ void prefetch_epilogue(const MatmulEmitter *p, Point corner, Ssa column) {
     branch_end(p->e, &last);
 }
 
-static void emit_epilogue_row(MatmulEmitter *p, Ssa sums) {
+static void emit_epilogue_columns(MatmulEmitter *p, Ssa sums) {
     Point *point = &p->point;
     const Expr *matmul = kernel_matmul(p->kernel);
     point_evaluate(point, NULL);
-    for (Sweep sweep = {.axis = p->t.column_axis, .range = p->columns};
+    for (Sweep sweep = sweep_in_block(p, point, p->span, p->t.column_axis);
          sweep_next(point, &sweep);) {
-        Ssa column = index_subtract(p->e, point->positions[sweep.axis], p->columns.begin);
+        Ssa column = column_in_unit(p, point);
         /* Rows of sums are padded to whole registers. */
         LaneAxis lanes = point->lanes.minor;
         Run run = DENSE_RUN(lanes.width, (int)MIN(lanes.width, round_up(lanes.count, p->t.lanes)));
@@ -44,6 +43,17 @@ static void emit_epilogue_row(MatmulEmitter *p, Ssa sums) {
         VEC_EACH (store, p->kernel->stores)
             point_store(point, store);
     }
+}
+
+static void emit_epilogue_row(MatmulEmitter *p, Ssa sums) {
+    if (p->t.slab_axis < 0) {
+        emit_epilogue_columns(p, sums);
+        return;
+    }
+    point_evaluate(&p->point, NULL);
+    for (Sweep sweep = sweep_in_block(p, &p->point, p->span, p->t.slab_axis);
+         sweep_next(&p->point, &sweep);)
+        emit_epilogue_columns(p, sums);
 }
 
 void emit_epilogue(MatmulEmitter *p, Range rows, Ssa sums) {

@@ -5,8 +5,9 @@
  *         for each block of the inner axes
  *             pack the unit's panels of `right`, which then stay in L2
  *             for each strip, whose part of `left` stays in L1
- *                 call the tile for each panel
- *                 after the last block, run the epilogue over the strip's sums
+ *                 for each span of columns
+ *                     call the tile for each panel
+ *                     after the last block, run the epilogue over the span's sums
  */
 #include "codegen/cpu/matmul.h"
 
@@ -15,6 +16,35 @@
 /* Sums that must wait for a later block have a place for each strip; others share one. */
 static int64_t strip_sums_stride(const Tiling *t) {
     return t->depth_blocks > 1 ? t->tile_rows * t->block_columns : 0;
+}
+
+static void emit_span(MatmulEmitter *p, Range rows, Ssa sums) {
+    /* An epilogue keeps subnormal numbers, as the same operations would in any other kernel. */
+    if (!p->kernel->may_flush)
+        emit_flush_mode(p->e, true);
+    emit_tiles(p, rows, sums);
+    if (!p->kernel->may_flush)
+        emit_flush_mode(p->e, false);
+    if (!p->t.direct_store)
+        emit_epilogue(p, rows, sums);
+}
+
+static void emit_spans(MatmulEmitter *p, Range rows, Ssa sums) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    p->span = p->columns;
+    if (t->span_columns >= t->block_columns) {
+        emit_span(p, rows, sums);
+        return;
+    }
+    Loop span = loop_begin(e, p->columns, t->span_columns, (Carried){p->upcoming, 2});
+    p->span =
+        (Range){span.index, index_min(e, index_plus(e, span.index, t->span_columns), span.end)};
+    /* Sums that need not wait all take the first span's place, which is in L1. */
+    if (t->depth_blocks == 1)
+        sums = moved(p, sums, index_subtract(e, p->columns.begin, span.index), 1);
+    emit_span(p, rows, sums);
+    loop_end(e, &span);
 }
 
 static void emit_strips(MatmulEmitter *p) {
@@ -28,16 +58,9 @@ static void emit_strips(MatmulEmitter *p) {
     Ssa in_line = t->line_axes ? index_take_digit(e, &line, p->strips_per_line) : line;
     point_bind_digits(&p->point, t->line_axes, &line);
     Range rows = share_of(e, in_line, p->strips_per_line, index_dim(e, t->row_extent), 1);
-    Ssa sums =
-        moved(p, p->sums, index_subtract(e, strip.index, p->strips.begin), strip_sums_stride(t));
-    /* An epilogue keeps subnormal numbers, as the same operations would in any other kernel. */
-    if (!p->kernel->may_flush)
-        emit_flush_mode(e, true);
-    emit_tiles(p, rows, sums);
-    if (!p->kernel->may_flush)
-        emit_flush_mode(e, false);
-    if (!t->direct_store)
-        emit_epilogue(p, rows, sums);
+    p->strip = index_subtract(e, strip.index, p->strips.begin);
+    Ssa sums = moved(p, p->sums, p->strip, strip_sums_stride(t));
+    emit_spans(p, rows, sums);
     loop_end(e, &strip);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codegen/cpu/kernels.h"
+#include "codegen/cpu/tile.h"
 #include "codegen/cpu/tiling.h"
 
 typedef struct {
@@ -18,6 +19,10 @@ typedef struct {
     Range depth;
     Ssa resumes, is_last;
     Ssa upcoming[2]; /* the next blocks of `left` and `right`, where they are streams */
+    Ssa next_right;  /* the same, where it has gaps */
+    /* Of the strip. */
+    Ssa strip;  /* within the unit */
+    Range span; /* the columns that its tiles, and then the epilogue, take in one go */
 } MatmulEmitter;
 
 /* units.c */
@@ -36,15 +41,19 @@ void lay_out_panel(MatmulEmitter *p);
 /* Copies the unit's panels of `right`, for the block of the inner axes. */
 void emit_packing(const MatmulEmitter *p);
 
-/* strip.c */
-/* Aims the tiles' prefetches at the next block. */
+/* streams.c */
+/* Aims the prefetches at the next block of `right`, and the next strip of `left`. */
 void start_streams(MatmulEmitter *p);
+/* Gives the tile at `corner` its share of them, and moves them on. */
+void prefetch_streams(MatmulEmitter *p, const Point *corner, Ssa column, TileCall *call);
+
+/* strip.c */
 /* `sums` is where the strip has its first row, in the unit's first column. */
 void emit_tiles(MatmulEmitter *p, Range rows, Ssa sums);
 
 /* epilogue.c */
 /* What the epilogue will read and write for a tile arrives while the tile is summed. */
-void prefetch_epilogue(const MatmulEmitter *p, Point corner, Ssa column);
+void prefetch_epilogue(const MatmulEmitter *p, Point corner);
 void emit_epilogue(MatmulEmitter *p, Range rows, Ssa sums);
 
 static inline Ssa operand_address(const MatmulEmitter *p, const Point *point,
@@ -54,6 +63,48 @@ static inline Ssa operand_address(const MatmulEmitter *p, const Point *point,
 
 static inline Ssa moved(const MatmulEmitter *p, Ssa address, Ssa position, int64_t stride) {
     return element_address(p->e, p->t.dtype, address, index_times(p->e, position, stride));
+}
+
+static inline void bind_column(const MatmulEmitter *p, Point *point, Ssa column) {
+    if (p->t.slab_axis >= 0) {
+        Ssa slab = column;
+        column = index_take_digit(p->e, &slab, index_of(p->e, p->t.slab_columns));
+        point_bind(point, p->t.slab_axis, slab);
+    }
+    point_bind(point, p->t.column_axis, column);
+}
+
+/* Where a point stands, from the unit's first column. */
+static inline Ssa column_in_unit(const MatmulEmitter *p, const Point *point) {
+    Ssa column = point->positions[p->t.column_axis];
+    if (p->t.slab_axis >= 0)
+        column = index_add(p->e, column,
+                           index_times(p->e, point->positions[p->t.slab_axis], p->t.slab_columns));
+    return index_subtract(p->e, column, p->columns.begin);
+}
+
+/* The part of an axis that these columns and the block of the inner axes have. */
+static inline Sweep sweep_in_block(const MatmulEmitter *p, const Point *point, Range columns,
+                                   int axis) {
+    Sweep sweep = sweep_of(point, axis);
+    Ssa width = index_of(p->e, p->t.slab_columns);
+    if (axis == p->t.depth_axis)
+        sweep.range = p->depth;
+    else if (axis == p->t.slab_axis)
+        sweep.range = (Range){index_divide(p->e, columns.begin, width),
+                              index_divide(p->e, columns.end, width)};
+    else if (axis == p->t.column_axis && p->t.slab_axis < 0)
+        sweep.range = columns;
+    return sweep;
+}
+
+/* The first point of the unit and the inner block, in the line that is bound. */
+static inline Point block_corner(const MatmulEmitter *p) {
+    Point corner = p->point;
+    if (p->t.depth_axis < p->kernel->axis_count)
+        point_bind(&corner, p->t.depth_axis, p->depth.begin);
+    bind_column(p, &corner, p->columns.begin);
+    return corner;
 }
 
 static inline Dim term_count(const MatmulEmitter *p) {

@@ -3,6 +3,9 @@
 
 #include <stdlib.h>
 
+/* In inner points, where each is a jump that no prefetcher expects. */
+enum { LOOKAHEAD = 4 };
+
 void lay_out_panel(MatmulEmitter *p) {
     int64_t stride = p->t.panel_columns;
     p->packed_layout.strides[p->t.column_axis] = DIM(1);
@@ -19,10 +22,11 @@ static void pack_vector(const MatmulEmitter *p, const Point *point) {
     Block from = lanes_block(point->lanes, all, &t->right->index);
     Block to = lanes_block(point->lanes, all, &p->packed_layout);
     if (!dim_varies(t->column_extent))
-        from.minor.width = to.minor.width = to.minor.count = t->lanes;
+        from.minor.width = to.minor.width = to.minor.count =
+            (int)round_up(from.minor.count, t->lanes);
 
     Point local = *point;
-    Ssa panel = index_subtract(e, point->positions[t->column_axis], p->columns.begin);
+    Ssa panel = column_in_unit(p, point);
     point_bind(&local, t->column_axis, index_take_digit(e, &panel, index_of(e, t->panel_columns)));
     if (t->depth_axis < p->kernel->axis_count)
         point_bind(&local, t->depth_axis,
@@ -30,6 +34,9 @@ static void pack_vector(const MatmulEmitter *p, const Point *point) {
     Ssa source = operand_address(p, point, t->right);
     if (t->right_ahead)
         prefetch_block(e, t->dtype, element_after(e, DT_U8, source, t->right_ahead), from);
+    else if (dim_equal(from.minor.stride, 1) && is_scattered(t, t->right))
+        prefetch_block(e, t->dtype,
+                       element_after(e, DT_U8, source, LOOKAHEAD * step_bytes(t, t->right)), from);
     Ssa start = moved(p, p->packed, panel, t->depth_block * t->panel_columns);
     store_block(e, t->dtype, point_address(&local, t->dtype, start, &p->packed_layout), to,
                 load_block(e, t->dtype, source, from));
@@ -46,10 +53,7 @@ static void pack_axes(const MatmulEmitter *p, Point *point, AxisSet axes) {
     for (int axis = slowest; axis < p->kernel->axis_count; axis++)
         if (axes & AXIS(axis) && llabs(dim_hint(strides[axis])) > llabs(dim_hint(strides[slowest])))
             slowest = axis;
-    Sweep sweep = sweep_of(point, slowest);
-    if (slowest == p->t.column_axis || slowest == p->t.depth_axis)
-        sweep.range = slowest == p->t.column_axis ? p->columns : p->depth;
-    while (sweep_next(point, &sweep))
+    for (Sweep sweep = sweep_in_block(p, point, p->columns, slowest); sweep_next(point, &sweep);)
         pack_axes(p, point, axes & ~AXIS(slowest));
 }
 
@@ -59,6 +63,6 @@ void emit_packing(const MatmulEmitter *p) {
     AxisSet inner = ALL_AXES(p->kernel->axis_count) & ~ALL_AXES(p->t.depth_axis);
     Ssa has_terms = may_be_empty(p) ? index_less(p->e, p->depth.begin, p->depth.end) : always(p->e);
     Branch branch = branch_begin(p->e, has_terms, NOTHING_CARRIED);
-    pack_axes(p, &point, inner | AXIS(p->t.column_axis));
+    pack_axes(p, &point, inner | AXIS(p->t.column_axis) | slab_axes(&p->t));
     branch_end(p->e, &branch);
 }

@@ -1,6 +1,5 @@
 /* Describes the register tiles of a matmul, and calls one for each panel of a strip. */
 #include "codegen/cpu/matmul.h"
-#include "codegen/cpu/tile.h"
 
 static bool tiles_take_sizes(const MatmulEmitter *p) {
     const Tiling *t = &p->t;
@@ -88,43 +87,6 @@ static Ssa tile_for_panel(const MatmulEmitter *p, Range rows, Ssa first_column) 
     return emit_select(p->e, is_last, last, tile_for_strip(p, rows, t->panel_columns, false));
 }
 
-/* The first point of the unit and the inner block, in the line that is bound. */
-static Point block_corner(const MatmulEmitter *p) {
-    Point corner = p->point;
-    if (p->t.depth_axis < p->kernel->axis_count)
-        point_bind(&corner, p->t.depth_axis, p->depth.begin);
-    point_bind(&corner, p->t.column_axis, p->columns.begin);
-    return corner;
-}
-
-/* Each call takes up the prefetches where the one before has left them. */
-static void call_next_tile(MatmulEmitter *p, Ssa function, TileCall call) {
-    const Stream *streams[] = {&p->t.left_stream, &p->t.right_stream};
-    for (int i = 0; i < 2; i++) {
-        call.upcoming[i] = p->upcoming[i] ? p->upcoming[i] : LLVMGetPoison(LLVMTypeOf(call.left));
-        if (p->upcoming[i])
-            p->upcoming[i] =
-                element_after(p->e, DT_U8, p->upcoming[i], streams[i]->pace * p->t.depth_block);
-    }
-    call_tile(p->e, function, &call);
-}
-
-void start_streams(MatmulEmitter *p) {
-    const Tiling *t = &p->t;
-    Point corner = block_corner(p);
-    if (t->row_axis >= 0 && !t->line_axes)
-        point_bind(
-            &corner, t->row_axis,
-            share_of(p->e, p->strips.begin, p->strip_count, index_dim(p->e, t->row_extent), 1)
-                .begin);
-    if (t->left_stream.pace)
-        p->upcoming[0] = element_after(p->e, DT_U8, operand_address(p, &corner, t->left),
-                                       t->left_stream.piece_bytes);
-    if (t->right_stream.pace)
-        p->upcoming[1] = element_after(p->e, DT_U8, operand_address(p, &corner, t->right),
-                                       t->right_stream.piece_bytes);
-}
-
 void emit_tiles(MatmulEmitter *p, Range rows, Ssa sums) {
     Emitter *e = p->e;
     const Tiling *t = &p->t;
@@ -133,25 +95,27 @@ void emit_tiles(MatmulEmitter *p, Range rows, Ssa sums) {
         point_bind(&corner, t->row_axis, rows.begin);
     TileCall call = {
         .left = operand_address(p, &corner, t->left),
-        .right = t->packs_right ? p->packed : operand_address(p, &corner, t->right),
-        .sums = t->direct_store ? operand_address(p, &corner, &t->direct_store->access) : sums,
         .copy = p->left_copy,
         .first_extent = index_subtract(e, p->depth.end, p->depth.begin),
         .resumes = p->resumes,
         .sizes = tiles_take_sizes(p) ? e->dims.sizes : NULL,
     };
-    Range columns = p->columns;
-    if (t->packs_left) {
-        prefetch_epilogue(p, corner, columns.begin);
-        call_next_tile(p, tile_for_strip(p, rows, t->panel_columns, true), call);
-        call.left = p->left_copy;
-        columns.begin = index_plus(e, columns.begin, t->panel_columns);
-    }
-    Loop panel = loop_begin(e, columns, t->panel_columns, (Carried){p->upcoming, 2});
+    Loop panel = loop_begin(e, p->span, t->panel_columns, (Carried){p->upcoming, 2});
     Ssa column = index_subtract(e, panel.index, p->columns.begin);
-    call.right = moved(p, call.right, column, t->packs_right ? t->depth_block : 1);
-    call.sums = moved(p, call.sums, column, 1);
-    prefetch_epilogue(p, corner, panel.index);
-    call_next_tile(p, tile_for_panel(p, rows, panel.index), call);
+    Ssa function = tile_for_panel(p, rows, panel.index);
+    if (t->packs_left) {
+        Ssa is_first = index_compare(e, LLVMIntEQ, column, 0);
+        function =
+            emit_select(e, is_first, tile_for_strip(p, rows, t->panel_columns, true), function);
+        call.left = emit_select(e, is_first, call.left, p->left_copy);
+    }
+    bind_column(p, &corner, panel.index);
+    call.right = t->packs_right ? moved(p, p->packed, column, t->depth_block)
+                                : operand_address(p, &corner, t->right);
+    call.sums = t->direct_store ? operand_address(p, &corner, &t->direct_store->access)
+                                : moved(p, sums, column, 1);
+    prefetch_epilogue(p, corner);
+    prefetch_streams(p, &corner, column, &call);
+    call_tile(e, function, &call);
     loop_end(e, &panel);
 }

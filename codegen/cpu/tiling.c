@@ -13,6 +13,8 @@ enum { MULTIPLY_ADD_LATENCY = 4, TILE_CALL = 25 };
 /* Packing what has a unit stride pays only when this many strips then read it. */
 enum { MIN_STRIPS_TO_GATHER = 8, MIN_STRIPS_TO_ALIGN = 32 };
 
+enum { MAX_SLAB_COLUMNS = 64 };
+
 static AxisSet inner_axes(const Tiling *t) {
     return kernel_axes_of(t->kernel, AXIS_INNER);
 }
@@ -29,6 +31,8 @@ bool is_scattered(const Tiling *t, const Access *operand) {
 
 Lanes packing_lanes(const Tiling *t) {
     Lanes lanes = {NO_LANE_AXIS, {t->column_axis, t->lanes, t->lanes}};
+    if (stride_of(t->right, t->column_axis) == 1 && t->panel_columns % (2 * t->lanes) == 0)
+        lanes.minor.width = lanes.minor.count = 2 * t->lanes;
     if (llabs(stride_of(t->right, t->column_axis)) <= 1)
         return lanes;
     int width = GROUP_BYTES / (int)t->element_bytes;
@@ -41,7 +45,8 @@ Lanes packing_lanes(const Tiling *t) {
 double packing_cycles(const Tiling *t) {
     Block block = lanes_block(packing_lanes(t), ALL_AXES(MAX_AXES), &t->right->index);
     double vectors = (double)(t->depth * ceil_div(t->columns, t->lanes));
-    return vectors * (1 + load_cost(t->target, t->dtype, block) / block.major.width / 3);
+    return vectors *
+           (1 + load_cost(t->target, t->dtype, block) / block_lanes(block) * t->lanes / 3);
 }
 
 static bool should_pack_right(const Tiling *t) {
@@ -55,16 +60,20 @@ static bool should_pack_right(const Tiling *t) {
 }
 
 /* The slowest of three limits, and a little for the loop and for coming near the others. */
-static double step_cycles(int64_t rows, int64_t vectors) {
+static double step_cycles(const Tiling *t, int64_t rows, int64_t vectors) {
     double loads = (double)(rows + vectors) / 2, multiplies = (double)(rows * vectors) / 2;
+    /* Each element of `left` then takes a cache line of its own. */
+    if (MIN(step_bytes(t, t->left), llabs(stride_of(t->left, t->row_axis)) * t->element_bytes) >=
+        CACHE_LINE_BYTES)
+        loads += (double)rows;
     return MAX(multiplies, MAX(loads, MULTIPLY_ADD_LATENCY)) + 0.1 * loads + 0.2;
 }
 
 /* For one line of strips. */
 static double panel_cycles(const Tiling *t, int64_t vectors) {
     int64_t tall = t->rows - (t->tile_rows - 1) * t->strips_per_line;
-    double steps = (double)tall * step_cycles(t->tile_rows, vectors) +
-                   (double)(t->strips_per_line - tall) * step_cycles(t->tile_rows - 1, vectors);
+    double steps = (double)tall * step_cycles(t, t->tile_rows, vectors) +
+                   (double)(t->strips_per_line - tall) * step_cycles(t, t->tile_rows - 1, vectors);
     return steps * (double)t->depth + (double)(t->strips_per_line * TILE_CALL + t->rows * vectors);
 }
 
@@ -123,6 +132,10 @@ static int64_t planned_extent(Dim extent) {
 static void try_sizes(Tiling t, Tiling *best) {
     t.row_extent = t.row_axis < 0 ? DIM(1) : t.kernel->axes[t.row_axis].extent;
     t.column_extent = t.kernel->axes[t.column_axis].extent;
+    if (t.slab_axis >= 0) {
+        t.slab_columns = dim_fixed(t.column_extent);
+        t.column_extent = dim_mul(t.column_extent, t.kernel->axes[t.slab_axis].extent);
+    }
     t.rows = planned_extent(t.row_extent);
     t.columns = planned_extent(t.column_extent);
     double usual_share =
@@ -136,9 +149,19 @@ static void try_sizes(Tiling t, Tiling *best) {
         t.panels = ceil_div(t.columns, t.panel_columns);
         t.packs_right = should_pack_right(&t);
         t.cycles = total_cycles(&t) * usual_share;
-        if (t.cycles < best->cycles)
+        if (t.cycles < best->cycles && t.slab_columns % t.panel_columns == 0)
             *best = t;
     }
+}
+
+/* The last of the other column axes, if this one is too short to make a block by itself. */
+static int slab_axis_among(const Tiling *t, AxisSet others) {
+    Dim width = t->kernel->axes[t->column_axis].extent;
+    int axis = others ? 31 - __builtin_clz(others) : -1;
+    bool is_slab = axis >= 0 && !dim_varies(t->kernel->axes[axis].extent) && !dim_varies(width) &&
+                   dim_fixed(width) <= MAX_SLAB_COLUMNS && dim_fixed(width) % t->lanes == 0 &&
+                   stride_of(t->right, t->column_axis) == 1;
+    return is_slab ? axis : -1;
 }
 
 static void try_axes(Tiling t, AxisSet rows, AxisSet columns, Tiling *best) {
@@ -146,7 +169,9 @@ static void try_axes(Tiling t, AxisSet rows, AxisSet columns, Tiling *best) {
     for (t.column_axis = last; t.column_axis >= 0; t.column_axis--) {
         if (!(columns & AXIS(t.column_axis)))
             continue;
-        t.batch_axes = kernel_axes_of(t.kernel, AXIS_OUTER) | (columns & ~AXIS(t.column_axis));
+        AxisSet others = columns & ~AXIS(t.column_axis);
+        t.slab_axis = slab_axis_among(&t, others);
+        t.batch_axes = kernel_axes_of(t.kernel, AXIS_OUTER) | (others & ~slab_axes(&t));
         for (t.row_axis = last; t.row_axis >= -1; t.row_axis--) {
             AxisSet tiled = t.row_axis < 0 ? 0 : AXIS(t.row_axis);
             t.line_axes = rows & ~tiled;

@@ -7,17 +7,25 @@
 enum { MIN_UNITS = 4 };
 
 /*
- * An operand whose pieces follow each other in memory. The first tile would wait for all of a piece
- * and the others for none, so they share the prefetch of the next one evenly.
+ * An operand that comes from beyond L2, a piece at a time. The first tile would wait for all of a
+ * piece and the others for none, so they share the prefetch of the next one evenly.
  */
 typedef struct {
+    /* Where pieces follow each other in memory, the tiles prefetch as they go. */
     int64_t piece_bytes;
     int64_t pace; /* bytes in each step of a tile; 0 for no such prefetch */
+    /* Otherwise a piece is some runs of elements, and a few lines are asked for before each tile.
+     */
+    int64_t runs, run_length, run_stride;
+    int64_t tiles; /* that share a piece; 0 for no such prefetch */
 } Stream;
 
 /*
  * Here a row axis is one along which `right` stays the same, and a column axis one along which
  * `left` does, whichever the kernel calls so. A strip is the rows of one tile, a panel its columns.
+ * A weight that is packed ahead of time has two column axes. Its short one is a slab, and the
+ * columns are those of all slabs, one after another.
+ *
  * Where an extent varies, its counts are for the usual size, and the sizes of blocks hold for any.
  */
 typedef struct {
@@ -31,8 +39,10 @@ typedef struct {
 
     /* Set by `choose_tiles`. */
     const Access *left, *right;
-    int row_axis;       /* that a tile covers, or -1 */
-    int column_axis;    /* that vectors cover */
+    int row_axis;    /* that a tile covers, or -1 */
+    int column_axis; /* that vectors cover */
+    int slab_axis;   /* that counts slabs, or -1 */
+    int64_t slab_columns;
     AxisSet line_axes;  /* the other row axes */
     AxisSet batch_axes; /* and the other column axes */
     int64_t rows, columns;
@@ -59,6 +69,7 @@ typedef struct {
     Stream left_stream, right_stream;
 
     int epilogue_lanes;
+    int64_t span_columns; /* that the epilogue takes at a time, after their tiles */
     bool prefetches_epilogue;
     const Store *direct_store; /* the whole epilogue, if tiles can write its place themselves */
 } Tiling;
@@ -67,6 +78,15 @@ typedef struct {
 bool choose_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *tiling);
 /* Fills in the rest. */
 void choose_blocks(Tiling *t);
+
+static inline AxisSet slab_axes(const Tiling *t) {
+    return t->slab_axis < 0 ? 0 : AXIS(t->slab_axis);
+}
+
+/* At the least, as planned. */
+static inline int64_t panels_per_block(const Tiling *t) {
+    return t->panels / t->column_blocks;
+}
 
 /* The fewest steps of `column_grain` that a block may have. */
 static inline int64_t least_grains(const Tiling *t) {

@@ -243,8 +243,14 @@ static void make_matmul(Maker *m) {
     int64_t points = one_in(m, 6) ? 2000000 : 200000;
     add_axes(m, AXIS_OUTER, ONE_OF(m, 0, 0, 0, 1), 10);
     add_axes(m, AXIS_ROW, ONE_OF(m, 0, 1, 1, 1, 1, 2, 3), ONE_OF(m, 30, 300, 1000));
-    add_axes(m, AXIS_COLUMN, ONE_OF(m, 0, 1, 1, 1, 1, 1, 2), points / ONE_OF(m, 10, 100, 1000));
-    add_axes(m, AXIS_INNER, ONE_OF(m, on_gpu, 1, 1, 1, 1, 2, 3), points);
+    bool has_slabs = one_in(m, 5);
+    add_axes(m, AXIS_COLUMN, has_slabs ? 1 : ONE_OF(m, 0, 1, 1, 1, 1, 1, 2),
+             points / ONE_OF(m, 10, 100, 1000) / (has_slabs ? 16 : 1));
+    if (has_slabs) {
+        add_axis(m->trial, AXIS_COLUMN, ONE_OF(m, 16, 32));
+        m->usable = m->all = ALL_AXES(m->kernel->axis_count);
+    }
+    add_axes(m, AXIS_INNER, ONE_OF(m, on_gpu, 1, 1, 1, 1, 2, has_slabs ? 2 : 3), points);
     DType dtype = one_in(m, 3) && !on_gpu ? DT_F64 : DT_F32;
     Expr matmul = {EXPR_MATMUL, dtype, .arg_count = 2};
     matmul.args[0] = new_load(m, dtype, m->all & ~kernel_axes_of(m->kernel, AXIS_COLUMN));
