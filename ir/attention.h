@@ -1,6 +1,6 @@
 /*
- * Flash attention, for a GPU's tensor cores: a forward operation and two for its gradients.
- * None of them stores the scores, so memory is linear in the length.
+ * Flash attention: a forward operation and two for its gradients. None of them stores the scores,
+ * so memory is linear in the length.
  */
 #pragma once
 
@@ -10,6 +10,11 @@
 typedef struct {
     double scale, dropout;
     bool is_causal;
+    /* It stands for matmuls and a softmax. A query that sees no key then gives NaN, and a value that
+     * is not finite reaches the queries before it, as it does behind any other mask. */
+    bool is_spelled_out;
+    /* If not 0, it replaces the score where the mask is false or this number, as `masked_fill` does. */
+    double fill;
 } Attention;
 
 /*
@@ -24,25 +29,29 @@ typedef enum {
     ATTENTION_NOISE, /* the i64 key of dropout's random numbers */
     ATTENTION_OUTPUT_GRAD,
     ATTENTION_STATISTICS, /* forward's second result: each query's largest score, and 1 / its sum */
-    /* For the queries' gradient, the output. For the keys', the second result of the former: each
-     * query's output dotted with its gradient. */
+    /* The output. Where the gradients are not joined, that of the keys takes the second result of
+     * the queries' instead: each query's output dotted with its gradient. */
     ATTENTION_EARLIER,
     ATTENTION_RESULT,
     ATTENTION_SECOND_RESULT, /* beside the keys' gradient, that of the values */
+    ATTENTION_THIRD_RESULT,
     ATTENTION_ROLES
 } AttentionRole;
 
 enum {
     ATTENTION_FORWARD_OPERANDS = ATTENTION_NOISE + 1,
     ATTENTION_GRADIENT_OPERANDS = ATTENTION_EARLIER + 1,
-    ATTENTION_LARGEST_HEAD = 128,
-    ATTENTION_HEAD_MULTIPLE = 8, /* so that rows are whole 16-byte pieces */
     ATTENTION_STRIP_ROWS = 16,   /* numbers for each query are padded to a multiple of this */
 };
 
-typedef enum { ATTENTION_FORWARD, ATTENTION_QUERY_GRAD, ATTENTION_KEY_GRAD } AttentionPart;
+typedef enum {
+    ATTENTION_FORWARD,
+    ATTENTION_QUERY_GRAD,
+    ATTENTION_KEY_GRAD,
+    ATTENTION_JOINED_GRADS, /* of the queries, keys and values; the first or the others may lack */
+} AttentionPart;
 
-/* A KERNEL_ATTENTION. Rows of the large operands and results are dense, and 16-byte aligned. */
+/* A KERNEL_ATTENTION. Rows of the large operands and results are dense, and aligned as vectors. */
 typedef struct {
     AttentionPart part;
     Attention attention;
@@ -53,7 +62,7 @@ typedef struct {
 } AttentionKernel;
 
 static inline const char *attention_part_name(AttentionPart part) {
-    static const char *const names[] = {"attend", "attend_query_grad", "attend_key_grad"};
+    static const char *const names[] = {"attend", "attend_query_grad", "attend_key_grad", "attend_grads"};
     return names[part];
 }
 

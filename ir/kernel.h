@@ -39,7 +39,7 @@ typedef enum {
     KERNEL_JOINED,
     /* Likewise independent matmuls that are the same cuBLAS call but for their addresses. */
     KERNEL_BATCHED,
-    /* No axes and no expressions: `attention` says what it does. Only on a GPU. */
+    /* No expressions: `attention` says what it does. On the CPU, its axes count its scores. */
     KERNEL_ATTENTION,
     /* The runtime sums the one parameter over ranks, in place, between these two. They have no
        code. */
@@ -146,7 +146,7 @@ typedef struct Kernel {
     int axis_count;
     Axis axes[MAX_AXES];
     int pass_count;
-    /* It is a bare matmul or the optimizer's update, so it may take subnormal numbers for zero. */
+    /* A bare matmul, attention or the optimizer's update may take subnormal numbers for zero. */
     bool may_flush;
     bool descending; /* for KERNEL_SORT */
     /* Likewise: nothing reads so many places at the start of each row's order, and at its end. */

@@ -4,6 +4,7 @@ static const Target cpu = {
     .is_host = true,
     .most_repeated_cost = 7,
     .packs_weights = true,
+    .flash = {512, 1, .least_scores = 1, .joins_gradients = true, .takes_spelled_out = true},
     .has_winograd = true,
     .rows = {16, 8192, 16384, 256},
     .columns = {1024, 64, 4096, 256},
@@ -38,6 +39,8 @@ Target target_for(Device device, const Options *options) {
         return cpu;
     Target target = gpu;
     target.precision = options->precision;
-    target.has_flash_attention = options->precision != PRECISION_FP32;
+    /* It needs tensor cores, and rows of whole 16-byte pieces. */
+    if (options->precision != PRECISION_FP32)
+        target.flash = (FlashAttention){.largest_head = 128, .head_multiple = 8};
     return target;
 }

@@ -11,6 +11,15 @@ typedef struct {
     int64_t most_pieces;
 } SplitLimits;
 
+/* What a device's flash attention takes. Zeroed, it has none. */
+typedef struct {
+    int largest_head, head_multiple;
+    /* With fewer scores in each head, matmuls and a softmax are faster. */
+    int64_t least_scores;
+    bool joins_gradients;   /* one kernel gives all three */
+    bool takes_spelled_out; /* see `Attention` */
+} FlashAttention;
+
 typedef struct {
     /* The host's threads run its kernels, on the caller's own inputs. Otherwise they are queued. */
     bool is_host;
@@ -29,7 +38,7 @@ typedef struct {
     Precision precision; /* what the operands of its float32 matmuls are rounded to */
     bool has_blas;       /* a library takes the matmuls that ir/gemm.h describes */
     bool packs_weights;  /* its matmuls read a weight fastest in panels of columns */
-    bool has_flash_attention;
+    FlashAttention flash;
     bool has_winograd;
     /* A convolution with at most this many input times output channels is faster as plain loops. */
     int thin_channel_pairs;

@@ -128,9 +128,12 @@ static const char *attention_fault(const Value *value, const Target *target) {
         return type_equal(value->type, value->args[0]->type) ? NULL
                                                              : "the result has the wrong type";
     }
-    REQUIRE(target->has_flash_attention && dim_known_le(q[3], ATTENTION_LARGEST_HEAD) &&
-                dim_divides(DIM(ATTENTION_HEAD_MULTIPLE), q[3], NULL) && type_equal(keys, values),
+    REQUIRE(dim_known_lt(0, q[3]) && dim_known_le(q[3], target->flash.largest_head) &&
+                dim_divides(DIM(target->flash.head_multiple), q[3], NULL) && type_equal(keys, values),
             "no kernel takes these heads here");
+    REQUIRE(target->flash.takes_spelled_out ||
+                (!value->attr.attention.is_spelled_out && !value->attr.attention.fill),
+            "no kernel takes it spelled out here");
     REQUIRE(type_equal(value->type, value->op == OP_ATTENTION_KEY_GRAD ? keys : queries),
             "the result has the wrong type");
     return NULL;

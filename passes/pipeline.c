@@ -9,7 +9,7 @@
 static const Pass pipeline[] = {
     {"groups", check_groups, STAGE_TRACED, "decide between fused and foreach optimizers"},
     {"devices", place_values, STAGE_TRACED, "give every value a device, and make copies explicit"},
-    {"attention", choose_attention, STAGE_PLACED, "keep flash attention for tensor cores"},
+    {"attention", choose_attention, STAGE_PLACED, "choose flash attention or its plain form"},
     {"writes", see_through_writes, STAGE_PLACED, "turn writes that fill a tensor into a concat"},
     {"autodiff", differentiate, STAGE_PLACED, "expand each backward pass into its gradients"},
     {"debug", add_gauges, STAGE_DIFFERENTIATED, "measure the range of each value, for `--debug`"},

@@ -28,6 +28,8 @@ typedef struct {
 static CpuKernel emit_body(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
     if (kernel->kind == KERNEL_MATMUL)
         return emit_matmul_kernel(e, kernel, frame);
+    if (kernel->kind == KERNEL_ATTENTION)
+        return emit_attention_kernel(e, kernel, frame);
     if (kernel->kind == KERNEL_WINOGRAD_REPAIR)
         return emit_winograd_repair(e, kernel, frame);
     return (kernel->kind == KERNEL_SORT ? emit_sort_kernel : emit_loop_kernel)(e, kernel, frame);
@@ -116,7 +118,7 @@ static void check_kinds(Context *ctx, const Plan *plan) {
     VEC_EACH (kernel, plan->kernels) {
         KernelKind kind = (*kernel)->kind;
         if (!(*kernel)->on_gpu &&
-            (kind == KERNEL_ATTENTION || kind == KERNEL_JOINED || kind == KERNEL_BATCHED))
+            (kind == KERNEL_JOINED || kind == KERNEL_BATCHED))
             internal_error(ctx, "the CPU has no code for the kernel `%s`", (*kernel)->name);
     }
 }

@@ -15,6 +15,7 @@ typedef struct {
 /* Also takes sequences, and matmuls that suit no register tile. */
 CpuKernel emit_loop_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_matmul_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
+CpuKernel emit_attention_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_sort_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_winograd_repair(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 

@@ -104,7 +104,7 @@ Grid write_attention_kernel(Source *s, const Kernel *kernel) {
     for (AttentionRole role = 0; role < ATTENTION_ROLES; role++)
         if (role <= ATTENTION_NOISE || attention->roles[role].param >= 0)
             source_put(s, "    %s%s", operand_text(s, kernel, role),
-                       role + 1 < ATTENTION_ROLES ? "," : ");");
+                       role < ATTENTION_SECOND_RESULT ? "," : ");");
     source_close(s);
     return (Grid){tiling.blocks, tiling.warps * WARP_THREADS, tiling.shared_bytes};
 }

@@ -94,7 +94,8 @@ static void append_access(Text *key, const Kernel *kernel, const Access *access)
 static void append_attention(Text *key, const AttentionKernel *kernel) {
     const Attention *attention = &kernel->attention;
     APPEND_WORDS(key, kernel->part, attention->is_causal, (Scalar){attention->scale}.integer,
-                 (Scalar){attention->dropout}.integer);
+                 (Scalar){attention->dropout}.integer, attention->is_spelled_out,
+ (Scalar){attention->fill}.integer);
     for (int role = 0; role < ATTENTION_ROLES; role++) {
         const View *view = &kernel->roles[role].view;
         APPEND_WORDS(key, kernel->roles[role].param, view->offset.bits);
@@ -195,7 +196,7 @@ static Kernel *shared_kernel(Fuser *f, const Draft *draft, Text *key) {
 static bool may_flush(const Draft *draft) {
     if (draft->arithmetic & DOES_UPDATE)
         return !(draft->arithmetic & DOES_OTHER);
-    return draft->kernel.kind == KERNEL_MATMUL && !draft->arithmetic;
+    return draft->kernel.attention || (draft->kernel.kind == KERNEL_MATMUL && !draft->arithmetic);
 }
 
 static Launch launch_of(Fuser *f, Draft *draft, Text *key) {

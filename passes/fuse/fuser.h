@@ -24,6 +24,7 @@ typedef struct {
     int readers;    /* the kernels that will read it, at most; 2 stands for more too */
     int data_users; /* how often it is an operand; OP_SECOND_RESULT reads no data, so is left out */
     const Value *second_result;
+    const Value *attention_grads[2]; /* of the queries and the keys, that use these statistics */
     const Value *joiner; /* a concat of which it is a part, or a view of it that leads to one */
     bool has_siblings;   /* a GPU's matmul that is likely to be batched with others */
     int last_need;       /* the id of the last value whose kernel reads this one */

@@ -186,6 +186,9 @@ static void count_readers(Fuser *f) {
             f->facts[value->args[0]->id].second_result = value;
             continue;
         }
+        if (value_is_attention(value) && value->op != OP_ATTENTION)
+            f->facts[value->args[ATTENTION_STATISTICS]->id]
+                .attention_grads[value->op == OP_ATTENTION_KEY_GRAD] = value;
         for (int i = 0; i < value->arg_count; i++) {
             ValueFacts *operand = &f->facts[value->args[i]->id];
             if (value->args[i]->op == OP_ARGSORT)
