@@ -10,10 +10,11 @@
 typedef struct {
     double scale, dropout;
     bool is_causal;
-    /* It stands for matmuls and a softmax. A query that sees no key then gives NaN, and a value that
-     * is not finite reaches the queries before it, as it does behind any other mask. */
+    /* It stands for matmuls and a softmax. A query that sees no key then gives NaN, and a value
+     * that is not finite reaches the queries before it, as it does behind any other mask. */
     bool is_spelled_out;
-    /* If not 0, it replaces the score where the mask is false or this number, as `masked_fill` does. */
+    /* If not 0, it replaces the score where the mask is false or this number, as `masked_fill`
+     * does. */
     double fill;
 } Attention;
 
@@ -41,7 +42,8 @@ typedef enum {
 enum {
     ATTENTION_FORWARD_OPERANDS = ATTENTION_NOISE + 1,
     ATTENTION_GRADIENT_OPERANDS = ATTENTION_EARLIER + 1,
-    ATTENTION_STRIP_ROWS = 16,   /* numbers for each query are padded to a multiple of this */
+    ATTENTION_FEW_QUERIES = 6, /* the CPU infers so many one at a time */
+    ATTENTION_STRIP_ROWS = 16, /* numbers for each query are padded to a multiple of this */
 };
 
 typedef enum {
@@ -62,7 +64,8 @@ typedef struct {
 } AttentionKernel;
 
 static inline const char *attention_part_name(AttentionPart part) {
-    static const char *const names[] = {"attend", "attend_query_grad", "attend_key_grad", "attend_grads"};
+    static const char *const names[] = {"attend", "attend_query_grad", "attend_key_grad",
+                                        "attend_grads"};
     return names[part];
 }
 

@@ -74,8 +74,10 @@ const Expr *kernel_matmul(const Kernel *kernel) {
 
 /* Forward has two matmuls of this size. Each gradient works the weights out again. */
 static double attention_flops(const AttentionKernel *kernel) {
-    static const int matmuls[] = {
-        [ATTENTION_FORWARD] = 2, [ATTENTION_QUERY_GRAD] = 3, [ATTENTION_KEY_GRAD] = 4, [ATTENTION_JOINED_GRADS] = 5};
+    static const int matmuls[] = {[ATTENTION_FORWARD] = 2,
+                                  [ATTENTION_QUERY_GRAD] = 3,
+                                  [ATTENTION_KEY_GRAD] = 4,
+                                  [ATTENTION_JOINED_GRADS] = 5};
     Shape queries = kernel->roles[ATTENTION_QUERIES].view.shape;
     double keys = (double)dim_hint(kernel->roles[ATTENTION_KEYS].view.shape.dims[2]),
            length = (double)dim_hint(queries.dims[2]);

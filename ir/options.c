@@ -58,6 +58,7 @@ const OptionRow compile_options[] = {
      .help = "treat warnings as errors"},
 
     {NULL, OPTION_FLAG, AT(no_fusion), .variable = "MLOWER_NO_FUSION"},
+    {NULL, OPTION_FLAG, AT(always_flash), .variable = "MLOWER_ALWAYS_FLASH"},
     {NULL, OPTION_NUMBER, AT(buffer_gap), .value = "BYTES", .variable = "MLOWER_BUFFER_GAP"},
     {NULL, OPTION_NUMBER, AT(vector_bytes), .value = "BYTES", .variable = "MLOWER_VECTOR_BYTES"},
     {NULL, OPTION_FLAG, AT(fixed_random), .variable = "MLOWER_FIXED_RANDOM"},

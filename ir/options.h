@@ -29,6 +29,7 @@ typedef struct {
     bool warnings_are_errors;
 
     bool no_fusion;       /* a kernel for each operation: the reference for fusion's tests */
+    bool always_flash;    /* even where plain attention is faster, so that tests can be small */
     int64_t buffer_gap;   /* bytes left between buffers, so that a checker sees an overrun */
     int64_t vector_bytes; /* replaces the CPU's own width, so that tests can run any anywhere */
 

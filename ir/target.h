@@ -14,8 +14,8 @@ typedef struct {
 /* What a device's flash attention takes. Zeroed, it has none. */
 typedef struct {
     int largest_head, head_multiple;
-    /* With fewer scores in each head, matmuls and a softmax are faster. */
-    int64_t least_scores;
+    /* Matmuls and a softmax are faster on shorter sequences, and train faster on fewer scores. */
+    int64_t least_length, least_trained_scores;
     bool joins_gradients;   /* one kernel gives all three */
     bool takes_spelled_out; /* see `Attention` */
 } FlashAttention;

@@ -129,7 +129,8 @@ static const char *attention_fault(const Value *value, const Target *target) {
                                                              : "the result has the wrong type";
     }
     REQUIRE(dim_known_lt(0, q[3]) && dim_known_le(q[3], target->flash.largest_head) &&
-                dim_divides(DIM(target->flash.head_multiple), q[3], NULL) && type_equal(keys, values),
+                dim_divides(DIM(target->flash.head_multiple), q[3], NULL) &&
+                type_equal(keys, values),
             "no kernel takes these heads here");
     REQUIRE(target->flash.takes_spelled_out ||
                 (!value->attr.attention.is_spelled_out && !value->attr.attention.fill),

@@ -14,3 +14,5 @@ Ssa any_lane(Emitter *e, Ssa condition);
 
 /* The operations that no instruction does, on floats. `y` is unused by those with one operand. */
 Ssa emit_maths(Emitter *e, Op op, DType dtype, Ssa x, Ssa y);
+/* Of float32 that are at most 0, or NaN. */
+Ssa emit_exp_of_negative(Emitter *e, Ssa x);

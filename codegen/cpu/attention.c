@@ -3,10 +3,10 @@
 
 enum {
     KEY_BLOCK = 96, /* whole tiles and whole vectors on every target */
-    QUERY_BLOCK = 64,
-    /* Past this many, keys come from beyond L2, and twice the queries share each copy of them. */
-    MANY_KEYS = 1024,
-    FEW_QUERIES = 6,
+    /* Queries share each copy of the keys. Backward has more blocks to keep in the cache. */
+    FORWARD_QUERY_BLOCK = 256,
+    BACKWARD_QUERY_BLOCK = 128,
+    MASKED_QUERY_BLOCK = 128,
     CYCLES_A_WEIGHT = 1,
     LINE_FLOATS = CACHE_LINE_BYTES / sizeof(float),
 };
@@ -31,6 +31,10 @@ Ssa role_row(const AttentionEmitter *a, AttentionRole role, Ssa row) {
 
 Ssa statistic_of(const AttentionEmitter *a, AttentionRole role, int kind, Ssa place) {
     return floats_after(a->e, role_row(a, role, index_of(a->e, kind)), query_at(a, place), 1);
+}
+
+Walk walk_units(const AttentionEmitter *a, Ssa units) {
+    return walk_begin(a->e, share_of(a->e, a->frame->task, a->tasks, units, 1), 1, NOTHING_CARRIED);
 }
 
 Ssa reserve_floats(AttentionEmitter *a, int64_t count) {
@@ -59,8 +63,11 @@ static void choose_blocks(AttentionEmitter *a) {
     a->panel = MAX(2 * a->lanes, has_many_registers ? 16 : 0);
     a->tile_rows = has_many_registers && a->panel == 2 * a->lanes ? 8 : 6;
     a->key_block = KEY_BLOCK;
-    a->query_block = MIN(dim_hint(a->key_count) > MANY_KEYS ? 2 * QUERY_BLOCK : QUERY_BLOCK,
-                         round_up(MAX(dim_max(a->query_count), 1), a->panel));
+    bool is_forward = a->kernel->attention->part == ATTENTION_FORWARD;
+    int64_t most = is_forward ? FORWARD_QUERY_BLOCK : BACKWARD_QUERY_BLOCK;
+    /* A mask must hide a block's keys from all of its queries for the block to be skipped. */
+    most = has_mask(a) ? MIN(most, MASKED_QUERY_BLOCK) : most;
+    a->query_block = MIN(most, round_up(MAX(dim_max(a->query_count), 1), a->panel));
     a->row_pitch = round_up(a->head_size, a->lanes);
     a->column_pitch = pitch_for(a->query_block);
 }
@@ -70,30 +77,45 @@ static double usual_cycles(const AttentionEmitter *a) {
     return kernel_flops(a->kernel) / (4.0 * a->lanes) + weights * CYCLES_A_WEIGHT;
 }
 
+/* Each of the heads has from `least` to `most` units, as the threads need them. */
+static CpuKernel plan_units(AttentionEmitter *a, int64_t heads, int64_t least, int64_t most) {
+    Emitter *e = a->e;
+    heads *= dim_max(a->batch_count);
+    CpuKernel plan = plan_tasks(a->kernel, usual_cycles(a), MAX(heads * least, 1));
+    int64_t most_tasks = plan_tasks(a->kernel, usual_cycles(a), heads * most).task_count;
+    a->tasks = task_count_of(e, a->frame, plan);
+    a->wanted_units = index_of(e, 1);
+    if (most_tasks > plan.task_count || a->frame->task_count) {
+        plan.most_tasks = MAX(most_tasks, plan.task_count);
+        a->tasks = launch_word(e, a->frame, offsetof(MlrtLaunchShape, task_count));
+        Ssa busy = launch_word(e, a->frame, offsetof(MlrtLaunchShape, busy_tasks));
+        a->wanted_units = index_min(e, a->tasks, busy);
+    }
+    return plan;
+}
+
 /* Backward must find the very scores that the statistics came from, so training keeps to panels. */
 static CpuKernel emit_forward(AttentionEmitter *a) {
     Emitter *e = a->e;
     bool may_go_by_rows = !has_role(a, ATTENTION_SECOND_RESULT) && !has_role(a, ATTENTION_NOISE);
-    Dim is_few = may_go_by_rows ? dim_le(a->query_count, FEW_QUERIES) : DIM(0);
-    int64_t units = MAX(ceil_div(dim_max(a->query_count), a->query_block),
-                        dim_max(is_few) * MIN(dim_max(a->query_count), FEW_QUERIES));
-    CpuKernel plan =
-        plan_tasks(a->kernel, usual_cycles(a), MAX(dim_max(a->batch_count) * a->heads * units, 1));
+    Dim is_few = may_go_by_rows ? dim_le(a->query_count, ATTENTION_FEW_QUERIES) : DIM(0);
+    int64_t queries = dim_max(a->query_count),
+            rows = dim_max(is_few) * MIN(queries, ATTENTION_FEW_QUERIES);
+    CpuKernel plan = plan_units(a, a->heads, MAX(ceil_div(queries, a->query_block), rows),
+                                ceil_div(queries, a->panel));
     for (int by_rows = (int)dim_min(is_few); by_rows <= dim_max(is_few); by_rows++) {
         Ssa is_chosen = index_compare(e, LLVMIntEQ, index_dim(e, is_few), by_rows);
         Branch branch = branch_begin(e, is_chosen, NOTHING_CARRIED);
-        Ssa tasks = task_count_of(e, a->frame, plan);
-        (by_rows ? emit_attention_by_rows : emit_attention_forward)(a, tasks);
+        (by_rows ? emit_attention_by_rows : emit_attention_forward)(a);
         branch_end(e, &branch);
     }
     return plan;
 }
 
 static CpuKernel emit_backward(AttentionEmitter *a) {
-    Emitter *e = a->e;
-    int64_t heads = MAX(dim_max(a->batch_count) * (a->heads / a->group), 1);
-    CpuKernel plan = plan_tasks(a->kernel, usual_cycles(a), heads);
-    emit_attention_backward(a, task_count_of(e, a->frame, plan), index_of(e, 1));
+    CpuKernel plan =
+        plan_units(a, a->heads / a->group, 1, ceil_div(dim_max(a->query_count), a->query_block));
+    emit_attention_backward(a);
     return plan;
 }
 

@@ -26,27 +26,11 @@ typedef struct {
     int64_t row_pitch, column_pitch; /* of the two layouts */
     int64_t scratch_floats;
     Ssa mask_rows, mask_columns; /* the block's mask as numbers to add; NULL if there is none */
+    Ssa tasks, wanted_units;     /* of this launch; the latter would keep all threads busy */
     /* Where the walk stands. */
     Ssa batch, head;
     Range queries, keys;
 } AttentionEmitter;
-
-/* attention.c */
-bool has_role(const AttentionEmitter *a, AttentionRole role);
-/* Of a row in the batch and the head that are under way. */
-Ssa role_row(const AttentionEmitter *a, AttentionRole role, Ssa row);
-/* Of the query at this place of the block. */
-Ssa statistic_of(const AttentionEmitter *a, AttentionRole role, int kind, Ssa place);
-Ssa reserve_floats(AttentionEmitter *a, int64_t count);
-Ssa reserve_rows(AttentionEmitter *a, int64_t count);
-Ssa reserve_columns(AttentionEmitter *a, int64_t count);
-
-/* attention_forward.c, attention_backward.c and attention_rows.c: this task's share of the work. */
-void emit_attention_forward(AttentionEmitter *a, Ssa tasks);
-void emit_attention_backward(AttentionEmitter *a, Ssa tasks, Ssa parts);
-void emit_attention_by_rows(AttentionEmitter *a, Ssa tasks);
-
-/* attention_blocks.c */
 
 /* A loop whose range may be empty. */
 typedef struct {
@@ -54,6 +38,25 @@ typedef struct {
     Branch branch;
     Loop loop;
 } Walk;
+
+/* attention.c */
+bool has_role(const AttentionEmitter *a, AttentionRole role);
+/* Of a row in the batch and the head that are under way. */
+Ssa role_row(const AttentionEmitter *a, AttentionRole role, Ssa row);
+/* Of the query at this place of the block. */
+Ssa statistic_of(const AttentionEmitter *a, AttentionRole role, int kind, Ssa place);
+/* Begins the loop over this task's share of the units. Each is a number, with digits to take. */
+Walk walk_units(const AttentionEmitter *a, Ssa units);
+Ssa reserve_floats(AttentionEmitter *a, int64_t count);
+Ssa reserve_rows(AttentionEmitter *a, int64_t count);
+Ssa reserve_columns(AttentionEmitter *a, int64_t count);
+
+/* attention_forward.c, attention_backward.c and attention_rows.c: this task's share of the work. */
+void emit_attention_forward(AttentionEmitter *a);
+void emit_attention_backward(AttentionEmitter *a);
+void emit_attention_by_rows(AttentionEmitter *a);
+
+/* attention_blocks.c */
 
 Walk walk_begin(Emitter *e, Range range, int64_t step, Carried carried);
 void walk_end(Emitter *e, const Walk *walk);

@@ -4,7 +4,8 @@
  *
  * A task that takes a whole head needs five matmuls. Where the heads are too few for the threads,
  * some tasks take the gradient of a range of queries, in three, and others those of a range of keys
- * and values, in four. Each sum takes its terms in the same order either way, so the bits are equal.
+ * and values, in four. Each sum takes its terms in the same order either way, so the bits are
+ * equal.
  */
 #include "codegen/cpu/attention.h"
 
@@ -19,7 +20,8 @@ typedef struct {
     Ssa gives_queries, gives_keys;
 } Backward;
 
-/* In the order of a tile's sum, so that it cancels with `g . value` where one key has all weight. */
+/* In the order of a tile's sum, so that it cancels with `g . value` where one key has all weight.
+ */
 static void dot_with_output(const AttentionEmitter *a, const Backward *b) {
     Emitter *e = a->e;
     copy_queries(a, ATTENTION_EARLIER, b->rows, b->sums);
@@ -49,7 +51,8 @@ static void start_block(const AttentionEmitter *a, const Backward *b) {
 }
 
 /* Turns the two kinds of dot products into the weights and the gradients of the first kind. */
-static void differentiate_scores(const AttentionEmitter *a, const Backward *b, Ssa place, Ssa keys) {
+static void differentiate_scores(const AttentionEmitter *a, const Backward *b, Ssa place,
+                                 Ssa keys) {
     Emitter *e = a->e;
     LLVMBuilderRef builder = e->builder;
     Ssa base = load_floats(e, floats_after(e, b->bases, place, 1), a->panel);
@@ -59,11 +62,13 @@ static void differentiate_scores(const AttentionEmitter *a, const Backward *b, S
     Ssa tiled = index_times(e, index_divide_up(e, keys, index_of(e, a->tile_rows)), a->tile_rows);
     Loop key = loop_begin(e, up_to(e, tiled), 1, NOTHING_CARRIED);
     Ssa at = index_add(e, index_times(e, key.index, a->column_pitch), place);
-    Ssa weights = floats_after(e, b->weights, at, 1), grads = floats_after(e, b->score_grads, at, 1);
+    Ssa weights = floats_after(e, b->weights, at, 1),
+        grads = floats_after(e, b->score_grads, at, 1);
     Score score = panel_score(a, load_floats(e, weights, a->panel), place, key.index);
     Ssa weight = LLVMBuildFMul(builder, weight_of(e, score.value, base), inverse, "");
     Ssa grad = load_floats(e, grads, a->panel), factors = dropout_factors(a, noise, key.index);
-    grad = LLVMBuildFSub(builder, factors ? LLVMBuildFMul(builder, grad, factors, "") : grad, dot, "");
+    grad =
+        LLVMBuildFSub(builder, factors ? LLVMBuildFMul(builder, grad, factors, "") : grad, dot, "");
     grad = LLVMBuildFMul(builder, grad, floats_of(e, a->attention.scale, a->panel), "");
     grad = LLVMBuildFMul(builder, grad, weight, "");
     if (score.is_replaced)
@@ -92,18 +97,21 @@ static void add_to_row(const AttentionEmitter *a, Ssa row, Ssa from) {
         Ssa address = element_after(e, DT_F32, row, i), sum = floats_of(e, 0, a->lanes);
         if (from) {
             Ssa added = load_floats(e, element_after(e, DT_F32, from, i), a->lanes);
-            sum = LLVMBuildFAdd(e->builder, load_run(e, DT_F32, address, head_run(a, i)), added, "");
+            sum =
+                LLVMBuildFAdd(e->builder, load_run(e, DT_F32, address, head_run(a, i)), added, "");
         }
         store_run(e, DT_F32, address, head_run(a, i), sum);
     }
 }
 
-/* result[key] += weights[key][query] * rows[query], over the queries that have worked on the key. */
+/* result[key] += weights[key][query] * rows[query], over the queries that have worked on the key.
+ */
 static void add_to_keys(const AttentionEmitter *a, const Backward *b, AttentionRole role,
                         Ssa weights, Ssa rows) {
     Emitter *e = a->e;
     Loop strip = loop_begin(e, a->keys, a->tile_rows, NOTHING_CARRIED);
-    Ssa first = skips_later_keys(a) ? index_max(e, strip.index, a->queries.begin) : a->queries.begin;
+    Ssa first =
+        skips_later_keys(a) ? index_max(e, strip.index, a->queries.begin) : a->queries.begin;
     Ssa place = index_subtract(e, first, a->queries.begin);
     Ssa left = floats_after(e, floats_after(e, weights, place, 1),
                             index_subtract(e, strip.index, a->keys.begin), a->column_pitch);
@@ -120,8 +128,9 @@ static void add_to_keys(const AttentionEmitter *a, const Backward *b, AttentionR
                       index_subtract(e, a->queries.end, first));
     }
     Loop key = loop_begin(e, block_at(e, a->keys, strip.index, a->tile_rows), 1, NOTHING_CARRIED);
-    add_to_row(a, role_row(a, role, key.index),
-               floats_after(e, b->key_sums, index_subtract(e, key.index, strip.index), a->row_pitch));
+    add_to_row(
+        a, role_row(a, role, key.index),
+        floats_after(e, b->key_sums, index_subtract(e, key.index, strip.index), a->row_pitch));
     loop_end(e, &key);
     loop_end(e, &strip);
 }
@@ -180,12 +189,14 @@ static void differentiate_unit(AttentionEmitter *a, const Backward *b, Ssa key_h
     a->head = index_times(e, key_head, a->group);
     if (has_role(a, ATTENTION_SECOND_RESULT))
         clear_keys(a, b);
-    Loop head = loop_begin(e, (Range){a->head, index_plus(e, a->head, a->group)}, 1, NOTHING_CARRIED);
+    Loop head =
+        loop_begin(e, (Range){a->head, index_plus(e, a->head, a->group)}, 1, NOTHING_CARRIED);
     a->head = head.index;
     Walk queries = walk_begin(e, b->own_queries, a->query_block, NOTHING_CARRIED);
     a->queries = block_at(e, b->own_queries, queries.index, a->query_block);
     Range seen = keys_seen(a, b->own_keys, a->queries.end);
-    Ssa has_work = LLVMBuildOr(e->builder, b->gives_queries, index_less(e, seen.begin, seen.end), "");
+    Ssa has_work =
+        LLVMBuildOr(e->builder, b->gives_queries, index_less(e, seen.begin, seen.end), "");
     Branch branch = branch_begin(e, has_work, NOTHING_CARRIED);
     differentiate_block(a, b, seen);
     branch_end(e, &branch);
@@ -196,7 +207,8 @@ static void differentiate_unit(AttentionEmitter *a, const Backward *b, Ssa key_h
 /* A part of the rows, in whole blocks, if they are cut; else all. */
 static Range own_rows(Emitter *e, Ssa is_cut, Ssa part, Ssa parts, Dim count, int64_t block) {
     return share_of(e, emit_select(e, is_cut, part, index_constant(e, 0)),
-                    emit_select(e, is_cut, parts, index_constant(e, 1)), index_dim(e, count), block);
+                    emit_select(e, is_cut, parts, index_constant(e, 1)), index_dim(e, count),
+                    block);
 }
 
 static Backward reserve_scratch(AttentionEmitter *a) {
@@ -218,21 +230,33 @@ static Backward reserve_scratch(AttentionEmitter *a) {
     return b;
 }
 
+/* A head stays whole while each thread can have one, which `wanted_units` has twice over. */
+static Ssa count_parts(const AttentionEmitter *a, Dim heads) {
+    Emitter *e = a->e;
+    Ssa parts = index_divide_up(e, a->wanted_units, index_dim(e, heads));
+    Dim most = dim_larger(dim_ceil_div(a->query_count, a->query_block), 1);
+    return emit_select(e, index_compare(e, LLVMIntSLE, parts, 2), index_of(e, 1),
+                       index_min(e, parts, index_dim(e, most)));
+}
+
 /* A head has `parts` units for its queries and as many for its keys, or else one for both. */
-void emit_attention_backward(AttentionEmitter *a, Ssa tasks, Ssa parts) {
+void emit_attention_backward(AttentionEmitter *a) {
     Emitter *e = a->e;
     Backward b = reserve_scratch(a);
     int64_t key_heads = a->heads / a->group;
-    bool has_queries = has_role(a, ATTENTION_RESULT), has_keys = has_role(a, ATTENTION_SECOND_RESULT);
-    Ssa is_whole = index_compare(e, LLVMIntEQ, parts, 1);
+    bool has_queries = has_role(a, ATTENTION_RESULT),
+         has_keys = has_role(a, ATTENTION_SECOND_RESULT);
+    Dim heads = dim_mul(a->batch_count, key_heads);
+    Ssa parts = count_parts(a, heads), is_whole = index_compare(e, LLVMIntEQ, parts, 1);
     Ssa sides = emit_select(e, is_whole, parts, index_of(e, has_queries + has_keys));
-    Ssa units = index_times(e, index_multiply(e, parts, sides), dim_mul(a->batch_count, key_heads));
-    Walk unit = walk_begin(e, share_of(e, a->frame->task, tasks, units, 1), 1, NOTHING_CARRIED);
+    Ssa units = index_times(e, index_multiply(e, parts, sides), heads);
+    Walk unit = walk_units(a, units);
     a->batch = unit.index;
     Ssa side = index_take_digit(e, &a->batch, sides), part = index_take_digit(e, &a->batch, parts);
     Ssa key_head = index_take_digit(e, &a->batch, index_of(e, key_heads));
     b.gives_queries = index_compare(e, LLVMIntSLT, side, has_queries);
-    b.gives_keys = LLVMBuildOr(e->builder, is_whole, LLVMBuildNot(e->builder, b.gives_queries, ""), "");
+    b.gives_keys =
+        LLVMBuildOr(e->builder, is_whole, LLVMBuildNot(e->builder, b.gives_queries, ""), "");
     b.own_queries = own_rows(e, b.gives_queries, part, parts, a->query_count, a->query_block);
     b.own_keys = own_rows(e, b.gives_keys, part, parts, a->key_count, a->key_block);
     differentiate_unit(a, &b, key_head);

@@ -131,11 +131,12 @@ void store_queries(const AttentionEmitter *a, AttentionRole role, Ssa columns, S
 
 void clear_columns(const AttentionEmitter *a, Ssa columns) {
     Emitter *e = a->e;
+    Loop place = loop_begin(e, padded_queries(a), a->panel, NOTHING_CARRIED);
+    Ssa panel = floats_after(e, columns, place.index, 1);
     Loop row = loop_begin(e, range_to(e, a->head_size), 1, NOTHING_CARRIED);
-    Ssa start = floats_after(e, columns, row.index, a->column_pitch);
-    for (int64_t place = 0; place < a->query_block; place += a->panel)
-        store_floats(e, element_after(e, DT_F32, start, place), floats_of(e, 0, a->panel));
+    store_floats(e, floats_after(e, panel, row.index, a->column_pitch), floats_of(e, 0, a->panel));
     loop_end(e, &row);
+    loop_end(e, &place);
 }
 
 void scale_panel(const AttentionEmitter *a, Ssa panel, Ssa factors) {

@@ -128,7 +128,7 @@ static Ssa zigzag(Emitter *e, Ssa turn, Ssa count) {
     return emit_select(e, is_early, turn, index_subtract(e, index_plus(e, count, -1), turn));
 }
 
-void emit_attention_forward(AttentionEmitter *a, Ssa tasks) {
+void emit_attention_forward(AttentionEmitter *a) {
     Emitter *e = a->e;
     Forward f;
     f.rows = reserve_rows(a, a->query_block);
@@ -140,14 +140,17 @@ void emit_attention_forward(AttentionEmitter *a, Ssa tasks) {
     f.largest = reserve_floats(a, a->query_block);
     f.totals = reserve_floats(a, a->query_block);
 
-    Ssa blocks = index_divide_up(e, index_dim(e, a->query_count), index_of(e, a->query_block));
-    Ssa units = index_times(e, blocks, dim_mul(a->batch_count, a->heads));
-    Walk unit = walk_begin(e, share_of(e, a->frame->task, tasks, units, 1), 1, NOTHING_CARRIED);
+    /* No query's result depends on its block, so more threads may have smaller ones. */
+    Ssa heads = index_dim(e, dim_mul(a->batch_count, a->heads));
+    Ssa blocks = index_min(e, index_divide_up(e, a->wanted_units, heads),
+                           index_dim(e, dim_ceil_div(a->query_count, a->panel)));
+    blocks = index_max(e, blocks, index_dim(e, dim_ceil_div(a->query_count, a->query_block)));
+    Ssa units = index_multiply(e, blocks, heads);
+    Walk unit = walk_units(a, units);
     a->batch = unit.index;
     Ssa block = zigzag(e, index_take_digit(e, &a->batch, blocks), blocks);
     a->head = index_take_digit(e, &a->batch, index_of(e, a->heads));
-    a->queries = block_at(e, range_to(e, a->query_count), index_times(e, block, a->query_block),
-                          a->query_block);
+    a->queries = share_of(e, block, blocks, index_dim(e, a->query_count), a->panel);
     attend_block(a, &f);
     walk_end(e, &unit);
 }

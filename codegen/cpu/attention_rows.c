@@ -129,11 +129,11 @@ static void attend_query(AttentionEmitter *a, Ssa scores) {
     scale_row(a, sums, splat(e, inverse, a->lanes));
 }
 
-void emit_attention_by_rows(AttentionEmitter *a, Ssa tasks) {
+void emit_attention_by_rows(AttentionEmitter *a) {
     Emitter *e = a->e;
     Ssa scores = reserve_floats(a, a->key_block);
     Ssa units = index_dim(e, dim_mul(dim_mul(a->batch_count, a->heads), a->query_count));
-    Walk unit = walk_begin(e, share_of(e, a->frame->task, tasks, units, 1), 1, NOTHING_CARRIED);
+    Walk unit = walk_units(a, units);
     a->batch = unit.index;
     Ssa query = index_take_digit(e, &a->batch, index_dim(e, a->query_count));
     a->head = index_take_digit(e, &a->batch, index_of(e, a->heads));

@@ -169,8 +169,8 @@ Score panel_score(const AttentionEmitter *a, Ssa dot, Ssa place, Ssa key) {
     Score score = masked_score(a, dot, a->mask_rows ? panel_mask(a, place, key) : NULL);
     if (!skips_later_keys(a))
         return score;
-    Ssa ahead = index_subtract(e, index_add(e, a->keys.begin, key),
-                               index_add(e, a->queries.begin, place));
+    Ssa ahead =
+        index_subtract(e, index_add(e, a->keys.begin, key), index_add(e, a->queries.begin, place));
     score.is_replaced = index_less(e, counting_from(e, DT_I32, index_constant(e, 0), a->panel),
                                    splat(e, emit_cast(e, DT_I32, DT_I64, ahead), a->panel));
     score.value = emit_select(e, score.is_replaced, floats_of(e, -INFINITY, a->panel), score.value);
@@ -195,7 +195,8 @@ Noise panel_noise(const AttentionEmitter *a, Ssa place) {
     Ssa elements = LLVMBuildMul(e->builder, counting_from(e, DT_I64, query, a->panel),
                                 splat(e, index_dim(e, a->key_count), a->panel), "");
     elements = LLVMBuildAdd(e->builder, elements, splat(e, a->keys.begin, a->panel), "");
-    Ssa key = splat(e, load_run(e, DT_I64, role_row(a, ATTENTION_NOISE, NULL), SINGLE_RUN), a->panel);
+    Ssa key =
+        splat(e, load_run(e, DT_I64, role_row(a, ATTENTION_NOISE, NULL), SINGLE_RUN), a->panel);
     return (Noise){LLVMBuildAdd(e->builder, half_of(e, elements, 0), half_of(e, key, 0), ""),
                    LLVMBuildAdd(e->builder, half_of(e, elements, 32), half_of(e, key, 32), "")};
 }
@@ -231,7 +232,7 @@ Ssa base_of(Emitter *e, Ssa largest) {
 }
 
 Ssa weight_of(Emitter *e, Ssa score, Ssa base) {
-    return emit_maths(e, OP_EXP, DT_F32, LLVMBuildFSub(e->builder, score, base, ""), NULL);
+    return emit_exp_of_negative(e, LLVMBuildFSub(e->builder, score, base, ""));
 }
 
 /* For a query that sees no key, the infinity makes the NaN that a softmax gives. */
@@ -240,7 +241,7 @@ Ssa inverse_of_total(const AttentionEmitter *a, Ssa total) {
     Ssa inverse = LLVMBuildFDiv(e->builder, floats_of(e, 1, lanes_of(total)), total, "");
     Ssa gives_zeros = compare_with(e, total, LLVMRealOEQ, 0);
     if (a->attention.is_spelled_out)
-        gives_zeros = splat(e, index_compare(e, LLVMIntEQ, index_dim(e, a->key_count), 0),
-                            lanes_of(total));
+        gives_zeros =
+            splat(e, index_compare(e, LLVMIntEQ, index_dim(e, a->key_count), 0), lanes_of(total));
     return emit_select(e, gives_zeros, floats_of(e, 0, lanes_of(total)), inverse);
 }

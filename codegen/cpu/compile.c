@@ -117,8 +117,7 @@ static void compile_on_all_cores(Compilation *c) {
 static void check_kinds(Context *ctx, const Plan *plan) {
     VEC_EACH (kernel, plan->kernels) {
         KernelKind kind = (*kernel)->kind;
-        if (!(*kernel)->on_gpu &&
-            (kind == KERNEL_JOINED || kind == KERNEL_BATCHED))
+        if (!(*kernel)->on_gpu && (kind == KERNEL_JOINED || kind == KERNEL_BATCHED))
             internal_error(ctx, "the CPU has no code for the kernel `%s`", (*kernel)->name);
     }
 }

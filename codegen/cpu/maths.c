@@ -171,6 +171,17 @@ static Ssa emit_exp(const Maths *m, Ssa x) {
     return multiply(m, multiply(m, multiply_add(m->e, slope, r, one), half), from_bits(m, rest));
 }
 
+/* One power of two does, where nothing overflows and a subnormal result may be 0. */
+Ssa emit_exp_of_negative(Emitter *e, Ssa x) {
+    Maths maths = maths_for(e, DT_F32, lanes_of(x)), *m = &maths;
+    x = at_least(m, x, -m->format->exponent_bias * M_LN2);
+    Ssa shift = number(m, shifter(m) + m->format->exponent_bias), one = number(m, 1);
+    Ssa shifted = multiply_add(e, x, number(m, M_LOG2E), shift);
+    Ssa r = less_ln2_times(m, x, subtract(m, shifted, shift));
+    Ssa slope = multiply_add(e, horner(m, &m->format->expm1, r), r, one);
+    return multiply(m, multiply_add(e, slope, r, one), power_of_two(m, shifted));
+}
+
 /* 2^scale (e^x - 1) = 2^(n + scale) (e^r - 1) + (2^(n + scale) - 2^scale), for x in range. */
 static Ssa scaled_expm1(const Maths *m, Ssa x, int scale) {
     Ssa shift = number(m, shifter(m) + m->format->exponent_bias + scale);

@@ -61,23 +61,49 @@ static bool changes_no_score(const Value *mask) {
 
 static bool suits_kernels(const FlashAttention *flash, Shape queries, Shape values) {
     int64_t size = MAX(dim_max(queries.dims[3]), dim_max(values.dims[3]));
-    int64_t query_count = dim_max(queries.dims[2]), key_count = dim_max(values.dims[2]);
     return size <= flash->largest_head && !has_varying_heads(queries) &&
-           !has_varying_heads(values) && MAX(query_count, key_count) <= LONGEST_SEQUENCE &&
-           query_count * key_count >= flash->least_scores;
+           !has_varying_heads(values) &&
+           MAX(dim_max(queries.dims[2]), dim_max(values.dims[2])) <= LONGEST_SEQUENCE;
 }
+
+/*
+ * Training takes seven matmuls for the plain form's six. That pays where a causal mask saves a good
+ * part of them, or where the scores outgrow the caches. Memory is planned for the largest sizes.
+ */
+static bool is_faster(const FlashAttention *flash, const Value *offer, bool is_trained) {
+    Shape queries = offer->args[1 + ATTENTION_QUERIES]->type.shape;
+    int64_t query_count = dim_max(queries.dims[2]);
+    int64_t key_count = dim_max(offer->args[1 + ATTENTION_KEYS]->type.shape.dims[2]);
+    int64_t length = MIN(query_count, key_count);
+    if (!is_trained)
+        return (query_count <= ATTENTION_FEW_QUERIES ? key_count : length) >= flash->least_length;
+    Attention attention = offer->attr.attention;
+    if (attention.is_causal && !attention.is_spelled_out && length >= 2 * flash->least_length)
+        return true;
+    double scores = (double)dim_max(shape_count_between(queries, 0, 3)) * (double)key_count;
+    return length >= flash->least_length && scores >= (double)flash->least_trained_scores;
+}
+
+/* By the id of an OP_MAY_ATTEND. */
+typedef struct {
+    const bool *is_trained;
+    /* A learned mask's gradient is as large as the scores, and flash gradients have none. */
+    bool *needs_plain;
+} Gradients;
 
 static Value *choose(Builder *b, Value *value, void *state) {
     if (value->op != OP_MAY_ATTEND)
         return value;
-    const bool *needs_plain = state; /* by id, or NULL */
+    const Gradients *gradients = state;
     Value *plain = value->args[0], *args[ATTENTION_FORWARD_OPERANDS];
     for (int i = 0; i < ATTENTION_FORWARD_OPERANDS; i++)
         args[i] = value->args[1 + i];
     Shape queries = args[ATTENTION_QUERIES]->type.shape,
           values = args[ATTENTION_VALUES]->type.shape;
     const FlashAttention *flash = &target_of(b->function, value)->flash;
-    if (!suits_kernels(flash, queries, values) || (needs_plain && needs_plain[value->id]))
+    bool is_wanted = builder_context(b)->options.always_flash ||
+                     is_faster(flash, value, gradients->is_trained[value->id]);
+    if (!is_wanted || !suits_kernels(flash, queries, values) || gradients->needs_plain[value->id])
         return plain;
 
     if (flash->takes_spelled_out) {
@@ -96,23 +122,18 @@ static Value *choose(Builder *b, Value *value, void *state) {
     return ir_slice(b, output, 3, DIM(0), values.dims[3]);
 }
 
-/*
- * By the id of an OP_MAY_ATTEND: whether its gradients need the plain form. That of a learned mask
- * is as large as the scores, and those of flash attention have no gradient of their own.
- */
-static bool *find_plain_gradients(const Function *function) {
-    bool *needs_plain = NULL;
-    const bool *active = NULL;
+static Gradients find_gradients(const Function *function) {
+    Gradients gradients = {0};
     VEC_EACH (value, function->values) {
         if ((*value)->op != OP_MAY_ATTEND)
             continue;
-        if (!active) {
-            active = find_active_values(function);
-            needs_plain = find_twice_active_values(function);
-        }
-        needs_plain[(*value)->id] |= active[(*value)->args[1 + ATTENTION_MASK]->id];
+        if (!gradients.is_trained)
+            gradients =
+                (Gradients){find_active_values(function), find_twice_active_values(function)};
+        const Value *mask = (*value)->args[1 + ATTENTION_MASK];
+        gradients.needs_plain[(*value)->id] |= gradients.is_trained[mask->id];
     }
-    return needs_plain;
+    return gradients;
 }
 
 void choose_attention(Program *program) {
@@ -121,7 +142,8 @@ void choose_attention(Program *program) {
         /* Those two look at the scores and the weights, by the model's own lines and names. */
         if (!options->debugs && options->watched.count == 0)
             offer_spelled_out_attention(*function);
-        rewrite_function(*function, choose, find_plain_gradients(*function));
+        Gradients gradients = find_gradients(*function);
+        rewrite_function(*function, choose, &gradients);
     }
 }
 

@@ -205,7 +205,8 @@ static Value *joined_masks(Builder *b, Match *m) {
     return ir_select(b, is_seen, bias, ir_full(b, type, m->attention.fill));
 }
 
-/* As [batch, heads, rows, columns]. The heads are the scores' last leading axis, unless it varies. */
+/* As [batch, heads, rows, columns]. The heads are the scores' last leading axis, unless it varies.
+ */
 static Value *by_head(Builder *b, const Match *m, Value *x) {
     Shape scores = m->shape, own = x->type.shape;
     bool has_heads = scores.rank > 2 && !dim_varies(scores.dims[scores.rank - 3]);
@@ -226,7 +227,8 @@ static Value *offer(Builder *b, Match *m, const Value *matmul) {
     Value *args[1 + ATTENTION_FORWARD_OPERANDS], **roles = args + 1;
     args[0] = by_head(b, m, ir_clone(b, matmul, matmul->args));
     roles[ATTENTION_QUERIES] = scores_operand(b, m, m->dots->args[0]);
-    roles[ATTENTION_KEYS] = ir_permute(b, scores_operand(b, m, m->dots->args[1]), (int[]){0, 1, 3, 2});
+    roles[ATTENTION_KEYS] =
+        ir_permute(b, scores_operand(b, m, m->dots->args[1]), (int[]){0, 1, 3, 2});
     roles[ATTENTION_VALUES] = by_head(b, m, matmul->args[1]);
     /* A bias with a gradient keeps the plain form, wherever a detach may have been. */
     roles[ATTENTION_MASK] = mask ? by_head(b, m, ir_broadcast(b, mask, m->shape)) : nothing;

@@ -21,8 +21,8 @@ static bool is_wide_integer(DType dtype) {
 
 /* Its numbers are so small that no step overflows. */
 static Pattern line(int64_t start, int64_t by_row, int64_t by_column) {
-    bool is_small = -64 <= start && start <= 64 && -1 <= MIN(by_row, by_column) &&
-                    MAX(by_row, by_column) <= 1;
+    bool is_small =
+        -64 <= start && start <= 64 && -1 <= MIN(by_row, by_column) && MAX(by_row, by_column) <= 1;
     return (Pattern){is_small ? LINE : UNKNOWN, .start = start, by_row, by_column};
 }
 
@@ -41,7 +41,8 @@ static Pattern of_iota(const Value *iota, View view) {
         return (Pattern){0};
     int rank = view.shape.rank;
     for (int axis = 0; axis < rank; axis++)
-        if (dim_varies(view.strides[axis]) || (axis < rank - 2 && !dim_equal(view.strides[axis], 0)))
+        if (dim_varies(view.strides[axis]) ||
+            (axis < rank - 2 && !dim_equal(view.strides[axis], 0)))
             return (Pattern){0};
     return line(dim_fixed(view.offset), dim_fixed(view.strides[rank - 2]),
                 dim_fixed(view.strides[rank - 1]));
@@ -64,7 +65,8 @@ static Pattern of_lines(Op op, Pattern x, Pattern y) {
     if (op == OP_SUB)
         return line(x.start - y.start, x.by_row - y.by_row, x.by_column - y.by_column);
     if (op == OP_LT || op == OP_LE)
-        return is_positive(of_lines(OP_SUB, line(y.start + (op == OP_LE), y.by_row, y.by_column), x));
+        return is_positive(
+            of_lines(OP_SUB, line(y.start + (op == OP_LE), y.by_row, y.by_column), x));
     return (Pattern){0};
 }
 
@@ -96,7 +98,8 @@ static Pattern pattern_of(const Value *value, View view, int *visits) {
         return (Pattern){TRIANGLES, .triangles = {value->attr.scalar, value->attr.scalar}};
     if (value->op == OP_IOTA)
         return of_iota(value, view);
-    if (value->op == OP_DETACH || (value->op == OP_VIEW && view_compose(value_view(value), view, &view)))
+    if (value->op == OP_DETACH ||
+        (value->op == OP_VIEW && view_compose(value_view(value), view, &view)))
         return pattern_of(value->args[0], view, visits);
     if (!op_info(value->op)->is_elementwise)
         return (Pattern){0};

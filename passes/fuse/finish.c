@@ -95,7 +95,7 @@ static void append_attention(Text *key, const AttentionKernel *kernel) {
     const Attention *attention = &kernel->attention;
     APPEND_WORDS(key, kernel->part, attention->is_causal, (Scalar){attention->scale}.integer,
                  (Scalar){attention->dropout}.integer, attention->is_spelled_out,
- (Scalar){attention->fill}.integer);
+                 (Scalar){attention->fill}.integer);
     for (int role = 0; role < ATTENTION_ROLES; role++) {
         const View *view = &kernel->roles[role].view;
         APPEND_WORDS(key, kernel->roles[role].param, view->offset.bits);

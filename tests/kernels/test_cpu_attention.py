@@ -49,6 +49,11 @@ SPELLED_OUT = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def always_flash(monkeypatch):
+    monkeypatch.setenv("MLOWER_ALWAYS_FLASH", "1")
+
+
 def model(calls, **keys):
     """Queries, keys and values are parameters, so that each has a gradient."""
     parameters, forward, names = {}, [], [f"y{i}" for i in range(len(calls))]
@@ -70,10 +75,10 @@ def model(calls, **keys):
     )
 
 
-def attentions(doc, folder, *flags):
-    """The flash attentions of inference."""
-    dump = run(MLOWER, "dump", write(doc, folder), "--after", "simplify", *flags).stdout
-    return re.findall(r"= attention .*", dump.split("entry infer")[1].split("\nentry ")[0])
+def attentions(doc, folder, entry="infer"):
+    """Those that are flash attention."""
+    dump = run(MLOWER, "dump", write(doc, folder), "--after", "simplify").stdout
+    return re.findall(r"= attention .*", dump.split(f"entry {entry}")[1].split("\nentry ")[0])
 
 
 def test_values_and_gradients_on_any_threads(tmp_path):
@@ -98,22 +103,18 @@ def test_other_vector_widths(vector_bytes, tmp_path, monkeypatch):
     case.check_gradients()
 
 
-def test_dropout_drops_what_the_plain_form_does(tmp_path):
+def test_dropout_drops_what_the_plain_form_does(tmp_path, monkeypatch):
     calls = [
         call(ATTEND.format("dropout_p=0.3, enable_gqa=True"), 70, 100, heads=(4, 2), batch=2),
         call(f"F.dropout({DOTS}.softmax(-1), 0.6) @ v", 20, 100),
     ]
     case = Case(model(calls), tmp_path)
     assert len(attentions(case.doc, tmp_path)) == 2
-    # The gradient of a bias keeps the plain form, and the random numbers keep their places.
-    biased = [
-        (shapes, formula.replace("v, d", "v, t * 0, d").replace(DOTS, f"({DOTS} + t * 0)"))
-        for shapes, formula in calls
-    ]
-    doc = model(biased)
-    doc["modules"]["M"]["parameters"] |= doc["modules"]["M"].pop("buffers")
-    plain, flash = (case.train(binary, 1)[0] for binary in (build(doc, tmp_path, "plain"), case.binary))
-    for name in plain.keys() - {"table"}:
+    monkeypatch.delenv("MLOWER_ALWAYS_FLASH")
+    assert attentions(case.doc, tmp_path, "train") == []
+    binaries = build(case.doc, tmp_path, "plain"), case.binary
+    plain, flash = (case.train(binary, 1)[0] for binary in binaries)
+    for name in plain:
         agree(name, flash[name], plain[name], plain[name], 1e-5)
 
 
@@ -171,7 +172,10 @@ def test_lengths_that_vary(tmp_path):
     ("formula", "attributes"),
     [
         (f"{DOTS}.softmax(-1) @ v", "scale=1.0 spelled_out=true"),
-        (f"{DOTS}.masked_fill({LATER}, -8).softmax(-1) @ v", "causal=true spelled_out=true fill=-8"),
+        (
+            f"{DOTS}.masked_fill({LATER}, -8).softmax(-1) @ v",
+            "causal=true spelled_out=true fill=-8",
+        ),
         (f"({DOTS} + torch.full(t.shape, -math.inf).triu(1)).softmax(-1) @ v", "causal=true"),
         (f"({DOTS} + torch.full(t.shape, -math.inf).triu(2)).softmax(-1) @ v", "1.0 spelled_out"),
         (f"{DOTS}.masked_fill({LATER}.mT, -8).softmax(-1) @ v", "1.0 spelled_out"),
@@ -198,3 +202,23 @@ def test_memory_is_linear_in_the_length(formula, tmp_path):
     formula = formula.replace("t.shape", "[q.shape[2]] * 2")
     dump = run(MLOWER, "dump", write(model([call(formula, 1 << 16, 1 << 16)]), tmp_path)).stdout
     assert 1 << 22 < max(map(int, re.findall(r"scratch cpu bytes=(\d+)", dump))) < 1 << 26
+
+
+@pytest.mark.parametrize(
+    ("options", "queries", "keys", "infers", "trains"),
+    [
+        ("", 16, 16, False, False),
+        ("", 1, 300, True, False),
+        ("", 128, 128, True, False),
+        ("is_causal=True", 64, 64, True, True),
+        ("", 1024, 1024, True, True),
+        ("q[..., :1]", 1024, 1024, True, False),
+    ],
+)
+def test_where_it_is_chosen(options, queries, keys, infers, trains, tmp_path, monkeypatch):
+    monkeypatch.delenv("MLOWER_ALWAYS_FLASH")
+    doc = model([call(ATTEND.format(options), queries, keys)])
+    assert [len(attentions(doc, tmp_path, entry)) for entry in ("infer", "train")] == [
+        infers,
+        trains,
+    ]
