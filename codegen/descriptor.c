@@ -163,6 +163,8 @@ static void fill_entry(Record *record, MlrtEntry *entry, const Function *functio
     entry->flags = function->flags | region_flags(schedule);
     entry->size = function->size;
     entry->padded_rows = function->padded_rows;
+    entry->total_set = function->total_set;
+    entry->sizes_in_totals = (uint64_t)function->sizes_in_totals;
     entry->input_count = function->inputs.count;
     entry->output_count = function->outputs.count;
     entry->launch_count = schedule->launches.count;

@@ -91,7 +91,7 @@ struct Tracer {
     VEC(struct Facts) facts;   /* by id in that function */
     VEC(struct Leaf *) leaves; /* of that function */
     int64_t tensor_count, first_tensor; /* the number of the first tensor made in that function */
-    Table data_sizes, true_places;      /* of that function, by the value that they come from */
+    Table data_sizes, true_places;      /* of that function, by what they come from */
     Table decisions;                    /* the conditions that its part of the ranges settles */
     bool may_cut;
     RangeCut cut; /* once it is set, the function is abandoned with no error */

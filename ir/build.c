@@ -308,7 +308,8 @@ Value *ir_check(Builder *b, Value *index, Dim low, Dim high) {
 
 Value *ir_reduce(Builder *b, Value *x, AxisSet axes, Fold fold) {
     Shape shape = shape_reduced(x->type.shape, axes);
-    if (shape_equal(shape, x->type.shape) && !(axes && b->function->keeps_reductions))
+    bool is_kept = b->function->keeps_reductions && (axes || shape.rank == 0);
+    if (shape_equal(shape, x->type.shape) && !is_kept)
         return x;
     return of_one(b, OP_REDUCE, shape, (Attributes){.axes = axes, .fold = fold}, x);
 }

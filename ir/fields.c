@@ -21,6 +21,8 @@ const Field program_fields[] = {
 
 const Field function_fields[] = {
     IF_SET(Function, "padded_rows", I64, padded_rows),
+    IF_SET(Function, "total_set", I64, total_set),
+    IF_SET(Function, "sizes_in_totals", I64, sizes_in_totals),
     {0},
 };
 
@@ -106,7 +108,7 @@ const Field *attribute_fields(AttributeForm form) {
 
 const char *field_word(FieldKind kind, int value) {
     static const char *const says[] = {"unset", "false", "true"};
-    static const char *const merges[] = {"mean", "min", "max", "last"};
+    static const char *const merges[] = {"mean", "min", "max", "last", "none"};
     switch (kind) {
     case FIELD_DEVICE: return value < DEVICE_END ? device_name(value) : NULL;
     case FIELD_STAGE: return value <= STAGE_SCHEDULED ? stage_name(value) : NULL;

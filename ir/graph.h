@@ -41,7 +41,7 @@ typedef struct {
 } Global;
 
 /* How the values that several batches or ranks give for a scalar output become one. */
-typedef enum { MERGE_MEAN, MERGE_MIN, MERGE_MAX, MERGE_LAST } Merge;
+typedef enum { MERGE_MEAN, MERGE_MIN, MERGE_MAX, MERGE_LAST, MERGE_NONE } Merge;
 
 /* An input or an output of an entry point. */
 typedef struct {
@@ -197,6 +197,8 @@ struct Function {
     int size;            /* in `Program.sizes`, whose state it uses; 0 unless it has ENTRY_INFERS */
     SizeRanges ranges;   /* the part of that size's ranges that it serves; empty for all of them */
     int64_t padded_rows; /* those of its batch, if padding a short one changes no result; or 0 */
+    /* Batches add to the same totals if they agree in this number, and in these named sizes. */
+    int64_t total_set, sizes_in_totals;
     bool keeps_reductions; /* while it is traced: even over one element, which may be one row */
     /* Forward's inputs in its order, then the targets by name. Unused ones are listed too. */
     VEC(Port) inputs;

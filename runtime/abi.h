@@ -102,6 +102,7 @@ typedef enum {
     MLRT_MERGE_MIN,
     MLRT_MERGE_MAX,
     MLRT_MERGE_LAST, /* a metric that covers all batches from number 0 on */
+    MLRT_MERGE_NONE, /* one that should, but can be had for a single batch alone */
 } MlrtMerge;
 
 /* Dense, at `offset` in that device's MLRT_REGION_SCRATCH, until the next call. */
@@ -239,6 +240,9 @@ typedef struct {
     MlrtDim accepts;         /* 1 at the named sizes that pass its checks */
     int64_t size;            /* it uses the state globals that have this `size` */
     int64_t padded_rows; /* those of its batch, if padding a short one changes no result; or 0 */
+    /* Batches add to the same totals if they agree in this number, and in these named sizes. */
+    int64_t total_set;
+    uint64_t sizes_in_totals;
     MlrtDriver driver;
     int64_t input_count;
     const MlrtInput *inputs; /* forward's arguments in order, then the targets by name */

@@ -135,12 +135,15 @@ static Functions trace_probes(Prober *prober, const Tracer *real, const Json *en
     return parts;
 }
 
-static bool has_usual_sizes_of(const Function *part, const Function *function) {
+/* A part for one row, as `squeeze()` makes it, is compared with the part for two. */
+static bool has_usual_sizes_of(const Prober *prober, const Function *part,
+                               const Function *function) {
     SizeRanges ranges = function_ranges(part), others = function_ranges(function);
-    for (int i = 0; i < ranges.count; i++)
-        if (others.items[i].usual < ranges.items[i].min ||
-            others.items[i].usual > ranges.items[i].max)
+    for (int i = 0; i < ranges.count; i++) {
+        int64_t usual = MAX(others.items[i].usual, i == prober->row_slot ? 2 : 0);
+        if (usual < ranges.items[i].min || usual > ranges.items[i].max)
             return false;
+    }
     return true;
 }
 
@@ -151,7 +154,7 @@ static const Probe *probe_for(const Prober *prober, Functions parts, const Funct
     int outputs = names ? names->items.count : 1;
     int64_t rows = prober->model.probe_rows;
     VEC_EACH (part, parts)
-        if (has_usual_sizes_of(*part, function) && (*part)->outputs.count >= outputs) {
+        if (has_usual_sizes_of(prober, *part, function) && (*part)->outputs.count >= outputs) {
             Probe probe = {take_sample(*part, prober->row_slot, rows), outputs, rows};
             return arena_copy(prober->tracer->arena, &probe, sizeof probe);
         }
@@ -166,14 +169,8 @@ static int64_t choose_rows(Prober *prober, const Function *function, bool has_co
     return has_const ? prober->batch : prober->model.literal_rows;
 }
 
-static void follow_own_entry(Tracer *t, Prober *prober, const Model *model, Function *function) {
-    const Json *entry = json_get(json_get(model->description->json, "entries"), function->name);
-    bool has_const = leads_a_port(model, json_get(entry, "inputs"), prober->batch_const);
-    int64_t rows = choose_rows(prober, function, has_const);
-    const Probe *probe =
-        rows > 1 ? probe_for(prober, trace_probes(prober, t, entry), function) : NULL;
-    if (probe)
-        allow_padding(analyze_rows(function, rows, probe));
+static RowUse analyze(const Prober *prober, Function *function, int64_t rows, const Probe *probe) {
+    return analyze_rows(function, take_sample(function, prober->row_slot, rows), rows, probe);
 }
 
 static bool is_fixed(const Function *function) {
@@ -181,6 +178,16 @@ static bool is_fixed(const Function *function) {
         if (value_varies(*value))
             return false;
     return function->ranges.count == 0;
+}
+
+static void follow_own_entry(Tracer *t, Prober *prober, const Model *model, Function *function) {
+    const Json *entry = json_get(json_get(model->description->json, "entries"), function->name);
+    bool has_const = leads_a_port(model, json_get(entry, "inputs"), prober->batch_const);
+    int64_t rows = choose_rows(prober, function, has_const);
+    const Probe *probe =
+        rows > 1 ? probe_for(prober, trace_probes(prober, t, entry), function) : NULL;
+    if (probe)
+        allow_padding(analyze(prober, function, rows, probe));
 }
 
 static bool has_output_from_data(const Function *function) {
@@ -209,16 +216,49 @@ static int64_t find_rows(Tracer *t, Prober *prober, const Model *model, const Fu
 }
 
 static void follow_inference(Tracer *t, Prober *prober, const Model *model, int64_t rows,
-                             const Probe *probe) {
-    Function *infer = program_function(t->program, ENTRY_INFER, model->size);
-    if (rows > 1 && is_fixed(infer)) {
+                             Functions parts) {
+    VEC_EACH (item, t->program->functions) {
+        Function *infer = *item;
+        if (infer->kind != ENTRY_INFER || infer->size != model->size)
+            continue;
+        if (is_named_entry(infer)) {
+            follow_own_entry(t, prober, model, infer);
+            prober->entry = NULL;
+            continue;
+        }
+        const Probe *probe = probe_for(prober, parts, infer);
         VEC_EACH (port, infer->inputs)
-            port->has_rows = counts_rows_in(port, rows);
-        allow_padding(analyze_rows(infer, rows, probe));
+            port->has_rows = rows > 1 && counts_rows_in(port, rows);
+        if (rows > 1 && (probe || is_fixed(infer)))
+            allow_padding(analyze(prober, infer, rows, probe));
     }
-    VEC_EACH (function, t->program->functions)
-        if (is_named_entry(*function) && (*function)->size == model->size && is_fixed(*function))
-            follow_own_entry(t, prober, model, *function);
+}
+
+/*
+ * One row may take another way than several, so that nothing of a metric is known. The probe alone
+ * then tells whether it is sums, and so must not become a mean of batches.
+ */
+static void find_missed_sums(RowUse *use, const Probe *probe) {
+    RowUse own = analyze_rows(probe->sample.function, probe->sample, probe->rows, probe);
+    for (int i = probe->forward_outputs; i < own.function->outputs.count; i++)
+        for (int port = 0; port < use->function->outputs.count; port++)
+            if (!strcmp(use->function->outputs.items[port].name,
+                        own.function->outputs.items[i].name))
+                use->outputs[port].is_sums |= own.outputs[i].is_sums;
+}
+
+static RowUse follow_evaluation(const Prober *prober, Function *eval, int64_t rows,
+                                const Probe *probe) {
+    bool has_range = prober->row_slot >= 0;
+    if (has_range && function_ranges(eval).items[prober->row_slot].max == 1)
+        rows = 1;
+    RowUse use = analyze(prober, eval, probe || is_fixed(eval) ? rows : 0, probe);
+    if (probe && rows == 1)
+        find_missed_sums(&use, probe);
+    /* A range takes a short batch as it is. */
+    for (int port = 0; has_range && port < eval->outputs.count; port++)
+        use.outputs[port].mixing = MIXING_UNKNOWN;
+    return use;
 }
 
 typedef VEC(RowUse) RowUses;
@@ -227,9 +267,7 @@ static int64_t find_probe_rows(Tracer *t, const Prober *prober, int64_t rows) {
     Functions graphs = {0};
     VEC_EACH (function, t->program->functions)
         if ((*function)->flags & ENTRY_INFERS && (*function)->size == prober->model.size)
-            VEC_PUSH(t->arena, graphs,
-                     is_fixed(*function) ? *function
-                                         : take_sample(*function, prober->row_slot, rows).function);
+            VEC_PUSH(t->arena, graphs, take_sample(*function, prober->row_slot, rows).function);
     return choose_probe_rows(graphs, rows);
 }
 
@@ -241,18 +279,16 @@ static void follow_size(Tracer *t, const Model *model, RowUses *evals) {
     int64_t rows = find_rows(t, &prober, model, eval ? eval : infer);
     /* A library takes whole batches, and does not evaluate. */
     bool is_program = t->ctx->options.emit == EMIT_EXE;
-    bool judges = is_program && rows > 0 && eval &&
-                  (is_fixed(eval) || json_get(model->description->json, "metrics"));
     bool pads = is_program && prober.row_slot < 0;
+    bool judges =
+        is_program && rows > 0 && eval && (pads || json_get(model->description->json, "metrics"));
     if (judges || pads)
         prober.model.probe_rows = find_probe_rows(t, &prober, rows);
-    Functions parts = judges || (pads && rows > 1 && is_fixed(infer))
-                          ? trace_probes(&prober, t, NULL)
-                          : (Functions){0};
+    Functions parts =
+        judges || (pads && rows > 1) ? trace_probes(&prober, t, NULL) : (Functions){0};
     const Probe *probe = probe_for(&prober, parts, infer);
     if (pads)
-        follow_inference(t, &prober, model, rows, probe);
-    prober.entry = NULL;
+        follow_inference(t, &prober, model, rows, parts);
     if (judges && !probe && pads && !has_output_from_data(infer)) {
         /* Forward takes no other number of rows, but the loss and the metrics still may. */
         prober.model.stand_in = infer;
@@ -264,11 +300,7 @@ static void follow_size(Tracer *t, const Model *model, RowUses *evals) {
         if (variant->kind != ENTRY_EVAL || variant->size != model->size)
             continue;
         probe = judges ? probe_for(&prober, parts, variant) : NULL;
-        RowUse use = is_fixed(variant)
-                         ? analyze_rows(variant, judges ? rows : 0, probe)
-                         : analyze_sampled_rows(
-                               variant, take_sample(variant, prober.row_slot, rows), rows, probe);
-        VEC_PUSH(t->arena, *evals, use);
+        VEC_PUSH(t->arena, *evals, follow_evaluation(&prober, variant, judges ? rows : 0, probe));
     }
 }
 

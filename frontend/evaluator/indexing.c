@@ -11,6 +11,7 @@ typedef struct {
     int picker_count;
     Tensor *mask;
     int mask_axis;
+    Value *places; /* of a mask that was the only picker: they index its merged axes as they are */
 } Selection;
 
 /* How integer tensors pick: along one axis, into which all the picked axes are merged. */
@@ -245,7 +246,7 @@ static void append_dim(Tracer *t, Shape *shape, Dim size) {
 
 static Picking plan_picking(Tracer *t, const Selection *selection) {
     const Tensor *base = selection->base;
-    Value *index = merged_index(t, selection);
+    Value *index = selection->places ? selection->places : merged_index(t, selection);
     Picking picking = {0};
     Shape source = SCALAR_SHAPE;
     int order[MAX_RANK], count = 0, place = place_of_picks(selection);
@@ -287,6 +288,7 @@ static void replace_masks(Tracer *t, Selection *selection) {
         if (!mask || !is_mask(TENSOR(selection->pickers[axis])))
             continue;
         Value *rest = tensor_read(t, true_places(t, mask));
+        selection->places = selection->picker_count == 1 ? rest : NULL;
         for (int i = mask->shape.rank - 1; i > 0; i--) {
             selection->pickers[axis + i] =
                 tensor_new(t, ir_binary_dim(t->b, OP_REM, rest, mask->shape.dims[i]));

@@ -10,16 +10,19 @@ typedef struct {
     bool is_summary;   /* it has no rows, but depends on them or on their number */
     bool is_per_batch; /* it has no rows, and is made from an input, state or random numbers */
     bool breaks_total; /* its sum over one large batch is not the sum of those over its parts */
+    bool is_extreme;   /* it follows a maximum or a minimum over the rows, and not just as a test */
+    bool needs_guard;  /* it is made under a condition that one batch cannot decide for all */
 } Facts;
 
 typedef struct {
     RowUse use;
-    const Function *graph; /* the probe; without one, the real graph */
+    const Function *real;  /* the sample of `use.function` */
+    const Function *graph; /* the probe; without one, `real` */
     int64_t rows;          /* of that graph */
     bool has_probe;
-    const Variation *variations; /* of the probe, by id */
-    int forward_end;             /* the id after forward's last value */
+    int forward_end; /* the id after forward's last value */
     /* These are by id in `graph`. */
+    const Variation *variations;
     const Value **counterparts; /* of a value that is no view: the real one, if the two agree */
     Layout *layouts;
     RowIndex *indices;
@@ -176,12 +179,11 @@ static AxisSet reduced_axes(const Value *value, int operand) {
 }
 
 /* Whether the value folds each row's share into a result without rows. */
-static bool is_reduction(const Analysis *a, const Value *value, Role *role) {
+static bool is_reduction(const Analysis *a, const Value *value) {
     bool adds_into_zeros = value->op == OP_SCATTER && value->attr.fold == FOLD_SUM &&
                            value_is_constant(value->args[0], 0);
     if (scales(a, value) || (value->op != OP_REDUCE && value->op != OP_MATMUL && !adds_into_zeros))
         return false;
-    *role = (Role){ROLE_REDUCTION, .fold = value->op == OP_REDUCE ? value->attr.fold : FOLD_SUM};
     int64_t inner = 0;
     for (int i = adds_into_zeros; i < value->arg_count; i++) {
         const Value *operand = value->args[i];
@@ -190,12 +192,63 @@ static bool is_reduction(const Analysis *a, const Value *value, Role *role) {
             (inner && inner != at.inner))
             return false;
         inner = at.inner;
-        role->row_strides[i] = a->layouts[operand->id].most;
     }
-    /* A scatter's padding goes to real places, and adds zeros there. */
-    if (adds_into_zeros)
-        role->row_strides[1] = 0;
     return true;
+}
+
+static bool has_rows_from_data(const Analysis *a, const Value *value) {
+    AxisSet axes = a->variations[value->id].axes_from_data;
+    RowAxis at = find_row_axis(value->type.shape, a->layouts[value->id].most, a->rows);
+    return at.axis < 0 ? axes : axes & AXIS(at.axis);
+}
+
+/* Has the real value `user` mask the padding in its operand `i`, which is `operand` here. */
+static void mask_padding(Analysis *a, int user, int i, const Value *operand, Facts *facts) {
+    facts->mixing = MAX(facts->mixing, MIXING_MASKABLE);
+    /* A mask chooses no padding. */
+    if (has_rows_from_data(a, operand))
+        return;
+    Shape shape = a->use.function->values.items[user]->args[i]->type.shape;
+    Dim stride = real_row_stride(operand->type.shape, a->layouts[operand->id].most, a->rows, shape,
+                                 a->use.rows);
+    a->use.roles[user].row_strides[i] = stride;
+    if (dim_equal(stride, 0))
+        facts->mixing = MIXING_UNKNOWN;
+}
+
+static void follow_reduction(Analysis *a, const Value *value, const Value *real, Facts *facts) {
+    Fold fold = value->op == OP_REDUCE ? value->attr.fold : FOLD_SUM;
+    a->use.roles[real->id] = (Role){ROLE_REDUCTION, .fold = fold};
+    /* A scatter's padding goes to real places, and adds zeros there. */
+    for (int i = value->op == OP_SCATTER ? 2 : 0; i < value->arg_count; i++)
+        mask_padding(a, real->id, i, value->args[i], facts);
+    facts->is_summary = true;
+    facts->is_extreme |= fold != FOLD_SUM;
+    facts->breaks_total |= fold == FOLD_PRODUCT;
+    facts->needs_guard |= !a->variations[value->id].is_hoistable;
+}
+
+/* Whether the rows that a mask chose, which have no padding, meet the others only by indexing. */
+static bool keeps_chosen_rows_apart(const Analysis *a, const Value *value) {
+    bool are_chosen = has_rows_from_data(a, value);
+    for (int i = 0; i < value->arg_count; i++) {
+        const Value *operand = value->args[i];
+        bool is_indexing = are_chosen ? i == 0 && (value->op == OP_GATHER || value->op == OP_IOTA)
+                                      : i > 0 && value->op == OP_SCATTER;
+        if (has_rows(a->layouts[operand->id]) && has_rows_from_data(a, operand) != are_chosen &&
+            !is_indexing)
+            return false;
+    }
+    return true;
+}
+
+/* For a value that has the rows of its operands. */
+static void follow_rows_through(Analysis *a, const Value *value, const Value *real, Facts *facts) {
+    if (value->op == OP_IOTA)
+        mask_padding(a, real->args[0]->id, 0, value->args[0], facts);
+    if (!keeps_chosen_rows_apart(a, value))
+        facts->mixing = MIXING_UNKNOWN;
+    facts->needs_guard |= value->op == OP_MERGE && facts->is_summary;
 }
 
 static Facts inherit(const Analysis *a, const Value *value, bool *reads_rows) {
@@ -215,8 +268,12 @@ static Facts inherit(const Analysis *a, const Value *value, bool *reads_rows) {
         facts.is_summary |= operand.is_summary;
         facts.is_per_batch |= operand.is_per_batch;
         /* To a metric, the rows that forward gives are data, however it made them. */
-        if (!(are_rows && id < a->forward_end && value->id >= a->forward_end))
-            facts.breaks_total |= operand.breaks_total;
+        if (are_rows && id < a->forward_end && value->id >= a->forward_end)
+            continue;
+        bool is_test = value->type.dtype == DT_BOOL || (value->op == OP_MERGE && i >= 2);
+        facts.is_extreme |= operand.is_extreme && !is_test;
+        facts.breaks_total |= operand.breaks_total;
+        facts.needs_guard |= operand.needs_guard;
     }
     return facts;
 }
@@ -243,24 +300,25 @@ static bool follow_operation(Analysis *a, const Value *value, const Value *real,
     *layout = indexes_own_rows(value, a->layouts, a->indices, a->rows)
                   ? a->layouts[value->args[value->op == OP_GATHER]->id]
                   : separate_layout(value, a->layouts, a->rows);
-    Role role;
-    if (has_rows(*layout) || !real || !is_reduction(a, value, &role))
-        return has_rows(*layout);
-    a->use.roles[real->id] = role;
-    facts->mixing = MAX(facts->mixing, MIXING_MASKABLE);
-    facts->is_summary = true;
-    facts->breaks_total |= role.fold != FOLD_SUM;
+    if (has_rows(*layout))
+        follow_rows_through(a, value, real, facts);
+    else if (real && is_reduction(a, value))
+        follow_reduction(a, value, real, facts);
+    else
+        return false;
     return true;
 }
 
-/* What differs from one batch to the next has no total, unless it counts the rows. */
+/* What follows the batch's number of rows has no total, unless it counts them. */
 static void add_variation(const Analysis *a, const Value *value, Facts *facts) {
     const Value *real = a->counterparts[value->id];
     Variation variation = a->variations[value->id];
     bool counts_rows = real && a->use.roles[real->id].kind == ROLE_ROW_COUNT;
-    facts->is_per_batch |=
-        variation.has_varying_shape || (variation.is_varying_number && !counts_rows);
-    facts->breaks_total |= variation.breaks_total;
+    facts->is_per_batch |= variation.uses_row_size && !counts_rows;
+    facts->needs_guard |= !variation.is_harmless;
+    facts->breaks_total |= variation.uses_other_data;
+    if (variation.uses_other_data)
+        facts->mixing = MIXING_UNKNOWN;
 }
 
 static void follow(Analysis *a, const Value *value) {
@@ -276,8 +334,7 @@ static void follow(Analysis *a, const Value *value) {
         *layout = scales(a, value) ? layout_of_shape(value->type.shape, a->rows) : (Layout){0};
         a->indices[value->id].is_known = false;
     }
-    if (a->variations)
-        add_variation(a, value, facts);
+    add_variation(a, value, facts);
     if (has_rows(*layout))
         facts->is_summary = facts->is_per_batch = false;
 }
@@ -297,7 +354,7 @@ static const Value **pair_outputs(Analysis *a, const Probe *probe) {
             table_set(&by_name, a->graph->outputs.items[(*item)->attr.port].name, (*item)->args[0]);
     }
     const Value **results = NEW_ARRAY(arena, const Value *, function->outputs.count);
-    VEC_EACH (item, function->values) {
+    VEC_EACH (item, a->real->values) {
         if ((*item)->op != OP_OUTPUT)
             continue;
         int port = (*item)->attr.port;
@@ -313,27 +370,34 @@ static OutputRows describe_output(const Analysis *a, const Value *result) {
         return (OutputRows){.mixing = MIXING_UNKNOWN};
     Facts facts = a->facts[result->id];
     Shape shape = result->type.shape;
-    Layout leading = layout_with_stride(element_count(shape) / a->rows);
+    Layout layout = a->layouts[result->id],
+           leading = layout_with_stride(element_count(shape) / a->rows);
+    bool is_sums =
+        facts.is_summary && !facts.is_per_batch && !facts.breaks_total && !facts.is_extreme;
     return (OutputRows){
         .mixing = facts.mixing,
-        .leads_with_rows = find_row_axis(shape, leading.most, a->rows).axis == 0 &&
-                           has_rows(common_layout(a->layouts[result->id], leading)),
-        .is_total = facts.is_summary && !facts.is_per_batch && !facts.breaks_total,
+        .leads_with_rows = has_rows_from_data(a, result)
+                               ? find_row_axis(shape, layout.most, a->rows).axis == 0
+                               : find_row_axis(shape, leading.most, a->rows).axis == 0 &&
+                                     has_rows(common_layout(layout, leading)),
+        .is_sums = is_sums,
+        .is_total = is_sums && !facts.needs_guard,
     };
 }
 
-RowUse analyze_rows(Function *function, int64_t rows, const Probe *probe) {
+RowUse analyze_rows(Function *function, Sample sample, int64_t rows, const Probe *probe) {
     Arena *arena = function->program->ctx->arena;
-    const Function *graph = probe ? probe->sample.function : function;
+    const Function *graph = probe ? probe->sample.function : sample.function;
     int count = graph->id_limit;
     Analysis a = {
         .use = {function, rows, NEW_ARRAY(arena, Role, function->id_limit),
                 NEW_ARRAY(arena, OutputRows, function->outputs.count)},
+        .real = sample.function,
         .graph = graph,
         .rows = probe ? probe->rows : rows,
         .has_probe = probe != NULL,
         .counterparts = NEW_ARRAY(arena, const Value *, count),
-        .variations = probe ? probe->sample.variations : NULL,
+        .variations = probe ? probe->sample.variations : sample.variations,
         .layouts = NEW_ARRAY(arena, Layout, count),
         .indices = NEW_ARRAY(arena, RowIndex, count),
         .facts = NEW_ARRAY(arena, Facts, count),
@@ -351,12 +415,4 @@ RowUse analyze_rows(Function *function, int64_t rows, const Probe *probe) {
     for (int port = 0; port < function->outputs.count; port++)
         a.use.outputs[port] = describe_output(&a, results[port]);
     return a.use;
-}
-
-RowUse analyze_sampled_rows(Function *function, Sample sample, int64_t rows, const Probe *probe) {
-    RowUse use = analyze_rows(sample.function, probe ? rows : 0, probe);
-    use.function = function;
-    for (int port = 0; port < function->outputs.count; port++)
-        use.outputs[port].mixing = MIXING_UNKNOWN;
-    return use;
 }

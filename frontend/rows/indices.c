@@ -6,7 +6,7 @@
 static RowIndex bounded(int64_t factor, int64_t low, int64_t high) {
     bool fits = factor >= 0 && factor <= LARGEST_BOUND && low >= -LARGEST_BOUND && low <= high &&
                 high <= LARGEST_BOUND;
-    return fits ? (RowIndex){true, factor, low, high} : (RowIndex){0};
+    return fits ? (RowIndex){true, factor, low, high, false} : (RowIndex){0};
 }
 
 const Value *wrapped_index(const Value *value) {
@@ -46,11 +46,11 @@ static bool counts_rows(const Value *literal, int64_t rows) {
     return counts;
 }
 
-/* Those of a mask whose first axis has the rows. */
 static RowIndex places(const Value *value, const Layout *layouts, int64_t rows) {
-    int64_t each = element_count(value->type.shape) / rows;
-    return each && layouts[value->args[0]->id].most == each ? bounded(each, 0, each - 1)
-                                                            : (RowIndex){0};
+    int64_t each = layouts[value->args[0]->id].most;
+    RowIndex index = bounded(each, 0, each - 1);
+    index.skips_blocks = each * rows != element_count(value->type.shape);
+    return index;
 }
 
 static RowIndex divided(Op op, RowIndex x, RowIndex y) {
@@ -68,6 +68,8 @@ RowIndex row_index(const Value *value, const Layout *layouts, const RowIndex *in
         return unknown;
     RowIndex x = value->arg_count > 0 ? indices[value->args[0]->id] : unknown;
     RowIndex y = value->arg_count > 1 ? indices[value->args[1]->id] : unknown;
+    if ((x.skips_blocks || y.skips_blocks) && op_info(value->op)->is_elementwise)
+        return unknown;
     switch (value->op) {
     case OP_CONSTANT: return bounded(0, value->attr.scalar.integer, value->attr.scalar.integer);
     case OP_LITERAL: return counts_rows(value, rows) ? bounded(1, 0, 0) : unknown;
@@ -101,8 +103,9 @@ bool indexes_own_rows(const Value *value, const Layout *layouts, const RowIndex 
         return false;
     const Value *source = value->args[0], *index = value->args[1];
     RowIndex at = indices[index->id];
+    int64_t length = extent(source->type.shape, value->attr.axis);
     if (!at.is_known || at.low < 0 || at.high >= at.factor ||
-        extent(source->type.shape, value->attr.axis) != at.factor * rows)
+        (at.skips_blocks ? length % (at.factor * rows) != 0 : length != at.factor * rows))
         return false;
     int64_t stride = row_stride(source->type.shape, (RowAxis){value->attr.axis, at.factor});
     Layout update = layouts[value->args[value->arg_count - 1]->id];

@@ -7,6 +7,7 @@
 typedef struct {
     bool is_known;
     int64_t factor, low, high;
+    bool skips_blocks; /* plus any multiple of `factor` times the rows, as in a time-major tensor */
 } RowIndex;
 
 /* That of a value whose operands' are in `indices`, by id. */

@@ -67,6 +67,21 @@ int64_t row_stride(Shape shape, RowAxis at) {
     return at.inner * elements_after(shape, at.axis);
 }
 
+Dim real_row_stride(Shape sample, int64_t stride, int64_t rows, Shape real, int64_t real_rows) {
+    RowAxis at = find_row_axis(sample, stride, rows);
+    if (!shape_varies(real))
+        return DIM(stride);
+    if (at.axis < 0 || sample.rank != real.rank)
+        return DIM(0);
+    Dim inner = DIM(at.inner), length = real.dims[at.axis];
+    /* Within the axis, a size that varies may stand before the rows or after them. */
+    if (dim_varies(length) && at.inner > 1 &&
+        (at.inner * rows != extent(sample, at.axis) ||
+         !dim_divides(DIM(real_rows), length, &inner)))
+        return DIM(0);
+    return dim_mul(inner, shape_count_between(real, at.axis + 1, real.rank));
+}
+
 /* Whether a view whose rows are at `at` stays within each row of a base with this row stride. */
 static bool stays_in_rows(const View *view, RowAxis at, int64_t stride, int64_t rows) {
     int64_t block = stride * rows, first = dim_fixed(view->offset) % block, last = first;
@@ -182,6 +197,7 @@ Layout separate_layout(const Value *value, const Layout *layouts, int64_t rows) 
     switch (value->op) {
     case OP_VIEW: return view_layout(value, first, rows);
     case OP_INSERT: return insert_layout(value, first, layouts[value->args[1]->id], rows);
+    case OP_MERGE: return elementwise_layout(value, layouts);
     case OP_MATMUL: return matmul_layout(value, layouts, rows);
     case OP_IOTA: /* the places of a mask, in a sample */
     case OP_PLACE:

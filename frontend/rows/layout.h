@@ -36,6 +36,8 @@ typedef struct {
 
 RowAxis find_row_axis(Shape shape, int64_t stride, int64_t rows);
 int64_t row_stride(Shape shape, RowAxis at);
+/* A sample's row stride, in the shape that it is a sample of; 0 if the sample does not show it. */
+Dim real_row_stride(Shape sample, int64_t stride, int64_t rows, Shape real, int64_t real_rows);
 
 /*
  * The layout of a value with rows in some of its operands, whose layouts are by id. It has none if

@@ -35,8 +35,8 @@ enum { MOST_MASKED = 3 };
 /* What a value of the real graph must do differently for a padded batch, or for all rows. */
 typedef struct {
     enum { ROLE_NONE, ROLE_REDUCTION, ROLE_ROW_COUNT } kind;
-    /* Of a reduction: for each operand with rows, the stride from one row to the next; else 0. */
-    int64_t row_strides[MOST_MASKED];
+    /* For each operand whose padding must be masked, the stride from one row to the next; or 0. */
+    Dim row_strides[MOST_MASKED];
     Fold fold;
     /* Of a row count: the constant is `slope * rows + offset`, or the reciprocal of that. */
     double slope, offset;
@@ -46,7 +46,8 @@ typedef struct {
 typedef struct {
     Mixing mixing;
     bool leads_with_rows; /* they are its first axis */
-    bool is_total;        /* it is arithmetic on sums over the rows */
+    bool is_sums;         /* it is arithmetic on sums over the rows */
+    bool is_total;        /* and every batch can add to those */
 } OutputRows;
 
 typedef struct {
@@ -61,16 +62,37 @@ typedef struct {
 /* The least number of rows above `rows` that a probe of these graphs can have. */
 int64_t choose_probe_rows(Functions graphs, int64_t rows);
 /*
- * Also sets each input's `has_rows`. Without a probe, nothing is known of an evaluation. Inference
- * then takes its inputs' `has_rows` as given, and its constants as fixed.
+ * `sample` is the function's own, at `rows`. Also sets each input's `has_rows`. Without a probe,
+ * nothing is known of an evaluation. Inference then takes its inputs' `has_rows` as given, and its
+ * constants as fixed.
  */
-RowUse analyze_rows(Function *function, int64_t rows, const Probe *probe);
-/* For an evaluation whose sizes vary, by its sample. Nothing is proved of padding. */
-RowUse analyze_sampled_rows(Function *function, Sample sample, int64_t rows, const Probe *probe);
+RowUse analyze_rows(Function *function, Sample sample, int64_t rows, const Probe *probe);
+
+/* padding.c */
+
+/* Sets `padded_rows` if padding need change no output, and makes it so. */
+void allow_padding(RowUse infer);
+/* An i64: how many of the batch's rows are not padding. */
+Value *count_real_rows(Builder *b, const RowUse *use);
+/* A row count as an f64, for so many rows and without its offset. */
+Value *scaled_count(Builder *b, const RowUse *use, const Value *count, Value *rows);
+/* The row count itself, from such a number. */
+Value *finished_count(Builder *b, const Role *role, Value *scaled, Type type);
+/* A rewrite rule's part: the value as the batch's real rows alone would give it. */
+Value *without_padding(Builder *b, const RowUse *use, Value *value, Value *real_rows);
+
+/* needs.c */
+
+/* What the metrics that are totals need of an evaluation, by id. */
+typedef struct {
+    bool *is_total;   /* its value over all rows */
+    bool *is_hoisted; /* its value in every batch, whatever its guard */
+} Needs;
+
+/* Gives up the totals, if they and the rest of the evaluation need one size in two ways. */
+Needs find_needs(RowUse *use);
 
 /* totals.c */
 
-/* Sets `padded_rows` if no output sees another row, so that padding changes none. */
-void allow_padding(RowUse infer);
 /* Rewrites each variant of evaluation to ignore padding, and to take metrics over all rows. */
 void judge_all_rows(RowUse *evals, int count);

@@ -4,65 +4,74 @@
 
 typedef struct {
     Arena *arena;
+    const Function *original;
     Sample sample;
-    const int *sources;
+    int row_slot;
+    const int *readers;
     int64_t *sizes;    /* by slot */
     bool *counts_mask; /* likewise */
-    bool
-        *is_hoistable; /* by id: it can be computed where its guard fails, from the same operands */
-    bool uses_other_data; /* the present value uses a size from data that counts no mask */
+    bool *is_checked;  /* likewise */
 } Sampler;
 
-bool follows_data(const Value *value) {
-    const Symbol *last =
-        value->op == OP_DIM || value->op == OP_MERGE ? dim_last_symbol(value->attr.dim) : NULL;
-    return last && last->is_from_data;
-}
-
-static int slot_count(const Function *function) {
+int slot_count(const Function *function) {
     return function->program->size_names.count + function->data_size_count;
 }
 
-int *find_size_sources(const Function *function) {
-    int *sources = NEW_ARRAY(function->program->ctx->arena, int, slot_count(function));
+int *find_size_readers(const Function *function) {
+    int *readers = NEW_ARRAY(function->program->ctx->arena, int, slot_count(function));
     VEC_EACH (value, function->values)
         if ((*value)->op == OP_SIZE)
-            sources[dim_last_symbol((*value)->attr.dim)->slot] = (*value)->args[0]->id;
-    return sources;
+            readers[dim_last_symbol((*value)->attr.dim)->slot] = (*value)->id;
+    return readers;
 }
 
-void list_data_slots(Arena *arena, Dim d, Ints *slots) {
-    DimNode node = dim_node(d);
-    if (node.op == DIM_SYMBOL && node.symbol->is_from_data)
-        VEC_PUSH(arena, *slots, node.symbol->slot);
-    if (node.op == DIM_SYMBOL || node.op == DIM_CONSTANT)
+static void add_slots(Arena *arena, Ints *slots, Dim d) {
+    if (!dim_varies(d))
         return;
-    list_data_slots(arena, node.a, slots);
-    list_data_slots(arena, node.b, slots);
+    DimNode node = dim_node(d);
+    if (node.op == DIM_SYMBOL) {
+        VEC_PUSH(arena, *slots, node.symbol->slot);
+        return;
+    }
+    add_slots(arena, slots, node.a);
+    add_slots(arena, slots, node.b);
 }
 
-static int64_t evaluate(Sampler *s, Dim d) {
+Ints list_slots(Arena *arena, const Value *value) {
+    Ints slots = {0};
+    for (int axis = 0; axis < value->type.shape.rank; axis++)
+        add_slots(arena, &slots, value->type.shape.dims[axis]);
+    if (op_info(value->op)->form == FORM_VIEW) {
+        add_slots(arena, &slots, value->attr.view.offset);
+        for (int axis = 0; axis < value_view(value).shape.rank; axis++)
+            add_slots(arena, &slots, value->attr.view.strides[axis]);
+    } else if (value->op == OP_DIM || value->op == OP_MERGE) {
+        add_slots(arena, &slots, value->attr.dim);
+    }
+    return slots;
+}
+
+static bool is_named(const Sampler *s, int slot) {
+    return slot < s->original->program->size_names.count;
+}
+
+static int64_t evaluate(const Sampler *s, Dim d) {
     DimNode node = dim_node(d);
     if (node.op == DIM_CONSTANT)
         return d.bits;
     if (node.op != DIM_SYMBOL)
         return dim_op_evaluate(node.op, evaluate(s, node.a), evaluate(s, node.b));
-    const Symbol *symbol = node.symbol;
-    if (!symbol->is_from_data || s->counts_mask[symbol->slot])
-        return s->sizes[symbol->slot];
-    s->uses_other_data = true;
-    return symbol->usual;
+    int slot = node.symbol->slot;
+    return is_named(s, slot) || s->counts_mask[slot] ? s->sizes[slot] : node.symbol->usual;
 }
 
 /* Equal for two expressions that differ in nothing but their symbols. */
-static uint64_t hash_form(Dim d, bool *uses_named) {
+static uint64_t hash_form(Dim d) {
     DimNode node = dim_node(d);
-    *uses_named |= node.op == DIM_SYMBOL && !node.symbol->is_from_data;
     if (node.op == DIM_SYMBOL || node.op == DIM_CONSTANT)
         return node.op == DIM_SYMBOL ? 1 : 2 * (uint64_t)d.bits;
     const uint64_t odd = 0x9e3779b97f4a7c15;
-    uint64_t first = hash_form(node.a, uses_named);
-    return ((first * odd + hash_form(node.b, uses_named)) * odd + node.op) * odd;
+    return ((hash_form(node.a) * odd + hash_form(node.b)) * odd + node.op) * odd;
 }
 
 static void fix_dims(Sampler *s, Value *copy) {
@@ -86,17 +95,22 @@ static Value *copy_of(const Sampler *s, int id) {
 /* The values that its sizes from data are read from become further operands. */
 static void add_size_operands(Sampler *s, const Value *value, Value *copy, Values *args) {
     Ints slots = {0};
-    list_data_slots(s->arena, value->attr.dim, &slots);
+    add_slots(s->arena, &slots, value->attr.dim);
     VEC_EACH (slot, slots)
-        VEC_PUSH(s->arena, *args, copy_of(s, s->sources[*slot]));
-    copy->attr.site =
-        hash_form(value->attr.dim, &s->sample.variations[value->id].is_varying_number);
+        if (!is_named(s, *slot))
+            VEC_PUSH(s->arena, *args, copy_of(s, s->readers[*slot])->args[0]);
+    copy->attr.site = hash_form(value->attr.dim);
+}
+
+const Value *named_number(const Value *value) {
+    while (value->op == OP_VIEW || (value->op == OP_CAST && dtype_is_float(value->type.dtype)))
+        value = value->args[0];
+    return value->op == OP_DIM && !dim_comes_from_data(value->attr.dim) ? value : NULL;
 }
 
 static Value *copy_value(Sampler *s, const Value *value) {
     Value *copy = arena_copy(s->arena, value, sizeof *value);
-    const Value *mask = mask_of_places(value),
-                *base = value->op == OP_VIEW ? value->args[0] : value;
+    const Value *mask = mask_of_places(value), *number = named_number(value);
     Values args = {0};
     if (mask) {
         int slot = dim_last_symbol(value->type.shape.dims[0])->slot;
@@ -104,10 +118,10 @@ static Value *copy_value(Sampler *s, const Value *value) {
         s->counts_mask[slot] = true;
         *copy = (Value){OP_IOTA, value->id, .type = value->type};
         VEC_PUSH(s->arena, args, copy_of(s, mask->id));
-    } else if (base->op == OP_DIM && !follows_data(base)) {
+    } else if (number) {
         copy->op = OP_CONSTANT;
-        copy->attr = (Attributes){.scalar.integer = evaluate(s, base->attr.dim)};
-        s->sample.variations[value->id].is_varying_number = true;
+        copy->attr = (Attributes){
+            .scalar = scalar_from_int(value->type.dtype, evaluate(s, number->attr.dim))};
     } else {
         for (int i = 0; i < value->arg_count; i++)
             VEC_PUSH(s->arena, args, copy_of(s, value->args[i]->id));
@@ -130,60 +144,77 @@ static bool is_known_inside(View view, Dim count) {
     return dim_known_le(0, view.offset) && dim_known_lt(last, count);
 }
 
-/* Whether it reads only what is there and stops no run, even where its guard fails. */
-static bool is_harmless(const Value *value) {
-    switch (value->op) {
-    case OP_VIEW:
-        return !value_varies(value) ||
-               is_known_inside(value_view(value), shape_count(value->args[0]->type.shape));
-    case OP_CONSTANT:
-    case OP_IOTA:
-    case OP_DIM:
-    case OP_MERGE:
-    case OP_PLACE:
-    case OP_REDUCE:
-    case OP_RELU:
-    case OP_SIGMOID:
-    case OP_SOFTMAX:
-    case OP_LOG_SOFTMAX: return true;
-    default: return op_info(value->op)->is_elementwise;
-    }
+/* Whether it touches only what is there, whatever its guard has let the tracer prove. */
+static bool stays_inside(const Value *value) {
+    for (int axis = 0; axis < value->type.shape.rank; axis++)
+        if (!dim_known_le(0, value->type.shape.dims[axis]))
+            return false;
+    return op_info(value->op)->form != FORM_VIEW || !value_varies(value) ||
+           is_known_inside(value_view(value), shape_count(value->args[0]->type.shape));
 }
 
-/* A total takes a share of every batch, so a sum under a condition is computed outside it too. */
-static bool is_bound_to_guard(Sampler *s, const Value *value) {
-    bool is_hoistable = is_harmless(value) && value->op != OP_MERGE && !follows_data(value);
+/* Proofs rely on a check of a size, which holds only where that size is read. */
+static bool can_read_anywhere(const Sampler *s, int slot) {
+    const Value *reader = s->original->values.items[s->readers[slot]];
+    return !is_guarded(reader->guard) ||
+           (!s->is_checked[slot] && s->sample.variations[reader->args[0]->id].is_hoistable);
+}
+
+static Variation vary(const Sampler *s, const Value *value) {
+    bool is_number = value->op == OP_DIM || value->op == OP_MERGE;
+    Variation variation = {.is_harmless = stays_inside(value)};
+    for (int axis = 0; axis < value->type.shape.rank; axis++)
+        if (dim_comes_from_data(value->type.shape.dims[axis]))
+            variation.axes_from_data |= AXIS(axis);
+    Ints slots = list_slots(s->arena, value);
+    if (named_number(value))
+        add_slots(s->arena, &slots, named_number(value)->attr.dim);
+    VEC_EACH (slot, slots) {
+        variation.uses_row_size |= *slot == s->row_slot;
+        if (is_named(s, *slot) || is_number)
+            continue;
+        variation.uses_other_data |= !s->counts_mask[*slot];
+        variation.is_harmless &= can_read_anywhere(s, *slot);
+    }
+    variation.is_hoistable = variation.is_harmless && value->op != OP_MERGE &&
+                             !(value->op == OP_DIM && dim_comes_from_data(value->attr.dim));
     for (int i = 0; i < value->arg_count; i++)
-        is_hoistable &= s->is_hoistable[value->args[i]->id];
-    s->is_hoistable[value->id] = is_hoistable || !is_guarded(value->guard);
-    return is_guarded(value->guard) &&
-           !(value->op == OP_REDUCE ? is_hoistable : is_harmless(value));
+        variation.is_hoistable &= s->sample.variations[value->args[i]->id].is_hoistable;
+    variation.is_harmless |= !is_guarded(value->guard);
+    variation.is_hoistable |= !is_guarded(value->guard);
+    return variation;
+}
+
+static bool *find_checked_slots(Arena *arena, const Function *function) {
+    bool *is_checked = NEW_ARRAY(arena, bool, slot_count(function));
+    Ints slots = {0};
+    VEC_EACH (check, function->size_checks)
+        add_slots(arena, &slots, check->condition);
+    VEC_EACH (slot, slots)
+        is_checked[*slot] = true;
+    return is_checked;
 }
 
 Sample take_sample(const Function *function, int row_slot, int64_t rows) {
     Arena *arena = function->program->ctx->arena;
     Function *graph = arena_copy(arena, function, sizeof *function);
     Sampler s = {arena,
+                 function,
                  {graph, NEW_ARRAY(arena, Variation, function->id_limit)},
-                 find_size_sources(function),
+                 row_slot,
+                 find_size_readers(function),
                  .sizes = NEW_ARRAY(arena, int64_t, slot_count(function)),
                  .counts_mask = NEW_ARRAY(arena, bool, slot_count(function)),
-                 .is_hoistable = NEW_ARRAY(arena, bool, function->id_limit)};
+                 .is_checked = find_checked_slots(arena, function)};
     /* At a size of 1, too many layouts look alike. */
     SizeRanges ranges = function_ranges(function);
     for (int slot = 0; slot < ranges.count; slot++)
         s.sizes[slot] =
             slot == row_slot ? rows : MIN(MAX(ranges.items[slot].usual, 2), ranges.items[slot].max);
     graph->values = (Values){0};
-    VEC_EACH (item, function->values) {
-        const Value *value = *item;
-        Variation *variation = &s.sample.variations[value->id];
-        s.uses_other_data = false;
-        Value *copy = copy_value(&s, value);
-        VEC_PUSH(arena, graph->values, copy);
-        variation->has_varying_shape = shape_varies(value->type.shape);
-        variation->breaks_total = is_bound_to_guard(&s, value) || s.uses_other_data;
-        variation->is_varying_number |= value->op == OP_VIEW && value_varies(value);
+    VEC_EACH (value, function->values) {
+        VEC_PUSH(arena, graph->values, copy_value(&s, *value));
+        s.sample.variations[(*value)->id] = vary(&s, *value);
     }
     return s.sample;
 }

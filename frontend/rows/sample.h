@@ -1,6 +1,6 @@
 /*
- * Rows are followed in graphs of fixed sizes. One whose sizes vary stands in by a sample: a copy
- * with the same ids and a number for each size, in which every mask is all true.
+ * Rows are followed in graphs of fixed sizes. A graph stands in by a sample: a copy with the same
+ * ids and a number for each size, in which every mask is all true.
  *
  *   graph                                sample, with 7 rows
  *   %0 = input [batch, length]           %0 = input [7, 5]
@@ -17,9 +17,11 @@
 
 /* What a value's copy does not show. */
 typedef struct {
-    bool has_varying_shape;
-    bool is_varying_number; /* it follows a named size */
-    bool breaks_total;      /* it may not be computed in every batch, or not for each row alone */
+    AxisSet axes_from_data;
+    bool uses_row_size;   /* the named size that counts the rows */
+    bool uses_other_data; /* its shape or its place follows a size from data that counts no mask */
+    bool is_harmless;     /* it may be computed where its guard fails, if its operands are there */
+    bool is_hoistable;    /* so may they all */
 } Variation;
 
 typedef struct {
@@ -30,9 +32,10 @@ typedef struct {
 /* The named size in `row_slot`, unless that is -1, has the value `rows`. */
 Sample take_sample(const Function *function, int row_slot, int64_t rows);
 
-/* Whether it is an OP_DIM or an OP_MERGE that uses a size from data. */
-bool follows_data(const Value *value);
-/* By slot: the id of the value that each size from data is read from. */
-int *find_size_sources(const Function *function);
-/* Adds the slot of each size from data, as often as it occurs. */
-void list_data_slots(Arena *arena, Dim d, Ints *slots);
+/* The OP_DIM of named sizes that the value only converts and repeats; or NULL. */
+const Value *named_number(const Value *value);
+int slot_count(const Function *function);
+/* By slot: the id of the OP_SIZE that reads each size from data. */
+int *find_size_readers(const Function *function);
+/* The slot of each size in its shape and its attributes, as often as it occurs. */
+Ints list_slots(Arena *arena, const Value *value);

@@ -7,11 +7,34 @@
  *   places, by slot      3 1 2 4       the result is what follows slot 0
  */
 #include "frontend/tensor/storage.h"
+#include "ir/rewrite.h"
+
+enum { MOST_KEY_DEPTH = 4 };
+
+/* Equal for masks that are spelled alike, as in `x[y > 0] - y[y > 0]`, so they share one size. */
+static void write_mask_key(Text *key, const Value *value, int depth) {
+    bool is_spelled =
+        op_info(value->op)->is_elementwise || value->op == OP_VIEW || value->op == OP_CONSTANT;
+    if (!is_spelled || depth == MOST_KEY_DEPTH) {
+        text_append_bytes(key, &value, sizeof value);
+        return;
+    }
+    Value bare = *value;
+    bare.arg_count = 0;
+    bare.guard = NO_GUARD;
+    Text own = {.arena = key->arena};
+    write_value_key(&own, &bare);
+    text_append_bytes(key, own.data, own.length);
+    for (int i = 0; i < value->arg_count; i++)
+        write_mask_key(key, value->args[i], depth + 1);
+}
 
 Tensor *true_places(Tracer *t, const Tensor *mask) {
     Builder *b = t->b;
     Value *source = tensor_peek(t, mask);
-    Value **known = (Value **)table_slot(&t->true_places, &source, sizeof source);
+    Text key = {.arena = t->arena};
+    write_mask_key(&key, source, 0);
+    Value **known = (Value **)table_slot(&t->true_places, key.data, key.length);
     if (*known && dim_implies(guard_condition(b->guard), guard_condition((*known)->guard)))
         return tensor_new(t, *known);
     mark_origin(t);

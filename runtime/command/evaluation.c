@@ -6,23 +6,54 @@
 #include "runtime/command/cuts.h"
 #include "runtime/files/scanner.h"
 
-/* A part of the ranges may be unable to add to a metric's totals, as one row is after `squeeze()`.
- */
-static bool check_totals(const MlrtDataset *dataset) {
-    const MlrtModel *model = dataset->command->model;
-    const MlrtEntry *declared = mlrt_entry(model, MLRT_ENTRY_EVAL);
-    for (int64_t i = 0; i < dataset->series_count; i++) {
-        const MlrtBatch *batch = &dataset->series[i].first;
-        for (int64_t j = 0; j < declared->output_count; j++)
-            if (batch->entry->outputs[j].merge != declared->outputs[j].merge)
-                return mlrt_fail(
-                    &dataset->command->error,
-                    "%s: the metric `%s` cannot be taken over all rows: the model treats a batch "
-                    "of shape %s in another way than a usual one\nhelp: give `squeeze` its `dim`, "
-                    "or cut the rows otherwise with --size",
-                    mlrt_files_phrase(batch->table->columns).text, declared->outputs[j].tensor.name,
-                    mlrt_shape_phrase(&batch->entry->inputs->tensor).text);
-    }
+static MlrtPhrase shape_of(const MlrtBatch *batch) {
+    return mlrt_shape_phrase(&batch->entry->inputs->tensor);
+}
+
+static bool share_totals(const MlrtModel *model, const MlrtEntry *a, const MlrtEntry *b) {
+    for (int64_t size = 0; size < model->size_name_count; size++)
+        if ((a->sizes_in_totals | b->sizes_in_totals) & mlrt_size_bit(size) &&
+            a->ranges[size].usual != b->ranges[size].usual)
+            return false;
+    return a->total_set == b->total_set;
+}
+
+static bool check_batch_adds(const MlrtDataset *dataset, const MlrtBatch *batch) {
+    MlrtCommand *command = dataset->command;
+    const MlrtBatch *first = &dataset->series->first;
+    MlrtQuoted files = mlrt_files_phrase(batch->table->columns);
+    for (int64_t i = 0; i < batch->entry->output_count; i++)
+        if (batch->entry->outputs[i].merge == MLRT_MERGE_NONE)
+            return mlrt_fail(
+                &command->error,
+                "%s: the metric `%s` cannot be taken over all rows: a batch of shape %s cannot "
+                "add to its sums\nhelp: %s",
+                files.text, batch->entry->outputs[i].tensor.name, shape_of(batch).text,
+                mlrt_entry_rows(batch->table, batch->entry) == 1
+                    ? "give `squeeze` its `dim`, or take more rows to a batch, as with --size"
+                    : "take its sums outside any condition on the data, and choose afterwards");
+    return share_totals(command->model, first->entry, batch->entry) ||
+           mlrt_fail(&command->error,
+                     "%s: the metrics cannot be taken over all rows: one of them keeps or uses a "
+                     "size in which batches of shape %s and %s differ\nhelp: sum over all axes at "
+                     "once, or evaluate each size on its own",
+                     files.text, shape_of(first).text, shape_of(batch).text);
+}
+
+static bool check_metrics(const MlrtDataset *dataset) {
+    const MlrtEntry *entry = dataset->entry;
+    if (dataset->batches == 1)
+        return true;
+    for (int64_t i = 0; i < dataset->series_count; i++)
+        if (!check_batch_adds(dataset, &dataset->series[i].first))
+            return false;
+    for (int64_t i = 0; i < entry->output_count; i++)
+        if (entry->outputs[i].merge == MLRT_MERGE_MEAN &&
+            strcmp(entry->outputs[i].tensor.name, "loss") != 0)
+            mlrt_note(dataset->command,
+                      "the metric `%s` is a mean of batches: it is not arithmetic on sums over "
+                      "the rows",
+                      entry->outputs[i].tensor.name);
     return true;
 }
 
@@ -35,7 +66,7 @@ bool mlrt_open_evaluation(MlrtEvaluation *evaluation, MlrtCommand *command,
     evaluation->results = mlrt_allocate(&command->arena, entry->output_count, sizeof(double));
     return evaluation->results &&
            mlrt_open_dataset(&evaluation->dataset, command, sources, MLRT_EVAL) &&
-           check_totals(&evaluation->dataset);
+           check_metrics(&evaluation->dataset);
 }
 
 /* Adds the oldest call, and counts its rows. */
@@ -83,7 +114,7 @@ static bool evaluate(MlrtEvaluation *evaluation) {
     if (mlrt_interruption() || !mlrt_check_uncut(dataset))
         return false;
     for (int64_t i = 0; i < dataset->entry->output_count; i++)
-        if (dataset->entry->outputs[i].merge != MLRT_MERGE_LAST)
+        if (dataset->series->first.entry->outputs[i].merge != MLRT_MERGE_LAST)
             evaluation->results[i] /= (double)rows;
     return true;
 }

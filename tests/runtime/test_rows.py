@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from binaries import assert_equal, description, loaded, refused, saved
-from support import MLOWER, build, run, write
+from reference import Reference
+from support import MLOWER, MODELS, build, run, write
 
 OVER_ALL_ROWS = {
     "f1": "2 * ((output[:, 0] > 1) & (y == 0)).sum() / ((output[:, 0] > 1).sum() + (y == 0).sum())",
@@ -49,8 +50,10 @@ def test_evaluation_judges_every_row(batch, consts, tmp_path):
         parts = list(zip(x.split(size), y.split(size), strict=True))
         for name, text in (OVER_BATCHES | {"loss": LOSS}).items():
             expected[name] = sum(eagerly(text, *part) * len(part[1]) for part in parts) / rows
-        report = json.loads(run(binary, "eval", "--data", data, "--json").stdout)
-        assert report == pytest.approx(expected, rel=2e-5, abs=1e-6)
+        done = run(binary, "eval", "--data", data, "--json")
+        assert json.loads(done.stdout) == pytest.approx(expected, rel=2e-5, abs=1e-6)
+        noted = re.findall(r"`(\w+)` is a mean of batches", done.stderr)
+        assert noted == (sorted(OVER_BATCHES) if rows > size else [])
 
 
 @pytest.mark.numeric
@@ -89,9 +92,21 @@ SEPARATE = [
     "F.embedding_bag((x[:, 0] > 0).long(), torch.ones(2, 3))",
     "torch.ones(3, 6) @ x.sort(1).values",
 ]
-MIXED = [
+MASKED = [
     "x - x.mean(0)",
     "x / len(x)",
+    "x / x.abs().max()",
+    "x[x > 0]",
+    "x[x[:, 0, 0] > 0] * 2",
+    "x.transpose(0, 1)[(x[:, :, 0] > 0).T]",
+    "x + 1 if (x > 0).sum() > 30 else x - 1",
+    "x[:, torch.arange(6) % 2 > 0]",
+    "x - x[x > 0].mean()",
+]
+MIXED = [
+    "x[x > -99].view(len(x), -1)",
+    "x[: int((x[:, 0, 0] > 0).sum())]",
+    "x if (x > 0).sum().item() > len(x) else -x",
     "x * len(x) ** 0.5",
     "x.flip(0)",
     "x.roll(1, 0)",
@@ -110,16 +125,43 @@ MIXED = [
 ]
 
 
-def test_inference_is_padded_only_where_rows_stay_apart(tmp_path):
+def with_entries(texts):
     inputs = {"x": {"shape": ["batch", 6, 4]}}
-    entries = {
-        f"e{i}": {"inputs": inputs, "body": [f"return {text}"]}
-        for i, text in enumerate(SEPARATE + MIXED)
-    }
-    doc = description(inputs, ["return x * 1"], consts={"batch": 4}, entries=entries)
-    dump = run(MLOWER, "dump", write(doc, tmp_path), "--after", "frontend").stdout
+    entries = {f"e{i}": {"inputs": inputs, "body": [f"return {k}"]} for i, k in enumerate(texts)}
+    return description(inputs, ["return x * 1"], consts={"batch": 4}, entries=entries)
+
+
+def test_inference_is_padded_only_where_that_changes_nothing(tmp_path):
+    texts = SEPARATE + MASKED + MIXED
+    dump = run(MLOWER, "dump", write(with_entries(texts), tmp_path), "--after", "frontend").stdout
     padded = re.findall(r'entry infer "e(\d+)" padded_rows=4', dump)
-    assert [(SEPARATE + MIXED)[i] for i in sorted(map(int, padded))] == SEPARATE
+    assert [texts[i] for i in sorted(map(int, padded))] == SEPARATE + MASKED
+
+
+@pytest.mark.numeric
+def test_inference_sees_no_padding(tmp_path):
+    torch.manual_seed(0)
+    binary, x, out = build(with_entries(MASKED), tmp_path), torch.randn(6, 6, 4), tmp_path / "out"
+    x[-1, 0, 0] = 1
+    for i, text in enumerate(MASKED):
+        run(binary, "infer", "--entry", f"e{i}", "--data", saved({"x": x}, tmp_path), "--out", out)
+        expected = torch.cat([eval(text, {"torch": torch, "x": part}) for part in x.split(4)])
+        torch.testing.assert_close(loaded(out)["output"], expected, msg=text)
+
+
+@pytest.mark.numeric
+def test_a_model_with_masks_takes_a_short_batch(tmp_path):
+    doc = json.loads((MODELS / "prompt_tuning.json").read_text())
+    doc["consts"] |= {"depth": 1, "prompts": 2}
+    reference, out = Reference(doc), tmp_path / "out"
+    data = {name: each[:6] for name, each in reference.sample(2).items()}
+    weights = saved(reference.state(), tmp_path, "weights")
+    files = ["--data", saved(data, tmp_path), "--weights", weights]
+    binary, logits = build(doc, tmp_path), reference.model.eval()(data["ids"]).detach()
+    run(binary, "infer", *files, "--out", out)
+    torch.testing.assert_close(loaded(out)["logits"], logits)
+    loss = F.cross_entropy(logits.flatten(0, 1), data["labels"].flatten()).item()
+    assert json.loads(run(binary, "eval", *files, "--json").stdout) == pytest.approx({"loss": loss})
 
 
 @pytest.mark.parametrize(("text", "is_padded"), [("* 2", True), (".cumsum(0)", False)])

@@ -21,6 +21,15 @@ OVER_ALL_ROWS = {
     "some_rows": "output[y[:, 0] > 0][:, -1].mean().exp()",
     "counted": f"len(y[{RARE}]) / ({HIT}.sum().item() + 1)",
     "guarded": f"({HIT} & {RARE}).sum() / {RARE}.sum() if {RARE}.sum() > 0 else torch.zeros([])",
+    "indexes_if": f"{HIT}[{RARE}].float().mean() if {RARE}.sum() > 3 else torch.zeros([])",
+    "if_any": f"F.cross_entropy(output[{RARE}], y[{RARE}]).exp() if {RARE}.any() else -y.sum() / 1",
+    "if_all": "output.sum() if (y < 2).all() else output.square().mean().sqrt()",
+    "if_largest": "output.sum() if y.max().item() < 2 else output.square().sum()",
+    "classes_seen": "(output.sum((0, 1)) / 9)[F.one_hot(y, 3).sum((0, 1)) > 0].square().mean()",
+    "some_classes": "output[:, :, torch.arange(3) > 0].sum((0, 1)).square().sum()",
+    "worst_position": f"{HIT}.float().mean(0).min()",
+    "by_length": "(output.sum() / y.shape[1]).exp() / len(y)",
+    "time_major": "output.transpose(0, 1)[y.T > 0].square().mean().sqrt()",
 }
 OVER_BATCHES = {
     "largest": "output.max()",
@@ -59,24 +68,27 @@ def evaluated(binary, folder, *shards, flags=()):
     ("sizes", "shapes"),
     [
         ({"batch": RANGE, "length": {"min": 2, "max": 9}}, [(13, 5), (10, 2), (7, 9)]),
-        ({"length": {"min": 2, "max": 9}}, [(12, 7)]),
-        ({}, [(12, 5)]),
+        ({"length": {"min": 2, "max": 9}}, [(12, 7), (10, 2)]),
+        ({}, [(12, 5), (9, 5)]),
     ],
     ids=["batch", "length", "data"],
 )
 def test_evaluation_judges_every_row(sizes, shapes, tmp_path):
     forward = ["z = x.clone()", "if (x > 9).any():", "    z[x > 9] = x[x > 9] * 2", "return z"]
-    binary = build(judged(OVER_ALL_ROWS | OVER_BATCHES, sizes, forward), tmp_path)
+    over_batches = OVER_BATCHES if "batch" in sizes else {"largest": OVER_BATCHES["largest"]}
+    binary = build(judged(OVER_ALL_ROWS | over_batches, sizes, forward), tmp_path)
     for rows, length in shapes:
         x, y = sample(rows, length)
         expected = {name: eagerly(text, x, y) for name, text in OVER_ALL_ROWS.items()}
         parts = list(zip(x.split(4), y.split(4), strict=True))
-        for name, text in OVER_BATCHES.items():
+        for name, text in over_batches.items():
             expected[name] = sum(eagerly(text, *part) * len(part[1]) for part in parts) / rows
         assert evaluated(binary, tmp_path, (x, y)) == pytest.approx(expected, rel=3e-5, abs=1e-6)
-    if "batch" not in sizes:
-        short = saved(dict(zip("xy", sample(6, 5), strict=True)), tmp_path)
-        refused(["2 of 4 rows", "range"], binary, "eval", "--data", short)
+    if "length" in sizes:
+        lengths = sample(4, 3), sample(4, 8)
+        shards = [saved({"x": x, "y": y}, tmp_path, k) for k, (x, y) in enumerate(lengths)]
+        data = ["--data", shards[0], "--data", shards[1]]
+        refused(["[4, 3, 3] and [4, 8, 3]", "each size on its own"], binary, "eval", *data)
 
 
 @pytest.mark.numeric
@@ -90,11 +102,32 @@ def test_totals_go_on_through_shards_of_other_lengths(tmp_path):
 
 
 @pytest.mark.numeric
-def test_a_batch_that_cannot_add_to_the_totals_is_refused(tmp_path):
-    metrics = {"rmse": "F.mse_loss(output[:, 0].squeeze(), y.float().squeeze()).sqrt()"}
-    binary = build(judged(metrics, {"batch": RANGE}, shape=["batch"]), tmp_path)
+@pytest.mark.parametrize(
+    ("usual", "sizes"), [(4, {"batch": RANGE}), (1, {"batch": RANGE}), (1, {})], ids=str
+)
+def test_one_squeezed_row_adds_to_the_totals(usual, sizes, tmp_path):
+    metrics = {
+        "rmse": "F.mse_loss(output[:, 0].squeeze(), y.float().squeeze()).sqrt()",
+        "perplexity": "F.cross_entropy(output.squeeze(), y.squeeze()).exp()",
+        "share": "(output.squeeze().argmax(-1) == y).sum() / (y.squeeze() > 0).sum()",
+    }
+    doc = judged(metrics, sizes, shape=["batch"]) | {"consts": {"batch": usual}}
     x, y = (each[:, 0] for each in sample(9, 1))
-    data = saved({"x": x, "y": y}, tmp_path)
-    refused(["`rmse`", "[1, 3]", "--size"], binary, "eval", "--data", data)
-    report = evaluated(binary, tmp_path, (x, y), flags=["--size", "batch=7"])
-    assert report["rmse"] == pytest.approx(eagerly(metrics["rmse"], x, y), rel=1e-5)
+    expected = {name: eagerly(text, x, y) for name, text in metrics.items()}
+    assert evaluated(build(doc, tmp_path), tmp_path, (x, y)) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.numeric
+@pytest.mark.parametrize(
+    ("usual", "text", "advice"),
+    [
+        (4, f"(output if {RARE}.any() else -output).sum()", "outside any condition"),
+        (1, "(output if len(y) > 1 else output * 1.5 - output / 2).sum().exp()", "more rows"),
+    ],
+)
+def test_sums_that_a_batch_cannot_add_to_are_refused(usual, text, advice, tmp_path):
+    doc = judged({"odd": text}, {}) | {"consts": {"batch": usual, "length": 5}}
+    binary, (x, y) = build(doc, tmp_path), sample(8, 5)
+    refused(["`odd`", advice], binary, "eval", "--data", saved({"x": x, "y": y}, tmp_path))
+    one = x[:usual], y[:usual]
+    assert evaluated(binary, tmp_path, one) == pytest.approx({"odd": eagerly(text, *one)}, rel=1e-5)
