@@ -1,6 +1,5 @@
 """Compiles many programs as one description, finds those that differ, and shrinks them."""
 
-import ast
 import dataclasses
 import os
 import re
@@ -196,9 +195,7 @@ def smaller_programs(program):
     """With one output, or less one statement, whose results become leaves unless sizes vary."""
     if len(program.outputs) > 1:
         yield from (dataclasses.replace(program, outputs=[name]) for name in program.outputs)
-    statements = [
-        ast.unparse(node).splitlines() for node in ast.parse("\n".join(program.lines)).body
-    ]
+    statements = [statement.splitlines() for statement in program.statements()]
     for i in reversed(range(len(statements))):
         before, after = sum(statements[:i], []), sum(statements[i + 1 :], [])
         if program.point:

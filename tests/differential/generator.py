@@ -16,6 +16,7 @@ from differential.compare import refusal
 from differential.latitude import Latitude
 from differential.operands import Operands
 from differential.program import POINTS, Program, execute, is_real_or_complex, results
+from differential.second_opinion import SecondOpinion, needs_second_opinion
 from differential.templates import COMMON, TEMPLATES
 from differential.varying import VARYING_COMMON, VARYING_TEMPLATES, VaryingOperands
 
@@ -118,11 +119,14 @@ def is_sound(program):
     if not all(v.isfinite().all() for k, v in single.items() if not k.startswith("output")):
         return False
     exact, shaken = results(program, wide=True), results(program, wide=True, jitter=2e-6)
-    singles = [single]
+    others = [single]
     if any(map(is_extreme, [*program.leaves.values(), *single.values()])):
         with Latitude():
-            singles.append(results(program, wide=False))
-    return all(is_tame(run[k], exact[k], shaken[k]) for run in singles for k in exact)
+            others.append(results(program, wide=False))
+    if needs_second_opinion(program):
+        with SecondOpinion():
+            others.append(results(program, wide=True))
+    return all(is_tame(run[k], exact[k], shaken[k]) for run in others for k in exact)
 
 
 class Generator:

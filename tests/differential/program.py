@@ -32,6 +32,9 @@ class Program:
     def at_each_point(self):
         return [replace(self, point=point) for point in POINTS] if self.point else [self]
 
+    def statements(self):
+        return re.split(r"\n(?! |elif |else:)", "\n".join(self.lines))
+
     def without_unused(self):
         words = set(re.findall(r"\w+", " ".join(self.lines + self.outputs)))
         leaves = {k: v for k, v in self.leaves.items() if k in words}
@@ -79,22 +82,37 @@ def prepared(leaf, wide, jitter):
     return tensor.requires_grad_(leaf.requires_grad)
 
 
-@lru_cache(maxsize=64)
-def compiled(source, wide):
-    tree = OneDevice(wide).visit(ast.parse(source))
+@lru_cache(maxsize=1024)
+def compiled(statement, wide):
+    tree = OneDevice(wide).visit(ast.parse(statement))
     return compile(ast.fix_missing_locations(tree), "<program>", "exec")
+
+
+@lru_cache(maxsize=256)
+def working_copy(layer, wide):
+    return copy.deepcopy(layer).double() if wide else copy.deepcopy(layer)
+
+
+def as_new(layer, wide):
+    """A copy with no gradients, and its first buffers. Making one anew would cost more than the run."""
+    twin = working_copy(layer, wide)
+    twin.zero_grad()
+    for name, buffer in layer.named_buffers():
+        setattr(twin, name, buffer.to(getattr(twin, name).dtype, copy=True))
+    return twin
 
 
 def execute(program, wide=False, training=False, jitter=0.0):
     """The variables at the end; `self` holds the layers."""
     torch.set_default_dtype(torch.float64 if wide else torch.float32)
     try:
-        layers = nn.ModuleDict({k: copy.deepcopy(v) for k, (_, v) in program.layers.items()})
+        layers = nn.ModuleDict({k: as_new(v, wide) for k, (_, v) in program.layers.items()})
         scope = {name: prepared(leaf, wide, jitter) for name, leaf in program.leaves.items()}
         scope |= {"torch": torch, "F": F, "nn": nn, "math": math, "device": torch.device("cpu")}
         scope |= program.point
-        scope["self"] = (layers.double() if wide else layers).train(training)
-        exec(compiled("\n".join(program.lines), wide), scope)
+        scope["self"] = layers.train(training)
+        for statement in program.statements():
+            exec(compiled(statement, wide), scope)
         return scope
     finally:
         torch.set_default_dtype(torch.float32)
