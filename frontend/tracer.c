@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "frontend/sizes.h"
 #include "frontend/syntax/source.h"
 
 enum { MAX_CALLER_NOTES = 3, CLIPPED_BYTES = 200 };
@@ -25,13 +26,27 @@ bool attempt(Tracer *t, void (*body)(Tracer *, void *), void *argument) {
     if (!t->is_exhausted && t->ctx->error_count < MAX_REPORTED_ERRORS &&
         context_protect(t->ctx, run_attempt, &(Attempt){t, body, argument}))
         return true;
-    if (t->cut.first_above)
+    if (t->cut.first_above || t->has_raised)
         abandon(t);
     t->failure_count++;
     t->at = before;
     t->b->guard = guard;
     VEC_EACH (diagnostic, t->ctx->diagnostics)
         t->is_exhausted |= (*diagnostic)->code == CODE_LIMIT;
+    return false;
+}
+
+bool try_way(Tracer *t, void (*body)(Tracer *, void *), void *argument) {
+    Position before = t->at;
+    t->at.way = t->b->guard;
+    if (context_protect(t->ctx, run_attempt, &(Attempt){t, body, argument})) {
+        t->at.way = before.way;
+        return true;
+    }
+    if (!t->has_raised)
+        abandon(t);
+    t->has_raised = false;
+    t->at = before;
     return false;
 }
 
@@ -62,8 +77,21 @@ const char *with_subject(Tracer *t, const char *predicate) {
     return arena_printf(t->arena, "this expression %s", predicate);
 }
 
+/* Returns if this is no way of a `try_way`, or one that the declared sizes take. */
+static void raise_on_way(Tracer *t, Span span, Code code, const char *message) {
+    if (!is_guarded(t->at.way) || !guard_equal(t->at.way, t->b->guard) ||
+        !expect_condition(t, DIM(0), message))
+        return;
+    Diagnostic *warning = add_context(t, report_warning(t->ctx, code, span, "%s", message));
+    add_help(t->ctx, warning, "this is under a condition, and stops a run only where that holds");
+    t->has_raised = true;
+    abandon(t);
+}
+
 static Diagnostic *new_error(Tracer *t, Span span, Code code, const char *help,
                              const char *message) {
+    if (code == CODE_INDEX_OUT_OF_RANGE)
+        raise_on_way(t, span, code, message);
     Diagnostic *error = report_error(t->ctx, code, span, "%s", message);
     if (help)
         add_help(t->ctx, error, "%s", help);

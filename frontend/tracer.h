@@ -60,6 +60,7 @@ typedef struct {
     Span span, focus;    /* of the user's expression, and the part of it that errors point at */
     const char *subject; /* the built-in that the user called, while it runs */
     Span declaration;    /* of the subject, if that is a layer */
+    Guard way;           /* of the innermost `try_way`, if any */
     const Origin *no_grad;
     bool enables_grad;      /* inside `with torch.enable_grad()` */
     bool in_step;           /* where parameters may be written, and `backward()` be called */
@@ -83,6 +84,7 @@ struct Tracer {
     int64_t step_count, step_limit, layer_count, earlier_value_count, allocation_count;
     int failure_count; /* of attempts, with those whose mistake was reported before */
     bool is_exhausted; /* a limit was reached: nothing more is tried */
+    bool has_raised;   /* while all is abandoned up to the innermost `try_way` */
     uint64_t site;     /* of the last random draw */
 
     Function *setup;           /* initial values and other constructor arguments; no entry point */
@@ -119,6 +121,11 @@ Value *draw_uniform(Tracer *t, Type type);
 Tracer *new_tracer(Context *ctx);
 /* Runs `body`. False if it failed, and then the evaluator is where it was before. */
 bool attempt(Tracer *t, void (*body)(Tracer *, void *), void *argument);
+/*
+ * Runs `body`, which a condition at run time guards. False if it has an index out of range: that
+ * is then a warning, and a check that stops the runs that come this way.
+ */
+bool try_way(Tracer *t, void (*body)(Tracer *, void *), void *argument);
 /* These take a whole sentence, where `fail` takes one that lacks its subject. `help` may be NULL.
  */
 _Noreturn void reject(Tracer *t, Code code, const char *help, const char *format, ...)

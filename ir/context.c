@@ -73,8 +73,8 @@ void context_abandon(Context *ctx) {
 static bool is_repeated(Context *ctx, const Diagnostic *diagnostic) {
     Span span = diagnostic->span;
     const char *words = !span.line || diagnostic->code == CODE_TRANSFER ? diagnostic->message : "";
-    const char *key = arena_printf(ctx->arena, "%d:%d:%d:%d:%s", diagnostic->code, span.line,
-                                   span.column, span.length, words);
+    const char *key = arena_printf(ctx->arena, "%d:%d:%d:%d:%d:%s", diagnostic->is_error,
+                                   diagnostic->code, span.line, span.column, span.length, words);
     bool seen = table_get(&ctx->reported, key);
     table_set(&ctx->reported, key, ctx);
     return seen;

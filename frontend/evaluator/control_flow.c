@@ -5,9 +5,9 @@
  * A condition that is known only at run time parts the path in two, and each is traced under its
  * guard. One that returns, breaks or continues waits where it arrives, and the other goes on:
  *
- *   for i in range(n):      turn 0 runs under 0 < n, and the path under `not 0 < n` waits at the
- * end h = f(h)            turn 1 runs under 1 < n, on turn 0's `h` as it is; and so on return h the
- * paths that waited are joined, and `h` is merged from theirs
+ *   for i in range(n):   turn 0 runs under 0 < n, and the other path waits at the end
+ *       h = f(h)         turn 1 runs under 1 < n, on turn 0's `h` as it is; and so on
+ *   return h             the paths that waited are joined, and `h` is merged from theirs
  */
 #include <string.h>
 
@@ -216,13 +216,37 @@ static Flow run_statement(Tracer *t, const Statement *statement) {
     return FLOW_NEXT;
 }
 
+typedef struct {
+    const Statement *statement;
+    Flow flow;
+} Step;
+
+static void run_to_end(Tracer *t, void *pointer) {
+    Step *step = pointer;
+    step->flow = run_statement(t, step->statement);
+}
+
+/* A statement of the user's that only some paths reach may raise, and leave the others. */
+static void run_step(Tracer *t, void *pointer) {
+    Frame *frame = t->at.frame;
+    Loop *loop = frame->loop;
+    if (!is_new_way(t)) {
+        run_to_end(t, pointer);
+    } else if (!try_way(t, run_to_end, pointer)) {
+        frame->loop = loop;
+        ((Step *)pointer)->flow = FLOW_RAISE;
+    }
+}
+
 static Flow run_block(Tracer *t, const Block *block) {
-    Flow flow = FLOW_NEXT;
+    Step step = {.flow = FLOW_NEXT};
     descend(t);
-    for (int i = 0; i < block->count && flow == FLOW_NEXT; i++)
-        flow = run_statement(t, block->items[i]);
+    for (int i = 0; i < block->count && step.flow == FLOW_NEXT; i++) {
+        step.statement = block->items[i];
+        run_step(t, &step);
+    }
     t->at.depth--;
-    return flow;
+    return step.flow;
 }
 
 /* Marks the variable at the root of a target, or of `parts.append(x)`, as failed. */
@@ -249,16 +273,6 @@ static bool spoil(Tracer *t, const Statement *statement) {
     VEC_EACH (inner, statement->otherwise)
         can_go_on &= spoil(t, *inner);
     return can_go_on;
-}
-
-typedef struct {
-    const Statement *statement;
-    Flow flow;
-} Step;
-
-static void run_step(Tracer *t, void *pointer) {
-    Step *step = pointer;
-    step->flow = run_statement(t, step->statement);
 }
 
 static Flow run_with_recovery(Tracer *t, const Block *block) {

@@ -55,6 +55,44 @@ static Object look_up(Tracer *t, const Node *node) {
     reject_unknown_variable(t, node->name);
 }
 
+bool is_new_way(const Tracer *t) {
+    return in_user_code(t) && !guard_equal(t->b->guard, t->at.frame->guard) &&
+           !guard_equal(t->b->guard, t->at.way);
+}
+
+/* A part of an expression that is evaluated under a condition of its own. */
+typedef struct {
+    const Node *node;
+    bool is_condition;
+    Object value;
+} Part;
+
+static void evaluate_part(Tracer *t, void *pointer) {
+    Part *part = pointer;
+    part->value = part->is_condition ? condition_object(evaluate_condition(t, part->node))
+                                     : evaluate(t, part->node);
+}
+
+/* A comprehension that raises leaves its own variables in the frame. */
+static bool try_part(Tracer *t, Part *part) {
+    if (!is_new_way(t)) {
+        evaluate_part(t, part);
+        return true;
+    }
+    Path start = current_path(t);
+    bool has_value = try_way(t, evaluate_part, part);
+    if (!has_value)
+        resume_path(t, start);
+    return has_value;
+}
+
+bool try_evaluate(Tracer *t, const Node *node, Object *value) {
+    Part part = {.node = node};
+    bool has_value = try_part(t, &part);
+    *value = part.value;
+    return has_value;
+}
+
 Dim evaluate_condition(Tracer *t, const Node *node) {
     if (node->kind != NODE_NOT && node->kind != NODE_AND && node->kind != NODE_OR) {
         Object x = evaluate(t, node);
@@ -68,7 +106,8 @@ Dim evaluate_condition(Tracer *t, const Node *node) {
         truth = goes_on;
     } else if (!dim_equal(goes_on, 0)) {
         Guard guard = exchange_guard(t, guard_and(t->b->guard, goes_on));
-        Dim right = evaluate_condition(t, node->right);
+        Part part = {node->right, .is_condition = true};
+        Dim right = try_part(t, &part) ? dim_of_object(part.value) : DIM(0);
         t->b->guard = guard;
         truth = settled(t, node->kind == NODE_AND ? dim_and(truth, right) : dim_or(truth, right));
     }
@@ -161,13 +200,34 @@ static Object evaluate_comparison(Tracer *t, const Node *node) {
     return result;
 }
 
-/* What `and`, `or`, `not` or `a if c else b` gives if its test has this truth. */
+/* The part that `and`, `or`, `not` or `a if c else b` evaluates if its test has this truth. */
+static const Node *side_of(const Node *node, bool truth) {
+    if (node->kind == NODE_CONDITIONAL)
+        return truth ? node->left : node->right;
+    return truth == (node->kind == NODE_AND) ? node->right : NULL;
+}
+
 static Object evaluate_side(Tracer *t, const Node *node, Object test, bool truth) {
     if (node->kind == NODE_NOT)
         return BOOL(!truth);
-    if (node->kind == NODE_CONDITIONAL)
-        return evaluate(t, truth ? node->left : node->right);
-    return truth == (node->kind == NODE_AND) ? evaluate(t, node->right) : test;
+    return side_of(node, truth) ? evaluate(t, side_of(node, truth)) : test;
+}
+
+/* Each side runs under its guard. One of them may raise. */
+static Object evaluate_guarded_sides(Tracer *t, const Node *node, Object test, Dim truth) {
+    Object sides[2];
+    int raised = -1;
+    for (int side = 1; side >= 0; side--) {
+        Guard guard = exchange_guard(t, guard_and(t->b->guard, side ? truth : dim_not(truth)));
+        if (!side_of(node, side) || raised >= 0)
+            sides[side] = evaluate_side(t, node, test, side);
+        else if (!try_evaluate(t, side_of(node, side), &sides[side]))
+            raised = side;
+        t->b->guard = guard;
+    }
+    point_at_node(t, node);
+    return raised < 0 ? merge_objects(t, truth, sides[1], sides[0])
+                      : merge_with_nothing(t, raised ? dim_not(truth) : truth, sides[!raised]);
 }
 
 /* A schedule computes both sides, and then chooses. Elsewhere each runs under its guard. */
@@ -179,19 +239,14 @@ static Object evaluate_choice(Tracer *t, const Node *node) {
     point_at_node(t, first);
     bool is_scheduled = is_runtime_number(test) && t->b->function->kind == ENTRY_SCHEDULE;
     Dim truth = is_scheduled ? DIM(1) : settled(t, condition_of(t, test));
-    if (!is_scheduled && !dim_varies(truth))
-        return evaluate_side(t, node, test, dim_fixed(truth));
-    Object sides[2];
-    for (int side = 1; side >= 0; side--) {
-        Guard guard = t->b->guard;
-        if (!is_scheduled)
-            t->b->guard = guard_and(guard, side ? truth : dim_not(truth));
-        sides[side] = evaluate_side(t, node, test, side);
-        t->b->guard = guard;
-    }
+    if (dim_varies(truth))
+        return evaluate_guarded_sides(t, node, test, truth);
+    Object side = evaluate_side(t, node, test, dim_fixed(truth));
+    if (!is_scheduled)
+        return side;
+    Object other = evaluate_side(t, node, test, false);
     point_at_node(t, node);
-    return is_scheduled ? scheduled_choice(t, test, sides[1], sides[0])
-                        : merge_objects(t, truth, sides[1], sides[0]);
+    return scheduled_choice(t, test, side, other);
 }
 
 /* A node that works on the values of `left`, and of `right` if it has one. */

@@ -138,6 +138,8 @@ void join_paths(Tracer *t, Path *into, Path other, int count);
 Object variable_value(Tracer *t, const Variable *variable, const char *name);
 /* `x if condition else y`. */
 Object merge_objects(Tracer *t, Dim condition, Object x, Object y);
+/* `x`, for use where the other way has raised: the run never gets that far. */
+Object merge_with_nothing(Tracer *t, Dim condition, Object x);
 
 /* optional.c */
 
@@ -165,6 +167,11 @@ Scope *new_scope(Tracer *t, const Scope *outer);
 void scope_set(Tracer *t, Scope *scope, const char *name, Variable variable);
 Variable *scope_find(const Scope *scope, const char *name); /* or NULL */
 Object evaluate(Tracer *t, const Node *node);
+/* Whether a condition in the user's running body guards this place, and no `try_way` has that
+ * guard. */
+bool is_new_way(const Tracer *t);
+/* Under a guard that is stricter than its statement's, as for `try_way`. False if it raises. */
+bool try_evaluate(Tracer *t, const Node *node, Object *value);
 /* Makes a node of the user's the current expression. */
 void point_at_node(Tracer *t, const Node *node);
 /* The truth of an expression, which is 0 or 1 wherever that is settled. */

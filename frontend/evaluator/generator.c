@@ -80,8 +80,8 @@ static bool advance_generator(Tracer *t, Iterator *self, Object *item) {
     swap_variables(t, g);
     for (int index = g->clause; index >= 0 && index < g->node->items.count;)
         index = run_clause(t, g, index) ? index + 1 : g->clause;
-    if (g->clause >= 0)
-        *item = evaluate(t, g->node->left);
+    if (g->clause >= 0 && !try_evaluate(t, g->node->left, item))
+        g->clause = -1;
     swap_variables(t, g);
     *g->frame.is_running = false;
     t->at = before;

@@ -171,8 +171,7 @@ Object merge_objects(Tracer *t, Dim condition, Object x, Object y) {
     return merged;
 }
 
-/* `x`, for use where the other way has raised: the run never gets that far. */
-static Object merge_with_nothing(Tracer *t, Dim condition, Object x) {
+Object merge_with_nothing(Tracer *t, Dim condition, Object x) {
     if (is_tensor(x) && !dim_implies(guard_condition(t->b->guard),
                                      guard_condition(x.tensor->storage->allocation->guard)))
         return TENSOR(tensor_merge(t, condition, x.tensor, NULL));

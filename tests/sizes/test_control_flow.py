@@ -4,10 +4,12 @@ A line of control_flow.txt is a forward, with ` ;; ` between its statements and 
 `a` and `b` are [length, 4] and have gradients; `k` holds five ints from 0 to 5, new in each batch.
 """
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import TESTS, Case, attempt
+from support import MLOWER, TESTS, Case, attempt, write
 
 LINES = (TESTS / "sizes" / "control_flow.txt").read_text().splitlines()
 BATCHES = 6
@@ -47,6 +49,7 @@ def test_control_flow(line, tmp_path):
 def test_a_demand_that_fails_stops_the_run_at_its_line(tmp_path):
     line = (
         "if k[0] == 1: ;;     raise ValueError('one') ;; assert k[0].item() != 2, 'two'"
+        " ;; if k[4] == 1: ;;     a = a[:, 4]"
         " ;; a[k[1].item()] + a[:, k[:4] > 2].sum(0)[:, None] * b[0, k[:4] < 6][: k[2], None]"
     )
     case = Case(describe(line), tmp_path)
@@ -56,7 +59,25 @@ def test_a_demand_that_fails_stops_the_run_at_its_line(tmp_path):
         (2, 0, 1, 3, 0): "an assertion fails: two",
         (0, 5, 2, 3, 0): "< length, and has 5 and 5",
         (3, 3, 2, 3, 0): "and has 3 and 2",
+        (0, 0, 1, 3, 1): "index 4 is out of range",
     }.items():
         save_file({"x": torch.ones(5, 4), "k": torch.tensor(k)}, tmp_path / "data")
         done = attempt(case.binary, "infer", *files)
         assert done.returncode == 1 and words in done.stderr and "model.json:" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "kinds"),
+    [
+        ("if k[0] > 2: ;;     a = a[:, 4] ;; a", ["warning"]),
+        ("if length > 4: ;;     a = a[:, 4] ;; a", ["error"]),
+        ("a[:, 4] if k[0] > 2 else a[:, 5]", ["warning", "error"]),
+        (
+            "for i in range(2): ;;     if i or k[0] > 2: ;;         a = a[:, 4] ;; a",
+            ["warning", "error"],
+        ),
+    ],
+)
+def test_a_bad_index_is_an_error_where_a_run_must_meet_it(line, kinds, tmp_path):
+    report = attempt(MLOWER, "check", write(describe(line), tmp_path)).stderr
+    assert re.findall(r"(\w+)\[index-out-of-range\]", report) == kinds
