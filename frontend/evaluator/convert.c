@@ -127,8 +127,10 @@ static Tensor *convert(Tracer *t, Tensor *x, ScalarType dtype, Object device,
         return tensor_cast(t, x, dtype);
     Tensor *sent = element_bytes(dtype) < element_bytes(x->dtype) ? tensor_cast(t, x, dtype) : x;
     Tensor *result = tensor_cast(t, tensor_place(t, sent, device, spelling), dtype);
-    if (dtype == x->dtype && (from == DEVICE_NONE || to == DEVICE_NONE))
+    if (dtype == x->dtype && (from == DEVICE_NONE || to == DEVICE_NONE)) {
         tensor_link(t, result, x);
+        result->unmoved = arena_copy(t->arena, x, sizeof *x);
+    }
     return result;
 }
 

@@ -95,13 +95,16 @@ static Tensor *gradient_tensor(Tracer *t, const BackwardPass *pass, const Tensor
 }
 
 static const Sequence *inputs_arg(Tracer *t) {
-    const Sequence *inputs = as_sequence(t, arg(t, "inputs"));
-    if (inputs->count == 0)
+    const Sequence *given = as_sequence(t, arg(t, "inputs"));
+    if (given->count == 0)
         fail(t, CODE_BAD_ARGUMENT, "is given no inputs");
-    for (int i = 0; i < inputs->count; i++)
-        if (!tensor_requires_grad(t, inputs->items[i].tensor))
+    Sequence *inputs = new_tuple(t, given->count, NULL).sequence;
+    for (int i = 0; i < given->count; i++) {
+        if (!tensor_requires_grad(t, given->items[i].tensor))
             fail_with_help(t, CODE_NO_GRADIENT, enable_help,
                            "is asked for the gradient of input %d, which does not require one", i);
+        inputs->items[i] = TENSOR((Tensor *)tensor_before_moves(t, given->items[i].tensor));
+    }
     return inputs;
 }
 

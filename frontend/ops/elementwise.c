@@ -201,6 +201,7 @@ static Object with_gradient(Tracer *t) {
 #define BINARY "(input: Tensor|number, other: Tensor|number)"
 #define SCALED "(input: Tensor|number, other: Tensor|number, *, alpha: number = 1)"
 #define TENSORS "(input: Tensor, other: Tensor)"
+#define COMPARISON (EACH_ELEMENT & ~INPLACE) /* elementwise.torch has the forms in place */
 
 const Operation elementwise_operations[] = {
     {"sqrt" UNARY, EACH_ELEMENT, analytic_function, OP_SQRT},
@@ -232,12 +233,12 @@ const Operation elementwise_operations[] = {
     {"bitwise_and" BINARY, EACH_ELEMENT, binary, OP_AND},
     {"bitwise_or" BINARY, EACH_ELEMENT, binary, OP_OR},
     {"bitwise_xor" BINARY, EACH_ELEMENT, binary, OP_XOR},
-    {"eq" BINARY, EACH_ELEMENT, arithmetic, OP_EQ},
-    {"ne|not_equal" BINARY, EACH_ELEMENT, arithmetic, OP_NE},
-    {"lt|less" BINARY, EACH_ELEMENT, binary, OP_LT},
-    {"le|less_equal" BINARY, EACH_ELEMENT, binary, OP_LE},
-    {"gt|greater" BINARY, EACH_ELEMENT, swapped_binary, OP_LT},
-    {"ge|greater_equal" BINARY, EACH_ELEMENT, swapped_binary, OP_LE},
+    {"eq" BINARY, COMPARISON, arithmetic, OP_EQ},
+    {"ne|not_equal" BINARY, COMPARISON, arithmetic, OP_NE},
+    {"lt|less" BINARY, COMPARISON, binary, OP_LT},
+    {"le|less_equal" BINARY, COMPARISON, binary, OP_LE},
+    {"gt|greater" BINARY, COMPARISON, swapped_binary, OP_LT},
+    {"ge|greater_equal" BINARY, COMPARISON, swapped_binary, OP_LE},
     {"complex(real: Tensor, imag: Tensor)", TORCH | POINTWISE, from_parts, 0},
 
     {"_round" UNARY, INTERNAL, rounding, OP_ROUND},

@@ -24,6 +24,14 @@ static Fold fold_for(Fold fold, ScalarType dtype) {
     return fold == FOLD_SUM || fold == FOLD_MAX ? FOLD_MAX : FOLD_MIN;
 }
 
+/* A sum starts from 0.0, which shows where its one term is -0.0. */
+static Value *from_zero(Tracer *t, Value *sum, const Tensor *x, AxisSet axes) {
+    bool is_one_term = dim_equal(shape_count(shape_remove(x->shape, ~axes)), 1);
+    if (!is_one_term || !dtype_is_float(sum->type.dtype) || t->b->function->keeps_reductions)
+        return sum;
+    return ir_add(t->b, sum, ir_full(t->b, sum->type, 0));
+}
+
 static Object accumulate(Tracer *t) {
     Tensor *x = tensor_arg(t, "input");
     ScalarType dtype = accumulated_type(t, x);
@@ -32,6 +40,8 @@ static Object accumulate(Tracer *t) {
                       OBJECTS(TENSOR(tensor_cast(t, x, dtype)), arg(t, "dim"), arg(t, "keepdim")));
     AxisSet axes = reduced_axes(t, x);
     Value *total = ir_reduce(t->b, read_as(t, x, dtype), axes, fold_for(row_data(t), dtype));
+    if (row_data(t) == FOLD_SUM)
+        total = from_zero(t, total, x, axes);
     return reduced_result(t, total, axes, dtype);
 }
 
@@ -42,7 +52,8 @@ static Object mean(Tracer *t) {
         fail(t, CODE_DTYPE_MISMATCH, "takes floats, not %s: convert with `.float()` first",
              scalar_type_name(dtype));
     AxisSet axes = reduced_axes(t, x);
-    return reduced_result(t, ir_mean(t->b, read_as(t, x, dtype), axes), axes, dtype);
+    Value *average = ir_mean(t->b, read_as(t, x, dtype), axes);
+    return reduced_result(t, from_zero(t, average, x, axes), axes, dtype);
 }
 
 static Object extreme(Tracer *t) {

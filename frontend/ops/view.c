@@ -69,6 +69,8 @@ static Object flatten(Tracer *t) {
     int first = axis_arg(t, "start_dim", rank), last = axis_arg(t, "end_dim", rank);
     if (first > last)
         fail(t, CODE_BAD_ARGUMENT, "cannot start at dim %d and end at dim %d", first, last);
+    if (first == last && rank > 0)
+        return TENSOR(x);
     AxisSet joined = ALL_AXES(last + 1) & ~ALL_AXES(first);
     Dim size = shape_count(shape_remove(x->shape, ~joined));
     return TENSOR(

@@ -37,6 +37,24 @@ Facts *value_facts(Tracer *t, const Value *value) {
     return &t->facts.items[value->id];
 }
 
+bool is_used_away_from(Tracer *t, const Value *value, Device device) {
+    const Values *values = &t->b->function->values;
+    spend(t, values->count / 4);
+    Arena scratch = {0};
+    bool *is_free_user = NEW_ARRAY(&scratch, bool, values->count), is_away = device == DEVICE_END;
+    for (int id = value->id; id < values->count && !is_away; id++) {
+        const Value *user = values->items[id];
+        bool follows = user == value;
+        for (int i = 0; i < read_count(user) && user->op != OP_PLACE; i++)
+            follows |= is_free_user[user->args[i]->id];
+        Device bound = value_facts(t, user)->device;
+        is_free_user[id] = follows && bound == DEVICE_NONE;
+        is_away = follows && bound != DEVICE_NONE && bound != device;
+    }
+    arena_free(&scratch);
+    return is_away;
+}
+
 /* A value's gradient may go on to its operands, and that of an OP_BACKWARD to its factors. */
 static int source_count(Tracer *t, const Value *value) {
     const Factors *factors = value_facts(t, value)->factors;

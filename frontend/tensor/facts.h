@@ -24,6 +24,9 @@ static inline bool is_tracked(Tracer *t, const Value *value) {
     return value_facts(t, value)->is_tracked;
 }
 
+/* Whether it, or the first bound value on some way from it, is not plainly on this device. */
+bool is_used_away_from(Tracer *t, const Value *value, Device device);
+
 /* Sets `reach[i]` to the condition under which a gradient flows from the outputs to input i. */
 void find_reached_inputs(Tracer *t, Values outputs, Values inputs, Dim *reach);
 /* Lets a later `find_reached_inputs` see what the gradients of this backward pass depend on. */

@@ -71,6 +71,20 @@ void tensor_set_requires_grad(Tracer *t, Tensor *x, bool requires_grad) {
         x->leaf->requires_grad = requires_grad;
 }
 
+/* A free source is made wherever it is wanted, and a free result goes where it is used. */
+static bool stays_in_place(Tracer *t, const Tensor *x) {
+    const Value *moved = storage_value(t, x->storage);
+    Device from = value_facts(t, storage_value(t, x->unmoved->storage))->device;
+    return from == DEVICE_NONE || !is_used_away_from(t, moved, from);
+}
+
+const Tensor *tensor_before_moves(Tracer *t, const Tensor *x) {
+    while (x->unmoved && !x->leaf && !tensor_is_stale(x->unmoved) &&
+           view_is_injective(stored_view(x->unmoved)) && stays_in_place(t, x))
+        x = x->unmoved;
+    return x;
+}
+
 Value *gradient_input(Tracer *t, const Tensor *x) {
     if (x->leaf)
         return x->leaf->value;

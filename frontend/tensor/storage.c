@@ -185,6 +185,12 @@ bool tensor_is_linked(const Tensor *x) {
     return x->storage->allocation->family != NULL;
 }
 
+bool tensor_is_stale(const Tensor *x) {
+    const Allocation *allocation = x->storage->allocation;
+    return allocation->is_outdated ||
+           (allocation->family && allocation->family_writes != allocation->family->writes);
+}
+
 static void check_family(Tracer *t, const Allocation *allocation) {
     if (allocation->is_outdated)
         reject(t, CODE_UNSUPPORTED,

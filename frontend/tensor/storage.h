@@ -60,6 +60,8 @@ Value *tensor_peek(Tracer *t, const Tensor *x);
 Tensor *tensor_detach(Tracer *t, const Tensor *x);
 /* A contiguous tensor with the same contents, in an allocation of its own. */
 Tensor *tensor_copy(Tracer *t, const Tensor *x);
+/* Whether what may be its alias has been written, so that it cannot be read. */
+bool tensor_is_stale(const Tensor *x);
 /* The device that it is bound to, if that is plain already; else DEVICE_NONE. */
 Device tensor_device(Tracer *t, const Tensor *x);
 /* Holds it to that device from now on. */
@@ -91,6 +93,8 @@ void add_leaf(Tracer *t, Tensor *x, Value *value);
 /* `leaf.grad = grad`, under the builder's guard. NULL is None. */
 void set_leaf_gradient(Tracer *t, Leaf *leaf, Tensor *grad);
 void tensor_set_requires_grad(Tracer *t, Tensor *x, bool requires_grad);
+/* The tensor that `x` is in PyTorch, where a `.to(device)` that moves nothing returns its input. */
+const Tensor *tensor_before_moves(Tracer *t, const Tensor *x);
 /*
  * The value, of all the storage, whose gradient is that of `x`. If `x` has none of its own, it is
  * added to `Tracer.asked`, the function must be traced again, and this one stands in until then.

@@ -1,7 +1,9 @@
 """`torch.autograd.grad` and a module's `backward` against PyTorch, in inference and in training."""
 
 import pytest
-from support import DEVICE, MLOWER, Case, run, write
+import torch
+from binaries import description, loaded, saved
+from support import DEVICE, MLOWER, Case, build, run, write
 from written_steps import NET, adam, describe, mlp
 
 pytestmark = pytest.mark.numeric
@@ -44,6 +46,14 @@ CASES = {
         "h = self.net(x)", "copy, same = h.clone(), h.view(8, 3)",
         "u = h.sin() * copy.square() * same.T.T.exp()",
         "result = slope(u, copy) + slope(u, h) * 3 + slope(u, same) * 7"],
+    "a_call_that_returns_its_input": [
+        "h = self.net(x)", "same = [h.flatten(1), torch.broadcast_tensors(h, h[0])[0], h.to(x)]",
+        "free = x.to(device)", "u = h.sin() * same[2] * x[:, :3]",
+        "result = sum(slope(u, y) for y in same) + slope(u, free)[:, :3]"],
+    "gradients_of_zero_and_none": [
+        "h = self.net(x)", "sign = h[:3].slogdet().sign",
+        "assert torch.autograd.grad(sign, x, allow_unused=True, retain_graph=True)[0] is None",
+        "result = slope(torch.ones_like(h).greater_(h), x) + slope(h.clone().eq_(1), x) + x"],
     "a_result_that_is_laid_out_anew": [
         "h = x.T * self.net[0].weight[0, :, None]", "result = slope(h.flatten()[3:].exp(), h)"],
     "on_the_way_of_an_earlier_gradient": [
@@ -139,3 +149,50 @@ def test_attention_that_is_differentiated_twice_stays_plain(create_graph, is_fla
     path = write(describe({"net": mlp(5, 16)}, [adam("opt")], *step), tmp_path)
     flags = ["--device", "cuda", "--precision", "tf32", "--after", "simplify"]
     assert ("attention_key_grad" in run(MLOWER, "dump", path, *flags).stdout) == is_flash
+
+
+def determinant(x):
+    return (x[..., 0, :] * torch.linalg.cross(x[..., 1, :], x[..., 2, :])).sum(-1)
+
+
+def standardized(x):
+    return (x - x.mean(-1, True)) * (x.var(-1, correction=0, keepdim=True) + 1e-5).rsqrt()
+
+
+# PyTorch's own derivatives of these are wrong or NaN. The first five matrices are singular.
+FORMULAS = {
+    "x.det()": determinant,
+    "x[:, :1, :1].det()": lambda x: x[:, 0, 0],
+    "x[:, :2, :2].det()": lambda x: x[:, 0, 0] * x[:, 1, 1] - x[:, 0, 1] * x[:, 1, 0],
+    "F.layer_norm(x[5], [3], None, x[5, 0])": lambda x: standardized(x[5]) + x[5, 0],
+    "F.instance_norm(x[5:], bias=x[5, 0])": lambda x: standardized(x[5:]) + x[5, 0, :, None],
+    "((x - x.detach()) + 1e-30).sinc()": lambda x: 1 - (torch.pi * (x - x.detach())) ** 2 / 6,
+}
+MATRICES = [
+    [[1, 2, 3], [4, 5, 6], [7, 8, 9]],
+    [[0.1, 0.2, 0.3], [0.2, 0.4, 0.6], [1, 0, 1]],
+    [[1, 2, 3], [2, 4, 6], [3, 6, 9]],
+    [[0, 0, 2], [0, 3, 1], [0, 0, 0]],
+    [[0, 0, 0], [0, 0, 0], [0, 0, 0]],
+    [[2, -1, 0.5], [1, 3, -1], [0, 1, 4]],
+]
+
+
+@pytest.mark.large
+def test_second_derivatives_beside_their_formulas(tmp_path):
+    forward = ["x = x.requires_grad_()", "results = []"]
+    for case in FORMULAS:
+        forward += [
+            f"y = {case}",
+            "first, = torch.autograd.grad((y + 1).square().sum(), x, create_graph=True)",
+            "results += torch.autograd.grad(first, x, torch.arange(54).view(6, 3, 3).cos())",
+        ]
+    doc = description({"x": {"shape": [6, 3, 3]}}, [*forward, "return torch.stack(results)"])
+    x = torch.tensor(MATRICES)
+    files = ["--data", saved({"x": x}, tmp_path), "--out", tmp_path / "out"]
+    run(build(doc, tmp_path), "infer", *files)
+    x = x.double().requires_grad_()
+    for got, formula in zip(loaded(tmp_path / "out")["output"], FORMULAS.values(), strict=True):
+        (first,) = torch.autograd.grad((formula(x) + 1).square().sum(), x, create_graph=True)
+        (second,) = torch.autograd.grad(first, x, torch.arange(54).view(6, 3, 3).cos())
+        torch.testing.assert_close(got, second.float(), rtol=1e-4, atol=1e-4)
