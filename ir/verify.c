@@ -15,7 +15,7 @@ static bool equal_but_along(Shape a, Shape b, int axis) {
 
 /* Where sizes vary, only what is wrong at all of them is found: run-time checks hold the rest. */
 static bool view_fits(View view, Shape base) {
-    if (shape_is_empty(view.shape))
+    if (shape_count_max(view.shape) == 0)
         return true;
     int64_t count = shape_count_max(base);
     for (int i = 0; i < view.shape.rank; i++) {

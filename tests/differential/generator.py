@@ -208,7 +208,7 @@ class Generator:
 
     def finish(self):
         """Most variables that a later line reads are no outputs, so that they can be fused away."""
-        lines = self.program.lines
+        lines, whole = self.program.lines, self.program.without_unused()
         self.program.outputs = [
             name
             for name in self.variables
@@ -216,7 +216,11 @@ class Generator:
             or name == next(reversed(self.variables))
             or self.rng.random() < 0.25
         ]
-        return self.program.without_unused()
+        program = self.program.without_unused()
+        # Fewer outputs give the gradients other strides, which some of PyTorch's faults depend on.
+        if needs_second_opinion(program) and not all(map(is_sound, program.at_each_point())):
+            return whole
+        return program
 
 
 class VaryingGenerator(Generator):

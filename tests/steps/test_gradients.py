@@ -53,7 +53,10 @@ CASES = {
     "gradients_of_zero_and_none": [
         "h = self.net(x)", "sign = h[:3].slogdet().sign",
         "assert torch.autograd.grad(sign, x, allow_unused=True, retain_graph=True)[0] is None",
-        "result = slope(torch.ones_like(h).greater_(h), x) + slope(h.clone().eq_(1), x) + x"],
+        "assert h.norm(0).requires_grad and not torch.linspace(h[0, 0], 1, 3).requires_grad",
+        "flat = [torch.ones_like(h).greater_(h), h.clone().eq_(1), h[:3].matrix_power(0), F.pdist(h, 0)]",
+        "flat.append(torch.addmm(h[:3], torch.eye(3), torch.eye(3), beta=0))",
+        "result = sum(slope(y, x) for y in flat) + x"],
     "a_result_that_is_laid_out_anew": [
         "h = x.T * self.net[0].weight[0, :, None]", "result = slope(h.flatten()[3:].exp(), h)"],
     "on_the_way_of_an_earlier_gradient": [
