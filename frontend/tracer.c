@@ -90,7 +90,7 @@ static void raise_on_way(Tracer *t, Span span, Code code, const char *message) {
 
 static Diagnostic *new_error(Tracer *t, Span span, Code code, const char *help,
                              const char *message) {
-    if (code == CODE_INDEX_OUT_OF_RANGE)
+    if (code == CODE_INDEX_OUT_OF_RANGE || code == CODE_SHAPE_MISMATCH)
         raise_on_way(t, span, code, message);
     Diagnostic *error = report_error(t->ctx, code, span, "%s", message);
     if (help)

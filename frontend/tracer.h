@@ -122,8 +122,8 @@ Tracer *new_tracer(Context *ctx);
 /* Runs `body`. False if it failed, and then the evaluator is where it was before. */
 bool attempt(Tracer *t, void (*body)(Tracer *, void *), void *argument);
 /*
- * Runs `body`, which a condition at run time guards. False if it has an index out of range: that
- * is then a warning, and a check that stops the runs that come this way.
+ * Runs `body`, which a condition at run time guards. False if an index or a shape in it does not
+ * fit: that is then a warning, and a check that stops the runs that come this way.
  */
 bool try_way(Tracer *t, void (*body)(Tracer *, void *), void *argument);
 /* These take a whole sentence, where `fail` takes one that lacks its subject. `help` may be NULL.

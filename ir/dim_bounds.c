@@ -215,7 +215,7 @@ int64_t dim_hint(Dim d) {
     if (!dim_varies(d))
         return d.bits;
     int64_t usual = dim_usual(d);
-    return dim_max(d) <= 0 ? MIN(usual, -2) : MAX(usual, 2);
+    return dim_max(d) <= 0 && dim_min(d) < 0 ? MIN(usual, -2) : MAX(usual, 2);
 }
 
 static void raise_floor(Dim d, long double floor) {

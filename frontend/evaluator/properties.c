@@ -14,8 +14,16 @@ static Object size(Tracer *t) {
     return size_object(shape.dims[axis_arg(t, "dim", shape.rank)]);
 }
 
-static Object stride(Tracer *t) {
+static const Tensor *input_with_strides(Tracer *t) {
     const Tensor *x = tensor_arg(t, "input");
+    if (x->storage->allocation->has_unsure_strides)
+        fail_with_help(t, CODE_DATA_DEPENDENT, "call `.contiguous()` in the branch",
+                       "asks for strides that depend on the way that a condition took");
+    return x;
+}
+
+static Object stride(Tracer *t) {
+    const Tensor *x = input_with_strides(t);
     Shape strides = x->shape;
     Dim next = DIM(1); /* for an axis of size 1, whose stride views do not keep */
     for (int i = x->shape.rank - 1; i >= 0; i--) {
@@ -49,8 +57,18 @@ static Object is_complex(Tracer *t) {
     return BOOL(is_complex_type(tensor_arg(t, "input")->dtype));
 }
 
-static Object is_contiguous(Tracer *t) {
+static Object is_known_contiguous(Tracer *t) {
     return BOOL(tensor_is_contiguous(tensor_arg(t, "input")));
+}
+
+/* `x[:, :n]` is contiguous where `n` takes all of the axis, or none. */
+static Object is_contiguous(Tracer *t) {
+    View view = stored_view(input_with_strides(t)), dense = view_whole(view.shape);
+    Dim holds = DIM(1);
+    for (int i = 0; i < view.shape.rank; i++)
+        holds = dim_and(holds, dim_or(dim_le(view.shape.dims[i], 1),
+                                      dim_eq(view.strides[i], dense.strides[i])));
+    return condition_object(settled(t, dim_or(holds, dim_le(shape_count(view.shape), 0))));
 }
 
 static Object is_a_tensor(Tracer *t) {
@@ -173,6 +191,7 @@ const Operation tensor_operations[] = {
     {"is_floating_point(input: Tensor)", TORCH | METHOD, is_floating_point, 0},
     {"is_complex(input: Tensor)", TORCH | METHOD, is_complex, 0},
     {"is_contiguous(input: Tensor)", METHOD, is_contiguous, 0},
+    {"_is_known_contiguous(input: Tensor)", INTERNAL, is_known_contiguous, 0},
     {"is_tensor(obj)", TORCH | OWN_ORDER, is_a_tensor, 0},
     {"detach(input: Tensor)", TORCH | METHOD | INPLACE, detach, 0},
     {"data(input: Tensor)", PROPERTY, detach, 0},
