@@ -169,6 +169,18 @@ Dim settled(Tracer *t, Dim condition) {
     return dim_given(condition, guard_condition(t->b->guard));
 }
 
+Dim branch_condition(Tracer *t, Dim condition) {
+    Dim guard = guard_condition(t->b->guard);
+    condition = settled(t, condition);
+    /* One that was spelled before a check is remembered so, but its negation may be settled. */
+    Dim negation = dim_not(condition);
+    if (!dim_varies(negation))
+        return dim_not(negation);
+    if (dim_equal(dim_and(guard, negation), 0))
+        return DIM(1);
+    return dim_equal(dim_and(guard, condition), 0) ? DIM(0) : condition;
+}
+
 static void find_cut(Tracer *t, Dim d) {
     DimNode node = dim_node(d);
     if (t->cut.first_above || node.op == DIM_CONSTANT || node.op == DIM_SYMBOL)

@@ -34,6 +34,8 @@ Dim known_size_from(const Tracer *t, const Value *source);
 
 /* The condition, or 0 or 1 if the branches taken and the entry point's ranges settle it. */
 Dim settled(Tracer *t, Dim condition);
+/* Likewise, and 0 or 1 too if the guard of either way would be known to fail. */
+Dim branch_condition(Tracer *t, Dim condition);
 /*
  * Whether a condition holds, where no run-time check or branch can stand in for the answer. If it
  * is not settled, the entry point is traced again for each part of a named size's range. Failing

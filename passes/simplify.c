@@ -157,16 +157,21 @@ static Value *simplify_elementwise(Simplifier *s, Value *value) {
     return simpler ? simpler : before_broadcast(s, value);
 }
 
+/* A check may have fixed a size from data at 0. */
+static bool has_no_elements(Shape shape) {
+    return shape_count_max(shape) == 0;
+}
+
 static Value *simplify_reduce(Simplifier *s, Value *value) {
     Value *x = value->args[0];
     DType dtype = x->type.dtype;
     Fold fold = value->attr.fold;
     Dim terms = shape_count(shape_remove(x->type.shape, ~value->attr.axes));
+    if (dim_max(terms) == 0)
+        return constant(s, value->type, fold_identity(fold, dtype));
     if (dim_varies(terms))
         return NULL;
     int64_t count = dim_fixed(terms);
-    if (count == 0)
-        return constant(s, value->type, fold_identity(fold, dtype));
     if (count == 1)
         return x;
     if (x->op != OP_CONSTANT || fold == FOLD_PRODUCT)
@@ -188,7 +193,7 @@ static Value *simplify_insert(Simplifier *s, Value *value) {
     Value *base = value->args[0], *part = value->args[1];
     View view = value_view(value);
     bool are_constants = base->op == OP_CONSTANT && part->op == OP_CONSTANT;
-    if (shape_is_empty(view.shape) ||
+    if (has_no_elements(view.shape) ||
         (are_constants && base->attr.scalar.integer == part->attr.scalar.integer))
         return base;
     if (dim_equal(shape_count(view.shape), shape_count(base->type.shape)) &&
@@ -199,7 +204,7 @@ static Value *simplify_insert(Simplifier *s, Value *value) {
 
 /* A simpler value that has itself been simplified, or NULL. */
 static Value *simpler_form(Simplifier *s, Value *value) {
-    if (value->op != OP_CONSTANT && shape_is_empty(value->type.shape))
+    if (value->op != OP_CONSTANT && has_no_elements(value->type.shape))
         return constant(s, value->type, (Scalar){0});
     if (op_info(value->op)->is_elementwise)
         return simplify_elementwise(s, value);
@@ -211,7 +216,7 @@ static Value *simpler_form(Simplifier *s, Value *value) {
     case OP_REDUCE: return simplify_reduce(s, value);
     case OP_MERGE: return x == value->args[1] ? x : NULL;
     case OP_COPY: return x->op == OP_CONSTANT ? constant(s, x->type, x->attr.scalar) : NULL;
-    case OP_SCATTER: return shape_is_empty(value->args[1]->type.shape) ? x : NULL;
+    case OP_SCATTER: return has_no_elements(value->args[1]->type.shape) ? x : NULL;
     case OP_SCAN: return dim_equal(x->type.shape.dims[value->attr.axis], 1) ? x : NULL;
     case OP_IOTA:
     case OP_ARGSORT:
@@ -219,7 +224,7 @@ static Value *simpler_form(Simplifier *s, Value *value) {
                    ? constant(s, value->type, (Scalar){0})
                    : NULL;
     case OP_MATMUL:
-        return shape_is_empty(x->type.shape) ? constant(s, value->type, (Scalar){0}) : NULL;
+        return has_no_elements(x->type.shape) ? constant(s, value->type, (Scalar){0}) : NULL;
     default: return NULL;
     }
 }

@@ -97,7 +97,7 @@ Dim evaluate_condition(Tracer *t, const Node *node) {
     if (node->kind != NODE_NOT && node->kind != NODE_AND && node->kind != NODE_OR) {
         Object x = evaluate(t, node);
         point_at_node(t, node);
-        return settled(t, condition_of(t, x));
+        return branch_condition(t, condition_of(t, x));
     }
     descend(t);
     Dim truth = evaluate_condition(t, node->left);
@@ -109,7 +109,8 @@ Dim evaluate_condition(Tracer *t, const Node *node) {
         Part part = {node->right, .is_condition = true};
         Dim right = try_part(t, &part) ? dim_of_object(part.value) : DIM(0);
         t->b->guard = guard;
-        truth = settled(t, node->kind == NODE_AND ? dim_and(truth, right) : dim_or(truth, right));
+        truth = branch_condition(t, node->kind == NODE_AND ? dim_and(truth, right)
+                                                           : dim_or(truth, right));
     }
     t->at.depth--;
     return truth;
@@ -238,7 +239,7 @@ static Object evaluate_choice(Tracer *t, const Node *node) {
     Object test = needs_value ? evaluate(t, first) : condition_object(evaluate_condition(t, first));
     point_at_node(t, first);
     bool is_scheduled = is_runtime_number(test) && t->b->function->kind == ENTRY_SCHEDULE;
-    Dim truth = is_scheduled ? DIM(1) : settled(t, condition_of(t, test));
+    Dim truth = is_scheduled ? DIM(1) : branch_condition(t, condition_of(t, test));
     if (dim_varies(truth))
         return evaluate_guarded_sides(t, node, test, truth);
     Object side = evaluate_side(t, node, test, dim_fixed(truth));

@@ -56,7 +56,7 @@ Object iterator_over(Tracer *t, Object iterable) {
 
 Dim may_have_next(Tracer *t, Object iterator) {
     Iterator *self = iterator.iterator;
-    return self->is_used_up ? DIM(0) : settled(t, self->has_next(t, self));
+    return self->is_used_up ? DIM(0) : branch_condition(t, self->has_next(t, self));
 }
 
 Dim next_guarded_item(Tracer *t, Object iterator, Object *item) {
