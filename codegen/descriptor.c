@@ -102,6 +102,7 @@ static LLVMValueRef describe_outputs(Module *m, const Function *function) {
         MlrtOutput *output = (MlrtOutput *)record.items + i;
         *output = (MlrtOutput){.device = runtime_device(buffer->device),
                                .offset = buffer->offset,
+                               .has_rows = function->outputs.items[i].has_rows,
                                .merge = function->outputs.items[i].merge,
                                .is_watched = function->outputs.items[i].is_watched};
         fill_port(&record, &output->tensor, &output->dims, &function->outputs.items[i]);

@@ -49,7 +49,7 @@ typedef struct {
     Type type;
     bool is_complex;
     bool is_target;
-    bool has_rows; /* an input whose first axis may be padded; see `Function.padded_rows` */
+    bool has_rows; /* its first axis may hold padding; see `Function.padded_rows` */
     Device pin;    /* an input's `device`, else DEVICE_NONE */
     Span span, pin_span;
     bool has_range;

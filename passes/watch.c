@@ -97,11 +97,33 @@ static Bindings watched_bindings(const Function *function) {
     return watched;
 }
 
+/* By id: whether the value follows from an input. */
+static bool *find_batch_values(const Function *function) {
+    bool *is_of_batch = NEW_ARRAY(function->program->ctx->arena, bool, function->id_limit);
+    VEC_EACH (value, function->values) {
+        is_of_batch[(*value)->id] = (*value)->op == OP_INPUT;
+        for (int i = 0; i < (*value)->arg_count; i++)
+            is_of_batch[(*value)->id] |= is_of_batch[(*value)->args[i]->id];
+    }
+    return is_of_batch;
+}
+
+/* Padding can be cut from the first axis alone. */
+static void mark_padding(Function *function, Port *port) {
+    Shape shape = port->type.shape;
+    if (function->padded_rows <= 1 || (shape.rank && dim_comes_from_data(shape.dims[0])))
+        return;
+    port->has_rows = shape.rank && dim_divides(DIM(function->padded_rows), shape.dims[0], NULL);
+    if (!port->has_rows)
+        function->padded_rows = 0;
+}
+
 static void add_outputs(Function *function) {
     Table taken = {.arena = function->program->ctx->arena};
     VEC_EACH (port, function->outputs)
         table_set(&taken, port->name, function);
     bind_globals(function);
+    const bool *is_of_batch = find_batch_values(function);
     Bindings watched = watched_bindings(function);
     VEC_EACH (binding, watched) {
         if (table_get(&taken, binding->name))
@@ -110,6 +132,8 @@ static void add_outputs(Function *function) {
         Value *value = ir_merge_number(&b, binding->value, 0);
         ir_output(&b, binding->name, binding->is_complex ? ir_cast(&b, value, DT_F32) : value);
         VEC_LAST(function->outputs).is_complex = binding->is_complex;
+        if (is_of_batch[binding->value->id])
+            mark_padding(function, &VEC_LAST(function->outputs));
     }
 }
 

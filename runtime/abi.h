@@ -110,6 +110,7 @@ typedef struct {
     MlrtTensor tensor; /* these two are as in MlrtInput */
     const MlrtDim *dims;
     int64_t device, offset;
+    int64_t has_rows; /* its first axis holds the padding of a short batch */
     int64_t merge;
     int64_t is_watched; /* this output and the next two are a value's MlrtWatchedScalars */
 } MlrtOutput;

@@ -61,11 +61,16 @@ static const char *name_on_rank(MlrtArena *arena, const MlrtGlobal *global, int 
     return mlrt_arena_printf(arena, OWN_PREFIX "rank%d.%s", rank, global->tensor.name);
 }
 
+static const char *name_of_size(MlrtArena *arena, const MlrtModel *model, int64_t size) {
+    return mlrt_arena_printf(arena, OWN_PREFIX "size.%s", model->size_names[size]);
+}
+
 bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosition *position,
                            const MlrtRankValue *others) {
     const MlrtModel *model = engine->model;
     MlrtArena arena = {.error = engine->error};
-    int64_t count = model->global_count + MLRT_COUNT_OF(fields) + (model->group_count > 0);
+    int64_t count = model->global_count + MLRT_COUNT_OF(fields) + (model->group_count > 0) +
+                    __builtin_popcountll(position->given_sizes);
     for (const MlrtRankValue *value = others; value; value = value->next)
         count++;
     MlrtSaved *tensors = mlrt_allocate(&arena, count, sizeof *tensors), *next = tensors;
@@ -76,6 +81,10 @@ bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosit
     for (int i = 0; tensors && i < MLRT_COUNT_OF(fields); i++, next++)
         *next = (MlrtSaved){.tensor = {.name = fields[i].name, .dtype = fields[i].dtype},
                             .data = (const char *)position + fields[i].offset};
+    for (int64_t i = 0; tensors && i < model->size_name_count; i++)
+        if (position->given_sizes & mlrt_size_bit(i))
+            *next++ = (MlrtSaved){{name_of_size(&arena, model, i), .dtype = MLRT_I64},
+                                  .data = &position->sizes.values[i]};
     const int64_t shape[] = {model->group_count, MLRT_OVERRIDE_COUNT};
     if (tensors && model->group_count)
         *next++ = (MlrtSaved){{OVERRIDES_NAME, MLRT_F64, 2, shape}, .data = engine->overrides};
@@ -108,6 +117,21 @@ static bool read_position(const MlrtSafetensors *contents, MlrtPosition *positio
         return mlrt_fail(error, "%s is damaged: its place in the run is impossible",
                          contents->path);
     return true;
+}
+
+static bool read_sizes(MlrtArena *arena, const MlrtModel *model, const MlrtSafetensors *contents,
+                       MlrtPosition *position) {
+    for (int64_t i = 0; i < model->size_name_count; i++) {
+        const char *name = name_of_size(arena, model, i);
+        const MlrtArray *array = name ? mlrt_find_array(contents, name) : NULL;
+        if (!array)
+            continue;
+        if (array->tensor.rank != 0 || array->tensor.dtype != MLRT_I64)
+            return mlrt_fail(arena->error, "%s is damaged: `%s` is no size", contents->path, name);
+        memcpy(&position->sizes.values[i], array->data, sizeof(int64_t));
+        position->given_sizes |= mlrt_size_bit(i);
+    }
+    return !arena->error->failed;
 }
 
 typedef struct {
@@ -198,6 +222,7 @@ bool mlrt_parse_checkpoint(MlrtArena *arena, const MlrtFile *file, const MlrtMod
                          file->path);
     checkpoint->overrides = mlrt_find_array(&contents, OVERRIDES_NAME);
     return read_position(&contents, &checkpoint->position, arena->error) &&
+           read_sizes(arena, model, &contents, &checkpoint->position) &&
            match_globals(arena, model, &contents, checkpoint->arrays) &&
            take_own_values(arena, model, &contents, place, checkpoint);
 }

@@ -19,6 +19,8 @@ typedef struct {
     int64_t epoch_batches; /* 0 when the data is not known */
     int64_t shuffles, accumulate, ranks;
     double lr_scale;
+    uint64_t given_sizes; /* a bit for each that --size has set */
+    MlrtSizes sizes;      /* the values of those */
     double loss; /* of the last step, by which its log is recognised; NaN if it is not known */
     MlrtValidations validations;
 } MlrtPosition;

@@ -74,6 +74,9 @@ void allow_padding(RowUse infer) {
         mixing = MAX(mixing, infer.outputs[port].leads_with_rows ? infer.outputs[port].mixing
                                                                  : MIXING_UNKNOWN);
     infer.function->padded_rows = mixing == MIXING_UNKNOWN ? 0 : infer.rows;
+    /* A mask chooses no padding. */
+    VEC_EACH (port, infer.function->outputs)
+        port->has_rows = mixing != MIXING_UNKNOWN && !dim_comes_from_data(port->type.shape.dims[0]);
     if (mixing == MIXING_MASKABLE)
         rewrite_function(infer.function, mask_value, &(Masker){.use = &infer});
 }

@@ -53,6 +53,11 @@ static bool choose_entry(MlrtCommand *command, MlrtVerb verb, const MlrtEntry *d
     return command->entries[verb] != NULL;
 }
 
+static bool choose_training_entries(MlrtCommand *command) {
+    return choose_entry(command, MLRT_EVAL, mlrt_entry(command->model, MLRT_ENTRY_EVAL)) &&
+           choose_entry(command, MLRT_TRAIN, mlrt_entry(command->model, MLRT_ENTRY_TRAIN));
+}
+
 bool mlrt_choose_entries(MlrtCommand *command) {
     const MlrtModel *model = command->model;
     const MlrtArguments *arguments = &command->arguments;
@@ -64,7 +69,16 @@ bool mlrt_choose_entries(MlrtCommand *command) {
     for (int i = 0; i < arguments->sizes.count; i++)
         if (!choose_size(command, arguments->sizes.items[i]))
             return false;
-    return choose_entry(command, MLRT_INFER, infer) &&
-           choose_entry(command, MLRT_EVAL, mlrt_entry(model, MLRT_ENTRY_EVAL)) &&
-           choose_entry(command, MLRT_TRAIN, mlrt_entry(model, MLRT_ENTRY_TRAIN));
+    return choose_entry(command, MLRT_INFER, infer) && choose_training_entries(command);
+}
+
+bool mlrt_keep_sizes(MlrtCommand *command, uint64_t kept, const MlrtSizes *sizes) {
+    const MlrtModel *model = command->model;
+    for (int64_t i = 0; i < model->size_name_count; i++)
+        if (kept & ~command->given_sizes & mlrt_size_bit(i) &&
+            mlrt_choose_size(model, &command->sizes, model->size_names[i], sizes->values[i],
+                             &command->error) < 0)
+            return mlrt_error_prepend(&command->error, "the checkpoint's --size: ");
+    command->given_sizes |= kept;
+    return choose_training_entries(command);
 }

@@ -37,6 +37,8 @@ static inline const MlrtEntry *mlrt_verb_entry(const MlrtCommand *command, MlrtV
 
 /* Sets `sizes` and `entries` from the arguments. A failure is one of usage. */
 bool mlrt_choose_entries(MlrtCommand *command);
+/* Takes the sizes that a resumed run was given, unless the arguments give others. */
+bool mlrt_keep_sizes(MlrtCommand *command, uint64_t kept, const MlrtSizes *sizes);
 /* Whether it is `train`, or `bench` of training. */
 bool mlrt_trains(const MlrtCommand *command);
 

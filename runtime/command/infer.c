@@ -16,12 +16,9 @@ typedef struct {
 } Inference;
 
 /* How many rows of an output are not from padding. */
-static int64_t kept_rows(const Inference *run, const MlrtBatch *batch, int64_t output,
-                         const MlrtTensor *tensor) {
-    const MlrtDim *dims = batch->entry->outputs[output].dims;
+static int64_t kept_rows(const MlrtBatch *batch, int64_t output, const MlrtTensor *tensor) {
     int64_t rows = mlrt_row_count(tensor);
-    /* A mask chooses no padding. */
-    if (!batch->padding || (dims && mlrt_is_from_data(run->command->model, dims[0])))
+    if (!batch->padding || !batch->entry->outputs[output].has_rows)
         return rows;
     return rows - rows / batch->entry->padded_rows * batch->padding;
 }
@@ -68,7 +65,7 @@ static bool plan_output(Inference *run, int64_t output) {
         const MlrtTensor *tensor = &batch->entry->outputs[output].tensor;
         if (!run->are_growing &&
             !add_rows(run, batch, output, tensor,
-                      dataset->series[i].count * kept_rows(run, batch, output, tensor)))
+                      dataset->series[i].count * kept_rows(batch, output, tensor)))
             return false;
         largest = MAX(largest, mlrt_tensor_bytes(tensor));
     }
@@ -94,7 +91,7 @@ static bool check_planned_lines(Inference *run) {
     for (int64_t i = 0; !run->are_growing && i < run->dataset.series_count; i++) {
         const MlrtBatch *batch = &run->dataset.series[i].first;
         for (int64_t j = 0; j < batch->entry->output_count; j++)
-            run->rows[j] = kept_rows(run, batch, j, &batch->entry->outputs[j].tensor);
+            run->rows[j] = kept_rows(batch, j, &batch->entry->outputs[j].tensor);
         if (!check_lines(run))
             return false;
     }
@@ -129,7 +126,7 @@ static bool read_output(Inference *run, const MlrtBatch *batch, const MlrtCall *
     for (int64_t axis = 0; axis < tensor.rank; axis++)
         run->shape[axis] = mlrt_extent(&output->tensor, output->dims, axis, call->sizes);
     tensor.shape = run->shape;
-    run->rows[i] = kept_rows(run, batch, i, &tensor);
+    run->rows[i] = kept_rows(batch, i, &tensor);
     return (!run->are_growing || add_rows(run, batch, i, &tensor, run->rows[i])) &&
            mlrt_read(run->command->engine, output->device, MLRT_REGION_SCRATCH, output->offset,
                      run->buffers[i], run->rows[i] * mlrt_row_bytes(&tensor));

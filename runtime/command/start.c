@@ -24,6 +24,8 @@ static void apply_settings(MlrtRun *run) {
         position->accumulate = arguments->accumulate;
     if (arguments->lr_scale >= 0)
         position->lr_scale = arguments->lr_scale;
+    position->given_sizes = run->command->given_sizes;
+    position->sizes = run->command->sizes;
     position->ranks = run->command->place.count;
     run->step_batches = position->accumulate * position->ranks;
 }
@@ -45,7 +47,19 @@ static bool validates(const MlrtRun *run) {
     return run->is_leader && run->arguments->validate.count > 0;
 }
 
+static bool open_data(MlrtRun *run, const MlrtPosition *position) {
+    const MlrtArguments *arguments = run->arguments;
+    return mlrt_keep_sizes(run->command, position->given_sizes, &position->sizes) &&
+           mlrt_open_dataset(&run->dataset, run->command, &arguments->data, MLRT_TRAIN) &&
+           mlrt_report_short_batch(&run->dataset) &&
+           (!validates(run) ||
+            mlrt_open_evaluation(&run->validation, run->command, &arguments->validate));
+}
+
 static bool start_engine(MlrtRun *run, MlrtPosition position) {
+    bool is_restart = run->dataset.tables != NULL;
+    if (!is_restart && !open_data(run, &position))
+        return false;
     run->position = position;
     run->checkpoint_step = run->good_steps = position.step;
     apply_settings(run);
@@ -92,14 +106,6 @@ static bool prepare_engine(MlrtRun *run) {
            mlrt_keep_dataset(&run->dataset, steps * run->step_batches);
 }
 
-static bool open_data(MlrtRun *run) {
-    const MlrtArguments *arguments = run->arguments;
-    return mlrt_open_dataset(&run->dataset, run->command, &arguments->data, MLRT_TRAIN) &&
-           mlrt_report_short_batch(&run->dataset) &&
-           (!validates(run) ||
-            mlrt_open_evaluation(&run->validation, run->command, &arguments->validate));
-}
-
 /* All that a rank can do to start on its own. */
 static bool prepare(MlrtRun *run) {
     MlrtCommand *command = run->command;
@@ -107,8 +113,8 @@ static bool prepare(MlrtRun *run) {
     if (!mlrt_verb_entry(command, MLRT_TRAIN))
         return mlrt_fail(&command->error, MLRT_CANNOT_TRAIN);
     run->checkpoint = run->arguments->resume;
-    return (!run->is_leader || mlrt_claim_outputs(run)) && open_data(run) && start_model(run) &&
-           count_steps(run) && mlrt_choose_monitor(run) &&
+    return (!run->is_leader || mlrt_claim_outputs(run)) && start_model(run) && count_steps(run) &&
+           mlrt_choose_monitor(run) &&
            (!position->shuffles || mlrt_shuffle_dataset(&run->dataset, (uint64_t)position->seed)) &&
            prepare_engine(run) &&
            (!validates(run) || mlrt_keep_dataset(&run->validation.dataset, INT64_MAX));
@@ -132,7 +138,6 @@ static bool agree_on_plan(MlrtRun *run) {
         return false;
     mlrt_start_fact(&fact, "its options or its checkpoint");
     MLRT_CHECKSUM_VALUE(&fact.checksum, plan);
-    MLRT_CHECKSUM_VALUE(&fact.checksum, run->command->sizes);
     MLRT_CHECKSUM_VALUE(&fact.checksum, run->position);
     return mlrt_agree_on(run->command, &fact);
 }

@@ -19,12 +19,12 @@ MODEL = description(
 def test_watched_values_are_outputs(tmp_path):
     patterns = ["*.gate", "forward.unused", "fc.weight", "*()", "x", "fc.bias.grad"]
     binary = build(MODEL, tmp_path, flags=[f"--watch={pattern}" for pattern in patterns])
-    x, weights = torch.randn(2, 2), {"fc.weight": torch.randn(2, 2), "fc.bias": torch.zeros(2)}
+    x, weights = torch.randn(3, 2), {"fc.weight": torch.randn(2, 2), "fc.bias": torch.zeros(2)}
     files = ["--data", saved({"x": x}, tmp_path), "--weights", saved(weights, tmp_path, "w")]
     run(binary, "infer", *files, "--out", tmp_path / "out")
     h = x @ weights["fc.weight"].T
     expected = {"output": x * h.sigmoid(), "forward.gate": h.sigmoid(), "forward.unused": x * 1j}
-    expected |= {"fc.weight": weights["fc.weight"], "fc()": h, "x": x}
+    expected |= {"fc.weight": weights["fc.weight"].repeat(2, 1), "fc()": h, "x": x}
     assert_equal(loaded(tmp_path / "out"), expected, rtol=1e-5, atol=1e-6)
 
 

@@ -91,8 +91,9 @@ def test_a_shuffled_run_takes_every_row_and_resumes(binary, tmp_path):
     run(*train, "--lr-scale", 0, "--size", "batch=1", "--log", log)
     each_row = [curve([part], 1)[0] for part in batches(shards, 1)]
     assert sorted(map(float, losses(log))) == pytest.approx(sorted(each_row), rel=1e-4, abs=1e-6)
-    run(*train, "--steps", 8, "--save", tmp_path / "whole")
-    run(*train, "--steps", 3, "--checkpoint", tmp_path / "c")
+    run(*train, "--size", "batch=2", "--steps", 8, "--save", tmp_path / "whole")
+    run(*train, "--size", "batch=2", "--steps", 3, "--checkpoint", tmp_path / "c")
+    run(*train, "--steps", 5, "--resume", tmp_path / "c", "--checkpoint", tmp_path / "c")
     run(*train, "--steps", 8, "--resume", tmp_path / "c", "--save", tmp_path / "parts")
     assert_equal(loaded(tmp_path / "parts"), loaded(tmp_path / "whole"))
 
