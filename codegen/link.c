@@ -7,6 +7,8 @@
 
 #include "codegen/runtime_archive.h"
 
+enum { MOST_NEAR_BYTES = 2000000000 };
+
 /* The native runtime has mlower's own sanitizers, and needs their libraries and its line tables. */
 static bool is_sanitized(const LinkInput *input) {
     return *MLOWER_SANITIZE && input->toolchain->is_native;
@@ -21,7 +23,8 @@ static void append_extent(Text *out, Extent extent) {
     text_printf(out, "\", %" PRId64 ", %" PRId64 "\n", extent.offset, extent.bytes);
 }
 
-/* Linkers put `.lrodata` last, where gigabytes of weights take no code out of its data's reach. */
+/* On x86-64, linkers put `.lrodata` last, where gigabytes of weights take no code out of its data's
+ * reach. */
 static const char *write_blobs(Workspace *workspace, const HostCode *host) {
     Text source = {.arena = workspace->ctx->arena};
     text_append(&source, ".file \"blobs\"\n"
@@ -36,6 +39,31 @@ static const char *write_blobs(Workspace *workspace, const HostCode *host) {
             append_extent(&source, *extent);
     }
     return workspace_write_text(workspace, "blobs.s", &source);
+}
+
+/* On AArch64 they put it between the code and its unwind tables, which must be within 2 GiB. */
+static bool blobs_need_moving(const LinkInput *input) {
+    int64_t bytes = 0;
+    VEC_EACH (blob, input->host->blobs) {
+        bytes += blob->bytes;
+        VEC_EACH (extent, blob->extents)
+            bytes += extent->bytes;
+    }
+    return input->toolchain->architecture == ARCH_AARCH64 && bytes > MOST_NEAR_BYTES;
+}
+
+static void move_blobs_last(Tool *linker) {
+    static const char script[] =
+        "SECTIONS { .lrodata ALIGN(CONSTANT(MAXPAGESIZE)) : { *(.lrodata) } } INSERT AFTER .bss;\n";
+    TOOL_ADD(linker, "-T", workspace_write(linker->workspace, "blobs.ld", script, strlen(script)));
+}
+
+static _Noreturn void refuse_far_blobs(Context *ctx) {
+    add_help(ctx,
+             report_error(ctx, CODE_LIMIT, (Span){0},
+                          "on AArch64, an archive or an object file holds at most 2 GB of weights"),
+             "build a program or `--emit shared`, or load the weights from a file");
+    context_abandon(ctx);
 }
 
 /* The source that joins the runtime to the user's MPI, with its one header in place. */
@@ -66,6 +94,8 @@ static Tool begin_link(Workspace *workspace, const LinkInput *input) {
 
 static const char *finish_link(Tool *linker, const LinkInput *input) {
     const char *output = workspace_path(linker->workspace, "linked");
+    if (blobs_need_moving(input))
+        move_blobs_last(linker);
     if (is_sanitized(input))
         TOOL_ADD(linker, "-fsanitize=" MLOWER_SANITIZE);
     TOOL_ADD(linker, "-pthread", "-Wl,--as-needed", "-lm", "-ldl", "-o", output);
@@ -119,6 +149,8 @@ const char *link_model(Workspace *workspace, const LinkInput *input, LinkKind ki
         return finish_link(&linker, input);
     if (kind == LINK_SHARED)
         return link_shared(&linker, input);
+    if (blobs_need_moving(input))
+        refuse_far_blobs(workspace->ctx);
     const char *object = link_object(&linker, input);
     return kind == LINK_ARCHIVE ? archive(workspace, input->toolchain, object) : object;
 }

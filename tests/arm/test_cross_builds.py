@@ -1,13 +1,14 @@
 """`--target`: choosing the compiler, the cache of runtimes, libraries, and CMake's toolchain files."""
 
+import json
 import os
 import shlex
 import subprocess
 
 import pytest
-from binaries import refused
+from binaries import description, refused
 from needs import needs_arm
-from support import ARM, EMULATOR, MLOWER, TESTS, attempt, run
+from support import ARM, EMULATOR, MLOWER, TESTS, attempt, run, write
 
 LINE = TESTS / "embedding" / "line.json"
 BUILD = [MLOWER, "build", LINE, "--target", ARM]
@@ -93,6 +94,18 @@ def test_a_library(emit, library, tmp_path):
     (tmp_path / "use.c").write_text(USE_LINE)
     run(f"{ARM}-gcc", "use.c", library, "-Wl,-rpath,$ORIGIN", "-pthread", "-lm", "-ldl")
     assert run(*EMULATOR, "a.out").stdout == "created\n"
+
+
+def test_an_archive_refuses_weights_that_no_linker_could_place(tmp_path):
+    count = 2**29
+    module = {"buffers": {"w": f"torch.zeros({count})"}}
+    model = write(description({"x": {"shape": [1]}}, ["return x + self.w[-1]"], module), tmp_path)
+    tensor = {"dtype": "F32", "shape": [count], "data_offsets": [0, 4 * count]}
+    header = json.dumps({"w": tensor}).encode()
+    (tmp_path / "w").write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate("w", 8 + len(header) + 4 * count)
+    flags = ["--target", ARM, "--embed", "w", "--emit", "lib"]
+    refused(["2 GB", "`--emit shared`"], MLOWER, "build", model, *flags)
 
 
 def test_cmake_follows_a_toolchain_file(tmp_path):
