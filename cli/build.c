@@ -146,9 +146,12 @@ static void write_outputs(Workspace *workspace, void *argument) {
         with_workspace(request->ctx, request->depfile, write_depfile, build);
 }
 
-static void compile_and_link(Build *build, Program *program, const Blob *weights) {
+static void compile_and_link(Build *build, Program *program, Blob *weights) {
     Request *request = build->request;
     run_lowering_passes(request, program);
+    /* The files were checked before the passes, but those choose what is quantized. */
+    if (weights && request->ctx->options.quantization)
+        *weights = embed_weights(program, false).blob;
     build->code = generate_code(request, program, weights, CPU_OBJECT);
     begin_stage(request, "link");
     build->toolchain = find_toolchain(request->ctx, request->output);
@@ -167,7 +170,7 @@ void command_build(Request *request) {
         check_library(program);
     run_checking_passes(request, program);
 
-    Embedded embedded = embed_weights(program);
+    Embedded embedded = embed_weights(program, true);
     Strings inputs = {0};
     char compiler[PATH_MAX];
     VEC_PUSH(ctx->arena, inputs, ctx->path);

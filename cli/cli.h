@@ -96,7 +96,7 @@ typedef struct {
     Strings files; /* all that were read; none without `--embed` */
 } Embedded;
 
-Embedded embed_weights(const Program *program);
+Embedded embed_weights(const Program *program, bool warns);
 
 /* manifest.c */
 

@@ -18,20 +18,28 @@ static void report_failure(Context *ctx, const char *message) {
     }
 }
 
-static Embedded copy_plan(Arena *arena, const MlrtEmbedding *plan) {
+static Extent copy_extent(Arena *arena, const MlrtExtent *extent, MlrtError *error) {
+    if (!extent->packing)
+        return (Extent){arena_printf(arena, "%s", extent->path), extent->offset, extent->bytes,
+                        NULL};
+    char *packed = arena_alloc(arena, (size_t)extent->bytes);
+    mlrt_pack(extent->packing, extent->array, packed, error);
+    return (Extent){.bytes = extent->bytes, .data = packed};
+}
+
+static Embedded copy_plan(Arena *arena, MlrtEmbedding *plan) {
     Embedded embedded = {
         .blob = {"mlower.weights", plan->header_bytes,
                  .data = arena_copy(arena, plan->header, (size_t)plan->header_bytes)}};
     for (const MlrtExtent *extent = plan->extents; extent < plan->extents + plan->extent_count;
          extent++)
-        VEC_PUSH(arena, embedded.blob.extents,
-                 (Extent){arena_printf(arena, "%s", extent->path), extent->offset, extent->bytes});
+        VEC_PUSH(arena, embedded.blob.extents, copy_extent(arena, extent, &plan->error));
     for (int64_t i = 0; i < plan->file_count; i++)
         VEC_PUSH(arena, embedded.files, arena_printf(arena, "%s", plan->files[i]));
     return embedded;
 }
 
-Embedded embed_weights(const Program *program) {
+Embedded embed_weights(const Program *program, bool warns) {
     Context *ctx = program->ctx;
     Embedded embedded = {0};
     if (!ctx->options.weights.count)
@@ -47,7 +55,7 @@ Embedded embed_weights(const Program *program) {
     mlrt_free_embedding(plan);
     if (plan->error.failed)
         report_failure(ctx, plan->error.message);
-    if (plan->warning.failed)
+    if (warns && plan->warning.failed)
         report_warning(ctx, CODE_UNUSED_WEIGHTS, (Span){0}, "%s", plan->warning.message);
     if (ctx->error_count)
         context_abandon(ctx);

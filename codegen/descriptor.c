@@ -15,8 +15,7 @@ MlrtDType runtime_dtype(Context *ctx, DType dtype) {
     }
 }
 
-static MlrtTensor runtime_tensor(Context *ctx, const char *name, const Type *type,
-                                 bool is_complex) {
+MlrtTensor runtime_tensor(Context *ctx, const char *name, const Type *type, bool is_complex) {
     int64_t *shape = NEW_ARRAY(ctx->arena, int64_t, type->shape.rank);
     for (int i = 0; i < type->shape.rank; i++)
         shape[i] = dim_usual(type->shape.dims[i]);
@@ -24,7 +23,7 @@ static MlrtTensor runtime_tensor(Context *ctx, const char *name, const Type *typ
                         type->shape.rank - is_complex, shape};
 }
 
-static void point_into_tensor(Record *record, const MlrtTensor *tensor) {
+void point_into_tensor(Record *record, const MlrtTensor *tensor) {
     point_to_string(record, &tensor->name, tensor->name);
     point(record, &tensor->shape,
           number_table(record->m, "shape", tensor->shape, (int)tensor->rank));
@@ -188,55 +187,6 @@ static LLVMValueRef describe_entries(Module *m) {
     VEC_EACH (function, m->program->functions)
         fill_entry(&record, entry++, *function);
     return record_finish(&record, "entries");
-}
-
-/* For each of the program's globals: whether an entry point of training stores to it. */
-static bool *find_trained(const Program *program) {
-    bool *is_stored = NEW_ARRAY(program->ctx->arena, bool, program->globals.count);
-    VEC_EACH (function, program->functions)
-        if ((*function)->flags & ENTRY_TRAINS)
-            VEC_EACH (value, (*function)->values)
-                if ((*value)->op == OP_STORE)
-                    is_stored[(*value)->attr.global->index] = true;
-    return is_stored;
-}
-
-RuntimeGlobals runtime_globals(const Program *program) {
-    const bool *is_stored = find_trained(program);
-    RuntimeGlobals globals = {0};
-    VEC_EACH (item, program->globals) {
-        const Global *global = *item;
-        if (global->kind > GLOBAL_OPTIMIZER)
-            continue;
-        bool changes = is_stored[global->index] || global->group >= 0;
-        MlrtGlobal entry = {
-            .tensor = runtime_tensor(program->ctx, global->name, &global->type, global->is_complex),
-            .kind = global->kind,
-            .device = runtime_device(global->device),
-            .region = global_region(global),
-            .offset = global->offset,
-            .is_trainable = global->kind == GLOBAL_PARAMETER && changes,
-            .changes_in_training = changes,
-            .needs_file = global->needs_file,
-            .size = global->size,
-            .alias_count = global->aliases.count,
-            .aliases = global->aliases.items,
-        };
-        VEC_PUSH(program->ctx->arena, globals, entry);
-    }
-    return globals;
-}
-
-static LLVMValueRef describe_globals(Module *m, int64_t *count) {
-    RuntimeGlobals globals = runtime_globals(m->program);
-    Record record = RECORD_OF(m, globals);
-    VEC_EACH (global, globals) {
-        point_into_tensor(&record, &global->tensor);
-        point(&record, &global->aliases,
-              string_table(m, "aliases", global->aliases, (int)global->alias_count));
-    }
-    *count = globals.count;
-    return record_finish(&record, "globals");
 }
 
 static LLVMValueRef describe_fault_sites(Module *m) {

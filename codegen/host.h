@@ -7,6 +7,7 @@
 typedef struct {
     const char *path;
     int64_t offset, bytes;
+    const void *data; /* in place of a file's */
 } Extent;
 
 /* Bulk data. It goes around LLVM, which would copy it several times, straight to the link. */

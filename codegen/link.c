@@ -34,9 +34,15 @@ static const char *write_blobs(Workspace *workspace, const HostCode *host) {
         text_printf(&source, ".balign %d\n.globl %s\n%s:\n", MLRT_ALIGNMENT, blob->symbol,
                     blob->symbol);
         const char *path = workspace_write(workspace, blob->symbol, blob->data, blob->bytes);
-        append_extent(&source, (Extent){path, 0, blob->bytes});
-        VEC_EACH (extent, blob->extents)
-            append_extent(&source, *extent);
+        append_extent(&source, (Extent){path, 0, blob->bytes, NULL});
+        for (int i = 0; i < blob->extents.count; i++) {
+            Extent extent = blob->extents.items[i];
+            if (extent.data)
+                extent.path =
+                    workspace_write(workspace, arena_printf(source.arena, "%s.%d", blob->symbol, i),
+                                    extent.data, extent.bytes);
+            append_extent(&source, extent);
+        }
     }
     return workspace_write_text(workspace, "blobs.s", &source);
 }

@@ -46,6 +46,9 @@ static inline int runtime_device(Device device) {
 
 /* descriptor.c: the runtime's name for a dtype that users can see. */
 MlrtDType runtime_dtype(Context *ctx, DType dtype);
+MlrtTensor runtime_tensor(Context *ctx, const char *name, const Type *type, bool is_complex);
+/* globals.c: the MlrtGlobals. */
+LLVMValueRef describe_globals(Module *m, int64_t *count);
 /* driver.c: the MlrtDriver of an entry point. */
 LLVMValueRef define_driver(Module *m, const Function *function);
 /* descriptor.c: the MlrtModel, with all its drivers. */

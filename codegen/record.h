@@ -20,6 +20,7 @@ Record record_create(Module *m, void *items, size_t bytes);
 
 void point(Record *record, const void *member, LLVMValueRef target);
 void point_to_string(Record *record, const char *const *member, const char *string);
+void point_into_tensor(Record *record, const MlrtTensor *tensor);
 void fill_source_line(Record *record, MlrtSourceLine *where, Span span);
 void fill_dim(Record *record, MlrtDim *member, Dim d);
 /* NULL if it is empty. */

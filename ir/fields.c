@@ -114,7 +114,7 @@ const char *field_word(FieldKind kind, int value) {
     case FIELD_STAGE: return value <= STAGE_SCHEDULED ? stage_name(value) : NULL;
     case FIELD_FOLD: return value <= FOLD_REPLACE ? fold_name(value) : NULL;
     case FIELD_CONTROL: return value < CONTROL_COUNT ? control_name(value) : NULL;
-    case FIELD_GLOBAL_KIND: return value <= GLOBAL_RANGES ? global_kind_name(value) : NULL;
+    case FIELD_GLOBAL_KIND: return value <= GLOBAL_PACKED ? global_kind_name(value) : NULL;
     case FIELD_OPTIMIZER: return value < OPTIMIZER_COUNT ? optimizer_name(value) : NULL;
     case FIELD_SAYS: return value < COUNT_OF(says) ? says[value] : NULL;
     case FIELD_MERGE: return value < COUNT_OF(merges) ? merges[value] : NULL;

@@ -96,8 +96,8 @@ const char *stage_name(Stage stage) {
 }
 
 const char *global_kind_name(GlobalKind kind) {
-    static const char *const names[] = {"parameter", "buffer",  "state", "optimizer",
-                                        "gradient",  "derived", "total", "ranges"};
+    static const char *const names[] = {"parameter", "buffer", "state",  "optimizer", "gradient",
+                                        "derived",   "total",  "ranges", "packed"};
     return names[kind];
 }
 

@@ -5,6 +5,7 @@
 #include "ir/context.h"
 #include "ir/op.h"
 #include "ir/optimizer.h"
+#include "ir/packing.h"
 
 typedef struct Value Value;
 typedef struct Function Function;
@@ -21,10 +22,11 @@ typedef enum {
     GLOBAL_DERIVED,   /* computed from the weights by ENTRY_PREPARE */
     GLOBAL_TOTAL,     /* a sum over the batches that ENTRY_EVAL has seen, for a metric */
     GLOBAL_RANGES,    /* of the values in an entry point's last call, for `--debug` */
+    GLOBAL_PACKED,    /* `fc.weight.values`, `fc.weight.scales`: a parameter, as it is packed */
 } GlobalKind;
 
 /* A tensor that outlives a call. It is stored in row-major order. */
-typedef struct {
+typedef struct Global {
     const char *name; /* the `state_dict` name */
     Strings aliases;  /* the other names of a tied parameter */
     GlobalKind kind;
@@ -38,6 +40,11 @@ typedef struct {
     int size;         /* for state: the one of `Program.sizes` that it belongs to */
     int index;        /* in `Program.globals` */
     int64_t offset;   /* in its region; set by the memory pass */
+    /* Of a parameter that inference keeps packed, or NULL. Its room holds one form at a time. */
+    const Packing *packing;
+    /* A GLOBAL_PACKED lies in this parameter's room, so many bytes in. */
+    const struct Global *owner;
+    int64_t owner_offset;
 } Global;
 
 /* How the values that several batches or ranks give for a scalar output become one. */
@@ -255,6 +262,10 @@ void program_remove_function(Program *program, Function *function);
 SizeRanges function_ranges(const Function *function);
 /* The id of the last OP_SIZE at which a size check may cut a call short; or -1. */
 int last_checked_size(const Function *function);
+
+static inline bool global_is_quantized(const Global *global) {
+    return global->packing && global->packing->form != QUANTIZE_NONE;
+}
 
 /* Whether it is one of the description's `entries`. */
 bool is_named_entry(const Function *function);

@@ -65,6 +65,32 @@ View affine_view(const Kernel *kernel, const Affine *index) {
     return view;
 }
 
+static const Expr *second_operand(const Kernel *kernel) {
+    return &kernel->exprs.items[kernel_matmul(kernel)->args[1]];
+}
+
+Quantization kernel_quantization(const Kernel *kernel) {
+    DType dtype = kernel->on_gpu ? DT_F32 : second_operand(kernel)->dtype;
+    return dtype == DT_U8 ? QUANTIZE_INT8 : dtype == DT_BF16 ? QUANTIZE_BF16 : QUANTIZE_NONE;
+}
+
+/* Every other axis must move by whole panels, or the strides would not say where a column lies. */
+int quantized_column_axis(const Kernel *kernel) {
+    const Dim *strides = second_operand(kernel)->access.index.strides;
+    int64_t depth = round_up(kernel_points_hint(kernel, kernel_axes_of(kernel, AXIS_INNER)),
+                             packed_depth_grain(kernel_quantization(kernel)));
+    int found = -1;
+    for (int axis = 0; axis < kernel->axis_count; axis++) {
+        if (kernel->axes[axis].role != AXIS_COLUMN)
+            continue;
+        if (dim_equal(strides[axis], depth))
+            found = axis;
+        else if (!dim_divides(DIM(depth * QUANTIZED_PANEL), strides[axis], NULL))
+            return -1;
+    }
+    return found >= 0 && !dim_varies(kernel->axes[found].extent) ? found : -1;
+}
+
 const Expr *kernel_matmul(const Kernel *kernel) {
     VEC_EACH (expr, kernel->exprs)
         if (expr->kind == EXPR_MATMUL)

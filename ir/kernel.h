@@ -26,6 +26,7 @@ typedef enum {
      * One EXPR_MATMUL of two loads, summed over the inner axes; all other expressions, and all
      * stores, are its epilogue and do not vary along those. Any role may have no axis, or several.
      * On a GPU it is one cuBLAS call if ir/gemm.h finds one, as it must for f64.
+     * On the CPU its second load may be of a quantized weight, as in OP_QUANTIZED_MATMUL.
      */
     KERNEL_MATMUL,
     /* Rows (outer) of dense keys (inner) in parameter 0, to their i64 order in parameter 1. */
@@ -107,7 +108,7 @@ typedef enum {
      * a loop it is only stored, when the whole piece is done: in pass `pass_count + 1`.
      */
     EXPR_PIECE_REDUCE,
-    EXPR_MATMUL, /* sum of args[0] * args[1] over all inner axes */
+    EXPR_MATMUL, /* sum of args[0] * args[1] over all inner axes; args[2] are int8's scales */
 } ExprKind;
 
 typedef struct {
@@ -148,7 +149,8 @@ typedef struct Kernel {
     int pass_count;
     /* A bare matmul, attention or the optimizer's update may take subnormal numbers for zero. */
     bool may_flush;
-    bool descending; /* for KERNEL_SORT */
+    bool rounds_operands; /* of its matmul, from float32 to bf16 */
+    bool descending;      /* for KERNEL_SORT */
     /* Likewise: nothing reads so many places at the start of each row's order, and at its end. */
     Dim unread[2];
     const AttentionKernel *attention;
@@ -181,6 +183,10 @@ AxisSet affine_axes(const Affine *index);
 View affine_view(const Kernel *kernel, const Affine *index);
 /* The one EXPR_MATMUL of a KERNEL_MATMUL. */
 const Expr *kernel_matmul(const Kernel *kernel);
+/* The form of that matmul's second operand on the CPU. */
+Quantization kernel_quantization(const Kernel *kernel);
+/* Its axis along which a quantized weight's columns follow each other, or -1 if it has none. */
+int quantized_column_axis(const Kernel *kernel);
 
 /* What one launch costs at the least, at the usual sizes. */
 double kernel_flops(const Kernel *kernel);

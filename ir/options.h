@@ -7,6 +7,7 @@
 
 typedef enum { EMIT_EXE, EMIT_LIB, EMIT_SHARED } Emit;
 typedef enum { TRANSFERS_ERROR, TRANSFERS_INSERT } Transfers;
+typedef enum { CPU_PRECISION_FP32, CPU_PRECISION_BF16 } CpuPrecision;
 
 /* Zeroed, they are the defaults. */
 typedef struct {
@@ -15,6 +16,8 @@ typedef struct {
     const char *device; /* replaces the home device */
     Strings settings;   /* "name=value", each replacing a const */
     Precision precision;
+    CpuPrecision cpu_precision;
+    Quantization quantization;
     Transfers transfers;
     const char *target; /* "aarch64-linux-gnu"; NULL for this machine */
     const char *cc;
@@ -32,6 +35,7 @@ typedef struct {
     bool always_flash;    /* even where plain attention is faster, so that tests can be small */
     int64_t buffer_gap;   /* bytes left between buffers, so that a checker sees an overrun */
     int64_t vector_bytes; /* replaces the CPU's own width, so that tests can run any anywhere */
+    bool emulates_dots;   /* bf16 goes in pairs on any CPU, so that tests can run that form */
 
     /* For the exporter's self-check. */
     bool fixed_random;       /* random numbers are a fixed sequence, and dropout keeps all */

@@ -9,6 +9,7 @@ Region global_region(const Global *global) {
     case GLOBAL_GRADIENT: return REGION_GRADIENTS;
     case GLOBAL_DERIVED: return REGION_DERIVED;
     case GLOBAL_PARAMETER:
+    case GLOBAL_PACKED:
     case GLOBAL_BUFFER: break;
     }
     return REGION_WEIGHTS;

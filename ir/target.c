@@ -40,9 +40,14 @@ static const Target gpu = {
 };
 
 Target target_for(Device device, const Options *options) {
-    if (!device_is_gpu(device))
-        return cpu;
-    Target target = gpu;
+    Target target = device_is_gpu(device) ? gpu : cpu;
+    target.quantization = options->quantization;
+    if (target.is_host) {
+        target.rounds_operands = options->cpu_precision == CPU_PRECISION_BF16;
+        /* Winograd would round sums of taps and of pixels, in place of the operands. */
+        target.has_winograd = !target.rounds_operands && !target.quantization;
+        return target;
+    }
     target.precision = options->precision;
     /* It needs tensor cores, and rows of whole 16-byte pieces. */
     if (options->precision != PRECISION_FP32)

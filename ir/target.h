@@ -35,9 +35,11 @@ typedef struct {
     int most_repeated_cost;
     bool stores_masks; /* as bools, rather than the integers that they follow from */
 
-    Precision precision; /* what the operands of its float32 matmuls are rounded to */
-    bool has_blas;       /* a library takes the matmuls that ir/gemm.h describes */
-    bool packs_weights;  /* its matmuls read a weight fastest in panels of columns */
+    Precision precision;  /* what the operands of its float32 matmuls are rounded to */
+    bool rounds_operands; /* its kernels round them to bf16 themselves, from float32 */
+    Quantization quantization;
+    bool has_blas;      /* a library takes the matmuls that ir/gemm.h describes */
+    bool packs_weights; /* its matmuls read a weight fastest in panels of columns */
     FlashAttention flash;
     bool has_winograd;
     /* A convolution with at most this many input times output channels is faster as plain loops. */

@@ -15,6 +15,8 @@ typedef enum { DT_BOOL, DT_U8, DT_I32, DT_I64, DT_F32, DT_F64, DT_BF16, DT_COUNT
 
 /* What the operands of float32 matmuls are rounded to. */
 typedef enum { PRECISION_FP32, PRECISION_TF32, PRECISION_BF16 } Precision;
+/* The form in which inference keeps the weights of matmuls and embeddings. */
+typedef enum { QUANTIZE_NONE, QUANTIZE_BF16, QUANTIZE_INT8 } Quantization;
 
 int dtype_bytes(DType dtype);
 const char *dtype_name(DType dtype);       /* "f32" */

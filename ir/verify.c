@@ -282,6 +282,11 @@ static const char *operand_fault(const Value *value) {
         REQUIRE(x.dtype == y.dtype && (is_real || x.dtype == DT_BF16),
                 "it takes floats of one type");
         return matmul_fault(value);
+    case OP_QUANTIZED_MATMUL:
+        REQUIRE(x.dtype == DT_F32 && (y.dtype == DT_BF16 || y.dtype == DT_U8) &&
+                    value->arg_count == (y.dtype == DT_U8 ? 3 : 2),
+                "it takes f32, and then bf16, or bytes and their scales");
+        return matmul_fault(value);
     case OP_CONV:
     case OP_CONV_IMAGE_GRAD:
     case OP_CONV_WEIGHT_GRAD:
@@ -304,9 +309,10 @@ static const char *operand_fault(const Value *value) {
 static bool can_handle_bf16(const Value *value) {
     Op op = value->op;
     if (op_info(op)->form == FORM_GLOBAL)
-        return value->attr.global->kind == GLOBAL_DERIVED;
+        return value->attr.global->kind == GLOBAL_DERIVED ||
+               value->attr.global->kind == GLOBAL_PACKED;
     return op == OP_CONSTANT || op == OP_VIEW || op == OP_INSERT || op == OP_CONCAT ||
-           op == OP_CAST || op == OP_MATMUL || op == OP_MERGE;
+           op == OP_CAST || op == OP_MATMUL || op == OP_MERGE || op == OP_GATHER;
 }
 
 static const char *bf16_fault(const Value *value, const Target *target) {
@@ -314,7 +320,7 @@ static const char *bf16_fault(const Value *value, const Target *target) {
           operand = value->arg_count ? value->args[0]->type.dtype : result;
     if (result != DT_BF16 && operand != DT_BF16)
         return NULL;
-    REQUIRE(can_handle_bf16(value) && target->precision == PRECISION_BF16,
+    REQUIRE(can_handle_bf16(value) && (target->precision == PRECISION_BF16 || target->quantization),
             "it does not take bf16 here");
     REQUIRE(result == operand || result == DT_F32 || operand == DT_F32, "bf16 meets only f32");
     return NULL;

@@ -145,8 +145,10 @@ void plan_memory(Program *program) {
     VEC_EACH (item, program->globals) {
         Global *global = *item;
         plan->uses_device[global->device] = true;
-        global->offset = append(&plan->region_bytes[global->device][global_region(global)],
-                                room_for(type_bytes(global->type), gap));
+        int64_t *end = &plan->region_bytes[global->device][global_region(global)];
+        int64_t bytes = global->packing ? packed_bytes(global->packing) : type_bytes(global->type);
+        global->offset = global->owner ? global->owner->offset + global->owner_offset
+                                       : append(end, room_for(bytes, gap));
     }
     VEC_EACH (function, program->functions)
         plan_function(program, (*function)->schedule, gap);

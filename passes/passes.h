@@ -14,6 +14,7 @@ void watch_values(Program *program);
 void gate_inference(Program *program);
 void decompose(Program *program);
 void simplify(Program *program);
+void pack_weights(Program *program);
 void lower_precision(Program *program);
 void prepare_weights(Program *program);
 void gather_buckets(Program *program);

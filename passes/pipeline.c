@@ -19,6 +19,7 @@ static const Pass pipeline[] = {
     {"gate", gate_inference, STAGE_DIFFERENTIATED, "let a failed call of a library change nothing"},
     {"decompose", decompose, STAGE_DIFFERENTIATED, "leave only what a kernel can hold"},
     {"simplify", simplify, STAGE_LOWERED, "CSE, fold constants, compose views"},
+    {"pack", pack_weights, STAGE_LOWERED, "have inference read weights in panels, or quantized"},
     {"precision", lower_precision, STAGE_LOWERED, "give a GPU's matmuls bf16, if it is asked for"},
     {"prepare", prepare_weights, STAGE_LOWERED, "compute once what inference needs of the weights"},
     {"split", split_sums, STAGE_LOWERED, "cut long sums with few results into partial sums"},

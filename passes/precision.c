@@ -17,8 +17,7 @@ enum {
     LEAST_SHARE = 8, /* a view of less than this part of its base is cast by itself */
 };
 
-/* An outer product sums nothing. It often makes angles from positions, which must not round. */
-static bool may_round_operands(const Value *matmul) {
+bool may_round_operands(const Value *matmul) {
     Type x = matmul->args[0]->type;
     int outer = x.shape.rank - matmul->attr.matmul.inner_rank;
     return x.dtype == DT_F32 && dim_may_step(shape_count_between(x.shape, outer, x.shape.rank));

@@ -5,6 +5,9 @@
 
 bool has_bf16_target(const Program *program);
 
+/* An outer product sums nothing. It often makes angles from positions, which must not round. */
+bool may_round_operands(const Value *matmul);
+
 /* Whether a kernel of our own should take this OP_MATMUL, if BLAS cannot read its operands. */
 bool may_be_generated(const Value *matmul, const Target *target);
 

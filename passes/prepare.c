@@ -1,6 +1,6 @@
 /*
  * Moves what inference computes from the weights alone into ENTRY_PREPARE, which the runtime calls
- * whenever they have changed: batch norm's scales, and matrices in the order that matmuls read.
+ * whenever they have changed: batch norm's scales, and panels of the matrices that `pack` left.
  * Training takes its bf16 copies of the parameters from there too, and keeps them up to date.
  */
 #include "ir/rewrite.h"
@@ -10,9 +10,6 @@
 
 /* A result may be this much larger than the weights that it is made of. */
 enum { MOST_GROWTH = 2, SMALL_BYTES = 1 << 16 };
-
-/* The columns of a packed panel: whole register tiles at every vector width. */
-enum { WIDE_PANEL = 32, NARROW_PANEL = 16 };
 
 /* A value that depends on no batch. */
 typedef struct {
@@ -40,6 +37,11 @@ static Fixed *fixed_of(const Preparer *p, const Value *value) {
                                                                        : NULL;
 }
 
+static bool is_packed(const Value *value) {
+    const Value *base = value->op == OP_VIEW ? value->args[0] : value;
+    return base->op == OP_LOAD && base->attr.global->kind == GLOBAL_PACKED;
+}
+
 static bool is_fixed(const Preparer *p, const Value *value) {
     if (value_varies(value))
         return false;
@@ -49,6 +51,8 @@ static bool is_fixed(const Preparer *p, const Value *value) {
     }
     if (value->op == OP_CAST && value->args[0]->type.dtype == DT_BF16)
         return false; /* the bf16 form is the one to keep */
+    if (value->op == OP_GATHER && value->type.dtype != DT_F32 && is_packed(value->args[0]))
+        return false; /* and so is the quantized one */
     for (int i = 0; i < value->arg_count; i++)
         if (!fixed_of(p, value->args[i]))
             return false;
@@ -113,9 +117,7 @@ static Value *with_packed_weight(Preparer *p, Builder *b, const Value *matmul) {
     Shape shape = matmul->args[1]->type.shape;
     int axis = shape.rank - 1, order[MAX_RANK], back[MAX_RANK];
     int64_t columns = dim_fixed(shape.dims[axis]);
-    int64_t width = columns % WIDE_PANEL == 0     ? WIDE_PANEL
-                    : columns % NARROW_PANEL == 0 ? NARROW_PANEL
-                                                  : columns;
+    int64_t width = float_panel_width(columns) ? float_panel_width(columns) : columns;
     for (int i = 0; i <= shape.rank; i++) {
         order[i] = i == 0 ? axis : i <= axis ? i - 1 : i;
         back[order[i]] = i;

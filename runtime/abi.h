@@ -64,6 +64,18 @@ typedef struct {
 
 typedef enum { MLRT_PARAMETER, MLRT_BUFFER, MLRT_STATE, MLRT_OPTIMIZER_STATE } MlrtGlobalKind;
 
+typedef enum { MLRT_PACKED_F32, MLRT_PACKED_BF16, MLRT_PACKED_INT8 } MlrtPackedForm;
+enum { MLRT_INT8_BLOCK = 32 };
+
+/* The form in which inference keeps a float32 weight; ir/packing.h describes it. */
+typedef struct {
+    int64_t form;
+    int64_t batches, columns, taps, channels;
+    int64_t batch_stride, column_stride, tap_stride, channel_stride; /* in the row-major weight */
+    int64_t width, step, padded_columns, padded_depth;
+    int64_t scales_offset, bytes;
+} MlrtPacking;
+
 typedef struct {
     MlrtTensor tensor;
     int64_t kind, device, region, offset;
@@ -73,6 +85,7 @@ typedef struct {
     int64_t size; /* for state: which combination of the listed sizes it belongs to */
     int64_t alias_count;
     const char *const *aliases;
+    const MlrtPacking *packing; /* or NULL */
 } MlrtGlobal;
 
 /* How an axis of an input follows the named sizes. */

@@ -8,6 +8,7 @@
 
 #include "runtime/engine.h"
 #include "runtime/gauges.h"
+#include "runtime/globals.h"
 #include "runtime/machine.h"
 #include "runtime/uploads.h"
 
@@ -77,7 +78,7 @@ static void prepare(MlrtEngine *engine) {
     if (profile)
         mlrt_profile(engine, NULL);
     const MlrtEntry *entry = mlrt_entry(engine->model, MLRT_ENTRY_PREPARE);
-    if (entry)
+    if (mlrt_pack_weights(engine) && entry)
         entry->driver(&engine->frame);
     if (profile)
         mlrt_profile(engine, profile);
@@ -154,6 +155,9 @@ void mlrt_submit(MlrtEngine *engine, const MlrtEntry *entry, const void *const *
             ? !engine->shared->is_prepared
             : entry->flags & MLRT_USES_DERIVED && !engine->shared->has_copies)
         prepare(engine);
+    if (entry->kind == MLRT_ENTRY_INIT ||
+        (entry->flags & MLRT_TRAINS && entry->kind != MLRT_ENTRY_RATES))
+        mlrt_unpack_weights(engine, entry->kind != MLRT_ENTRY_INIT);
     if (engine->poisons)
         poison_scratch(engine, entry);
     entry->driver(&engine->frame);
@@ -279,7 +283,13 @@ bool mlrt_make_initial_values(MlrtEngine *engine, MlrtEntryKind kind) {
     if (entry) {
         MlrtControl control = engine->control;
         engine->control = (MlrtControl){.seed = control.seed, .lr_scale = 1, .gradient_scale = 1};
+        MlrtArena arena = {.error = engine->error};
+        char **scratch = &engine->frame.regions[MLRT_CPU][MLRT_REGION_SCRATCH], *usual = *scratch;
+        if (mlrt_has_own_scratch(entry, MLRT_CPU))
+            *scratch = mlrt_allocate_pages(&arena, entry->scratch_bytes[MLRT_CPU]);
         mlrt_call(engine, entry, NULL);
+        *scratch = usual;
+        mlrt_arena_free(&arena);
         engine->control = control;
     }
     return !engine->error->failed;

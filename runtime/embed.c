@@ -6,11 +6,16 @@ static void keep_warning(const void *context, const char *message) {
     mlrt_fail(&((MlrtEmbedding *)context)->warning, "%s", message);
 }
 
-static MlrtExtent extent_of(const MlrtStateDicts *opened, const MlrtArray *array) {
+static MlrtExtent extent_of(const MlrtStateDicts *opened, const MlrtGlobal *global,
+                            const MlrtArray *array) {
+    if (mlrt_is_quantized(global))
+        return (MlrtExtent){
+            .bytes = global->packing->bytes, .packing = global->packing, .array = array};
     const MlrtFile *file = opened->files;
     while (file->path != array->path)
         file++;
-    return (MlrtExtent){file->path, array->data - file->data, mlrt_tensor_bytes(&array->tensor)};
+    return (MlrtExtent){file->path, array->data - file->data,
+                        .bytes = mlrt_tensor_bytes(&array->tensor)};
 }
 
 static bool plan(MlrtEmbedding *embedding, MlrtArena *arena, const MlrtModel *model,
@@ -25,8 +30,11 @@ static bool plan(MlrtEmbedding *embedding, MlrtArena *arena, const MlrtModel *mo
     int64_t count = 0;
     for (int64_t i = 0; i < model->global_count; i++)
         if (arrays[i]) {
-            records[count] = (MlrtRecord){.tensor = arrays[i]->tensor, .source = arrays[i]};
-            records[count++].tensor.name = model->globals[i].tensor.name;
+            const MlrtGlobal *global = &model->globals[i];
+            records[count] = (MlrtRecord){.tensor = arrays[i]->tensor, .source = global};
+            if (mlrt_is_quantized(global))
+                records[count].tensor = (MlrtTensor){NULL, MLRT_U8, 1, &global->packing->bytes};
+            records[count++].tensor.name = global->tensor.name;
         }
     MlrtFile header;
     if (!mlrt_lay_out_safetensors(arena, records, count, MLRT_WEIGHTS_KIND, MLRT_FILE_VERSION,
@@ -34,8 +42,11 @@ static bool plan(MlrtEmbedding *embedding, MlrtArena *arena, const MlrtModel *mo
         return false;
     embedding->header = header.data;
     embedding->header_bytes = header.bytes;
-    for (int64_t i = 0; i < count; i++)
-        embedding->extents[embedding->extent_count++] = extent_of(&opened, records[i].source);
+    for (int64_t i = 0; i < count; i++) {
+        const MlrtGlobal *global = records[i].source;
+        embedding->extents[embedding->extent_count++] =
+            extent_of(&opened, global, arrays[global - model->globals]);
+    }
     for (int64_t i = 0; i < opened.file_count; i++)
         embedding->files[embedding->file_count++] = opened.files[i].path;
     return true;

@@ -1,12 +1,14 @@
 /* For the compiler: the safetensors file that `--embed` puts into a model. */
 #pragma once
 
-#include "runtime/abi.h"
-#include "runtime/error.h"
+#include "runtime/packing.h"
 
 typedef struct {
     const char *path;
     int64_t offset, bytes;
+    /* For a quantized weight, whose bytes are no file's: see `mlrt_pack`. Otherwise NULL. */
+    const MlrtPacking *packing;
+    const MlrtArray *array;
 } MlrtExtent;
 
 /* The file is `header` and then the extents, which hold each weight of the model once. */

@@ -33,7 +33,7 @@ static bool is_called(const MlrtModel *model, MlrtSettings settings, const MlrtE
 static int64_t scratch_bytes(const MlrtModel *model, MlrtSettings settings, int device) {
     int64_t bytes = 0;
     MLRT_EACH_ENTRY (entry, model)
-        if (is_called(model, settings, entry))
+        if (is_called(model, settings, entry) && !mlrt_has_own_scratch(entry, device))
             bytes = MAX(bytes, entry->scratch_bytes[device]);
     return bytes;
 }
@@ -120,11 +120,14 @@ static bool create_shared(MlrtEngine *engine) {
     MlrtArena arena = {.error = engine->error};
     MlrtShared *shared = mlrt_allocate(&arena, 1, sizeof *shared);
     MlrtGlobalState *states = mlrt_allocate(&arena, engine->model->global_count, sizeof *states);
-    if (!shared || !states) {
+    bool *is_packed = mlrt_allocate(&arena, engine->model->global_count, sizeof *is_packed);
+    if (!shared || !states || !is_packed) {
         mlrt_arena_free(&arena);
         return false;
     }
-    *shared = (MlrtShared){.users = 1, .states = states, .arena = arena};
+    *shared = (MlrtShared){.users = 1, .is_packed = is_packed, .states = states, .arena = arena};
+    for (int64_t i = 0; i < engine->model->global_count; i++)
+        is_packed[i] = engine->model->globals[i].packing && !engine->settings.trains;
     /* Clones that infer without a pause must not keep new weights out for ever. */
     pthread_rwlockattr_t attributes;
     pthread_rwlockattr_init(&attributes);

@@ -12,7 +12,7 @@
 #define MLRT_CHUNK_BYTES (512 * MLRT_KIB)
 #define MLRT_CANNOT_TRAIN                                                                          \
     "the model cannot train: it needs a `loss` and `optimizers`, or a `train_step`, and no "       \
-    "--inference"
+    "--inference or --quantize"
 
 typedef struct {
     int threads;
@@ -42,6 +42,8 @@ typedef struct {
     bool is_prepared;      /* the derived region follows from the weights as they are */
     bool has_copies;       /* the part of it that training uses does */
     bool is_counted;       /* true of the state of each parameter that training changes */
+    bool *is_packed;       /* for each global: its room holds the form that inference keeps */
+    bool is_row_major;     /* none does */
     MlrtGlobalState *states;
     int64_t lacking_count;
     MlrtArena arena;
@@ -120,6 +122,12 @@ int64_t mlrt_faulty_index(const MlrtEngine *engine, const MlrtCall *call);
 bool mlrt_append_source_line(MlrtEngine *engine, const MlrtSourceLine *where);
 /* Fails, with the loss's source line, if it is not finite. */
 bool mlrt_check_loss(MlrtEngine *engine, double loss);
+
+/* Initial values may take far more scratch than any step, so on the host they have it for the call.
+ */
+static inline bool mlrt_has_own_scratch(const MlrtEntry *entry, int device) {
+    return entry->kind == MLRT_ENTRY_INIT && device == MLRT_CPU;
+}
 
 /* Calls `init`, `reset` or `init_optimizer`, with random numbers from the seed alone. */
 bool mlrt_make_initial_values(MlrtEngine *engine, MlrtEntryKind kind);

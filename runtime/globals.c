@@ -1,4 +1,4 @@
-/* Tensors pass through one small buffer, so the host never holds a second copy of a model. */
+/* Tensors pass through a small buffer, or one at a time, so the host never holds a model twice. */
 #include "runtime/globals.h"
 
 #include <math.h>
@@ -6,6 +6,7 @@
 
 #include "runtime/files/output.h"
 #include "runtime/gauges.h"
+#include "runtime/packing.h"
 
 int64_t mlrt_weight_name_count(const MlrtModel *model) {
     int64_t count = 0;
@@ -24,7 +25,10 @@ uint32_t mlrt_checksum_around(const MlrtFile *file, const char *stored) {
     const char *rest = stored + sizeof checksum.value;
     mlrt_checksum_start(&checksum);
     mlrt_checksum_add(&checksum, file->data, stored - file->data);
-    mlrt_checksum_add(&checksum, rest, file->data + file->bytes - rest);
+    for (int64_t left; (left = file->data + file->bytes - rest) > 0; rest += MIN(left, MLRT_MIB)) {
+        mlrt_checksum_add(&checksum, rest, MIN(left, MLRT_MIB));
+        mlrt_release_mapped(rest, MIN(left, MLRT_MIB));
+    }
     return checksum.value;
 }
 
@@ -49,10 +53,71 @@ bool mlrt_parse_stored(MlrtArena *arena, const MlrtFile *file, MlrtSafetensors *
     return true;
 }
 
+static bool *packed_flag(const MlrtEngine *engine, const MlrtGlobal *global) {
+    return &engine->shared->is_packed[global - engine->model->globals];
+}
+
+/* Where a packed global can be converted: in its own room, or on the host beside a GPU's. */
+static char *host_room(MlrtEngine *engine, const MlrtGlobal *global, MlrtArena *arena) {
+    return global->device == MLRT_CPU
+               ? engine->frame.regions[MLRT_CPU][global->region] + global->offset
+               : mlrt_allocate(arena, global->packing->bytes, 1);
+}
+
+static bool set_packed(MlrtEngine *engine, const MlrtGlobal *global, bool packs) {
+    char *room = host_room(engine, global, NULL);
+    MlrtArray array = {.tensor = global->tensor, .data = room};
+    if (packs ? mlrt_pack(global->packing, &array, room, engine->error)
+              : mlrt_unpack(global->packing, room, (float *)room, engine->error))
+        *packed_flag(engine, global) = packs;
+    return !engine->error->failed;
+}
+
+bool mlrt_pack_weights(MlrtEngine *engine) {
+    const MlrtModel *model = engine->model;
+    engine->shared->is_row_major = false;
+    for (const MlrtGlobal *global = model->globals; global < model->globals + model->global_count;
+         global++)
+        if (global->packing && !*packed_flag(engine, global) && !set_packed(engine, global, true))
+            return false;
+    return true;
+}
+
+bool mlrt_unpack_weights(MlrtEngine *engine, bool keeps_values) {
+    const MlrtModel *model = engine->model;
+    MlrtShared *shared = engine->shared;
+    for (int64_t i = 0; !shared->is_row_major && i < model->global_count; i++) {
+        if (!shared->is_packed[i] || mlrt_is_quantized(&model->globals[i]))
+            continue;
+        shared->is_prepared = false;
+        if (keeps_values && !set_packed(engine, &model->globals[i], false))
+            return false;
+        shared->is_packed[i] = false;
+    }
+    return shared->is_row_major = true;
+}
+
+static void write_packed(MlrtEngine *engine, const MlrtGlobal *global, const MlrtArray *array) {
+    MlrtArena arena = {.error = engine->error};
+    const char *packed = array->data;
+    if (!array->is_packed) {
+        char *room = host_room(engine, global, &arena);
+        mlrt_pack(global->packing, array, room, engine->error);
+        packed = room;
+    }
+    if (array->is_packed || global->device != MLRT_CPU)
+        mlrt_write(engine, global->device, global->region, global->offset, packed,
+                   global->packing->bytes);
+    engine->shared->is_prepared = engine->shared->has_copies = false;
+    mlrt_arena_free(&arena);
+}
+
 bool mlrt_set_global(MlrtEngine *engine, const MlrtGlobal *global, const MlrtArray *array) {
     int64_t dtype = global->tensor.dtype, width = mlrt_types[dtype].bytes;
     int64_t bytes = mlrt_tensor_bytes(&global->tensor);
-    if (mlrt_array_is_native(array, dtype)) {
+    if (*packed_flag(engine, global)) {
+        write_packed(engine, global, array);
+    } else if (mlrt_array_is_native(array, dtype)) {
         mlrt_write(engine, global->device, global->region, global->offset, array->data, bytes);
     } else {
         char *chunk = engine->chunk;
@@ -90,25 +155,57 @@ bool mlrt_check_values(MlrtEngine *engine) {
     return !engine->error->failed;
 }
 
-/* Reads what starts `done` bytes into a global to the engine's chunk. Its length ends as 0. */
-static int64_t read_chunk(MlrtEngine *engine, const MlrtGlobal *global, int64_t done) {
-    int64_t length = MIN(mlrt_tensor_bytes(&global->tensor) - done, MLRT_CHUNK_BYTES);
-    return mlrt_read(engine, global->device, global->region, global->offset + done, engine->chunk,
-                     length)
-               ? length
-               : 0;
+/* A walk over a global's bytes, in row-major order. Start with a zeroed one, and go to the end. */
+typedef struct {
+    const char *data;
+    int64_t done, length;
+    MlrtArena arena;
+} Chunk;
+
+/* A packed weight is one chunk. */
+static void read_packed(MlrtEngine *engine, const MlrtGlobal *global, Chunk *chunk) {
+    chunk->arena.error = engine->error;
+    char *room = host_room(engine, global, &chunk->arena);
+    float *numbers = mlrt_allocate(&chunk->arena, chunk->length, 1);
+    if (global->device != MLRT_CPU)
+        mlrt_read(engine, global->device, global->region, global->offset, room,
+                  global->packing->bytes);
+    mlrt_unpack(global->packing, room, numbers, engine->error);
+    chunk->data = (const char *)numbers;
+}
+
+static bool next_chunk(MlrtEngine *engine, const MlrtGlobal *global, Chunk *chunk) {
+    chunk->done += chunk->length;
+    chunk->length = mlrt_tensor_bytes(&global->tensor) - chunk->done;
+    if (chunk->length && *packed_flag(engine, global)) {
+        read_packed(engine, global, chunk);
+    } else {
+        chunk->length = MIN(chunk->length, MLRT_CHUNK_BYTES);
+        chunk->data = engine->chunk;
+        mlrt_read(engine, global->device, global->region, global->offset + chunk->done,
+                  engine->chunk, chunk->length);
+    }
+    if (chunk->length && !engine->error->failed)
+        return true;
+    mlrt_arena_free(&chunk->arena);
+    return false;
+}
+
+bool mlrt_get_global(MlrtEngine *engine, const MlrtGlobal *global, void *to) {
+    for (Chunk chunk = {0}; next_chunk(engine, global, &chunk);)
+        memcpy((char *)to + chunk.done, chunk.data, chunk.length);
+    return !engine->error->failed;
 }
 
 #define COUNT_NONFINITE(T)                                                                         \
-    for (int64_t i = 0; i < length / (int64_t)sizeof(T); i++) {                                    \
-        found.nans += isnan(((const T *)chunk)[i]) != 0;                                           \
-        found.all += !isfinite(((const T *)chunk)[i]);                                             \
+    for (int64_t i = 0; i < chunk.length / (int64_t)sizeof(T); i++) {                              \
+        found.nans += isnan(((const T *)chunk.data)[i]) != 0;                                      \
+        found.all += !isfinite(((const T *)chunk.data)[i]);                                        \
     }
 
 static MlrtNonfinite count_nonfinite(MlrtEngine *engine, const MlrtGlobal *global) {
-    const void *chunk = engine->chunk;
     MlrtNonfinite found = {0};
-    for (int64_t done = 0, length; (length = read_chunk(engine, global, done)); done += length) {
+    for (Chunk chunk = {0}; next_chunk(engine, global, &chunk);) {
         if (global->tensor.dtype == MLRT_F64)
             COUNT_NONFINITE(double)
         else if (global->tensor.dtype == MLRT_F32 || global->tensor.dtype == MLRT_C64)
@@ -152,9 +249,8 @@ void mlrt_checksum_parameters(MlrtEngine *engine, MlrtChecksum *checksum) {
     for (int64_t i = 0; i < engine->model->global_count; i++) {
         const MlrtGlobal *global = &engine->model->globals[i];
         if (global->kind == MLRT_PARAMETER)
-            for (int64_t done = 0, length; (length = read_chunk(engine, global, done));
-                 done += length)
-                mlrt_checksum_add(checksum, engine->chunk, length);
+            for (Chunk chunk = {0}; next_chunk(engine, global, &chunk);)
+                mlrt_checksum_add(checksum, chunk.data, chunk.length);
     }
 }
 
@@ -181,9 +277,8 @@ static void write_records(MlrtEngine *engine, Writer *writer, const MlrtRecord *
         else if (!saved->global)
             put(writer, record->offset, saved->data, mlrt_tensor_bytes(&saved->tensor));
         else
-            for (int64_t done = 0, length; (length = read_chunk(engine, saved->global, done));
-                 done += length)
-                put(writer, record->offset + done, engine->chunk, length);
+            for (Chunk chunk = {0}; next_chunk(engine, saved->global, &chunk);)
+                put(writer, record->offset + chunk.done, chunk.data, chunk.length);
     }
     if (writer->has_checksum)
         mlrt_output_write(&writer->file, checksum_offset, &writer->checksum.value,

@@ -37,6 +37,12 @@ uint32_t mlrt_checksum_around(const MlrtFile *file, const char *stored);
 
 /* Sets a global from an array of its shape. */
 bool mlrt_set_global(MlrtEngine *engine, const MlrtGlobal *global, const MlrtArray *array);
+/* Copies all of it to the host, in row-major order. */
+bool mlrt_get_global(MlrtEngine *engine, const MlrtGlobal *global, void *to);
+/* Rearranges the float32 weights in place, for inference. */
+bool mlrt_pack_weights(MlrtEngine *engine);
+/* And back. Without `keeps_values`, all are about to be replaced. */
+bool mlrt_unpack_weights(MlrtEngine *engine, bool keeps_values);
 /* Fails if this weight, or any, has no initial value to use and has not been set. */
 bool mlrt_check_value(MlrtEngine *engine, const MlrtGlobal *global);
 bool mlrt_check_values(MlrtEngine *engine);

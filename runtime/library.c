@@ -287,8 +287,7 @@ int mlrt_get(MlrtHandle *handle, const char *name, void *data, size_t bytes) {
         return 1;
     const MlrtGlobal *global = find_weight(handle, name, data, bytes);
     if (global && mlrt_check_value(handle->engine, global))
-        mlrt_read(handle->engine, global->device, global->region, global->offset, data,
-                  (int64_t)bytes);
+        mlrt_get_global(handle->engine, global, data);
     return leave(handle);
 }
 

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "runtime/packing.h"
 #include "runtime/weight_names.h"
 
 /* How many names a message lists before it says how many more there are. */
@@ -82,6 +83,8 @@ static bool have_equal_values(const MlrtArray *a, const MlrtArray *b, int64_t dt
             memcmp(first, second, length * mlrt_types[dtype].bytes) != 0)
             return false;
     }
+    mlrt_release_mapped(a->data, mlrt_tensor_bytes(&a->tensor));
+    mlrt_release_mapped(b->data, mlrt_tensor_bytes(&b->tensor));
     return true;
 }
 
@@ -269,8 +272,19 @@ static bool read_embedded(Loader *loader) {
     MlrtStateDicts embedded = {0};
     MlrtFile file = {"the embedded weights", loader->model->embedded_weights,
                      loader->model->embedded_weights_bytes};
-    return mlrt_add_state_dict(loader->arena, &file, &embedded) &&
-           read_state_dict(loader, embedded.items, loader->opened->count == 0);
+    if (!mlrt_add_state_dict(loader->arena, &file, &embedded))
+        return false;
+    /* A quantized weight is embedded as bytes, which fit no other name. */
+    bool renames = loader->opened->count == 0;
+    for (int64_t i = 0; i < embedded.items->count; i++) {
+        MlrtArray *array = &embedded.items->arrays[i];
+        const MlrtGlobal *global = mlrt_match_name(&loader->names, array->tensor.name);
+        array->is_packed = global && mlrt_is_quantized(global);
+        if (array->is_packed)
+            array->tensor = global->tensor;
+        renames &= !array->is_packed;
+    }
+    return read_state_dict(loader, embedded.items, renames);
 }
 
 static bool read_files(Loader *loader) {
@@ -345,6 +359,12 @@ const MlrtArray **mlrt_match_weights(MlrtArena *arena, const MlrtModel *model,
     return match_all(&loader) ? loader.arrays : NULL;
 }
 
+static void load_global(MlrtEngine *engine, const MlrtGlobal *global, const MlrtArray *array) {
+    mlrt_set_global(engine, global, array);
+    mlrt_release_mapped(array->data, array->is_packed ? global->packing->bytes
+                                                      : mlrt_tensor_bytes(&array->tensor));
+}
+
 bool mlrt_set_weights(MlrtEngine *engine, const MlrtWeightSources *sources) {
     const MlrtModel *model = engine->model;
     MlrtArena arena = {.error = engine->error};
@@ -358,7 +378,7 @@ bool mlrt_set_weights(MlrtEngine *engine, const MlrtWeightSources *sources) {
             start_over(engine, &loader);
         for (int64_t i = 0; i < model->global_count; i++)
             if (loader.arrays[i])
-                mlrt_set_global(engine, &model->globals[i], loader.arrays[i]);
+                load_global(engine, &model->globals[i], loader.arrays[i]);
     }
     mlrt_arena_free(&arena);
     return !engine->error->failed;

@@ -14,11 +14,37 @@ Ssa any_lane(Emitter *e, Ssa condition) {
     return LLVMBuildICmp(e->builder, LLVMIntNE, bits, LLVMConstNull(type), "");
 }
 
+/* A half goes to the even neighbour. The carry would make an infinity of some NaNs. */
+Ssa round_to_bf16(Emitter *e, Ssa x) {
+    LLVMBuilderRef b = e->builder;
+    Ssa bits = LLVMBuildBitCast(b, x, value_type(e, DT_I32, lanes_of(x)), "");
+    Ssa is_odd = LLVMBuildAnd(b, LLVMBuildLShr(b, bits, like(bits, 16), ""), like(bits, 1), "");
+    Ssa raised = LLVMBuildAdd(b, LLVMBuildAdd(b, bits, like(bits, 0x7fff), ""), is_odd, "");
+    raised =
+        emit_select(e, LLVMBuildFCmp(b, LLVMRealUNO, x, x, ""), like(bits, 0x7fc00000), raised);
+    return LLVMBuildBitCast(b, LLVMBuildAnd(b, raised, like(bits, 0xffff0000), ""), LLVMTypeOf(x),
+                            "");
+}
+
+/* A bf16 is the upper half of a float32, and an i16 here. */
+static Ssa cast_bf16(Emitter *e, DType to, Ssa x) {
+    LLVMBuilderRef b = e->builder;
+    LLVMTypeRef words = value_type(e, DT_I32, lanes_of(x)), type = value_type(e, to, lanes_of(x));
+    Ssa shift = integer_constant(words, 16);
+    if (to == DT_F32)
+        return LLVMBuildBitCast(b, LLVMBuildShl(b, LLVMBuildZExt(b, x, words, ""), shift, ""), type,
+                                "");
+    Ssa bits = LLVMBuildBitCast(b, round_to_bf16(e, x), words, "");
+    return LLVMBuildTrunc(b, LLVMBuildLShr(b, bits, shift, ""), type, "");
+}
+
 Ssa emit_cast(Emitter *e, DType to, DType from, Ssa x) {
     LLVMBuilderRef b = e->builder;
     LLVMTypeRef type = value_type(e, to, lanes_of(x));
     if (to == from)
         return x;
+    if (to == DT_BF16 || from == DT_BF16)
+        return cast_bf16(e, to, x);
     if (to == DT_BOOL)
         return emit_elementwise(e, OP_NE, to, from, (Ssa[]){x, LLVMConstNull(LLVMTypeOf(x))});
     if (from == DT_BOOL && dtype_is_float(to))

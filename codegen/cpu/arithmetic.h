@@ -6,6 +6,8 @@
 /* `operand` is the type of the last operand, as for `op_evaluate`. */
 Ssa emit_elementwise(Emitter *e, Op op, DType result, DType operand, const Ssa *args);
 Ssa emit_cast(Emitter *e, DType to, DType from, Ssa x);
+/* The nearest bf16, still as float32. */
+Ssa round_to_bf16(Emitter *e, Ssa x);
 Ssa emit_fold(Emitter *e, Fold fold, DType dtype, Ssa so_far, Ssa next);
 /* `product + addend` in one instruction, if the product was made in this block. Else NULL. */
 Ssa contract_product(Emitter *e, Ssa product, Ssa addend);

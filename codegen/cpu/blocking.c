@@ -296,8 +296,9 @@ static void plan_left(Tiling *t) {
         return;
     }
     /* The rows of a strip lie side by side, so one copy or prefetch in each step covers them. */
-    t->packs_left = !dim_varies(t->column_extent) && is_scattered(t, t->left) &&
-                    t->depth_block > 2 * STREAMED_DEPTH && panels_per_block(t) >= MIN_REUSE;
+    t->packs_left = !t->kernel->rounds_operands && !dim_varies(t->column_extent) &&
+                    is_scattered(t, t->left) && t->depth_block > 2 * STREAMED_DEPTH &&
+                    panels_per_block(t) >= MIN_REUSE;
     if (t->block_strips >= t->strips_per_line)
         t->left_stream = stream_of(t, t->left, dense_span(t, t->left, t->row_axis, t->rows),
                                    t->strips / t->row_blocks * panels_per_block(t));

@@ -19,12 +19,15 @@ typedef struct {
     const char *triple, *llvm_cpu, *features; /* as LLVM spells them */
     int vector_bytes, vector_registers;
     bool has_fma;
+    bool emulates_dots; /* as in Options */
     int64_t l1_bytes, l2_bytes;
 } CpuTarget;
 
 /* That of `--target` and `--cpu`, or else this machine. Abandons on a name that it does not know.
  */
 CpuTarget cpu_target(Context *ctx);
+/* `feature` is as in `CpuTarget.features`: "+avx2". */
+bool cpu_has_feature(const CpuTarget *target, const char *feature);
 /* Makes position-independent code. The caller disposes of it. */
 LLVMTargetMachineRef cpu_target_machine(const CpuTarget *target, LLVMCodeGenOptLevel level);
 

@@ -16,6 +16,7 @@ typedef struct {
 CpuKernel emit_loop_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_matmul_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_attention_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
+CpuKernel emit_quantized_matmul(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_sort_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_winograd_repair(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 

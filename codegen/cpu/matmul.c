@@ -133,6 +133,8 @@ CpuKernel emit_matmul_kernel(Emitter *e, const Kernel *kernel, const KernelFrame
     p.sums = element_after(e, t->dtype, frame->scratch, packed);
     p.left_copy = element_after(e, t->dtype, p.sums, sums);
     int64_t left_copy = t->packs_left ? t->depth_block * t->tile_rows : 0;
+    if (kernel->rounds_operands)
+        left_copy = rounded_strip_words(&p);
     CpuKernel result = plan_matmul_tasks(t);
     emit_units(&p, frame, result);
     result.scratch_bytes = (packed + sums + left_copy) * dtype_bytes(t->dtype);

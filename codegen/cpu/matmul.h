@@ -51,6 +51,13 @@ void prefetch_streams(MatmulEmitter *p, const Point *corner, Ssa column, TileCal
 /* `sums` is where the strip has its first row, in the unit's first column. */
 void emit_tiles(MatmulEmitter *p, Range rows, Ssa sums);
 
+/* rounding.c, for `Kernel.rounds_operands` */
+void pair_panels(const MatmulEmitter *p);
+/* Copies the strip to `left_copy`, which has so many words, and has the call read it there. */
+void round_strip(const MatmulEmitter *p, Range strip, TileCall *call);
+int64_t rounded_strip_words(const MatmulEmitter *p);
+Tile rounded_tile(const MatmulEmitter *p, Tile tile);
+
 /* epilogue.c */
 /* What the epilogue will read and write for a tile arrives while the tile is summed. */
 void prefetch_epilogue(const MatmulEmitter *p, Point corner);

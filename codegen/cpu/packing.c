@@ -64,5 +64,7 @@ void emit_packing(const MatmulEmitter *p) {
     Ssa has_terms = may_be_empty(p) ? index_less(p->e, p->depth.begin, p->depth.end) : always(p->e);
     Branch branch = branch_begin(p->e, has_terms, NOTHING_CARRIED);
     pack_axes(p, &point, inner | AXIS(p->t.column_axis) | slab_axes(&p->t));
+    if (p->kernel->rounds_operands)
+        pair_panels(p);
     branch_end(p->e, &branch);
 }

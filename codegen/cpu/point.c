@@ -261,6 +261,13 @@ static bool is_private_product(const Point *p, int term) {
     return expr->kind == EXPR_ELEMENTWISE && expr->op == OP_MUL && p->use_counts[term] == 1;
 }
 
+static Ssa matmul_term(const Point *p, Ssa x, Ssa y) {
+    Emitter *e = p->e;
+    return p->kernel->rounds_operands
+               ? LLVMBuildFMul(e->builder, round_to_bf16(e, x), round_to_bf16(e, y), "")
+               : LLVMBuildFMul(e->builder, x, y, "");
+}
+
 void point_fold(Point *p, int expr) {
     Emitter *e = p->e;
     const Expr *fold = expr_at(p, expr);
@@ -270,7 +277,7 @@ void point_fold(Point *p, int expr) {
     Ssa term = emit_cast(e, dtype, fold->dtype, point_value(p, fold->args[0], axes));
     bool is_matmul = fold->kind == EXPR_MATMUL;
     if (is_matmul)
-        term = LLVMBuildFMul(e->builder, term, point_value(p, fold->args[1], axes), "");
+        term = matmul_term(p, term, point_value(p, fold->args[1], axes));
     Block here = lanes_block(p->lanes, axes, NULL);
     Block whole = {accumulator_run(p, here.major, p->lanes.major, p->full_lanes.major.width),
                    accumulator_run(p, here.minor, p->lanes.minor, p->full_lanes.minor.width)};

@@ -44,7 +44,7 @@ static Tile describe_tile(const MatmulEmitter *p, int64_t rows, int64_t columns,
             .right_stride = right->strides[axis],
         };
     }
-    return tile;
+    return p->kernel->rounds_operands ? rounded_tile(p, tile) : tile;
 }
 
 /* The heights that a strip may have, as bits. Past the square of the tile's, no new one occurs. */
@@ -100,6 +100,8 @@ void emit_tiles(MatmulEmitter *p, Range rows, Ssa sums) {
         .resumes = p->resumes,
         .sizes = tiles_take_sizes(p) ? e->dims.sizes : NULL,
     };
+    if (p->kernel->rounds_operands)
+        round_strip(p, rows, &call);
     Loop panel = loop_begin(e, p->span, t->panel_columns, (Carried){p->upcoming, 2});
     Ssa column = index_subtract(e, panel.index, p->columns.begin);
     Ssa function = tile_for_panel(p, rows, panel.index);

@@ -30,13 +30,16 @@ static const Level x86_levels[] = {
      "x86-64-v2 nehalem corei7 westmere sandybridge corei7-avx ivybridge core-avx-i silvermont "
      "slm goldmont goldmont-plus tremont btver2 bdver1 bdver2 bdver3"},
     {"x86-64-v3", V3_FEATURES,
-     "x86-64-v3 haswell core-avx2 broadwell skylake knl knm alderlake raptorlake meteorlake "
-     "arrowlake arrowlake-s lunarlake pantherlake gracemont sierraforest grandridge "
-     "clearwaterforest bdver4 znver1 znver2 znver3"},
-    {"x86-64-v4", V4_FEATURES,
-     "x86-64-v4 skylake-avx512 skx cascadelake cooperlake cannonlake icelake-client "
-     "icelake-server tigerlake rocketlake sapphirerapids emeraldrapids graniterapids "
-     "graniterapids-d diamondrapids znver4 znver5"},
+     "x86-64-v3 haswell core-avx2 broadwell skylake knl knm bdver4 znver1 znver2 znver3"},
+    {"alderlake", V3_FEATURES ",+avxvnni",
+     "alderlake raptorlake meteorlake arrowlake arrowlake-s lunarlake pantherlake gracemont "
+     "sierraforest grandridge clearwaterforest"},
+    {"x86-64-v4", V4_FEATURES, "x86-64-v4 skylake-avx512 skx cannonlake"},
+    {"cascadelake", V4_FEATURES ",+avx512vnni",
+     "cascadelake icelake-client icelake-server tigerlake rocketlake"},
+    {"cooperlake", V4_FEATURES ",+avx512vnni,+avx512bf16",
+     "cooperlake sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids znver4 "
+     "znver5"},
 };
 
 static const Level arm_levels[] = {
@@ -116,7 +119,7 @@ static const Level *level_named(Context *ctx, Architecture architecture, const c
     context_abandon(ctx);
 }
 
-static bool has_feature(const CpuTarget *target, const char *feature) {
+bool cpu_has_feature(const CpuTarget *target, const char *feature) {
     size_t length = strlen(feature);
     for (const char *at = target->features; (at = strstr(at, feature)); at += length)
         if (at[length] == ',' || at[length] == '\0')
@@ -152,10 +155,10 @@ static void describe_host(Arena *arena, CpuTarget *target) {
 
 static void describe_vectors(CpuTarget *target, int64_t bytes) {
     bool is_x86 = target->architecture == ARCH_X86_64;
-    target->has_fma = !is_x86 || has_feature(target, "+fma");
-    target->vector_bytes = has_feature(target, "+avx512f") ? 64
-                           : has_feature(target, "+avx")   ? 32
-                                                           : 16;
+    target->has_fma = !is_x86 || cpu_has_feature(target, "+fma");
+    target->vector_bytes = cpu_has_feature(target, "+avx512f") ? 64
+                           : cpu_has_feature(target, "+avx")   ? 32
+                                                               : 16;
     /* LLVM splits vectors that the machine lacks, so tests can run any width anywhere. */
     if (bytes == 16 || bytes == 32 || bytes == 64)
         target->vector_bytes = (int)bytes;
@@ -190,6 +193,7 @@ CpuTarget cpu_target(Context *ctx) {
         .architecture = architecture,
         .name = name,
         .triple = arena_printf(ctx->arena, "%s-unknown-linux-gnu", families[architecture].name),
+        .emulates_dots = ctx->options.emulates_dots,
         .l1_bytes = DEFAULT_L1_BYTES,
         .l2_bytes = DEFAULT_L2_BYTES,
     };

@@ -1,12 +1,16 @@
 #include "codegen/cpu/tile.h"
 
+#include "codegen/cpu/arithmetic.h"
+#include "codegen/cpu/dot.h"
+
 enum {
     LEFT,
     RIGHT,
     SUMS,
     COPY,
     UPCOMING,
-    FIRST_EXTENT = UPCOMING + 2,
+    SCALES = UPCOMING + 2,
+    FIRST_EXTENT,
     RESUMES,
     SIZES,
     TILE_PARAMS
@@ -16,7 +20,7 @@ enum {
 enum { COPY_LOOKAHEAD = 6 };
 
 /* What the loops carry: the addresses that they advance, and then the sums, by rows. */
-enum { AT_LEFT, AT_RIGHT, AT_COPY, AT_UPCOMING, FIRST_SUM = AT_UPCOMING + 2 };
+enum { AT_LEFT, AT_RIGHT, AT_COPY, AT_SCALES, AT_UPCOMING, FIRST_SUM = AT_UPCOMING + 2 };
 
 typedef struct {
     Emitter *e;
@@ -38,15 +42,18 @@ static Run vector_run(const TileEmitter *t, int vector) {
     return DENSE_RUN(t->lanes, (int)MIN(t->lanes, t->tile->columns - vector_start(t, vector)));
 }
 
-static Ssa load_left(const TileEmitter *t, Ssa left, int row) {
-    Ssa address = element_after(t->e, t->dtype, left, dim_mul(row, t->tile->left_row_stride));
-    return load_run(t->e, t->dtype, address, (Run){t->lanes, 1, {0}});
+static DType dtype_in(const TileEmitter *t, int64_t format) {
+    return format == FORMAT_PLAIN ? t->dtype : DT_I32;
 }
 
-static Ssa load_right(const TileEmitter *t, Ssa right, int vector) {
+static Ssa load_left(const TileEmitter *t, DType dtype, Ssa left, int row) {
+    Ssa address = element_after(t->e, dtype, left, dim_mul(row, t->tile->left_row_stride));
+    return load_run(t->e, dtype, address, (Run){t->lanes, 1, {0}});
+}
+
+static Ssa load_right(const TileEmitter *t, DType dtype, Ssa right, int vector) {
     Run run = t->tile->right_is_padded ? DENSE_RUN(t->lanes, t->lanes) : vector_run(t, vector);
-    return load_run(t->e, t->dtype, element_after(t->e, t->dtype, right, vector_start(t, vector)),
-                    run);
+    return load_run(t->e, dtype, element_after(t->e, dtype, right, vector_start(t, vector)), run);
 }
 
 /* In pieces that may overlap, so that nothing past the last row is read. */
@@ -63,20 +70,90 @@ static void copy_left(TileEmitter *t, Ssa left) {
     *copy = element_after(e, t->dtype, *copy, t->rows);
 }
 
-/* The shorter side of the tile is held in registers, and the longer one passes through one. */
-static void emit_step(TileEmitter *t, Ssa left, Ssa right) {
+static Ssa add_product(const TileEmitter *t, Ssa sum, Ssa left, Ssa right) {
+    switch ((TileFormat)t->tile->left_format) {
+    case FORMAT_BF16: return dot_bf16(t->e, sum, left, right);
+    case FORMAT_INT8: return dot_int8(t->e, sum, left, right);
+    case FORMAT_PLAIN: break;
+    }
+    return multiply_add(t->e, left, right, sum);
+}
+
+/*
+ * The shorter side of the tile is held in registers, and the longer one passes through one. Where
+ * only `right` is narrow, this `half` of its words is widened.
+ */
+static void add_products(const TileEmitter *t, Ssa *sums, Ssa left, Ssa right, int half) {
+    const Tile *tile = t->tile;
     Ssa lefts[MAX_TILE_ROWS] = {0}, rights[MAX_TILE_VECTORS] = {0};
     bool by_rows = t->vectors <= t->rows;
     for (int i = 0; i < t->rows * t->vectors; i++) {
         int row = by_rows ? i / t->vectors : i % t->rows;
         int vector = by_rows ? i % t->vectors : i / t->rows;
-        if (!rights[vector])
-            rights[vector] = load_right(t, right, vector);
+        if (!rights[vector]) {
+            rights[vector] = load_right(t, dtype_in(t, tile->right_format), right, vector);
+            if (tile->left_format != tile->right_format) {
+                /* Loading a word again is cheaper than a register that keeps it. */
+                LLVMSetVolatile(rights[vector], true);
+                rights[vector] = widen_half(t->e, rights[vector], half);
+            }
+        }
         if (!lefts[row])
-            lefts[row] = load_left(t, left, row);
-        Ssa *sum = &t->sums[row * t->vectors + vector];
-        *sum = multiply_add(t->e, lefts[row], rights[vector], *sum);
+            lefts[row] = load_left(t, dtype_in(t, tile->left_format), left, row);
+        Ssa *sum = &sums[row * t->vectors + vector];
+        *sum = add_product(t, *sum, lefts[row], rights[vector]);
     }
+}
+
+static void prefetch_right(const TileEmitter *t, Ssa right) {
+    int64_t ahead = t->tile->right_ahead;
+    int64_t bytes =
+        t->tile->right_format == FORMAT_PLAIN ? 1 : t->tile->columns * dtype_bytes(t->dtype);
+    for (int64_t line = 0; ahead && line < bytes; line += CACHE_LINE_BYTES)
+        emit_prefetch(t->e, element_after(t->e, DT_U8, right, ahead + line));
+}
+
+/* A block is summed exactly, in integers, and then scaled. */
+static void add_int8_block(TileEmitter *t, Ssa left, Ssa right) {
+    Emitter *e = t->e;
+    int64_t panel_columns = dim_fixed(t->tile->loops[0].right_stride) / INT8_WORDS;
+    Ssa exact[MAX_TILE_ROWS * MAX_TILE_VECTORS], *scales = &t->state[AT_SCALES];
+    int count = t->rows * t->vectors;
+    for (int i = 0; i < count; i++)
+        exact[i] =
+            load_left(t, DT_I32, element_after(e, DT_I32, left, INT8_LEFT_START), i / t->vectors);
+    emit_prefetch(e, element_after(e, DT_U8, *scales, t->tile->right_ahead / 4));
+    for (int word = 0; word < INT8_WORDS; word++) {
+        Ssa words = element_after(e, DT_I32, right, word * panel_columns);
+        if (word > 0)
+            prefetch_right(t, words);
+        add_products(t, exact, element_after(e, DT_I32, left, word), words, 0);
+    }
+    for (int i = 0; i < count; i++) {
+        Ssa of_right =
+            emit_cast(e, DT_F32, DT_BF16, load_right(t, DT_BF16, *scales, i % t->vectors));
+        Ssa of_left =
+            load_left(t, DT_F32, element_after(e, DT_F32, left, INT8_LEFT_SCALE), i / t->vectors);
+        Ssa sum = LLVMBuildFMul(e->builder, emit_cast(e, DT_F32, DT_I32, exact[i]), of_right, "");
+        t->sums[i] = multiply_add(e, sum, of_left, t->sums[i]);
+    }
+    *scales = element_after(e, DT_BF16, *scales, panel_columns);
+}
+
+static void emit_step(TileEmitter *t, Ssa left, Ssa right) {
+    if (t->tile->left_format == FORMAT_INT8) {
+        add_int8_block(t, left, right);
+        return;
+    }
+    add_products(t, t->sums, left, right, 0);
+    if (t->tile->left_format != t->tile->right_format)
+        add_products(t, t->sums, element_after(t->e, t->dtype, left, 1), right, 1);
+}
+
+TileLoop narrow_tile_loop(const Tile *tile, int64_t panel_columns) {
+    if (tile->left_format == FORMAT_INT8)
+        return (TileLoop){0, DIM(INT8_LEFT_WORDS), DIM(INT8_WORDS * panel_columns)};
+    return (TileLoop){0, DIM(tile->left_format == FORMAT_PLAIN ? 2 : 1), DIM(panel_columns)};
 }
 
 static void prefetch_ahead(Emitter *e, Ssa address, int64_t bytes) {
@@ -88,7 +165,7 @@ static void emit_prefetches(TileEmitter *t, Ssa left, Ssa right) {
     Emitter *e = t->e;
     const Tile *tile = t->tile;
     prefetch_ahead(e, left, tile->left_ahead);
-    prefetch_ahead(e, right, tile->right_ahead);
+    prefetch_right(t, right);
     if (tile->copies_left) {
         int64_t soon =
             COPY_LOOKAHEAD * dim_hint(tile->loops[tile->loop_count - 1].left_stride) + t->rows - 1;
@@ -176,6 +253,7 @@ static Ssa define_tile(Emitter *e, const Tile *tile) {
     for (int i = 0; i < t.rows * t.vectors; i++)
         t.sums[i] = LLVMConstNull(value_type(e, t.dtype, t.lanes));
     t.state[AT_COPY] = tile->copies_left ? LLVMGetParam(function, COPY) : NULL;
+    t.state[AT_SCALES] = tile->right_format == FORMAT_INT8 ? LLVMGetParam(function, SCALES) : NULL;
     for (int i = 0; i < 2; i++)
         t.state[AT_UPCOMING + i] = tile->paces[i] ? LLVMGetParam(function, UPCOMING + i) : NULL;
     Ssa has_terms =
@@ -205,8 +283,9 @@ void call_tile(Emitter *e, Ssa function, const TileCall *call) {
     tile_params(e, params);
     unsigned count = SIZES + (call->sizes != NULL);
     LLVMTypeRef type = LLVMFunctionType(LLVMVoidTypeInContext(e->context), params, count, false);
-    Ssa args[] = {call->left,         call->right,       call->sums,
-                  call->copy,         call->upcoming[0], call->upcoming[1],
-                  call->first_extent, call->resumes,     call->sizes};
+    Ssa scales = call->scales ? call->scales : LLVMGetPoison(params[SCALES]);
+    Ssa args[] = {call->left,        call->right,       call->sums, call->copy,
+                  call->upcoming[0], call->upcoming[1], scales,     call->first_extent,
+                  call->resumes,     call->sizes};
     LLVMBuildCall2(e->builder, type, function, args, count, "");
 }

@@ -6,6 +6,25 @@
 /* All rows may fall in one cache set, which has eight ways. */
 enum { MAX_TILE_ROWS = 8, MAX_TILE_VECTORS = 8 };
 
+/*
+ * How an operand holds its numbers. Unless both are plain, addresses count 32-bit words (dot.h),
+ * the sums are float32, and a step covers several terms:
+ *
+ *   left    right   terms   a row's words                   a column's words
+ *   plain   bf16    2       two floats                      one
+ *   bf16    bf16    2       one                             one
+ *   int8    int8    32      eight, the scale, the start     eight, evenly spread over the step
+ *
+ * An integer sum begins at the start, which takes back what INT8_OFFSET adds to it.
+ */
+typedef enum { FORMAT_PLAIN, FORMAT_BF16, FORMAT_INT8 } TileFormat;
+enum {
+    INT8_WORDS = INT8_BLOCK / 4,
+    INT8_LEFT_SCALE = INT8_WORDS,
+    INT8_LEFT_START,
+    INT8_LEFT_WORDS
+};
+
 typedef struct {
     int64_t extent;
     Dim left_stride, right_stride;
@@ -18,6 +37,7 @@ typedef struct {
  */
 typedef struct {
     int64_t dtype, rows, columns;
+    int64_t left_format, right_format;
     Dim left_row_stride, sums_row_stride;
     int64_t takes_sizes;     /* a stride varies */
     int64_t may_be_empty;    /* its first extent may be 0 */
@@ -32,11 +52,14 @@ typedef struct {
 
 typedef struct {
     Ssa left, right, sums, copy;
+    Ssa scales; /* of an int8 `right`: a bf16 for each column and step; otherwise NULL */
     Ssa upcoming[2];
     Ssa first_extent;
     Ssa sizes;   /* or NULL, as the tile has it */
     Ssa resumes; /* a bool: add to what `sums` holds */
 } TileCall;
 
+/* The one loop of a tile with these formats, over a panel so wide. Each call gives its extent. */
+TileLoop narrow_tile_loop(const Tile *tile, int64_t panel_columns);
 Ssa tile_function(Emitter *e, const Tile *tile);
 void call_tile(Emitter *e, Ssa function, const TileCall *call);

@@ -50,7 +50,8 @@ double packing_cycles(const Tiling *t) {
 }
 
 static bool should_pack_right(const Tiling *t) {
-    if (stride_of(t->right, t->column_axis) != 1 || dim_varies(t->column_extent))
+    if (stride_of(t->right, t->column_axis) != 1 || dim_varies(t->column_extent) ||
+        t->kernel->rounds_operands)
         return true;
     int64_t step = step_bytes(t, t->right);
     if (step % t->target->vector_bytes != 0 && t->strips >= MIN_STRIPS_TO_ALIGN)

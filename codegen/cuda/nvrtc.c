@@ -31,13 +31,17 @@ static MlrtNvrtc load_nvrtc(Context *ctx) {
     context_abandon(ctx);
 }
 
+static bool needs_narrow_matmuls(const Options *options) {
+    return options->precision != PRECISION_FP32 || options->quantization;
+}
+
 /*
  * Each generation of GPUs gets a cubin, as a driver cannot compile PTX that is newer than itself.
  * One for X.0 serves every X.y.
  */
-static bool is_default_architecture(int number, Precision precision) {
+static bool is_default_architecture(int number, const Options *options) {
     return number == 80 || number == 90 || number == 100 || number == 120 ||
-           (number == 75 && precision == PRECISION_FP32);
+           (number == 75 && !needs_narrow_matmuls(options));
 }
 
 static Ints supported_architectures(Arena *arena, const MlrtNvrtc *nvrtc) {
@@ -70,13 +74,13 @@ static Ints choose_architectures(Context *ctx, const MlrtNvrtc *nvrtc) {
     VEC_EACH (name, options->architectures)
         VEC_PUSH(ctx->arena, named, architecture_named(ctx, nvrtc, known, *name));
     VEC_EACH (number, known) {
-        bool is_named = !named.count && is_default_architecture(*number, options->precision);
+        bool is_named = !named.count && is_default_architecture(*number, options);
         VEC_EACH (other, named)
             is_named |= *other == *number;
         if (is_named)
             VEC_PUSH(ctx->arena, chosen, *number);
     }
-    if (options->precision != PRECISION_FP32 && chosen.items[0] < FIRST_WITH_TF32_AND_BF16)
+    if (needs_narrow_matmuls(options) && chosen.items[0] < FIRST_WITH_TF32_AND_BF16)
         fail_at(ctx, CODE_UNSUPPORTED, (Span){0}, "sm_%d has no tf32 or bf16: they need sm_%d",
                 chosen.items[0], FIRST_WITH_TF32_AND_BF16);
     return chosen;

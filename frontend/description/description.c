@@ -198,7 +198,7 @@ static Description read_top(Tracer *t, const Json *json) {
     check_version(t, json);
     if (!check_keys(t, json, keys, "a description"))
         abandon(t);
-    if (only_infers(options))
+    if (only_infers(options) || options->quantization)
         json = without_training(t, json);
     required_member(t, json, "model", "the description");
     required_member(t, json, "inputs", "the description");

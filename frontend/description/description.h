@@ -164,7 +164,7 @@ void trace_step(Tracer *t, const Interface *interface);
 
 /* inference.c */
 
-/* The description without the keys that only training and evaluation use. */
+/* The description without the keys that only training uses; for `--inference`, evaluation too. */
 const Json *without_training(Tracer *t, const Json *json);
 /* For the error that ended the tracing: its help names `--inference`, if only training has it. */
 void suggest_inference(Tracer *t, Diagnostic *error);

@@ -12,12 +12,16 @@ static bool is_among(const char *word, const char *const *words, int count) {
 }
 
 const Json *without_training(Tracer *t, const Json *json) {
-    static const char *const keys[] = {"targets",    "loss",       "metrics",
-                                       "optimizers", "train_step", "clip_grad_norm"};
+    enum { TRAINING_KEYS = 3 };
+    static const char *const keys[] = {"optimizers", "train_step", "clip_grad_norm",
+                                       "targets",    "loss",       "metrics"};
+    /* Evaluation shows what quantizing has cost. */
+    bool evaluates =
+        !only_infers(&t->ctx->options) && (json_get(json, "loss") || json_get(json, "metrics"));
     Json *result = arena_copy(t->arena, json, sizeof *json);
     memset(&result->items, 0, sizeof result->items);
     JSON_EACH (member, json)
-        if (!is_among(member->key, keys, COUNT_OF(keys)))
+        if (!is_among(member->key, keys, evaluates ? TRAINING_KEYS : COUNT_OF(keys)))
             VEC_PUSH(t->arena, result->items, member);
     return result;
 }

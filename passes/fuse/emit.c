@@ -86,6 +86,7 @@ static BufferView emit_root(Fuser *f, Value *value) {
     case OP_LOAD:
     case OP_CONTROL:
     case OP_LITERAL: return (BufferView){source_buffer(f, value), view_whole(value->type.shape)};
+    case OP_QUANTIZED_MATMUL:
     case OP_MATMUL: return emit_matmul(f, value);
     case OP_WINOGRAD_REPAIR: return emit_repaired_sums(f, value);
     case OP_ARGSORT: return emit_sort(f, value);

@@ -10,6 +10,7 @@
  */
 #include "ir/build.h"
 #include "passes/fuse/fuser.h"
+#include "passes/precision.h"
 
 /* Once it needs a split or meets an obstacle, what is built is thrown away. */
 typedef struct {
@@ -252,6 +253,16 @@ Draft *draft_of_matmul(Fuser *f, const Value *matmul, BufferView x, BufferView y
     Expr sum = {EXPR_MATMUL, dtype, .arg_count = 2, .access = no_access};
     sum.args[0] = add_load(&in, x.buffer, matmul->args[0]->type.dtype, views[0]);
     sum.args[1] = add_load(&in, y.buffer, matmul->args[1]->type.dtype, views[1]);
+    if (matmul->arg_count > 2) {
+        /* The scales have a row for each row of values, and one number for each block of it. */
+        BufferView scales = buffer_view_of(f, matmul->args[2]);
+        View blocks = {domain, .offset = scales.view.offset};
+        for (int i = 0; i < outer; i++)
+            blocks.strides[i] = dim_div(views[1].strides[i], INT8_BLOCK);
+        sum.args[sum.arg_count++] = add_load(&in, scales.buffer, DT_BF16, blocks);
+    }
+    kernel->rounds_operands = draft->target->rounds_operands && may_round_operands(matmul) &&
+                              f->function->flags & (ENTRY_INFERS | ENTRY_TRAINS);
     Store store = {.value = add_expr(&in, sum), .fold = FOLD_REPLACE};
     store.access = access_to(&in, result.buffer, dtype, views[2]);
     VEC_PUSH(f->arena, kernel->stores, store);

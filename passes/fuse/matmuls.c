@@ -66,7 +66,7 @@ BufferView emit_matmul(Fuser *f, const Value *matmul) {
         first = store_row_major(f, x);
     if (has_blas ? !is_read_in_place(f, matmul, second.view, batch + inner) &&
                        !find_transposed(f, matmul, &second)
-                 : is_worth_rearranging(f, matmul, second.view))
+                 : matmul->op == OP_MATMUL && is_worth_rearranging(f, matmul, second.view))
         second = store_row_major(f, y);
     BufferView result = natural_buffer_view(f, matmul);
     const ValueFacts *facts = &f->facts[matmul->id];

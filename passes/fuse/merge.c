@@ -175,6 +175,8 @@ static int64_t fastest_extent(const Kernel *kernel, AxisRole role) {
 }
 
 static bool keeps_its_tile(const Kernel *merged, const Kernel *matmul) {
+    if (kernel_quantization(merged))
+        return quantized_column_axis(merged) >= 0;
     return fastest_extent(merged, AXIS_ROW) >=
                MIN(fastest_extent(matmul, AXIS_ROW), LEAST_TILE_ROWS) &&
            fastest_extent(merged, AXIS_COLUMN) >=

@@ -44,8 +44,8 @@ static bool is_write(const Value *value) {
 static bool must_be_in_memory(const Value *user, int operand) {
     if (value_is_attention(user))
         return user->args[operand]->op != OP_CONSTANT;
-    return user->op == OP_MATMUL || user->op == OP_WINOGRAD_REPAIR || user->op == OP_COPY ||
-           user->op == OP_SIZE || (user->op == OP_GATHER && operand == 0);
+    return op_info(user->op)->form == FORM_MATMUL || user->op == OP_WINOGRAD_REPAIR ||
+           user->op == OP_COPY || user->op == OP_SIZE || (user->op == OP_GATHER && operand == 0);
 }
 
 static void measure_demand(Fuser *f, Demand *demands) {

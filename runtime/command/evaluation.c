@@ -142,6 +142,7 @@ static int64_t exchange_regions(MlrtEngine *engine, char *copy, bool restores) {
 
 bool mlrt_validate(MlrtEvaluation *evaluation) {
     MlrtEngine *engine = evaluation->dataset.command->engine;
+    mlrt_pack_weights(engine); /* so that what is put back has the form that is expected */
     MlrtControl control = engine->control;
     MlrtArena arena = {.error = engine->error};
     char *copy = mlrt_allocate_pages(&arena, exchange_regions(engine, NULL, false));

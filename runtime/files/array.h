@@ -10,6 +10,7 @@ typedef struct {
     const char *path;
     const char *data; /* at any alignment */
     bool is_big_endian, is_column_major;
+    bool is_packed;        /* it is embedded in the form that inference keeps */
     const char *type_name; /* the file's word for MLRT_UNKNOWN_TYPE */
 } MlrtArray;
 

@@ -33,6 +33,18 @@ bool mlrt_map_file(MlrtArena *arena, const char *path, MlrtFile *file) {
     return is_mapped;
 }
 
+/* Anonymous memory would lose its contents, and only that takes the advice to be wiped on a fork.
+ */
+void mlrt_release_mapped(const char *data, int64_t bytes) {
+    int64_t page = sysconf(_SC_PAGESIZE), skipped = (int64_t)(-(uintptr_t)data % page);
+    int64_t length = (bytes - skipped) / page * page;
+    if (length <= 0)
+        return;
+    void *start = (char *)data + skipped;
+    madvise(start, length,
+            madvise(start, length, MADV_WIPEONFORK) ? MADV_DONTNEED : MADV_KEEPONFORK);
+}
+
 static bool lies_within(const MlrtFile *file, int64_t offset, int64_t bytes) {
     return offset >= 0 && offset <= file->bytes - bytes;
 }

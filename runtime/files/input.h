@@ -11,6 +11,8 @@ typedef struct {
 
 /* The mapping lasts as long as the arena. */
 bool mlrt_map_file(MlrtArena *arena, const char *path, MlrtFile *file);
+/* Gives back the pages of a mapped file that have been read. Other memory is left as it is. */
+void mlrt_release_mapped(const char *data, int64_t bytes);
 
 /* Whether the file has these bytes at `offset`. */
 bool mlrt_file_has(const MlrtFile *file, int64_t offset, const char *bytes);

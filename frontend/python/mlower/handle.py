@@ -57,7 +57,8 @@ class Handle:
         """Forward, backward and the update, on one batch of inputs and targets. Gives the loss."""
         if "train_step" not in self._entries:
             raise Error(
-                "the model cannot train: it needs a `loss` and `optimizers`, or a `train_step`"
+                "the model cannot train: it needs a `loss` and `optimizers`, or a `train_step`, "
+                "and no `inference` or `quantize`"
             )
         return float(self._run(self._entries["train_step"], args, inputs)["loss"])
 
