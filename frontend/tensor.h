@@ -17,8 +17,9 @@ struct Tensor {
     ScalarType dtype;
     struct Storage *storage;
     struct Reading *last_read;
-    struct Leaf *leaf;     /* once it has been given `requires_grad`; else NULL */
-    int64_t number;        /* in order of creation */
+    struct Leaf *leaf;           /* once it has been given `requires_grad`; else NULL */
+    int64_t number;              /* in order of creation */
+    const struct Choice *choice; /* if it stands for one of two, by a condition; else NULL */
     const Tensor *unmoved; /* x, if this is an `x.to(device)` that may need no copy; else NULL */
 };
 

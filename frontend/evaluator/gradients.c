@@ -78,7 +78,7 @@ static void start_pass(Tracer *t, BackwardPass *pass) {
             *input = ir_unary(t->b, OP_TRACK, *input);
     }
     pass->reach = NEW_ARRAY(t->arena, Dim, inputs.count);
-    find_reached_inputs(t, pass->outputs, inputs, pass->reach);
+    find_reached_inputs(t, pass->outputs, inputs, NULL, pass->reach);
     for (int i = 0; i < pass->outputs.count; i++)
         pass->backward =
             ir_backward(t->b, pass->outputs.items[i], pass->seeds.items[i], pass->backward);
@@ -138,6 +138,18 @@ static void check_saved_results(Tracer *t, const BackwardPass *pass) {
             input);
 }
 
+/* In PyTorch `x if c else y` is x or y itself, whose other uses count towards its gradient. */
+static void check_choices(Tracer *t, const BackwardPass *pass, const Sequence *inputs) {
+    for (int i = 0; i < inputs->count; i++)
+        if (is_choice_used_elsewhere(t, pass->outputs, inputs->items[i].tensor))
+            fail_with_help(t, CODE_UNSUPPORTED,
+                           "ask inside the branches; or `.clone()` it after the condition, which "
+                           "leaves the other uses out",
+                           "cannot differentiate for input %d: a condition chose it, and the "
+                           "outputs use what was chosen in another way too",
+                           i);
+}
+
 /* Where a branch that is not taken leaves the input unused, it is as for `unused_gradient`. */
 static Object gradient_for(Tracer *t, const BackwardPass *pass, Object input, int index) {
     Dim reach = settled(t, pass->reach[index]);
@@ -164,6 +176,7 @@ static Object grad(Tracer *t) {
     const Sequence *inputs = inputs_arg(t);
     VEC_EACH (input, *inputs)
         VEC_PUSH(t->arena, pass.inputs, gradient_input(t, input->tensor));
+    check_choices(t, &pass, inputs);
     check_saved_results(t, &pass);
     start_pass(t, &pass);
     Object gradients = new_tuple(t, inputs->count, NULL);

@@ -78,14 +78,15 @@ static Dim source_reach(Tracer *t, const Value *value, int index, Dim reach) {
 }
 
 /* By id: the condition under which the value has a gradient. */
-static Dim *find_reach(Tracer *t, Arena *scratch, Values outputs) {
+static Dim *find_reach(Tracer *t, Arena *scratch, Values outputs, const Value *end) {
     const Values *values = &t->b->function->values;
     Dim *reach = NEW_ARRAY(scratch, Dim, values->count);
     VEC_EACH (output, outputs)
         reach[(*output)->id] = guard_condition(t->b->guard);
     for (int id = values->count - 1; id >= 0; id--) {
         const Value *value = values->items[id];
-        for (int i = 0; !dim_equal(reach[id], 0) && i < source_count(t, value); i++) {
+        for (int i = 0; value != end && !dim_equal(reach[id], 0) && i < source_count(t, value);
+             i++) {
             const Value *source = source_at(t, value, i);
             if (source)
                 reach[source->id] = dim_or(reach[source->id], source_reach(t, value, i, reach[id]));
@@ -94,10 +95,10 @@ static Dim *find_reach(Tracer *t, Arena *scratch, Values outputs) {
     return reach;
 }
 
-void find_reached_inputs(Tracer *t, Values outputs, Values inputs, Dim *reach) {
+void find_reached_inputs(Tracer *t, Values outputs, Values inputs, const Value *end, Dim *reach) {
     spend(t, t->b->function->values.count / 4);
     Arena scratch = {0};
-    const Dim *of_values = find_reach(t, &scratch, outputs);
+    const Dim *of_values = find_reach(t, &scratch, outputs, end);
     for (int i = 0; i < inputs.count; i++)
         reach[i] = of_values[inputs.items[i]->id];
     arena_free(&scratch);
@@ -144,7 +145,7 @@ void note_factors(Tracer *t, const Value *backward, Values outputs, Values input
     spend(t, t->b->function->values.count / 4);
     Arena scratch = {0};
     Factors *factors = NEW(t->arena, Factors);
-    const Dim *reach = find_reach(t, &scratch, outputs);
+    const Dim *reach = find_reach(t, &scratch, outputs, NULL);
     Dim *on_way = NEW_ARRAY(&scratch, Dim, t->b->function->values.count);
     VEC_EACH (input, inputs)
         on_way[(*input)->id] = DIM(1);
@@ -169,7 +170,7 @@ void note_factors(Tracer *t, const Value *backward, Values outputs, Values input
 int find_differentiated_input(Tracer *t, Values outputs, Values inputs) {
     spend(t, t->b->function->values.count / 4);
     Arena scratch = {0};
-    const Dim *reach = find_reach(t, &scratch, outputs);
+    const Dim *reach = find_reach(t, &scratch, outputs, NULL);
     Table calls = {.arena = &scratch};
     VEC_EACH (value, t->b->function->values) {
         const Factors *factors =

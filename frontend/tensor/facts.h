@@ -27,8 +27,11 @@ static inline bool is_tracked(Tracer *t, const Value *value) {
 /* Whether it, or the first bound value on some way from it, is not plainly on this device. */
 bool is_used_away_from(Tracer *t, const Value *value, Device device);
 
-/* Sets `reach[i]` to the condition under which a gradient flows from the outputs to input i. */
-void find_reached_inputs(Tracer *t, Values outputs, Values inputs, Dim *reach);
+/*
+ * Sets `reach[i]` to the condition under which a gradient flows from the outputs to input i, other
+ * than through `end`, which may be NULL.
+ */
+void find_reached_inputs(Tracer *t, Values outputs, Values inputs, const Value *end, Dim *reach);
 /* Lets a later `find_reached_inputs` see what the gradients of this backward pass depend on. */
 void note_factors(Tracer *t, const Value *backward, Values outputs, Values inputs);
 /*

@@ -71,6 +71,11 @@ void tensor_set_requires_grad(Tracer *t, Tensor *x, bool requires_grad) {
         x->leaf->requires_grad = requires_grad;
 }
 
+static bool can_be_asked(Tracer *t, const Tensor *x) {
+    return x && !tensor_is_stale(x) && tensor_requires_grad(t, x) &&
+           view_is_injective(stored_view(x));
+}
+
 /* A free source is made wherever it is wanted, and a free result goes where it is used. */
 static bool stays_in_place(Tracer *t, const Tensor *x) {
     const Value *moved = storage_value(t, x->storage);
@@ -79,10 +84,13 @@ static bool stays_in_place(Tracer *t, const Tensor *x) {
 }
 
 const Tensor *tensor_before_moves(Tracer *t, const Tensor *x) {
-    while (x->unmoved && !x->leaf && !tensor_is_stale(x->unmoved) &&
-           view_is_injective(stored_view(x->unmoved)) && stays_in_place(t, x))
+    while (!x->leaf && can_be_asked(t, x->unmoved) && stays_in_place(t, x))
         x = x->unmoved;
     return x;
+}
+
+static bool has_own_value(const Tensor *x) {
+    return x->leaf || (x->storage->parent && x->storage->owner == x->number);
 }
 
 Value *gradient_input(Tracer *t, const Tensor *x) {
@@ -93,9 +101,52 @@ Value *gradient_input(Tracer *t, const Tensor *x) {
                        "cannot give the gradient of a tensor whose elements share memory, as after "
                        "`expand`");
     Value *value = storage_value(t, x->storage);
-    if (x->storage->parent && x->storage->owner == x->number)
+    if (has_own_value(x))
         return x->storage->track;
     int64_t place = x->number - t->first_tensor;
     *table_slot(&t->asked, &place, sizeof place) = t;
     return value;
+}
+
+/* A tensor that a chain of choices may give, and the condition of the last of them. */
+typedef struct {
+    const Tensor *tensor;
+    Dim condition;
+} Way;
+
+typedef VEC(Way) Ways;
+
+static Ways list_ways(Tracer *t, const Tensor *x) {
+    Ways ways = {0};
+    Table seen = {.arena = t->arena};
+    for (int next = 0; x; x = next < ways.count ? ways.items[next++].tensor : NULL) {
+        if (!x->choice || x->leaf || table_find(&seen, &x, sizeof x))
+            continue;
+        *table_slot(&seen, &x, sizeof x) = t;
+        Dim conditions[] = {x->choice->condition, dim_not(x->choice->condition)};
+        for (int i = 0; i < 2; i++)
+            if (can_be_asked(t, x->choice->ways[i]))
+                VEC_PUSH(t->arena, ways, (Way){x->choice->ways[i], conditions[i]});
+    }
+    spend(t, ways.count);
+    return ways;
+}
+
+/* The answer is no until the next trace has given each way a value of its own. */
+bool is_choice_used_elsewhere(Tracer *t, Values outputs, const Tensor *x) {
+    Ways ways = list_ways(t, x);
+    Values inputs = {0};
+    bool is_known = ways.count && has_own_value(x);
+    VEC_EACH (way, ways) {
+        VEC_PUSH(t->arena, inputs, gradient_input(t, way->tensor));
+        is_known &= has_own_value(way->tensor);
+    }
+    if (!is_known)
+        return false;
+    Dim *reach = NEW_ARRAY(t->arena, Dim, ways.count);
+    find_reached_inputs(t, outputs, inputs, gradient_input(t, x), reach);
+    for (int i = 0; i < ways.count; i++)
+        if (!dim_equal(dim_and(reach[i], ways.items[i].condition), 0))
+            return true;
+    return false;
 }

@@ -19,6 +19,7 @@ Tensor *tensor_merge(Tracer *t, Dim condition, Tensor *x, Tensor *y) {
     Value *first = read_way(t, condition, x, type),
           *second = read_way(t, dim_not(condition), y, type);
     Tensor *merged = tensor_of_type(t, ir_merge(t->b, condition, first, second), dtype);
+    merged->choice = arena_copy(t->arena, &(Choice){condition, {x, y}}, sizeof(Choice));
     Allocation *allocation = merged->storage->allocation;
     for (int i = 0; i < 2; i++) {
         allocation->has_unsure_strides |=

@@ -44,6 +44,12 @@ typedef struct Storage {
     Value *track;
 } Storage;
 
+/* `ways[0]` if the condition holds, else `ways[1]`. Either may be NULL. */
+typedef struct Choice {
+    Dim condition;
+    const Tensor *ways[2];
+} Choice;
+
 /* A tensor at which gradients end. */
 typedef struct Leaf {
     Value *value;  /* an OP_LOAD or an OP_TRACK, of all the storage */
@@ -100,6 +106,8 @@ const Tensor *tensor_before_moves(Tracer *t, const Tensor *x);
  * added to `Tracer.asked`, the function must be traced again, and this one stands in until then.
  */
 Value *gradient_input(Tracer *t, const Tensor *x);
+/* Whether a condition chose `x`, and the outputs use what it chose in another way too. */
+bool is_choice_used_elsewhere(Tracer *t, Values outputs, const Tensor *x);
 
 /* Memory order; `order` lists the axes from the outermost to the innermost. */
 

@@ -81,3 +81,9 @@ def test_a_demand_that_fails_stops_the_run_at_its_line(tmp_path):
 def test_a_bad_index_is_an_error_where_a_run_must_meet_it(line, kinds, tmp_path):
     report = attempt(MLOWER, "check", write(describe(line), tmp_path)).stderr
     assert re.findall(r"(\w+)\[index-out-of-range\]", report) == kinds
+
+
+def test_the_gradient_of_a_choice_is_refused_where_its_way_has_other_uses(tmp_path):
+    line = "h = a if k[0] > 2 else b ;; torch.autograd.grad((h * a).sum(), h, create_graph=True)[0]"
+    report = attempt(MLOWER, "check", write(describe(line), tmp_path)).stderr
+    assert "error[unsupported]" in report and "a condition chose it" in report
