@@ -30,9 +30,10 @@ typedef struct {
     int last_need;       /* the id of the last value whose kernel reads this one */
     /* A merge that takes this value where its condition fails. `last_need` leaves it out. */
     const Value *kept_for;
-    Dim unread[2];         /* of an OP_ARGSORT, as in Kernel */
-    const Global *ends_in; /* the global that it is stored to, perhaps after more writes */
-    BufferView *place;     /* once it is in memory */
+    const Value *successor; /* the write or merge that has its memory next; or NULL */
+    Dim unread[2];          /* of an OP_ARGSORT, as in Kernel */
+    const Global *ends_in;  /* the global that it is stored to, perhaps after more writes */
+    BufferView *place;      /* once it is in memory */
     BufferView *second_buffer_view;
     BufferView *transposed; /* a copy of a weight, with another axis fastest */
     BufferView *reserved;   /* for a concat into which a part has been written ahead */

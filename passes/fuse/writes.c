@@ -48,10 +48,31 @@ static bool is_needed_after(const Fuser *f, const Value *value, const Value *wri
             !dim_implies(guard_condition(write->guard), merge->attr.dim));
 }
 
+/* A value that is kept for a merge shares its memory with what the branch wrote over it. */
+static bool is_room_needed_after(const Fuser *f, const Value *owner, const Value *write) {
+    while (owner && !is_needed_after(f, owner, write))
+        owner = f->facts[owner->id].successor;
+    return owner != NULL;
+}
+
+static BufferView note_successor(Fuser *f, const Value *write, BufferView place) {
+    for (int i = 0; i < write->arg_count; i++) {
+        BufferView own;
+        const Value *last = find_buffer_view(f, write->args[i], &own);
+        if (!last || own.buffer != place.buffer)
+            continue;
+        while (f->facts[last->id].successor)
+            last = f->facts[last->id].successor;
+        if (last != write)
+            f->facts[last->id].successor = write;
+    }
+    return place;
+}
+
 /* An operand's own memory, if nothing needs the operand after this write. */
 static bool take_over(Fuser *f, const Value *write, int operand, BufferView *place) {
     const Value *owner = find_buffer_view(f, write->args[operand], place);
-    if (!owner || is_needed_after(f, owner, write) || !view_is_injective(place->view) ||
+    if (!owner || is_room_needed_after(f, owner, write) || !view_is_injective(place->view) ||
         !dim_equal(type_exact_bytes(write->type), place->buffer->exact_bytes))
         return false;
     const Global *global = place->buffer->global;
@@ -87,7 +108,7 @@ BufferView emit_write(Fuser *f, Value *write) {
     }
     place.buffer->is_written_in_parts = false;
     schedule_draft(f, draft);
-    return place;
+    return note_successor(f, write, place);
 }
 
 BufferView emit_repaired_sums(Fuser *f, const Value *repair) {
@@ -100,7 +121,7 @@ BufferView emit_repaired_sums(Fuser *f, const Value *repair) {
     }
     sums.buffer->is_written_in_parts = false;
     schedule_draft(f, draft_of_winograd_repair(f, repair, sums.buffer, image, taps));
-    return sums;
+    return note_successor(f, repair, sums);
 }
 
 static bool lies_at(Fuser *f, Value *value, BufferView place) {
@@ -138,5 +159,5 @@ BufferView emit_merge(Fuser *f, const Value *merge) {
         }
         schedule_draft(f, draft);
     }
-    return place;
+    return note_successor(f, merge, place);
 }

@@ -53,6 +53,7 @@ condition: max({x}.sum(), {y}.sum())
 return: {function(f'if {own_test}:', '    return x.cos()', 'x = x * y', f'if {own_test}:', '    return x + y', 'return x.tanh()')}({x}, {y})
 return: {function('for i in range(min(len(x), 5)):', '    if x[i].sum() > 0.5:', '        return y * x[i].sum()', '    y = y.sin()', 'return y')}({x}, {y})
 loop: h = {x2}[0]\nfor row in {x2}[:20]:\n    h = (h * {f(b)} + row).tanh()\nh
+loop: h = {x} * 2\nfactors = {f(named, *s[-1:])}\nfor factor in factors[:20]:\n    h = h * (1 + factor / 4){one('', '.detach()', '.sin()')}\nh.cos()
 loop: parts = []\nfor i in range(min({x and size}, 12)):\n    parts.append({x}.select({dim}, i).sin() * i)\ntorch.{one('stack', 'cat')}(parts)
 loop: h = {x}\nfor i in range({one(5, f'min({a}, 6)', count)}):\n    if {one(test, 'i % 2', f'h.sum() > {number}')}:\n        {one('break', 'continue')}\n    h = (h + {y}).sin()\nh + 1
 loop: filled = torch.zeros_like({x2})\nfor i in reversed(range(min({b}, 9))):\n    filled[:, i] = {x2}[:, i] + filled.sum(1).sin()\nfilled
@@ -184,6 +185,7 @@ class VaryingOperands(Operands):
 
     # Some masks by it are empty, and some full.
     threshold = property(lambda self: self.one(-3, -0.5, 0.1, 0.1, 1, 2.2, 9))
+    named = property(lambda self: self.one(*NAMED_SIZES))
     count = property(lambda self: f"int({self.bools(self.one(4, *NAMED_SIZES))}[:9].sum())")
     own_test = property(lambda self: self.one("x.sum() > 0", "x.numel() % 2", "(y > 1).any()"))
 
