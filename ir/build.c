@@ -386,11 +386,6 @@ Shape conv_result_shape(Shape image, Shape weight, Window window) {
     return result;
 }
 
-Shape winograd_tiles(Shape image) {
-    return SHAPE(image.dims[0], dim_sub(dim_div(image.dims[1], 2), 1),
-                 dim_sub(dim_div(image.dims[2], 2), 1));
-}
-
 Value *ir_conv(Builder *b, Value *image, Value *weight, Window window) {
     Shape shape = conv_result_shape(image->type.shape, weight->type.shape, window);
     return of_two(b, OP_CONV, shape, (Attributes){.window = window}, image, weight);

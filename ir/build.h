@@ -108,8 +108,6 @@ Value *ir_conv(Builder *b, Value *image, Value *weight, Window window);
 /* Also the transposed convolution. */
 Value *ir_conv_image_grad(Builder *b, Value *grad, Value *weight, Window window, Shape image);
 Value *ir_conv_weight_grad(Builder *b, Value *grad, Value *image, Window window, Shape weight);
-/* [n, tiles down, tiles across], of the image that an OP_WINOGRAD_REPAIR takes. */
-Shape winograd_tiles(Shape image);
 /* A dim is 0 where the window does not fit. */
 Shape conv_result_shape(Shape image, Shape weight, Window window);
 

@@ -1,9 +1,11 @@
 #include "ir/kernel.h"
 
+#include "ir/winograd.h"
+
 const char *kernel_kind_name(KernelKind kind) {
-    static const char *const kinds[] = {
-        "loop",      "sequence",   "matmul", "sort", "winograd_repair", "joined", "batched",
-        "attention", "all_reduce", "await",  "size"};
+    static const char *const kinds[] = {"loop",       "sequence", "matmul",  "sort",
+                                        "winograd",   "joined",   "batched", "attention",
+                                        "all_reduce", "await",    "size"};
     return kinds[kind];
 }
 
@@ -115,6 +117,9 @@ static double attention_flops(const AttentionKernel *kernel) {
 }
 
 double kernel_flops(const Kernel *kernel) {
+    if (kernel->kind == KERNEL_WINOGRAD)
+        return 2.0 * WINOGRAD_PLACES *
+               (double)kernel_points_hint(kernel, ALL_AXES(WINOGRAD_TAP_Y) | AXIS(WINOGRAD_IN));
     double flops = kernel->attention ? attention_flops(kernel->attention) : 0;
     VEC_EACH (member, kernel->members)
         flops += kernel_flops(*member);
@@ -157,9 +162,19 @@ static double attention_bytes(const Kernel *kernel) {
     return bytes;
 }
 
+/* The pixels, the outputs and the transformed taps. */
+static double winograd_bytes(const Kernel *kernel) {
+    int64_t tiles = kernel_points_hint(kernel, ALL_AXES(WINOGRAD_OUT));
+    int64_t in = dim_hint(kernel->axes[WINOGRAD_IN].extent),
+            out = dim_hint(kernel->axes[WINOGRAD_OUT].extent);
+    return (double)(tiles * WINOGRAD_TILE * WINOGRAD_TILE * (in + out) +
+                    WINOGRAD_PLACES * in * out) *
+           dtype_bytes(kernel->params.items[0].dtype);
+}
+
 double kernel_bytes(const Kernel *kernel) {
-    if (kernel->kind == KERNEL_WINOGRAD_REPAIR)
-        return 0; /* its loads are for the rare tile alone */
+    if (kernel->kind == KERNEL_WINOGRAD)
+        return winograd_bytes(kernel);
     double bytes = kernel->attention ? attention_bytes(kernel) : 0;
     VEC_EACH (member, kernel->members)
         bytes += kernel_bytes(*member);

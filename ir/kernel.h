@@ -32,10 +32,10 @@ typedef enum {
     /* Rows (outer) of dense keys (inner) in parameter 0, to their i64 order in parameter 1. */
     KERNEL_SORT,
     /*
-     * OP_WINOGRAD_REPAIR, in place in parameter 0. Its axes are those of WinogradAxis, even where
-     * one has the extent 1. Its two loads are of each tile's first window, and of the taps.
+     * OP_WINOGRAD, into parameter 0, which is dense. Its axes are those of WinogradAxis, even where
+     * one has the extent 1. Its loads are those of WinogradOperand.
      */
-    KERNEL_WINOGRAD_REPAIR,
+    KERNEL_WINOGRAD,
     /* On a GPU: independent loops, the `members`, side by side. It has their parameters in turn. */
     KERNEL_JOINED,
     /* Likewise independent matmuls that are the same cuBLAS call but for their addresses. */
@@ -60,6 +60,9 @@ typedef enum {
     WINOGRAD_IN,
     WINOGRAD_AXES
 } WinogradAxis;
+
+/* Of each tile's first window, of the taps, and of the start of the dense, transformed taps. */
+typedef enum { WINOGRAD_PIXELS, WINOGRAD_TAPS, WINOGRAD_TRANSFORMED } WinogradOperand;
 
 typedef enum {
     AXIS_OUTER, /* in a matmul: a batch axis */

@@ -2,6 +2,7 @@
 
 #include "ir/build.h"
 #include "ir/flow.h"
+#include "ir/winograd.h"
 
 #define REQUIRE(condition, fault)                                                                  \
     do {                                                                                           \
@@ -96,15 +97,20 @@ static const char *conv_fault(Shape image, Shape weight, Shape result, Window wi
     return NULL;
 }
 
-static bool winograd_operands_fit(const Value *repair) {
-    Shape sums = repair->type.shape, image = repair->args[1]->type.shape;
-    if (sums.rank != 3 || image.rank != 4 || dim_max(image.dims[1]) < 4 ||
-        dim_max(image.dims[2]) < 4)
+static bool winograd_operands_fit(const Value *value) {
+    Shape image = value->args[0]->type.shape, taps = value->args[1]->type.shape;
+    if (image.rank != 4 || taps.rank != 4 || shape_varies(taps) || shape_is_empty(taps) ||
+        value->device > DEVICE_CPU)
         return false;
-    Dim tiles = shape_count(winograd_tiles(image));
-    Type taps = {repair->type.dtype, SHAPE(3, 3, image.dims[3], sums.dims[2])};
-    return shape_equal(sums, SHAPE(16, tiles, sums.dims[2])) &&
-           type_equal(repair->args[2]->type, taps) && repair->device <= DEVICE_CPU;
+    for (int i = 1; i <= 2; i++)
+        if (dim_max(image.dims[i]) < WINOGRAD_SPAN ||
+            !dim_divides(DIM(WINOGRAD_TILE), image.dims[i], NULL))
+            return false;
+    int64_t in = dim_fixed(taps.dims[2]), out = dim_fixed(taps.dims[3]);
+    Type transformed = {value->type.dtype, winograd_transformed_shape(in, out)};
+    return shape_equal(taps, SHAPE(WINOGRAD_WINDOW, WINOGRAD_WINDOW, image.dims[3], out)) &&
+           type_equal(value->args[2]->type, transformed) &&
+           shape_equal(value->type.shape, winograd_result_shape(image, out));
 }
 
 static const char *attention_fault(const Value *value, const Target *target) {
@@ -261,9 +267,9 @@ static const char *operand_fault(const Value *value) {
                     type_equal(value->args[2]->type, (Type){type.dtype, y.shape}),
                 "the index or the update does not fit");
         break;
-    case OP_WINOGRAD_REPAIR:
+    case OP_WINOGRAD:
         REQUIRE(is_real && winograd_operands_fit(value), "the image or the taps do not fit");
-        break;
+        return NULL;
     case OP_ASSERT:
         REQUIRE(type_equal(x, (Type){.dtype = DT_BOOL}) && attr->message,
                 "it takes one bool, and a message");

@@ -71,7 +71,7 @@ static Layout layout_of(const Value *value, Layout *layouts) {
     case OP_ATTENTION_QUERY_GRAD:
     case OP_ATTENTION_KEY_GRAD:
     case OP_SECOND_RESULT: return attention_layout();
-    case OP_WINOGRAD_REPAIR:
+    case OP_WINOGRAD:
     case OP_QUANTIZED_MATMUL:
     case OP_MATMUL: return row_major(LAYOUT_OF_MATMUL);
     case OP_VIEW: return layout_of_view(value, &layouts[value->args[0]->id]);

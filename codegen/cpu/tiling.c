@@ -117,7 +117,7 @@ static int registers_needed(const CpuTarget *target, int rows, int vectors) {
     return rows * vectors + operands + (target->has_fma ? 0 : 4);
 }
 
-static int most_rows(const CpuTarget *target, int vectors) {
+int most_rows(const CpuTarget *target, int vectors) {
     int rows = MAX_TILE_ROWS;
     while (rows > 1 && registers_needed(target, rows, vectors) > target->vector_registers)
         rows--;

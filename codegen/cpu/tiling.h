@@ -93,6 +93,8 @@ static inline int64_t least_grains(const Tiling *t) {
     return t->packs_left ? 2 : 1;
 }
 
+/* Of a register tile that is so many vectors wide. */
+int most_rows(const CpuTarget *target, int vectors);
 /* Vectors along the columns; and along an inner axis too, if only that has a unit stride. */
 Lanes packing_lanes(const Tiling *t);
 /* Chunks of `depth_axis` begin at multiples of this. */

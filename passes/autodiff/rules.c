@@ -202,7 +202,7 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_CHECK:
     case OP_ARGSORT:
     case OP_QUANTIZED_MATMUL:
-    case OP_WINOGRAD_REPAIR:
+    case OP_WINOGRAD:
     case OP_MAY_ATTEND:
     case OP_ATTENTION_QUERY_GRAD:
     case OP_ATTENTION_KEY_GRAD:

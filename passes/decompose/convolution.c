@@ -293,7 +293,7 @@ Value *decompose_convolution(Builder *b, const Value *convolution, Table *padded
         return ir_full(b, type, 0);
     Shape weight = (convolution->op == OP_CONV_WEIGHT_GRAD ? convolution : y)->type.shape;
     Shape result = (convolution->op == OP_CONV ? convolution : x)->type.shape;
-    if (suits_winograd(target_of(b->function, convolution), window, weight, result))
+    if (suits_winograd(target_of(b->function, convolution), convolution, weight, result))
         return decompose_winograd(b, convolution);
     if (convolution->op == OP_CONV)
         return forward(b, x, y, window, type.shape);

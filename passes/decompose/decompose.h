@@ -11,5 +11,5 @@ Value *random_key(Builder *b, uint64_t site);
 Value *decompose_convolution(Builder *b, const Value *convolution, Table *padded);
 
 /* `result` is the shape of the forward convolution's. */
-bool suits_winograd(const Target *target, const Window *window, Shape weight, Shape result);
+bool suits_winograd(const Target *target, const Value *convolution, Shape weight, Shape result);
 Value *decompose_winograd(Builder *b, const Value *convolution);

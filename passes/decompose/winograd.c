@@ -1,31 +1,37 @@
 /*
  * Wide 3x3 convolutions on the CPU by Winograd's F(2x2, 3x3) (Lavin and Gray, 2016): 16 matmuls
  * for each 2x2 tile of outputs in place of 36. Larger tiles would save more, but lose digits, and
- * would spread a NaN beyond its window. This one does neither. It does turn an infinity into a
- * NaN, as it adds and subtracts the same pixel, so OP_WINOGRAD_REPAIR follows the matmuls.
+ * would spread a NaN, or a large pixel's rounding error, beyond its window. This one does neither.
+ *
+ * The result and the image's gradient are each one OP_WINOGRAD, whose transformed tiles never leave
+ * the cache. The weight's gradient sums over all tiles, and is made of plain operations.
  */
+#include "ir/winograd.h"
 #include "passes/decompose/decompose.h"
 
 enum {
-    TILE = 2,
-    TAPS = 3,
-    SPAN = 4, /* of the pixels under a tile, and of a transformed tile */
-    /* Below these, moving the transformed tiles costs more than the matmuls saved. */
-    LEAST_CHANNELS = 32,
+    TILE = WINOGRAD_TILE,
+    TAPS = WINOGRAD_WINDOW,
+    SPAN = WINOGRAD_SPAN,
+    /* Below these, the transforms cost more than the matmuls saved. */
+    LEAST_CHANNELS = 16,
+    LEAST_CHANNELS_IN_MEMORY = 64,
     LEAST_TILES = 16,
 };
 
 typedef int Transform[SPAN][SPAN];
 
-static const Transform of_pixels = {{1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, 1, 0, -1}};
 static const Transform of_gradients = {{1, 0}, {1, 1}, {1, -1}, {0, -1}};
 static const double of_taps[SPAN][TAPS] = {{1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}};
 
-bool suits_winograd(const Target *target, const Window *window, Shape weight, Shape result) {
-    if (!target->has_winograd || weight.rank != 4 || window->groups != 1)
+bool suits_winograd(const Target *target, const Value *convolution, Shape weight, Shape result) {
+    const Window *window = &convolution->attr.window;
+    if (!target->has_winograd || weight.rank != 4 || window->groups != 1 || shape_varies(weight))
         return false;
+    int64_t least =
+        convolution->op == OP_CONV_WEIGHT_GRAD ? LEAST_CHANNELS_IN_MEMORY : LEAST_CHANNELS;
     for (int i = 0; i < 2; i++)
-        if (dim_hint(weight.dims[i]) < LEAST_CHANNELS || !dim_equal(weight.dims[i + 2], TAPS) ||
+        if (dim_fixed(weight.dims[i]) < least || !dim_equal(weight.dims[i + 2], TAPS) ||
             window->stride[i] != 1 || window->dilation[i] != 1 ||
             dim_hint(result.dims[i + 2]) < SPAN)
             return false;
@@ -94,60 +100,39 @@ static Value *tap_matrix(Builder *b, DType dtype) {
     return ir_literal(b, type, data);
 }
 
-/* Output i of a tile is m[i] + m[i + 1] + m[i + 2] for i = 0, and m[i] - m[i + 1] - m[i + 2] for 1.
- */
-static Value *output_along(Builder *b, Value *const *terms, int axis) {
-    Type type = terms[0]->type;
-    void *signs = arena_alloc(builder_context(b)->arena, TILE * sizeof(double));
-    for (int i = 0; i < TILE; i++)
-        scalar_write(type.dtype, signs, i, (Scalar){.real = i ? -1 : 1});
-    View along = {.shape = type.shape};
-    along.strides[axis] = DIM(1);
-    Value *sign = ir_view(b, ir_literal(b, (Type){type.dtype, SHAPE(TILE)}, signs), along);
-    return ir_fma(b, sign, ir_add(b, terms[1], terms[2]), terms[0]);
-}
-
-/* From [16, tiles, channels] to `result`. It is elementwise, so what follows fuses with it. */
-static Value *untransformed(Builder *b, Value *sums, Shape result) {
-    Dim batch = result.dims[0], channels = result.dims[1];
-    Dim high = dim_ceil_div(result.dims[2], TILE), wide = dim_ceil_div(result.dims[3], TILE);
-    View view = view_whole(SHAPE(batch, high, wide, channels));
-    Dim plane = shape_count(view.shape);
-    view = view_with_axis(view, 3, DIM(TILE), plane);
-    view = view_with_axis(view, 2, DIM(TILE), dim_mul(plane, SPAN));
-    Value *rows[TAPS], *columns[TAPS];
-    for (int row = 0; row < TAPS; row++) {
-        for (int column = 0; column < TAPS; column++) {
-            view.offset = dim_mul(plane, row * SPAN + column);
-            columns[column] = ir_view(b, sums, view);
-        }
-        rows[row] = output_along(b, columns, 4);
-    }
-    View pixels = view_whole(SHAPE(batch, dim_mul(high, TILE), dim_mul(wide, TILE), channels));
-    for (int i = 0; i < 2; i++)
-        pixels = view_slice(pixels, i + 1, DIM(0), result.dims[i + 2], 1);
-    return ir_view(b, output_along(b, rows, 2), view_permute(pixels, (int[]){0, 3, 1, 2}));
+/* From [3, 3, in, out] to [slabs, 16, in, slab]. */
+static Value *transformed_taps(Builder *b, Value *taps) {
+    int64_t in = dim_fixed(taps->type.shape.dims[2]), out = dim_fixed(taps->type.shape.dims[3]);
+    Shape shape = winograd_transformed_shape(in, out);
+    Dim slabs = shape.dims[0], slab = shape.dims[3], after[MAX_RANK] = {0};
+    after[3] = dim_sub(dim_mul(slabs, slab), out);
+    taps = ir_pad(b, taps, (Dim[MAX_RANK]){0}, after, (Scalar){0});
+    taps = ir_permute(b, ir_reshape(b, taps, SHAPE(TAPS, TAPS, in, slabs, slab)),
+                      (int[]){3, 0, 1, 2, 4});
+    Value *matrix =
+        ir_reshape(b, tap_matrix(b, taps->type.dtype), SHAPE(1, SPAN * SPAN, TAPS, TAPS));
+    return ir_matmul(b, ir_broadcast(b, matrix, SHAPE(slabs, SPAN * SPAN, TAPS, TAPS)), taps, 1, 2);
 }
 
 /* `taps` views the weight as [y, x, in, out]. */
 static Value *convolve(Builder *b, Value *x, const int64_t *before, Value *weight, View taps,
                        Shape result) {
     Value *image = tiled_image(b, x, before, result, SPAN);
-    Value *tiles = transformed_tiles(b, image, of_pixels, SPAN);
-    Value *matrix = ir_reshape(b, tap_matrix(b, x->type.dtype), SHAPE(SPAN * SPAN, TAPS, TAPS));
     weight = ir_view(b, weight, taps);
-    Value *sums = ir_matmul(b, tiles, ir_matmul(b, matrix, weight, 0, 2), 1, 1);
-    sums = ir_value(b, OP_WINOGRAD_REPAIR, sums->type, (Attributes){0}, 3,
-                    (Value *[]){sums, image, weight});
-    return untransformed(b, sums, result);
+    Type whole = {x->type.dtype,
+                  winograd_result_shape(image->type.shape, dim_fixed(result.dims[1]))};
+    Value *outputs = ir_value(b, OP_WINOGRAD, whole, (Attributes){0}, 3,
+                              (Value *[]){image, weight, transformed_taps(b, weight)});
+    View wanted = view_permute(view_whole(whole.shape), (int[]){0, 3, 1, 2});
+    wanted.shape = result;
+    return ir_view(b, outputs, wanted);
 }
 
-/* It shares the image's tiles with the forward pass. */
 static Value *weight_gradient(Builder *b, Value *grad, Value *x, const Window *window,
                               Shape weight) {
     Shape result = grad->type.shape;
-    Value *tiles =
-        transformed_tiles(b, tiled_image(b, x, window->pad_before, result, SPAN), of_pixels, SPAN);
+    Value *tiles = transformed_tiles(b, tiled_image(b, x, window->pad_before, result, SPAN),
+                                     winograd_of_pixels, SPAN);
     Value *grads = transformed_tiles(b, tiled_image(b, grad, (int64_t[]){0, 0}, result, TILE),
                                      of_gradients, TILE);
     Value *sums = ir_matmul(b, ir_permute(b, grads, (int[]){0, 2, 1}), tiles, 1, 1);

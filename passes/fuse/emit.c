@@ -34,6 +34,18 @@ static BufferView emit_sort(Fuser *f, const Value *sort) {
     return order;
 }
 
+static BufferView emit_winograd(Fuser *f, const Value *value) {
+    BufferView operands[3];
+    for (int i = 0; i < COUNT_OF(operands); i++) {
+        operands[i] = buffer_view_of(f, value->args[i]);
+        if (i != WINOGRAD_TAPS && !view_is_contiguous(operands[i].view))
+            operands[i] = store_row_major(f, value->args[i]);
+    }
+    BufferView result = new_buffer_view(f, value, view_whole(value->type.shape));
+    schedule_draft(f, draft_of_winograd(f, value, result.buffer, operands));
+    return result;
+}
+
 static BufferView emit_copy(Fuser *f, const Value *copy) {
     BufferView from = buffer_view_of(f, copy->args[0]),
                to = new_buffer_view(f, copy, view_whole(copy->type.shape));
@@ -88,7 +100,7 @@ static BufferView emit_root(Fuser *f, Value *value) {
     case OP_LITERAL: return (BufferView){source_buffer(f, value), view_whole(value->type.shape)};
     case OP_QUANTIZED_MATMUL:
     case OP_MATMUL: return emit_matmul(f, value);
-    case OP_WINOGRAD_REPAIR: return emit_repaired_sums(f, value);
+    case OP_WINOGRAD: return emit_winograd(f, value);
     case OP_ARGSORT: return emit_sort(f, value);
     case OP_ATTENTION:
     case OP_ATTENTION_QUERY_GRAD:

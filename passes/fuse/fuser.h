@@ -106,7 +106,6 @@ void store_obstacle(Fuser *f, Value *value);
 /* writes.c */
 BufferView emit_write(Fuser *f, Value *write);
 BufferView emit_merge(Fuser *f, const Value *merge);
-BufferView emit_repaired_sums(Fuser *f, const Value *repair);
 
 /* emit.c */
 void emit_function(Fuser *f);
@@ -127,8 +126,8 @@ BufferView emit_attention(Fuser *f, const Value *value);
 Draft *draft_of_value(Fuser *f, Value *value, BufferView place, bool computes_root);
 Draft *draft_of_matmul(Fuser *f, const Value *matmul, BufferView x, BufferView y,
                        BufferView result);
-Draft *draft_of_winograd_repair(Fuser *f, const Value *repair, Buffer *sums, BufferView image,
-                                BufferView taps);
+/* `operands` are by WinogradOperand. */
+Draft *draft_of_winograd(Fuser *f, const Value *value, Buffer *result, const BufferView *operands);
 
 /* order.c */
 Draft *new_draft(Fuser *f, const Value *value, KernelKind kind);

@@ -9,6 +9,7 @@
  * split into j < 4 and k < 3 it is:  y[3*j + k] = exp(x[4*k + j]).
  */
 #include "ir/build.h"
+#include "ir/winograd.h"
 #include "passes/fuse/fuser.h"
 #include "passes/precision.h"
 
@@ -270,31 +271,33 @@ Draft *draft_of_matmul(Fuser *f, const Value *matmul, BufferView x, BufferView y
     return draft;
 }
 
-Draft *draft_of_winograd_repair(Fuser *f, const Value *repair, Buffer *sums, BufferView image,
-                                BufferView taps) {
-    Draft *draft = new_draft(f, repair, KERNEL_WINOGRAD_REPAIR);
+Draft *draft_of_winograd(Fuser *f, const Value *value, Buffer *result, const BufferView *operands) {
+    Draft *draft = new_draft(f, value, KERNEL_WINOGRAD);
     Kernel *kernel = &draft->kernel;
-    DType dtype = repair->type.dtype;
-    const Dim *pixel = image.view.strides, *tap = taps.view.strides;
-    Shape domain = winograd_tiles(image.view.shape);
-    const Dim rest[] = {taps.view.shape.dims[3], DIM(3), DIM(3), image.view.shape.dims[3]};
-    for (int i = 0; i < COUNT_OF(rest); i++)
-        domain.dims[domain.rank++] = rest[i];
+    const Dim *pixel = operands[WINOGRAD_PIXELS].view.strides,
+              *tap = operands[WINOGRAD_TAPS].view.strides;
+    const Dim *outputs = value->type.shape.dims, *taps = operands[WINOGRAD_TAPS].view.shape.dims;
+    Shape domain = {WINOGRAD_AXES,
+                    {outputs[0], dim_div(outputs[1], WINOGRAD_TILE),
+                     dim_div(outputs[2], WINOGRAD_TILE), taps[3], taps[0], taps[1], taps[2]}};
     kernel->axis_count = WINOGRAD_AXES;
     for (int i = 0; i < WINOGRAD_AXES; i++)
         kernel->axes[i] = (Axis){domain.dims[i], i < WINOGRAD_TAP_Y ? AXIS_OUTER : AXIS_INNER};
-    View windows = {domain,
-                    image.view.offset,
-                    {pixel[0], dim_mul(pixel[1], 2), dim_mul(pixel[2], 2), DIM(0), pixel[1],
-                     pixel[2], pixel[3]}};
-    View weights = {domain, taps.view.offset, {[WINOGRAD_OUT] = tap[3], tap[0], tap[1], tap[2]}};
-
+    View views[] = {
+        {.strides = {pixel[0], dim_mul(pixel[1], WINOGRAD_TILE), dim_mul(pixel[2], WINOGRAD_TILE),
+                     DIM(0), pixel[1], pixel[2], pixel[3]}},
+        {.strides = {[WINOGRAD_OUT] = tap[3], tap[0], tap[1], tap[2]}},
+        {.strides = {{0}}},
+    };
     Inliner in = {f, draft, .split.axis = -1};
-    draft_param(f->arena, draft, sums, dtype);
-    add_load(&in, image.buffer, dtype, windows);
-    add_load(&in, taps.buffer, dtype, weights);
-    VEC_EACH (param, kernel->params)
-        param->is_read = true;
+    draft_param(f->arena, draft, result, value->type.dtype);
+    for (int i = 0; i < COUNT_OF(views); i++) {
+        views[i].shape = domain;
+        views[i].offset = operands[i].view.offset;
+        add_load(&in, operands[i].buffer, value->type.dtype, views[i]);
+    }
+    for (int i = 0; i < kernel->params.count; i++)
+        kernel->params.items[i].is_read = i > 0;
     kernel->params.items[0].is_written = true;
     return draft;
 }

@@ -38,13 +38,13 @@ static bool can_inline(const Value *value) {
 }
 
 static bool is_write(const Value *value) {
-    return value->op == OP_INSERT || value->op == OP_SCATTER || value->op == OP_WINOGRAD_REPAIR;
+    return value->op == OP_INSERT || value->op == OP_SCATTER;
 }
 
 static bool must_be_in_memory(const Value *user, int operand) {
     if (value_is_attention(user))
         return user->args[operand]->op != OP_CONSTANT;
-    return op_info(user->op)->form == FORM_MATMUL || user->op == OP_WINOGRAD_REPAIR ||
+    return op_info(user->op)->form == FORM_MATMUL || user->op == OP_WINOGRAD ||
            user->op == OP_COPY || user->op == OP_SIZE || (user->op == OP_GATHER && operand == 0);
 }
 

@@ -111,19 +111,6 @@ BufferView emit_write(Fuser *f, Value *write) {
     return note_successor(f, write, place);
 }
 
-BufferView emit_repaired_sums(Fuser *f, const Value *repair) {
-    BufferView image = buffer_view_of(f, repair->args[1]),
-               taps = buffer_view_of(f, repair->args[2]);
-    BufferView sums;
-    if (!take_over(f, repair, 0, &sums) || !view_is_contiguous(sums.view)) {
-        sums = natural_buffer_view(f, repair);
-        write_value(f, repair->args[0], sums);
-    }
-    sums.buffer->is_written_in_parts = false;
-    schedule_draft(f, draft_of_winograd_repair(f, repair, sums.buffer, image, taps));
-    return note_successor(f, repair, sums);
-}
-
 static bool lies_at(Fuser *f, Value *value, BufferView place) {
     BufferView own;
     return find_buffer_view(f, value, &own) && own.buffer == place.buffer &&

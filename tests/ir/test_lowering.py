@@ -3,19 +3,24 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import DEVICE, MLOWER, PROBE_RATE, Case, run
+from support import DEVICE, MLOWER, PROBE_RATE, Case, build, run
 
 WIDE = {"x": [2, 32, 7, 10], "w": [40, 32, 3, 3]}
 
 # name: (parameter shapes, expression, what the scheduled CPU program must hold)
 CASES = {
-    "winograd": (WIDE, "F.conv2d(x, w, padding=1).tanh()", "for i < 16, row"),
-    "winograd_unpadded": (WIDE, "F.conv2d(x, w)", "for i < 16, row"),
-    "winograd_uneven_padding": (WIDE, "F.conv2d(x, w, padding=(3, 0))", "for i < 16, row"),
-    "winograd_float64": (WIDE, "F.conv2d(x.double(), w.double(), padding=2)", "for i < 16, row"),
+    "winograd": (WIDE, "F.conv2d(x, w, padding=1).tanh()", "kernel winograd"),
+    "winograd_unpadded": (WIDE, "F.conv2d(x, w)", "kernel winograd"),
+    "winograd_uneven_padding": (WIDE, "F.conv2d(x, w, padding=(3, 0))", "kernel winograd"),
+    "winograd_float64": (WIDE, "F.conv2d(x.double(), w.double(), padding=2)", "kernel winograd"),
     "winograd_transposed": (
-        {"x": [2, 32, 7, 10], "w": [32, 40, 3, 3]},
+        {"x": [2, 19, 7, 10], "w": [19, 32, 3, 3]},
         "F.conv_transpose2d(x, w)",
+        "kernel winograd",
+    ),
+    "winograd_weight_gradient": (
+        {"x": [3, 64, 11, 13], "w": [130, 64, 3, 3]},
+        "F.conv2d(x, w, padding=1)",
         "for i < 16, row",
     ),
     "strides_and_dilations": (
@@ -64,11 +69,42 @@ def test_form(name, tmp_path):
     assert mark in run(MLOWER, "dump", tmp_path / "model.json").stdout
 
 
-def test_winograd_keeps_a_nan_within_its_window(tmp_path):
-    case = Case(describe(WIDE, "F.conv2d(x, w, padding=1)"), tmp_path, batches=1)
-    case.start["x"][1, 5, 2, 5] = torch.nan
-    save_file(case.start, case.weights_file)
-    run(case.binary, "infer", *case.files, "--out", tmp_path / "out.safetensors")
-    expected = torch.zeros(2, 40, 7, 10, dtype=torch.bool)
-    expected[1, :, 1:4, 4:7] = True
-    assert torch.equal(load_file(tmp_path / "out.safetensors")["output"].isnan(), expected)
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_winograd_on_any_batch_keeps_what_is_not_finite_within_its_window(
+    vector_bytes, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLOWER_VECTOR_BYTES", str(vector_bytes))
+    doc = describe({"w": [40, 21, 3, 3]}, "F.conv2d(data, w)")
+    doc |= {
+        "consts": {"n": 3},
+        "sizes": {"n": {"min": 1, "max": 9}},
+        "inputs": {"data": {"shape": ["n", 21, 19, 16]}},
+    }
+    binary = build(doc, tmp_path)
+    torch.manual_seed(0)
+    x, w = torch.randn(5, 21, 19, 16), torch.randn(40, 21, 3, 3)
+    x[1, 5, 2, 5], x[2, 20, 9, 9], x[4, 0, 18, 15], w[39, 3, 1, 2] = (
+        torch.nan,
+        torch.inf,
+        -torch.inf,
+        torch.inf,
+    )
+    x[3, 7, 8, 8] = 1e30
+    save_file({"data": x}, data := tmp_path / "x.safetensors")
+    save_file({"w": w}, weights := tmp_path / "w.safetensors")
+    flags = ["--size", "n=5", "--data", data, "--weights", weights]
+    outputs = []
+    for threads in (1, 64):
+        run(
+            binary,
+            "infer",
+            *flags,
+            "--threads",
+            threads,
+            "--out",
+            out := tmp_path / f"{threads}.safetensors",
+        )
+        outputs.append(load_file(out)["output"])
+    torch.testing.assert_close(*outputs, rtol=0, atol=0, equal_nan=True)
+    expected = torch.conv2d(x.double(), w.double()).float()
+    torch.testing.assert_close(outputs[0], expected, rtol=1e-3, atol=1e-4, equal_nan=True)
