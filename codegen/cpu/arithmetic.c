@@ -38,6 +38,19 @@ static Ssa cast_bf16(Emitter *e, DType to, Ssa x) {
     return LLVMBuildTrunc(b, LLVMBuildLShr(b, bits, shift, ""), type, "");
 }
 
+/* As `llvm.fptosi.sat`, which x86 would run lane by lane. */
+static Ssa saturated(Emitter *e, DType to, Ssa x) {
+    LLVMBuilderRef b = e->builder;
+    LLVMTypeRef type = value_type(e, to, lanes_of(x));
+    int64_t highest = to == DT_I32 ? INT32_MAX : INT64_MAX;
+    Ssa end = real_constant(LLVMTypeOf(x), (double)highest + 1), lowest = LLVMBuildFNeg(b, end, "");
+    Ssa is_below_end = LLVMBuildFCmp(b, LLVMRealOLT, x, end, "");
+    Ssa inside = emit_select(e, is_below_end, x, LLVMConstNull(LLVMTypeOf(x)));
+    inside = emit_select(e, LLVMBuildFCmp(b, LLVMRealOGT, inside, lowest, ""), inside, lowest);
+    return emit_select(e, LLVMBuildFCmp(b, LLVMRealOGE, x, end, ""),
+                       integer_constant(type, highest), LLVMBuildFPToSI(b, inside, type, ""));
+}
+
 Ssa emit_cast(Emitter *e, DType to, DType from, Ssa x) {
     LLVMBuilderRef b = e->builder;
     LLVMTypeRef type = value_type(e, to, lanes_of(x));
@@ -57,7 +70,7 @@ Ssa emit_cast(Emitter *e, DType to, DType from, Ssa x) {
         return LLVMBuildFPCast(b, x, type, "");
     if (to == DT_U8)
         return emit_cast(e, to, DT_I64, emit_cast(e, DT_I64, from, x));
-    return call_overloaded(e, "llvm.fptosi.sat", (LLVMTypeRef[]){type, LLVMTypeOf(x)}, 2, &x);
+    return saturated(e, to, x);
 }
 
 /* Constants reach here as scalars or as splats. */

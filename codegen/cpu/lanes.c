@@ -19,7 +19,7 @@ enum {
 };
 
 /* Rows this far apart compete for prefetchers, and often for cache sets. */
-enum { PAGE_BYTES = 4096 };
+enum { PAGE_BYTES = 4096, MOST_LANES_IN_A_SET = 4 };
 
 typedef struct {
     const CpuTarget *target;
@@ -93,6 +93,10 @@ static double traffic_cost(const Tally *t, const Access *access, Block block) {
     int streams = row_gap >= CACHE_LINE_BYTES ? block.major.count : 1;
     if (step_gap >= CACHE_LINE_BYTES)
         cost += CACHE_JUMP * streams;
+    /* Lanes whole pages apart share a set of the cache, and evict each other between steps. */
+    int64_t lane_gap = llabs(dim_hint(block.minor.stride)) * size;
+    if (lane_gap && lane_gap % (PAGE_BYTES / 2) == 0 && block.minor.count > MOST_LANES_IN_A_SET)
+        cost += CACHE_JUMP * block.minor.count;
     return cost + (row_gap >= PAGE_BYTES ? streams : 0);
 }
 
@@ -101,6 +105,13 @@ static void count_access(Tally *t, const Access *access, int times, bool is_stor
     Block block = lanes_block(t->lanes, axes, &access->index);
     count(t, axes, times * access_cost(t, access, block, is_store));
     count_time(t, axes, traffic_cost(t, access, block));
+}
+
+static void count_store(Tally *t, const Store *store) {
+    Access access = store->access;
+    if (interleaved_store(t->kernel, t->lanes, store))
+        access.index.strides[t->lanes.minor.axis] = DIM(1);
+    count_access(t, &access, 1, true);
 }
 
 static void count_fold(Tally *t, const Expr *expr) {
@@ -170,7 +181,7 @@ static void consider(Candidate *best, const CpuTarget *target, const Kernel *ker
     VEC_EACH (expr, kernel->exprs)
         count_expr(&t, expr);
     VEC_EACH (store, kernel->stores)
-        count_access(&t, &store->access, 1, true);
+        count_store(&t, store);
     double latency = t.inner ? FOLD_LATENCY * MAX(1, kernel->pass_count) : 0;
     double executed = t.executed + MAX(t.innermost, latency) * t.runs[kernel->axis_count];
     /* Lanes along outer axes leave fewer steps to share among threads. */

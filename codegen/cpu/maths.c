@@ -17,6 +17,7 @@ typedef struct {
     double ln2_high, ln2_low; /* the first has so few bits that its multiples are exact */
     Polynomial expm1;         /* (e^r - 1 - r) / r^2 on [-ln 2 / 2, ln 2 / 2] */
     Polynomial log;           /* (2 atanh(s) / s - 2) / s^2 in s^2, for |s| <= 3 - sqrt(8) */
+    Polynomial sine, cosine;  /* (sin(r) / r - 1) / r^2 and (cos(r) - 1) / r^2 in r^2, to pi / 4 */
 } Format;
 
 static const Format float32 = {
@@ -26,6 +27,8 @@ static const Format float32 = {
     .ln2_low = 0x1.7f7d1cf79abcap-20,
     .expm1 = {5, {0.5, 0.166665778, 0.0416665561, 0.00836317334, 0.00139261759}},
     .log = {3, {0.666666865, 0.3998878, 0.295799494}},
+    .sine = {3, {-0.166666642, 0.00833274797, -0.000195878907}},
+    .cosine = {4, {-0.5, 0.0416666493, -0.00138875889, 2.44637886e-05}},
 };
 
 static const Format float64 = {
@@ -41,12 +44,16 @@ static const Format float64 = {
     .log = {7,
             {0.666666666666667, 0.39999999999899505, 0.28571428625975487, 0.2222221113479508,
              0.18182889125261723, 0.15331721600556042, 0.14616449685043406}},
+    .sine = {7,
+             {-0.16666666666666666, 0.008333333333333331, -0.0001984126984126504,
+              2.755731921932058e-06, -2.50521062259944e-08, 1.6058530596645953e-10,
+              -7.586636882825159e-13}},
+    .cosine = {7,
+               {-0.5, 0.04166666666666664, -0.0013888888888880734, 2.480158729366189e-05,
+                -2.7557315555381283e-07, 2.0875885001628906e-09, -1.136789634714201e-11}},
 };
 
-/* For float32 alone. (sin(r) / r - 1) / r^2 and (cos(r) - 1) / r^2 in r^2, for |r| <= pi / 4. */
-static const Polynomial sine = {3, {-0.166666642, 0.00833274797, -0.000195878907}};
-static const Polynomial cosine = {4, {-0.5, 0.0416666493, -0.00138875889, 2.44637886e-05}};
-/* (atan(t) / t - 1) / t^2 in t^2, for t <= 1. */
+/* These are for float32 alone. (atan(t) / t - 1) / t^2 in t^2, for t <= 1. */
 static const Polynomial arctangent = {9,
                                       {-0.333333313, 0.199997395, -0.142785683, 0.110337645,
                                        -0.0865688026, 0.0625016913, -0.0358715393, 0.0135077713,
@@ -304,23 +311,52 @@ static Ssa narrow(const Maths *m, Ssa x) {
     return emit_cast(m->e, DT_F32, DT_F64, x);
 }
 
-/* x = n pi / 2 + r, worked out in float64. A cosine is the sine one quadrant on. */
-static Ssa emit_sin_or_cos(const Maths *m, Op op, Ssa x) {
-    Maths wide = maths_for(m->e, DT_F64, lanes_of(x));
-    Ssa shift = number(&wide, shifter(&wide) + (op == OP_COS)), angle = widen(m, x);
-    Ssa shifted = multiply_add(m->e, angle, number(&wide, M_2_PI), shift);
-    Ssa n = subtract(&wide, shifted, shift);
-    Ssa rough = multiply_add(m->e, n, number(&wide, -0x1.921fb54p+0), angle);
-    Ssa r = narrow(m, multiply_add(m->e, n, number(&wide, -0x1.10b4611a62633p-30), rough));
-    Ssa quadrant = LLVMBuildTrunc(m->b, bits_of(&wide, shifted), m->integer, "");
+/* x = n pi / 2 + r, with r as the sum of `high` and, unless it is NULL, a much smaller `low`. */
+typedef struct {
+    Ssa quadrant, high, low;
+    double limit; /* of the x for which that is accurate */
+} Reduced;
 
-    Ssa square = multiply(m, r, r), one = number(m, 1);
-    Ssa even = multiply(m, r, multiply_add(m->e, horner(m, &sine, square), square, one));
-    Ssa odd = multiply_add(m->e, horner(m, &cosine, square), square, one);
-    Ssa is_odd = LLVMBuildTrunc(m->b, quadrant, value_type(m->e, DT_BOOL, lanes_of(x)), "");
-    Ssa sign = with_integer(m, LLVMShl, with_integer(m, LLVMAnd, quadrant, 2), 30);
+/* In float64, with pi / 2 in pieces whose multiples are exact, but for the last. */
+static Reduced reduce_angle(const Maths *m, Ssa x, int extra_quadrants) {
+    Maths wide = maths_for(m->e, DT_F64, lanes_of(x)), *w = &wide;
+    Ssa shift = number(w, shifter(w) + extra_quadrants);
+    Ssa angle = emit_cast(m->e, DT_F64, m->dtype, x);
+    Ssa shifted = multiply_add(m->e, angle, number(w, M_2_PI), shift);
+    Ssa n = subtract(w, shifted, shift);
+    Ssa quadrant = LLVMBuildIntCast2(m->b, bits_of(w, shifted), m->integer, false, "");
+    if (m->dtype == DT_F32) {
+        Ssa rough = multiply_add(m->e, n, number(w, -0x1.921fb54p+0), angle);
+        Ssa r = multiply_add(m->e, n, number(w, -0x1.10b4611a62633p-30), rough);
+        return (Reduced){quadrant, narrow(m, r), NULL, 0x1p24};
+    }
+    Ssa rough = multiply_add(m->e, n, number(w, -0x1.921fb544p+0), angle);
+    Ssa second = multiply(w, n, number(w, 0x1.0b4611a6p-34)), near = subtract(w, rough, second);
+    Ssa rest = multiply_add(m->e, n, number(w, -0x1.3198a2e037073p-69),
+                            subtract(w, subtract(w, rough, near), second));
+    Ssa high = add(w, near, rest);
+    return (Reduced){quadrant, high, add(w, subtract(w, near, high), rest), 0x1p20};
+}
+
+/* A cosine is the sine one quadrant on. */
+static Ssa emit_sin_or_cos(const Maths *m, Op op, Ssa x) {
+    Reduced r = reduce_angle(m, x, op == OP_COS);
+    Ssa square = multiply(m, r.high, r.high), one = number(m, 1), even, odd;
+    Ssa sine = horner(m, &m->format->sine, square), cosine = horner(m, &m->format->cosine, square);
+    if (r.low) {
+        even = add(m, r.high, multiply_add(m->e, multiply(m, sine, square), r.high, r.low));
+        even = emit_select(m->e, is(m, x, LLVMRealOEQ, 0), x, even);
+        odd =
+            add(m, one, multiply_add(m->e, cosine, square, negate(m, multiply(m, r.high, r.low))));
+    } else {
+        even = multiply(m, r.high, multiply_add(m->e, sine, square, one));
+        odd = multiply_add(m->e, cosine, square, one);
+    }
+    Ssa is_odd = LLVMBuildTrunc(m->b, r.quadrant, value_type(m->e, DT_BOOL, lanes_of(x)), "");
+    Ssa sign = with_integer(m, LLVMShl, with_integer(m, LLVMAnd, r.quadrant, 2),
+                            8 * dtype_bytes(m->dtype) - 2);
     Ssa bits = LLVMBuildXor(m->b, bits_of(m, emit_select(m->e, is_odd, odd, even)), sign, "");
-    return unless_hard(m, from_bits(m, bits), is(m, magnitude(m, x), LLVMRealOGT, 0x1p24), op, x,
+    return unless_hard(m, from_bits(m, bits), is(m, magnitude(m, x), LLVMRealOGT, r.limit), op, x,
                        x);
 }
 
@@ -332,13 +368,24 @@ static Ssa is_whole(const Maths *m, Ssa x) {
     return LLVMBuildFCmp(m->b, LLVMRealOEQ, x, call_intrinsic(m->e, "llvm.trunc", &x), "");
 }
 
+/* e^x in float64, as accurate as it must be to be rounded to float32, and within that range. */
+static Ssa rough_exp(const Maths *m, Ssa x) {
+    double range = 2 * float32.exponent_bias * M_LN2;
+    x = at_least(m, at_most(m, x, range), -range);
+    Ssa shift = number(m, shifter(m) + m->format->exponent_bias), one = number(m, 1);
+    Ssa shifted = multiply_add(m->e, x, number(m, M_LOG2E), shift);
+    Ssa r = multiply_add(m->e, subtract(m, shifted, shift), number(m, -M_LN2), x);
+    Ssa slope = multiply_add(m->e, horner(m, &float32.expm1, r), r, one);
+    return multiply(m, multiply_add(m->e, slope, r, one), power_of_two(m, shifted));
+}
+
 /* |x|^y in float64, then the signs and exceptions of C's pow. */
 static Ssa emit_pow(const Maths *m, Ssa x, Ssa y) {
     Maths wide = maths_for(m->e, DT_F64, lanes_of(x));
     Ssa size = magnitude(m, x), one = number(m, 1);
     Ssa logarithm = any_log(&wide, widen(m, size), NULL, number(&wide, -0.0));
     Ssa exponent = multiply(&wide, widen(m, y), logarithm);
-    Ssa result = narrow(m, emit_exp(&wide, exponent));
+    Ssa result = narrow(m, rough_exp(&wide, exponent));
     Ssa is_one = LLVMBuildOr(m->b, is(m, size, LLVMRealOEQ, 1), is(m, y, LLVMRealOEQ, 0), "");
     result = emit_select(m->e, is_one, one, result);
 
@@ -385,13 +432,13 @@ Ssa emit_maths(Emitter *e, Op op, DType dtype, Ssa x, Ssa y) {
     case OP_LOG: return emit_log(m, x);
     case OP_LOG1P: return emit_log1p(m, x);
     case OP_TANH: return emit_tanh(m, x);
+    case OP_SIN:
+    case OP_COS: return emit_sin_or_cos(m, op, x);
     default: break;
     }
     if (dtype == DT_F64)
         return libm_by_lane(m, op, x, y);
     switch (op) {
-    case OP_SIN:
-    case OP_COS: return emit_sin_or_cos(m, op, x);
     case OP_ERF: return emit_erf(m, x);
     case OP_POW: return emit_pow(m, x, y);
     case OP_ATAN2: return emit_atan2(m, x, y);

@@ -160,7 +160,48 @@ static void store_place(Emitter *e, const LaneAddresses *place, Ssa value) {
                       take_lanes(e, value, i * block.minor.width, block.minor.width));
 }
 
+/* Whether `second` writes the elements between those of `first`, as a complex number's parts do. */
+static bool are_interleaved(const Kernel *kernel, Lanes lanes, const Store *first,
+                            const Store *second) {
+    const Access *a = &first->access, *b = &second->access;
+    if (a->param != b->param || first->pass != second->pass || a->dynamic >= 0 || b->dynamic >= 0 ||
+        first->fold != FOLD_REPLACE || second->fold != FOLD_REPLACE ||
+        !dim_equal(dim_sub(b->index.offset, a->index.offset), 1))
+        return false;
+    for (int axis = 0; axis < kernel->axis_count; axis++)
+        if (!dim_equal(a->index.strides[axis], b->index.strides[axis]))
+            return false;
+    return lanes.minor.width > 1 && dim_equal(a->index.strides[lanes.minor.axis], 2);
+}
+
+const Store *interleaved_store(const Kernel *kernel, Lanes lanes, const Store *store) {
+    for (int i = 0; kernel->kind == KERNEL_LOOP && i < kernel->stores.count; i++) {
+        const Store *other = &kernel->stores.items[i];
+        if (are_interleaved(kernel, lanes, store, other) ||
+            are_interleaved(kernel, lanes, other, store))
+            return other;
+    }
+    return NULL;
+}
+
+static void store_interleaved(const Point *p, const Store *first, const Store *second) {
+    AxisSet axes = access_axes(p->kernel, &first->access);
+    LaneAddresses place = place_of(p, &first->access, axes);
+    int lanes = block_lanes(place.block), picks[MAX_LANES];
+    for (int i = 0; i < 2 * lanes; i++)
+        picks[i] = i / 2 + i % 2 * lanes;
+    place.block.minor = DENSE_RUN(2 * place.block.minor.width, 2 * place.block.minor.count);
+    Ssa even = point_value(p, first->value, axes), odd = point_value(p, second->value, axes);
+    store_place(p->e, &place, shuffle(p->e, even, odd, picks, 2 * lanes));
+}
+
 void point_store(const Point *p, const Store *store) {
+    const Store *other = interleaved_store(p->kernel, p->lanes, store);
+    if (other) {
+        if (are_interleaved(p->kernel, p->lanes, store, other))
+            store_interleaved(p, store, other);
+        return;
+    }
     AxisSet axes = access_axes(p->kernel, &store->access) | expr_at(p, store->value)->axes;
     LaneAddresses place = place_of(p, &store->access, axes);
     Ssa value = point_value(p, store->value, axes);
@@ -350,84 +391,4 @@ void point_evaluate(Point *p, const bool *wanted) {
     for (int i = 0; i < p->kernel->exprs.count; i++)
         if (!p->values[i] && (!wanted || wanted[i]) && can_evaluate(p, expr_at(p, i)))
             point_set(p, i, evaluate(p, i));
-}
-
-Sweep sweep_of(const Point *p, int axis) {
-    return (Sweep){.axis = axis, .range = range_to(p->e, p->kernel->axes[axis].extent)};
-}
-
-static void enter_step(Point *p, Sweep *sweep, Ssa condition, Range range) {
-    Carried carried = {p->accumulators, p->kernel->exprs.count};
-    sweep->guard = branch_begin(p->e, condition, carried);
-    sweep->loop = loop_begin(p->e, range, lanes_along(p->lanes, sweep->axis), carried);
-    point_bind(p, sweep->axis, sweep->loop.index);
-    p->depth++;
-}
-
-static void leave_step(Point *p, const Sweep *sweep) {
-    loop_end(p->e, &sweep->loop);
-    branch_end(p->e, &sweep->guard);
-    p->bound &= ~AXIS(sweep->axis);
-    p->lanes = sweep->lanes;
-    p->depth--;
-    for (int i = 0; i < p->kernel->exprs.count; i++)
-        if (p->depths[i] > p->depth)
-            p->values[i] = NULL;
-}
-
-static LaneAxis *lanes_of_axis(Point *p, int axis) {
-    return axis == p->lanes.minor.axis ? &p->lanes.minor : &p->lanes.major;
-}
-
-/* What the whole steps leave is taken in narrower ones: 45 positions as 32 + 8 + 1 + 1 + 1 + 1 + 1.
- */
-static bool sweep_varying(Point *p, Sweep *sweep, Dim extent) {
-    enum { NARROWING = 4, LEAST_WIDTH = 4 };
-    Emitter *e = p->e;
-    if (sweep->phase == SWEEP_START) {
-        sweep->width = lanes_along(p->lanes, sweep->axis);
-    } else {
-        int multiple = (int)dim_alignment(extent, sweep->width),
-            narrower = sweep->width / NARROWING;
-        if (multiple == sweep->width)
-            return false;
-        sweep->width = MAX(narrower < LEAST_WIDTH ? 1 : narrower, multiple);
-        *lanes_of_axis(p, sweep->axis) = (LaneAxis){sweep->axis, sweep->width, sweep->width};
-    }
-    sweep->phase = SWEEP_WHOLE;
-    Ssa left = index_subtract(e, sweep->range.end, sweep->range.begin);
-    Ssa taken = LLVMBuildAnd(e->builder, left, index_constant(e, -sweep->width), "");
-    Range steps = {sweep->range.begin, index_add(e, sweep->range.begin, taken)};
-    sweep->range.begin = steps.end;
-    enter_step(p, sweep, index_less(e, steps.begin, steps.end), steps);
-    return true;
-}
-
-bool sweep_next(Point *p, Sweep *sweep) {
-    Emitter *e = p->e;
-    if (sweep->phase == SWEEP_START)
-        sweep->lanes = p->lanes;
-    else
-        leave_step(p, sweep);
-    if (dim_varies(p->kernel->axes[sweep->axis].extent))
-        return sweep_varying(p, sweep, p->kernel->axes[sweep->axis].extent);
-    int64_t extent = dim_fixed(p->kernel->axes[sweep->axis].extent);
-    int rest = (int)(extent % lanes_along(p->lanes, sweep->axis));
-    Ssa tail = index_constant(e, extent - rest);
-    if (sweep->phase == SWEEP_START && rest < extent) {
-        Range whole = {sweep->range.begin,
-                       rest ? index_min(e, sweep->range.end, tail) : sweep->range.end};
-        sweep->phase = SWEEP_WHOLE;
-        enter_step(p, sweep,
-                   rest ? index_compare(e, LLVMIntSLT, whole.begin, extent - rest) : always(e),
-                   whole);
-        return true;
-    }
-    if (sweep->phase == SWEEP_TAIL || rest == 0)
-        return false;
-    *lanes_of_axis(p, sweep->axis) = (LaneAxis){sweep->axis, power_of_two_above(rest), rest};
-    sweep->phase = SWEEP_TAIL;
-    enter_step(p, sweep, index_compare(e, LLVMIntEQ, sweep->range.end, extent),
-               (Range){tail, index_constant(e, extent)});
-    return true;
 }

@@ -24,6 +24,9 @@ int lanes_along(Lanes lanes, int axis);
 Block lanes_block(Lanes lanes, AxisSet axes, const Affine *index);
 /* The axes along which an access moves, by its index or by its dynamic part. */
 AxisSet access_axes(const Kernel *kernel, const Access *access);
+/* The store, if any, with which this one fills a run of memory in turns. The two are made as one.
+ */
+const Store *interleaved_store(const Kernel *kernel, Lanes lanes, const Store *store);
 
 typedef struct {
     Emitter *e;
