@@ -1,9 +1,11 @@
 #include "ir/kernel.h"
 
+#include <math.h>
+
 #include "ir/winograd.h"
 
 const char *kernel_kind_name(KernelKind kind) {
-    static const char *const kinds[] = {"loop",       "sequence", "matmul",  "sort",
+    static const char *const kinds[] = {"loop",       "sequence", "matmul",  "sort", "fft",
                                         "winograd",   "joined",   "batched", "attention",
                                         "all_reduce", "await",    "size"};
     return kinds[kind];
@@ -117,6 +119,9 @@ static double attention_flops(const AttentionKernel *kernel) {
 }
 
 double kernel_flops(const Kernel *kernel) {
+    if (kernel->kind == KERNEL_FFT) /* by the usual count */
+        return 5 * (double)kernel_points_hint(kernel, ALL_AXES(kernel->axis_count)) *
+               log2((double)dim_fixed(kernel->axes[1].extent));
     if (kernel->kind == KERNEL_WINOGRAD)
         return 2.0 * WINOGRAD_PLACES *
                (double)kernel_points_hint(kernel, ALL_AXES(WINOGRAD_TAP_Y) | AXIS(WINOGRAD_IN));
@@ -178,6 +183,9 @@ double kernel_bytes(const Kernel *kernel) {
     double bytes = kernel->attention ? attention_bytes(kernel) : 0;
     VEC_EACH (member, kernel->members)
         bytes += kernel_bytes(*member);
+    if (kernel->kind == KERNEL_FFT)
+        bytes += 2 * (double)kernel_points_hint(kernel, ALL_AXES(kernel->axis_count)) *
+                 dtype_bytes(kernel->params.items[0].dtype);
     if (kernel->kind == KERNEL_SORT || kernel->kind == KERNEL_ALL_REDUCE)
         VEC_EACH (param, kernel->params)
             bytes += (double)kernel_points_hint(kernel, ALL_AXES(kernel->axis_count)) *

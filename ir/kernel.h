@@ -13,6 +13,8 @@
 /* The addresses of a GPU kernel's parameters fit the 4 KiB that every driver takes. */
 enum { MAX_AXES = MAX_RANK, MOST_GPU_PARAMS = 512 };
 
+enum { LARGEST_FFT_RADIX = 31 };
+
 typedef enum {
     /*
      * Elementwise work and reductions. Each point of the outer axes makes `pass_count` passes over
@@ -31,6 +33,12 @@ typedef enum {
     KERNEL_MATMUL,
     /* Rows (outer) of dense keys (inner) in parameter 0, to their i64 order in parameter 1. */
     KERNEL_SORT,
+    /*
+     * OP_FFT, into parameter 0, on the CPU. Its two axes are the rows, even if there is one, and a
+     * length with no prime factor above LARGEST_FFT_RADIX. It has a load of the real parts, and
+     * one of the imaginary parts unless those are zeros.
+     */
+    KERNEL_FFT,
     /*
      * OP_WINOGRAD, into parameter 0, which is dense. Its axes are those of WinogradAxis, even where
      * one has the extent 1. Its loads are those of WinogradOperand.

@@ -11,6 +11,7 @@ static const Target cpu = {
               .joins_gradients = true,
               .takes_spelled_out = true},
     .has_winograd = true,
+    .longest_fft = 1 << 16,
     .rows = {16, 8192, 16384, 256},
     .columns = {1024, 64, 4096, 256},
     /* A piece has no more rows than a prefetcher can follow. */

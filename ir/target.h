@@ -42,6 +42,7 @@ typedef struct {
     bool packs_weights; /* its matmuls read a weight fastest in panels of columns */
     FlashAttention flash;
     bool has_winograd;
+    int longest_fft; /* that it has a kernel for */
     /* A convolution with at most this many input times output channels is faster as plain loops. */
     int thin_channel_pairs;
 

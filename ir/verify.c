@@ -283,6 +283,11 @@ static const char *operand_fault(const Value *value) {
         REQUIRE(shape_equal(type.shape, shape_reduced(x.shape, attr->axes)),
                 "the result has the wrong shape");
         return NULL;
+    case OP_FFT:
+        REQUIRE(is_real && type_equal(x, y) && x.shape.rank == 2 && !dim_varies(x.shape.dims[1]),
+                "it takes two matrices of floats, whose rows have a fixed length");
+        x.shape = shape_insert(x.shape, 1, DIM(2));
+        break;
     case OP_ARGSORT: REQUIRE(type.dtype == DT_I64, "the result has the wrong type"); break;
     case OP_MATMUL:
         REQUIRE(x.dtype == y.dtype && (is_real || x.dtype == DT_BF16),

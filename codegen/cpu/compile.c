@@ -32,6 +32,8 @@ static CpuKernel emit_body(Emitter *e, const Kernel *kernel, const KernelFrame *
         return emit_matmul_kernel(e, kernel, frame);
     if (kernel->kind == KERNEL_ATTENTION)
         return emit_attention_kernel(e, kernel, frame);
+    if (kernel->kind == KERNEL_FFT)
+        return emit_fft_kernel(e, kernel, frame);
     if (kernel->kind == KERNEL_WINOGRAD)
         return emit_winograd_kernel(e, kernel, frame);
     return (kernel->kind == KERNEL_SORT ? emit_sort_kernel : emit_loop_kernel)(e, kernel, frame);

@@ -18,6 +18,7 @@ CpuKernel emit_matmul_kernel(Emitter *e, const Kernel *kernel, const KernelFrame
 CpuKernel emit_attention_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_quantized_matmul(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_sort_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
+CpuKernel emit_fft_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_winograd_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 
 /* Into how many tasks to cut work that takes about this long. */

@@ -222,6 +222,7 @@ Layout separate_layout(const Value *value, const Layout *layouts, int64_t rows) 
     case OP_ARGSORT:
     case OP_SOFTMAX:
     case OP_LOG_SOFTMAX: return layout_beside(value, AXIS(value->attr.axis), layouts, rows);
+    case OP_FFT: return layout_beside(value, ~AXIS(0), layouts, rows);
     case OP_CONV:
     case OP_CONV_IMAGE_GRAD:
         if (has_rows(layouts[value->args[1]->id]))

@@ -117,6 +117,7 @@ static Value *factor_of(Value *value, int operand) {
     case OP_INSERT:
     case OP_CONCAT:
     case OP_GATHER:
+    case OP_FFT:
     case OP_PLACE:
     case OP_SURROGATE:
     case OP_TRACK:

@@ -1,6 +1,7 @@
 /* The derivative of each operation, with PyTorch's choices at ties, zeros, infinities and NaN. */
 #include <math.h>
 
+#include "ir/fft.h"
 #include "passes/autodiff/rules.h"
 
 static Value *abs_gradient(Builder *b, Value *x, Value *dy) {
@@ -117,6 +118,15 @@ static Value *window_gradient(Builder *b, Value *y, int operand, Value *dy) {
     return ir_conv_image_grad(b, result, weight, window, image->type.shape);
 }
 
+/* The adjoint is the inverse transform, unscaled: the same one, with the two parts swapped. */
+static Value *fft_gradient(Builder *b, Value *y, int operand, Value *dy) {
+    Shape shape = y->args[0]->type.shape;
+    Value *real = ir_reshape(b, ir_slice(b, dy, 1, DIM(0), DIM(1)), shape);
+    Value *imag = ir_reshape(b, ir_slice(b, dy, 1, DIM(1), DIM(1)), shape);
+    Complex swapped = ir_fft(b, (Complex){imag, real});
+    return operand == 0 ? swapped.imag : swapped.real;
+}
+
 Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     Value *x = y->args[operand];
     bool is_first = operand == 0;
@@ -164,6 +174,7 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_COPY: return ir_copy(b, dy, y->attr.is_scalar_copy);
     case OP_REDUCE: return reduce_gradient(b, y, dy);
     case OP_SCAN: return scan_gradient(b, y, dy);
+    case OP_FFT: return fft_gradient(b, y, operand, dy);
     case OP_SCATTER: return scatter_gradient(b, y, operand, dy);
     case OP_SOFTMAX:
     case OP_LOG_SOFTMAX: return softmax_gradient(b, y, dy);

@@ -33,6 +33,8 @@ static Value *decompose_normalize(Builder *b, const Value *normalize) {
 }
 
 static Value *decompose_value(Builder *b, Value *value, void *padded) {
+    if (value->op == OP_FFT)
+        return decompose_fft(b, value);
     if (op_info(value->op)->last_stage >= STAGE_LOWERED)
         return value;
     if (shape_is_empty(value->type.shape))

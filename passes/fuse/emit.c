@@ -34,6 +34,19 @@ static BufferView emit_sort(Fuser *f, const Value *sort) {
     return order;
 }
 
+/* The kernel reads the parts of interleaved numbers in place, but not elements further apart. */
+static BufferView emit_fft(Fuser *f, const Value *fft) {
+    BufferView parts[2], result = new_buffer_view(f, fft, view_whole(fft->type.shape));
+    int count = value_is_constant(fft->args[1], 0) ? 1 : 2;
+    for (int i = 0; i < count; i++) {
+        parts[i] = buffer_view_of(f, fft->args[i]);
+        if (!dim_equal(parts[i].view.strides[1], 1) && !dim_equal(parts[i].view.strides[1], 2))
+            parts[i] = store_row_major(f, fft->args[i]);
+    }
+    schedule_draft(f, draft_of_fft(f, fft, result.buffer, parts, count));
+    return result;
+}
+
 static BufferView emit_winograd(Fuser *f, const Value *value) {
     BufferView operands[3];
     for (int i = 0; i < COUNT_OF(operands); i++) {
@@ -102,6 +115,7 @@ static BufferView emit_root(Fuser *f, Value *value) {
     case OP_MATMUL: return emit_matmul(f, value);
     case OP_WINOGRAD: return emit_winograd(f, value);
     case OP_ARGSORT: return emit_sort(f, value);
+    case OP_FFT: return emit_fft(f, value);
     case OP_ATTENTION:
     case OP_ATTENTION_QUERY_GRAD:
     case OP_ATTENTION_KEY_GRAD: return emit_attention(f, value);

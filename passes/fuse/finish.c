@@ -15,7 +15,7 @@ static int by_position(const void *a, const void *b) {
 static bool drop_unread_stores(Fuser *f, Draft *draft, const bool *is_read) {
     Kernel *kernel = &draft->kernel;
     if (draft->is_copy || kernel->attention || kernel->kind == KERNEL_SORT ||
-        kernel->kind == KERNEL_WINOGRAD || !kernel_has_code(kernel))
+kernel->kind == KERNEL_FFT ||         kernel->kind == KERNEL_WINOGRAD || !kernel_has_code(kernel))
         return true;
     int kept = 0;
     for (int i = 0; i < kernel->stores.count; i++) {
@@ -151,10 +151,10 @@ static const char *name_of(Arena *arena, const Kernel *kernel) {
     Text name = {.arena = arena};
     if (kernel->attention)
         text_printf(&name, "%s_", attention_part_name(kernel->attention->part));
-    else if (kernel->kind == KERNEL_WINOGRAD)
-        text_append(&name, "winograd_");
-    else if (kernel->kind == KERNEL_SORT || kernel->stores.items[0].access.dynamic >= 0)
-        text_append(&name, kernel->kind == KERNEL_SORT ? "sort_" : "scatter_");
+    else if (kernel->stores.count == 0)
+        text_printf(&name, "%s_", kernel_kind_name(kernel->kind));
+    else if (kernel->stores.items[0].access.dynamic >= 0)
+        text_append(&name, "scatter_");
     for (int words = 0; words < WORDS_IN_A_NAME; words++) {
         const char *best = NULL;
         int best_weight = 0, weight;

@@ -126,6 +126,7 @@ BufferView emit_attention(Fuser *f, const Value *value);
 Draft *draft_of_value(Fuser *f, Value *value, BufferView place, bool computes_root);
 Draft *draft_of_matmul(Fuser *f, const Value *matmul, BufferView x, BufferView y,
                        BufferView result);
+Draft *draft_of_fft(Fuser *f, const Value *fft, Buffer *result, const BufferView *parts, int count);
 /* `operands` are by WinogradOperand. */
 Draft *draft_of_winograd(Fuser *f, const Value *value, Buffer *result, const BufferView *operands);
 

@@ -271,6 +271,27 @@ Draft *draft_of_matmul(Fuser *f, const Value *matmul, BufferView x, BufferView y
     return draft;
 }
 
+Draft *draft_of_fft(Fuser *f, const Value *fft, Buffer *result, const BufferView *parts,
+                    int count) {
+    Draft *draft = new_draft(f, fft, KERNEL_FFT);
+    Kernel *kernel = &draft->kernel;
+    DType dtype = fft->type.dtype;
+    kernel->axes[kernel->axis_count++] = (Axis){fft->type.shape.dims[0], AXIS_OUTER};
+    kernel->axes[kernel->axis_count++] = (Axis){fft->type.shape.dims[2], AXIS_INNER};
+    Inliner in = {f, draft, .split.axis = -1};
+    draft_param(f->arena, draft, result, dtype);
+    kernel->params.items[0].is_written = true;
+    for (int i = 0; i < count; i++) {
+        /* Not by `add_load`, for which two parts that are equal would be one. */
+        Expr load = {EXPR_LOAD, dtype,
+                     .access = access_to(&in, parts[i].buffer, dtype, parts[i].view)};
+        load.axes = affine_axes(&load.access.index);
+        kernel->params.items[load.access.param].is_read = true;
+        VEC_PUSH(f->arena, kernel->exprs, load);
+    }
+    return draft;
+}
+
 Draft *draft_of_winograd(Fuser *f, const Value *value, Buffer *result, const BufferView *operands) {
     Draft *draft = new_draft(f, value, KERNEL_WINOGRAD);
     Kernel *kernel = &draft->kernel;

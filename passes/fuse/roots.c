@@ -44,6 +44,8 @@ static bool is_write(const Value *value) {
 static bool must_be_in_memory(const Value *user, int operand) {
     if (value_is_attention(user))
         return user->args[operand]->op != OP_CONSTANT;
+    if (user->op == OP_FFT)
+        return operand == 0 || !value_is_constant(user->args[1], 0);
     return op_info(user->op)->form == FORM_MATMUL || user->op == OP_WINOGRAD ||
            user->op == OP_COPY || user->op == OP_SIZE || (user->op == OP_GATHER && operand == 0);
 }

@@ -295,6 +295,7 @@ static void make_kernel(Bench *bench) {
     case KERNEL_SEQUENCE: make_sequence(m); break;
     case KERNEL_MATMUL: make_matmul(m); break;
     case KERNEL_SORT: make_sort(m); break;
+    case KERNEL_FFT:
     case KERNEL_WINOGRAD:
     case KERNEL_JOINED:
     case KERNEL_BATCHED:
