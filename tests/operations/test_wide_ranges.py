@@ -1,0 +1,126 @@
+"""Operations whose method follows a length or an argument's range, at each of their methods."""
+
+import math
+
+import pytest
+import torch
+from binaries import description, loaded, saved
+from support import DEVICE, build, run
+
+pytestmark = pytest.mark.numeric
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def awkward(length):
+    """Rows with many equal keys, with keys in order, and with all that is not finite."""
+    x = normal(4, length)
+    x[1], x[2] = x[1].round(), x[2].sort(descending=True).values
+    x[3, 5:-1:2] = math.nan
+    x[3, :4] = torch.tensor([math.inf, -0.0, 0, -math.inf])
+    return x
+
+
+# One stage, odd radices, each power of two in the last stage, and Bluestein's method.
+LENGTHS = [6, 17, 24, 62, 74, 128, 200, 243, 256, 499, 1001, 1024]
+LENGTHS += [70_000] if DEVICE == "cpu" else []  # past the longest kernel
+TRANSFORMS = {
+    f"fft_{n}": ("torch.view_as_real(torch.fft.fft(torch.view_as_complex(x)))", normal(2, n, 2))
+    for n in LENGTHS
+} | {
+    "fft_of_doubles": ("torch.fft.irfft(torch.fft.rfft(x) * 1j)", normal(3, 360).double()),
+    "fft_of_columns": ("torch.fft.rfft2(x).real", normal(48, 40)),
+    "fft_of_equal_parts": ("torch.fft.fft(torch.complex(x, x)).imag", normal(32)),
+}
+
+# PyTorch's `topk` may take any of equal keys, so each has a stable sort beside it.
+ORDERS = {
+    "sort": ("x.argsort(stable=True)", None, awkward(300)),
+    "sort_of_doubles": ("x.argsort(dim=1, descending=True, stable=True)", None, awkward(70).double()),
+    "sort_of_a_long_row": ("x.argsort(stable=True)", None, (normal(9000) * 1e18).long()),
+    "sort_of_bytes": ("x.argsort(descending=True, stable=True)", None, normal(99).abs().mul(50).byte()),
+    "least_few": ("x.topk(3, largest=False).indices", "x.argsort(stable=True)[:, :3]", awkward(301)),
+    "least_many": ("x.topk(70, largest=False).indices", "x.argsort(stable=True)[:, :70]", awkward(1301)),
+    "early_place": ("x.kthvalue(9).indices", "x.argsort(stable=True)[:, 8]", awkward(517).double()),
+}  # fmt: skip
+
+
+def definite(*shape):
+    x = normal(*shape, shape[-1]).double()
+    return x @ x.mT + torch.eye(shape[-1])
+
+
+def with_equal_rows(n):
+    x = normal(n, n).double()
+    x[n - 3] = x[1]
+    return x
+
+
+# These have more columns than one block.
+MATRICES = {
+    "inverse": ("x.inverse()", normal(2, 37, 37).double()),
+    "determinant": ("x.det() / 1e20", normal(5, 37, 37).double()),
+    "factor": ("torch.linalg.cholesky(x)", definite(2, 37)),
+    "upper": ("torch.linalg.solve_triangular(x, x[0, :, :3], upper=True)", definite(2, 37)),
+}
+
+TINY = torch.logspace(-37, -0.31, 400)
+# Each element is within so many units in the last place of the result in float64.
+FUNCTIONS = {
+    "erfc": ("x.erfc()", torch.linspace(-5, 9, 2001), 8),
+    "erfinv": ("x.erfinv()", torch.cat([TINY, 1 - TINY[-70:], torch.linspace(-1, 1, 999)]), 8),
+    "ndtri": ("torch.special.ndtri(x)", torch.cat([TINY, 1 - TINY[-70:]]), 8),
+    "ndtri_of_doubles": ("torch.special.ndtri(x)", TINY.double() ** 8, 16),
+}
+
+CASES = TRANSFORMS | MATRICES | {"singular": ("x.det()", with_equal_rows(37))}
+CASES |= {k: (text, x) for k, (text, _, x) in ORDERS.items()}
+CASES |= {k: (text, x) for k, (text, x, _) in FUNCTIONS.items()}
+
+
+def in_pytorch(text, x):
+    return eval(text, {"torch": torch, "x": x.double() if x.is_floating_point() else x})
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide_ranges")
+    data = {f"{name}_x": x for name, (_, x) in CASES.items()}
+    forward = [f"x = {name}_x; {name} = {text}" for name, (text, _) in CASES.items()]
+    ports = {
+        name: {"shape": [*x.shape], "dtype": str(x.dtype).removeprefix("torch.")}
+        for name, x in data.items()
+    }
+    doc = description(ports, [*forward, f"return {', '.join(CASES)}"], outputs=[*CASES])
+    run(build(doc, folder), "infer", "--data", saved(data, folder), "--out", folder / "out")
+    return loaded(folder / "out")
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transform(results, name):
+    got, exact = results[name], in_pytorch(*TRANSFORMS[name])
+    assert (got - exact).norm() < 5 * torch.finfo(got.dtype).eps * exact.norm()
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_order(results, name):
+    text, stable, x = ORDERS[name]
+    assert torch.equal(results[name], in_pytorch(stable or text, x))
+
+
+@pytest.mark.parametrize("name", MATRICES)
+def test_matrix(results, name):
+    torch.testing.assert_close(results[name], in_pytorch(*MATRICES[name]), rtol=1e-9, atol=1e-9)
+
+
+def test_equal_rows_in_two_blocks_give_a_determinant_of_zero(results):
+    assert results["singular"] == 0
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_function(results, name):
+    text, x, units = FUNCTIONS[name]
+    tolerance = units * torch.finfo(x.dtype).eps / 2
+    torch.testing.assert_close(results[name].double(), in_pytorch(text, x), rtol=tolerance, atol=0)
