@@ -5,9 +5,9 @@
 #include "ir/winograd.h"
 
 const char *kernel_kind_name(KernelKind kind) {
-    static const char *const kinds[] = {"loop",       "sequence", "matmul",  "sort", "fft",
-                                        "winograd",   "joined",   "batched", "attention",
-                                        "all_reduce", "await",    "size"};
+    static const char *const kinds[] = {"loop",      "sequence",   "matmul", "sort",
+                                        "fft",       "winograd",   "joined", "batched",
+                                        "attention", "all_reduce", "await",  "size"};
     return kinds[kind];
 }
 

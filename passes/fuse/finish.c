@@ -15,7 +15,7 @@ static int by_position(const void *a, const void *b) {
 static bool drop_unread_stores(Fuser *f, Draft *draft, const bool *is_read) {
     Kernel *kernel = &draft->kernel;
     if (draft->is_copy || kernel->attention || kernel->kind == KERNEL_SORT ||
-kernel->kind == KERNEL_FFT ||         kernel->kind == KERNEL_WINOGRAD || !kernel_has_code(kernel))
+        kernel->kind == KERNEL_FFT || kernel->kind == KERNEL_WINOGRAD || !kernel_has_code(kernel))
         return true;
     int kept = 0;
     for (int i = 0; i < kernel->stores.count; i++) {

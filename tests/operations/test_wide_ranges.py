@@ -5,9 +5,7 @@ import math
 import pytest
 import torch
 from binaries import description, loaded, saved
-from support import DEVICE, build, run
-
-pytestmark = pytest.mark.numeric
+from support import build, run
 
 
 def normal(*shape):
@@ -23,9 +21,8 @@ def awkward(length):
     return x
 
 
-# One stage, odd radices, each power of two in the last stage, and Bluestein's method.
-LENGTHS = [6, 17, 24, 62, 74, 128, 200, 243, 256, 499, 1001, 1024]
-LENGTHS += [70_000] if DEVICE == "cpu" else []  # past the longest kernel
+# One stage, odd radices, each power of two in the last stage, Bluestein's method, and a split.
+LENGTHS = [6, 17, 24, 62, 74, 128, 200, 243, 256, 499, 1001, 1024, 70_000]
 TRANSFORMS = {
     f"fft_{n}": ("torch.view_as_real(torch.fft.fft(torch.view_as_complex(x)))", normal(2, n, 2))
     for n in LENGTHS
