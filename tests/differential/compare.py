@@ -16,7 +16,8 @@ from differential.program import POINTS, execute, is_real_or_complex, loss_weigh
 # The last is for `chunk`, which gives fewer pieces at some sizes between the points.
 REFUSAL = r"error\[(unsupported|data-dependent)\].*|has \d+ items?, for \d+ targets"
 
-
+# A mask that leaves one element at every point may give a loss a target of size 1.
+ALLOWED = ["--allow", "loss-broadcast"]
 # A size that varies is not broadcast, and a mask may happen to leave one element at every point.
 NOT_BROADCAST = r"the sizes do not fit: .* == .*, and has (1 and \d+|\d+ and 1)$"
 # Together, programs may cut the ranges into more parts than an entry point may have.
@@ -116,9 +117,8 @@ class Pack:
     def run(self, folder, fuses):
         """For each point, a function from a program's place and a key of `results` to a tensor."""
         binary = folder / "model"
-        command(
-            MLOWER, "build", write(self.doc, folder), "-o", binary, "--device", DEVICE, fuses=fuses
-        )
+        flags = ["-o", binary, "--device", DEVICE, *ALLOWED]
+        command(MLOWER, "build", write(self.doc, folder), *flags, fuses=fuses)
         save_file(self.weights, folder / "weights")
         return [self.run_at(point, binary, folder) for point in self.points]
 
@@ -169,7 +169,7 @@ def refusal(program):
     """The message with which mlower refuses a program, by name, for a size that must be fixed."""
     with tempfile.TemporaryDirectory() as folder:
         try:
-            command(MLOWER, "check", write(Pack([program]).doc, Path(folder)))
+            command(MLOWER, "check", write(Pack([program]).doc, Path(folder)), *ALLOWED)
         except CommandError as error:
             return re.search(f"{REFUSAL}|$", str(error))[0]
     return ""
