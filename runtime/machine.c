@@ -110,6 +110,7 @@ enum { HWCAP, HWCAP2, WORDS };
 
 static const Feature features[] = {
     {"dotprod", HWCAP, 20, 0},
+    {"i8mm", HWCAP2, 13, 0},
     {"bf16", HWCAP2, 14, 0},
 };
 

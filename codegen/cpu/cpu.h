@@ -19,7 +19,8 @@ typedef struct {
     const char *triple, *llvm_cpu, *features; /* as LLVM spells them */
     int vector_bytes, vector_registers;
     bool has_fma;
-    bool emulates_dots; /* as in Options */
+    bool multiplies_by_lane; /* one operand may be a lane of a register, with no broadcast */
+    bool emulates_dots;      /* as in Options */
     int64_t l1_bytes, l2_bytes;
 } CpuTarget;
 

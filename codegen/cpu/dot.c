@@ -14,12 +14,15 @@ typedef struct {
 
 static const Instruction bf16_dots[] = {
     {"+avx512bf16", 64, "llvm.x86.avx512bf16.dpbf16ps.512"},
+    {"+bf16", 16, "llvm.aarch64.neon.bfdot"},
     {0},
 };
 
 static const Instruction int8_dots[] = {
     {"+avx512vnni", 64, "llvm.x86.avx512.vpdpbusd.512"},
     {"+avxvnni", 32, "llvm.x86.avx512.vpdpbusd.256"},
+    {"+i8mm", 16, "llvm.aarch64.neon.usdot"},
+    {"+dotprod", 16, "llvm.aarch64.neon.sdot"},
     {0},
 };
 
@@ -54,6 +57,15 @@ static Ssa call_on_bits(Emitter *e, const char *name, Ssa *args) {
     return call_overloaded(e, name, NULL, 0, args);
 }
 
+/* NEON's are overloaded on the types of their sums and their terms. */
+static Ssa call_dot(Emitter *e, const char *name, LLVMTypeRef terms, Ssa *args) {
+    if (e->target->architecture == ARCH_X86_64)
+        return call_on_bits(e, name, args);
+    for (int i = 1; i <= 2; i++)
+        args[i] = LLVMBuildBitCast(e->builder, args[i], terms, "");
+    return call_overloaded(e, name, (LLVMTypeRef[]){LLVMTypeOf(args[0]), terms}, 2, args);
+}
+
 static Ssa with_number(Emitter *e, LLVMOpcode opcode, Ssa x, int64_t number) {
     return LLVMBuildBinOp(e->builder, opcode, x, integer_constant(LLVMTypeOf(x), number), "");
 }
@@ -78,7 +90,9 @@ bool has_bf16_dot(const CpuTarget *target) {
 Ssa dot_bf16(Emitter *e, Ssa sums, Ssa left, Ssa right) {
     const char *intrinsic = find_intrinsic(e->target, bf16_dots);
     if (intrinsic)
-        return call_on_bits(e, intrinsic, (Ssa[]){sums, right, left});
+        return call_dot(e, intrinsic,
+                        widened_type(LLVMBFloatTypeInContext(e->context), 2 * lanes_of(sums)),
+                        (Ssa[]){sums, right, left});
     for (int half = 1; half >= 0; half--) /* in the order of x86's instruction */
         sums = multiply_add(e, widen_half(e, left, half), widen_half(e, right, half), sums);
     return sums;
@@ -112,11 +126,45 @@ static Ssa sum_half_pairs(Emitter *e, Ssa halves) {
     return LLVMBuildAdd(e->builder, signed_half(e, words, 0), signed_half(e, words, 1), "");
 }
 
+/* Before `usdot`, NEON multiplies only bytes that are both signed, or both unsigned. */
+static bool needs_signed_bytes(const CpuTarget *target) {
+    return cpu_has_feature(target, "+neon") && target->vector_bytes == 16 &&
+           !cpu_has_feature(target, "+i8mm");
+}
+
+int dot_int8_offset(const CpuTarget *target) {
+    return needs_signed_bytes(target) ? 0 : INT8_OFFSET;
+}
+
+/* Each half of the bytes is multiplied into 16 bits, and neighbours are then added, twice. */
+static Ssa sum_signed_bytes(Emitter *e, Ssa left, Ssa right) {
+    enum { HALF = 8 };
+    LLVMTypeRef bytes = value_type(e, DT_U8, 2 * HALF);
+    LLVMTypeRef halves = widened_type(LLVMInt16TypeInContext(e->context), HALF);
+    Ssa products[2];
+    for (int i = 0; i < 2; i++) {
+        Ssa factors[] = {left, right};
+        for (int j = 0; j < 2; j++)
+            factors[j] =
+                take_lanes(e, LLVMBuildBitCast(e->builder, factors[j], bytes, ""), i * HALF, HALF);
+        products[i] = call_overloaded(e, "llvm.aarch64.neon.smull", &halves, 1, factors);
+    }
+    Ssa pairs = call_intrinsic(e, "llvm.aarch64.neon.addp", products);
+    return call_overloaded(e, "llvm.aarch64.neon.saddlp", (LLVMTypeRef[]){LLVMTypeOf(left), halves},
+                           2, &pairs);
+}
+
 Ssa dot_int8(Emitter *e, Ssa sums, Ssa left, Ssa right) {
+    bool is_signed = needs_signed_bytes(e->target);
+    if (is_signed)
+        right = with_number(e, LLVMXor, right, INT8_OFFSET * INT64_C(0x01010101));
     const char *intrinsic = find_intrinsic(e->target, int8_dots);
     if (intrinsic)
-        return call_on_bits(e, intrinsic, (Ssa[]){sums, right, left});
-    return LLVMBuildAdd(e->builder, sums, sum_half_pairs(e, sum_byte_pairs(e, left, right)), "");
+        return call_dot(e, intrinsic, value_type(e, DT_U8, 4 * lanes_of(sums)),
+                        (Ssa[]){sums, right, left});
+    Ssa products = is_signed ? sum_signed_bytes(e, left, right)
+                             : sum_half_pairs(e, sum_byte_pairs(e, left, right));
+    return LLVMBuildAdd(e->builder, sums, products, "");
 }
 
 int products_per_cycle(const CpuTarget *target, Quantization form) {

@@ -17,6 +17,9 @@ Ssa dot_bf16(Emitter *e, Ssa sums, Ssa left, Ssa right);
  * bits.
  */
 Ssa dot_int8(Emitter *e, Ssa sums, Ssa left, Ssa right);
+/* How much of INT8_OFFSET is still in a byte of `right` when `dot_int8` multiplies it: all or none.
+ */
+int dot_int8_offset(const CpuTarget *target);
 /* About how many products a core sums in a cycle. */
 int products_per_cycle(const CpuTarget *target, Quantization form);
 

@@ -126,7 +126,7 @@ static void store_int8_block(Emitter *e, Ssa terms, Ssa to) {
     /* The rounder's own bits overflow out of this product. */
     Ssa sum = call_intrinsic(e, "llvm.vector.reduce.add", &numbers);
     store_run(e, DT_I32, element_after(e, DT_I32, to, INT8_LEFT_START), SINGLE_RUN,
-              LLVMBuildMul(b, sum, integer_constant(integer, -INT8_OFFSET), ""));
+              LLVMBuildMul(b, sum, integer_constant(integer, -dot_int8_offset(e->target)), ""));
 }
 
 void copy_narrow_row(const Point *point, const NarrowRows *rows, NarrowCopy copy) {

@@ -49,7 +49,7 @@ static const Level arm_levels[] = {
     {"neoverse-n1", "+neon,+dotprod",
      "neoverse-n1 neoverse-e1 cortex-a55 cortex-a65 cortex-a75 cortex-a76 cortex-a76ae cortex-a77 "
      "cortex-a78 cortex-a78ae cortex-a78c cortex-x1 cortex-x1c apple-m1 tsv110"},
-    {"neoverse-v1", "+neon,+dotprod,+bf16",
+    {"neoverse-v1", "+neon,+dotprod,+bf16,+i8mm",
      "neoverse-v1 neoverse-v2 neoverse-v3 neoverse-v3ae neoverse-n2 neoverse-n3 cortex-a510 "
      "cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-a725 cortex-x2 cortex-x3 cortex-x4 "
      "cortex-x925 ampere1 ampere1a ampere1b apple-m2 apple-m3 apple-m4 cobalt-100 grace oryon-1"},
@@ -142,7 +142,8 @@ static void describe_host(Arena *arena, CpuTarget *target) {
         target->llvm_cpu = target->name;
         target->features = take_message(arena, LLVMGetHostCPUFeatures());
     } else {
-        int level = !mlrt_processor_has("dotprod") ? 0 : !mlrt_processor_has("bf16") ? 1 : 2;
+        bool is_newest = mlrt_processor_has("bf16") && mlrt_processor_has("i8mm");
+        int level = !mlrt_processor_has("dotprod") ? 0 : is_newest ? 2 : 1;
         describe_level(target, &arm_levels[level]);
     }
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -156,6 +157,7 @@ static void describe_host(Arena *arena, CpuTarget *target) {
 static void describe_vectors(CpuTarget *target, int64_t bytes) {
     bool is_x86 = target->architecture == ARCH_X86_64;
     target->has_fma = !is_x86 || cpu_has_feature(target, "+fma");
+    target->multiplies_by_lane = !is_x86;
     target->vector_bytes = cpu_has_feature(target, "+avx512f") ? 64
                            : cpu_has_feature(target, "+avx")   ? 32
                                                                : 16;

@@ -46,9 +46,52 @@ static DType dtype_in(const TileEmitter *t, int64_t format) {
     return format == FORMAT_PLAIN ? t->dtype : DT_I32;
 }
 
+/* Rows that lie side by side are read in pieces, which may overlap so that none passes the last. */
+static int piece_rows(const TileEmitter *t) {
+    return MIN(t->lanes, power_of_two_above(t->rows + 1) / 2);
+}
+
+static int piece_start(const TileEmitter *t, int row) {
+    return MIN(row - row % piece_rows(t), t->rows - piece_rows(t));
+}
+
+static Ssa load_piece(const TileEmitter *t, Ssa left, int row) {
+    return load_run(t->e, t->dtype, element_after(t->e, t->dtype, left, piece_start(t, row)),
+                    DENSE_RUN(piece_rows(t), piece_rows(t)));
+}
+
+static Ssa repeat_lane(const TileEmitter *t, Ssa vector, int lane) {
+    int picks[MAX_LANES];
+    for (int i = 0; i < t->lanes; i++)
+        picks[i] = lane;
+    return shuffle(t->e, vector, NULL, picks, t->lanes);
+}
+
+/*
+ * The fence keeps LLVM from making a broadcast load of this, which would take a turn of a vector
+ * pipe. Its patterns want a word of bf16 repeated as a float, and one of bytes as an integer.
+ */
+static Ssa load_into_lane(const TileEmitter *t, DType dtype, Ssa address) {
+    Emitter *e = t->e;
+    Ssa vector = LLVMBuildInsertElement(
+        e->builder, LLVMGetPoison(value_type(e, t->dtype, t->lanes)),
+        load_run(e, t->dtype, address, SINGLE_RUN), index_constant(e, 0), "");
+    vector = call_intrinsic(e, "llvm.arithmetic.fence", &vector);
+    LLVMTypeRef type = value_type(e, dtype, t->lanes);
+    if (t->tile->left_format == FORMAT_INT8)
+        vector = LLVMBuildBitCast(e->builder, vector, type, "");
+    return LLVMBuildBitCast(e->builder, repeat_lane(t, vector, 0), type, "");
+}
+
+/* The row's element, in every lane. */
 static Ssa load_left(const TileEmitter *t, DType dtype, Ssa left, int row) {
     Ssa address = element_after(t->e, dtype, left, dim_mul(row, t->tile->left_row_stride));
-    return load_run(t->e, dtype, address, (Run){t->lanes, 1, {0}});
+    if (!t->e->target->multiplies_by_lane)
+        return load_run(t->e, dtype, address, (Run){t->lanes, 1, {0}});
+    if (t->tile->left_format == FORMAT_PLAIN && t->rows > 1 &&
+        dim_equal(t->tile->left_row_stride, 1))
+        return repeat_lane(t, load_piece(t, left, row), row - piece_start(t, row));
+    return load_into_lane(t, dtype, address);
 }
 
 static Ssa load_right(const TileEmitter *t, DType dtype, Ssa right, int vector) {
@@ -56,17 +99,16 @@ static Ssa load_right(const TileEmitter *t, DType dtype, Ssa right, int vector) 
     return load_run(t->e, dtype, element_after(t->e, dtype, right, vector_start(t, vector)), run);
 }
 
-/* In pieces that may overlap, so that nothing past the last row is read. */
+/* All is loaded before any is stored, so that AArch64 can pair the stores. */
 static void copy_left(TileEmitter *t, Ssa left) {
     Emitter *e = t->e;
-    Ssa *copy = &t->state[AT_COPY];
-    int piece = MIN(t->lanes, power_of_two_above(t->rows + 1) / 2);
-    Run run = DENSE_RUN(piece, piece);
-    for (int done = 0; done < t->rows; done += piece) {
-        int row = MIN(done, t->rows - piece);
-        store_run(e, t->dtype, element_after(e, t->dtype, *copy, row), run,
-                  load_run(e, t->dtype, element_after(e, t->dtype, left, row), run));
-    }
+    Ssa *copy = &t->state[AT_COPY], pieces[MAX_TILE_ROWS];
+    int piece = piece_rows(t);
+    for (int row = 0; row < t->rows; row += piece)
+        pieces[row] = load_piece(t, left, row);
+    for (int row = 0; row < t->rows; row += piece)
+        store_run(e, t->dtype, element_after(e, t->dtype, *copy, piece_start(t, row)),
+                  DENSE_RUN(piece, piece), pieces[row]);
     *copy = element_after(e, t->dtype, *copy, t->rows);
 }
 

@@ -15,7 +15,7 @@ enum { MAX_TILE_ROWS = 8, MAX_TILE_VECTORS = 8 };
  *   bf16    bf16    2       one                             one
  *   int8    int8    32      eight, the scale, the start     eight, evenly spread over the step
  *
- * An integer sum begins at the start, which takes back what INT8_OFFSET adds to it.
+ * An integer sum begins at the start, which takes back what `dot_int8_offset` adds to it.
  */
 typedef enum { FORMAT_PLAIN, FORMAT_BF16, FORMAT_INT8 } TileFormat;
 enum {

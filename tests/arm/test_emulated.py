@@ -1,6 +1,7 @@
 """Programs for AArch64, under QEMU. This is a sample: `scripts/test arm` runs more."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -87,4 +88,52 @@ def test_a_program_names_the_instructions_that_the_core_lacks(tmp_path):
     run(*on("cortex-a53", "generic"))
     run(*on("neoverse-n1", "cortex-a76"))
     refused(["`cortex-a76`", "lacks dotprod", "--cpu"], *on("cortex-a53", "cortex-a76"))
-    refused(["`neoverse-v2`", "lacks bf16"], *on("neoverse-n1", "neoverse-v2"))
+    refused(["`neoverse-v2`", "lacks i8mm, bf16"], *on("neoverse-n1", "neoverse-v2"))
+
+
+def test_a_tile_multiplies_by_lanes_of_its_left_operand():
+    flags = [*FOR_ARM, "--set", "batch=128", "--set", "hidden=384", "--format", "asm"]
+    assembly = run(MLOWER, "dump", MODELS / "digits.json", *flags).stdout
+    tiles = "".join(re.findall(r"^tile_.*?^\.Lfunc_end", assembly, re.MULTILINE | re.DOTALL))
+    assert set(re.findall(r"fmla\t.*\.s\[(\d)\]", tiles)) == set("0123") and "ld1r" not in tiles
+
+
+@pytest.mark.parametrize(
+    ("flag", "form", "cpu", "instruction"),
+    [
+        ("--quantize", "int8", "generic", "smull"),
+        ("--quantize", "int8", "neoverse-n1", "sdot"),
+        ("--quantize", "int8", "neoverse-v2", "usdot"),
+        ("--quantize", "bf16", "neoverse-n1", "fmla"),
+        ("--quantize", "bf16", "neoverse-v2", "bfdot"),
+        ("--cpu-precision", "bf16", "neoverse-n1", "fmla"),
+        ("--cpu-precision", "bf16", "neoverse-v2", "bfdot"),
+    ],
+)
+def test_narrow_matmuls_are_exact_on_numbers_that_need_no_rounding(
+    flag, form, cpu, instruction, tmp_path
+):
+    """Each block of 32 has 127 in it, so its scale is 1. Two rows give the largest products."""
+    torch.manual_seed(0)
+    x, weight = (
+        torch.randint(-63, 64, (13, 100)).float(),
+        torch.randint(-127, 128, (40, 100)).float(),
+    )
+    x[0, ::2], x[0, 1::2], weight[0, ::2], weight[0, 1::2] = 127, -127, 127, -127
+    x[:, ::32], x[:, 1::32], weight[:, ::32] = 127, -127, 127
+    weight[1] = -weight[0]
+    layer = {"type": "Linear", "in_features": 100, "out_features": 40, "bias": False}
+    doc = {"mlower": 1, "model": layer, "inputs": {"x": {"shape": [13, 100]}}}
+    flags = [*FOR_ARM, "--cpu", cpu, flag, form]
+    files = [
+        "--data",
+        saved({"x": x}, tmp_path),
+        "--weights",
+        saved({"weight": weight}, tmp_path, "w"),
+    ]
+    run(build(doc, tmp_path, flags=flags), "infer", *files, "--out", tmp_path / "out")
+    assert_equal(loaded(tmp_path / "out")["output"], x @ weight.T)
+    assert (
+        f"\t{instruction}\t"
+        in run(MLOWER, "dump", write(doc, tmp_path), *flags, "--format", "asm").stdout
+    )

@@ -21,7 +21,7 @@ GOAL = 0.9
 FULL_SIZE_SUMS = 20
 # LLVM 16 has a model of neither core.
 MCA = "llvm-mca-19"
-ITERATIONS = 200
+ITERATIONS = 1000
 
 TILE = re.compile(r"^(tile_f32_\d+x\d+)[.\d]*:$(.*?)^\.Lfunc_end", re.MULTILINE | re.DOTALL)
 INNERMOST_LOOP = re.compile(r"^(\.LBB\w+):\n((?:\t.*\n)*?\tb\.\w+\t\1\n)", re.MULTILINE)
