@@ -145,6 +145,7 @@ Object call_overloads(Tracer *t, const Overloads *overloads, Arguments arguments
     if (!(overloads->overloads.items[0]->forms & (PYTHON | LIST)))
         VEC_EACH (argument, arguments)
             argument->value = listed(t, argument->value);
+    keep_host_scalars_apart(t, overloads->overloads.items[0], arguments);
     Frame frame;
     Extras extras;
     const Definition *definition = bind_overload(t, overloads, arguments, &frame, &extras);

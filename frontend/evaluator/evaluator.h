@@ -221,6 +221,11 @@ void library_offer(const Tracer *t, const char *space, NearMiss *search);
 /* Whether PyTorch or Python has this name, be it in the library or not. */
 bool is_real_name(const char *space, const char *name);
 
+/* host_scalars.c */
+
+/* Makes it a device conflict if the call has a CPU scalar where PyTorch takes none. */
+void keep_host_scalars_apart(Tracer *t, const Definition *definition, Arguments arguments);
+
 /* call.c */
 
 Object call_object(Tracer *t, Object callee, Arguments arguments);

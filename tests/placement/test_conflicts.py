@@ -83,9 +83,21 @@ def test_a_chain_leads_through_a_module_call(tmp_path):
     assert all(text in cited for text in ("self.block(", "gain.exp()", PINNED, "self.first(x)"))
 
 
-def test_a_host_tensor_with_one_element_is_no_scalar(tmp_path):
-    doc = between("h = h * torch.ones(1, device='cpu')")
-    assert [d["code"] for d in diagnostics(write(doc, tmp_path))] == ["device-conflict"]
+@pytest.mark.parametrize(
+    "line",
+    [
+        "h = h * torch.ones(1, device='cpu')",
+        "h = h * h.cpu().sum().expand(6)",
+        "h = h + h.cpu().sum()[None]",
+        "h = h.clamp(max=h.cpu().mean())",
+        "h = torch.logaddexp(h.cpu().mean(), h)",
+        "h = h.addcdiv(h, h.cpu().mean())",
+        "h = h.lerp(h.cpu().mean(), 0.5)",
+        "h = h * F.mse_loss(h.sum(), h.cpu().sum())",
+    ],
+)
+def test_a_host_scalar_joins_only_where_pytorch_lets_it(line, tmp_path):
+    assert [d["code"] for d in diagnostics(write(between(line), tmp_path))] == ["device-conflict"]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +108,7 @@ def test_a_host_tensor_with_one_element_is_no_scalar(tmp_path):
         "h = h + torch.arange(6) * h.cpu().max()",
         "h = torch.where(h > h.cpu().mean(), h, h.cpu().min())",
         "h = torch.lerp(h, h.exp(), h.cpu().mean())",
-        "h = h.clamp(max=h.cpu().mean())",
+        "h = h.minimum(h.cpu().mean()).addcmul(h, h.cpu().mean())",
     ],
 )
 def test_a_host_scalar_joins_in_silence(line, tmp_path):
