@@ -47,14 +47,22 @@ def test_sizes_vary_in_training_and_inference():
     close(net.state_dict(), dict(model.state_dict()), **TOLERANCE)
 
 
+def repeats(x, count):
+    for _ in range(count):
+        x = x * 2
+    return x
+
+
 LENGTH = {"x": {0: Dim("length", min=1, max=9)}}
 BAD_SIZES = {
     "no bound": (lambda self, x: x, {"x": {0: Dim("length")}}, "has no `max`"),
     "no input": (lambda self, x: x, {"y": {}}, "names `y`"),
     "no axis": (lambda self, x: x, {"x": {2: Dim.STATIC}}, "axis 2"),
     "example outside": (lambda self, x: x, {"x": [Dim("length", max=3)]}, "from 1 to 3"),
-    "decided": (lambda self, x: x if len(x) > 3 else -x, LENGTH, r"sizes\.py:\d+.*length > 3"),
-    "decided at 1": (lambda self, x: -x if len(x) == 1 else x, LENGTH, "at length=1"),
+    "decided": (lambda self, x: x[:, 0] if len(x) > 3 else x, LENGTH, r"sizes\.py:\d+.*one rank"),
+    "decided at 1": (lambda self, x: -x[0] if len(x) == 1 else x, LENGTH, "at length=1"),
+    "iterated": (lambda self, x: sum(row for row in x), LENGTH, "holds only where"),
+    "no most turns": (lambda self, x: repeats(x, int(x[0, 0])), LENGTH, "assert count <= 8"),
 }
 
 
@@ -65,6 +73,31 @@ def test_sizes_that_cannot_vary_are_refused(name, tmp_path):
         mlower.export(
             Function(function), tmp_path / "net.json", torch.randn(5, 6), dynamic_shapes=shapes
         )
+
+
+def asks_for_numbers(self, x):
+    length, count = x.shape[0], int((x[:, 0] > 0).sum())
+    if length > 6:
+        x = x[-6:]
+    elif length == 1:
+        x = -x
+    if length % 2:
+        x = F.pad(x, (0, 0, 0, 1))
+    assert 0 <= count <= 9
+    last = -1
+    for last in range(1, count, 3):
+        x = x + last
+    x = repeats(repeats(x, min(count, 2)), length // 4)
+    scale = float(x.mean()) + int(x[0, 1] * 3) + float(length) + int(length * 0.7)
+    return x * scale + last
+
+
+def test_python_may_ask_for_numbers():
+    model = Function(asks_for_numbers)
+    net = mlower.compile(model, torch.randn(5, 6), dynamic_shapes=LENGTH)
+    for length in range(1, 10):
+        for x in (torch.randn(length, 6), torch.rand(length, 6)):
+            close(net(x), model(x), **TOLERANCE)
 
 
 class Picky(nn.Module):

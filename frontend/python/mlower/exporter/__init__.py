@@ -84,24 +84,9 @@ def export(
     returns, or picks by key from a dictionary. The model is left as it was. If it cannot be
     described, this raises `ExportError` and writes nothing.
     """
+    given = {name: value for name, value in locals().items() if name != "path"}
     with refusals():
-        arguments = gather_arguments(
-            model,
-            inputs,
-            outputs,
-            targets,
-            loss,
-            metrics,
-            optimizers,
-            schedulers=schedulers,
-            total_steps=total_steps,
-            clip_grad_norm=clip_grad_norm,
-            train_step=train_step,
-            entries=entries,
-            dynamic_shapes=dynamic_shapes,
-            cache=cache,
-            verify=verify,
-        )
+        arguments = gather_arguments(**given)
         check_destination(Path(path))
         with staged(arguments, Path(path).parent) as description:
             messages = publish(description, Path(path))

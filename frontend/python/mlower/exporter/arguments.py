@@ -5,7 +5,6 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from mlower.exporter.calling import (
 )
 from mlower.exporter.literals import SYMBOLIC
 from mlower.exporter.procedures import Entry, Function, bound_to, line_of, read_entries
+from mlower.exporter.questions import Questions
 from mlower.exporter.sizes import Sizes, read_sizes
 from mlower.exporter.source import current_line
 from mlower.exporter.tree import RESERVED, is_name
@@ -50,7 +50,7 @@ class Arguments:
     verify: bool
     line: Line | None  # of the user's call
     cache: Cache | None = None
-    branching: set[CodeType] = field(default_factory=set)  # found to hold a condition on data
+    questions: Questions = field(default_factory=Questions)
     fixes_batch: bool = False  # the first axis stays a number, even if the trace would let it vary
 
     @property

@@ -48,6 +48,16 @@ def write_entry(arguments: Arguments, procedure: Procedure) -> Json:
     return {key: value for key, value in entry.items() if value}
 
 
+def write_adapter(model: torch.nn.Module) -> Json:
+    """What of a `LoraConfig` has become numbers in the statements, and shows in no tensor."""
+    configs = (vars(each).get("peft_config") for each in model.modules())
+    config = next((each.get("default") for each in configs if isinstance(each, dict)), None)
+    settings = {key: getattr(config, key, None) for key in ("lora_alpha", "use_rslora", "use_dora")}
+    pattern = getattr(config, "alpha_pattern", None) or {}
+    settings |= {f"alpha_pattern.{key}": value for key, value in pattern.items()}
+    return {key: value for key, value in settings.items() if value}
+
+
 def write_description(
     arguments: Arguments, translation: Translation, optimizers: list[Json]
 ) -> Json:
@@ -62,6 +72,7 @@ def write_description(
     description = {
         "mlower": 1,
         "needs_weights": bool(translation.root.named("parameters", "buffers")),
+        "adapter": write_adapter(arguments.model),
         "consts": {BATCH: batch} if batch else sizes.usual,
         "sizes": {name: {"min": each.low, "max": each.high} for name, each in sizes.ranges.items()},
         **translation.model,

@@ -27,6 +27,7 @@ from mlower.exporter.interception import Interceptor, OneDevice
 from mlower.exporter.marks import Marks, Moment
 from mlower.exporter.modes import held_in_evaluation, set_mode
 from mlower.exporter.patches import patched
+from mlower.exporter.questions import noticing
 from mlower.exporter.rewriting import deciding
 from mlower.exporter.scorers import as_score, find_notes
 from mlower.exporter.snapshot import GENERATORS, Keys, Snapshot, put, spell_keys
@@ -116,10 +117,12 @@ class Recorder:
             stack.callback(start.restore)
             self.install(start, self.first)
             self.watcher.watch(self.root)
-            functions, ways = start.functions(), Ways(self.record.marks, self.arguments.code)
+            functions, questions = start.functions(), self.arguments.questions
+            ways = Ways(self.record.marks, self.arguments.code, questions, self.arguments.sizes)
+            stack.enter_context(noticing(questions, self.arguments.sizes))
             stack.enter_context(patched(functions))
             stack.enter_context(ways.tracing(functions))
-            stack.enter_context(deciding(functions, self.arguments.branching, ways))
+            stack.enter_context(deciding(functions, questions.functions, ways))
             stack.enter_context(torch.fx.traceback.preserve_node_meta())
             stack.enter_context(interceptor)
             stack.enter_context(OneDevice(CPU))

@@ -15,7 +15,7 @@ import contextlib
 import linecache
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, TypeGuard
 
 from mlower.exporter.holders import nested_code
 
@@ -29,6 +29,13 @@ with {ways}.branch(_0, locals(), {names}) as {way}:
     {way}.end_second(locals())
     if {way}.is_open: pass
 """
+LOOP = """
+{turns} = {ways}.turns()
+for {turn} in {turns}:
+    if {turns}.include({turn}):
+        target = {turn}
+"""
+BUILTINS = ("int", "float", "min", "max")
 UPDATE = """
 {name} = {way}.variables.get({name!r})
 if {name!r} not in {way}.variables: del {name}
@@ -62,6 +69,25 @@ def can_defer(*trees: ast.AST) -> bool:
         for tree in trees
         for node in ast.walk(tree)
     )
+
+
+def is_plain_call(node: ast.expr, names: Sequence[str]) -> TypeGuard[ast.Call]:
+    return (
+        isinstance(node, ast.Call) and getattr(node.func, "id", "") in names and not node.keywords
+    )
+
+
+def conjuncts(test: ast.expr) -> Iterator[ast.expr]:
+    """`a and 0 <= n < 8` is `a`, `0 <= n` and `n < 8`."""
+    match test:
+        case ast.BoolOp(ast.And(), values):
+            for value in values:
+                yield from conjuncts(value)
+        case ast.Compare(left, [first, second], [ast.Name() as middle, right]):
+            yield ast.copy_location(ast.Compare(left, [first], [middle]), test)
+            yield ast.copy_location(ast.Compare(middle, [second], [right]), test)
+        case _:
+            yield test
 
 
 def assigned_names(trees: Iterable[ast.AST]) -> Iterator[str]:
@@ -112,14 +138,33 @@ class Rewriter(ast.NodeTransformer):
         node.body = [start, *without_exits(node.body, ast.Return), end]
         return self.generic_visit(node)
 
-    def visit_For(self, node: ast.For) -> ast.AST:
+    def visit_For(self, node: ast.For) -> Any:
+        """Each turn over a `range` is put under the condition that the range has it."""
         node.body = without_exits(node.body, ast.Continue)
-        return self.generic_visit(node)
+        if node.orelse or not is_plain_call(node.iter, ["range"]):
+            return self.generic_visit(node)
+        self.count += 1
+        text = LOOP.format(ways=WAYS, turns=f"_turns_{self.count}", turn=f"_turn_{self.count}")
+        start, loop = parse_at(text, node)
+        start.value.args = [node.iter.func, *node.iter.args]
+        loop.body[0].body[0].targets = [node.target]
+        loop.body[0].body += node.body
+        return [self.generic_visit(start), self.generic_visit(loop)]
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if is_plain_call(node, BUILTINS):
+            node.func, node.args = call_at("call()", node).func, [node.func, *node.args]
+        return node
 
     def condition(self, test: ast.expr) -> Any:
         match test:
             case ast.UnaryOp(ast.Not(), operand):
                 return call_at("negate(_0)", test, self.condition(operand))
+            case ast.Compare(_, [_, _], [ast.Name(), _]):
+                return self.condition(
+                    ast.copy_location(ast.BoolOp(ast.And(), [*conjuncts(test)]), test)
+                )
             case ast.BoolOp(operator, [first, *others]) if can_defer(*others):
                 joined, method = self.condition(first), {ast.And: "both", ast.Or: "either"}
                 for other in map(self.condition, others):
@@ -137,7 +182,9 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         message = str(node.msg.value) if isinstance(node.msg, ast.Constant) else ast.unparse(node)
-        node.test = call_at(f"holds(_0, {message!r})", node, self.condition(node.test))
+        tests = map(self.condition, conjuncts(self.visit(node.test)))
+        calls = [call_at(f"holds(_0, {message!r})", node, test) for test in tests]
+        node.test = ast.copy_location(ast.BoolOp(ast.And(), calls), node) if calls[1:] else calls[0]
         return node
 
     def visit_If(self, node: ast.If) -> Any:

@@ -21,6 +21,10 @@ EXAMPLE = '`{"x": {1: torch.export.Dim("length", min=1, max=512)}}`'
 Shape = tuple[Any, ...]
 
 
+class Assumed(ExportError):
+    """The trace relies on something that holds for the example's sizes, and not for all."""
+
+
 @dataclass(frozen=True)
 class Size:
     low: int
@@ -134,7 +138,7 @@ class Sizes:
                     if not guard.expr.xreplace(values):
                         named = guard.expr.xreplace({s: sympy.Symbol(names[s]) for s in values})
                         at = ", ".join(f"{names[s]}={value}" for s, value in values.items())
-                        raise ExportError(
+                        raise Assumed(
                             f"the trace holds only where `{named}`, and so not at {at}; narrow "
                             "the range in `dynamic_shapes`, or compute alike at every size",
                             line,

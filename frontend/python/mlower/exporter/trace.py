@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
 import torch
@@ -18,8 +17,9 @@ from mlower.exporter.batches import batch_symbol, takes_any_batch
 from mlower.exporter.calling import Tensors
 from mlower.exporter.graph import flat_graph, storage_of, written_nodes
 from mlower.exporter.marks import MARK
+from mlower.exporter.questions import Undecided
 from mlower.exporter.recording import AliasesPart, Record, Recorder
-from mlower.exporter.sizes import name_symbols
+from mlower.exporter.sizes import Assumed, name_symbols
 from mlower.exporter.source import raising_code, raising_line
 from mlower.exporter.tree import Place
 from mlower.exporter.variables import Variable
@@ -63,31 +63,24 @@ class Harness(nn.Module):
         return ()
 
 
-class Undecided(ExportError):
-    """Python has asked what only the data can tell, in this code."""
-
-    code: CodeType | None = None
-
-
 def explain(error: Exception) -> ExportError:
     line = raising_line(error)
     if isinstance(error, GuardOnDataDependentSymNode):
-        undecided = Undecided(
-            "this depends on a tensor's contents, which may decide an `if` in a source file, but no "
-            "loop or rank; use `torch.where`, `masked_fill`, or `.item()` in place of `int()`",
+        return Undecided(
+            "this depends on a tensor's contents, which may decide an `if` or a `range` in a source "
+            "file, but no `while` or rank; use `torch.where` or `masked_fill`",
             line,
+            raising_code(error),
         )
-        undecided.code = raising_code(error)
-        return undecided
     summary = str(error).strip().partition("\n")[0][:LONGEST_REASON].rstrip(".")
     cure = "see that the model runs on the examples, in training and evaluation mode"
     return ExportError(f"tracing failed with {type(error).__name__}: {summary}; {cure}", line)
 
 
 @contextlib.contextmanager
-def tracing(batch: int | None) -> Iterator[None]:
+def tracing(is_size_oblivious: bool) -> Iterator[None]:
     # By default, the tracer takes a size of 1 for a constant.
-    with torch.random.fork_rng([]), shape_config.patch(backed_size_oblivious=batch == 1):
+    with torch.random.fork_rng([]), shape_config.patch(backed_size_oblivious=is_size_oblivious):
         torch.default_generator.manual_seed(UNLIKELY_SEED)
         try:
             with torch.inference_mode(False), torch.enable_grad():
@@ -106,15 +99,18 @@ class Tracer:
     kind: type[Recorder] = Recorder
 
     def run(self, training: bool, batch: int | None) -> Trace:
-        """Again for each function that proves to hold a condition on data."""
-        branching = self.arguments.branching
+        """Again for each place that proves to ask what only the run can tell."""
+        questions = self.arguments.questions
         while True:
+            known = questions.count
             try:
                 return self.attempt(training, batch)
-            except Undecided as undecided:
-                if not undecided.code or undecided.code in branching:
+            except ExportError as error:
+                if isinstance(error, Undecided) and error.code:
+                    questions.functions.add(error.code)
+                questions.is_size_oblivious |= isinstance(error, Assumed)
+                if questions.count == known and not questions.give_up_on_one():
                     raise
-                branching.add(undecided.code)
 
     def attempt(self, training: bool, batch: int | None) -> Trace:
         """`batch`, unless it is None, is the size of the first axes that are left symbolic."""
@@ -128,7 +124,7 @@ class Tracer:
             traced.update(inputs)
             recorder.run(training, inputs, variables)
 
-        with tracing(batch):
+        with tracing(batch == 1 or self.arguments.questions.is_size_oblivious):
             inputs = sizes.rulers() if sizes else sizes.make_inputs(examples, {})
             axes = {
                 k: {0: torch.export.Dim.AUTO} if sizes or v.shape[:1] == (batch,) else {}

@@ -17,10 +17,13 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.utils import _pytree as pytree
 
 from mlower.errors import ExportError
+from mlower.exporter.conversions import Turns, call_builtin
 from mlower.exporter.graph import untraced
 from mlower.exporter.holders import global_names
 from mlower.exporter.literals import SYMBOLIC
 from mlower.exporter.marks import Marks, Moment
+from mlower.exporter.questions import Questions, answers
+from mlower.exporter.sizes import Sizes
 from mlower.exporter.snapshot import Keys, Snapshot, is_same, put, spell_keys
 from mlower.exporter.source import TORCH_FOLDER, current_line, raising_line
 
@@ -39,6 +42,10 @@ class Unmergeable(Exception):
 
 def number_type(value: Any) -> torch.dtype | None:
     return next((dtype for kinds, dtype in NUMBER_TYPES if isinstance(value, kinds)), None)
+
+
+def follows_data(value: Any) -> bool:
+    return isinstance(value, SYMBOLIC) and bool(free_unbacked_symbols(value))
 
 
 def unknown_size() -> Any:
@@ -98,6 +105,7 @@ class Branch:
         if self.is_open:
             self.before = self.look()
             self.ways.marks.add(Moment.IF, None, self.condition)
+            self.annotation.enter_context(mock.patch.object(self.ways, "is_in_way", True))
             self.annotation.enter_context(torch.fx.traceback.annotate({"is_conditional": True}))
         return self
 
@@ -167,19 +175,38 @@ class Branch:
 
 
 class Ways:
-    """What rewritten code calls. A condition is a bool, or a tensor or a number from data."""
+    """What rewritten code calls. A condition is a bool, or else a traced tensor or number."""
 
-    def __init__(self, marks: Marks, roots: Sequence[Any]) -> None:
-        self.marks, self.roots = marks, roots
+    call = staticmethod(call_builtin)
+
+    def __init__(
+        self, marks: Marks, roots: Sequence[Any], questions: Questions, sizes: Sizes
+    ) -> None:
+        self.marks, self.roots, self.questions, self.sizes = marks, roots, questions, sizes
         self.lost: dict[str, Any] = {}  # the variables that could not be merged, with the line
+        self.is_in_way = False
 
     def decide(self, test: Any) -> Any:
+        if isinstance(test, torch.SymInt | torch.SymFloat):
+            test = test != 0
+        is_open = isinstance(test, torch.SymBool) and self.questions.is_open(current_line())
+        if is_open and len(answers(self.sizes, test)) > 1:
+            return test
         try:
             return bool(test)
         except GuardOnDataDependentSymNode:
-            if not (torch.is_tensor(test) or isinstance(test, SYMBOLIC)):
+            if not (torch.is_tensor(test) or isinstance(test, torch.SymBool)):
                 raise
-            return test if torch.is_tensor(test) or isinstance(test, torch.SymBool) else test != 0
+            return test
+
+    def largest(self, number: Any) -> Any:
+        if not isinstance(number, torch.SymInt):
+            return number
+        bound = number.node.shape_env.bound_sympy(number.node.expr).upper
+        return max(answers(self.sizes, number), default=bound)
+
+    def turns(self, function: Any, *args: Any) -> Turns:
+        return Turns(function, args, self.largest)
 
     def branch(self, test: Any, scope: Mapping[str, Any], names: Sequence[str]) -> Branch:
         return Branch(self, test, scope, names)
@@ -213,6 +240,9 @@ class Ways:
         if isinstance(condition := self.decide(test), bool):
             return condition
         self.marks.add(Moment.ASSERT, message, condition)
+        # What the tracer learns holds everywhere, so it may bound a loop.
+        if follows_data(condition) and not self.is_in_way:
+            TORCH_CHECK(condition)
         return True
 
     def fails(self, test: Any, message: str) -> bool:
@@ -229,7 +259,7 @@ class Ways:
         """`torch._check`. Those that operations make, the compiler makes for itself."""
         caller = inspect.currentframe().f_back  # type: ignore[union-attr]
         is_models = caller and not caller.f_code.co_filename.startswith(TORCH_FOLDER)
-        if is_models and isinstance(condition, SYMBOLIC) and free_unbacked_symbols(condition):
+        if is_models and follows_data(condition):
             text = message() if callable(message) else message
             self.marks.add(Moment.ASSERT, str(text or "a `torch._check` failed"), condition)
         TORCH_CHECK(condition, message)

@@ -11,8 +11,10 @@ from mlower.errors import Line
 from mlower.exporter.arguments import Arguments
 from mlower.exporter.calling import Tensors
 from mlower.exporter.marks import Marks
+from mlower.exporter.questions import Questions
 from mlower.exporter.recording import look_at
 from mlower.exporter.rewriting import deciding
+from mlower.exporter.sizes import Sizes
 from mlower.exporter.source import current_line
 from mlower.exporter.verify.eager import Eager
 from mlower.exporter.verify.episode import Call
@@ -74,7 +76,7 @@ class WaysTaken(Ways):
     """In eager mode. A way is its line, and how the condition came out."""
 
     def __init__(self) -> None:
-        super().__init__(Marks(), [])
+        super().__init__(Marks(), [], Questions(), Sizes())
         self.taken: set[tuple[Line | None, bool]] = set()
 
     def decide(self, test: Any) -> bool:
@@ -119,7 +121,7 @@ def batches_for_ways(eager: Eager, batches: Batches, is_large: bool, trains: boo
     with (
         replacing_cond(functions, ways.cond),
         eager.lent(plain),
-        deciding(functions, arguments.branching, ways),
+        deciding(functions, arguments.questions.functions, ways),
     ):
         for batch in candidates(batches, is_large):
             known = set(ways.taken)

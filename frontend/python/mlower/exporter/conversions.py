@@ -1,0 +1,75 @@
+"""Python's own functions on traced numbers. They must give plain ones, so rewritten code calls these."""
+
+import functools
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+from mlower.errors import ExportError
+from mlower.exporter.literals import SYMBOLIC
+from mlower.exporter.source import current_line
+
+MOST_TURNS = 1024
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, SYMBOLIC) or (torch.is_tensor(value) and is_fake(value))
+
+
+def as_int(value: Any) -> Any:
+    if isinstance(value, torch.SymInt):
+        return value
+    return value.detach().long().item() if torch.is_tensor(value) else torch.sym_int(value)
+
+
+def as_float(value: Any) -> Any:
+    return value.detach().double().item() if torch.is_tensor(value) else torch.sym_float(value)
+
+
+def call_builtin(function: Any, *args: Any) -> Any:
+    if not any(map(is_traced, args)):
+        return function(*args)
+    if function in (int, float) and len(args) == 1:
+        return (as_int if function is int else as_float)(*args)
+    if function in (min, max) and all(isinstance(a, (int, torch.SymInt)) for a in args):
+        return functools.reduce(torch.sym_min if function is min else torch.sym_max, args)
+    return function(*args)
+
+
+class Turns:
+    """Of `for ... in range(...)`. If its end is traced, they go on to the most that it can be."""
+
+    def __init__(self, function: Any, args: tuple[Any, ...], largest: Any) -> None:
+        self.end: Any = None
+        place = min(len(args), 2) - 1
+        others = args[:place] + args[place + 1 :]
+        if (
+            function is range
+            and args
+            and is_traced(args[place])
+            and not any(map(is_traced, others))
+        ):
+            self.end = args[place].item() if torch.is_tensor(args[place]) else args[place]
+            args = (*args[:place], bounded(largest(self.end)), *args[place + 1 :])
+        self.values = function(*args)
+        if self.end is not None and self.values.step < 0:
+            raise ExportError("a loop whose end varies must count upwards", current_line())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.values)
+
+    def include(self, value: Any) -> Any:
+        return self.end is None or value < self.end
+
+
+def bounded(largest: Any) -> int:
+    if not isinstance(largest, numbers.Integral) or int(largest) > MOST_TURNS:
+        raise ExportError(
+            f"this loop is unrolled, so its count needs a bound of at most {MOST_TURNS}; put "
+            "`assert count <= 8` before it, or take `min(count, 8)`",
+            current_line(),
+        )
+    return int(largest)

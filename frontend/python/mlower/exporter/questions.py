@@ -1,0 +1,101 @@
+"""What Python asks of a traced number, and which of those questions are left to the run."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+
+from mlower.errors import ExportError, Line
+from mlower.exporter.literals import SIZE_NAMES
+from mlower.exporter.sizes import Sizes
+from mlower.exporter.source import OWN_FOLDER, lines_of, user_line
+
+CONVERSIONS = ("__int__", "__index__", "__float__")
+
+
+class Undecided(ExportError):
+    """Python has asked what only the run can tell, in this code."""
+
+    def __init__(self, reason: str, line: Line | None, code: CodeType | None) -> None:
+        super().__init__(reason, line)
+        self.code = code
+
+
+@dataclass
+class Questions:
+    """What the traces so far have found."""
+
+    functions: set[CodeType] = field(default_factory=set)  # those that are rewritten
+    lines: set[Line] = field(default_factory=set)  # that ask about a size
+    # Those that only tell 1 from more. The tracer can also pass them, and the self-check judge that.
+    lines_about_one: set[Line] = field(default_factory=set)
+    follows_one: bool = True
+    is_size_oblivious: bool = False  # operations may not look at the sizes of the example
+
+    @property
+    def count(self) -> int:
+        return len(self.functions) + len(self.lines | self.lines_about_one) + self.is_size_oblivious
+
+    def is_open(self, line: Line | None) -> bool:
+        return line in self.lines or line in self.lines_about_one
+
+    def give_up_on_one(self) -> bool:
+        """Whether that changes the next trace."""
+        had_any, self.follows_one = bool(self.lines_about_one), False
+        self.lines_about_one.clear()
+        return had_any
+
+
+def answers(sizes: Sizes, number: Any, least: int = 1) -> set[Any]:
+    """The values that it takes, where each size is at least `least`; none if it follows the data."""
+    expression, names = number.node.expr, SIZE_NAMES.get(number.node.shape_env, {})
+    if not expression.free_symbols <= names.keys():
+        return set()
+    probes = sizes.probes({symbol: names[symbol] for symbol in expression.free_symbols})
+    return {expression.xreplace(at) for at in probes if min(at.values(), default=least) >= least}
+
+
+def asking_frame() -> FrameType | None:
+    """The model's own, if it has called the conversion by itself and not through an operation."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith((OWN_FOLDER, torch.__file__)):
+        frame = frame.f_back
+    return frame if frame and user_line(lines_of([(frame, frame.f_lineno)])) else None
+
+
+@contextlib.contextmanager
+def noticing(questions: Questions, sizes: Sizes) -> Iterator[None]:
+    """Stops the trace at each new line that needs the value of a size, which would then be fixed."""
+
+    def notice(number: Any) -> None:
+        frame = asking_frame()
+        if not frame or questions.is_open(line := Line(frame.f_code.co_filename, frame.f_lineno)):
+            return
+        is_installed = f"{os.sep}site-packages{os.sep}" in line.file
+        if len(answers(sizes, number, least=2)) > 1:
+            questions.lines.add(line)
+        elif questions.follows_one and not is_installed and len(answers(sizes, number)) > 1:
+            questions.lines_about_one.add(line)
+        else:
+            return
+        raise Undecided("this depends on a size that varies", line, frame.f_code)
+
+    def noticed(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def convert(number: Any) -> Any:
+            notice(number)
+            return method(number)
+
+        return convert
+
+    methods = [(kind, name) for kind in (torch.SymInt, torch.SymFloat) for name in CONVERSIONS]
+    with contextlib.ExitStack() as stack:
+        for kind, name in [(torch.SymBool, "__bool__"), *methods] if sizes else []:
+            if name in vars(kind):
+                stack.enter_context(mock.patch.object(kind, name, noticed(vars(kind)[name])))
+        yield
