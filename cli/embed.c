@@ -4,17 +4,17 @@
 #include "cli/cli.h"
 #include "runtime/embed.h"
 
-/* The runtime's message has a line for each note, and one for help. */
-static void report_failure(Context *ctx, const char *message) {
-    char *rest = arena_printf(ctx->arena, "%s", message);
-    Diagnostic *error = report_error(ctx, CODE_FILE, (Span){0}, "cannot embed the weights: %s",
-                                     strsep(&rest, "\n"));
-    for (const char *line; (line = strsep(&rest, "\n"));) {
-        const char *text = line + strlen("help: ");
-        if (!strncmp(line, "help: ", strlen("help: ")))
-            add_help(ctx, error, "%s", text);
-        else if (!strncmp(line, "note: ", strlen("note: ")))
-            add_note(ctx, error, (Span){0}, "%s", text);
+static void report_failure(Context *ctx, const MlrtError *failure) {
+    const char *message = failure->message;
+    Diagnostic *error = report_error(ctx, CODE_FILE, (Span){0}, "cannot embed the weights: %.*s",
+                                     (int)strcspn(message, "\n"), message);
+    for (const MlrtRemark *remark = failure->remarks;
+         remark < failure->remarks + failure->remark_count; remark++) {
+        const char *text = message + remark->start;
+        if (remark->is_help)
+            add_help(ctx, error, "%.*s", (int)strcspn(text, "\n"), text);
+        else
+            add_note(ctx, error, (Span){0}, "%.*s", (int)strcspn(text, "\n"), text);
     }
 }
 
@@ -48,13 +48,15 @@ Embedded embed_weights(const Program *program, bool warns) {
     MlrtModel model = {.global_count = globals.count,
                        .globals = globals.items,
                        .layer_count = program->layers.count,
-                       .layers = program->layers.items};
+                       .layers = program->layers.items,
+                       .adapter_setting_count = program->adapter_settings.count,
+                       .adapter_settings = runtime_settings(program)};
     MlrtEmbedding *plan = NEW(ctx->arena, MlrtEmbedding);
     if (mlrt_plan_embedding(plan, &model, ctx->options.weights.items, ctx->options.weights.count))
         embedded = copy_plan(ctx->arena, plan);
     mlrt_free_embedding(plan);
     if (plan->error.failed)
-        report_failure(ctx, plan->error.message);
+        report_failure(ctx, &plan->error);
     if (warns && plan->warning.failed)
         report_warning(ctx, CODE_UNUSED_WEIGHTS, (Span){0}, "%s", plan->warning.message);
     if (ctx->error_count)

@@ -94,6 +94,24 @@ static LLVMValueRef describe_uploads(Module *m, const Schedule *schedule, int64_
     return record_finish(&record, "uploads");
 }
 
+MlrtSetting *runtime_settings(const Program *program) {
+    int count = program->adapter_settings.count;
+    MlrtSetting *settings = NEW_ARRAY(program->ctx->arena, MlrtSetting, count);
+    for (int i = 0; i < count; i++)
+        settings[i] = (MlrtSetting){program->adapter_settings.items[i].name,
+                                    program->adapter_settings.items[i].value};
+    return settings;
+}
+
+static LLVMValueRef describe_adapter(Module *m) {
+    int count = m->program->adapter_settings.count;
+    MlrtSetting *settings = runtime_settings(m->program);
+    Record record = record_create(m, settings, sizeof *settings * (size_t)count);
+    for (int i = 0; i < count; i++)
+        point_to_string(&record, &settings[i].name, settings[i].name);
+    return record_finish(&record, "adapter_settings");
+}
+
 static LLVMValueRef describe_outputs(Module *m, const Function *function) {
     Record record = RECORD(m, MlrtOutput, function->outputs.count);
     for (int i = 0; i < function->outputs.count; i++) {
@@ -318,6 +336,8 @@ LLVMValueRef define_descriptor(Module *m) {
     point(&record, &model->globals, describe_globals(m, &model->global_count));
     model->debugs = program->ctx->options.debugs;
     model->needs_weights = program->needs_weights;
+    model->adapter_setting_count = program->adapter_settings.count;
+    point(&record, &model->adapter_settings, describe_adapter(m));
     model->layer_count = program->layers.count;
     point(&record, &model->layers,
           string_table(m, "layers", program->layers.items, program->layers.count));

@@ -39,6 +39,8 @@ typedef VEC(MlrtGlobal) RuntimeGlobals;
 
 /* The globals that the runtime knows of: all but gradients, totals and derived ones. */
 RuntimeGlobals runtime_globals(const Program *program);
+/* One for each of `Program.adapter_settings`. */
+MlrtSetting *runtime_settings(const Program *program);
 
 #define HEADER_MARK "compiled by mlower. This file is generated."
 

@@ -226,6 +226,11 @@ typedef struct {
     bool is_meeting;  /* its operands are on different devices */
 } ConflictMark;
 
+typedef struct {
+    const char *name;
+    double value;
+} Setting;
+
 struct Program {
     Context *ctx;
     const char *name; /* a C identifier */
@@ -235,6 +240,7 @@ struct Program {
     VEC(Global *) globals;
     Strings layers;     /* the paths of the built-in layers, to know another model's weights by */
     bool needs_weights; /* the initial values must not be run or trained unasked */
+    VEC(Setting) adapter_settings; /* which a PEFT adapter must have been made with */
     Functions functions;
     Strings size_names;
     VEC(SizeRanges)

@@ -336,6 +336,11 @@ typedef struct {
 } MlrtGpuImage;
 
 typedef struct {
+    const char *name;
+    double value;
+} MlrtSetting;
+
+typedef struct {
     const char *name, *source_file;
     const char *cpu_name, *cpu_features; /* LLVM's: "+avx2,+fma,-avx512f" */
     MlrtDevice devices[MLRT_MAX_DEVICES];
@@ -345,6 +350,8 @@ typedef struct {
     int64_t needs_weights; /* its initial values are only for `--fresh` and `bench` */
     int64_t layer_count;
     const char *const *layers; /* the paths of the built-in layers */
+    int64_t adapter_setting_count;
+    const MlrtSetting *adapter_settings; /* see runtime/adapter.h */
     int64_t fault_site_count;
     const MlrtFaultSite *fault_sites;
     MlrtSourceLine loss_line;

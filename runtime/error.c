@@ -51,6 +51,24 @@ static int next_line_break(const char *format, const char **rest, va_list argume
     return length;
 }
 
+static void add_remark(MlrtError *error, bool is_help, size_t start) {
+    if (error->remark_count < MLRT_MOST_REMARKS && start < sizeof error->message)
+        error->remarks[error->remark_count++] = (MlrtRemark){is_help, (int)start};
+}
+
+/* `format` is that of the line, which is about to be added to the message. */
+static void start_remark(MlrtError *error, const char *format) {
+    const size_t label = strlen("help: ");
+    bool is_help = !strncmp(format, "help: ", label);
+    bool has_label = is_help || !strncmp(format, "note: ", label);
+    add_remark(error, is_help, strlen(error->message) + (has_label ? label : 0));
+}
+
+static void clear(MlrtError *error) {
+    *error->message = '\0';
+    error->remark_count = 0;
+}
+
 bool mlrt_error_vappend(MlrtError *error, const char *format, va_list arguments) {
     char text[sizeof error->message];
     va_list copy;
@@ -66,6 +84,7 @@ bool mlrt_error_vappend(MlrtError *error, const char *format, va_list arguments)
             continue;
         }
         put(&out, "\n");
+        start_remark(error, rest);
         at++;
         line_break = next_line_break(format, &rest, arguments);
     }
@@ -76,7 +95,7 @@ bool mlrt_fail(MlrtError *error, const char *format, ...) {
     if (error->failed)
         return false;
     error->failed = true;
-    *error->message = '\0';
+    clear(error);
     va_list arguments;
     va_start(arguments, format);
     mlrt_error_vappend(error, format, arguments);
@@ -86,11 +105,13 @@ bool mlrt_fail(MlrtError *error, const char *format, ...) {
 
 bool mlrt_error_prepend(MlrtError *error, const char *format, ...) {
     MlrtError old = *error;
-    *error->message = '\0';
+    clear(error);
     va_list arguments;
     va_start(arguments, format);
     mlrt_error_vappend(error, format, arguments);
     va_end(arguments);
+    for (const MlrtRemark *remark = old.remarks; remark < old.remarks + old.remark_count; remark++)
+        add_remark(error, remark->is_help, strlen(error->message) + (size_t)remark->start);
     put(&BUFFER_AFTER(error->message), old.message);
     return false;
 }

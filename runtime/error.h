@@ -6,9 +6,19 @@
 
 #define MLRT_PRINTF_LIKE(string, first) __attribute__((format(printf, string, first)))
 
+enum { MLRT_MOST_REMARKS = 16 };
+
+/* A further line of a message. */
+typedef struct {
+    bool is_help; /* else it is a note */
+    int start;    /* of its text, after any label */
+} MlrtRemark;
+
 typedef struct {
     bool failed;
     char message[4096]; /* lowercase, with no prefix; further lines start `note:` or `help:` */
+    int remark_count;
+    MlrtRemark remarks[MLRT_MOST_REMARKS];
 } MlrtError;
 
 /*

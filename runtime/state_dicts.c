@@ -100,7 +100,11 @@ bool mlrt_open_state_dicts(MlrtArena *arena, const char *path, MlrtStateDicts *o
                                                            : add_file(arena, path, opened);
 }
 
+bool mlrt_is_adapter(const MlrtSafetensors *contents) {
+    return !strcmp(basename(contents->path), ADAPTER_FILE);
+}
+
 bool mlrt_is_partial(const MlrtSafetensors *contents) {
-    return !strcmp(basename(contents->path), ADAPTER_FILE) ||
+    return mlrt_is_adapter(contents) ||
            (contents->kind && !strcmp(contents->kind, MLRT_TRAINABLE_KIND));
 }

@@ -15,5 +15,6 @@ typedef struct {
 bool mlrt_open_state_dicts(MlrtArena *arena, const char *path, MlrtStateDicts *opened);
 bool mlrt_add_state_dict(MlrtArena *arena, const MlrtFile *file, MlrtStateDicts *opened);
 
+bool mlrt_is_adapter(const MlrtSafetensors *contents);
 /* Whether it is meant to go on top of other weights: an adapter, or from --save-trainable. */
 bool mlrt_is_partial(const MlrtSafetensors *contents);

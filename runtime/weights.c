@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "runtime/adapter.h"
 #include "runtime/packing.h"
 #include "runtime/weight_names.h"
 
@@ -167,6 +168,8 @@ static bool read_state_dict(Loader *loader, const MlrtSafetensors *contents, boo
     const MlrtGlobal *globals = loader->model->globals;
     const char **others = mlrt_allocate(arena, contents->count, sizeof *others);
     bool *is_named = mlrt_allocate(arena, loader->model->global_count, sizeof(bool));
+    if (mlrt_is_adapter(contents) && !mlrt_check_adapter(arena, loader->model, contents->path))
+        return false;
     bool is_used = contents->count == 0 && loader->names.own.count == 0;
     for (int64_t i = 0; i < contents->count && !arena->error->failed; i++) {
         const char *stored = contents->arrays[i].tensor.name;

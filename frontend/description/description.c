@@ -46,6 +46,17 @@ static void read_name(Tracer *t, void *pointer) {
     t->program->name = name;
 }
 
+static void read_adapter(Tracer *t, void *pointer) {
+    const Json *settings = optional_member(t, pointer, "adapter", JSON_OBJECT);
+    JSON_EACH (json, settings) {
+        if (json->kind != JSON_BOOL && json->kind != JSON_INT && json->kind != JSON_FLOAT)
+            reject_at(t, json_span(json), CODE_BAD_VALUE, NULL,
+                      "a setting of `adapter` must be a number, `true` or `false`");
+        double value = json->kind == JSON_FLOAT ? json->real : (double)json->integer;
+        VEC_PUSH(t->arena, t->program->adapter_settings, (Setting){json->key, value});
+    }
+}
+
 static void read_home(Tracer *t, const Json *json, const char *option) {
     const Json *device = json_get(json, "device");
     Device declared = device ? read_device(t, device, NULL) : DEVICE_CPU;
@@ -191,9 +202,9 @@ static int compare_places(const void *left, const void *right) {
 
 static Description read_top(Tracer *t, const Json *json) {
     const Options *options = &t->ctx->options;
-    static const char keys[] =
-        "mlower $schema name needs_weights consts sizes modules model device inputs outputs "
-        "targets loss metrics optimizers clip_grad_norm train_step entries";
+    static const char keys[] = "mlower $schema name needs_weights adapter consts sizes modules "
+                               "model device inputs outputs "
+                               "targets loss metrics optimizers clip_grad_norm train_step entries";
     expect_kind(t, json, JSON_OBJECT, "a description");
     check_version(t, json);
     if (!check_keys(t, json, keys, "a description"))
@@ -205,6 +216,7 @@ static Description read_top(Tracer *t, const Json *json) {
     attempt(t, read_name, (void *)json);
     const Json *needs_weights = optional_member(t, json, "needs_weights", JSON_BOOL);
     t->program->needs_weights = needs_weights && needs_weights->integer;
+    attempt(t, read_adapter, (void *)json);
     t->program->is_distributed = options->is_distributed;
     read_home(t, json, options->device);
     Description description = {

@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <float.h>
+#include <locale.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -126,9 +127,7 @@ bool mlrt_scan_shape(MlrtScanner *scanner, const char *open, const char *close,
     return true;
 }
 
-bool mlrt_scan_object(MlrtScanner *scanner,
-                      bool (*scan_value)(MlrtScanner *scanner, const char *key, void *context),
-                      void *context) {
+bool mlrt_scan_object(MlrtScanner *scanner, MlrtScanValue scan_value, void *context) {
     if (!mlrt_scan_word(scanner, "{"))
         return false;
     for (bool has_comma = true; !mlrt_scan_word(scanner, "}");) {
@@ -147,6 +146,31 @@ static bool skip_scalar(MlrtScanner *scanner) {
            (isalnum((unsigned char)*scanner->at) || strchr("+-.", *scanner->at)))
         scanner->at++;
     return scanner->at > start || mlrt_scan_string(scanner);
+}
+
+bool mlrt_scan_number(MlrtScanner *scanner, double *number) {
+    skip_space(scanner);
+    const char *start = scanner->at;
+    if (!skip_scalar(scanner))
+        return false;
+    MlrtPhrase digits = mlrt_phrase("%.*s", (int)MIN(scanner->at - start, 64), start);
+    /* A library's caller may have set a locale with a decimal comma. */
+    locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
+    char *end;
+    *number = strtod_l(digits.text, &end, plain);
+    freelocale(plain);
+    return end - digits.text == scanner->at - start;
+}
+
+bool mlrt_scan_file(MlrtArena *arena, const MlrtFile *file, MlrtScanValue scan_value,
+                    void *context) {
+    MlrtScanner scanner = {file->data, file->data + file->bytes, arena};
+    if (mlrt_file_has(file, 0, "\xff\xfe") || mlrt_file_has(file, 0, "\xfe\xff"))
+        return mlrt_fail(arena->error, "%s is UTF-16, and must be UTF-8", file->path);
+    mlrt_scan_word(&scanner, "\xef\xbb\xbf");
+    return (mlrt_scan_object(&scanner, scan_value, context) && mlrt_scan_end(&scanner)) ||
+           mlrt_fail(arena->error, "%s is not valid JSON at byte %td", file->path,
+                     scanner.at - file->data);
 }
 
 static bool skip_nested(MlrtScanner *scanner, const char *key, void *context) {

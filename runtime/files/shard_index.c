@@ -32,13 +32,8 @@ static bool leaves_folder(const char *path) {
 
 bool mlrt_parse_shard_index(MlrtArena *arena, const MlrtFile *file, MlrtShardIndex *index) {
     *index = (MlrtShardIndex){0};
-    MlrtScanner scanner = {file->data, file->data + file->bytes, arena};
-    if (mlrt_file_has(file, 0, "\xff\xfe") || mlrt_file_has(file, 0, "\xfe\xff"))
-        return mlrt_fail(arena->error, "%s is UTF-16, and an index must be UTF-8", file->path);
-    mlrt_scan_word(&scanner, "\xef\xbb\xbf");
-    if (!mlrt_scan_object(&scanner, scan_member, index) || !mlrt_scan_end(&scanner))
-        return mlrt_fail(arena->error, "%s is not valid JSON at byte %td", file->path,
-                         scanner.at - file->data);
+    if (!mlrt_scan_file(arena, file, scan_member, index))
+        return false;
     if (index->count == 0)
         return mlrt_fail(
             arena->error,

@@ -14,7 +14,7 @@ import pytest
 import torch
 from libraries import SANITIZE
 from safetensors.torch import load_file
-from support import MLOWER, ROOT, run
+from support import MLOWER, ROOT, attempt, run
 
 PAGE = (ROOT / "docs" / "shipping.md").read_text()
 SAVED_AS = {
@@ -96,3 +96,6 @@ def test_the_whole_way(tmp_path, monkeypatch):
     base.save_pretrained("base")
     run("./classifier", "infer", "--weights", "base", *folders)
     assert Path("folders.csv").read_text() == Path("predictions.csv").read_text()
+    config = Path("adapter/adapter_config.json")
+    config.write_text(config.read_text().replace('"lora_alpha": 8', '"lora_alpha": 16'))
+    assert "lora_alpha=16" in attempt("./classifier", "infer", "--weights", "base", *folders).stderr

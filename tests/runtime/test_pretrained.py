@@ -24,7 +24,7 @@ DOC = description(
     loss="(output.square() + self.gamma.sqrt()).mean()",
     optimizers=[{"type": "SGD", "lr": 0.01}],
 )
-MARKED = DOC | {"needs_weights": True}
+MARKED = DOC | {"needs_weights": True, "adapter": {"lora_alpha": 8, "alpha_pattern.q": 0.5}}
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +84,25 @@ def test_what_is_trainable_goes_on_top_of_embedded_shards(train, state, tmp_path
     assert "model/part1:" in depfile.read_text()
     assert_equal(read_back([binary, *train[1:]], tmp_path)[0], halved(state))
     assert_equal(read_back([binary, *train[1:]], tmp_path, "--weights", part)[0], loaded(whole))
+
+
+def test_an_adapter_must_have_the_settings_of_the_export(train, state, tmp_path):
+    base, adapter = saved(state, tmp_path), tmp_path / "adapter"
+    adapter.mkdir()
+    saved({"gamma": torch.ones(2)}, adapter, "adapter_model")
+    weights = ["--weights", base, "--weights", adapter]
+    settings = {"r": 4, "lora_alpha": 8.0, "use_rslora": False, "alpha_pattern": {"q": 0.5}}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    assert_equal(read_back(train, tmp_path, *weights)[0], state | {"gamma": torch.ones(2)})
+    for change, words in [
+        ({"lora_alpha": 16}, "lora_alpha=16, but the model was exported with 8"),
+        ({"use_rslora": True}, "use_rslora=1"),
+        ({"alpha_pattern": {}}, "alpha_pattern.q=0, but"),
+    ]:
+        (adapter / "adapter_config.json").write_text(json.dumps(settings | change))
+        refused([words], *train, *weights)
+    embed = ["--embed", base, "--embed", adapter, "-o", tmp_path / "other"]
+    refused(["alpha_pattern.q", "help: export"], MLOWER, "build", write(MARKED, tmp_path), *embed)
 
 
 def test_old_names(train, state, tmp_path):

@@ -1,0 +1,8 @@
+/* A PEFT adapter's tensors mean what the settings in its `adapter_config.json` make of them. */
+#pragma once
+
+#include "runtime/abi.h"
+#include "runtime/base.h"
+
+/* Fails if such a file lies beside these tensors, with other settings than the model's. */
+bool mlrt_check_adapter(MlrtArena *arena, const MlrtModel *model, const char *tensors_path);
