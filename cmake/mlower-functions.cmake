@@ -3,7 +3,7 @@
 #
 # options: [WEIGHTS <file or folder>...] [INFERENCE] [KEEP_OUTPUTS <name>...]
 #          [DEVICE <device>] [SET <name=value>...] [PRECISION <precision>]
-#          [CPU_PRECISION <precision>] [QUANTIZE <form>]
+#          [CPU_PRECISION <precision>] [QUANTIZE <form>] [MEMORY <bytes>]
 #          [CPU <name>] [ARCH <sm_XX>...] [OPTIONS <flag of `mlower build`>...]
 #
 # mlower writes one object file, runtime included, and CMake links or archives it. So the result is
@@ -59,7 +59,8 @@ endfunction()
 
 # Adds the object to `target`, with the header of a library. The rest of the arguments are options.
 function(_mlower_compile target emit description)
-  cmake_parse_arguments(PARSE_ARGV 3 arg "INFERENCE" "DEVICE;PRECISION;CPU_PRECISION;QUANTIZE;CPU"
+  cmake_parse_arguments(PARSE_ARGV 3 arg "INFERENCE"
+                        "DEVICE;PRECISION;CPU_PRECISION;QUANTIZE;MEMORY;CPU"
                         "WEIGHTS;KEEP_OUTPUTS;SET;ARCH;OPTIONS")
   if(DEFINED arg_UNPARSED_ARGUMENTS)
     message(FATAL_ERROR "mlower: `${target}` has unknown arguments: ${arg_UNPARSED_ARGUMENTS}")
@@ -90,7 +91,7 @@ function(_mlower_compile target emit description)
   if(arg_INFERENCE)
     list(APPEND flags --inference)
   endif()
-  foreach(keyword KEEP_OUTPUTS DEVICE PRECISION CPU_PRECISION QUANTIZE CPU SET ARCH)
+  foreach(keyword KEEP_OUTPUTS DEVICE PRECISION CPU_PRECISION QUANTIZE MEMORY CPU SET ARCH)
     string(TOLOWER ${keyword} flag)
     string(REPLACE _ - flag ${flag})
     foreach(value IN LISTS arg_${keyword})

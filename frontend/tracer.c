@@ -187,10 +187,10 @@ void point_at(Tracer *t, Span span) {
 void mark_origin(Tracer *t) {
     const Frame *frame = t->at.frame;
     Origin origin = {t->at.span, frame ? frame->path : "", .caller = frame ? frame->caller : NULL,
-                     .layer = t->at.layer};
+                     .layer = t->at.layer, .checkpoint = t->at.checkpoint};
     const Origin *last = t->b->origin;
     if (!last || memcmp(&last->span, &origin.span, sizeof origin.span) != 0 ||
-        last->scope != origin.scope || last->caller != origin.caller || last->layer != origin.layer)
+        last->scope != origin.scope || last->caller != origin.caller || last->layer != origin.layer || last->checkpoint != origin.checkpoint)
         t->b->origin = arena_copy(t->arena, &origin, sizeof origin);
 }
 

@@ -66,6 +66,7 @@ typedef struct {
     bool in_step;           /* where parameters may be written, and `backward()` be called */
     int64_t first_writable; /* in a module's `backward`: the first allocation of its forward */
     const char *layer;      /* the path of the built-in layer that is running, or NULL */
+    int checkpoint; /* as in Origin */
     const struct Settings *settings; /* while a layer of the description is being made */
 } Position;
 
@@ -83,6 +84,7 @@ struct Tracer {
     Table unknown_names; /* each is reported once */
     int64_t step_count, step_limit, layer_count, earlier_value_count, allocation_count;
     int failure_count; /* of attempts, with those whose mistake was reported before */
+    int checkpoint_count;
     bool is_exhausted; /* a limit was reached: nothing more is tried */
     bool has_raised;   /* while all is abandoned up to the innermost `try_way` */
     uint64_t site;     /* of the last random draw */

@@ -22,6 +22,7 @@ typedef struct Origin {
     const struct Origin *caller;
     const char *layer; /* the built-in layer that the expression calls, or NULL */
     Phase phase;
+    int checkpoint; /* the number of the call of `checkpoint` that it is within; or 0 */
 } Origin;
 
 static inline const char *origin_module(const Origin *origin) {

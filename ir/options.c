@@ -15,6 +15,10 @@ static bool is_setting(const char *value) {
     return *value != '=' && strchr(value, '=');
 }
 
+static bool is_not_zero(const char *number) {
+    return strtoll(number, NULL, 10) != 0;
+}
+
 static bool has_an_item(const char *list) {
     return list[strspn(list, ",")] != '\0';
 }
@@ -42,6 +46,8 @@ const OptionRow compile_options[] = {
      .help = "of the CPU's matmuls"},
     {"quantize", OPTION_CHOICE, AT(quantization), GROUP_COMPILE | GROUP_OPT, "none|bf16|int8",
      .help = "keep the weights in this form, and leave out training"},
+    {"memory", OPTION_NUMBER, AT(memory), GROUP_COMPILE, "BYTES",
+     .help = "recompute until training fits, as in 512M or 2G", .accepts = is_not_zero},
     {"transfers", OPTION_CHOICE, AT(transfers), GROUP_COMPILE | GROUP_OPT, "error|insert",
      .help = "where two devices meet"},
     {"cpu", OPTION_TEXT, AT(cpu), GROUP_COMPILE, "NAME",

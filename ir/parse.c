@@ -245,6 +245,10 @@ static void parse_value(Parser *p) {
     }
     origin->span = accept_mark(p, '@') ? parse_span(p) : (Span){0};
     origin->scope = peek(p) == '"' ? parse_string(p) : "";
+    if (accept_word(p, "segment")) {
+        expect_mark(p, '=');
+        origin->checkpoint = (int)parse_integer(p, 1, INT32_MAX);
+    }
     const char *fault = value_fault(p->function, &value);
     if (fault)
         fail_at(p->ctx, CODE_SYNTAX, (Span){p->line, 1, 1}, "`%s`: %s", op_info(value.op)->name,

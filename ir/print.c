@@ -140,6 +140,8 @@ static void print_value(const Function *function, const Value *value, Text *out)
         text_printf(out, " @%d:%d", origin->span.line, origin->span.column);
     if (origin->scope && *origin->scope)
         print_name(" ", origin->scope, out);
+    if (origin->checkpoint)
+        text_printf(out, " segment=%d", origin->checkpoint);
     text_append(out, "\n");
 }
 

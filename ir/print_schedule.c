@@ -109,6 +109,8 @@ static void print_launch(const Function *function, const Launch *launch, Text *o
                 kernel ? kernel_bytes(kernel) : (double)dim_hint(launch->copy_bytes));
     if (dim_varies(launch->symbol))
         text_printf(out, " sets=%s", dim_text(out->arena, launch->symbol));
+    if (launch->is_replay)
+        text_append(out, " replay");
     if (is_guarded(launch->guard))
         text_printf(out, " if=%s", dim_text(out->arena, launch->guard.condition));
     if (launch->origin->span.line)

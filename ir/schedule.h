@@ -60,6 +60,8 @@ typedef struct {
     const Origin *unfused_from;
     /* Runs in parallel with the previous launch, in one wave: no barrier is needed between them. */
     bool joins_previous;
+    /* It makes again what was dropped to save memory, so it must not run earlier than it stands. */
+    bool is_replay;
 } Launch;
 
 typedef struct Schedule {

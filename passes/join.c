@@ -2,7 +2,7 @@
  * Joins a GPU's independent loops into one launch: the optimizer's steps, the sums for clipping,
  * the borders of a padding. Small matmuls of one shape become one cuBLAS call likewise. It walks
  * backwards, and lets each launch wait as long as those that need it allow, until it meets others.
- * No launch passes a copy, or the work of another device.
+ * No launch passes a copy, the work of another device, or a replay, which needs the room.
  */
 #include "passes/join.h"
 
@@ -166,7 +166,8 @@ static void fill_slots(Joiner *j, const Schedule *schedule) {
     int segment_start = 0;
     for (int i = schedule->launches.count - 1; i >= 0; i--) {
         const Launch *launch = &schedule->launches.items[i];
-        if (j->slots.count && (!launch[1].kernel || launch[1].device != launch->device))
+        if (j->slots.count && (!launch[1].kernel || launch[1].device != launch->device ||
+ (launch[1].is_replay && !launch->is_replay)))
             segment_start = j->slots.count;
         int first = MAX(segment_start, (int)last_dependency(launch, last));
         int chosen = choose_slot(j, launch, first);

@@ -270,4 +270,4 @@ void tensor_index_update(Tracer *t, Tensor *x, Object index, Operator op, Object
 extern const Operation builtin_operations[], math_operations[], module_operations[],
     conversion_operations[], tensor_operations[], dict_operations[], iterator_operations[],
     gradient_operations[], custom_gradient_operations[], partial_list_operations[],
-    step_operations[];
+    step_operations[], checkpoint_operations[];

@@ -227,6 +227,8 @@ static void load_constants(Tracer *t) {
         {"torch", "distributions", NAMESPACE("torch.distributions")},
         {"torch", "autograd", NAMESPACE("torch.autograd")},
         {"torch", "func", NAMESPACE("torch.func")},
+        {"torch", "utils", NAMESPACE("torch.utils")},
+        {"torch.utils", "checkpoint", NAMESPACE("torch.utils.checkpoint")},
         {"nn", "utils", NAMESPACE("nn.utils")},
         {"nn", "init", NAMESPACE("nn.init")},
         {"torch", "cuda", NAMESPACE("torch.cuda")},
@@ -273,6 +275,8 @@ const Library *load_library(Context *ctx) {
     load_rows(t, "gradients", gradient_operations);
     load_rows(t, "gradients", custom_gradient_operations);
     load_rows(t, "gradients", step_operations);
+    load_rows(t, "gradients", checkpoint_operations);
+    define(t, "torch.utils.checkpoint", "checkpoint", *library_find(t, "private", "checkpoint"));
     load_rows(t, "builtins", partial_list_operations);
 #define FAMILY(name) load_rows(t, #name, name##_operations);
 #include "frontend/ops/families.def"

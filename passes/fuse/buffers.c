@@ -22,6 +22,10 @@ Buffer *scratch_buffer(Fuser *f, Device device, Type type) {
                                   .exact_bytes = type_exact_bytes(type)});
 }
 
+Buffer *buffer_like(Fuser *f, const Buffer *temporary) {
+    return add_buffer(f, *temporary);
+}
+
 /* One Buffer for each piece of memory, so that all accesses to it are seen to depend. */
 static Buffer *fixed_buffer(Fuser *f, Buffer buffer, int64_t number) {
     int64_t key[] = {buffer.region, buffer.device, number};

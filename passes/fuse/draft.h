@@ -23,6 +23,7 @@ typedef struct {
     const Target *target;
     const char *why_unfused; /* as in Launch */
     const Origin *unfused_from;
+    bool is_replay;
     /* A copy between devices has no kernel: it writes all of parameter 0, from parameter 1. */
     bool is_copy;
     Dim source_offset; /* in bytes: of what a copy or a KERNEL_SIZE reads */

@@ -199,12 +199,19 @@ static bool may_flush(const Draft *draft) {
     return draft->kernel.attention || (draft->kernel.kind == KERNEL_MATMUL && !draft->arithmetic);
 }
 
+static const Origin *in_backward(Fuser *f, const Origin *origin) {
+    Origin *copy = arena_copy(f->sharing->program->ctx->arena, origin, sizeof *origin);
+    copy->phase = PHASE_BACKWARD;
+    return copy;
+}
+
 static Launch launch_of(Fuser *f, Draft *draft, Text *key) {
     Kernel *kernel = &draft->kernel;
     Launch launch = {.device = draft->device,
                      .guard = draft->guard,
                      .symbol = draft->symbol,
-                     .origin = kernel->origin,
+                     .origin = draft->is_replay ? in_backward(f, kernel->origin) : kernel->origin,
+                     .is_replay = draft->is_replay,
                      .why_unfused = draft->why_unfused,
                      .unfused_from = draft->unfused_from};
     for (int i = 0; i < draft->buffers.count; i++) {
@@ -266,6 +273,7 @@ void finish_schedule(Fuser *f) {
     settle_drafts(f);
     if (merge_finished_sums(f))
         settle_drafts(f);
+    add_replays(f);
     if (!f->options->no_fusion)
         overwrite_last_reads(f);
     Text key = {.arena = f->arena};

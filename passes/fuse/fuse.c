@@ -2,7 +2,7 @@
 #include "passes/fuse/fuser.h"
 #include "passes/passes.h"
 
-static void fuse_function(Sharing *sharing, Function *function) {
+static void fuse_function(Sharing *sharing, Function *function, int *segment_count) {
     Context *ctx = sharing->program->ctx;
     Schedule *schedule = function->schedule = NEW(ctx->arena, Schedule);
     for (int i = 0; i < function->outputs.count; i++)
@@ -18,21 +18,27 @@ static void fuse_function(Sharing *sharing, Function *function) {
         .layouts = choose_layouts(&arena, function),
         .fixed_buffers = {.arena = &arena},
         .last_stop = ctx->options.emit == EMIT_EXE ? -1 : last_checked_size(function),
+        .segment_count = *segment_count,
     };
     choose_roots(&f);
     find_siblings(&f);
     emit_function(&f);
     finish_schedule(&f);
+    *segment_count = f.segment_count;
     arena_free(&arena);
 }
 
-void fuse_kernels(Program *program) {
+void fuse_program(Program *program, int *segment_counts) {
     Arena *arena = program->ctx->arena;
     program->plan = NEW(arena, Plan);
     for (Device device = 0; device < DEVICE_END; device++)
         program->plan->constants[device].arena = arena;
     Sharing sharing = {program, {.arena = arena}, {.arena = arena}, {.arena = arena}};
-    VEC_EACH (function, program->functions)
-        fuse_function(&sharing, *function);
+    for (int i = 0; i < program->functions.count; i++)
+        fuse_function(&sharing, program->functions.items[i], &segment_counts[i]);
+}
+
+void fuse_kernels(Program *program) {
+    fuse_program(program, segments_for_budget(program));
     program->stage = STAGE_SCHEDULED;
 }

@@ -4,7 +4,7 @@
  *   roots.c    picks the values that go through memory
  *   emit.c     makes a kernel for each, into which inline.c folds all the others
  *   order.c    merges each new kernel into an earlier one, where their dependencies allow
- *   finish.c   drops the stores that merging left unread, and shares equal kernels
+ *   finish.c   drops the stores that merging left unread, adds replays, and shares equal kernels
  */
 #pragma once
 
@@ -69,7 +69,12 @@ typedef struct {
     int last_stop;
     bool is_second_round;
     int nested_concats; /* that are looking for their place in an outer one */
+    int segment_count; /* the most to replay for `--memory`; afterwards, how many were */
 } Fuser;
+
+/* fuse.c */
+/* `segment_counts` has each function's `Fuser.segment_count`, before and after. */
+void fuse_program(Program *program, int *segment_counts);
 
 /* roots.c */
 void choose_roots(Fuser *f);
@@ -80,6 +85,7 @@ void find_siblings(Fuser *f);
 
 /* buffers.c */
 Buffer *scratch_buffer(Fuser *f, Device device, Type type);
+Buffer *buffer_like(Fuser *f, const Buffer *temporary);
 Buffer *global_buffer(Fuser *f, const Global *global);
 /* For an input, a load, a control or a literal. */
 Buffer *source_buffer(Fuser *f, const Value *source);
@@ -136,6 +142,13 @@ void discard_draft(Fuser *f, Draft *draft);
 void schedule_draft(Fuser *f, Draft *draft);
 /* Schedules the drafts again, in their order, to merge sums. False if no target can use that. */
 bool merge_finished_sums(Fuser *f);
+
+/* segments.c; see timeline.h */
+void add_replays(Fuser *f);
+
+/* budget.c */
+/* For `fuse_program`. Abandons if no counts meet `--memory`. */
+int *segments_for_budget(Program *program);
 
 /* overwrite.c */
 /* `drafts` is in its final order, with NULL for those that were dropped. */

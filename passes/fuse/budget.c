@@ -1,0 +1,129 @@
+/*
+ * Meets `--memory`. Only the passes after fusion know the plan, so each trial runs them all, and
+ * is then thrown away. The entry points bisect their counts of segments side by side.
+ */
+#include <inttypes.h>
+#include <limits.h>
+
+#include "passes/fuse/fuser.h"
+#include "passes/passes.h"
+
+enum { MIB = 1 << 20 };
+
+/* What a run that only trains allocates, as `info` shows it. */
+typedef struct {
+    int64_t fixed, total;
+    int64_t scratch[DEVICE_END];
+} TrainingPlan;
+
+static bool is_called_to_train(const Function *function) {
+    int whole_step = ENTRY_RUNS_BACKWARD | ENTRY_ENDS_STEP, part = function->flags & whole_step;
+    return !(function->flags & ENTRY_INFERS) && (!part || part == whole_step);
+}
+
+static bool trains_on_derived(const Program *program) {
+    VEC_EACH (function, program->functions)
+        VEC_EACH (buffer, (*function)->schedule->buffers)
+            if ((*function)->flags & ENTRY_TRAINS && (*buffer)->region == REGION_DERIVED)
+                return true;
+    return false;
+}
+
+static TrainingPlan measure_plan(const Program *program) {
+    TrainingPlan plan = {0};
+    bool prepares = trains_on_derived(program);
+    for (Device device = 0; device < DEVICE_END; device++) {
+        for (Region region = 0; region < REGION_COUNT; region++)
+            if (region != REGION_SCRATCH && region != REGION_GRADIENTS &&
+                (region != REGION_DERIVED || prepares))
+                plan.fixed += program->plan->region_bytes[device][region];
+        VEC_EACH (function, program->functions)
+            if ((*function)->kind == ENTRY_PREPARE ? prepares : is_called_to_train(*function))
+                plan.scratch[device] =
+                    MAX(plan.scratch[device], (*function)->schedule->scratch_bytes[device]);
+        plan.total += plan.scratch[device];
+    }
+    plan.total += plan.fixed;
+    return plan;
+}
+
+static TrainingPlan try_counts(Program *program, int *counts) {
+    fuse_program(program, counts);
+    gather_waves(program);
+    join_launches(program);
+    plan_memory(program);
+    VEC_EACH (global, program->globals)
+        (*global)->offset = 0;
+    return measure_plan(program);
+}
+
+static const char *bytes_text(Arena *arena, int64_t bytes) {
+    if (bytes < MIB)
+        return arena_printf(arena, "%" PRId64 " bytes", bytes);
+    return arena_printf(arena, "%" PRId64 " bytes (%.1f MiB)", bytes, (double)bytes / MIB);
+}
+
+static _Noreturn void report_least(Context *ctx, TrainingPlan least) {
+    Diagnostic *error = report_error(
+        ctx, CODE_LIMIT, (Span){0}, "training needs at least %s, and `--memory` allows %s",
+        bytes_text(ctx->arena, least.total), bytes_text(ctx->arena, ctx->options.memory));
+    add_help(ctx, error,
+             "weights, the optimizers' state and the like take %s; the rest shrinks with the "
+             "batch, which `train --accumulate` can make up for",
+             bytes_text(ctx->arena, least.fixed));
+    context_abandon(ctx);
+}
+
+/* Beside the others at their least. */
+static bool fits(const Function *function, TrainingPlan least) {
+    int64_t total = least.fixed;
+    for (Device device = 0; device < DEVICE_END; device++)
+        total += MAX(least.scratch[device], function->schedule->scratch_bytes[device]);
+    return total <= function->program->ctx->options.memory;
+}
+
+/* Lowers each of `enough`, with which the program fits, as far as its entry point still does. */
+static void bisect(Program *program, TrainingPlan least, int *enough) {
+    int count = program->functions.count;
+    int *untried = NEW_ARRAY(program->ctx->arena, int, count); /* the least that may fit */
+    int *tried = NEW_ARRAY(program->ctx->arena, int, count);
+    for (;;) {
+        bool is_done = true;
+        for (int i = 0; i < count; i++) {
+            tried[i] = (untried[i] + enough[i]) / 2;
+            is_done &= untried[i] == enough[i];
+        }
+        if (is_done)
+            return;
+        try_counts(program, tried);
+        for (int i = 0; i < count; i++) {
+            if (fits(program->functions.items[i], least))
+                enough[i] = tried[i];
+            else
+                untried[i] = MIN(tried[i] + 1, enough[i]);
+        }
+    }
+}
+
+int *segments_for_budget(Program *program) {
+    Context *ctx = program->ctx;
+    int count = program->functions.count, *none = NEW_ARRAY(ctx->arena, int, count);
+    if (!ctx->options.memory)
+        return none;
+    if (!program_function(program, ENTRY_TRAIN, 0))
+        fail_at(ctx, CODE_BAD_VALUE, (Span){0}, "`--memory` limits training, and this build has none");
+    TrainingPlan plain = try_counts(program, none);
+    if (plain.total <= ctx->options.memory)
+        return none;
+
+    int *all = NEW_ARRAY(ctx->arena, int, count);
+    for (int i = 0; i < count; i++)
+        all[i] = program->functions.items[i]->flags & ENTRY_RUNS_BACKWARD ? INT_MAX : 0;
+    TrainingPlan least = try_counts(program, all);
+    if (least.total > ctx->options.memory)
+        report_least(ctx, least.total < plain.total ? least : plain);
+    int *fewest = arena_copy(ctx->arena, all, sizeof *all * (size_t)count);
+    bisect(program, least, fewest);
+    /* Two entry points may each have taken the spare room, on different devices. */
+    return try_counts(program, fewest).total <= ctx->options.memory ? fewest : all;
+}
