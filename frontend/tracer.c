@@ -190,7 +190,8 @@ void mark_origin(Tracer *t) {
                      .layer = t->at.layer, .checkpoint = t->at.checkpoint};
     const Origin *last = t->b->origin;
     if (!last || memcmp(&last->span, &origin.span, sizeof origin.span) != 0 ||
-        last->scope != origin.scope || last->caller != origin.caller || last->layer != origin.layer || last->checkpoint != origin.checkpoint)
+        last->scope != origin.scope || last->caller != origin.caller ||
+        last->layer != origin.layer || last->checkpoint != origin.checkpoint)
         t->b->origin = arena_copy(t->arena, &origin, sizeof origin);
 }
 

@@ -66,7 +66,7 @@ typedef struct {
     bool in_step;           /* where parameters may be written, and `backward()` be called */
     int64_t first_writable; /* in a module's `backward`: the first allocation of its forward */
     const char *layer;      /* the path of the built-in layer that is running, or NULL */
-    int checkpoint; /* as in Origin */
+    int checkpoint;         /* as in Origin */
     const struct Settings *settings; /* while a layer of the description is being made */
 } Position;
 

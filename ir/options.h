@@ -26,7 +26,7 @@ typedef struct {
     Strings architectures; /* "sm_80" */
     Strings watched;       /* shell patterns over the names of values */
     Strings kept_outputs;  /* none: all */
-    int64_t memory; /* the most bytes that training may plan; 0 for no limit */
+    int64_t memory;        /* the most bytes that training may plan; 0 for no limit */
     bool debugs;
     bool is_inference;
     bool is_distributed;

@@ -167,7 +167,7 @@ static void fill_slots(Joiner *j, const Schedule *schedule) {
     for (int i = schedule->launches.count - 1; i >= 0; i--) {
         const Launch *launch = &schedule->launches.items[i];
         if (j->slots.count && (!launch[1].kernel || launch[1].device != launch->device ||
- (launch[1].is_replay && !launch->is_replay)))
+                               (launch[1].is_replay && !launch->is_replay)))
             segment_start = j->slots.count;
         int first = MAX(segment_start, (int)last_dependency(launch, last));
         int chosen = choose_slot(j, launch, first);

@@ -70,13 +70,14 @@ static void order_launches(Arena *arena, Schedule *schedule, const Target *targe
             order.work =
                 kernel_bytes(launch->kernel) + kernel_flops(launch->kernel) / FLOPS_PER_BYTE;
             /* An await does too, so that the sum has time to run. */
-            bool keeps_turn =
-                order.work > MOST_MOVABLE_WORK || launch->is_replay || launch->kernel->kind == KERNEL_AWAIT;
+            bool keeps_turn = order.work > MOST_MOVABLE_WORK || launch->is_replay ||
+                              launch->kernel->kind == KERNEL_AWAIT;
             order.level = reads_size
                               ? top + 1
                               : MAX(order.level + 1, keeps_turn ? top : top - MOST_WAVES_BACK);
         } else {
-            order.level = next_level_in_lane(launch, targets[launch->device].is_host, MAX(order.level, launch->is_replay ? top : 0));
+            order.level = next_level_in_lane(launch, targets[launch->device].is_host,
+                                             MAX(order.level, launch->is_replay ? top : 0));
         }
         top = MAX(top, order.level);
         last_size = reads_size ? order.level : last_size;

@@ -1,12 +1,13 @@
-/* `torch.utils.checkpoint.checkpoint`: a call whose values are marked, in their origins, to be recomputed. */
+/* `torch.utils.checkpoint.checkpoint`: a call whose values are marked, in their origins, to be
+ * recomputed. */
 #include <string.h>
 
 #include "frontend/evaluator/evaluator.h"
 
 /* They choose how PyTorch recomputes, or checks that it has, and change no result here. */
 static bool is_setting(const char *keyword) {
-    static const char *const settings[] = {"use_reentrant", "preserve_rng_state", "determinism_check",
-                                           "debug", "early_stop"};
+    static const char *const settings[] = {"use_reentrant", "preserve_rng_state",
+                                           "determinism_check", "debug", "early_stop"};
     for (int i = 0; i < COUNT_OF(settings); i++)
         if (strcmp(keyword, settings[i]) == 0)
             return true;

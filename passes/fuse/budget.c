@@ -111,7 +111,8 @@ int *segments_for_budget(Program *program) {
     if (!ctx->options.memory)
         return none;
     if (!program_function(program, ENTRY_TRAIN, 0))
-        fail_at(ctx, CODE_BAD_VALUE, (Span){0}, "`--memory` limits training, and this build has none");
+        fail_at(ctx, CODE_BAD_VALUE, (Span){0},
+                "`--memory` limits training, and this build has none");
     TrainingPlan plain = try_counts(program, none);
     if (plain.total <= ctx->options.memory)
         return none;

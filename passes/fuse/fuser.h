@@ -69,7 +69,7 @@ typedef struct {
     int last_stop;
     bool is_second_round;
     int nested_concats; /* that are looking for their place in an outer one */
-    int segment_count; /* the most to replay for `--memory`; afterwards, how many were */
+    int segment_count;  /* the most to replay for `--memory`; afterwards, how many were */
 } Fuser;
 
 /* fuse.c */

@@ -213,7 +213,8 @@ static void time_replay(Replayer *r, int time) {
 static int copy_of(Replayer *r, int id) {
     if (!r->buffers[id].copy) {
         r->buffers[id].copy = r->result.buffers.count;
-        VEC_PUSH(r->arena, r->result.buffers, (TimelineBuffer){r->old->buffers.items[id].like, false});
+        VEC_PUSH(r->arena, r->result.buffers,
+                 (TimelineBuffer){r->old->buffers.items[id].like, false});
     }
     return r->buffers[id].copy;
 }

@@ -166,8 +166,10 @@ static int64_t choose_length(const Timeline *timeline, const Cuts *cuts, Usage b
         Timeline tried = with_replays(&arena, timeline, segments);
         Usage usage = usage_of(&arena, &tried);
         arena_free(&arena);
-        bool is_worth = usage.peak < before.peak - before.peak / 32 || usage.strain < 0.8 * before.strain;
-        bool is_best = usage.peak < best.peak || (usage.peak == best.peak && usage.strain < best.strain);
+        bool is_worth =
+            usage.peak < before.peak - before.peak / 32 || usage.strain < 0.8 * before.strain;
+        bool is_best =
+            usage.peak < best.peak || (usage.peak == best.peak && usage.strain < best.strain);
         if (is_worth && is_best && tried.steps.count <= most_steps) {
             best = usage;
             chosen = bytes;

@@ -34,6 +34,7 @@ autograd func utils is_leaf _assert _assert_async _check _check_index _check_ten
 # Drawn at the end of a program, or tested in tests/steps.
 GRADIENTS = """
 grad backward functional_call clip_grad_norm clip_grad_value clip_grads_with_norm get_total_norm
+checkpoint utils
 """
 
 

@@ -58,6 +58,12 @@ def loaded(path):
     return {k: v.clone() for k, v in load_file(path).items()}
 
 
+def planned(binary):
+    """The bytes that it plans to train, over all devices."""
+    devices = json.loads(run(binary, "info", "--json").stdout)["devices"]
+    return sum(device["train"]["total"] for device in devices)
+
+
 def lines(log):
     return [json.loads(line) for line in log.read_text().splitlines()]
 

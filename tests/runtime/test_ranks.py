@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from binaries import assert_equal, lines, loaded, network, refused, saved, wait_for_a_line
+from binaries import assert_equal, lines, loaded, network, planned, refused, saved, wait_for_a_line
 from reference import Reference, load
 from safetensors.torch import load_file
 from support import DEVICE, MLOWER, MODELS, ON_ONE_MACHINE, Case, attempt, build, losses, run, write
@@ -54,6 +54,17 @@ def test_ranks_equal_accumulation(gpt, ranks, count, tmp_path):
         run(*command, *gpt.files, "--shuffle", "--steps", 4, "--save", out, "--log", log)
         results.append((load_file(out), losses(log)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.numeric
+def test_ranks_recompute(gpt, tmp_path):
+    budget = planned(gpt.binary) * 19 // 20
+    lean = build(gpt.doc, tmp_path, flags=["--distributed", "--memory", budget])
+    assert planned(lean) <= budget
+    outs = [tmp_path / "plain", tmp_path / "lean"]
+    for binary, out in zip((gpt.binary, lean), outs, strict=True):
+        run(*mpirun(2, binary, "train", *gpt.files, "--steps", 2, "--save", out))
+    torch.testing.assert_close(*map(load_file, outs), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.numeric

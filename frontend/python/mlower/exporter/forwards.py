@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlower.errors import Line
 from mlower.exporter.reader import Members
 from mlower.exporter.source import definition_line
-from mlower.exporter.statements import Statement, merge_modes
+from mlower.exporter.statements import CHECKPOINT, Statement, merge_modes
 from mlower.exporter.steps import FORWARD, Call, Flow, Part, Step, Value, call_step
-from mlower.exporter.tree import Kind, Place
+from mlower.exporter.tree import Kind, Place, free_name
 from mlower.exporter.writer import Writer, spell_member
 
 
@@ -39,6 +39,16 @@ def write_scorer(root: Place, scope: Mapping[str, Value], part: Part) -> list[St
     return writer.write(part.steps, part.results)
 
 
+def add_method(root: Place, owner: Place, method: Forward) -> Value:
+    """Gives `owner` the method, unless it has one like it."""
+    name = next((name for name, other in owner.methods.items() if other == method), None)
+    name = name or free_name("recomputed", owner.is_taken)
+    places = [place for place in root.walk() if place.holder is owner.holder]
+    for place in places:
+        place.methods[name] = method
+    return Value(name, [(*place.path, name) for place in places])
+
+
 class Gatherer:
     """
     Writes the forwards of one mode. A call takes the values that it uses, and returns those that
@@ -65,29 +75,51 @@ class Gatherer:
             for name, part in flow.parts.items()
         }
 
-    def gather(self, steps: Sequence[Step], depth: int) -> list[Step]:
-        """Replaces the steps of each call at this depth by one."""
+    def gather(self, steps: Sequence[Step], depth: int, owner: Place | None = None) -> list[Step]:
+        """Replaces the steps of each call at this depth by one. No `owner` is the root."""
         gathered = []
         for call, group in itertools.groupby(steps, lambda step: step.calls[depth : depth + 1]):
             inner = list(group)
+            end = self.positions[inner[-1]]
             if not call:
                 gathered += inner
+            elif call[0].is_checkpoint:
+                inner = self.gather(inner, depth + 1, owner)
+                gathered += self.checkpointed(call[0], owner or call[0].place, inner, end)
             elif id(call[0].place.holder) in self.inlined:
-                gathered += self.gather(inner, depth + 1)
+                gathered += self.gather(inner, depth + 1, owner)
             else:
-                end = self.positions[inner[-1]]
-                gathered.append(self.as_one_step(call[0], self.gather(inner, depth + 1), end))
+                inner = self.gather(inner, depth + 1, call[0].place)
+                gathered.append(self.as_one_step(call[0], inner, end))
         return gathered
 
-    def as_one_step(self, call: Call, steps: Sequence[Step], end: int) -> Step:
-        place, key = call.place, id(call.place.holder)
+    def ports(
+        self, call: Call, place: Place, steps: Sequence[Step], end: int
+    ) -> tuple[dict[Value, str], list[Value]]:
+        """What these steps of `place` take, with a name for each, and what they give."""
         made = dict.fromkeys(value for step in steps for value in step.outputs)
         used = dict.fromkeys(value for step in steps for value in step.inputs if not value.constant)
         free = {v: v.name for v in used if v not in made and not spell_member(place, v)}
         inputs = {value: name for value, name in call.arguments.items() if value in free}
         inputs |= {value: name for value, name in free.items() if value not in inputs}
-        outputs = [value for value in made if self.last_uses.get(value, 0) > end]
+        return inputs, [value for value in made if self.last_uses.get(value, 0) > end]
 
+    def checkpointed(self, call: Call, owner: Place, steps: list[Step], end: int) -> list[Step]:
+        """Unless the steps are one call of a layer, they become a method of their owner."""
+        if not any(step.has_gradient for step in steps):
+            return steps
+        step = steps[0]
+        if len(steps) > 1 or not step.source.startswith("_0("):
+            inputs, outputs = self.ports(call, owner, steps, end)
+            method = write_forward(owner, inputs, steps, outputs, call.line)
+            step = call_step(add_method(call.place, owner, method), inputs, outputs)
+            step.has_effect = any(inner.has_effect for inner in steps)
+        words = filter(None, ["_0", step.source[len("_0(") : -1], "use_reentrant=False"])
+        return [replace(step, source=f"{CHECKPOINT}({', '.join(words)})", line=call.line)]
+
+    def as_one_step(self, call: Call, steps: Sequence[Step], end: int) -> Step:
+        place, key = call.place, id(call.place.holder)
+        inputs, outputs = self.ports(call, place, steps, end)
         if place.kind is Kind.SEQUENTIAL:
             is_sound = is_chain(place, list(inputs), steps, outputs)
         else:
@@ -116,10 +148,12 @@ def is_chain(
     return inputs == outputs
 
 
-def gather_modes(flows: Sequence[Flow], members: Members) -> list[Gatherer]:
+def gather_modes(root: Place, flows: Sequence[Flow], members: Members) -> list[Gatherer]:
     inlined: set[int] = set()
     while True:
         count = len(inlined)
+        for place in root.walk():
+            place.methods.clear()
         modes = [Gatherer(flow, members, inlined) for flow in flows]
         training, evaluation = modes[0].forwards, modes[-1].forwards
         inlined |= {
@@ -146,7 +180,7 @@ def write_bodies(
     and evaluation, or of evaluation alone. A root that is no plain chain becomes OWN. `add_others` may
     add forwards to the gatherers of the two modes.
     """
-    modes = gather_modes(flows, members)
+    modes = gather_modes(root, flows, members)
     runs = [(mode, flow, mode.parts[FORWARD]) for mode, flow in zip(modes, flows, strict=True)]
     if len(modes) == 1:
         modes.insert(0, Gatherer(Flow([], [], {}), members, modes[0].inlined))

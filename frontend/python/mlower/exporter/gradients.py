@@ -8,7 +8,6 @@ from unittest import mock
 
 import torch
 from torch.autograd.function import Function, FunctionCtx, _is_setup_context_defined
-from torch.utils.checkpoint import CheckpointFunction
 
 from mlower.errors import ExportError
 from mlower.exporter.holders import is_machinery
@@ -94,13 +93,6 @@ def only_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
     return [value for value in values if torch.is_tensor(value)]
 
 
-def run_checkpoint(function: Any, preserve_rng_state: bool, *arguments: Any) -> Any:
-    """Recomputing changes no result. But with no argument that needs a gradient, none flows."""
-    needs_gradient = torch.is_grad_enabled() and any(Context(arguments).needs_input_grad)
-    with torch.set_grad_enabled(needs_gradient):
-        return function(*arguments)
-
-
 def subclasses(cls: Any) -> Iterator[Any]:
     for subclass in cls.__subclasses__():
         yield subclass
@@ -113,7 +105,6 @@ def tracing_functions(watcher: Watcher) -> Iterator[None]:
     classes = [cls for cls in dict.fromkeys(subclasses(Function)) if not is_machinery(cls)]
     forwards = {cls: cls.forward for cls in classes if cls.backward is not Function.backward}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(CheckpointFunction, "apply", run_checkpoint))
         for cls, forward in forwards.items():
             traced = functools.partial(trace_function, watcher, cls, forward)
             functools.update_wrapper(traced, forward)

@@ -31,7 +31,8 @@ class Moment(enum.Enum):
     TARGETS = enum.auto()  # none; the targets by name
     RESULTS = enum.auto()  # of forward or a scorer: (name, line); (results, assigned, notes)
     CALL = enum.auto()  # of a module that is not built in: its place; the tensors, with names
-    RETURN = enum.auto()  # from it
+    CHECKPOINT = enum.auto()  # a call of a function that is to be recomputed
+    RETURN = enum.auto()  # from either
     WHOLE_CALL = (
         enum.auto()
     )  # one step, such as a built-in layer's call: the callee; (args, kwargs)

@@ -108,6 +108,10 @@ class ModuleWriter:
             "tie": {} if place.path else self.ties(),
             "inputs": forward.inputs,
             "forward": print_statements(forward.body),
+            "methods": {
+                name: {"inputs": method.inputs, "body": print_statements(method.body)}
+                for name, method in place.methods.items()
+            },
         }
         stem = type(place.holder).__name__
         if not isinstance(place.holder, nn.Module):

@@ -220,6 +220,9 @@ class Reader:
             arguments.setdefault(value, name)
         self.calls.append(Call(event.subject, first_line(event.lines), arguments))
 
+    def read_checkpoint(self, event: Event, contents: None) -> None:
+        self.calls.append(Call(self.root, user_line(event.lines), {}, is_checkpoint=True))
+
     def read_return(self, event: Event, contents: None) -> None:
         self.calls.pop()
 
@@ -271,7 +274,7 @@ class Reader:
         self.steps, self.function = function.outer, None
         inner = function.forward + function.backward
         self.hidden.update(function.incoming, *(step.outputs for step in inner))
-        places = [self.root, *(call.place for call in self.calls)]
+        places = [self.root, *(call.place for call in self.calls if not call.is_checkpoint)]
         owner = next((place for place in reversed(places) if place.kind is Kind.OWN), self.root)
         step = add_function(function, self.root, owner)
         self.add_step(step, user_line(event.lines) if self.call_count else function.line)

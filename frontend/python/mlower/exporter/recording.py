@@ -19,6 +19,7 @@ from mlower.errors import ExportError, Line
 from mlower.exporter.arguments import LOSS, Arguments
 from mlower.exporter.batches import example_size, output_rows
 from mlower.exporter.calling import Tensors, is_flat, name_results
+from mlower.exporter.checkpoints import marking_checkpoints
 from mlower.exporter.constants import Constants
 from mlower.exporter.gradients import trace_hook, tracing_functions
 from mlower.exporter.graph import storage_id, untraced
@@ -129,6 +130,7 @@ class Recorder:
             stack.enter_context(CPU)
             if self.arguments.needs_gradients:
                 stack.enter_context(tracing_functions(self.watcher))
+                stack.enter_context(marking_checkpoints(self.watcher))
                 self.trace_parameter_hooks()
             self.call_until_settled(training, inputs)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from mlower.errors import Line
 
 LOOP_VARIABLE = "each"
+CHECKPOINT = "torch.utils.checkpoint.checkpoint"
 
 
 @dataclass(eq=False)
@@ -72,25 +73,38 @@ def print_statements(statements: Sequence[Statement], indent: str = "") -> list[
     return rows
 
 
-def item_calls(tree: ast.AST) -> list[ast.Call]:
-    """The calls of the form `self.blocks[3](...)`."""
-    return [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript)
-    ]
+def called_items(tree: ast.AST) -> list[ast.Subscript]:
+    """`self.blocks[3]`, wherever such an item is called, directly or through `checkpoint`."""
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    callees = (
+        call.args[0]
+        if isinstance(call.func, ast.Attribute) and ast.unparse(call.func) == CHECKPOINT
+        else call.func
+        for call in calls
+    )
+    return [callee for callee in callees if isinstance(callee, ast.Subscript)]
+
+
+class Looper(ast.NodeTransformer):
+    """Puts the loop's variable in the place of an item."""
+
+    def __init__(self, item: ast.Subscript) -> None:
+        self.item = item
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        return (
+            ast.Name(LOOP_VARIABLE, ast.Load()) if node is self.item else self.generic_visit(node)
+        )
 
 
 def as_turn(statement: Statement) -> tuple[ast.expr, int, Statement] | None:
     """If it calls one item of a list: the list, the index, and the statement as a loop's body."""
-    if len(item_calls(statement.tree)) != 1:
+    if len(called_items(statement.tree)) != 1:
         return None
     tree = copy.deepcopy(statement.tree)
-    (call,) = item_calls(tree)
-    match call.func:
-        case ast.Subscript(items, ast.Constant(int(index))):
-            call.func = ast.Name(LOOP_VARIABLE, ast.Load())
-            return items, index, Statement(tree, statement.line)
+    match called_items(tree)[0]:
+        case ast.Subscript(items, ast.Constant(int(index))) as item:
+            return items, index, Statement(Looper(item).visit(tree), statement.line)
     return None
 
 

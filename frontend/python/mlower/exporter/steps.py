@@ -22,11 +22,12 @@ class Value:
 
 @dataclass(eq=False)
 class Call:
-    """One call of a module that is not built in."""
+    """One call of a module that is not built in, or of `checkpoint`, whose place is the root."""
 
     place: Place
     line: Line | None
     arguments: dict[Value, str]  # forward's names for them
+    is_checkpoint: bool = False
 
 
 class Role(enum.Enum):

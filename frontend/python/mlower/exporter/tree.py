@@ -53,6 +53,7 @@ class Place:
     buffers: dict[str, torch.Tensor] = field(default_factory=dict)
     state: dict[str, torch.Tensor] = field(default_factory=dict)  # known after the trace
     functions: dict[str, Any] = field(default_factory=dict)  # layers with a backward; likewise
+    methods: dict[str, Any] = field(default_factory=dict)  # what `checkpoint` is given; likewise
 
     def walk(self) -> Iterator["Place"]:
         yield self
@@ -70,7 +71,7 @@ class Place:
 
     def is_taken(self, name: str) -> bool:
         members = (self.children, self.parameters, self.buffers, self.state, self.functions)
-        return any(name in each for each in members) or name in dir(self.holder)
+        return any(name in each for each in (*members, self.methods)) or name in dir(self.holder)
 
     def spell(self, path: Path) -> str:
         """How this module's forward reaches what is at `path`, which is under it."""

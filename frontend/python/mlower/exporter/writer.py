@@ -8,7 +8,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlower.errors import Line
-from mlower.exporter.statements import LOOP_VARIABLE, Statement, block, expression, fold_loops
+from mlower.exporter.statements import (
+    CHECKPOINT,
+    LOOP_VARIABLE,
+    Statement,
+    block,
+    expression,
+    fold_loops,
+)
 from mlower.exporter.steps import Role, Step, Value
 from mlower.exporter.tree import RESERVED, Place, free_name, is_name
 
@@ -63,7 +70,8 @@ def assigned_names(line: Line | None) -> list[str]:
 
 def calls_list_item(step: Step | None) -> bool:
     """Such a step may be one turn of a loop, so it gets a statement to itself."""
-    paths = step.inputs[0].paths if step and step.source.startswith("_0(") else []
+    is_call = step and step.source.startswith(("_0(", f"{CHECKPOINT}(_0,"))
+    paths = step.inputs[0].paths if step and is_call else []
     return any(path and path[-1].isdigit() for path in paths)
 
 
