@@ -240,6 +240,7 @@ static Launch launch_of(Joiner *j, const Slot *slot) {
     VEC_EACH (launch, slot->launches) {
         if (kernel_bytes(launch->kernel) > kernel_bytes(heaviest->kernel))
             heaviest = launch;
+        joined.is_replay |= launch->is_replay;
         VEC_EACH (argument, launch->args)
             VEC_PUSH(j->program->ctx->arena, joined.args, *argument);
     }

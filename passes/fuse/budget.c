@@ -1,6 +1,6 @@
 /*
  * Meets `--memory`. Only the passes after fusion know the plan, so each trial runs them all, and
- * is then thrown away. The entry points bisect their counts of segments side by side.
+ * is then thrown away.
  */
 #include <inttypes.h>
 #include <limits.h>
@@ -82,27 +82,19 @@ static bool fits(const Function *function, TrainingPlan least) {
     return total <= function->program->ctx->options.memory;
 }
 
-/* Lowers each of `enough`, with which the program fits, as far as its entry point still does. */
-static void bisect(Program *program, TrainingPlan least, int *enough) {
-    int count = program->functions.count;
-    int *untried = NEW_ARRAY(program->ctx->arena, int, count); /* the least that may fit */
-    int *tried = NEW_ARRAY(program->ctx->arena, int, count);
-    for (;;) {
-        bool is_done = true;
-        for (int i = 0; i < count; i++) {
-            tried[i] = (untried[i] + enough[i]) / 2;
-            is_done &= untried[i] == enough[i];
-        }
-        if (is_done)
-            return;
-        try_counts(program, tried);
-        for (int i = 0; i < count; i++) {
-            if (fits(program->functions.items[i], least))
-                enough[i] = tried[i];
-            else
-                untried[i] = MIN(tried[i] + 1, enough[i]);
-        }
+/* The fewest of `enough` segments with which the entry point fits. It is tried by itself. */
+static int bisect(Function *function, TrainingPlan least, int enough) {
+    Program alone = *function->program;
+    alone.functions = (Functions){&function, 1, 1};
+    for (int untried = 0; untried < enough;) {
+        int count = (untried + enough) / 2, replayed = count;
+        try_counts(&alone, &replayed);
+        if (fits(function, least))
+            enough = count;
+        else
+            untried = count + 1;
     }
+    return enough;
 }
 
 int *segments_for_budget(Program *program) {
@@ -123,8 +115,9 @@ int *segments_for_budget(Program *program) {
     TrainingPlan least = try_counts(program, all);
     if (least.total > ctx->options.memory)
         report_least(ctx, least.total < plain.total ? least : plain);
-    int *fewest = arena_copy(ctx->arena, all, sizeof *all * (size_t)count);
-    bisect(program, least, fewest);
+    int *fewest = NEW_ARRAY(ctx->arena, int, count);
+    for (int i = 0; i < count; i++)
+        fewest[i] = bisect(program->functions.items[i], least, all[i]);
     /* Two entry points may each have taken the spare room, on different devices. */
     return try_counts(program, fewest).total <= ctx->options.memory ? fewest : all;
 }
