@@ -16,7 +16,12 @@ typedef struct {
     int64_t scratch[DEVICE_END];
 } TrainingPlan;
 
-static bool is_called_to_train(const Function *function) {
+/* Whether its temporaries count. On the host, the initial values give theirs back at once. */
+static bool is_planned(const Function *function, Device device, bool prepares) {
+    if (function->kind == ENTRY_PREPARE)
+        return prepares;
+    if (function->kind == ENTRY_INIT)
+        return device != DEVICE_CPU;
     int whole_step = ENTRY_RUNS_BACKWARD | ENTRY_ENDS_STEP, part = function->flags & whole_step;
     return !(function->flags & ENTRY_INFERS) && (!part || part == whole_step);
 }
@@ -38,7 +43,7 @@ static TrainingPlan measure_plan(const Program *program) {
                 (region != REGION_DERIVED || prepares))
                 plan.fixed += program->plan->region_bytes[device][region];
         VEC_EACH (function, program->functions)
-            if ((*function)->kind == ENTRY_PREPARE ? prepares : is_called_to_train(*function))
+            if (is_planned(*function, device, prepares))
                 plan.scratch[device] =
                     MAX(plan.scratch[device], (*function)->schedule->scratch_bytes[device]);
         plan.total += plan.scratch[device];

@@ -116,7 +116,7 @@ def test_any_budget_gives_the_same_bits(seed, tmp_path, monkeypatch):
     assert least < 0.8 * most
     budget = least + int(random.Random(seed).choice([0, 0.1, 0.4]) * (most - least))
     lean = build(doc, tmp_path, "lean", ["--memory", budget])
-    assert planned(lean) <= budget
+    assert planned(lean) <= budget and (budget > least or planned(lean) == least)
     torch.manual_seed(seed)
     data = saved(Reference(doc).sample(3), tmp_path)
     expected = trained(plain, data, tmp_path)
