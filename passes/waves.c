@@ -26,6 +26,7 @@ typedef struct {
     int64_t level;
     int turn;
     double work;
+    int kernel, place; /* its order within a wave */
 } LaunchOrder;
 
 /* Levels go round the lanes: the host, the copies, then each GPU. */
@@ -42,13 +43,31 @@ static int by_level(const void *a, const void *b) {
     return first->turn - second->turn;
 }
 
-static void join_waves(Launch *launches, const LaunchOrder *orders, int count) {
+/*
+ * The pool deals neighbouring launches of one kernel out in order. Backward meets a list of layers
+ * from its end, so it is turned round, and each layer's weights stay with one thread.
+ */
+static int by_kernel(const void *a, const void *b) {
+    const LaunchOrder *first = a, *second = b;
+    if (first->kernel != second->kernel)
+        return first->kernel - second->kernel;
+    return first->place - second->place;
+}
+
+static void join_waves(Launch *launches, LaunchOrder *orders, int count) {
     for (int start = 0, end = 0; start < count; start = end) {
         double work = 0;
-        for (; end < count && orders[end].level == orders[start].level; end++)
+        bool is_all_code = true;
+        for (; end < count && orders[end].level == orders[start].level; end++) {
             work += orders[end].work;
+            is_all_code &= kernel_has_code(launches[orders[end].turn].kernel);
+        }
+        if (work < LEAST_WAVE_WORK)
+            continue;
+        if (is_all_code)
+            qsort(orders + start, (size_t)(end - start), sizeof *orders, by_kernel);
         for (int i = start + 1; i < end; i++)
-            launches[i].joins_previous = work >= LEAST_WAVE_WORK;
+            launches[orders[i].turn].joins_previous = true;
     }
 }
 
@@ -65,10 +84,12 @@ static void order_launches(Arena *arena, Schedule *schedule, const Target *targe
     for (int i = 0; i < count; i++) {
         const Launch *launch = &launches[i];
         bool reads_size = dim_varies(launch->symbol);
-        LaunchOrder order = {MAX(last_dependency(launch, last), last_size), i, 0};
+        LaunchOrder order = {MAX(last_dependency(launch, last), last_size), .turn = i};
         if (is_all_host) {
             order.work =
                 kernel_bytes(launch->kernel) + kernel_flops(launch->kernel) / FLOPS_PER_BYTE;
+            order.kernel = launch->kernel->index;
+            order.place = launch->origin->phase == PHASE_FORWARD ? i : -i;
             /* An await does too, so that the sum has time to run. */
             bool keeps_turn = order.work > MOST_MOVABLE_WORK || launch->is_replay ||
                               launch->kernel->kind == KERNEL_AWAIT;
@@ -85,11 +106,11 @@ static void order_launches(Arena *arena, Schedule *schedule, const Target *targe
         orders[i] = order;
     }
     qsort(orders, (size_t)count, sizeof *orders, by_level);
+    if (is_all_host)
+        join_waves(launches, orders, count);
     const Launch *old = arena_copy(arena, launches, sizeof *launches * (size_t)count);
     for (int i = 0; i < count; i++)
         launches[i] = old[orders[i].turn];
-    if (is_all_host)
-        join_waves(launches, orders, count);
 }
 
 void gather_waves(Program *program) {

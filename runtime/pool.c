@@ -67,7 +67,7 @@ struct MlrtPool {
     /* The round's number, then its count of portions. The rest is read only after a claim. */
     alignas(LINE_PAIR) _Atomic uint64_t round;
     const MlrtJob *jobs;
-    int64_t task_count;
+    int64_t job_count, task_count;
 
     alignas(LINE_PAIR) Bell done_bell;
     atomic_bool is_stopping;
@@ -165,11 +165,32 @@ static int claim(Thread *owner, uint64_t round, int portions, bool from_back) {
     }
 }
 
-/* A job, and the number of tasks in the jobs before it. */
+/* Like jobs, such as a list of heads, are dealt as one. A thread then gets whole, adjacent ones. */
+static bool is_dealt_with_next(const MlrtPool *pool, const MlrtJob *job) {
+    return job + 1 < pool->jobs + pool->job_count && job[0].kernel == job[1].kernel &&
+           job[0].task_count == job[1].task_count;
+}
+
+/* The jobs that are dealt as one, their tasks, and the tasks of the jobs before them. */
 typedef struct {
-    const MlrtJob *job;
-    int64_t start;
+    const MlrtJob *first, *end;
+    int64_t count, start;
 } Cursor;
+
+static void move_forward(const MlrtPool *pool, Cursor *at) {
+    at->start += at->count;
+    at->first = at->end;
+    for (at->count = at->first->task_count; is_dealt_with_next(pool, at->end++);)
+        at->count += at->first->task_count;
+}
+
+static void move_back(const MlrtPool *pool, Cursor *at) {
+    at->end = at->first--;
+    for (at->count = at->first->task_count;
+         at->first > pool->jobs && is_dealt_with_next(pool, at->first - 1); at->first--)
+        at->count += at->first->task_count;
+    at->start -= at->count;
+}
 
 /*
  * Runs the `index`-th task of a share. Dealing all tasks out like cards gives the number that each
@@ -178,14 +199,19 @@ typedef struct {
 static void run_task(const Thread *self, int share, int64_t index, Cursor *at) {
     int64_t hands = self->pool->thread_count, card = index * hands + share;
     while (card < at->start)
-        at->start -= (--at->job)->task_count;
-    while (card >= at->start + at->job->task_count)
-        at->start += at->job++->task_count;
-    int64_t task = 0, count = at->job->task_count;
-    if (count > 1)
-        task = dealt(at->start + count, hands, share) - dealt(at->start, hands, share) +
+        move_back(self->pool, at);
+    while (card >= at->start + at->count)
+        move_forward(self->pool, at);
+    int64_t task = 0;
+    if (at->count > 1)
+        task = dealt(at->start + at->count, hands, share) - dealt(at->start, hands, share) +
                (card - at->start) / hands;
-    at->job->kernel(at->job->args, task, self->scratch);
+    const MlrtJob *job = at->first;
+    if (task >= job->task_count) {
+        job += task / job->task_count;
+        task %= job->task_count;
+    }
+    job->kernel(job->args, task, self->scratch);
 }
 
 /* Runs what is left of a share, and returns how many portions that was. */
@@ -195,8 +221,8 @@ static int run_share(Thread *self, int share, uint64_t round) {
     int portions = (int)share_size((int64_t)(round & LOW_MASK), pool->thread_count, share), ran = 0;
     Cursor cursor = {0};
     for (int portion; (portion = claim(owner, round, portions, owner != self)) >= 0; ran++) {
-        if (!cursor.job)
-            cursor.job = pool->jobs;
+        if (!cursor.end)
+            cursor.end = pool->jobs;
         int64_t first = portion, end = portion + 1;
         if (portions == MAX_PORTIONS) {
             int64_t tasks = share_size(pool->task_count, pool->thread_count, share);
@@ -260,6 +286,7 @@ void mlrt_pool_run(MlrtPool *pool, const MlrtJob *jobs, int64_t job_count) {
     }
     int64_t portions = MIN(task_count, MAX_PORTIONS * pool->thread_count);
     pool->jobs = jobs;
+    pool->job_count = job_count;
     pool->task_count = task_count;
     uint64_t round = announce(pool, portions), delegated = round;
     for (int share = 0; share < hands_in(pool, round); share++)

@@ -28,14 +28,16 @@ enum {
     /* An operand that fewer tiles read is not worth a copy, and its loads set the pace. */
     MIN_REUSE = 3,
     /* How deep a block may be, when its inner points lie far apart in an operand. */
-    STREAMED_DEPTH = 32,
+    STREAMED_DEPTH = 12,
     SCATTERED_DEPTH = 256,
+    /* A tile with fewer steps is over before a copy or a prefetch could pay. */
+    SHALLOW_DEPTH = 32,
     MOST_PLANNED_UNITS = 32,
     LONG_UNIT_CYCLES = 3000000,
 };
 
 /* The cycles that are lost to a load from beyond L2, where no other work hides it. */
-enum { COLD_VECTOR = 2, COLD_STEP = 3, ROW_START = 10, STREAM_START = 50 };
+enum { COLD_VECTOR = 2, COLD_STEP = 3, ROW_START = 10, STREAM_START = 200 };
 
 static int64_t operand_bytes(const Tiling *t, const Access *operand) {
     return kernel_points_hint(t->kernel, affine_axes(&operand->index)) * t->element_bytes;
@@ -58,7 +60,7 @@ static int64_t block_room(const Tiling *t) {
  * whole. */
 static bool takes_whole_rows(const Tiling *t) {
     return !t->depth_varies && step_bytes(t, t->left) == t->element_bytes &&
-           t->panels < MIN_REUSE && t->depth * t->columns <= block_room(t) * 3 / 2;
+           t->panels < MIN_REUSE && t->depth * t->columns <= block_room(t) * 2;
 }
 
 /* The inner points for which what the tiles read again and again stays in L1. */
@@ -92,6 +94,8 @@ static Tiling with_blocks(Tiling t, int64_t row_blocks, int64_t column_blocks) {
 static double row_block_cycles(const Tiling *t) {
     double vectors = (double)(t->depth * t->columns) / t->lanes;
     double cycles = t->packs_right ? packing_cycles(t) + COLD_VECTOR * vectors : vectors / 4;
+    if (is_streamed(t, t->right))
+        cycles = 2 * COLD_VECTOR * vectors;
     return cycles + (is_streamed(t, t->left) ? STREAM_START * (double)t->depth : 0);
 }
 
@@ -144,10 +148,14 @@ static bool halve_for_cores(Tiling *t) {
 /* Slabs are read in place. So wide blocks save no copies, and only spare a large `left` some trips.
  */
 static int64_t widest_block(const Tiling *t) {
+    /* A stream comes fastest in long rows, and only the sums need room. */
+    if (is_streamed(t, t->right))
+        return MAX(t->slab_columns, block_room(t) / (t->strips * t->tile_rows));
     if (t->slab_axis < 0)
         return MIN(MAX_BLOCK_COLUMNS, block_room(t) / MIN(deepest_block(t), SCATTERED_DEPTH));
     bool left_stays = t->strips * t->tile_rows * t->depth <= block_room(t);
-    return MAX(t->slab_columns, left_stays ? 0 : SLAB_BLOCK_VECTORS * t->lanes);
+    return MAX(t->slab_columns,
+               left_stays ? 0 : MIN(SLAB_BLOCK_VECTORS * t->lanes, block_room(t) / t->depth));
 }
 
 /* Blocks are halved until they fit the cache, and then for more cores while that costs little. */
@@ -273,6 +281,8 @@ static void plan_right(Tiling *t) {
     int64_t tiles = t->strips / t->row_blocks * panels_per_block(t);
     if (t->slab_axis >= 0 && t->block_columns > t->slab_columns)
         span = t->depth_blocks == 1 && span ? t->depth * t->block_columns : 0;
+    if (t->column_blocks * t->depth_blocks * kernel_points_hint(t->kernel, t->batch_axes) == 1)
+        return;
     t->right_stream = stream_of(t, t->right, span, tiles);
     if (t->right_stream.pace)
         return;
@@ -297,7 +307,7 @@ static void plan_left(Tiling *t) {
     }
     /* The rows of a strip lie side by side, so one copy or prefetch in each step covers them. */
     t->packs_left = !t->kernel->rounds_operands && !dim_varies(t->column_extent) &&
-                    is_scattered(t, t->left) && t->depth_block > 2 * STREAMED_DEPTH &&
+                    is_scattered(t, t->left) && t->depth_block > 2 * SHALLOW_DEPTH &&
                     panels_per_block(t) >= MIN_REUSE;
     if (t->block_strips >= t->strips_per_line)
         t->left_stream = stream_of(t, t->left, dense_span(t, t->left, t->row_axis, t->rows),
@@ -325,7 +335,7 @@ static void plan_epilogue(Tiling *t) {
     t->direct_store = direct_store(t);
     int64_t results = kernel_points_hint(t->kernel, ALL_AXES(t->kernel->axis_count)) / t->depth;
     t->prefetches_epilogue =
-        results * t->element_bytes >= t->target->l1_bytes && t->depth >= STREAMED_DEPTH;
+        results * t->element_bytes >= t->target->l1_bytes && t->depth >= SHALLOW_DEPTH;
 
     /* Each block must begin on a whole step of the epilogue. */
     bool varies = dim_varies(t->column_extent);
