@@ -108,7 +108,8 @@ static bool wants_packed_weight(const Preparer *p, const Value *matmul) {
     AxisSet rows = ALL_AXES(x->type.shape.rank - inner) & ~ALL_AXES(batch);
     return target_of(p->prepare, matmul)->packs_weights && fixed && fixed->weight_bytes &&
            (y->op != OP_VIEW || view_is_injective(value_view(y))) &&
-           y->type.shape.rank == batch + inner + 1 && x->type.shape.rank + 2 <= MAX_RANK &&
+           y->type.shape.rank == batch + inner + 1 &&
+           dim_may_step(y->type.shape.dims[batch + inner]) && x->type.shape.rank + 2 <= MAX_RANK &&
            dim_may_step(shape_count(shape_remove(x->type.shape, ~rows)));
 }
 

@@ -26,10 +26,8 @@ typedef struct {
 } Compilation;
 
 static CpuKernel emit_body(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
-    if (kernel->kind == KERNEL_MATMUL && kernel_quantization(kernel))
-        return emit_quantized_matmul(e, kernel, frame);
     if (kernel->kind == KERNEL_MATMUL)
-        return emit_matmul_kernel(e, kernel, frame);
+        return emit_any_matmul(e, kernel, frame);
     if (kernel->kind == KERNEL_ATTENTION)
         return emit_attention_kernel(e, kernel, frame);
     if (kernel->kind == KERNEL_FFT)

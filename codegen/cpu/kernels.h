@@ -16,7 +16,8 @@ typedef struct {
 CpuKernel emit_loop_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_matmul_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_attention_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
-CpuKernel emit_quantized_matmul(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
+/* As `emit_matmul_kernel`, but it also takes weights that are quantized. */
+CpuKernel emit_any_matmul(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_sort_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_fft_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);
 CpuKernel emit_winograd_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame);

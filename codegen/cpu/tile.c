@@ -147,10 +147,10 @@ static void add_products(const TileEmitter *t, Ssa *sums, Ssa left, Ssa right, i
     }
 }
 
+/* Of a panel, every line that the step reads. */
 static void prefetch_right(const TileEmitter *t, Ssa right) {
     int64_t ahead = t->tile->right_ahead;
-    int64_t bytes =
-        t->tile->right_format == FORMAT_PLAIN ? 1 : t->tile->columns * dtype_bytes(t->dtype);
+    int64_t bytes = t->tile->right_is_padded ? t->tile->columns * dtype_bytes(t->dtype) : 1;
     for (int64_t line = 0; ahead && line < bytes; line += CACHE_LINE_BYTES)
         emit_prefetch(t->e, element_after(t->e, DT_U8, right, ahead + line));
 }
@@ -165,12 +165,12 @@ static void add_int8_block(TileEmitter *t, Ssa left, Ssa right) {
         exact[i] =
             load_left(t, DT_I32, element_after(e, DT_I32, left, INT8_LEFT_START), i / t->vectors);
     emit_prefetch(e, element_after(e, DT_U8, *scales, t->tile->right_ahead / 4));
-    for (int word = 0; word < INT8_WORDS; word++) {
-        Ssa words = element_after(e, DT_I32, right, word * panel_columns);
-        if (word > 0)
-            prefetch_right(t, words);
-        add_products(t, exact, element_after(e, DT_I32, left, word), words, 0);
-    }
+    /* Unrolled, LLVM would regroup these additions and run out of registers. */
+    Loop word = loop_begin(e, range_to(e, INT8_WORDS), 1, (Carried){exact, count});
+    Ssa words = element_address(e, DT_I32, right, index_times(e, word.index, panel_columns));
+    prefetch_right(t, words);
+    add_products(t, exact, element_address(e, DT_I32, left, word.index), words, 0);
+    loop_end(e, &word);
     for (int i = 0; i < count; i++) {
         Ssa of_right =
             emit_cast(e, DT_F32, DT_BF16, load_right(t, DT_BF16, *scales, i % t->vectors));
@@ -195,7 +195,7 @@ static void emit_step(TileEmitter *t, Ssa left, Ssa right) {
 TileLoop narrow_tile_loop(const Tile *tile, int64_t panel_columns) {
     if (tile->left_format == FORMAT_INT8)
         return (TileLoop){0, DIM(INT8_LEFT_WORDS), DIM(INT8_WORDS * panel_columns)};
-    return (TileLoop){0, DIM(tile->left_format == FORMAT_PLAIN ? 2 : 1), DIM(panel_columns)};
+    return (TileLoop){0, DIM(tile->left_format == tile->right_format ? 1 : 2), DIM(panel_columns)};
 }
 
 static void prefetch_ahead(Emitter *e, Ssa address, int64_t bytes) {
@@ -207,7 +207,8 @@ static void emit_prefetches(TileEmitter *t, Ssa left, Ssa right) {
     Emitter *e = t->e;
     const Tile *tile = t->tile;
     prefetch_ahead(e, left, tile->left_ahead);
-    prefetch_right(t, right);
+    if (tile->right_format != FORMAT_INT8)
+        prefetch_right(t, right);
     if (tile->copies_left) {
         int64_t soon =
             COPY_LOOKAHEAD * dim_hint(tile->loops[tile->loop_count - 1].left_stride) + t->rows - 1;

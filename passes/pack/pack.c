@@ -10,7 +10,7 @@
 #include "ir/rewrite.h"
 #include "passes/passes.h"
 
-/* What the entry points do with one parameter, but for training and initial values. */
+/* What the entry points do with one parameter, except for training and initial values. */
 typedef struct {
     WeightUse use;      /* the first by a matmul, or else by a gather */
     bool has_matmul;    /* of any size */

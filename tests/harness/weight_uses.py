@@ -22,6 +22,7 @@ USES = {
     "both_ways": ({"o": [70, 70]}, "x @ o + F.linear(x, o)"),
     "also_summed": ({"p": [33, 70]}, "F.linear(x, p) + p.sum(1)"),
     "one_row": ({"q": [35, 70]}, "F.linear(x[0], q)"),
+    "large": ({"s": [512, 70]}, "F.linear(x, s).relu()"),
     "odd_depth": ({"r": [32, 69]}, "F.linear(x[:, :69], r)"),
 }
 SHAPES = {name: shape for shapes, _ in USES.values() for name, shape in shapes.items()}

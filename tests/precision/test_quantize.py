@@ -44,7 +44,7 @@ def test_every_use_of_a_weight(form, tmp_path):
     given = uses.weights()
     net.load_state_dict(given)
     kept = state_of(net)
-    for name in "abdefghlmnpqr":
+    for name in "abdefghlmnpqrs":
         assert torch.equal(kept[name], rounded_rows(given[name], form)), name
     assert torch.equal(kept["c"].T, rounded_rows(given["c"].T, form))
     for name, value in kept.items():
@@ -109,10 +109,15 @@ def test_activations_are_rounded_and_no_sum_saturates(form, cpu, variables, tmp_
 
 
 @pytest.mark.handle
-def test_the_same_bits_on_any_number_of_threads(tmp_path):
-    path, x = write(linear(150, 96, 520), tmp_path), torch.randn(150, 96)
-    first, *others = (mlower.load(path, quantize="int8", threads=n)(x) for n in (1, 2, 64))
-    assert all(torch.equal(first, other) for other in others)
+@pytest.mark.parametrize("form", ["none", "int8"])
+def test_the_same_bits_on_any_number_of_threads(form, tmp_path):
+    doc = linear("rows", 96, 1024) | {
+        "consts": {"rows": 8},
+        "sizes": {"rows": {"min": 1, "max": 150}},
+    }
+    nets = [mlower.load(write(doc, tmp_path), quantize=form, threads=n) for n in (1, 2, 64)]
+    for x in (torch.randn(1, 96), torch.randn(150, 96)):
+        assert all(torch.equal(nets[0](x), net(x)) for net in nets)
 
 
 @pytest.mark.parametrize(("form", "share"), [("bf16", 0.52), ("int8", 0.29)])
