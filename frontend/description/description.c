@@ -165,6 +165,7 @@ static const Scope *define_consts(Tracer *t, const Model *model) {
 
 static void trace_size(Tracer *t, Model *model, const Model *declared) {
     model->consts = define_consts(t, model);
+    model->usual_consts = model == declared ? model->consts : declared->usual_consts;
     if (model == declared && attempt(t, read_sizes, model) && t->program->size_names.count)
         model->consts = define_consts(t, model);
     if (!attempt(t, make_model, &(Instance){model, declared})) {

@@ -29,6 +29,7 @@ typedef struct {
     const Description *description;
     int size;
     const Scope *consts;
+    const Scope *usual_consts; /* with the usual value of each size */
     Module *root;
     VEC(Stored *) stored;      /* each once, in the order of their globals */
     VEC(Optimizer) optimizers; /* at the first size */

@@ -27,8 +27,17 @@ static Shape read_shape(Tracer *t, const Json *json, const Scope *consts) {
     return shape;
 }
 
-static void read_range(Tracer *t, const Json *json, const Scope *consts, Port *port) {
-    Object range = evaluate_json(t, json, consts);
+static bool holds_varying(Object list) {
+    for (int i = 0; is_sequence(list) && i < list.sequence->count; i++)
+        if (is_varying(list.sequence->items[i]))
+            return true;
+    return false;
+}
+
+static void read_range(Tracer *t, const Json *json, const Model *model, Port *port) {
+    Object range = evaluate_json(t, json, model->consts);
+    if (holds_varying(range))
+        range = evaluate_json(t, json, model->usual_consts);
     const Object *ends =
         is_sequence(range) && range.sequence->count == 2 ? range.sequence->items : NULL;
     if (!ends || !is_real(ends[0]) || !is_real(ends[1]) ||
@@ -70,7 +79,7 @@ static void read_port(Tracer *t, void *pointer) {
         port.pin_span = json_span(device);
     }
     if (json_get(json, "range"))
-        read_range(t, json_get(json, "range"), consts, &port);
+        read_range(t, json_get(json, "range"), interface->model, &port);
     if (reader->is_target && json_get(interface->inputs, json->key))
         reject_at(t, json->key_span, CODE_DUPLICATE_KEY, NULL, "`%s` is both an input and a target",
                   json->key);

@@ -6,6 +6,7 @@ Each size varies from 1 to its value in the race, where both builds are timed, i
 """
 
 import argparse
+import math
 import re
 import tempfile
 import time
@@ -14,9 +15,11 @@ from pathlib import Path
 from reference import load
 from support import MODELS, WORKLOADS, build, run
 
+ROUND_SECONDS = 0.2
 SIZES = {
     "step_heads": ["batch"],
     "mlp": ["batch"],
+    "gcn": ["nodes"],
     "word_lm": ["bptt"],  # its state has a row for each of the batch
     "prompt_tuning": ["batch", "length"],
     "complex_attention": ["batch"],
@@ -38,12 +41,14 @@ def builds(name, folder):
         yield build(description, folder, f"{name}_{kind}"), time.perf_counter() - start
 
 
-def step_time(program, flags):
-    return 1 / float(re.search(r"([\d.]+) steps/s", run(program, "bench", *flags).stdout)[1])
+def step_time(program, flags, steps):
+    report = run(program, "bench", *flags, "--steps", steps).stdout
+    return 1 / float(re.search(r"([\d.]+) steps/s", report)[1])
 
 
 def ratio(programs, flags, rounds):
-    times = [[step_time(program, flags) for program in programs] for _ in range(rounds)]
+    steps = 2 + math.ceil(ROUND_SECONDS / step_time(programs[0], flags, 3))
+    times = [[step_time(program, flags, steps) for program in programs] for _ in range(rounds)]
     fixed, varying = map(min, zip(*times, strict=True))
     return varying / fixed
 
@@ -54,7 +59,7 @@ def main():
     parser.add_argument("--threads", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    flags = ["--steps", 20, *(["--threads", args.threads] if args.threads else [])]
+    flags = ["--threads", args.threads] if args.threads else []
     print(f"{'varying over fixed':20}{'train':>8}{'infer':>8}{'build':>8}")
     with tempfile.TemporaryDirectory() as folder:
         for name in args.workloads:
