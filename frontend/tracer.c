@@ -202,7 +202,7 @@ void start_function(Tracer *t, Function *function) {
     t->facts.count = t->leaves.count = 0;
     t->first_tensor = t->tensor_count;
     t->imported = NULL;
-    t->data_sizes = t->true_places = t->decisions = (Table){.arena = t->arena};
+    t->data_sizes = t->true_places = t->decisions = t->data_writes = (Table){.arena = t->arena};
     start_random_sites(t, ".forward");
 }
 

@@ -71,6 +71,7 @@ static Value *earliest_form(Value *stand_in) {
 }
 
 static void start_pass(Tracer *t, BackwardPass *pass) {
+    check_data_writes(t, pass->outputs);
     Values inputs = {0};
     VEC_EACH (input, pass->inputs) {
         VEC_PUSH(t->arena, inputs, earliest_form(*input));

@@ -77,7 +77,9 @@ static Object is_a_tensor(Tracer *t) {
 }
 
 static Object detach(Tracer *t) {
-    return TENSOR(tensor_detach(t, tensor_arg(t, "input")));
+    Tensor *detached = tensor_detach(t, tensor_arg(t, "input"));
+    detached->storage->is_data = row_data(t);
+    return TENSOR(detached);
 }
 
 /* What `with` takes. */
@@ -194,7 +196,7 @@ const Operation tensor_operations[] = {
     {"_is_known_contiguous(input: Tensor)", INTERNAL, is_known_contiguous, 0},
     {"is_tensor(obj)", TORCH | OWN_ORDER, is_a_tensor, 0},
     {"detach(input: Tensor)", TORCH | METHOD | INPLACE, detach, 0},
-    {"data(input: Tensor)", PROPERTY, detach, 0},
+    {"data(input: Tensor)", PROPERTY, detach, true},
     {"no_grad|inference_mode()", TORCH, grad_mode, false},
     {"enable_grad()", TORCH, grad_mode, true},
     {"real(input: Tensor)", TORCH | PROPERTY, part, 0},

@@ -328,6 +328,8 @@ void tensor_write(Tracer *t, Tensor *x, Value *value) {
     while (storage->parent)
         storage = storage->parent;
     Allocation *allocation = storage->allocation;
+    if (storage->is_data)
+        note_data_write(t, allocation);
     Value *old = storage_value(t, storage);
     View view = stored_view(x), inverse;
     /* A write to all of it stays an insert, which ties the new contents to the old device. */
@@ -359,6 +361,7 @@ void tensor_set_data(Tracer *t, Tensor *parameter, const Tensor *source) {
                "this would make `%s` and `%s` share memory from here on", stored->name,
                source->storage->allocation->stored->name);
     require_guard(t, parameter->storage->allocation->guard, "whether `data` is replaced");
+    note_data_write(t, parameter->storage->allocation);
     Value *value = with_history(t, tensor_peek(t, source), storage_value(t, parameter->storage));
     Tensor *replacement = tensor_of_type(t, value, parameter->dtype);
     tensor_link(t, replacement, source);

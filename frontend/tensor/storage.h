@@ -34,6 +34,7 @@ typedef struct Storage {
     Value *value;
     const Value *seen; /* `allocation->latest` when `value` was last brought up to date */
     int version;       /* counts the writes that changed its history */
+    bool is_data;      /* it came from `.data` */
 
     /*
      * A tensor in `Tracer.asked` has a storage of its own, which shows that of the tensor that it
@@ -92,6 +93,13 @@ Shape stored_shape(Shape shape, ScalarType dtype);
 Tensor *tensor_merge(Tracer *t, Dim condition, Tensor *x, Tensor *y);
 /* After a write to it, whatever a merge may have made an alias of it cannot be read. */
 void outdate_merged(Allocation *written);
+
+/* data_writes.c */
+
+/* Before a write through `.data`. */
+void note_data_write(Tracer *t, const Allocation *allocation);
+/* Refuses a backward pass from these outputs that needs what such a write has replaced. */
+void check_data_writes(Tracer *t, Values outputs);
 
 /* leaves.c */
 
