@@ -275,7 +275,9 @@ static int64_t find_probe_rows(Tracer *t, const Prober *prober, int64_t rows) {
 static void follow_size(Tracer *t, const Model *model, RowUses *evals) {
     Function *infer = program_function(t->program, ENTRY_INFER, model->size);
     Function *eval = program_function(t->program, ENTRY_EVAL, model->size);
-    Prober prober = {.model = {.description = model->description, .size = model->size, .usual_consts = model->usual_consts}};
+    Prober prober = {.model = {.description = model->description,
+                               .size = model->size,
+                               .usual_consts = model->usual_consts}};
     int64_t rows = find_rows(t, &prober, model, eval ? eval : infer);
     /* A library takes whole batches, and does not evaluate. */
     bool is_program = t->ctx->options.emit == EMIT_EXE;

@@ -69,6 +69,8 @@ void refuse_foreign_file(Context *ctx, const void *bytes, size_t length) {
         refuse(ctx, "an ONNX model",
                "mlower does not read ONNX. Start from the PyTorch model that it came from, "
                "with " EXPORT);
+    if (has_at(sample, 0, "```"))
+        refuse(ctx, "Markdown", "remove the lines with ``` before and after the description");
     if (is_python(sample))
         refuse(ctx, "Python source",
                "add " EXPORT " to it, run it with Python, and build `model.json`");

@@ -182,31 +182,39 @@ bool mlrt_refuse_format(const MlrtFile *file, const char *expected, MlrtError *e
     return advise(format.kind, file->path, error);
 }
 
-/* As a string of Python: the commonest in the first line. */
-static const char *likely_delimiter(const MlrtFile *file) {
-    Sample sample = text_sample(file);
-    size_t length = strcspn(sample.text, "\r\n");
-    int commas = count_of(",", sample.text, length), tabs = count_of("\t", sample.text, length);
-    if (count_of(";", sample.text, length) > MAX(commas, tabs))
-        return "\";\"";
-    return tabs > commas ? "\"\\t\"" : "\",\"";
+/* As a string of Python: the commonest of the marks that a number cannot hold, or else a comma. */
+static const char *likely_delimiter(const Sample *sample) {
+    size_t length = strlen(sample->text);
+    int lines = MAX(count_of("\n", sample->text, length), count_of("\r", sample->text, length));
+    int semicolons = count_of(";", sample->text, length),
+        tabs = count_of("\t", sample->text, length);
+    if (2 * MAX(semicolons, tabs) <= lines)
+        return "\",\"";
+    return semicolons > tabs ? "\";\"" : "\"\\t\"";
 }
 
 bool mlrt_advise_on_table(const MlrtFile *file, const char *input, const char *target,
                           MlrtError *error) {
+    Sample sample = text_sample(file);
+    const char *delimiter = likely_delimiter(&sample);
+    bool is_utf16 = mlrt_file_has(file, 0, "\xff\xfe") || mlrt_file_has(file, 0, "\xfe\xff");
     return mlrt_error_append(
         error,
         "\nhelp: give --data converted.npz, after these lines in Python: \n"
-        "import numpy\n"
-        "header, *rows = numpy.loadtxt(%s, str, comments=None, delimiter=%s, quotechar='\"', "
-        "ndmin=2, encoding=\"utf-8\")\n"
-        "column = -1  # the one with the classes, as text\n"
-        "classes, indices = numpy.unique([row[column].strip() for row in rows], "
-        "return_inverse=True)\n"
-        "print(header[column], \"is an index into\", classes)\n"
-        "numbers = numpy.delete(rows, column, 1).astype(\"float32\")\n"
-        "numpy.savez(\"converted.npz\", **{%s: numbers, %s: indices})",
-        mlrt_python_string(file->path).text, likely_delimiter(file), mlrt_python_string(input).text,
+        "import csv, numpy\n"
+        "skip, column = %d, -1  # the lines above the header; the column with the classes, as "
+        "text\n"
+        "with open(%s, encoding=\"%s\", newline=\"\") as file: "
+        "lines = list(csv.reader(file, delimiter=%s, skipinitialspace=True))\n"
+        "table = numpy.char.strip([line for line in lines[skip:] if \"\".join(line).strip()])\n"
+        "header, rows = numpy.split(table[:, (table != \"\").any(0)], [1])\n"
+        "classes, indices = numpy.unique(rows[:, column], return_inverse=True)\n"
+        "print(len(rows), \"rows of\", *header, \"whose classes are\", classes)\n"
+        "numbers = numpy.delete(rows, column, 1)\n"
+        "numpy.savez(\"converted.npz\", **{%s: %s.astype(\"float32\"), %s: indices})",
+        !strncmp(sample.text, "sep=", strlen("sep=")), mlrt_python_string(file->path).text,
+        is_utf16 ? "utf-16" : "utf-8-sig", delimiter, mlrt_python_string(input).text,
+        delimiter[1] == ';' ? "numpy.char.replace(numbers, \",\", \".\")" : "numbers",
         mlrt_python_string(target).text);
 }
 

@@ -143,11 +143,17 @@ def test_advice_is_python_that_keeps_the_data(echo, tmp_path, monkeypatch):
         echoed(echo, tmp_path, {"float32": "converted.npz"})["float32"].tolist() == values.tolist()
     )
 
-    Path("table.csv").write_text('a;b;kind\n1;2.5;"dog; big"\n3;-4;cat #1\n')
-    said = refused(["CSV"], *echo_command(echo, tmp_path, {"float32": "table.csv"})).stderr
-    exec(said.partition("in Python: ")[2], {})
-    arrays = {name: array.tolist() for name, array in np.load("converted.npz").items()}
-    assert arrays == {"a_bool": [[1, 2.5], [3, -4]], "a_complex64": [1, 0]}
+    for text, encoding in [
+        ('a;b;kind\n1;2.5;"dog; big"\n3;-4;cat #1\n', "utf-8"),
+        ("sep=;\r\na;b;kind;\r\n1;2,5;dog;\r\n;;;\r\n  \r\n3;-4;cat;\r\n", "utf-8-sig"),
+        ("a\tb\tkind\n1\t2.5\tdog\n3\t-4\tcaf\xe9\n", "utf-16"),
+        ('a, b, kind\n1, 2.5, "dog, big"\n3, -4, cat \n', "utf-8"),
+    ]:
+        Path("table.csv").write_bytes(text.encode(encoding))
+        said = refused(["CSV"], *echo_command(echo, tmp_path, {"float32": "table.csv"})).stderr
+        exec(said.partition("in Python: ")[2], {})
+        arrays = {name: array.tolist() for name, array in np.load("converted.npz").items()}
+        assert arrays == {"a_bool": [[1, 2.5], [3, -4]], "a_complex64": [1, 0]}
 
 
 def test_raw_views_of_one_file_hold_equal_rows(echo, tmp_path):

@@ -13,7 +13,7 @@ SIZES = {
     "sizes": {"batch": {"max": 5}, "length": {"min": 2, "max": 9}},
 }
 LINE = description(
-    {"x": {"shape": ["batch", "length + 1"]}},
+    {"x": {"shape": ["batch", "length + 1"], "range": [0, "2 / length"]}},
     ["return (x[:, 1:] * self.scale).mean(1)"],
     {"parameters": {"scale": "torch.ones([])"}},
     targets={"y": {"shape": ["batch * length"]}},
