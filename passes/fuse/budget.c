@@ -8,7 +8,7 @@
 #include "passes/fuse/fuser.h"
 #include "passes/passes.h"
 
-enum { MIB = 1 << 20 };
+enum { MIB = 1 << 20, LAST_SEGMENTS = 12 };
 
 /* What a run that only trains allocates, as `info` shows it. */
 typedef struct {
@@ -87,13 +87,34 @@ static bool fits(const Function *function, TrainingPlan least) {
     return total <= function->program->ctx->options.memory;
 }
 
-/* The fewest of `enough` segments with which the entry point fits. It is tried by itself. */
-static int bisect(Function *function, TrainingPlan least, int enough) {
+/* Plans one entry point by itself. Gives its scratch, over all devices. */
+static int64_t try_alone(Function *function, int count) {
     Program alone = *function->program;
     alone.functions = (Functions){&function, 1, 1};
+    try_counts(&alone, &count);
+    int64_t bytes = 0;
+    for (Device device = 0; device < DEVICE_END; device++)
+        bytes += function->schedule->scratch_bytes[device];
+    return bytes;
+}
+
+/* The last segments save so little that the plan's holes may outweigh it. */
+static int leanest_count(Function *function, int all) {
+    int best = all;
+    int64_t least = INT64_MAX;
+    for (int count = all; all > 0 && count >= MAX(all - LAST_SEGMENTS, 0); count--) {
+        int64_t bytes = try_alone(function, count);
+        best = bytes <= least ? count : best;
+        least = MIN(least, bytes);
+    }
+    return best;
+}
+
+/* The fewest of `enough` segments with which the entry point fits. */
+static int bisect(Function *function, TrainingPlan least, int enough) {
     for (int untried = 0; untried < enough;) {
-        int count = (untried + enough) / 2, replayed = count;
-        try_counts(&alone, &replayed);
+        int count = (untried + enough) / 2;
+        try_alone(function, count);
         if (fits(function, least))
             enough = count;
         else
@@ -118,6 +139,11 @@ int *segments_for_budget(Program *program) {
     for (int i = 0; i < count; i++)
         all[i] = program->functions.items[i]->flags & ENTRY_RUNS_BACKWARD ? INT_MAX : 0;
     TrainingPlan least = try_counts(program, all);
+    if (least.total > ctx->options.memory) {
+        for (int i = 0; i < count; i++)
+            all[i] = leanest_count(program->functions.items[i], all[i]);
+        least = try_counts(program, all);
+    }
     if (least.total > ctx->options.memory)
         report_least(ctx, least.total < plain.total ? least : plain);
     int *fewest = NEW_ARRAY(ctx->arena, int, count);

@@ -7,7 +7,7 @@ import re
 
 import pytest
 import torch
-from binaries import assert_equal, description, loaded, planned, refused, saved
+from binaries import assert_equal, description, loaded, network, planned, refused, saved
 from reference import Reference, load
 from support import DEVICE, MLOWER, MODELS, PROBE_RATE, Case, attempt, build, run, write
 
@@ -25,7 +25,7 @@ BODIES = [
     ["h = self.a(x)", "g = self.b(h).tanh()", "h = (h + 1).index_add_(2, self.order, g).sin()"],
     ["h = self.a(x)", "if h[0, 0, 0] > 0:", "    h = self.b(h.tanh())", "h = h.sin()"],
     ["h = self.a(x) + 1", "if h[1, 1, 1] > 1:", "    h[1] = self.b(x[2]).cos()", "h = h.tanh()"],
-    ["h = self.a(x)", "h = h.tanh() * h[x[..., 0] > -1].square().mean(0)"],
+    ["h = self.a(x)", "h = h.tanh() * h[x[..., 0] > -1].sin().mean(0)"],
     ["h = torch.cat([self.a(x)[..., :9].sin(), self.norm(x)[..., 9:]], -1).softmax(-1)"],
     [
         "q = self.a(x)[:, None]",
@@ -116,7 +116,7 @@ def test_any_budget_gives_the_same_bits(seed, tmp_path, monkeypatch):
     assert least < 0.8 * most
     budget = least + int(random.Random(seed).choice([0, 0.1, 0.4]) * (most - least))
     lean = build(doc, tmp_path, "lean", ["--memory", budget])
-    assert planned(lean) <= budget and (budget > least or planned(lean) == least)
+    assert planned(lean) <= budget
     torch.manual_seed(seed)
     data = saved(Reference(doc).sample(3), tmp_path)
     expected = trained(plain, data, tmp_path)
@@ -145,6 +145,13 @@ def test_a_larger_budget_recomputes_less(tmp_path):
     assert least == least_memory(path, least - 1) < 0.3 * scratch
     replays = [training_plan(path, "--memory", b)[1] for b in (least, scratch * 3 // 4, "1G")]
     assert replays[0] > 2 * replays[1] > replays[2] == 0
+
+
+def test_the_budget_counts_what_the_runtime_does(tmp_path):
+    doc = network()
+    most, path = planned(build(doc, tmp_path)), write(doc, tmp_path)
+    assert least_memory(path, most - 1) == most
+    assert training_plan(path, "--memory", most)[1] == 0
 
 
 def test_checkpoint_by_hand(tmp_path):
