@@ -325,6 +325,8 @@ static const Store *direct_store(const Tiling *t) {
     bool is_plain = kernel->stores.count == 1 && store->access.dynamic < 0 &&
                     store->fold == FOLD_REPLACE &&
                     &kernel->exprs.items[store->value] == kernel_matmul(kernel);
+    if (is_plain && spans_slabs(t))
+        is_plain = dim_equal(store->access.index.strides[t->slab_axis], t->slab_columns);
     return is_plain && !dim_varies(t->column_extent) &&
                    stride_of(&store->access, t->column_axis) == 1
                ? store

@@ -153,10 +153,10 @@ Ssa multiply_add(Emitter *e, Ssa a, Ssa b, Ssa addend) {
     return INTRINSIC(e, "llvm.fmuladd", a, b, addend);
 }
 
-void emit_prefetch(Emitter *e, Ssa address) {
+void emit_prefetch_for(Emitter *e, Ssa address, Intent intent) {
     LLVMTypeRef i32 = value_type(e, DT_I32, 1);
-    Ssa to_read = integer_constant(i32, 0), into_l1 = integer_constant(i32, 3);
-    INTRINSIC(e, "llvm.prefetch", address, to_read, into_l1, integer_constant(i32, 1));
+    Ssa writes = integer_constant(i32, intent == TO_WRITE), into_l1 = integer_constant(i32, 3);
+    INTRINSIC(e, "llvm.prefetch", address, writes, into_l1, integer_constant(i32, 1));
 }
 
 /* Its exception flags are all set, since raising one afresh is slow on some processors. */

@@ -65,7 +65,10 @@ Ssa call_overloaded(Emitter *e, const char *name, LLVMTypeRef *types, int type_c
 Ssa call_intrinsic(Emitter *e, const char *name, Ssa *args);
 /* Fused where the target can. */
 Ssa multiply_add(Emitter *e, Ssa a, Ssa b, Ssa addend);
-void emit_prefetch(Emitter *e, Ssa address);
+/* A line that is fetched to be written is also taken from the other cores' caches. */
+typedef enum { TO_READ, TO_WRITE } Intent;
+void emit_prefetch_for(Emitter *e, Ssa address, Intent intent);
+#define emit_prefetch(e, address) emit_prefetch_for(e, address, TO_READ)
 /*
  * Has the thread take subnormal numbers for zero, or keep them, as it does when a kernel begins and
  * must when it ends. Many processors multiply them a hundred times as slowly as other numbers.

@@ -11,7 +11,8 @@ static void prefetch_tile_of(const MatmulEmitter *p, const Point *corner, const 
     Ssa first = point_address(corner, dtype, corner->params[access->param], &access->index);
     Block tile = {{.count = (int)t->tile_rows, .stride = row_stride(p, access)},
                   {.count = (int)t->panel_columns, .stride = DIM(1)}};
-    prefetch_block(p->e, dtype, first, tile);
+    prefetch_block(p->e, dtype, first, tile,
+                   p->kernel->params.items[access->param].is_written ? TO_WRITE : TO_READ);
 }
 
 void prefetch_epilogue(const MatmulEmitter *p, Point corner) {

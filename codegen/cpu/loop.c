@@ -200,7 +200,8 @@ static void prefetch_next_row(const Nest *n) {
             continue;
         Ssa here = point_address(p, expr->dtype, p->params[access->param], &access->index);
         prefetch_block(n->e, expr->dtype,
-                       element_after(n->e, expr->dtype, here, access->index.strides[axis]), block);
+                       element_after(n->e, expr->dtype, here, access->index.strides[axis]), block,
+                       TO_READ);
     }
 }
 

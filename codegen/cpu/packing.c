@@ -33,10 +33,11 @@ static void pack_vector(const MatmulEmitter *p, const Point *point) {
                    index_subtract(e, point->positions[t->depth_axis], p->depth.begin));
     Ssa source = operand_address(p, point, t->right);
     if (t->right_ahead)
-        prefetch_block(e, t->dtype, element_after(e, DT_U8, source, t->right_ahead), from);
+        prefetch_block(e, t->dtype, element_after(e, DT_U8, source, t->right_ahead), from, TO_READ);
     else if (dim_equal(from.minor.stride, 1) && is_scattered(t, t->right))
         prefetch_block(e, t->dtype,
-                       element_after(e, DT_U8, source, LOOKAHEAD * step_bytes(t, t->right)), from);
+                       element_after(e, DT_U8, source, LOOKAHEAD * step_bytes(t, t->right)), from,
+                       TO_READ);
     Ssa start = moved(p, p->packed, panel, t->depth_block * t->panel_columns);
     store_block(e, t->dtype, point_address(&local, t->dtype, start, &p->packed_layout), to,
                 load_block(e, t->dtype, source, from));

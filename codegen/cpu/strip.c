@@ -21,6 +21,8 @@ static Tile describe_tile(const MatmulEmitter *p, int64_t rows, int64_t columns,
         .left_row_stride = reads_copy ? DIM(1) : row_stride(p, t->left),
         .sums_row_stride =
             t->direct_store ? row_stride(p, &t->direct_store->access) : DIM(t->block_columns),
+        .right_vector_stride =
+            spans_slabs(t) && !t->packs_right ? stride_of(t->right, t->slab_axis) : 0,
         .takes_sizes = tiles_take_sizes(p),
         .may_be_empty = may_be_empty(p),
         .right_is_padded = t->packs_right,

@@ -134,6 +134,9 @@ bool cpu_has_feature(const CpuTarget *target, const char *feature) {
 static void describe_level(CpuTarget *target, const Level *level) {
     target->llvm_cpu = target->architecture == ARCH_X86_64 ? level->name : "generic";
     target->features = level->features;
+    /* As have all servers with AVX-512, at the least. */
+    if (cpu_has_feature(target, "+avx512f"))
+        target->l2_bytes = 2 * (int64_t)DEFAULT_L2_BYTES;
 }
 
 static void describe_host(Arena *arena, CpuTarget *target) {

@@ -96,7 +96,9 @@ static Ssa load_left(const TileEmitter *t, DType dtype, Ssa left, int row) {
 
 static Ssa load_right(const TileEmitter *t, DType dtype, Ssa right, int vector) {
     Run run = t->tile->right_is_padded ? DENSE_RUN(t->lanes, t->lanes) : vector_run(t, vector);
-    return load_run(t->e, dtype, element_after(t->e, dtype, right, vector_start(t, vector)), run);
+    int64_t stride = t->tile->right_vector_stride;
+    int64_t start = stride ? vector * stride : vector_start(t, vector);
+    return load_run(t->e, dtype, element_after(t->e, dtype, right, start), run);
 }
 
 /* All is loaded before any is stored, so that AArch64 can pair the stores. */

@@ -39,9 +39,10 @@ typedef struct {
     int64_t dtype, rows, columns;
     int64_t left_format, right_format;
     Dim left_row_stride, sums_row_stride;
-    int64_t takes_sizes;     /* a stride varies */
-    int64_t may_be_empty;    /* its first extent may be 0 */
-    int64_t right_is_padded; /* to whole vectors */
+    int64_t right_vector_stride; /* if the vectors of `right` are not adjacent; else 0 */
+    int64_t takes_sizes;         /* a stride varies */
+    int64_t may_be_empty;        /* its first extent may be 0 */
+    int64_t right_is_padded;     /* to whole vectors */
     int64_t can_resume;
     int64_t copies_left; /* to `TileCall.copy`, with the rows of each step side by side */
     int64_t left_ahead, right_ahead; /* bytes to prefetch past each step's operands, or 0 */

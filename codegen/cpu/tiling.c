@@ -150,7 +150,8 @@ static void try_sizes(Tiling t, Tiling *best) {
         t.panels = ceil_div(t.columns, t.panel_columns);
         t.packs_right = should_pack_right(&t);
         t.cycles = total_cycles(&t) * usual_share;
-        if (t.cycles < best->cycles && t.slab_columns % t.panel_columns == 0)
+        if (t.cycles < best->cycles &&
+            (t.slab_columns % t.panel_columns == 0 || t.slab_columns == t.lanes))
             *best = t;
     }
 }
@@ -161,7 +162,8 @@ static int slab_axis_among(const Tiling *t, AxisSet others) {
     int axis = others ? 31 - __builtin_clz(others) : -1;
     bool is_slab = axis >= 0 && !dim_varies(t->kernel->axes[axis].extent) && !dim_varies(width) &&
                    dim_fixed(width) <= MAX_SLAB_COLUMNS && dim_fixed(width) % t->lanes == 0 &&
-                   stride_of(t->right, t->column_axis) == 1;
+                   stride_of(t->right, t->column_axis) == 1 &&
+                   !dim_varies(t->right->index.strides[axis]) && stride_of(t->right, axis) != 0;
     return is_slab ? axis : -1;
 }
 

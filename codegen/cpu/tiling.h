@@ -83,6 +83,11 @@ static inline AxisSet slab_axes(const Tiling *t) {
     return t->slab_axis < 0 ? 0 : AXIS(t->slab_axis);
 }
 
+/* Slabs that are one vector wide would make too narrow a tile, so each gives it one vector. */
+static inline bool spans_slabs(const Tiling *t) {
+    return t->slab_axis >= 0 && t->panel_columns > t->slab_columns;
+}
+
 /* At the least, as planned. */
 static inline int64_t panels_per_block(const Tiling *t) {
     return t->panels / t->column_blocks;

@@ -162,13 +162,43 @@ static Ssa load_span(Emitter *e, DType dtype, Ssa address, Run run) {
     return shuffle(e, low, high, picks, run.width);
 }
 
+/* With AVX-512 a mask costs nothing, where an odd length would take several moves and shuffles. */
+static bool takes_mask(const Emitter *e, DType dtype, Run run) {
+    return e->target->vector_bytes == 64 && dim_equal(run.stride, 1) && dtype_bytes(dtype) >= 4 &&
+           run.count < power_of_two_above(run.count);
+}
+
+static Ssa mask_of(Emitter *e, Run run) {
+    Ssa lanes[MAX_LANES];
+    for (int i = 0; i < run.width; i++)
+        lanes[i] = integer_constant(value_type(e, DT_BOOL, 1), i < run.count);
+    return LLVMConstVector(lanes, (unsigned)run.width);
+}
+
+/* Stores `value`, or loads if that is NULL. */
+static Ssa move_masked(Emitter *e, DType dtype, Ssa address, Run run, Ssa value) {
+    LLVMTypeRef types[] = {value_type(e, dtype, run.width), LLVMTypeOf(address)};
+    Ssa alignment = lane_number(e, dtype_bytes(dtype)), mask = mask_of(e, run);
+    if (value)
+        return call_overloaded(e, "llvm.masked.store", types, 2,
+                               (Ssa[]){value, address, alignment, mask});
+    return call_overloaded(e, "llvm.masked.load", types, 2,
+                           (Ssa[]){address, alignment, mask, LLVMConstNull(types[0])});
+}
+
 Ssa load_run(Emitter *e, DType dtype, Ssa address, Run run) {
+    if (takes_mask(e, dtype, run))
+        return move_masked(e, dtype, address, run, NULL);
     if (!loads_whole_span(run))
         return gather_block(e, dtype, address, (Block){SINGLE_RUN, run}, NULL);
     return from_stored(e, dtype, load_span(e, stored_dtype(dtype), address, run));
 }
 
 void store_run(Emitter *e, DType dtype, Ssa address, Run run, Ssa value) {
+    if (takes_mask(e, dtype, run)) {
+        move_masked(e, dtype, address, run, value);
+        return;
+    }
     if (step_of(run) != 1) {
         scatter_block(e, dtype, address, (Block){SINGLE_RUN, run}, NULL, value);
         return;
@@ -308,13 +338,13 @@ static int per_line(DType dtype, Run run) {
 }
 
 /* From each run's end: a line that it shares with the block before has been asked for. */
-void prefetch_block(Emitter *e, DType dtype, Ssa address, Block block) {
+void prefetch_block(Emitter *e, DType dtype, Ssa address, Block block, Intent intent) {
     Run major = block.major, minor = block.minor;
     for (int i = (major.count - 1) % per_line(dtype, major); i < major.count;
          i += per_line(dtype, major))
         for (int j = (minor.count - 1) % per_line(dtype, minor); j < minor.count;
              j += per_line(dtype, minor))
-            emit_prefetch(e, element_after(e, dtype, address, offset_in(block, i, j)));
+            emit_prefetch_for(e, element_after(e, dtype, address, offset_in(block, i, j)), intent);
 }
 
 static double vectors_in(const CpuTarget *target, DType dtype, int64_t elements) {

@@ -45,7 +45,7 @@ Ssa gather_block(Emitter *e, DType dtype, Ssa address, Block block, Ssa offsets)
 void scatter_block(Emitter *e, DType dtype, Ssa address, Block block, Ssa offsets, Ssa value);
 
 /* Asks for its cache lines. The widths do not matter. */
-void prefetch_block(Emitter *e, DType dtype, Ssa address, Block block);
+void prefetch_block(Emitter *e, DType dtype, Ssa address, Block block, Intent intent);
 
 /* About how many instructions `load_block` and `store_block` take. */
 double load_cost(const CpuTarget *target, DType dtype, Block block);
