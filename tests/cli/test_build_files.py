@@ -73,3 +73,8 @@ def test_a_file_that_is_no_description(kind, tmp_path):
 def test_a_description_may_mention_python():
     Path("m.json").write_text("// from torch\n" + LINE.read_text().replace("hand", "nn.Module"))
     assert attempt(MLOWER, "check", "m.json").returncode == 0
+
+
+def test_a_description_in_a_markdown_fence():
+    Path("m.json").write_text(f"```json\n{LINE.read_text()}```\n")
+    refused(["Markdown", "remove the lines"], MLOWER, "check", "m.json")

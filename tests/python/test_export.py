@@ -269,7 +269,7 @@ def test_optimizers_and_frozen_parameters(tmp_path):
 
 
 REFUSED = {
-    "number": (lambda self, x: x * int(x.sum()), "contents"),
+    "number": (lambda self, x: [x, -x][x.argmax() % 2], "contents"),
     "operation": (lambda self, x: torch.special.airy_ai(x), "airy_ai"),
     "half": (lambda self, x: x.half().float(), "float16"),
     "exception": (lambda self, x: x.view(5), "tracing failed"),
