@@ -148,10 +148,8 @@ def test_a_larger_budget_recomputes_less(tmp_path):
 
 
 def test_the_budget_counts_what_the_runtime_does(tmp_path):
-    doc = network()
-    most, path = planned(build(doc, tmp_path)), write(doc, tmp_path)
-    assert least_memory(path, most - 1) == most
-    assert training_plan(path, "--memory", most)[1] == 0
+    least = least_memory(write(network(), tmp_path))
+    assert planned(build(network(), tmp_path, flags=["--memory", least])) == least
 
 
 def test_checkpoint_by_hand(tmp_path):
