@@ -167,8 +167,7 @@ Scope *new_scope(Tracer *t, const Scope *outer);
 void scope_set(Tracer *t, Scope *scope, const char *name, Variable variable);
 Variable *scope_find(const Scope *scope, const char *name); /* or NULL */
 Object evaluate(Tracer *t, const Node *node);
-/* Whether a condition in the user's running body guards this place, and no `try_way` has that
- * guard. */
+/* Whether a condition of the user's running body guards this place, and no `try_way` does yet. */
 bool is_new_way(const Tracer *t);
 /* Under a guard that is stricter than its statement's, as for `try_way`. False if it raises. */
 bool try_evaluate(Tracer *t, const Node *node, Object *value);

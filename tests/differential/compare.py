@@ -16,7 +16,7 @@ from differential.program import POINTS, execute, is_real_or_complex, loss_weigh
 # The last is for `chunk`, which gives fewer pieces at some sizes between the points.
 REFUSAL = r"error\[(unsupported|data-dependent)\].*|has \d+ items?, for \d+ targets"
 
-# A mask that leaves one element at every point may give a loss a target of size 1.
+# A size from data that is 1 at every point is drawn as 1, so a loss may seem to broadcast its target.
 ALLOWED = ["--allow", "loss-broadcast"]
 # A size that varies is not broadcast, and a mask may happen to leave one element at every point.
 NOT_BROADCAST = r"the sizes do not fit: .* == .*, and has (1 and \d+|\d+ and 1)$"
