@@ -3,6 +3,7 @@
 static const Target cpu = {
     .is_host = true,
     .most_repeated_cost = 7,
+    .interleaves_stores = true,
     .packs_weights = true,
     .flash = {.largest_head = 512,
               .head_multiple = 1,

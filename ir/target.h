@@ -33,7 +33,8 @@ typedef struct {
     bool nests_concats;
     /* The most arithmetic that several kernels repeat, rather than store its result. */
     int most_repeated_cost;
-    bool stores_masks; /* as bools, rather than the integers that they follow from */
+    bool interleaves_stores; /* two of every other element cost less in one kernel */
+    bool stores_masks;       /* as bools, rather than the integers that they follow from */
 
     Precision precision;  /* what the operands of its float32 matmuls are rounded to */
     bool rounds_operands; /* its kernels round them to bf16 themselves, from float32 */

@@ -95,6 +95,9 @@ static Value *before_broadcast(Simplifier *s, Value *value) {
     AxisSet axes = ALL_AXES(MAX_RANK);
     for (int i = 0; i < value->arg_count; i++)
         axes &= repeated_axes(value->args[i]);
+    /* An index that is repeated no times must not fail its check. */
+    for (int i = 0; value->op == OP_CHECK && i < value->type.shape.rank; i++)
+        axes &= dim_min(value->type.shape.dims[i]) > 0 ? axes : ~AXIS(i);
     if (!axes)
         return NULL;
     Value *args[3];
@@ -213,6 +216,7 @@ static Value *simpler_form(Simplifier *s, Value *value) {
     case OP_VIEW: return simplify_view(s, value);
     case OP_INSERT: return simplify_insert(s, value);
     case OP_CONCAT: return simplify_concat(value);
+    case OP_CHECK: return before_broadcast(s, value);
     case OP_REDUCE: return simplify_reduce(s, value);
     case OP_MERGE: return x == value->args[1] ? x : NULL;
     case OP_COPY: return x->op == OP_CONSTANT ? constant(s, x->type, x->attr.scalar) : NULL;

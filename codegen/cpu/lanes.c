@@ -15,6 +15,7 @@ enum {
     LINE_FROM_L2 = 3,
     LINE_FROM_L3 = 6,
     CACHE_JUMP = 8,   /* going to a line that no prefetcher expects */
+    MEMORY_JUMP = 60, /* and to one that is in no cache */
     CODE_WEIGHT = 12, /* each instruction is also compiled, and fetched from a cold cache */
 };
 
@@ -93,6 +94,8 @@ static double traffic_cost(const Tally *t, const Access *access, Block block) {
     int streams = row_gap >= CACHE_LINE_BYTES ? block.major.count : 1;
     if (step_gap >= CACHE_LINE_BYTES)
         cost += CACHE_JUMP * streams;
+    if (access->dynamic >= 0 && is_beyond_caches(t->target, bytes))
+        cost += MEMORY_JUMP * block.major.count;
     /* Lanes whole pages apart share a set of the cache, and evict each other between steps. */
     int64_t lane_gap = llabs(dim_hint(block.minor.stride)) * size;
     if (lane_gap && lane_gap % (PAGE_BYTES / 2) == 0 && block.minor.count > MOST_LANES_IN_A_SET)

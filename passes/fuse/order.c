@@ -88,6 +88,16 @@ static void offer(Candidate *best, Candidate candidate) {
     }
 }
 
+/* As a kernel does that makes one part of complex numbers. */
+static bool stores_every_other(const Draft *draft) {
+    const Kernel *kernel = &draft->kernel;
+    if (kernel->stores.count != 1 || kernel->axis_count == 0)
+        return false;
+    const Access *access = &kernel->stores.items[0].access;
+    return draft->buffers.items[access->param]->is_written_in_parts &&
+           dim_equal(access->index.strides[kernel->axis_count - 1], 2);
+}
+
 static void find_candidates(Fuser *f, const Draft *draft, Candidate *best) {
     int64_t points = kernel_points_hint(&draft->kernel, ALL_AXES(MAX_AXES));
     VEC_EACH (expr, draft->kernel.exprs) {
@@ -99,6 +109,10 @@ static void find_candidates(Fuser *f, const Draft *draft, Candidate *best) {
         if (use->reader && use->reader->kernel.kind == KERNEL_LOOP && elements == points)
             offer(best, (Candidate){use->reader, elements * dtype_bytes(expr->dtype)});
     }
+    if (draft->target->interleaves_stores && stores_every_other(draft))
+        offer(best,
+              (Candidate){use_of(f, draft, draft->kernel.stores.items[0].access.param)->writer,
+                          points});
     if (points == 1)
         offer(best, (Candidate){f->last_scalar[draft->device], 0});
 }

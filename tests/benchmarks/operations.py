@@ -5,6 +5,7 @@
 The cases are in operations.txt. Each is an entry point of a description that it shares with its
 neighbours, and gets a few milliseconds. Results are compared too. A row has PyTorch's time over
 mlower's, then mlower's in milliseconds. Without `--all` or names, only slow cases get a row.
+Both sides are called from Python, and allocate their results.
 """
 
 import argparse
@@ -60,6 +61,8 @@ def operands(scale):
         "many_definite": definite(1024 * scale, 4),
         "signal": torch.randn(8, 32, 1024 * scale),
         "image": torch.randn(8, 32, side, side),
+        # Few bits, so that no rounding picks another pixel.
+        "grid": torch.randint(-256, 256, (8, side, side, 2)) / 256,
         "volume": torch.randn(2, 8, 16, side, side),
         "filters": torch.randn(32, 32, 3, 3),
         "channels": torch.randn(32),
