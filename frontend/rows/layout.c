@@ -23,15 +23,6 @@ static int64_t elements_after(Shape shape, int axis) {
     return dim_fixed(shape_count_between(shape, axis + 1, shape.rank));
 }
 
-static int64_t greatest_common_divisor(int64_t a, int64_t b) {
-    while (b) {
-        int64_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a;
-}
-
 Layout layout_of_shape(Shape shape, int64_t rows) {
     Layout layout = no_rows;
     for (int axis = 0; axis < shape.rank; axis++) {

@@ -10,6 +10,9 @@
 #include "ir/rewrite.h"
 #include "passes/passes.h"
 
+/* A narrower one would leave the register tiles half empty. */
+enum { LEAST_PANEL = 16 };
+
 /* What the entry points do with one parameter, except for training and initial values. */
 typedef struct {
     WeightUse use;      /* the first by a matmul, or else by a gather */
@@ -17,8 +20,7 @@ typedef struct {
     bool has_many_rows; /* one row is a set of dot products, which read the weight best as it is */
     bool has_other_use; /* which does not see the same matrices */
     bool is_written;
-    bool is_read_in_part;
-    int64_t column_bits; /* of all the places where a use begins and ends */
+    int64_t column_grain; /* divides each column at which a use begins or ends */
     PackedWeight packed;
 } Candidate;
 
@@ -43,8 +45,8 @@ static void note_use(Candidate *candidate, const Value *user, WeightUse use) {
     candidate->has_matmul = true;
     candidate->has_many_rows |= dim_may_step(shape_count_between(
         x, user->attr.matmul.batch_rank, x.rank - user->attr.matmul.inner_rank));
-    candidate->is_read_in_part |= !dim_equal(use.order.shape.dims[PACKED_COLUMN], use.column_count);
-    candidate->column_bits |= use.first_column | use.column_count;
+    candidate->column_grain = greatest_common_divisor(
+        candidate->column_grain, greatest_common_divisor(use.first_column, use.column_count));
 }
 
 /* Gives each value's use of a weight, or NULL. */
@@ -81,10 +83,11 @@ static bool choose_packing(const Target *target, const Candidate *candidate, Pac
         return packed_bytes(packing) < type_bytes(type);
     }
     int64_t columns = dim_fixed(order.shape.dims[PACKED_COLUMN]);
-    int64_t width = float_panel_width(candidate->column_bits | columns);
-    *packing = packing_of(QUANTIZE_NONE, order, width ? width : columns);
+    int64_t grain = greatest_common_divisor(candidate->column_grain, columns);
+    *packing = packing_of(QUANTIZE_NONE, order,
+                          float_panel_width(grain) ? float_panel_width(grain) : grain);
     return target->packs_weights && candidate->has_many_rows && !candidate->has_other_use &&
-           (width || !candidate->is_read_in_part);
+           (grain == columns || grain >= LEAST_PANEL);
 }
 
 static Global *add_part(Program *program, const Global *weight, const char *part, Type type,

@@ -187,6 +187,7 @@ project(app C)
 find_package(mlower REQUIRED)
 mlower_add_library(one one.json WEIGHTS w.safetensors SET batch=2 DEVICE {device})
 mlower_add_library(two two.json SHARED WEIGHTS w.safetensors KEEP_OUTPUTS y calls
+                   QUANTIZE bf16 CPU_PRECISION fp32
                    OPTIONS --werror $<$<CONFIG:Absent>:--absent>)
 add_executable(app app.c)
 target_link_libraries(app PRIVATE one two)
