@@ -42,7 +42,7 @@ enum {
 
 #define LOW_MASK (((uint64_t)1 << LOW_BITS) - 1)
 #define SPIN_SECONDS 500e-6
-#define SELFISH_SECONDS 20e-6
+#define SELFISH_SECONDS 200e-6
 
 _Static_assert(LOW_MASK / MAX_PORTIONS >= MLRT_MAX_THREADS, "a round's portions fit in its word");
 
@@ -126,7 +126,8 @@ static inline void await(const Thread *self, Bell *bell, bool (*is_ready)(const 
         if (spins == SPINS_PER_CLOCK)
             start = now;
         if (now - start < SPIN_SECONDS) {
-            /* On a busy machine, the thread that this one waits for may want this very core. */
+            /* The thread that this one waits for may want this very core. But on a busy machine a
+             * yield gives away a whole time slice, so it is not tried at once. */
             if (now - start > SELFISH_SECONDS)
                 sched_yield();
             continue;
