@@ -25,7 +25,7 @@ from support import MLOWER, run, write
 from timing import seconds
 
 SLOW, TOLERANCE, NOISE = 0.5, 1e-3, 1e-6
-ROUNDS, ROUND_SECONDS, SETTLING_SECONDS = 2, 0.002, 0.03
+ROUNDS, MOST_ROUNDS, ROUND_SECONDS, SETTLING_SECONDS = 2, 8, 0.002, 0.03
 
 # These compute nothing, are not called in a step, or are layers that call a timed function.
 UNTIMED = r"builtins|checks|constants|conversions|gradients|init|math|modules|tensors"
@@ -182,18 +182,22 @@ def agrees(got, expected):
     return bool((ours - theirs).masked_fill(ours == theirs, 0).norm() <= allowed)
 
 
-def best_times(sides):
-    """A side makes all its calls before the next one starts, since idle threads spin for a while."""
-    best = [dict.fromkeys(calls, math.inf) for calls in sides]
-    for _ in range(ROUNDS):
-        for calls, times in zip(sides, best, strict=True):
+def best_times(eager, ours):
+    """A side makes all its calls before the other starts, since idle threads spin for a while.
+
+    A case that seems slow gets more rounds, on both sides: a few milliseconds are easily disturbed.
+    """
+    theirs, own = dict.fromkeys(eager, math.inf), dict.fromkeys(ours, math.inf)
+    for turn in range(MOST_ROUNDS):
+        keys = [key for key in ours if turn < ROUNDS or theirs[key] < SLOW * own[key]]
+        for calls, times in ((eager, theirs), (ours, own)) if keys else ():
             time.sleep(SETTLING_SECONDS)
-            for key, call in calls.items():
+            for key in keys:
                 spent = 0
                 while spent < ROUND_SECONDS:
-                    spent += (took := seconds(call))
+                    spent += (took := seconds(calls[key]))
                     times[key] = min(times[key], took)
-    return best
+    return theirs, own
 
 
 def measure(cases, tensors, folder):
@@ -201,7 +205,7 @@ def measure(cases, tensors, folder):
     eager, ours = both_sides(cases, tensors, folder)
     random = {case.text for case in cases if case.is_random}
     sound = {key: key[0] in random or agrees(ours[key](), eager[key]()) for key in ours}
-    theirs, own = best_times([eager, ours])
+    theirs, own = best_times(eager, ours)
     return {key: (theirs[key] / own[key], own[key], sound[key]) for key in ours}
 
 
