@@ -14,7 +14,7 @@ EMBED(native_archive, CONTENTS_OF(MLOWER_RUNTIME_ARCHIVE));
 extern const EmbeddedFile runtime_files[];
 
 /* What runtime/CMakeLists.txt builds the native archive with. */
-static const char *const flags[] = {MLOWER_RUNTIME_FLAGS, "-DMLRT_VERSION=\"" MLOWER_VERSION "\"",
+static const char *const flags[] = {MLOWER_RUNTIME_FLAGS, ("-DMLRT_VERSION=\"" MLOWER_VERSION "\""),
                                     NULL};
 
 const char *runtime_source(const char *path) {
