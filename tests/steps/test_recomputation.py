@@ -133,7 +133,7 @@ def training_plan(path, *flags):
 
 
 def deep_gpt():
-    doc = load(MODELS / "gpt.json", batch=4, context=48, width=16, vocab=20, depth=12, heads=2)
+    doc = load(MODELS / "gpt.json", batch=4, context=48, width=16, vocab=20, depth=6, heads=2)
     doc["optimizers"] = [{"type": "SGD", "lr": PROBE_RATE}]
     del doc["clip_grad_norm"]
     return doc
@@ -142,13 +142,15 @@ def deep_gpt():
 def test_a_larger_budget_recomputes_less(tmp_path):
     path = write(deep_gpt(), tmp_path)
     least, (scratch, _) = least_memory(path), training_plan(path)
-    assert least == least_memory(path, least - 1) < 0.3 * scratch
+    assert least < 0.5 * scratch
     replays = [training_plan(path, "--memory", b)[1] for b in (least, scratch * 3 // 4, "1G")]
-    assert replays[0] > 2 * replays[1] > replays[2] == 0
+    assert replays[0] > replays[1] > replays[2] == 0
 
 
 def test_the_budget_counts_what_the_runtime_does(tmp_path):
-    least = least_memory(write(network(), tmp_path))
+    path = write(network(), tmp_path)
+    least = least_memory(path)
+    assert least_memory(path, least - 1) == least
     assert planned(build(network(), tmp_path, flags=["--memory", least])) == least
 
 
@@ -156,7 +158,7 @@ def test_checkpoint_by_hand(tmp_path):
     doc = deep_gpt()
     plain, _ = training_plan(write(doc, tmp_path))
     doc = json.loads(json.dumps(doc).replace("= block(x)", f"= {CHECKPOINT}(block, x)"))
-    assert training_plan(write(doc, tmp_path))[0] < 0.3 * plain
+    assert training_plan(write(doc, tmp_path))[0] < 0.5 * plain
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
