@@ -145,14 +145,13 @@ static bool halve_for_cores(Tiling *t) {
     return true;
 }
 
-/* Slabs are read in place. So wide blocks save no copies, and only spare a large `left` some trips.
- */
 static int64_t widest_block(const Tiling *t) {
     /* A stream comes fastest in long rows, and only the sums need room. */
     if (is_streamed(t, t->right))
         return MAX(t->slab_columns, block_room(t) / (t->strips * t->tile_rows));
     if (t->slab_axis < 0)
         return MIN(MAX_BLOCK_COLUMNS, block_room(t) / MIN(deepest_block(t), SCATTERED_DEPTH));
+    /* Slabs are read in place: wide blocks save no copies, and only read a large `left` less. */
     bool left_stays = t->strips * t->tile_rows * t->depth <= block_room(t);
     return MAX(t->slab_columns,
                left_stays ? 0 : MIN(SLAB_BLOCK_VECTORS * t->lanes, block_room(t) / t->depth));

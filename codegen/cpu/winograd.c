@@ -206,8 +206,7 @@ static void finish_block(Winograd *w, Range tiles, Ssa slab) {
     branch_end(e, &spoiled);
 }
 
-/* Tasks part the slabs only if the blocks are too few, since each then transforms the same pixels.
- */
+/* The slabs are shared out only if the blocks are too few, since each part transforms anew. */
 static void emit_units(Winograd *w, Ssa task, Ssa tasks) {
     Emitter *e = w->e;
     Ssa tile_count = index_dim(e, w->tiles), slab_count = index_of(e, w->slabs);
@@ -243,8 +242,7 @@ static void lay_out_result(Winograd *w) {
     strides[WINOGRAD_IMAGE] = stride;
 }
 
-/* Each block reads all weights. So small ones get small blocks, which stay in L1, and large ones
- * large. */
+/* Each block reads all weights. So blocks are large for large weights, and else stay in L1. */
 static void plan_blocks(Winograd *w) {
     const CpuTarget *target = w->e->target;
     int64_t vectors = MIN(w->slab / w->lanes, target->vector_registers / 8);
