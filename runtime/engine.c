@@ -138,8 +138,7 @@ static bool create_shared(MlrtEngine *engine) {
     return true;
 }
 
-/* Threads beyond the CPUs would only take turns on them. So they cut the work, but are not started.
- */
+/* Threads beyond the CPUs would only take turns. So they cut the work, but are not started. */
 static bool start_pool(MlrtEngine *engine) {
     int cpus = mlrt_cpu_count(), *threads = &engine->settings.threads;
     *threads = MIN(*threads > 0 ? *threads : cpus, MLRT_MAX_THREADS);

@@ -3,8 +3,7 @@
 
 /* Handing a task to another thread costs some hundreds of cycles, and waking it far more. */
 enum { MIN_TASK_CYCLES = 4000, MANY_TASKS = 128 };
-/* Only the largest machines have a use for more tasks than that, so those must cost others nothing.
- */
+/* Only the largest machines need more tasks than that, so those must cost others nothing. */
 enum { LONG_TASK_CYCLES = 100000, MAX_TASKS = 1024 };
 
 /* A power of two divides evenly among the usual numbers of cores. */

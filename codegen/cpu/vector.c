@@ -1,5 +1,6 @@
 #include "codegen/cpu/vector.h"
 
+#include <llvm/Config/llvm-config.h>
 #include <stdlib.h>
 
 /* Up to this stride, loading all that lies between the elements beats loading each one. */
@@ -178,12 +179,15 @@ static Ssa mask_of(Emitter *e, Run run) {
 /* Stores `value`, or loads if that is NULL. */
 static Ssa move_masked(Emitter *e, DType dtype, Ssa address, Run run, Ssa value) {
     LLVMTypeRef types[] = {value_type(e, dtype, run.width), LLVMTypeOf(address)};
-    Ssa alignment = lane_number(e, dtype_bytes(dtype)), mask = mask_of(e, run);
-    if (value)
-        return call_overloaded(e, "llvm.masked.store", types, 2,
-                               (Ssa[]){value, address, alignment, mask});
-    return call_overloaded(e, "llvm.masked.load", types, 2,
-                           (Ssa[]){address, alignment, mask, LLVMConstNull(types[0])});
+    Ssa args[4] = {value}, *next = args + (value != NULL);
+    *next++ = address;
+#if LLVM_VERSION_MAJOR < 22 /* later ones take the alignment as an attribute, and assume none */
+    *next++ = lane_number(e, dtype_bytes(dtype));
+#endif
+    *next++ = mask_of(e, run);
+    if (!value)
+        *next = LLVMConstNull(types[0]);
+    return call_overloaded(e, value ? "llvm.masked.store" : "llvm.masked.load", types, 2, args);
 }
 
 Ssa load_run(Emitter *e, DType dtype, Ssa address, Run run) {

@@ -92,8 +92,7 @@ static void plan_paces(Winograd *w) {
                       : ceil_div(pixels * w->slabs * w->slab * bytes, steps);
 }
 
-/* A row of tiles takes two new rows of pixels. They are fetched in order, from `ahead` rows down.
- */
+/* A row of tiles takes two new rows of pixels, fetched in order from `ahead` rows down. */
 static Ssa rows_ahead(const Winograd *w, Ssa here, const Affine *layout, int ahead) {
     Ssa across =
         index_times(w->e, w->point.positions[WINOGRAD_TILE_X], layout->strides[WINOGRAD_TILE_X]);
