@@ -106,7 +106,12 @@ def trained(binary, data, folder):
     return loaded(folder / "trained")
 
 
-@pytest.mark.parametrize("seed", range(60 if "MLOWER_EXHAUSTIVE" in os.environ else 3))
+SEEDS = range(60 if "MLOWER_EXHAUSTIVE" in os.environ else 3)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(k, marks=[pytest.mark.large] * (k > 0)) for k in SEEDS]
+)
 def test_any_budget_gives_the_same_bits(seed, tmp_path, monkeypatch):
     monkeypatch.setenv("MLOWER_ALWAYS_FLASH", str(seed % 2))
     doc = random_model(seed)
