@@ -152,7 +152,7 @@ def test_inference_sees_no_padding(tmp_path):
 @pytest.mark.numeric
 def test_a_model_with_masks_takes_a_short_batch(tmp_path):
     doc = json.loads((MODELS / "prompt_tuning.json").read_text())
-    doc["consts"] |= {"depth": 1, "prompts": 2}
+    doc["consts"] |= {"depth": 0, "prompts": 2, "width": 4, "vocab": 9, "length": 3}
     reference, out = Reference(doc), tmp_path / "out"
     data = {name: each[:6] for name, each in reference.sample(2).items()}
     weights = saved(reference.state(), tmp_path, "weights")
