@@ -243,7 +243,7 @@ static const char *operand_fault(const Value *value) {
                 "it takes a symbol, and one i64 on the host");
         break;
     case OP_MERGE:
-        REQUIRE(dim_node(attr->dim).op == DIM_SYMBOL || dim_node(attr->dim).op == DIM_LE,
+        REQUIRE(dim_varies(attr->dim) && dim_min(attr->dim) >= 0 && dim_max(attr->dim) <= 1,
                 "it takes a condition");
         REQUIRE(type_equal(x, y), "the operands differ");
         break;

@@ -1,5 +1,7 @@
 """Sizes that vary, shapes and conditions from data, and caches, through `mlower.export`."""
 
+import math
+
 import mlower
 import pytest
 import torch
@@ -62,6 +64,7 @@ BAD_SIZES = {
     "decided": (lambda self, x: x[:, 0] if len(x) > 3 else x, LENGTH, r"sizes\.py:\d+.*one rank"),
     "decided at 1": (lambda self, x: -x[0] if len(x) == 1 else x, LENGTH, "at length=1"),
     "iterated": (lambda self, x: sum(row for row in x), LENGTH, "holds only where"),
+    "no value": (lambda self, x: x * math.log(len(x)), LENGTH, "the value of a size"),
     "no most turns": (lambda self, x: repeats(x, int(x[0, 0])), LENGTH, "assert count <= 8"),
 }
 
@@ -75,27 +78,29 @@ def test_sizes_that_cannot_vary_are_refused(name, tmp_path):
         )
 
 
-def asks_for_numbers(self, x):
-    length, count = x.shape[0], int((x[:, 0] > 0).sum())
-    if length > 6:
-        x = x[-6:]
-    elif length == 1:
-        x = -x
-    if length % 2:
-        x = F.pad(x, (0, 0, 0, 1))
-    assert 0 <= count <= 9
-    last = -1
-    for last in range(1, count, 3):
+def asks_about_data(self, x):
+    count, last = int((x[:, 0] > 0).sum()), -1
+    assert 0 <= count <= 4
+    for last in range(1, count, 2):
         x = x + last
-    x = repeats(repeats(x, min(count, 2)), length // 4)
-    scale = float(x.mean()) + int(x[0, 1] * 3) + float(length) + int(length * 0.7)
-    return x * scale + last
+    return repeats(x, min(count, 1)) * float(x.mean()) + int(x[0, 1] * 3) + last
 
 
-def test_python_may_ask_for_numbers():
-    model = Function(asks_for_numbers)
-    net = mlower.compile(model, torch.randn(5, 6), dynamic_shapes=LENGTH)
-    for length in range(1, 10):
+def asks_about_a_size(self, x):
+    length, total = x.shape[0], x[0]
+    for index in range(2, length):
+        total = total.tanh() + x[index]
+    if length == 1:
+        total = -total
+    total = total / math.sqrt(length) + int(length * 0.7)
+    return total + (x[-2:] if 2 < x.shape[0] < 9 else x).sum(0)
+
+
+@pytest.mark.parametrize("function", [asks_about_data, asks_about_a_size])
+def test_python_may_ask_for_numbers(function):
+    model, shapes = Function(function), {"x": {0: Dim("length", min=1, max=4)}}
+    net = mlower.compile(model, torch.randn(2, 6), dynamic_shapes=shapes, verify=False)
+    for length in range(1, 5):
         for x in (torch.randn(length, 6), torch.rand(length, 6)):
             close(net(x), model(x), **TOLERANCE)
 

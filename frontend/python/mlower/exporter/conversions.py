@@ -1,12 +1,14 @@
 """Python's own functions on traced numbers. They must give plain ones, so rewritten code calls these."""
 
 import functools
+import math
 import numbers
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from mlower.errors import ExportError
 from mlower.exporter.literals import SYMBOLIC
@@ -34,9 +36,16 @@ def call_builtin(function: Any, *args: Any) -> Any:
         return function(*args)
     if function in (int, float) and len(args) == 1:
         return (as_int if function is int else as_float)(*args)
+    if function is math.sqrt:
+        return torch.sym_sqrt(as_float(*args))
     if function in (min, max) and all(isinstance(a, (int, torch.SymInt)) for a in args):
         return functools.reduce(torch.sym_min if function is min else torch.sym_max, args)
     return function(*args)
+
+
+def disguised(number: int) -> Any:
+    """A number from data to the tracer, and a constant to the compiler."""
+    return torch.ops.aten.item.default(torch.full((), number))
 
 
 class Turns:
@@ -59,7 +68,9 @@ class Turns:
             raise ExportError("a loop whose end varies must count upwards", current_line())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.values)
+        """The tracer would hold a plain index against the example's length, which may be less."""
+        follows_size = isinstance(self.end, torch.SymInt) and not free_unbacked_symbols(self.end)
+        return map(disguised, self.values) if follows_size else iter(self.values)
 
     def include(self, value: Any) -> Any:
         return self.end is None or value < self.end

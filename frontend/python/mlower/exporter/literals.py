@@ -75,7 +75,8 @@ def size_expression(size: Any, from_data: Speller = refuse_symbol) -> int | floa
     if expression.is_Integer:
         return int(expression)
     printer = SizePrinter(SIZE_NAMES.get(size.node.shape_env, {}), from_data)
-    return str(printer.doprint(expression)).replace("torch.sym_float", "float")
+    text = str(printer.doprint(expression))
+    return text.replace("torch.sym_float", "float").replace("torch._sym_sqrt", "math.sqrt")
 
 
 def literal(value: Any) -> str:

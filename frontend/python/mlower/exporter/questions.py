@@ -42,8 +42,16 @@ class Questions:
     def count(self) -> int:
         return len(self.functions) + len(self.lines | self.lines_about_one) + self.is_size_oblivious
 
-    def is_open(self, line: Line | None) -> bool:
-        return line in self.lines or line in self.lines_about_one
+    def leave_open(self, sizes: Sizes, number: Any, line: Line) -> bool:
+        """Whether this number of named sizes is left to the run. If so, the line is kept."""
+        may_follow_one = self.follows_one and f"{os.sep}site-packages{os.sep}" not in line.file
+        if len(answers(sizes, number, least=2)) > 1:
+            self.lines.add(line)
+        elif may_follow_one and len(answers(sizes, number)) > 1:
+            self.lines_about_one.add(line)
+        else:
+            return False
+        return True
 
     def give_up_on_one(self) -> bool:
         """Whether that changes the next trace."""
@@ -71,20 +79,20 @@ def asking_frame() -> FrameType | None:
 
 @contextlib.contextmanager
 def noticing(questions: Questions, sizes: Sizes) -> Iterator[None]:
-    """Stops the trace at each new line that needs the value of a size, which would then be fixed."""
+    """Stops the trace at each line that needs the value of a size, which would then be fixed."""
 
     def notice(number: Any) -> None:
-        frame = asking_frame()
-        if not frame or questions.is_open(line := Line(frame.f_code.co_filename, frame.f_lineno)):
+        if not (frame := asking_frame()):
             return
-        is_installed = f"{os.sep}site-packages{os.sep}" in line.file
-        if len(answers(sizes, number, least=2)) > 1:
-            questions.lines.add(line)
-        elif questions.follows_one and not is_installed and len(answers(sizes, number)) > 1:
-            questions.lines_about_one.add(line)
-        else:
+        line = Line(frame.f_code.co_filename, frame.f_lineno)
+        if not questions.leave_open(sizes, number, line):
             return
-        raise Undecided("this depends on a size that varies", line, frame.f_code)
+        raise Undecided(
+            "this needs the value of a size that varies, which may decide an `if` or a `range` in "
+            "a source file, and go into `int` and `float`; compute with it as it is, or fix the size",
+            line,
+            frame.f_code,
+        )
 
     def noticed(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def convert(number: Any) -> Any:

@@ -35,7 +35,7 @@ for {turn} in {turns}:
     if {turns}.include({turn}):
         target = {turn}
 """
-BUILTINS = ("int", "float", "min", "max")
+BUILTINS = ("int", "float", "min", "max", "math.sqrt")
 UPDATE = """
 {name} = {way}.variables.get({name!r})
 if {name!r} not in {way}.variables: del {name}
@@ -72,9 +72,11 @@ def can_defer(*trees: ast.AST) -> bool:
 
 
 def is_plain_call(node: ast.expr, names: Sequence[str]) -> TypeGuard[ast.Call]:
-    return (
-        isinstance(node, ast.Call) and getattr(node.func, "id", "") in names and not node.keywords
-    )
+    return isinstance(node, ast.Call) and ast.unparse(node.func) in names and not node.keywords
+
+
+def has_no_call(tree: ast.AST) -> bool:
+    return not any(isinstance(node, ast.Call) for node in ast.walk(tree))
 
 
 def conjuncts(test: ast.expr) -> Iterator[ast.expr]:
@@ -83,7 +85,7 @@ def conjuncts(test: ast.expr) -> Iterator[ast.expr]:
         case ast.BoolOp(ast.And(), values):
             for value in values:
                 yield from conjuncts(value)
-        case ast.Compare(left, [first, second], [ast.Name() as middle, right]):
+        case ast.Compare(left, [first, second], [middle, right]) if has_no_call(middle):
             yield ast.copy_location(ast.Compare(left, [first], [middle]), test)
             yield ast.copy_location(ast.Compare(middle, [second], [right]), test)
         case _:
@@ -161,7 +163,7 @@ class Rewriter(ast.NodeTransformer):
         match test:
             case ast.UnaryOp(ast.Not(), operand):
                 return call_at("negate(_0)", test, self.condition(operand))
-            case ast.Compare(_, [_, _], [ast.Name(), _]):
+            case ast.Compare(_, [_, _], [middle, _]) if has_no_call(middle):
                 return self.condition(
                     ast.copy_location(ast.BoolOp(ast.And(), [*conjuncts(test)]), test)
                 )

@@ -189,8 +189,8 @@ class Ways:
     def decide(self, test: Any) -> Any:
         if isinstance(test, torch.SymInt | torch.SymFloat):
             test = test != 0
-        is_open = isinstance(test, torch.SymBool) and self.questions.is_open(current_line())
-        if is_open and len(answers(self.sizes, test)) > 1:
+        line = current_line() if isinstance(test, torch.SymBool) else None
+        if line and self.questions.leave_open(self.sizes, test, line):
             return test
         try:
             return bool(test)
