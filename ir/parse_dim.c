@@ -78,8 +78,7 @@ Dim parse_dim(Parser *p, int64_t low) {
 
 Dim parse_condition(Parser *p) {
     Dim d = parse_sum(p);
-    DimOp op = dim_node(d).op;
-    if ((op != DIM_SYMBOL && op != DIM_LE) || dim_min(d) != 0 || dim_max(d) != 1)
+    if (dim_min(d) != 0 || dim_max(d) != 1)
         syntax_error(p, "a condition that may hold or fail, such as `le(0,n-3)`");
     return d;
 }
