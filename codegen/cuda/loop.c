@@ -11,7 +11,7 @@
 
 /* Whether a row's threads shuffle or meet at barriers. None of those may leave early. */
 static bool lanes_cooperate(const Mapping *m) {
-    return m->team != TEAM_ALONE && m->team != TEAM_SCATTERING;
+    return m->team != TEAM_ALONE && m->team != TEAM_SCATTERING && m->team != TEAM_SIFTING;
 }
 
 static int vectors_in_block(const Mapping *m) {
@@ -32,6 +32,9 @@ static const char *team_summary(const KernelWriter *w) {
     case TEAM_SCANNING: return "A warp walks along each row";
     case TEAM_SCATTERING:
         return source_format(s, "%d threads walk along each row, and divide its targets", m->lanes);
+    case TEAM_SIFTING:
+        return source_format(s, "%d warps walk along each 32 rows, and divide their targets",
+                             m->lanes);
     }
     if (m->patch_threads)
         return "A transposition: each warp takes a patch that is dense both ways";
@@ -145,13 +148,20 @@ static void write_thread_place(KernelWriter *w) {
         source_put(s, "const %s thread = %s;", type, thread);
         source_put(s, "const %s row = thread %% %s, lane = thread / %s;", type, rows, rows);
         break;
+    case TEAM_SIFTING: {
+        const char *padded = source_dim(s, dim_round_up(m->row_count, WARP_THREADS));
+        source_put(s, "const %s thread = %s, lane = thread / %s;", type, thread, padded);
+        source_put(s, "const bool has_row = thread %% %s < %s;", padded, rows);
+        source_put(s, "const %s row = has_row ? thread %% %s : 0;", type, padded);
+        break;
+    }
     }
 
     if (has_excess && lanes_cooperate(m)) {
         source_put(s, "const bool live = row < %s;", rows);
         w->guard = "live";
     } else if (has_excess) {
-        bool by_lane = m->team == TEAM_SCATTERING;
+        bool by_lane = m->team != TEAM_ALONE;
         source_put(s, "if (%s >= %s)", by_lane ? "lane" : "row",
                    by_lane ? source_dim(s, DIM(m->lanes)) : rows);
         source_put(s, "    return;");
@@ -247,8 +257,32 @@ static void write_joins(const KernelWriter *w, int pass) {
     }
 }
 
+/* Each thread tests one of 32 updates. Then the warp makes those that are its own, in order. */
+static void write_sifting_loop(const KernelWriter *w, int pass) {
+    Source *s = w->source;
+    const char *type = index_type(w), *columns = source_dim(s, w->mapping.column_count), *share;
+    source_put(s, "for (%s start = 0; start < %s; start += 32) {", type, columns);
+    source_put(s, "bool is_own = false;");
+    source_put(s, "if (const %s column = start + threadIdx.x %% 32; column < %s) {", type, columns);
+    write_positions(w, w->mapping.inner);
+    write_scatter_index(w, w->plan.computes[pass], &share);
+    source_put(s, "is_own = %s == lane;", share);
+    source_close(s);
+    source_put(s,
+               "for (unsigned own = __ballot_sync(~0u, is_own); own && has_row; own &= own - 1) {");
+    source_put(s, "const %s column = start + __popc(~own & (own - 1));", type);
+    write_positions(w, w->mapping.inner);
+    write_point(w, w->plan.computes[pass], pass);
+    source_close(s);
+    source_close(s);
+}
+
 static void write_pass(const KernelWriter *w, int pass) {
     write_point(w, row_values(w, pass), -1);
+    if (w->mapping.team == TEAM_SIFTING) {
+        write_sifting_loop(w, pass);
+        return;
+    }
     declare_pass_results(w, pass);
     KernelWriter in_loop = *w;
     in_loop.guard = open_column_loop(w);

@@ -22,6 +22,8 @@ enum {
     MODEST_COST = 512,
     UPDATES_FOR_EACH_LANE = 128,
     MOST_SCATTER_LANES = 64,
+    UPDATES_FOR_EACH_WARP = 16,
+    MOST_SIFTING_LANES = 1024,
 };
 
 static int64_t power_of_two_above(int64_t number) {
@@ -183,7 +185,14 @@ static bool is_separable_scatter(const Kernel *kernel, const Mapping *m) {
 static void map_sequence(const Kernel *kernel, Mapping *m) {
     if (count_exprs(kernel, EXPR_REDUCE))
         return;
-    if (is_separable_scatter(kernel, m)) {
+    bool is_separable = is_separable_scatter(kernel, m);
+    if (is_separable && m->columns >= 2 * WARP_THREADS &&
+        !(kernel->exprs.items[kernel->stores.items[0].access.dynamic].axes & m->outer)) {
+        int64_t lanes =
+            MIN(m->columns / UPDATES_FOR_EACH_WARP, BUSY_THREADS / round_up(m->rows, WARP_THREADS));
+        m->team = TEAM_SIFTING;
+        m->lanes = (int)power_of_two_above(MIN(lanes, MOST_SIFTING_LANES));
+    } else if (is_separable) {
         int64_t lanes = MIN(m->columns / UPDATES_FOR_EACH_LANE, BUSY_THREADS / m->rows);
         if (lanes >= 2) {
             m->team = TEAM_SCATTERING;
@@ -197,6 +206,8 @@ static void map_sequence(const Kernel *kernel, Mapping *m) {
 }
 
 Dim threads_needed(const Mapping *m) {
+    if (m->team == TEAM_SIFTING)
+        return dim_mul(dim_round_up(m->row_count, WARP_THREADS), m->lanes);
     if (!m->patch_threads)
         return dim_add(dim_mul(dim_div(m->row_count, m->piece_rows * rows_in_vector(m)), m->lanes),
                        m->inner ? 0 : m->tail);

@@ -16,6 +16,9 @@ typedef enum {
     TEAM_SCANNING, /* a warp walks along a row, 32 columns at a time */
     /* Each lane walks the whole row in order, and makes the updates to its share of the places. */
     TEAM_SCATTERING,
+    /* The same where all rows have one index. A warp is one lane of 32 rows, and tests 32 updates
+       at once. */
+    TEAM_SIFTING,
 } Team;
 
 typedef struct {

@@ -334,8 +334,7 @@ static void write_neighbours(const KernelWriter *w, const bool *marked, int pass
         source_put(s, "*(%s *)&%s = %s;", result->type, result->address, result->name);
 }
 
-/* Finds a scatter's index first, and skips an update that is another lane's. Gives what is left. */
-static const bool *write_scatter_test(const KernelWriter *w, const bool *marked) {
+const bool *write_scatter_index(const KernelWriter *w, const bool *marked, const char **share) {
     const Kernel *kernel = w->kernel;
     int index = kernel->stores.items[0].access.dynamic;
     bool *flags = NEW_ARRAY(w->source->ctx->arena, bool, kernel->exprs.count);
@@ -346,15 +345,18 @@ static const bool *write_scatter_test(const KernelWriter *w, const bool *marked)
             write_definition(w, id);
         flags[id] = marked[id] && !flags[id];
     }
-    source_put(w->source, "if ((%s & %d) != lane)", value_text(w, index), w->mapping.lanes - 1);
-    source_put(w->source, "    continue;");
+    *share = source_format(w->source, "(%s & %d)", value_text(w, index), w->mapping.lanes - 1);
     return flags;
 }
 
 void write_point(const KernelWriter *w, const bool *marked, int pass) {
     bool is_in_pass = pass >= 0 && pass < w->kernel->pass_count;
-    if (is_in_pass && w->mapping.team == TEAM_SCATTERING)
-        marked = write_scatter_test(w, marked);
+    if (is_in_pass && w->mapping.team == TEAM_SCATTERING) {
+        const char *share;
+        marked = write_scatter_index(w, marked, &share);
+        source_put(w->source, "if (%s != lane)", share);
+        source_put(w->source, "    continue;");
+    }
     bool any_differs = false;
     for (int id = 0; id < w->kernel->exprs.count; id++) {
         bool differs = differs_among_neighbours(w, expr_at(w, id)->axes);

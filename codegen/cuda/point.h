@@ -29,6 +29,9 @@ DType total_dtype(const Expr *expr);
 
 /* Declares the positions on these axes, `i0` and so on, that some index needs. */
 void write_positions(const KernelWriter *w, AxisSet axes);
+/* Computes a scatter's index, and sets `share` to the lane whose update it is. Gives what is left.
+ */
+const bool *write_scatter_index(const KernelWriter *w, const bool *marked, const char **share);
 /*
  * Computes the marked expressions, but for reductions. Then it folds the operands of the reductions
  * of pass `pass`, and makes its stores. A pass of -1 has neither.

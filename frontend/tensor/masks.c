@@ -41,9 +41,12 @@ Tensor *true_places(Tracer *t, const Tensor *mask) {
     Dim total = shape_count(mask->shape), slot_count = dim_add(total, 1);
     Value *is_true = ir_cast(b, ir_reshape(b, source, SHAPE(total)), DT_BOOL);
     Value *ones = ir_cast(b, is_true, DT_I64);
-    Value *slots = ir_mul(b, ir_scan(b, ones, 0, FOLD_SUM), ones);
-    Value *places = ir_scatter(b, ir_full(b, (Type){DT_I64, SHAPE(slot_count)}, 0), slots,
-                               ir_iota(b, ones->type, 0), 0, FOLD_REPLACE);
+    /* The false places fill the slots from the end: on a GPU, writes to one slot take turns. */
+    Value *rank = ir_scan(b, ones, 0, FOLD_SUM), *iota = ir_iota(b, ones->type, 0);
+    Value *from_end = ir_add(b, ir_sub(b, rank, iota), ir_dim(b, ones->type, total));
+    Value *slots = ir_select(b, is_true, rank, from_end);
+    Value *places = ir_scatter(b, ir_full(b, (Type){DT_I64, SHAPE(slot_count)}, 0), slots, iota, 0,
+                               FOLD_REPLACE);
     Value *sum = ir_reshape(b, ir_reduce(b, ones, AXIS(0), FOLD_SUM), SCALAR_SHAPE);
     Dim count =
         size_from_data(t, sum, sum, (SizeRange){0, dim_max(total), (dim_usual(total) + 1) / 2});
@@ -54,13 +57,13 @@ Tensor *true_places(Tracer *t, const Tensor *mask) {
 const Value *mask_of_places(const Value *value) {
     const Value *places = value->op == OP_VIEW ? value->args[0] : NULL;
     if (!places || places->op != OP_SCATTER || places->attr.fold != FOLD_REPLACE ||
-        places->args[1]->op != OP_MUL || places->args[2]->op != OP_IOTA ||
+        places->args[1]->op != OP_SELECT || places->args[2]->op != OP_IOTA ||
         value->type.shape.rank != 1)
         return NULL;
     DimNode count = dim_node(value->type.shape.dims[0]);
-    const Value *scan = places->args[1]->args[0], *ones = places->args[1]->args[1];
+    const Value *is_true = places->args[1]->args[0], *scan = places->args[1]->args[1];
     return count.op == DIM_SYMBOL && count.symbol->is_from_data && scan->op == OP_SCAN &&
-                   scan->args[0] == ones
-               ? ones
+                   scan->args[0]->op == OP_CAST && scan->args[0]->args[0] == is_true
+               ? scan->args[0]
                : NULL;
 }

@@ -115,7 +115,7 @@ FAMILIES = {
             "dense[:, :45].index_add(0, picks, tall)",
             "broad[:, :7].scatter_reduce(1, ties, broad[:, :333], 'amax')",
         ],
-        ["A warp walks", "divide its targets"],
+        ["A warp walks", "divide its targets", "divide their targets"],
     ),
     "sorts": (
         [
