@@ -5,6 +5,7 @@
  */
 #include <stddef.h>
 
+#include "codegen/cuda/streams.h"
 #include "codegen/dims.h"
 #include "codegen/record.h"
 
@@ -32,6 +33,7 @@ typedef struct {
     LLVMValueRef body; /* of a segment; or the array of checks */
     int check_count;
     Guard guard; /* of a copy or a segment. A CPU's job whose guard fails has no tasks */
+    const StreamChoice *choice; /* of a GPU's launch */
 } Step;
 
 typedef VEC(Step) Steps;
@@ -193,8 +195,21 @@ static void emit_segment(Part *part, const Step *step) {
     module_call(m, module_import(m, "mlrt_gpu_segment", "vpwppw"), args);
 }
 
+static void emit_stream_choice(Part *part, const StreamChoice *choice) {
+    Module *m = part->m;
+    LLVMValueRef chosen[] = {part->frame, module_word(m, choice->stream)};
+    module_call(m, module_import(m, "mlrt_gpu_choose_stream", "vpw"), chosen);
+    for (int s = 0; s < MLRT_STREAMS; s++) {
+        int launches = choice->awaits.launches[s];
+        LLVMValueRef args[] = {part->frame, module_word(m, s), module_word(m, launches)};
+        if (launches)
+            module_call(m, module_import(m, "mlrt_gpu_await_stream", "vpww"), args);
+    }
+}
+
 static void emit_gpu_launch(Part *part, const Step *step) {
     Module *m = part->m;
+    emit_stream_choice(part, step->choice);
     const Launch *launch = &part->launches[step->first];
     LLVMValueRef addresses = store_arguments(part, launch, 0);
     LLVMValueRef args[] = {part->frame, module_word(m, step->first),
@@ -351,6 +366,9 @@ static Step segment_from(Module *m, const char *name, const Schedule *schedule, 
         VEC_PUSH(m->arena, body,
                  (Step){kind, end, end + 1, .stack_words = launches[end].args.count});
     }
+    const StreamChoice *choices = choose_streams(m->arena, launches + first, launches + end);
+    for (int i = 0; i < body.count; i++)
+        body.items[i].choice = &choices[i];
     const char *body_name = arena_printf(m->arena, "%s.segment%d", name, first);
     return (Step){STEP_SEGMENT, first, end, .body = define_steps(m, body_name, launches, body),
                   .guard = launches[first].guard};

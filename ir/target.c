@@ -27,6 +27,7 @@ static const Target gpu = {
     .aligned_vector_bytes = 16,
     .needs_coalescing = true,
     .joins_launches = true,
+    .overlaps_launches = true,
     .nests_concats = true,
     .most_repeated_cost = 36, /* arithmetic is nearly free beside memory */
     .stores_masks = true,

@@ -29,6 +29,8 @@ typedef struct {
     bool needs_coalescing;
     /* Independent loops, or small matmuls of one shape, can share one launch. */
     bool joins_launches;
+    /* Launches that touch no common memory can run at the same time, in any order. */
+    bool overlaps_launches;
     /* A concat within a concat is made in its place there, though that orders it with the rest. */
     bool nests_concats;
     /* The most arithmetic that several kernels repeat, rather than store its result. */

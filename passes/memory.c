@@ -20,6 +20,10 @@ typedef struct {
 typedef struct {
     VEC(Hole) holes; /* by offset, and never adjacent */
     int64_t end;
+    /* Freed rooms rest here, oldest first, unless the heap would then outgrow its allowance. */
+    VEC(Hole) resting;
+    int first_resting;
+    int64_t allowance;
 } Heap;
 
 typedef struct {
@@ -30,6 +34,9 @@ typedef struct {
 
 /* Past this many holes, a freed room that joins none is given up: planning stays linear. */
 enum { MOST_HOLES = 512 };
+/* A launch that reuses a room must wait for those that had it, which a GPU could have overlapped.
+ */
+enum { MOST_RESTING_ROOMS = 64, SLACK_BYTES = 16 << 20, SLACK_FRACTION = 100 };
 
 static int64_t room_for(int64_t bytes, int64_t gap) {
     return round_up(bytes + gap, REGION_ALIGNMENT);
@@ -44,12 +51,17 @@ static void remove_hole(Heap *heap, int i) {
     memmove(&holes[i], &holes[i + 1], sizeof *holes * (size_t)(--heap->holes.count - i));
 }
 
-/* The smallest hole that fits; failing that, the heap grows, from a hole at its end if it can. */
-static int64_t allocate(Heap *heap, int64_t room) {
+static Hole *smallest_fit(const Heap *heap, int64_t room) {
     Hole *best = NULL;
     VEC_EACH (hole, heap->holes)
         if (hole->bytes >= room && (!best || hole->bytes < best->bytes))
             best = hole;
+    return best;
+}
+
+/* If no hole fits, the heap grows, from a hole at its end if it can. */
+static int64_t allocate(Heap *heap, int64_t room) {
+    Hole *best = smallest_fit(heap, room);
     if (!best) {
         if (heap->holes.count &&
             VEC_LAST(heap->holes).offset + VEC_LAST(heap->holes).bytes == heap->end)
@@ -82,15 +94,27 @@ static void release(Arena *arena, Heap *heap, Hole freed) {
     }
 }
 
+static void end_rests(Arena *arena, Heap *heap, int64_t room) {
+    for (; heap->first_resting < heap->resting.count; heap->first_resting++) {
+        if (heap->resting.count - heap->first_resting <= MOST_RESTING_ROOMS && heap->allowance &&
+            (heap->end + room <= heap->allowance || smallest_fit(heap, room)))
+            return;
+        release(arena, heap, heap->resting.items[heap->first_resting]);
+    }
+}
+
 /* `uses` counts the arguments that each buffer has yet to be. */
 static void plan_wave(Planner *planner, const Launch *first, const Launch *end, int *uses,
                       bool *has_room) {
     for (const Launch *launch = first; launch < end; launch++) {
         VEC_EACH (argument, launch->args) {
             Buffer *buffer = argument->buffer;
-            if (buffer->region == REGION_SCRATCH && !has_room[buffer->id])
-                buffer->offset = allocate(&planner->heaps[buffer->device],
-                                          room_for(buffer->bytes, planner->gap));
+            if (buffer->region != REGION_SCRATCH || has_room[buffer->id])
+                continue;
+            Heap *heap = &planner->heaps[buffer->device];
+            int64_t room = room_for(buffer->bytes, planner->gap);
+            end_rests(planner->arena, heap, room);
+            buffer->offset = allocate(heap, room);
             has_room[buffer->id] = true;
         }
     }
@@ -98,30 +122,63 @@ static void plan_wave(Planner *planner, const Launch *first, const Launch *end, 
         VEC_EACH (argument, launch->args) {
             const Buffer *buffer = argument->buffer;
             if (buffer->region == REGION_SCRATCH && --uses[buffer->id] == 0)
-                release(planner->arena, &planner->heaps[buffer->device],
-                        (Hole){buffer->offset, room_for(buffer->bytes, planner->gap)});
+                VEC_PUSH(planner->arena, planner->heaps[buffer->device].resting,
+                         (Hole){buffer->offset, room_for(buffer->bytes, planner->gap)});
         }
     }
 }
 
-static void plan_scratch(Arena *arena, Schedule *schedule, int64_t gap) {
-    Planner planner = {.arena = arena, .gap = gap};
-    int *uses = count_uses(arena, schedule);
-    bool *has_room = NEW_ARRAY(arena, bool, schedule->buffers.count);
+/* Rooms rest from the launch `first_rest` on. Gives the end of the last wave that grew a GPU's
+ * heap. */
+static int plan_rooms(const Context *ctx, Schedule *schedule, int first_rest,
+                      const int64_t *allowances) {
+    Arena arena = {0};
+    Planner planner = {.arena = &arena, .gap = ctx->options.buffer_gap};
+    int *uses = count_uses(&arena, schedule), peak = 0;
+    bool *has_room = NEW_ARRAY(&arena, bool, schedule->buffers.count);
     const Launch *launches = schedule->launches.items;
     for (int first = 0, end; first < schedule->launches.count; first = end) {
         end = wave_end(schedule, first);
+        Heap *heap = &planner.heaps[launches[first].device];
+        int64_t earlier_end = heap->end;
+        heap->allowance = first >= first_rest ? allowances[launches[first].device] : 0;
         plan_wave(&planner, launches + first, launches + end, uses, has_room);
+        peak = heap->end > earlier_end + earlier_end / SLACK_FRACTION ? end : peak;
     }
     for (Device device = 0; device < DEVICE_END; device++)
         schedule->scratch_bytes[device] = planner.heaps[device].end;
+    arena_free(&arena);
+    return peak;
+}
+
+/*
+ * Rests scatter the rooms, so they get only a little more than the tight plan takes. Where that is
+ * too little, they begin after its peak: in training, with backward, which has most to overlap.
+ */
+static void plan_scratch(const Context *ctx, Schedule *schedule) {
+    int64_t allowances[DEVICE_END] = {0};
+    int peak = plan_rooms(ctx, schedule, 0, allowances), never = schedule->launches.count;
+    bool overlaps = false;
+    for (Device device = 0; device < DEVICE_END; device++) {
+        int64_t tight = schedule->scratch_bytes[device];
+        if (ctx->targets[device].overlaps_launches && tight > 0 && !ctx->options.memory)
+            allowances[device] = tight + tight / SLACK_FRACTION + SLACK_BYTES;
+        overlaps |= allowances[device] > 0;
+    }
+    const int first_rests[] = {0, peak, never};
+    for (int i = 0; overlaps && i < COUNT_OF(first_rests); i++) {
+        plan_rooms(ctx, schedule, first_rests[i], allowances);
+        bool fits = true;
+        for (Device device = 0; device < DEVICE_END; device++)
+            fits &= !allowances[device] || schedule->scratch_bytes[device] <= allowances[device];
+        if (fits)
+            return;
+    }
 }
 
 static void plan_function(Program *program, Schedule *schedule, int64_t gap) {
     Plan *plan = program->plan;
-    Arena arena = {0};
-    plan_scratch(&arena, schedule, gap);
-    arena_free(&arena);
+    plan_scratch(program->ctx, schedule);
     VEC_EACH (item, schedule->buffers) {
         Buffer *buffer = *item;
         plan->uses_device[buffer->device] = true;

@@ -1,6 +1,6 @@
 /*
- * Pads the sides of bf16 matmuls with zeros to multiples of 8, which cuBLAS's fastest kernels need.
- * An operand is padded where it is cast, so that costs no copy, and all its matmuls share it:
+ * Pads the sides of matmuls on tensor cores with zeros to multiples of 8, which cuBLAS's fastest
+ * kernels need. An operand is padded where it is cast or computed, and all its matmuls share it:
  *
  *   x: [64, 650], w: [2600, 650]     x @ w.T    ->   pad(x) @ pad(w).T        sums 656 terms
  *   g: [64, 2600]                    g @ w      ->   (g @ pad(w))[:, :650]    has 656 columns
@@ -21,19 +21,28 @@ static Dim padded_side(Dim length) {
     return dim_fixed(length) < SHORTEST_PADDED_SIDE ? length : bf16_pitch(length);
 }
 
-static bool is_weight(const Value *cast) {
-    const Value *x = cast->args[0];
+static bool is_weight(const Value *base) {
+    const Value *x = base->type.dtype == DT_BF16 ? base->args[0] : base;
     return x->op == OP_LOAD && x->attr.global->kind == GLOBAL_PARAMETER;
 }
 
-Shape padded_shape(const Value *cast) {
-    Shape shape = cast->type.shape;
-    if (cast->op != OP_CAST || shape.rank == 0 || shape_varies(shape) ||
-        (!is_weight(cast) && type_bytes(cast->type) > MOST_PADDED_BYTES))
+/* A float32 is padded only if its rows would not start at multiples of 16 bytes. */
+static bool may_pad(const Value *base) {
+    Shape shape = base->type.shape;
+    if (shape.rank == 0 || shape_varies(shape))
+        return false;
+    if (base->type.dtype == DT_F32)
+        return dim_fixed(shape.dims[shape.rank - 1]) % 4 != 0;
+    return base->op == OP_CAST && (is_weight(base) || type_bytes(base->type) <= MOST_PADDED_BYTES);
+}
+
+Shape padded_shape(const Value *base) {
+    Shape shape = base->type.shape;
+    if (!may_pad(base))
         return shape;
     shape.dims[shape.rank - 1] = padded_side(shape.dims[shape.rank - 1]);
     /* A weight's rows are the terms of one matmul, and the columns of another. */
-    if (is_weight(cast) && shape.rank == 2)
+    if (is_weight(base) && shape.rank == 2)
         shape.dims[0] = padded_side(shape.dims[0]);
     return shape;
 }
@@ -82,8 +91,23 @@ static Value *padded_operand(Builder *b, const Operand *operand) {
     return ir_view(b, ir_pad(&beside, operand->base, before, after, (Scalar){0}), operand->view);
 }
 
+/* In tf32 padding may take a copy, which pays only if each element is used many times. */
+static bool gains_by_padding(const Function *function, const Value *matmul) {
+    enum { LEAST_USES = 64 };
+    const Value *x = matmul->args[0], *y = matmul->args[1];
+    if (x->type.dtype != DT_F32)
+        return x->type.dtype == DT_BF16;
+    Shape shape = x->type.shape;
+    int64_t terms = dim_hint(
+        shape_count_between(shape, shape.rank - matmul->attr.matmul.inner_rank, shape.rank));
+    int64_t results = shape_count_hint(matmul->type.shape);
+    int64_t largest = MAX(MAX(shape_count_hint(shape), shape_count_hint(y->type.shape)), results);
+    return target_of(function, matmul)->precision == PRECISION_TF32 &&
+           (double)terms * (double)results >= (double)LEAST_USES * (double)largest;
+}
+
 static Value *pad_matmul(Builder *b, Value *matmul, void *is_final) {
-    if (matmul->op != OP_MATMUL || matmul->args[0]->type.dtype != DT_BF16)
+    if (matmul->op != OP_MATMUL || !gains_by_padding(b->function, matmul))
         return matmul;
     int batch = matmul->attr.matmul.batch_rank, inner = matmul->attr.matmul.inner_rank;
     int x_rank = matmul->args[0]->type.shape.rank, y_rank = matmul->args[1]->type.shape.rank;

@@ -2,6 +2,6 @@
 
 #include "ir/graph.h"
 
-/* The shape in which matmuls read a cast to bf16. For any other value, its own. */
-Shape padded_shape(const Value *cast);
+/* The shape in which matmuls read a value, if they pad it. */
+Shape padded_shape(const Value *base);
 void pad_matmuls(Function *function);

@@ -176,11 +176,13 @@ bool has_bf16_target(const Program *program) {
 }
 
 void lower_precision(Program *program) {
-    if (!has_bf16_target(program))
-        return;
+    bool has_bf16 = has_bf16_target(program);
     VEC_EACH (function, program->functions) {
-        rewrite_function(*function, matmul_in_bf16, find_uses(program->ctx->arena, *function));
-        simplify_function(*function);
-        pad_matmuls(*function);
+        if (has_bf16) {
+            rewrite_function(*function, matmul_in_bf16, find_uses(program->ctx->arena, *function));
+            simplify_function(*function);
+        }
+        if (program->ctx->options.precision != PRECISION_FP32)
+            pad_matmuls(*function);
     }
 }

@@ -171,6 +171,20 @@ static Value *matmul_in_pieces(Builder *b, const Value *matmul, Value *x, Value 
     return ir_reshape(b, ir_reduce(b, partial, AXIS(0), FOLD_SUM), matmul->type.shape);
 }
 
+/* The first `even` terms along the inner axis `cut` go in pieces, and the rest by themselves. */
+static Value *matmul_with_remainder(Builder *b, const Value *matmul, int cut, int64_t pieces,
+                                    Dim even) {
+    Value *x = matmul->args[0], *y = matmul->args[1];
+    int batch = matmul->attr.matmul.batch_rank, inner = matmul->attr.matmul.inner_rank;
+    int x_axis = x->type.shape.rank - inner + cut, y_axis = batch + cut;
+    Dim rest = dim_sub(y->type.shape.dims[y_axis], even);
+    Value *x_most = ir_slice(b, x, x_axis, DIM(0), even),
+          *x_rest = ir_slice(b, x, x_axis, even, rest);
+    Value *most =
+        matmul_in_pieces(b, matmul, x_most, ir_slice(b, y, y_axis, DIM(0), even), cut, pieces);
+    return ir_add(b, most, ir_matmul(b, x_rest, ir_slice(b, y, y_axis, even, rest), batch, inner));
+}
+
 static Value *split_matmul(Builder *b, Value *value, const SplitLimits *limits) {
     Value *x = value->args[0], *y = value->args[1];
     int batch = value->attr.matmul.batch_rank, inner = value->attr.matmul.inner_rank;
@@ -194,13 +208,26 @@ static Value *split_matmul(Builder *b, Value *value, const SplitLimits *limits) 
     pieces = divisor_up_to(DIM(dim_hint(length)), wanted);
     if (pieces == 1)
         return value;
-    Dim rest = dim_mod(length, pieces), even = dim_sub(length, rest);
-    int x_axis = x_rank - inner + cut, y_axis = batch + cut;
-    Value *x_most = ir_slice(b, x, x_axis, DIM(0), even),
-          *x_rest = ir_slice(b, x, x_axis, even, rest);
-    Value *most =
-        matmul_in_pieces(b, value, x_most, ir_slice(b, y, y_axis, DIM(0), even), cut, pieces);
-    return ir_add(b, most, ir_matmul(b, x_rest, ir_slice(b, y, y_axis, even, rest), batch, inner));
+    return matmul_with_remainder(b, value, cut, pieces, dim_sub(length, dim_mod(length, pieces)));
+}
+
+/*
+ * cuBLAS cuts its own sums, but not in a batch, and not reliably if the result is a single tile: it
+ * then runs on one multiprocessor. The pieces stay aligned for tensor cores.
+ */
+static Value *split_library_matmul(Builder *b, Value *matmul) {
+    enum { MOST_RESULTS = 1024, LEAST_TERMS = 2048, LEAST_LENGTH = 256, MOST_PIECES = 128 };
+    Shape y = matmul->args[1]->type.shape;
+    Dim terms = y.dims[0];
+    if (matmul->attr.matmul.batch_rank > 0 || matmul->attr.matmul.inner_rank != 1 ||
+        y.rank + matmul->args[0]->type.shape.rank > MAX_RANK || dim_varies(terms) ||
+        dim_fixed(terms) < LEAST_TERMS || shape_count_hint(matmul->type.shape) > MOST_RESULTS)
+        return matmul;
+    int64_t total = dim_fixed(terms), least = round_up(MAX(total / MOST_PIECES, LEAST_LENGTH), 8);
+    for (int64_t length = least; length <= 2 * least; length += 8)
+        if (total % length == 0)
+            return matmul_in_pieces(b, matmul, matmul->args[0], matmul->args[1], 0, total / length);
+    return matmul_with_remainder(b, matmul, 0, total / least, DIM(total / least * least));
 }
 
 /* Updates to one place wait for each other. If the places are few, each piece gets its own. */
@@ -252,10 +279,10 @@ static Value *split_value(Builder *b, Value *value, void *state) {
                             splitter->is_variance[value->id], splitter->merged_pieces[value->id]);
     if (value->op == OP_SCATTER && target->splits_scatters)
         return split_scatter(b, value);
-    /* cuBLAS cuts its own sums. */
-    if (value->op != OP_MATMUL || value->type.dtype == DT_BF16 ||
-        !is_generated_matmul(value, target))
+    if (value->op != OP_MATMUL || value->type.dtype == DT_BF16)
         return value;
+    if (!is_generated_matmul(value, target))
+        return split_library_matmul(b, value);
     bool is_deep = shape_count_hint(value->type.shape) >= target->matmuls.enough_results &&
                    is_deep_and_uncached(value);
     return split_matmul(b, value, is_deep ? &target->deep_matmuls : &target->matmuls);

@@ -423,6 +423,11 @@ extern const struct MlrtGpuBackend mlrt_cuda_backend;
  */
 void mlrt_gpu_segment(MlrtFrame *frame, int64_t device, MlrtDriver body, const int64_t *slots,
                       int64_t slot_count);
+/* A segment starts on stream 0. These hold for its next launch, which may overlap those of others.
+ */
+enum { MLRT_STREAMS = 4 };
+void mlrt_gpu_choose_stream(MlrtFrame *frame, int64_t stream);
+void mlrt_gpu_await_stream(MlrtFrame *frame, int64_t stream, int64_t launches);
 void mlrt_gpu_launch(MlrtFrame *frame, int64_t launch, int64_t kernel, void *const *args,
                      int64_t arg_count);
 /* Ordered with the work on both devices. It waits only when `to` is on the host. */

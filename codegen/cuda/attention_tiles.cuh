@@ -113,11 +113,15 @@ struct Attention {
         int batch, head, first;
     };
 
-    // Under a causal mask, the blocks with the most work start first.
+    // Under a causal mask, the blocks with the most work start first, so that short ones fill the
+    // end. That is done for a run of heads at a time, whose operands stay in the cache.
     template <int HEAD_COUNT, bool LAST_FIRST>
     static HELPER BlockPosition position_of_block(int length) {
         const int parts = (length + ROWS - 1) / ROWS;
-        const int part = blockIdx.x % parts, head = blockIdx.x / parts;
+        constexpr int RUN = CAUSAL ? 128 : 1;
+        const int first_head = blockIdx.x / (RUN * parts) * RUN, turn = blockIdx.x % (RUN * parts);
+        const int run = min(RUN, int(gridDim.x) / parts - first_head);
+        const int part = turn / run, head = first_head + turn % run;
         return {head / HEAD_COUNT, head % HEAD_COUNT,
                 (LAST_FIRST ? parts - 1 - part : part) * ROWS};
     }

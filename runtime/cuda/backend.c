@@ -74,6 +74,7 @@ static void open_queue(MlrtGpu *gpu, int64_t device) {
     MLRT_CUDA(gpu, cuEventCreate, &queue->handoff, CU_EVENT_DISABLE_TIMING);
     for (int slot = 0; slot < MLRT_SLOTS; slot++)
         MLRT_CUDA(gpu, cuEventCreate, &queue->marks[slot], CU_EVENT_DISABLE_TIMING);
+    mlrt_open_forks(gpu);
     mlrt_open_kernels(gpu);
     mlrt_open_segments(gpu);
     mlrt_open_staging(gpu);
@@ -122,6 +123,7 @@ static void close_queue(MlrtGpu *gpu, int64_t device) {
         mlrt_close_sums(gpu); /* after the graphs that use them */
     mlrt_close_matmuls(gpu);
     mlrt_close_staging(gpu);
+    mlrt_close_forks(gpu);
     for (int slot = 0; slot < MLRT_SLOTS; slot++)
         if (queue->marks[slot])
             driver->cuEventDestroy(queue->marks[slot]);

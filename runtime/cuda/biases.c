@@ -96,6 +96,6 @@ bool mlrt_queue_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, const MlrtMatm
            gpu->cublas.cublasLtMatmul(
                matmuls->light, matmul->operation, &one, mlrt_matrix_address(&gemm->a, args),
                matmul->a, mlrt_matrix_address(&gemm->b, args), matmul->b, &zero, result, matmul->c,
-               result, matmul->c, &matmul->algorithm, matmuls->workspace, matmuls->workspace_bytes,
-               gpu->current->stream) == CUBLAS_STATUS_SUCCESS;
+               result, matmul->c, &matmul->algorithm, mlrt_workspace(gpu->current),
+               matmuls->workspace_bytes, mlrt_launch_stream(gpu)) == CUBLAS_STATUS_SUCCESS;
 }

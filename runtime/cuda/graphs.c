@@ -77,8 +77,11 @@ static MlrtSegment *find_segment(MlrtFrame *frame, MlrtDriver body, const int64_
 }
 
 /* A graph cannot end with a sum still under way. */
-static void queue_body(MlrtFrame *frame, MlrtDriver body) {
+static void queue_body(MlrtFrame *frame, MlrtDriver body, bool forks) {
+    if (forks)
+        mlrt_start_forks(frame->gpu);
     body(frame);
+    mlrt_join_forks(frame->gpu);
     mlrt_finish_gpu_sums(frame->gpu);
 }
 
@@ -91,7 +94,7 @@ static CUgraphExec capture(MlrtFrame *frame, MlrtDriver body) {
     CUgraphExec executable = NULL;
     gpu->error = &loss;
     if (MLRT_CUDA(gpu, cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)) {
-        queue_body(frame, body);
+        queue_body(frame, body, true);
         MLRT_CUDA_CALL(&gpu->driver, &loss, cuStreamEndCapture, stream, &graph);
     }
     bool is_made = MLRT_CUDA(gpu, cuGraphInstantiate, &executable, graph, 0);
@@ -159,7 +162,8 @@ void mlrt_gpu_segment(MlrtFrame *frame, int64_t device, MlrtDriver body, const i
         gpu->graphs.launches += MLRT_CUDA(gpu, cuGraphLaunch, graph, queue->stream);
     } else {
         int64_t earlier_sums = gpu->sums.started;
-        queue_body(frame, body);
+        /* The host would pay for the events each time that sizes are new. */
+        queue_body(frame, body, gpu->graphs.are_used && !gpu->seconds && slot_count == 0);
         segment->has_sums = gpu->sums.started > earlier_sums;
     }
     mlrt_leave(gpu);

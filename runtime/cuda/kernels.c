@@ -76,7 +76,7 @@ static void queue_kernel(MlrtFrame *frame, int64_t index, const MlrtGpuKernel *k
     if (kernel->blocks > 0)
         MLRT_CUDA(gpu, cuLaunchKernel, gpu->current->functions[index], (unsigned)kernel->blocks, 1,
                   1, (unsigned)kernel->threads, 1, 1, (unsigned)kernel->shared_bytes,
-                  gpu->current->stream, places, NULL);
+                  mlrt_launch_stream(gpu), places, NULL);
 }
 
 static MlrtGpuKernel at_sizes(MlrtGpuKernel kernel, const int64_t *sizes) {
@@ -93,5 +93,6 @@ void mlrt_gpu_launch(MlrtFrame *frame, int64_t launch, int64_t kernel, void *con
     double start = mlrt_start_timing(gpu);
     if (!sized.gemm.members || !mlrt_queue_matmul(gpu, kernel, &sized.gemm, args))
         queue_kernel(frame, kernel, &sized, args, arg_count);
+    mlrt_count_launch(gpu);
     mlrt_stop_timing(gpu, launch, start);
 }

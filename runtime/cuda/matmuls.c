@@ -47,12 +47,9 @@ void mlrt_open_matmuls(MlrtGpu *gpu) {
         return;
     }
     matmuls->workspace_bytes = queue->facts.architecture >= 90 ? 32 << 20 : 4 << 20;
-    matmuls->workspace = mlrt_allocate_on_gpu(gpu, (int64_t)matmuls->workspace_bytes);
+    matmuls->workspaces =
+        mlrt_allocate_on_gpu(gpu, MLRT_STREAMS * (int64_t)matmuls->workspace_bytes);
     MLRT_CUBLAS(gpu, cublasCreate, &matmuls->cublas);
-    /* In this order: setting the stream discards the workspace. */
-    MLRT_CUBLAS(gpu, cublasSetStream, matmuls->cublas, queue->stream);
-    MLRT_CUBLAS(gpu, cublasSetWorkspace, matmuls->cublas, matmuls->workspace,
-                matmuls->workspace_bytes);
     plan_matmuls(gpu, matmuls);
 }
 
@@ -66,8 +63,8 @@ void mlrt_close_matmuls(MlrtGpu *gpu) {
         gpu->cublas.cublasLtDestroy(matmuls->light);
     if (matmuls->cublas)
         gpu->cublas.cublasDestroy(matmuls->cublas);
-    if (matmuls->workspace)
-        gpu->driver.cuMemFree(mlrt_device_pointer(matmuls->workspace));
+    if (matmuls->workspaces)
+        gpu->driver.cuMemFree(mlrt_device_pointer(matmuls->workspaces));
     if (matmuls->addresses)
         gpu->driver.cuMemFree(mlrt_device_pointer(matmuls->addresses));
     if (matmuls->host_addresses)
@@ -99,7 +96,7 @@ static void **address_table(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matm
     for (size_t i = 0; i < bytes / sizeof *first; i++)
         matmul->is_misaligned |= (uintptr_t)first[i] % 16 != 0;
     matmul->has_addresses = MLRT_CUDA(gpu, cuMemcpyHtoDAsync, mlrt_device_pointer(table), first,
-                                      bytes, gpu->current->stream);
+                                      bytes, mlrt_launch_stream(gpu));
     return table;
 }
 
@@ -115,6 +112,16 @@ static cublasComputeType_t compute_type_of_batch(const MlrtGemm *gemm, const Mlr
                                                     : CUBLAS_COMPUTE_32F_PEDANTIC;
 }
 
+/* In this order: setting the stream discards the workspace. */
+static void follow_launch_stream(MlrtGpu *gpu) {
+    MlrtMatmuls *matmuls = gpu->current->matmuls;
+    CUstream stream = mlrt_launch_stream(gpu);
+    if (matmuls->stream != stream && MLRT_CUBLAS(gpu, cublasSetStream, matmuls->cublas, stream) &&
+        MLRT_CUBLAS(gpu, cublasSetWorkspace, matmuls->cublas, mlrt_workspace(gpu->current),
+                    matmuls->workspace_bytes))
+        matmuls->stream = stream;
+}
+
 /* The arguments that every form of the call starts with, and those of each matrix. */
 #define SHAPE_OF(gemm)                                                                             \
     gpu->current->matmuls->cublas, mlrt_matrix_operation(&(gemm)->a),                              \
@@ -122,34 +129,43 @@ static cublasComputeType_t compute_type_of_batch(const MlrtGemm *gemm, const Mlr
 #define LAYOUT_OF(matrix) mlrt_matrix_type(matrix), (int)(matrix)->leading
 
 static void queue_plain_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmul,
-                               void *const *args) {
+                               void *const *args, bool adds) {
     static const float floats[] = {0, 1};
     static const double doubles[] = {0, 1};
     bool is_double = mlrt_matrix_type(&gemm->c) == CUDA_R_64F;
-    const void *zero = is_double ? (const void *)&doubles[0] : &floats[0];
+    const void *beta = is_double ? (const void *)&doubles[adds] : &floats[adds];
     const void *one = is_double ? (const void *)&doubles[1] : &floats[1];
     const MlrtMatrix *a = &gemm->a, *b = &gemm->b, *c = &gemm->c;
     cublasComputeType_t compute = mlrt_compute_type(gemm);
     int64_t count = gemm->members * gemm->batch;
 
+    follow_launch_stream(gpu);
     if (gemm->members > 1) {
         void **table = address_table(gpu, gemm, matmul, args);
         int64_t length = array_length(gemm);
         compute = compute_type_of_batch(gemm, matmul);
         MLRT_CUBLAS(gpu, cublasGemmBatchedEx, SHAPE_OF(gemm), one, (const void *const *)table,
-                    LAYOUT_OF(a), (const void *const *)table + length, LAYOUT_OF(b), zero,
+                    LAYOUT_OF(a), (const void *const *)table + length, LAYOUT_OF(b), beta,
                     table + 2 * length, LAYOUT_OF(c), (int)count, compute, CUBLAS_GEMM_DEFAULT);
     } else if (count > 1) {
         MLRT_CUBLAS(gpu, cublasGemmStridedBatchedEx, SHAPE_OF(gemm), one,
                     mlrt_matrix_address(a, args), LAYOUT_OF(a), a->batch_stride,
-                    mlrt_matrix_address(b, args), LAYOUT_OF(b), b->batch_stride, zero,
+                    mlrt_matrix_address(b, args), LAYOUT_OF(b), b->batch_stride, beta,
                     mlrt_matrix_address(c, args), LAYOUT_OF(c), c->batch_stride, (int)count,
                     compute, CUBLAS_GEMM_DEFAULT);
     } else {
         MLRT_CUBLAS(gpu, cublasGemmEx, SHAPE_OF(gemm), one, mlrt_matrix_address(a, args),
-                    LAYOUT_OF(a), mlrt_matrix_address(b, args), LAYOUT_OF(b), zero,
+                    LAYOUT_OF(a), mlrt_matrix_address(b, args), LAYOUT_OF(b), beta,
                     mlrt_matrix_address(c, args), LAYOUT_OF(c), compute, CUBLAS_GEMM_DEFAULT);
     }
+}
+
+static void queue_in_parts(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmul,
+                           void *const *args) {
+    MlrtGemmParts parts = mlrt_cut_ragged_ends(gemm);
+    for (int i = 0; i < parts.end_count; i++)
+        queue_plain_matmul(gpu, &parts.ends[i], matmul, args, false);
+    queue_plain_matmul(gpu, &parts.rest, matmul, args, parts.rest.k < gemm->k);
 }
 
 /* The sums of no terms. */
@@ -159,7 +175,7 @@ static void clear_result(MlrtGpu *gpu, const MlrtGemm *gemm, void *const *args) 
         char *start = mlrt_matrix_address(c, args) + turn * c->batch_stride * c->element_bytes;
         MLRT_CUDA(gpu, cuMemsetD2D8Async, mlrt_device_pointer(start),
                   (size_t)(c->leading * c->element_bytes), 0, (size_t)(gemm->m * c->element_bytes),
-                  (size_t)gemm->n, gpu->current->stream);
+                  (size_t)gemm->n, mlrt_launch_stream(gpu));
     }
 }
 
@@ -177,6 +193,6 @@ bool mlrt_queue_matmul(MlrtGpu *gpu, int64_t kernel, const MlrtGemm *gemm, void 
     if (matmul->has_algorithm)
         matmul->has_algorithm = mlrt_queue_biased_matmul(gpu, gemm, matmul, args);
     if (!matmul->has_algorithm)
-        queue_plain_matmul(gpu, gemm, matmul, args);
+        queue_in_parts(gpu, gemm, matmul, args);
     return matmul->has_algorithm || !gemm->bias.element_bytes;
 }

@@ -20,8 +20,9 @@ typedef struct {
 typedef struct MlrtMatmuls {
     cublasHandle_t cublas;
     cublasLtHandle_t light;
-    char *workspace;
-    size_t workspace_bytes;
+    char *workspaces;                   /* one for each stream, end to end */
+    size_t workspace_bytes;             /* of each */
+    CUstream stream;                    /* of `cublas` */
     void **host_addresses, **addresses; /* pinned, and on the GPU */
     MlrtMatmul by_kernel[];
 } MlrtMatmuls;
@@ -30,6 +31,10 @@ bool mlrt_cublas_succeeded(MlrtGpu *gpu, const char *call, cublasStatus_t status
 #define MLRT_CUBLAS(gpu, call, ...)                                                                \
     ((gpu)->error->failed ? false                                                                  \
                           : mlrt_cublas_succeeded(gpu, #call, (gpu)->cublas.call(__VA_ARGS__)))
+
+static inline char *mlrt_workspace(const MlrtQueue *queue) {
+    return queue->matmuls->workspaces + (size_t)queue->fork * queue->matmuls->workspace_bytes;
+}
 
 static inline cudaDataType mlrt_matrix_type(const MlrtMatrix *matrix) {
     return matrix->element_bytes == sizeof(double)  ? CUDA_R_64F
@@ -50,6 +55,14 @@ static inline cublasComputeType_t mlrt_compute_type(const MlrtGemm *gemm) {
            : gemm->is_tf32                          ? CUBLAS_COMPUTE_32F_FAST_TF32
                                                     : CUBLAS_COMPUTE_32F;
 }
+
+/* ragged.c. If the rest has fewer terms than the whole, it adds to what the last end has stored. */
+typedef struct {
+    MlrtGemm ends[3], rest;
+    int end_count;
+} MlrtGemmParts;
+
+MlrtGemmParts mlrt_cut_ragged_ends(const MlrtGemm *gemm);
 
 /* biases.c */
 void mlrt_plan_biased_matmul(MlrtGpu *gpu, const MlrtGemm *gemm, MlrtMatmul *matmul);

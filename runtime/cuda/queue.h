@@ -30,6 +30,15 @@ typedef struct {
     CUevent drained[MLRT_STAGING_CHUNKS];
 } MlrtStaging;
 
+enum { MLRT_FORK_EVENTS = 64 };
+
+typedef struct {
+    CUstream stream;
+    bool has_started;
+    int64_t launches;                 /* in this segment */
+    CUevent events[MLRT_FORK_EVENTS]; /* a ring, with one after each of the latest */
+} MlrtFork;
+
 typedef struct {
     int number; /* the N of cuda:N */
     MlrtGpuFacts facts;
@@ -38,6 +47,10 @@ typedef struct {
     CUevent handoff; /* orders this GPU's streams with others */
     CUevent marks[MLRT_SLOTS];
     MlrtStaging staging;
+
+    MlrtFork forks[MLRT_STREAMS]; /* the first has `stream` */
+    int fork;                     /* the one that takes the next launch */
+    bool is_forked;
 
     CUmodule module;
     CUfunction *functions;       /* by kernel */
@@ -117,6 +130,17 @@ void mlrt_read_from_gpu(MlrtGpu *gpu, void *host, const void *from, int64_t byte
 
 void mlrt_open_kernels(MlrtGpu *gpu);
 void mlrt_close_kernels(MlrtGpu *gpu);
+
+void mlrt_open_forks(MlrtGpu *gpu);
+void mlrt_close_forks(MlrtGpu *gpu);
+/* Between these two, a segment's choice of streams is followed. */
+void mlrt_start_forks(MlrtGpu *gpu);
+void mlrt_join_forks(MlrtGpu *gpu);
+void mlrt_count_launch(MlrtGpu *gpu);
+
+static inline CUstream mlrt_launch_stream(const MlrtGpu *gpu) {
+    return gpu->current->forks[gpu->current->fork].stream;
+}
 
 void mlrt_open_segments(MlrtGpu *gpu);
 /* Destroys their graphs, and leaves the segments as if they had never run. */

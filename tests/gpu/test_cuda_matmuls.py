@@ -120,20 +120,40 @@ def gemms(case):
     return {tuple(map(int, sides)) for sides in re.findall(r"m (\d+), n (\d+), k (\d+)", source)}
 
 
-def test_ragged_sides_are_padded_with_zeros(tmp_path):
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_ragged_sides_are_padded_with_zeros(precision, tmp_path):
     """A second step reads the padded copies that the first one's update wrote."""
-    shapes = {"a": [5, 131], "w": [134, 131], "v": [3, 134]}
+    shapes = {"a": [70, 131], "w": [134, 131], "v": [66, 134]}
     forward = ["return F.linear(F.linear(a, w).clamp(-1.5, 1.5), v)"]
-    case = exact_case(shapes, forward, tmp_path, "bf16")
+    case = exact_case(shapes, forward, tmp_path, precision)
     case.check_outputs()
     case.check_gradients(tolerance=1e-2)
-    assert {(136, 5, 136), (3, 5, 136)} <= gemms(case)
+    assert {(136, 70, 136), (66, 70, 136)} <= gemms(case)
     unbroken, resumed, checkpoint = (tmp_path / name for name in ("unbroken", "resumed", "c"))
     run(case.binary, "train", *case.files, "--steps", 2, "--save", unbroken)
     run(case.binary, "train", *case.files, "--steps", 1, "--checkpoint", checkpoint)
     resume = ["--data", case.data_file, "--resume", checkpoint]
     run(case.binary, "train", *resume, "--steps", 2, "--save", resumed)
     assert unbroken.read_bytes() == resumed.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("product", "ends"),
+    [("a[:1001, :1003] @ w[:1003, :1002]", 2), ("a.T[:1001, :1003] @ w.T[:1003, :1002]", 3)],
+)
+def test_a_large_matmul_leaves_its_ragged_ends_to_further_calls(product, ends, tmp_path):
+    forward = ["y = torch.zeros(1001, 1004)", f"y[:, :1002] = {product}", "return y"]
+    case = exact_case({"a": [1004, 1004], "w": [1004, 1004]}, forward, tmp_path, "tf32")
+    case.check_outputs()
+    if counted := counters(case, "infer", *case.files, "--out", tmp_path / "out.safetensors"):
+        assert counted["matmuls"] == 1 + ends
+
+
+@pytest.mark.parametrize(("terms", "piece"), [(2400, 400), (2101, 256)])
+def test_a_long_sum_with_one_tile_of_results_is_a_batch_of_pieces(terms, piece, tmp_path):
+    case = exact_case({"a": [terms, 5], "w": [terms, 3]}, ["return a.T @ w"], tmp_path, "tf32")
+    case.check_outputs()
+    assert (3, 5, piece) in gemms(case)
 
 
 def test_a_concat_within_a_concat_outlives_a_write_to_the_whole(tmp_path):

@@ -49,6 +49,20 @@ def test_a_step_is_one_graph_launch(digits):
     assert {name: gain[name] for name in idle} == dict.fromkeys(idle, 0)
 
 
+def test_independent_launches_overlap_and_those_that_share_memory_do_not(tmp_path):
+    """A segment's first run is on its streams too, where the simulated GPU sees any race."""
+    doc = load(MODELS / "gan.json", batch=8, features=6, latent=4, width=8)
+    case = Case(doc, tmp_path)
+    dump = [MLOWER, "dump", tmp_path / "model.json", "--device", "cuda", "--format", "llvm"]
+    assert "call void @mlrt_gpu_await_stream" in run(*dump).stdout
+    results = set()
+    for graphs in ("required", 0):
+        train = [case.binary, "train", *case.files, "--steps", 3, "--save", tmp_path / "saved"]
+        run(*with_settings({"MLOWER_CUDA_GRAPHS": graphs}, *train))
+        results.add((tmp_path / "saved").read_bytes())
+    assert len(results) == 1
+
+
 def test_graphs_change_no_bit(digits):
     gain = ten_more_steps(digits, MLOWER_CUDA_GRAPHS=0)
     assert gain["graph_launches"] == gain["waits_on_latest"] == 0 < gain["launches"]
