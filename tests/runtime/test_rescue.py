@@ -77,7 +77,6 @@ def test_a_bad_validation_batch_loses_no_training(net, tmp_path):
     check_resumes(net, refused(["validation after step 5"], *net.train, *flags).stderr, 5, tmp_path)
 
 
-@pytest.mark.numeric
 def test_a_long_run_keeps_a_checkpoint_until_it_has_saved(net, tmp_path):
     hurried = ["env", f"LD_PRELOAD={MLOWER.parent / 'libfailing_writes.so'}", "HURRY=1"]
     hurried += ["ASAN_OPTIONS=verify_asan_link_order=0", net.binary, "train", "--threads", 1]
