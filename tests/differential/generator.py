@@ -80,7 +80,6 @@ def has_nan(tensor):
 
 
 def fits(tensor, least=1):
-    """Checked before any backward, which is not safe after a pool over padding alone."""
     return (
         tensor.dtype in DTYPES and least <= tensor.numel() <= MOST_ELEMENTS and not has_nan(tensor)
     )
@@ -178,6 +177,9 @@ class Generator:
         )
         statement = self.gradients(program) if name == GRADIENT else self.operation(name, program)
         program.outputs = [*self.variables, *self.with_results(program, statement)]
+        for sized in program.at_each_point() if re.search("(?i)max_?pool", name) else []:
+            with Latitude():
+                execute(sized)
         scope = execute(program)
         variables = {k: scope[k].detach() for k in program.outputs}
         # What a write does to a tensor whose elements share memory is not defined.

@@ -23,8 +23,14 @@ def loses_an_infinity(operation, args, kwargs):
     return dtype in (torch.uint8, torch.int32, torch.int64) and not source.isfinite().all()
 
 
+def points_outside(operation, args, result):
+    """A window over padding alone may give such an index, at which PyTorch's backward then writes."""
+    pool = re.match(r"aten\.max_pool(\d)d_with_indices\.", str(operation))
+    return pool and (result[1] >= args[0].shape[-int(pool[1]) :].numel()).any()
+
+
 class Latitude(TorchDispatchMode):
-    """Products flush subnormal numbers, and an infinity that is lost is an error."""
+    """Products flush subnormal numbers, and an infinity that is lost or a wild index is an error."""
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -32,6 +38,9 @@ class Latitude(TorchDispatchMode):
             raise ValueError("the result is not defined")
         torch.set_flush_denormal(bool(PRODUCTS.match(str(operation))))
         try:
-            return operation(*args, **kwargs)
+            result = operation(*args, **kwargs)
         finally:
             torch.set_flush_denormal(False)
+        if points_outside(operation, args, result):
+            raise ValueError("the gradient is not defined")
+        return result
