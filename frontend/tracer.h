@@ -67,6 +67,7 @@ typedef struct {
     int64_t first_writable; /* in a module's `backward`: the first allocation of its forward */
     const char *layer;      /* the path of the built-in layer that is running, or NULL */
     int checkpoint;         /* as in Origin */
+    bool runs_twice;        /* in PyTorch, since backward recomputes this `checkpoint` */
     const struct Settings *settings; /* while a layer of the description is being made */
 } Position;
 

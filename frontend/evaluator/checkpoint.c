@@ -43,6 +43,7 @@ static Object checkpoint(Tracer *t) {
     mark_origin(t);
     if (is_reentrant && !t->at.no_grad && !any_requires_grad(t, arguments))
         t->at.no_grad = t->b->origin;
+    t->at.runs_twice |= !t->at.no_grad && t->b->function->flags & ENTRY_RUNS_BACKWARD;
     /* An inner call is part of the outer one. */
     if (!t->at.checkpoint)
         t->at.checkpoint = ++t->checkpoint_count;

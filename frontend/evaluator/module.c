@@ -170,6 +170,7 @@ static void replace_stored(Tracer *t, Stored *stored, Object value) {
         reject_parameter_write(t, stored);
     if (t->at.first_writable)
         reject(t, CODE_UNSUPPORTED, NULL, "`backward` cannot change `%s`", stored->name);
+    check_changed_once(t, stored);
     check_replacement(t, stored, value);
     if (is_guarded(t->b->guard)) {
         Guard guard = exchange_guard(t, NO_GUARD);

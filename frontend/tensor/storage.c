@@ -296,6 +296,13 @@ void reject_parameter_write(Tracer *t, const Stored *parameter) {
     abandon(t);
 }
 
+void check_changed_once(Tracer *t, const Stored *stored) {
+    if (t->at.runs_twice)
+        reject(t, CODE_UNSUPPORTED, "leave `checkpoint` out, and build with `--memory`",
+               "`%s` changes within `checkpoint`, where PyTorch changes it twice in a step",
+               stored->name);
+}
+
 static void check_writable(Tracer *t, const Tensor *x) {
     const Allocation *allocation = x->storage->allocation;
     if (t->at.first_writable && (allocation->stored || allocation->number < t->at.first_writable))
@@ -304,6 +311,8 @@ static void check_writable(Tracer *t, const Tensor *x) {
     if (allocation->stored && allocation->stored->kind == GLOBAL_PARAMETER &&
         (!t->at.in_step || (!t->at.no_grad && tensor_requires_grad(t, x))))
         reject_parameter_write(t, allocation->stored);
+    if (allocation->stored)
+        check_changed_once(t, allocation->stored);
     if (allocation->function != t->b->function)
         reject(t, CODE_UNSUPPORTED, "declare it under `buffers` or `state`",
                "forward cannot write into a tensor that is a const or a module's argument");

@@ -127,3 +127,5 @@ void pointwise_order(Shape shape, int count, const Object *operands, int *order)
 Tensor *tensor_arrange_like(Tracer *t, Tensor *result, Tensor *x);
 void channels_last_order(int rank, int *order);
 bool tensor_has_order(const Tensor *x, const int *order);
+/* Refuses a change to it that PyTorch would make twice in a step. */
+void check_changed_once(Tracer *t, const struct Stored *stored);

@@ -98,5 +98,5 @@ def test_every_kind_follows_pytorch(tmp_path):
 def test_statistics_that_pytorch_moves_twice_are_refused(tmp_path):
     model = Stack(checkpoint, 1)
     model.blocks[0] = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh())
-    with pytest.raises(mlower.ExportError, match="moves running statistics twice"):
+    with pytest.raises(mlower.ExportError, match="changes it twice in a step"):
         mlower.export(model, tmp_path / "net.json", **training(model))

@@ -76,7 +76,8 @@ def random_model(seed):
     for turn in range(3):
         for i in range(len(bodies)):
             layer = f"self.blocks[{4 * turn + i}]"
-            is_by_hand = seed % 2 and rng.random() < 0.4
+            changes_state = re.search(r"self\.(batch|last)", "".join(bodies[i]))
+            is_by_hand = seed % 2 and rng.random() < 0.4 and not changes_state
             call = f"{CHECKPOINT}({layer}, x, use_reentrant=False)" if is_by_hand else f"{layer}(x)"
             forward += [f"x = {call}", *rng.choice([[], [], ["skip = x"], ["x = x + skip / 2"]])]
     doc = description(
@@ -183,6 +184,20 @@ def test_checkpoint_calls_as_pytorch_does(tmp_path):
     Case(
         description({"x": {"shape": [4, 5]}}, forward, module, **training), tmp_path
     ).check_gradients()
+
+
+@pytest.mark.parametrize(("body", "name"), [(1, "running_mean|num_batches_tracked"), (10, "last")])
+def test_a_change_that_pytorch_would_make_twice_is_refused(body, name, tmp_path):
+    doc = description(
+        {"x": {"shape": [3, 4, WIDTH]}},
+        [f"return {CHECKPOINT}(self.block, x, use_reentrant=False)"],
+        {"layers": {"block": {"type": "Block"}}},
+    )
+    doc["modules"]["Block"] = block(BODIES[body])
+    run(MLOWER, "check", write(doc, tmp_path))
+    doc |= {"loss": "output.sum()", "optimizers": [{"type": "SGD", "lr": 1}]}
+    done = refused(["twice in a step", "--memory"], MLOWER, "check", write(doc, tmp_path))
+    assert re.search(name, done.stderr)
 
 
 @pytest.mark.parametrize(

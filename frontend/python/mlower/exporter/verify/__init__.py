@@ -21,7 +21,6 @@ from mlower.exporter.files import Exported
 from mlower.exporter.literals import BATCH
 from mlower.exporter.procedures import line_of
 from mlower.exporter.source import quiet, raising_line
-from mlower.exporter.statements import CHECKPOINT
 from mlower.exporter.verify.blame import forward_line, parting_module
 from mlower.exporter.verify.compare import Difference, first_difference
 from mlower.exporter.verify.compiled import (
@@ -288,13 +287,6 @@ class SelfCheck:
         consts = episode.consts | episode.calls[index].sizes
         return when + "".join(f" at {k}={v}" for k, v in consts.items() if v != declared[k])
 
-    def recomputes_statistics(self, path: str) -> bool:
-        """Whether the model calls `checkpoint`, and has running statistics at this path."""
-        place = member_at(self.arguments.model, path)
-        buffers = place.named_buffers() if isinstance(place, torch.nn.Module) else ()
-        has_statistics = any(name.endswith("running_mean") for name, _ in buffers)
-        return has_statistics and CHECKPOINT in json.dumps(self.description)
-
     def refusal(self, found: Difference, when: str, path: str, episode: Episode) -> ExportError:
         model, what = self.arguments.model, found.key.kind.value.format(found.key.name)
         kind = type(member_at(model, path)).__name__
@@ -313,12 +305,6 @@ class SelfCheck:
                 f"{what} differs between two runs of PyTorch, from {place} on: the model draws "
                 "random numbers that an export would freeze\ndraw them with PyTorch, as in "
                 "`torch.rand_like(x)`"
-            )
-        elif any(each.trains for each in episode.calls) and self.recomputes_statistics(path):
-            reason = (
-                f"{what} differs from PyTorch's {when}, from {place} on: within `checkpoint`, "
-                "PyTorch moves running statistics twice in a step, and mlower once\nleave "
-                f"`checkpoint` out, and build with `--memory`; {SKIP}"
             )
         else:
             size = "" if math.isinf(found.size) else f" by {found.size:.2g} of its size"
