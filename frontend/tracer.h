@@ -96,9 +96,9 @@ struct Tracer {
     VEC(struct Facts) facts;   /* by id in that function */
     VEC(struct Leaf *) leaves; /* of that function */
     int64_t tensor_count, first_tensor; /* the number of the first tensor made in that function */
-    Table data_writes; /* to parameters through `.data`, by the value that they replace */
-    Table data_sizes, true_places; /* of that function, by what they come from */
-    Table decisions;               /* the conditions that its part of the ranges settles */
+    Table data_writes;                  /* through `.data`, by the value that they replace */
+    Table data_sizes, true_places;      /* of that function, by what they come from */
+    Table decisions;                    /* the conditions that its part of the ranges settles */
     bool may_cut;
     RangeCut cut; /* once it is set, the function is abandoned with no error */
     Table asked;  /* by number from there: tensors that are no leaves, whose gradients are asked */

@@ -1,15 +1,16 @@
 /*
  * A write through `.data` is hidden from PyTorch's autograd. If it comes between forward and
- * backward, the gradients there mix the parameter's new value with the old one's activations. A
+ * backward, the gradients there mix the tensor's new value with the old one's activations. A
  * graph of values cannot do that, so it is refused.
  */
+#include "frontend/tensor/facts.h"
 #include "frontend/tensor/storage.h"
 #include "frontend/tensor/stored.h"
 #include "ir/flow.h"
 
 typedef struct {
-    const Stored *parameter;
-    int next_id; /* of the first value after it */
+    const Stored *stored; /* or NULL */
+    int next_id;          /* of the first value after it */
     Span span;
 } DataWrite;
 
@@ -22,31 +23,39 @@ static const Value *memory_of(const Value *value) {
 }
 
 void note_data_write(Tracer *t, const Allocation *allocation) {
-    if (!allocation->stored || allocation->stored->kind != GLOBAL_PARAMETER)
-        return;
     const Value *memory = memory_of(allocation->latest);
     DataWrite write = {allocation->stored, t->b->function->values.count, t->at.span};
     *table_slot(&t->data_writes, &memory, sizeof memory) =
         arena_copy(t->arena, &write, sizeof write);
 }
 
-static bool saves_operands(const Value *value) {
-    Op op = value->op;
-    if (op_info(op)->is_elementwise)
-        return op != OP_ADD && op != OP_SUB && op != OP_NEG && op != OP_CAST && op != OP_SELECT;
-    return op == OP_MATMUL || op == OP_CONV || op == OP_CONV_IMAGE_GRAD || op == OP_NORMALIZE;
+static bool saves_result(Op op) {
+    return op == OP_SQRT || op == OP_EXP || op == OP_EXPM1 || op == OP_TANH || op == OP_SIGMOID ||
+           op == OP_RELU || op == OP_SOFTMAX || op == OP_LOG_SOFTMAX;
 }
 
-static void check_operand(Tracer *t, const Value *value, const Value *operand) {
-    const Value *memory = memory_of(operand);
+/* A factor is saved for the other one's gradient. */
+static bool saves_operand(Tracer *t, const Value *value, int i) {
+    Op op = value->op;
+    if (op == OP_MUL || op == OP_MATMUL || op == OP_CONV || op == OP_CONV_IMAGE_GRAD ||
+        (op == OP_DIV && i == 0))
+        return is_tracked(t, value->args[!i]);
+    if (op_info(op)->is_elementwise)
+        return !saves_result(op) && op != OP_ADD && op != OP_SUB && op != OP_NEG && op != OP_CAST &&
+               op != OP_SELECT;
+    return op == OP_NORMALIZE;
+}
+
+static void check_saved(Tracer *t, const Value *value, const Value *saved) {
+    const Value *memory = memory_of(saved);
     const DataWrite *write = table_find(&t->data_writes, &memory, sizeof memory);
     if (!write || value->id >= write->next_id)
         return;
     reject_at(t, write->span, CODE_UNSUPPORTED,
               "write it after `backward()`, or before forward; in between, PyTorch's gradient is "
               "that of neither value",
-              "this writes `%s` through `.data`, and a later backward pass needs what it held",
-              write->parameter->name);
+              "this writes %s through `.data`, and a later backward pass needs what it held",
+              write->stored ? arena_printf(t->arena, "`%s`", write->stored->name) : "a tensor");
 }
 
 void check_data_writes(Tracer *t, Values outputs) {
@@ -59,10 +68,14 @@ void check_data_writes(Tracer *t, Values outputs) {
         is_reached[(*output)->id] = true;
     for (int id = values.count - 1; id >= 0; id--) {
         const Value *value = values.items[id];
-        for (int i = 0; is_reached[id] && i < value->arg_count; i++) {
+        if (!is_reached[id] || !is_tracked(t, value))
+            continue;
+        if (saves_result(value->op))
+            check_saved(t, value, value);
+        for (int i = 0; i < value->arg_count; i++) {
             is_reached[value->args[i]->id] |= passes_gradient(value, i);
-            if (saves_operands(value))
-                check_operand(t, value, value->args[i]);
+            if (saves_operand(t, value, i))
+                check_saved(t, value, value->args[i]);
         }
     }
 }
