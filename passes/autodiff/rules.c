@@ -17,8 +17,11 @@ static Value *erf_gradient(Builder *b, Value *x, Value *dy) {
 static Value *pow_gradient(Builder *b, Value *y, int operand, Value *dy) {
     Value *base = y->args[0], *exponent = y->args[1];
     if (operand == 0) {
-        Value *lower = ir_binary(b, OP_POW, base, ir_binary_number(b, OP_SUB, exponent, 1));
-        return filled(b, ir_mul(b, dy, ir_mul(b, exponent, lower)), is_zero(b, exponent), 0);
+        /* For 0 ** 0, an infinite `lower` would make the next derivative NaN. */
+        Value *is_constant = is_zero(b, exponent);
+        Value *less = filled(b, ir_binary_number(b, OP_SUB, exponent, 1), is_constant, 0);
+        Value *lower = ir_binary(b, OP_POW, base, less);
+        return filled(b, ir_mul(b, dy, ir_mul(b, exponent, lower)), is_constant, 0);
     }
     Value *is_flat =
         ir_binary(b, OP_AND, is_zero(b, base), ir_binary(b, OP_LE, like(b, exponent, 0), exponent));
