@@ -26,8 +26,13 @@ static int count_strict_arguments(const Definition *definition) {
     return 0;
 }
 
+/* Placement sees through an expansion, and refuses any other tensor with dimensions by itself. */
+static bool shares_elements(const Tensor *x) {
+    return x->storage->value->type.shape.rank == 0 || !view_is_injective(stored_view(x));
+}
+
 static Value *first_element(Tracer *t, Tensor *x) {
-    Value *flags = ir_cast(t->b, tensor_peek(t, x), DT_BOOL);
+    Value *flags = ir_cast(t->b, storage_value(t, x->storage), DT_BOOL);
     return ir_view(t->b, flags, (View){.shape = SHAPE(1)});
 }
 
@@ -41,7 +46,8 @@ void keep_host_scalars_apart(Tracer *t, const Definition *definition, Arguments 
         if (!is_tensor(x) || !dim_known_lt(0, shape_count(x.tensor->shape)))
             continue;
         Device device = tensor_device(t, x.tensor);
-        if (device == DEVICE_CPU && (i < strict_count || x.tensor->shape.rank > 0))
+        if (device == DEVICE_CPU &&
+            (x.tensor->shape.rank > 0 ? shares_elements(x.tensor) : i < strict_count))
             on_host = x.tensor;
         else if (device_is_gpu(device))
             on_gpu = x.tensor;

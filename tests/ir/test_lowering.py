@@ -29,7 +29,7 @@ CASES = {
         "matmul",
     ),
     "sum_of_prime_length": ({"x": [70001]}, "(x * x).sum()", "inner j < 17500"),
-    "narrow_columns": ({"x": [2048, 24]}, "x.tanh().amax(0) + x.mean(0)", "for i < 2, j < 24"),
+    "narrow_columns": ({"x": [2048, 24]}, "x.tanh().amax(0) + x.mean(0)", "for i < 8, j < 24"),
     "wide_columns": ({"x": [256, 1100]}, "x.sum(0)", "for i < 2, j < 1100"),
     "deep_matmul": ({"x": [4096, 24], "w": [4096, 40]}, "x.T @ w", "for i < 8, row"),
     "packed_panels": ({"w": [96, 20]}, "F.linear(data.expand(9, 20).cumsum(0), w)", "w.values"),

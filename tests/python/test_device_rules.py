@@ -99,15 +99,6 @@ TABLE = {
     "y = F.scaled_dot_product_attention(g[None, None], g[None, None], g[None, None], c)": STOPS,
 }
 
-# The pass sees primitives, and lets a CPU scalar join every elementwise one.
-ONLY_THE_COMPILER_ALLOWS = {
-    "y = g + cs.expand(3, 3)",
-    "y = g.clamp(min=cs)",
-    "y = torch.logaddexp(g, cs)",
-    "y = torch.addcdiv(g, g, cs)",
-    "y = F.mse_loss(gs, cs)",
-}
-
 
 def inputs_of(statements):
     for name in sorted(set(re.findall(r"\b[gco][svim]?\b", statements))):
@@ -149,4 +140,4 @@ def test_the_devices_pass(statements, tmp_path):
     else:
         assert done.returncode == 0, done.stderr
         verdict = json.loads(done.stdout)["values"][0]["device"]
-    assert verdict == (GPU if statements in ONLY_THE_COMPILER_ALLOWS else TABLE[statements])
+    assert verdict == TABLE[statements]
