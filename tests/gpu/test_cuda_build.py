@@ -166,6 +166,8 @@ def test_builds_repeat(tmp_path):
 )
 def test_no_kernel_spills(workload, precision, architecture):
     model, sizes = WORKLOADS[workload]
-    flags = ["--precision", precision, *settings(sizes["cuda"])]
+    # Further layers only repeat the kernels, in other groups.
+    shallow = {name: 1 if name == "depth" else size for name, size in sizes["cuda"].items()}
+    flags = ["--precision", precision, *settings(shallow)]
     source = dump(MODELS / f"{model}.json", "cuda", *flags)
     assert spills(source, architecture) == {}

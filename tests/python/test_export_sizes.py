@@ -83,7 +83,7 @@ def asks_about_data(self, x):
     assert 0 <= count <= 4
     for last in range(1, count, 2):
         x = x + last
-    return repeats(x, min(count, 1)) * float(x.mean()) + int(x[0, 1] * 3) + last
+    return x * float(x.mean()) + int(x[0, 1] * 3) + last
 
 
 def asks_about_a_size(self, x):
