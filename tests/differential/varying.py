@@ -14,7 +14,7 @@ mask: {t}[{bools(*s[: upto(len(s))])}]
 mask: {x}[{x} > {threshold}]
 mask: {x}[..., {bools(s[-1])}]
 mask: {x2}[{x2}[:, 0] > {threshold}] @ {f(b, c)}
-mask: {x}[{x} > {threshold}].{one('sum()', 'prod()', 'norm()', 'cumsum(0)', 'softmax(0)', 'logsumexp(0)', 'sort().values')}
+mask: {x}[{x} > {threshold}].{one('sum()', 'prod()', 'norm()', 'cumsum(0)', 'softmax(0)', 'logsumexp(0)', 'sort(stable=True).values')}
 mask: picked = {x}[{bools(s[0])}]\npicked - picked[{one(':1', '-1:')}]
 mask: filled, where = {x} * 1, {bools(*s[: upto(len(s))])}\nfilled[where] {one('=', '+=', '*=')} {like}[where].flip(0)\nfilled
 mask: torch.cat([{x}[{x} > {threshold}], {f(k)}, {x}[{x} < 0]])
