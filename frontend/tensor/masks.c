@@ -44,7 +44,7 @@ Tensor *true_places(Tracer *t, const Tensor *mask) {
     /* The false places fill the slots from the end: on a GPU, writes to one slot take turns. */
     Value *rank = ir_scan(b, ones, 0, FOLD_SUM), *iota = ir_iota(b, ones->type, 0);
     Value *from_end = ir_add(b, ir_sub(b, rank, iota), ir_dim(b, ones->type, total));
-    Value *slots = ir_select(b, is_true, rank, from_end);
+    Value *slots = ir_select(b, ir_binary_number(b, OP_NE, ones, 0), rank, from_end);
     Value *places = ir_scatter(b, ir_full(b, (Type){DT_I64, SHAPE(slot_count)}, 0), slots, iota, 0,
                                FOLD_REPLACE);
     Value *sum = ir_reshape(b, ir_reduce(b, ones, AXIS(0), FOLD_SUM), SCALAR_SHAPE);
@@ -61,9 +61,9 @@ const Value *mask_of_places(const Value *value) {
         value->type.shape.rank != 1)
         return NULL;
     DimNode count = dim_node(value->type.shape.dims[0]);
-    const Value *is_true = places->args[1]->args[0], *scan = places->args[1]->args[1];
+    const Value *is_one = places->args[1]->args[0], *scan = places->args[1]->args[1];
     return count.op == DIM_SYMBOL && count.symbol->is_from_data && scan->op == OP_SCAN &&
-                   scan->args[0]->op == OP_CAST && scan->args[0]->args[0] == is_true
+                   is_one->op == OP_NE && is_one->args[0] == scan->args[0]
                ? scan->args[0]
                : NULL;
 }

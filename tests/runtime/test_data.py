@@ -241,7 +241,7 @@ WRONG_FILES = {
         ["text"],
     ),
     "part_row.bin": (raw(bytes(100)), NAMED + ":float32", ["25 numbers", "whole rows"]),
-    "table.csv": (raw(b"a,b\r\n1,2\r\n"), "{}", ["CSV", "numpy.loadtxt("]),
+    "table.csv": (raw(b"a,b\r\n1,2\r\n"), "{}", ["CSV", "numpy.savez("]),
     "as_raw.csv": (raw(b"1,2\n3,4\n"), NAMED + ":float32", ["CSV"]),
     "images.zip": (zipped, "{}", ["unpack"]),
     "pointer": (raw(b"version https://git-lfs.example/v1\n"), "{}", ["git lfs pull"]),

@@ -334,7 +334,7 @@ def test_help_and_info(net):
 
 @pytest.mark.numeric
 def test_bench(net, monkeypatch):
-    monkeypatch.setenv("SIMULATED_GPU_MEMORY", str(96 << 20))  # so that its peak is soon measured
+    monkeypatch.setenv("SIMULATED_GPU_MEMORY", str(192 << 20))  # so that its peak is soon measured
     assert run(net.binary, "bench", "--infer", "--steps", 9).stdout.startswith("infer: 9 steps")
     report = run(net.binary, "bench", "--steps", 3, "--profile").stdout
     assert report.count("100.0%") == 4
