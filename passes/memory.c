@@ -158,10 +158,12 @@ static int plan_rooms(const Context *ctx, Schedule *schedule, int first_rest,
 static void plan_scratch(const Context *ctx, Schedule *schedule) {
     int64_t allowances[DEVICE_END] = {0};
     int peak = plan_rooms(ctx, schedule, 0, allowances), never = schedule->launches.count;
-    bool overlaps = false;
+    bool overlaps = false, is_frugal = ctx->options.memory > 0;
+    VEC_EACH (launch, schedule->launches)
+        is_frugal |= launch->is_replay;
     for (Device device = 0; device < DEVICE_END; device++) {
         int64_t tight = schedule->scratch_bytes[device];
-        if (ctx->targets[device].overlaps_launches && tight > 0 && !ctx->options.memory)
+        if (ctx->targets[device].overlaps_launches && tight > 0 && !is_frugal)
             allowances[device] = tight + tight / SLACK_FRACTION + SLACK_BYTES;
         overlaps |= allowances[device] > 0;
     }

@@ -147,7 +147,7 @@ def deep_gpt():
 
 def test_a_larger_budget_recomputes_less(tmp_path):
     path = write(deep_gpt(), tmp_path)
-    least, (scratch, _) = least_memory(path), training_plan(path)
+    least, (scratch, _) = least_memory(path), training_plan(path, "--memory", "1G")
     assert least < 0.5 * scratch
     replays = [training_plan(path, "--memory", b)[1] for b in (least, scratch * 3 // 4, "1G")]
     assert replays[0] > replays[1] > replays[2] == 0
