@@ -52,15 +52,10 @@ static bool scan_member(MlrtScanner *scanner, const char *key, void *context) {
     return scales ? scan_setting(scanner, key, c) : mlrt_skip_value(scanner);
 }
 
-bool mlrt_check_adapter(MlrtArena *arena, const MlrtModel *model, const char *tensors_path) {
-    int folder_length = (int)(basename(tensors_path) - tensors_path);
-    Comparison c = {
-        model, mlrt_arena_printf(arena, "%.*sadapter_config.json", folder_length, tensors_path),
-        .is_found = mlrt_allocate(arena, model->adapter_setting_count, sizeof(bool))};
-    if (arena->error->failed || !model->adapter_setting_count || access(c.path, F_OK) != 0)
-        return !arena->error->failed;
-    MlrtFile file;
-    if (!mlrt_map_file(arena, c.path, &file) || !mlrt_scan_file(arena, &file, scan_member, &c))
+bool mlrt_compare_adapter(MlrtArena *arena, const MlrtModel *model, const MlrtFile *config) {
+    Comparison c = {model, config->path,
+                    .is_found = mlrt_allocate(arena, model->adapter_setting_count, sizeof(bool))};
+    if (!c.is_found || !mlrt_scan_file(arena, config, scan_member, &c))
         return false;
     for (int64_t i = 0; i < model->adapter_setting_count; i++) {
         const MlrtSetting *setting = &model->adapter_settings[i];
@@ -68,4 +63,14 @@ bool mlrt_check_adapter(MlrtArena *arena, const MlrtModel *model, const char *te
             return differ(arena, &c, setting->name, 0, setting->value);
     }
     return true;
+}
+
+bool mlrt_check_adapter(MlrtArena *arena, const MlrtModel *model, const char *tensors_path) {
+    int folder_length = (int)(basename(tensors_path) - tensors_path);
+    const char *path =
+        mlrt_arena_printf(arena, "%.*sadapter_config.json", folder_length, tensors_path);
+    if (arena->error->failed || !model->adapter_setting_count || access(path, F_OK) != 0)
+        return !arena->error->failed;
+    MlrtFile config;
+    return mlrt_map_file(arena, path, &config) && mlrt_compare_adapter(arena, model, &config);
 }

@@ -1,12 +1,13 @@
 /*
- * Gives each input to every reader of data and of an index of shards, and then to `--data` in all
- * its forms, for a model with one input and one target.
+ * Gives each input to every reader of data, of an index of shards and of an adapter's settings, and
+ * then to `--data` in all its forms, for a model with one input and one target.
  */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "runtime/adapter.h"
 #include "runtime/command/dataset.h"
 #include "runtime/files/formats.h"
 #include "runtime/files/idx.h"
@@ -54,6 +55,12 @@ static void read_containers(MlrtArena *arena, const MlrtFile *file) {
             if (judge(mlrt_read_member(arena, &archive, &archive.members[i], &array), arena->error))
                 read_as_every_type(&array);
     judge(mlrt_parse_shard_index(arena, file, &(MlrtShardIndex){0}), arena->error);
+}
+
+static void read_adapter(MlrtArena *arena, const MlrtFile *file) {
+    static const MlrtSetting settings[] = {{"lora_alpha", 16}, {"alpha_pattern.q", 4}};
+    static const MlrtModel model = {.adapter_setting_count = 2, .adapter_settings = settings};
+    judge(mlrt_compare_adapter(arena, &model, file), arena->error);
 }
 
 static void read_arrays(MlrtArena *arena, const MlrtFile *file) {
@@ -112,6 +119,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     MlrtArena arena = {.error = &error};
     MlrtFile file = {"input", (const char *)data, (int64_t)size};
     read_containers(&arena, &file);
+    read_adapter(&arena, &file);
     read_arrays(&arena, &file);
     mlrt_arena_free(&arena);
 
