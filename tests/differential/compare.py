@@ -80,7 +80,9 @@ class Pack:
             if leaf.requires_grad or leaf.dim() == 0:
                 section = "parameters" if leaf.requires_grad else "buffers"
                 module[section][name] = f"torch.zeros({list(leaf.shape)}, dtype={leaf.dtype})"
-                module["forward"].append(f"{name} = self.{name}")
+                # A program may reshape a leaf in place, which a buffer refuses.
+                copy = "" if leaf.requires_grad else ".clone()"
+                module["forward"].append(f"{name} = self.{name}{copy}")
                 self.weights[f"{prefix}.{name}"] = leaf.detach().clone()
             else:
                 module["inputs"].append(name)
