@@ -10,8 +10,12 @@ import traceback
 from typing import NamedTuple
 
 import mlower.devices.command  # noqa: F401
+import torch
 import torch._dynamo  # noqa: F401
 from mlower.__main__ import main
+
+# Autograd counts the devices once. If it first saw pretend ones, it would refuse to run in a fork.
+torch.ones(1, requires_grad=True).sum().backward()
 
 
 class Run(NamedTuple):
