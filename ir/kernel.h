@@ -161,6 +161,7 @@ typedef struct Kernel {
     /* A bare matmul, attention or the optimizer's update may take subnormal numbers for zero. */
     bool may_flush;
     bool rounds_operands; /* of its matmul, from float32 to bf16 */
+    bool is_sparse[2];    /* each of those operands is likely to be half zeros or more */
     bool descending;      /* for KERNEL_SORT */
     /* Likewise: nothing reads so many places at the start of each row's order, and at its end. */
     Dim unread[2];

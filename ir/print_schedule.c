@@ -66,6 +66,9 @@ void print_kernel(const Kernel *kernel, Text *out) {
     for (int i = 0; i < kernel->axis_count; i++)
         text_printf(out, "%s%s%c < %s", i ? ", " : " for ", roles[kernel->axes[i].role],
                     axis_letter(i), dim_text(out->arena, kernel->axes[i].extent));
+    for (int i = 0; i < COUNT_OF(kernel->is_sparse); i++)
+        if (kernel->is_sparse[i])
+            text_printf(out, ", sparse e%d", kernel_matmul(kernel)->args[i]);
     text_append(out, " {\n");
     VEC_EACH (member, kernel->members)
         text_printf(out, "  %s\n", (*member)->name);

@@ -47,7 +47,7 @@ static int64_t operand_bytes(const Tiling *t, const Access *operand) {
 static bool is_streamed(const Tiling *t, const Access *operand) {
     bool is_reused = operand == t->left ? t->panels >= MIN_REUSE : t->packs_right;
     int64_t step = step_bytes(t, operand);
-    return !is_reused && step > 16 * CACHE_LINE_BYTES &&
+    return !t->skips_zeros && !is_reused && step > 16 * CACHE_LINE_BYTES &&
            is_beyond_caches(t->target, step * t->depth);
 }
 
@@ -59,7 +59,7 @@ static int64_t block_room(const Tiling *t) {
 /* With one or two panels the rows of `left` set the pace, and come fastest when they are read
  * whole. */
 static bool takes_whole_rows(const Tiling *t) {
-    return !t->depth_varies && step_bytes(t, t->left) == t->element_bytes &&
+    return !t->skips_zeros && !t->depth_varies && step_bytes(t, t->left) == t->element_bytes &&
            t->panels < MIN_REUSE && t->depth * t->columns <= block_room(t) * 2;
 }
 
@@ -67,7 +67,9 @@ static bool takes_whole_rows(const Tiling *t) {
 static int64_t deepest_block(const Tiling *t) {
     int64_t l1_bytes = t->target->l1_bytes, left_step = step_bytes(t, t->left);
     int64_t depth = l1_bytes / (MAX_TILE_ROWS * t->element_bytes);
-    if (takes_whole_rows(t))
+    if (t->skips_zeros)
+        depth = SPARSE_DEPTH;
+    else if (takes_whole_rows(t))
         depth = t->depth;
     else if (is_streamed(t, t->left) || is_streamed(t, t->right))
         depth = STREAMED_DEPTH;
@@ -103,7 +105,9 @@ static double row_block_cycles(const Tiling *t) {
 static double column_block_cycles(const Tiling *t) {
     int64_t rows = t->strips * t->tile_rows;
     double vectors = (double)(rows * t->depth) / t->lanes, cycles = vectors / 2;
-    if (is_scattered(t, t->left))
+    if (t->skips_zeros)
+        cycles = SPARSE_COPY_CYCLES * vectors;
+    else if (is_scattered(t, t->left))
         cycles = COLD_STEP * (double)(t->strips * t->depth);
     else if (is_beyond_caches(t->target, rows * t->depth * t->element_bytes))
         cycles = COLD_VECTOR * vectors;
@@ -130,6 +134,8 @@ static double tolerated_waste(const Tiling *t) {
 }
 
 int depth_grain(const Tiling *t) {
+    if (t->skips_zeros)
+        return t->lanes;
     return t->packs_right ? lanes_along(packing_lanes(t), t->depth_axis) : 1;
 }
 
@@ -149,6 +155,8 @@ static int64_t widest_block(const Tiling *t) {
     /* A stream comes fastest in long rows, and only the sums need room. */
     if (is_streamed(t, t->right))
         return MAX(t->slab_columns, block_room(t) / (t->strips * t->tile_rows));
+    if (t->skips_zeros)
+        return MAX_BLOCK_COLUMNS;
     if (t->slab_axis < 0)
         return MIN(MAX_BLOCK_COLUMNS, block_room(t) / MIN(deepest_block(t), SCATTERED_DEPTH));
     /* Slabs are read in place: wide blocks save no copies, and only read a large `left` less. */
@@ -164,7 +172,7 @@ static void cut_into_units(Tiling *t) {
     *t = with_blocks(*t, 1, 1);
     while (t->block_columns > MAX(widest, t->panel_columns))
         *t = with_blocks(*t, 1, 2 * t->column_blocks);
-    bool sums_wait = depth < t->depth;
+    bool sums_wait = depth < t->depth || t->skips_zeros;
     while (sums_wait && t->block_strips > 1 &&
            t->block_strips * t->tile_rows * t->block_columns > 2 * block_room(t))
         *t = with_blocks(*t, 2 * t->row_blocks, t->column_blocks);
@@ -201,7 +209,7 @@ static void cut_depth(Tiling *t) {
         t->depth_block = below * t->depth_chunk;
         t->depth_blocks = dim_max(kernel_points(kernel, inner & ALL_AXES(t->depth_axis))) *
                           ceil_div(extent, t->depth_chunk);
-        if (varies)
+        if (varies || t->skips_zeros)
             break;
         below *= extent;
     }
@@ -318,10 +326,19 @@ static void plan_left(Tiling *t) {
         t->left_ahead = bytes_ahead(t, t->left);
 }
 
+/* Where zeros are skipped, the rows of a unit share the prefetch of one panel. */
+static void plan_next_panel(Tiling *t) {
+    Tiling panel = *t;
+    panel.block_columns = t->panel_columns;
+    int64_t rows = t->strips / t->row_blocks * t->tile_rows;
+    if (operand_bytes(t, t->right) > t->target->l2_bytes / 2)
+        t->right_stream = runs_of_right(&panel, rows);
+}
+
 static const Store *direct_store(const Tiling *t) {
     const Kernel *kernel = t->kernel;
     const Store *store = kernel->stores.items;
-    bool is_plain = kernel->stores.count == 1 && store->access.dynamic < 0 &&
+    bool is_plain = !t->skips_zeros && kernel->stores.count == 1 && store->access.dynamic < 0 &&
                     store->fold == FOLD_REPLACE &&
                     &kernel->exprs.items[store->value] == kernel_matmul(kernel);
     if (is_plain && spans_slabs(t))
@@ -358,8 +375,12 @@ static void plan_epilogue(Tiling *t) {
 void choose_blocks(Tiling *t) {
     cut_into_units(t);
     cut_depth(t);
-    plan_left(t);
-    plan_right(t);
+    if (t->skips_zeros) {
+        plan_next_panel(t);
+    } else {
+        plan_left(t);
+        plan_right(t);
+    }
     plan_epilogue(t);
     t->aspect = column_block_cycles(t) / row_block_cycles(t);
 }

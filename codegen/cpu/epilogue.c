@@ -1,7 +1,8 @@
 /* Runs what a kernel does with a matmul's sums, over a span that its tiles have just finished. */
 #include "codegen/cpu/matmul.h"
 
-static void prefetch_tile_of(const MatmulEmitter *p, const Point *corner, const Access *access) {
+static void prefetch_tile_of(const MatmulEmitter *p, const Point *corner, const Access *access,
+                             int64_t rows) {
     const Tiling *t = &p->t;
     if (access->dynamic >= 0 || !dim_equal(access->index.strides[t->column_axis], 1) ||
         dim_equal(row_stride(p, access), 0) ||
@@ -9,22 +10,22 @@ static void prefetch_tile_of(const MatmulEmitter *p, const Point *corner, const 
         return;
     DType dtype = p->kernel->params.items[access->param].dtype;
     Ssa first = point_address(corner, dtype, corner->params[access->param], &access->index);
-    Block tile = {{.count = (int)t->tile_rows, .stride = row_stride(p, access)},
+    Block tile = {{.count = (int)rows, .stride = row_stride(p, access)},
                   {.count = (int)t->panel_columns, .stride = DIM(1)}};
     prefetch_block(p->e, dtype, first, tile,
                    p->kernel->params.items[access->param].is_written ? TO_WRITE : TO_READ);
 }
 
-void prefetch_epilogue(const MatmulEmitter *p, Point corner) {
+void prefetch_epilogue(const MatmulEmitter *p, Point corner, int64_t rows) {
     if (!p->t.prefetches_epilogue)
         return;
     Branch last = branch_begin(p->e, p->is_last, NOTHING_CARRIED);
     VEC_EACH (expr, p->kernel->exprs)
         if (expr->kind == EXPR_LOAD)
-            prefetch_tile_of(p, &corner, &expr->access);
+            prefetch_tile_of(p, &corner, &expr->access, rows);
     VEC_EACH (store, p->kernel->stores)
         if (!p->kernel->params.items[store->access.param].is_read)
-            prefetch_tile_of(p, &corner, &store->access);
+            prefetch_tile_of(p, &corner, &store->access, rows);
     branch_end(p->e, &last);
 }
 

@@ -19,12 +19,9 @@ static int64_t strip_sums_stride(const Tiling *t) {
 }
 
 static void emit_span(MatmulEmitter *p, Range rows, Ssa sums) {
-    /* An epilogue keeps subnormal numbers, as the same operations would in any other kernel. */
-    if (!p->kernel->may_flush)
-        emit_flush_mode(p->e, true);
+    set_matmul_flush_mode(p, true);
     emit_tiles(p, rows, sums);
-    if (!p->kernel->may_flush)
-        emit_flush_mode(p->e, false);
+    set_matmul_flush_mode(p, false);
     if (!p->t.direct_store)
         emit_epilogue(p, rows, sums);
 }
@@ -54,11 +51,8 @@ static void emit_strips(MatmulEmitter *p) {
         emit_packing(p);
     start_streams(p);
     Loop strip = loop_begin(e, p->strips, 1, (Carried){p->upcoming, 2});
-    Ssa line = strip.index;
-    Ssa in_line = t->line_axes ? index_take_digit(e, &line, p->strips_per_line) : line;
-    point_bind_digits(&p->point, t->line_axes, &line);
+    Ssa in_line = bind_line(p, strip.index);
     Range rows = share_of(e, in_line, p->strips_per_line, index_dim(e, t->row_extent), 1);
-    p->strip = index_subtract(e, strip.index, p->strips.begin);
     Ssa sums = moved(p, p->sums, p->strip, strip_sums_stride(t));
     emit_spans(p, rows, sums);
     loop_end(e, &strip);
@@ -83,7 +77,7 @@ static void emit_depth_blocks(MatmulEmitter *p) {
     if (may_be_empty(p))
         p->depth.end = index_min(e, p->depth.end, index_dim(e, term_count(p)));
     point_bind_digits(&p->point, slower, &number);
-    emit_strips(p);
+    (t->skips_zeros ? emit_sparse_block : emit_strips)(p);
     loop_end(e, &block);
 }
 
@@ -116,6 +110,22 @@ static bool suits_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *t
            tiling->cycles < choose_lanes(target, kernel).cycles;
 }
 
+/* Returns its bytes. */
+static int64_t lay_out_scratch(MatmulEmitter *p, Ssa scratch) {
+    const Tiling *t = &p->t;
+    int64_t packed = t->packs_right ? t->depth_block * t->block_columns : 0;
+    int64_t sums = t->direct_store ? 0
+                                   : MAX(t->block_strips * strip_sums_stride(t),
+                                         t->tile_rows * t->block_columns);
+    p->packed = scratch;
+    p->sums = element_after(p->e, t->dtype, scratch, packed);
+    p->left_copy = element_after(p->e, t->dtype, p->sums, sums);
+    int64_t left_copy = t->packs_left ? t->depth_block * t->tile_rows : 0;
+    if (p->kernel->rounds_operands)
+        left_copy = rounded_strip_words(p);
+    return (packed + sums + left_copy) * t->element_bytes;
+}
+
 CpuKernel emit_matmul_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
     MatmulEmitter p = {.e = e, .kernel = kernel};
     const Tiling *t = &p.t;
@@ -125,18 +135,9 @@ CpuKernel emit_matmul_kernel(Emitter *e, const Kernel *kernel, const KernelFrame
     Lanes lanes = {NO_LANE_AXIS, {t->column_axis, t->epilogue_lanes, t->epilogue_lanes}};
     p.point = point_create(e, kernel, frame->params, lanes);
     lay_out_panel(&p);
-    int64_t packed = t->packs_right ? t->depth_block * t->block_columns : 0;
-    int64_t sums = t->direct_store ? 0
-                                   : MAX(t->block_strips * strip_sums_stride(t),
-                                         t->tile_rows * t->block_columns);
-    p.packed = frame->scratch;
-    p.sums = element_after(e, t->dtype, frame->scratch, packed);
-    p.left_copy = element_after(e, t->dtype, p.sums, sums);
-    int64_t left_copy = t->packs_left ? t->depth_block * t->tile_rows : 0;
-    if (kernel->rounds_operands)
-        left_copy = rounded_strip_words(&p);
     CpuKernel result = plan_matmul_tasks(t);
+    result.scratch_bytes =
+        (t->skips_zeros ? lay_out_sparse_scratch : lay_out_scratch)(&p, frame->scratch);
     emit_units(&p, frame, result);
-    result.scratch_bytes = (packed + sums + left_copy) * dtype_bytes(t->dtype);
     return result;
 }

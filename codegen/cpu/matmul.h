@@ -11,6 +11,7 @@ typedef struct {
     Tiling t;
     Point point;
     Ssa packed, sums, left_copy; /* in scratch */
+    Ssa masks;                   /* likewise, where zeros are skipped */
     Affine packed_layout;        /* within a panel */
     Ssa strips_per_line, strip_count;
     /* Of the unit. */
@@ -47,6 +48,14 @@ void start_streams(MatmulEmitter *p);
 /* Gives the tile at `corner` its share of them, and moves them on. */
 void prefetch_streams(MatmulEmitter *p, const Point *corner, Ssa column, TileCall *call);
 
+/* The share of the `tile`-th of a piece's tiles: some whole runs, or a part of one. */
+void prefetch_runs(const MatmulEmitter *p, const Stream *stream, Ssa piece, Ssa tile);
+
+/* sparse.c, for `Tiling.skips_zeros` */
+/* Returns its bytes. */
+int64_t lay_out_sparse_scratch(MatmulEmitter *p, Ssa scratch);
+void emit_sparse_block(MatmulEmitter *p);
+
 /* strip.c */
 /* `sums` is where the strip has its first row, in the unit's first column. */
 void emit_tiles(MatmulEmitter *p, Range rows, Ssa sums);
@@ -60,7 +69,7 @@ Tile rounded_tile(const MatmulEmitter *p, Tile tile);
 
 /* epilogue.c */
 /* What the epilogue will read and write for a tile arrives while the tile is summed. */
-void prefetch_epilogue(const MatmulEmitter *p, Point corner);
+void prefetch_epilogue(const MatmulEmitter *p, Point corner, int64_t rows);
 void emit_epilogue(MatmulEmitter *p, Range rows, Ssa sums);
 
 static inline Ssa operand_address(const MatmulEmitter *p, const Point *point,
@@ -79,6 +88,20 @@ static inline void bind_column(const MatmulEmitter *p, Point *point, Ssa column)
         point_bind(point, p->t.slab_axis, slab);
     }
     point_bind(point, p->t.column_axis, column);
+}
+
+/* Enters a strip of the unit, and returns its number within its line. */
+static inline Ssa bind_line(MatmulEmitter *p, Ssa strip) {
+    p->strip = index_subtract(p->e, strip, p->strips.begin);
+    Ssa in_line = p->t.line_axes ? index_take_digit(p->e, &strip, p->strips_per_line) : strip;
+    point_bind_digits(&p->point, p->t.line_axes, &strip);
+    return in_line;
+}
+
+/* An epilogue keeps subnormal numbers, as the same operations would in any other kernel. */
+static inline void set_matmul_flush_mode(const MatmulEmitter *p, bool flushes) {
+    if (!p->kernel->may_flush)
+        emit_flush_mode(p->e, flushes);
 }
 
 /* Where a point stands, from the unit's first column. */

@@ -29,8 +29,7 @@ void start_streams(MatmulEmitter *p) {
         p->next_right = next_block_of_right(p, corner);
 }
 
-/* The share of the `tile`-th of a piece's tiles: some whole runs, or a part of one. */
-static void prefetch_runs(const MatmulEmitter *p, const Stream *stream, Ssa piece, Ssa tile) {
+void prefetch_runs(const MatmulEmitter *p, const Stream *stream, Ssa piece, Ssa tile) {
     Emitter *e = p->e;
     int64_t line = CACHE_LINE_BYTES / p->t.element_bytes;
     int64_t runs = ceil_div(stream->runs, stream->tiles);

@@ -118,7 +118,7 @@ void emit_tiles(MatmulEmitter *p, Range rows, Ssa sums) {
                                 : operand_address(p, &corner, t->right);
     call.sums = t->direct_store ? operand_address(p, &corner, &t->direct_store->access)
                                 : moved(p, sums, column, 1);
-    prefetch_epilogue(p, corner);
+    prefetch_epilogue(p, corner, t->tile_rows);
     prefetch_streams(p, &corner, column, &call);
     call_tile(e, function, &call);
     loop_end(e, &panel);

@@ -130,6 +130,42 @@ static int64_t planned_extent(Dim extent) {
     return MAX(dim_hint(extent), MIN(dim_max(extent), ENOUGH));
 }
 
+/*
+ * Only on the one kind of target where it has been timed. Wider vectors would leave L1 room for
+ * half the terms, and NEON loads too few for its multiply-adds.
+ */
+static bool may_skip_zeros(const Tiling *t) {
+    const Kernel *kernel = t->kernel;
+    bool is_first = t->left == &kernel->exprs.items[kernel_matmul(kernel)->args[0]].access;
+    return kernel->is_sparse[!is_first] && t->dtype == DT_F32 && !kernel->rounds_operands &&
+           t->target->vector_bytes == 32 && t->row_axis >= 0 && !dim_varies(t->column_extent) &&
+           t->depth > 1 && dim_min(kernel_points(kernel, inner_axes(t))) > 0 &&
+           (t->slab_axis < 0 || (int64_t)SPARSE_VECTORS * t->lanes % t->slab_columns == 0);
+}
+
+/* Its cycles are a guess for half of the terms, in units of USUAL_ROWS by USUAL_PANELS. */
+static Tiling skipping_zeros(Tiling t) {
+    enum { TERM_CYCLES = 5, ROW_CYCLES = 30, USUAL_ROWS = 128, USUAL_PANELS = 4 };
+    t.skips_zeros = t.packs_right = true;
+    t.tile_rows = SPARSE_ROWS;
+    t.strips_per_line = ceil_div(t.rows, t.tile_rows);
+    t.strips = t.strips_per_line * kernel_points_hint(t.kernel, t.line_axes);
+    t.panel_columns = (int64_t)SPARSE_VECTORS * t.lanes;
+    t.panels = ceil_div(t.columns, t.panel_columns);
+
+    int64_t last = dim_hint(t.kernel->axes[t.kernel->axis_count - 1].extent);
+    int64_t blocks = t.depth / last * ceil_div(last, SPARSE_DEPTH);
+    int64_t rows = dim_hint(t.row_extent) * kernel_points_hint(t.kernel, t.line_axes);
+    int64_t copied = ceil_div(t.panels, USUAL_PANELS) * ceil_div(t.depth, t.lanes);
+    int64_t tiles = t.panels * (ceil_div(t.depth, 2) * TERM_CYCLES + blocks * ROW_CYCLES);
+    double row = (double)(tiles + copied * SPARSE_COPY_CYCLES) +
+                 (double)ceil_div(t.columns, t.lanes) * epilogue_cycles(&t);
+    double packing = packing_cycles(&t) + (double)(t.panels * t.depth * TERM_CYCLES);
+    t.cycles = (row * (double)rows + packing * (double)ceil_div(rows, USUAL_ROWS)) *
+               (double)kernel_points_hint(t.kernel, t.batch_axes);
+    return t;
+}
+
 static void try_sizes(Tiling t, Tiling *best) {
     t.row_extent = t.row_axis < 0 ? DIM(1) : t.kernel->axes[t.row_axis].extent;
     t.column_extent = t.kernel->axes[t.column_axis].extent;
@@ -154,6 +190,11 @@ static void try_sizes(Tiling t, Tiling *best) {
             (t.slab_columns % t.panel_columns == 0 || t.slab_columns == t.lanes))
             *best = t;
     }
+    if (!may_skip_zeros(&t))
+        return;
+    t = skipping_zeros(t);
+    if (t.cycles < best->cycles)
+        *best = t;
 }
 
 /* The last of the other column axes, if this one is too short to make a block by itself. */

@@ -6,6 +6,11 @@
 /* However much work further units repeat, a matmul that is worth it gets this many. */
 enum { MIN_UNITS = 4 };
 
+/* Where zeros are skipped: the terms that one mask covers, the rows of a strip, a panel's width. */
+enum { SPARSE_DEPTH = 64, SPARSE_ROWS = 8, SPARSE_VECTORS = 8 };
+/* For each vector of `left` that is copied there, with its part of the mask. */
+enum { SPARSE_COPY_CYCLES = 6 };
+
 /*
  * An operand that comes from beyond L2, a piece at a time. The first tile would wait for all of a
  * piece and the others for none, so they share the prefetch of the next one evenly.
@@ -50,6 +55,7 @@ typedef struct {
     int64_t strips_per_line, strips; /* a line's strips differ by one row at most */
     int64_t tile_rows, panel_columns, panels;
     bool packs_right;
+    bool skips_zeros; /* of `left`: see sparse.c */
     double cycles;
 
     /* A unit of work is a block of strips by a block of panels, at one point of the batch axes. */

@@ -107,7 +107,8 @@ static void append_attention(Text *key, const AttentionKernel *kernel) {
 static void write_key(Text *key, const Kernel *kernel) {
     key->length = 0;
     APPEND_WORDS(key, kernel->kind, kernel->on_gpu, kernel->may_flush, kernel->rounds_operands,
-                 kernel->descending, kernel->axis_count, kernel->params.count, kernel->exprs.count);
+                 kernel->is_sparse[0], kernel->is_sparse[1], kernel->descending, kernel->axis_count,
+                 kernel->params.count, kernel->exprs.count);
     append_dims(key, kernel->unread, COUNT_OF(kernel->unread));
     for (int i = 0; i < kernel->axis_count; i++)
         APPEND_WORDS(key, kernel->axes[i].extent.bits, kernel->axes[i].role);

@@ -6,6 +6,8 @@
 /* From this many uses, or rows, a matmul's second operand is worth rearranging once. */
 enum { MANY_MATMULS = 3, MANY_ROWS = 1024, MANY_WINDOW_ROWS = 64 };
 
+enum { MOST_STEPS_FROM_RELU = 6 };
+
 static bool ends_densely(View view, int first, int end) {
     while (end > first && dim_equal(view.shape.dims[end - 1], 1))
         end--;
@@ -57,6 +59,24 @@ static bool find_transposed(Fuser *f, const Value *matmul, BufferView *place) {
     return true;
 }
 
+/* Whether it comes from a ReLU or its gradient, by a few steps that keep zeros. Only a hint. */
+static bool is_sparse(const Value *value, int steps) {
+    Value *const *args = value->args;
+    if (steps-- == 0)
+        return false;
+    switch (value->op) {
+    case OP_MAX: return value_is_constant(args[1], 0);
+    case OP_SELECT:
+        return value_is_constant(args[1], 0) && args[0]->op == OP_LE &&
+               value_is_constant(args[0]->args[1], 0);
+    case OP_VIEW:
+    case OP_MIN: return is_sparse(args[0], steps);
+    case OP_INSERT: return value_is_constant(args[0], 0) && is_sparse(args[1], steps);
+    case OP_MUL: return is_sparse(args[0], steps) || is_sparse(args[1], steps);
+    default: return false;
+    }
+}
+
 BufferView emit_matmul(Fuser *f, const Value *matmul) {
     Value *x = matmul->args[0], *y = matmul->args[1];
     int batch = matmul->attr.matmul.batch_rank, inner = matmul->attr.matmul.inner_rank;
@@ -71,6 +91,9 @@ BufferView emit_matmul(Fuser *f, const Value *matmul) {
     BufferView result = natural_buffer_view(f, matmul);
     const ValueFacts *facts = &f->facts[matmul->id];
     result.buffer->yields_to_reader = facts->readers == 1 && !facts->has_siblings;
-    schedule_draft(f, draft_of_matmul(f, matmul, first, second, result));
+    Draft *draft = draft_of_matmul(f, matmul, first, second, result);
+    for (int i = 0; i < 2 && draft->target->is_host; i++)
+        draft->kernel.is_sparse[i] = is_sparse(matmul->args[i], MOST_STEPS_FROM_RELU);
+    schedule_draft(f, draft);
     return result;
 }

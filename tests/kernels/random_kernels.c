@@ -35,15 +35,19 @@ static DType dtype_of(const Maker *m, int expr) {
     return m->kernel->exprs.items[expr].dtype;
 }
 
+static void add_exact_axis(Maker *m, AxisRole role, int64_t extent) {
+    m->inner |= role == AXIS_INNER ? AXIS(m->kernel->axis_count) : 0;
+    add_axis(m->trial, role, extent);
+    m->usable = m->all = ALL_AXES(m->kernel->axis_count);
+}
+
 static void add_axes(Maker *m, AxisRole role, int64_t count, int64_t most_points) {
     for (int i = 0; i < count; i++) {
         int64_t extent =
             ONE_OF(m, 2, 3, 4, 5, 7, 8, 10, 16, 17, 32, 33, 55, 64, 77, 200, 601, 2100, 20011);
         while (extent > 3 && extent * kernel_points_hint(m->kernel, m->all) > most_points)
             extent = extent / 3 + 1;
-        m->inner |= role == AXIS_INNER ? AXIS(m->kernel->axis_count) : 0;
-        add_axis(m->trial, role, extent);
-        m->usable = m->all = ALL_AXES(m->kernel->axis_count);
+        add_exact_axis(m, role, extent);
     }
 }
 
@@ -237,20 +241,36 @@ static void make_sequence(Maker *m) {
     add_store(m->bench, m->trial, place, value, fold);
 }
 
-/* On a GPU, only generated matmuls take any strides: they need f32 and a sum. */
-static void make_matmul(Maker *m) {
-    bool on_gpu = m->bench->on_gpu;
+static void add_matmul_axes(Maker *m) {
     int64_t points = one_in(m, 6) ? 2000000 : 200000;
     add_axes(m, AXIS_OUTER, ONE_OF(m, 0, 0, 0, 1), 10);
     add_axes(m, AXIS_ROW, ONE_OF(m, 0, 1, 1, 1, 1, 2, 3), ONE_OF(m, 30, 300, 1000));
     bool has_slabs = one_in(m, 5);
     add_axes(m, AXIS_COLUMN, has_slabs ? 1 : ONE_OF(m, 0, 1, 1, 1, 1, 1, 2),
              points / ONE_OF(m, 10, 100, 1000) / (has_slabs ? 16 : 1));
-    if (has_slabs) {
-        add_axis(m->trial, AXIS_COLUMN, ONE_OF(m, 16, 32));
-        m->usable = m->all = ALL_AXES(m->kernel->axis_count);
-    }
-    add_axes(m, AXIS_INNER, ONE_OF(m, on_gpu, 1, 1, 1, 1, 2, has_slabs ? 2 : 3), points);
+    if (has_slabs)
+        add_exact_axis(m, AXIS_COLUMN, ONE_OF(m, 16, 32));
+    add_axes(m, AXIS_INNER, ONE_OF(m, m->bench->on_gpu, 1, 1, 1, 1, 2, has_slabs ? 2 : 3), points);
+}
+
+/* The least that make it worth skipping zeros, with ragged ends. */
+static void add_sparse_axes(Maker *m) {
+    add_axes(m, AXIS_ROW, random_below(m->bench, 2), 3);
+    add_exact_axis(m, AXIS_ROW, ONE_OF(m, 48, 61, 67));
+    bool has_slabs = one_in(m, 3);
+    add_exact_axis(m, AXIS_COLUMN, has_slabs ? ONE_OF(m, 4, 6) : ONE_OF(m, 64, 123, 128));
+    if (has_slabs)
+        add_exact_axis(m, AXIS_COLUMN, 32);
+    if (one_in(m, 4))
+        add_exact_axis(m, AXIS_INNER, 2);
+    add_exact_axis(m, AXIS_INNER, ONE_OF(m, 61, 64, 115));
+    m->kernel->is_sparse[0] = m->kernel->is_sparse[1] = true;
+}
+
+/* On a GPU, only generated matmuls take any strides: they need f32 and a sum. */
+static void make_matmul(Maker *m) {
+    bool on_gpu = m->bench->on_gpu;
+    (!on_gpu && one_in(m, 10) ? add_sparse_axes : add_matmul_axes)(m);
     DType dtype = one_in(m, 3) && !on_gpu ? DT_F64 : DT_F32;
     Expr matmul = {EXPR_MATMUL, dtype, .arg_count = 2};
     matmul.args[0] = new_load(m, dtype, m->all & ~kernel_axes_of(m->kernel, AXIS_COLUMN));
