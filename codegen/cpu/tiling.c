@@ -163,6 +163,8 @@ static Tiling skipping_zeros(Tiling t) {
     double packing = packing_cycles(&t) + (double)(t.panels * t.depth * TERM_CYCLES);
     t.cycles = (row * (double)rows + packing * (double)ceil_div(rows, USUAL_ROWS)) *
                (double)kernel_points_hint(t.kernel, t.batch_axes);
+    /* There may be fewer zeros, so a small gain is not worth the risk. */
+    t.cycles *= 1.15;
     return t;
 }
 
