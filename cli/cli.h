@@ -56,9 +56,11 @@ typedef enum { READ_DONE, READ_HELP, READ_FAILED } ReadResult;
 /* `argv[0]` is the command's name. A failure has been printed. */
 ReadResult read_options(Request *request, int argc, char **argv);
 void print_options(Text *out, unsigned groups);
-/* Prints a mistake in the command line, and the help: what was meant, if `near` found it. */
-void usage_error(const Request *request, const NearMiss *near, const char *format, ...)
+/* Prints a mistake in the command line. With NULL for `help`, it points to `--help`. */
+void usage_error(const Request *request, const char *help, const char *format, ...)
     PRINTF_LIKE(3, 4);
+/* The help that names what was meant, or NULL if nothing was near. */
+const char *did_you_mean(const Request *request, NearMiss near);
 
 /* stages.c */
 

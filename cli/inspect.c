@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "cli/cli.h"
+#include "frontend/syntax/source.h"
 #include "ir/dot.h"
 #include "ir/parse.h"
 #include "ir/print.h"
@@ -146,20 +147,20 @@ void command_dump(Request *request) {
     }
 }
 
-static const char *read_ir(Context *ctx) {
+static void read_ir(Context *ctx) {
     Text text = {.arena = ctx->arena};
     int error = text_append_file(&text, ctx->path, MAX_IR_BYTES);
     if (error)
         fail_at(ctx, CODE_FILE, (Span){0}, "cannot read the file: %s", strerror(error));
     if (text.length > MAX_IR_BYTES)
         fail_at(ctx, CODE_LIMIT, (Span){0}, "the file has more than %d bytes", MAX_IR_BYTES);
-    return text_string(&text);
+    decode_source(ctx, text_string(&text), text.length);
 }
 
 void command_opt(Request *request) {
     Context *ctx = request->ctx;
     begin_stage(request, "parse");
-    ctx->source = read_ir(ctx);
+    read_ir(ctx);
     Program *program = parse_program(ctx);
     VEC_EACH (name, request->pass_names)
         run_stage(request, pass_named(*name), program);

@@ -31,7 +31,8 @@ static const Command commands[] = {
 
 static void print_overview(Text *out) {
     text_append(out, "mlower compiles a JSON model description to a program or a library that\n"
-                     "trains and infers, on CPUs and CUDA GPUs, with no Python.\n\n"
+                     "trains and infers, on CPUs and CUDA GPUs, with no Python. For a PyTorch\n"
+                     "model, Python's `mlower.export` writes the description.\n\n"
                      "usage: mlower COMMAND ...\n\ncommands:\n");
     for (int i = 0; i < COUNT_OF(commands); i++)
         text_printf(out, "  %-9s %s\n", commands[i].name, commands[i].summary);
@@ -42,11 +43,25 @@ static void print_overview(Text *out) {
 }
 
 static void print_command_help(Text *out, const Command *command) {
-    text_printf(out, "usage: mlower %s %s\n\n%s\n", command->name, command->synopsis,
-                command->summary);
+    text_printf(out, "usage: mlower %s%s%s\n\n%s\n", command->name, *command->synopsis ? " " : "",
+                command->synopsis, command->summary);
     if (command->groups)
         text_append(out, "\noptions:\n");
     print_options(out, command->groups);
+}
+
+/* For a word that is a command elsewhere: of a built program, or in Python. */
+static const char *command_elsewhere(Arena *arena, const char *name) {
+    static const char *const of_programs[] = {"train", "infer", "eval", "bench", "info"};
+    for (int i = 0; i < COUNT_OF(of_programs); i++)
+        if (strcmp(name, of_programs[i]) == 0)
+            return arena_printf(arena, "a built program has it: `mlower run MODEL.json %s`", name);
+    if (strcmp(name, "export") == 0 || strcmp(name, "compile") == 0)
+        return arena_printf(arena,
+                            "for a PyTorch model, call `mlower.%s` in Python; for a description, "
+                            "use `mlower build`",
+                            name);
+    return NULL;
 }
 
 static const Command *find_command(Request *request, const char *name) {
@@ -58,7 +73,9 @@ static const Command *find_command(Request *request, const char *name) {
             return &commands[i];
         near_miss_offer(&near, commands[i].name);
     }
-    usage_error(request, &near, "there is no command `%s`", name);
+    const char *elsewhere = command_elsewhere(request->ctx->arena, name);
+    usage_error(request, elsewhere ? elsewhere : did_you_mean(request, near),
+                "there is no command `%s`", name);
     return NULL;
 }
 

@@ -20,7 +20,7 @@ static const OptionRow request_options[] = {
      .help = "write what the output depends on, for Make"},
     {"json", OPTION_FLAG, AT(as_json), GROUP_EXPLAIN, .help = "print JSON in place of a table"},
     {"after", OPTION_TEXT, AT(after), GROUP_DUMP, "PASS",
-     .help = "a pass, `" FRONTEND_STAGE "` or `all`"},
+     .help = "stop after a pass, `" FRONTEND_STAGE "`, or each of `all`"},
     {"format", OPTION_CHOICE, AT(format), GROUP_DUMP, "ir|dot|llvm|asm|cuda|ptx",
      .help = "what to print"},
     {"entry", OPTION_TEXT, AT(entry), GROUP_DUMP, "NAME", .help = "only this entry point"},
@@ -29,9 +29,9 @@ static const OptionRow request_options[] = {
     {"passes", OPTION_LIST, AT(pass_names), GROUP_OPT, "A,B",
      .help = "the passes to run; `mlower passes` lists them"},
     {"allow", OPTION_REPEATED, AT(allowed_codes), GROUP_COMPILE, "CODE",
-     .help = "lift a warning, or loss-broadcast"},
+     .help = "do not report this warning; may be repeated"},
     {"diagnostics", OPTION_CHOICE, AT(diagnostics), GROUP_COMPILE, "text|json",
-     .help = "json goes to stdout"},
+     .help = "the form of errors and warnings; json goes to stdout"},
     {0},
 };
 
@@ -55,18 +55,22 @@ static OptionList options_of(Arena *arena, unsigned groups) {
     return list;
 }
 
-void usage_error(const Request *request, const NearMiss *near, const char *format, ...) {
+void usage_error(const Request *request, const char *help, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     const char *message = arena_vprintf(request->ctx->arena, format, arguments);
     fprintf(stderr, "mlower: error: %s\n", escape_controls(request->ctx->arena, message));
     va_end(arguments);
-    if (near && near->best)
-        fprintf(stderr, "help: did you mean `%s`?\n", near->best);
+    if (help)
+        fprintf(stderr, "help: %s\n", help);
     else if (request->command)
         fprintf(stderr, "help: see `mlower %s --help`\n", request->command->name);
     else
         fprintf(stderr, "help: see `mlower --help`\n");
+}
+
+const char *did_you_mean(const Request *request, NearMiss near) {
+    return near.best ? arena_printf(request->ctx->arena, "did you mean `%s`?", near.best) : NULL;
 }
 
 void print_options(Text *out, unsigned groups) {
@@ -86,7 +90,8 @@ static bool is_pass(Request *request, const char *name) {
     NearMiss near = {.word = name};
     for (int i = 0; i < pass_count(); i++)
         near_miss_offer(&near, pass_at(i)->name);
-    usage_error(request, &near, "there is no pass `%s`; `mlower passes` lists them", name);
+    usage_error(request, did_you_mean(request, near),
+                "there is no pass `%s`; `mlower passes` lists them", name);
     return false;
 }
 
@@ -99,7 +104,7 @@ static bool allow_code(Request *request, const char *name) {
     NearMiss near = {.word = name};
     for (code = 0; code < CODE_COUNT; code++)
         near_miss_offer(&near, code_name(code));
-    usage_error(request, &near, "there is no diagnostic `%s` to allow", name);
+    usage_error(request, did_you_mean(request, near), "there is no diagnostic `%s` to allow", name);
     return false;
 }
 
@@ -117,7 +122,8 @@ static bool read_option(Request *request, Option option, const char *value) {
     Strings choices = option_choices(arena, row);
     VEC_EACH (choice, choices)
         near_miss_offer(&near, *choice);
-    usage_error(request, &near, "`--%s` takes %s, not `%s`", row->name, row->value, value);
+    usage_error(request, did_you_mean(request, near), "`--%s` takes %s, not `%s`", row->name,
+                row->value, value);
     return false;
 }
 
@@ -134,7 +140,8 @@ static void report_unknown(Request *request, OptionList options, const char *wor
         }
         near_miss_offer(&near, flag);
     }
-    usage_error(request, &near, "`mlower %s` has no option `%s`%s", command->name, near.word,
+    usage_error(request, did_you_mean(request, near), "`mlower %s` has no option `%s`%s",
+                command->name, near.word,
                 command->most_operands == PASSES_ON ? "; the binary's options follow COMMAND" : "");
 }
 

@@ -50,8 +50,9 @@ void run_pass(const Pass *pass, Program *program) {
     Context *ctx = program->ctx;
     ctx->stage = pass->name;
     if (program->stage != pass->needs)
-        fail_at(ctx, CODE_BAD_VALUE, (Span){0}, "the pass `%s` cannot run %s", pass->name,
-                program->stage < pass->needs ? "before those that it follows" : "this late");
+        fail_at(ctx, CODE_BAD_VALUE, (Span){0},
+                "the pass `%s` needs a program at the stage `%s`, and this one is `%s`", pass->name,
+                stage_name(pass->needs), stage_name(program->stage));
     pass->run(program);
     if (ctx->error_count > 0)
         context_abandon(ctx);

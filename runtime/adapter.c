@@ -38,7 +38,9 @@ static bool scan_setting(MlrtScanner *scanner, const char *key, void *context) {
     double value = mlrt_scan_word(scanner, "true");
     return name &&
            (value || mlrt_scan_word(scanner, "false") || mlrt_scan_word(scanner, "null") ||
-            mlrt_scan_number(scanner, &value)) &&
+            mlrt_scan_number(scanner, &value) ||
+            mlrt_fail(scanner->arena->error, "%s: `%s` must be a number, true, false or null",
+                      c->path, name)) &&
            compare(scanner->arena, c, name, value);
 }
 

@@ -240,6 +240,9 @@ static Description read_top(Tracer *t, const Json *json) {
 Program *read_description(Context *ctx, const void *bytes, size_t length, Tracing tracing) {
     ctx->stage = "frontend";
     refuse_foreign_file(ctx, bytes, length);
+    if (length > MAX_FILE_BYTES)
+        fail_at(ctx, CODE_LIMIT, (Span){0}, "the description is larger than %d MiB",
+                MAX_FILE_BYTES >> 20);
     decode_source(ctx, bytes, length);
     const Json *json = json_parse(ctx);
     Tracer *t = new_tracer(ctx);

@@ -73,5 +73,6 @@ void refuse_foreign_file(Context *ctx, const void *bytes, size_t length) {
         refuse(ctx, "Markdown", "remove the lines with ``` before and after the description");
     if (is_python(sample))
         refuse(ctx, "Python source",
-               "add " EXPORT " to it, run it with Python, and build `model.json`");
+               "add " EXPORT " to it, run it with Python, and build `model.json`. To find "
+               "its device faults, run it with `python -m mlower check`");
 }

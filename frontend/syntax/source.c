@@ -1,4 +1,4 @@
-/* Reads a description in whatever encoding and line ending an editor saved it with. */
+/* Reads a description or text IR in whatever encoding and line ending an editor saved it with. */
 #include "frontend/syntax/source.h"
 
 #include <iconv.h>
@@ -14,7 +14,7 @@ Text read_source_file(Context *ctx) {
     return bytes;
 }
 
-/* JSON starts with an ASCII character, so its zero bytes tell UTF-16 that has no mark. */
+/* The text starts with an ASCII character, whose zero byte tells UTF-16 that has no mark. */
 static const char *detect_encoding(const unsigned char *bytes, size_t length) {
     if (length >= 2 && ((bytes[0] == 0xff && bytes[1] == 0xfe) || (bytes[0] && !bytes[1])))
         return "UTF-16LE";
@@ -46,9 +46,6 @@ static Span end_of(const char *text) {
 }
 
 void decode_source(Context *ctx, const void *bytes, size_t length) {
-    if (length > MAX_FILE_BYTES)
-        fail_at(ctx, CODE_LIMIT, (Span){0}, "the description is larger than %d MiB",
-                MAX_FILE_BYTES >> 20);
     const char *encoding = detect_encoding(bytes, length);
     size_t room = length + length / 2;
     char *text = arena_alloc(ctx->arena, room + 1), *in = (char *)bytes, *out = text;
@@ -67,7 +64,7 @@ void decode_source(Context *ctx, const void *bytes, size_t length) {
     if (!is_text) {
         Diagnostic *error = report_error(ctx, CODE_SYNTAX, end_of(text),
                                          "the bytes here are not %s text", encoding);
-        add_help(ctx, error, "a description is a JSON file, saved as UTF-8 or UTF-16");
+        add_help(ctx, error, "give a text file, saved as UTF-8 or UTF-16");
         context_abandon(ctx);
     }
 }

@@ -1,4 +1,4 @@
-/* From a file's bytes to the text of a description. */
+/* From a file's bytes to its text. */
 #pragma once
 
 #include "ir/context.h"

@@ -41,15 +41,15 @@ static const Option options[] = {
     {"data", "D", TRAIN | INFER | EVAL, LIST, AT(data), "the data; may be repeated", 0, 0},
     {"out", "F", INFER, PATH, AT(out), "write the outputs: .safetensors, .npy, .csv, or - for CSV", 0, 0},
     {"entry", "NAME", INFER | BENCH, PATH, AT(entry), "run one of the description's `entries` in place of forward", 0, 0},
-    {"size", "NAME=N", RUNNING | INFO, LIST, AT(sizes), "one of `sizes`, where the data's shapes do not give it", 0, 0},
+    {"size", "NAME=N", RUNNING | INFO, LIST, AT(sizes), "set one of `sizes` that the data does not give; may be repeated", 0, 0},
     {"steps", "N", TRAIN, COUNT, AT(steps), "stop after step N, counted from the very start", 0, MAX_STEPS},
     {"steps", "N", BENCH, COUNT, AT(steps), "how many steps to time (default: 100)", 1, MAX_STEPS},
     {"epochs", "N", TRAIN, COUNT, AT(epochs), "stop after N passes over the data (default: 1)", 0, MAX_STEPS},
     {"weights", "W", RUNNING, LIST, AT(weights.paths), "safetensors, their index or a folder; may be repeated", 0, 0},
-    {"fresh", "PATTERN", RUNNING, LIST, AT(weights.fresh), "keep initial values for the names that match", 0, 0},
-    {"rename", "OLD=NEW", RUNNING, LIST, AT(weights.renames), "replace a prefix of the names in the weights", 0, 0},
+    {"fresh", "PATTERN", RUNNING, LIST, AT(weights.fresh), "keep initial values for the names that match; may be repeated", 0, 0},
+    {"rename", "OLD=NEW", RUNNING, LIST, AT(weights.renames), "replace a prefix of the names in the weights; may be repeated", 0, 0},
     {"save", "W", TRAIN, PATH, AT(save), "write the weights here at the end", 0, 0},
-    {"save-trainable", "W", TRAIN, PATH, AT(save_trainable), "likewise, but only those that training can change", 0, 0},
+    {"save-trainable", "W", TRAIN, PATH, AT(save_trainable), "write only the weights that training can change", 0, 0},
     {"log", "F", TRAIN, PATH, AT(log), "write one JSON line for each step", 0, 0},
     {"tensorboard", "DIR", TRAIN, PATH, AT(tensorboard), "write the log's numbers there, for TensorBoard", 0, 0},
     {"shuffle", NULL, TRAIN, FLAG, AT(shuffle), "take the rows in a new order each epoch", 0, 0},
@@ -60,14 +60,14 @@ static const Option options[] = {
     {"validate", "D", TRAIN, LIST, AT(validate), "evaluate on this data; may be repeated", 0, 0},
     {"save-best", "W", TRAIN, PATH, AT(save_best), "keep the weights of the best validation", 0, 0},
     {"patience", "N", TRAIN, COUNT, AT(patience), "stop after N validations in a row with no gain", 1, MAX_STEPS},
-    {"monitor", "NAME[:max]", TRAIN, PATH, AT(monitor), "the metric that those two follow (default: the lowest loss)", 0, 0},
+    {"monitor", "NAME[:max]", TRAIN, PATH, AT(monitor), "the metric for --save-best and --patience (default: the lowest loss)", 0, 0},
     {"every", "N", TRAIN, COUNT, AT(every), "steps between checkpoints and validations (default: an epoch)", 1, MAX_STEPS},
     {"infer", NULL, BENCH, FLAG, AT(infer), "time inference, not training", 0, 0},
     {"profile", NULL, BENCH, FLAG, AT(profile), "show the time by kernel, source line, module and phase", 0, 0},
     {"trace", "F", BENCH, PATH, AT(trace), "write a step's launches as a trace, for Perfetto", 0, 0},
     {"json", NULL, EVAL | INFO, FLAG, AT(json), "print JSON", 0, 0},
     {"seed", "N", RUNNING | INFO, SEED, AT(seed), "the seed of all random numbers (default: 0)", 0, 0},
-    {"threads", "N", RUNNING | INFO, COUNT, AT(threads), "(default: the CPUs that the process may use)", 1, MLRT_MAX_THREADS},
+    {"threads", "N", RUNNING | INFO, COUNT, AT(threads), "how many threads (default: the CPUs that the process may use)", 1, MLRT_MAX_THREADS},
     {"help", NULL, RUNNING | INFO, FLAG, AT(help), "show this", 0, 0},
 };
 // clang-format on
@@ -77,7 +77,7 @@ static const struct {
 } verbs[] = {
     [MLRT_TRAIN] = {"train", " --data D", "train the model"},
     [MLRT_INFER] = {"infer", " --data D --out F", "write the model's outputs for the data"},
-    [MLRT_EVAL] = {"eval", " --data D", "print the mean loss and metrics"},
+    [MLRT_EVAL] = {"eval", " --data D", "print the loss and the metrics"},
     [MLRT_BENCH] = {"bench", "", "time steps over synthetic batches"},
     [MLRT_INFO] = {"info", "", "show inputs, outputs, parameters, launches, devices and memory"},
 };
@@ -163,7 +163,15 @@ static bool reject_option(MlrtVerb verb, const char *word, MlrtError *error) {
     mlrt_fail(error, "`%s` has no option %.*s", verbs[verb].name, (int)length, word);
     for (const Option *option = options; option < options + MLRT_COUNT_OF(options); option++)
         if (length == strlen(option->name) + 2 && !strncmp(word + 2, option->name, length - 2))
-            return mlrt_error_append(error, "; `%s` has", verbs[__builtin_ctz(option->verbs)].name);
+            return mlrt_error_append(error, "; it is an option of `%s`",
+                                     verbs[__builtin_ctz(option->verbs)].name);
+    const char *joiner = "; write it in full, as";
+    for (const Option *option = options; option < options + MLRT_COUNT_OF(options); option++)
+        if (option->verbs & 1 << verb && length > 2 &&
+            !strncmp(word + 2, option->name, length - 2)) {
+            mlrt_error_append(error, "%s --%s", joiner, option->name);
+            joiner = " or";
+        }
     return false;
 }
 

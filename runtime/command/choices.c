@@ -23,6 +23,8 @@ static bool choose_size(MlrtCommand *command, const char *text) {
     int64_t size = name ? mlrt_choose_size(command->model, &command->sizes, name, (int64_t)value,
                                            &command->error)
                         : -1;
+    if (size < 0 && !command->model->size_name_count)
+        mlrt_error_append(&command->error, "; to change a const, build with --set NAME=VALUE");
     if (size < 0)
         return mlrt_error_prepend(&command->error, "--size: ");
     if (command->given_sizes & mlrt_size_bit(size))

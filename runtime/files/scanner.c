@@ -167,10 +167,18 @@ bool mlrt_scan_file(MlrtArena *arena, const MlrtFile *file, MlrtScanValue scan_v
     MlrtScanner scanner = {file->data, file->data + file->bytes, arena};
     if (mlrt_file_has(file, 0, "\xff\xfe") || mlrt_file_has(file, 0, "\xfe\xff"))
         return mlrt_fail(arena->error, "%s is UTF-16, and must be UTF-8", file->path);
+    if (file->bytes == 0)
+        return mlrt_fail(arena->error, "%s is empty", file->path);
     mlrt_scan_word(&scanner, "\xef\xbb\xbf");
-    return (mlrt_scan_object(&scanner, scan_value, context) && mlrt_scan_end(&scanner)) ||
-           mlrt_fail(arena->error, "%s is not valid JSON at byte %td", file->path,
-                     scanner.at - file->data);
+    if (mlrt_scan_object(&scanner, scan_value, context) && mlrt_scan_end(&scanner))
+        return true;
+    ptrdiff_t line = 1, column = 1;
+    for (const char *at = file->data; at < scanner.at; at++) {
+        line += *at == '\n';
+        column = *at == '\n' ? 1 : column + 1;
+    }
+    return mlrt_fail(arena->error, "%s is not valid JSON at line %td, column %td", file->path, line,
+                     column);
 }
 
 static bool skip_nested(MlrtScanner *scanner, const char *key, void *context) {

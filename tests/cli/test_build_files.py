@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from binaries import refused, saved
-from support import MLOWER, TESTS, attempt, run
+from support import MLOWER, ROOT, TESTS, attempt, run
 
 LINE = TESTS / "embedding" / "line.json"
 
@@ -68,6 +68,10 @@ FOREIGN = {
 def test_a_file_that_is_no_description(kind, tmp_path):
     FOREIGN[kind](tmp_path / "model")
     refused([f"this is {kind}, not a description", "mlower.export"], MLOWER, "check", "model")
+
+
+def test_checking_a_script_points_to_the_device_check():
+    refused(["python -m mlower check"], MLOWER, "check", ROOT / "examples/mistakes/train.py")
 
 
 def test_a_description_may_mention_python():

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from binaries import refused
 from safetensors.torch import load_file, save_file
 from support import MLOWER, ROOT, TESTS, attempt, build, run, write
 
@@ -41,6 +42,11 @@ def function_of(statements, shape):
     return doc | {"inputs": {"x": {"shape": shape}}}
 
 
+def undocumented(helps, page):
+    flags = re.compile(r"--[a-z][a-z-]*")
+    return set(flags.findall(helps)) - set(flags.findall((ROOT / "docs" / page).read_text()))
+
+
 def pass_names():
     return [row.split()[0] for row in run(MLOWER, "passes").stdout.splitlines()]
 
@@ -51,6 +57,8 @@ def pass_names():
     [
         ("", "usage: mlower COMMAND"),
         ("biuld m.json", "did you mean `build`?"),
+        ("train m.json", "`mlower run MODEL.json train`"),
+        ("export m.py", "call `mlower.export` in Python"),
         ("build", "mlower build MODEL.json"),
         ("build a.json b.json", "unexpected argument `b.json`"),
         ("build m.json --devcie cuda", "did you mean `--device`?"),
@@ -62,6 +70,7 @@ def pass_names():
         ("build m.json --emit sharde", "did you mean `shared`?"),
         ("check m.json --device gpu", "cpu|cuda|cuda:N"),
         ("check m.json --set batch", "NAME=VALUE"),
+        ("check m.json --memory 1.5G", "N[K|M|G]"),
         ("check m.json --allow no-gradeint", "did you mean `no-gradient`?"),
         ("check m.json --embed w", "`mlower check` has no option `--embed`"),
         ("dump m.json --after autodif", "did you mean `autodiff`?"),
@@ -81,9 +90,13 @@ def test_help_and_the_manual_name_the_same_options():
     assert re.fullmatch(r"mlower \d+\.\d+\.\d+\n", run(MLOWER, "--version").stdout)
     assert re.findall(r"^  (\w+) ", run(MLOWER, "--help").stdout, re.MULTILINE) == COMMANDS
     helps = "".join(run(MLOWER, command, "--help").stdout for command in COMMANDS)
-    flags = set(re.findall(r"--[a-z]+", helps))
-    assert "--depfile" in flags
-    assert flags - set(re.findall(r"--[a-z]+", (ROOT / "docs" / "cli.md").read_text())) == set()
+    assert "--depfile" in helps and undocumented(helps, "cli.md") == set()
+
+
+def test_a_programs_help_and_the_manual_name_the_same_options(binary):
+    verbs = ["train", "infer", "eval", "bench", "info"]
+    helps = "".join(run(binary, verb, "--help").stdout for verb in verbs)
+    assert "--save-best" in helps and undocumented(helps, "running.md") == set()
 
 
 def test_diagnostics_as_json(tmp_path):
@@ -125,6 +138,20 @@ def test_dump_after_every_pass():
 )
 def test_dump_formats(form, mark):
     assert mark in run(MLOWER, "dump", LINE, "--format", form).stdout
+
+
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r")])
+def test_opt_reads_ir_as_editors_save_it(encoding, line_end):
+    text = run(MLOWER, "dump", LINE, "--after", "frontend").stdout
+    Path("m.ir").write_text(text, encoding, newline=line_end)
+    assert run(MLOWER, "opt", "m.ir").stdout == text
+
+
+def test_opt_names_what_it_cannot_take():
+    Path("m.ir").write_text('program "p" stage=traced home=cpu\n')
+    refused(["`lowered`, and this one is `traced`"], MLOWER, "opt", "m.ir", "--passes", "simplify")
+    Path("m.ir").write_text('program "p" stage=traced home=cpu\n\0entry infer {\n}\n')
+    refused(["m.ir:2:1", "not UTF-8 text"], MLOWER, "opt", "m.ir")
 
 
 def test_opt_takes_up_where_dump_stopped(tmp_path):

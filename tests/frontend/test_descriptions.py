@@ -53,7 +53,7 @@ MISTYPED = [
     ("{@/* a", "error[syntax]: this comment is never closed", "end it with `*/`"),
     ('{"lr": 1, "b": 2, @"l\\u0072": 3}', "error[duplicate-key]: the key `lr` is given twice", None),
     ('{"a": @9223372036854775808}', "error[limit]: this int does not fit in 64 bits", None),
-    ('{"a": "gr@\udcf6\udcdfe"}', "error[syntax]: the bytes here are not UTF-8 text", "a description is a JSON file, saved as UTF-8 or UTF-16"),
+    ('{"a": "gr@\udcf6\udcdfe"}', "error[syntax]: the bytes here are not UTF-8 text", "give a text file, saved as UTF-8 or UTF-16"),
     ("@[]", "error[bad-value]: a description must be an object, not an array", None),
 ]  # fmt: skip
 

@@ -97,12 +97,16 @@ def test_an_adapter_must_have_the_settings_of_the_export(train, state, tmp_path)
     for change, words in [
         ({"lora_alpha": 16}, "lora_alpha=16, but the model was exported with 8"),
         ({"use_rslora": True}, "use_rslora=1"),
+        ({"lora_alpha": "8"}, "`lora_alpha` must be a number"),
         ({"alpha_pattern": {}}, "alpha_pattern.q=0, but"),
     ]:
         (adapter / "adapter_config.json").write_text(json.dumps(settings | change))
         refused([words], *train, *weights)
     embed = ["--embed", base, "--embed", adapter, "-o", tmp_path / "other"]
     refused(["alpha_pattern.q", "help: export"], MLOWER, "build", write(MARKED, tmp_path), *embed)
+    for text, words in [("", "is empty"), ('{"r": 4,\n  // rank\n}', "JSON at line 2, column 3")]:
+        (adapter / "adapter_config.json").write_text(text)
+        refused([words], *train, *weights)
 
 
 def test_old_names(train, state, tmp_path):
