@@ -198,8 +198,10 @@ def mentioned_names(code: types.CodeType) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def global_names(code: types.CodeType) -> list[str]:
+    """Those that source can spell. A tool's own, as in a rewritten `assert`, lead into the tool."""
     instructions = (i for each in nested_code(code) for i in dis.get_instructions(each))
-    return list(dict.fromkeys(i.argval for i in instructions if i.opname.endswith("_GLOBAL")))
+    names = dict.fromkeys(i.argval for i in instructions if i.opname.endswith("_GLOBAL"))
+    return [name for name in names if name.isidentifier()]
 
 
 def function_links(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
