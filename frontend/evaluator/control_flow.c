@@ -298,6 +298,7 @@ void push_frame(Tracer *t, Frame *frame) {
         frame->caller = outer ? outer->caller : NULL;
     }
     descend(t);
+    finish_body(frame->body);
     spend(t, frame->body->names.count / 8);
     frame->guard = t->b->guard;
     frame->base = t->slots.count = t->at.slot_count;

@@ -23,6 +23,7 @@ typedef struct {
 struct Library {
     Table table;
     VEC(Entry *) entries;
+    VEC(const Body *) bodies; /* of the .torch files */
     const char *family; /* that is being loaded */
 };
 
@@ -199,6 +200,9 @@ static void load_file(Tracer *t, const EmbeddedFile *file) {
                                       *file->path == 'l' ? " layers" : "");
     Declarations declarations = parse_library(t->ctx, file->path, file->text);
     VEC_EACH (declaration, declarations) {
+        VEC_PUSH(t->arena, t->library->bodies, declaration->body);
+        VEC_EACH (member, declaration->members)
+            VEC_PUSH(t->arena, t->library->bodies, member->body);
         if (declaration->kind == DECLARE_FUNCTION)
             load_function(t, declaration);
         else if (declaration->kind == DECLARE_CLASS)
@@ -327,6 +331,8 @@ static void list_entries(void *pointer) {
     const Listing *listing = pointer;
     Text *out = listing->out;
     const Library *library = load_library(listing->ctx);
+    VEC_EACH (body, library->bodies)
+        finish_body(*body); /* so that a mistake in any of them shows here */
     qsort(library->entries.items, (size_t)library->entries.count, sizeof(Entry *), compare_entries);
     const Entry *last = NULL;
     VEC_EACH (next, library->entries) {

@@ -243,6 +243,18 @@ static void lex_token(Lexer *lexer, Token *token) {
         token->span.length = lexer->place.column - token->span.column;
 }
 
+void skip_indented(Lexer *lexer) {
+    const char *end = strchrnul(lexer->cursor, '\n');
+    while (*end) {
+        int indent = (int)strspn(end + 1, " ");
+        if (indent <= lexer->indent && !strchr("#\n", end[1 + indent]))
+            break;
+        end = strchrnul(end + 1, '\n');
+        lexer->place.line++;
+    }
+    lexer->cursor = end;
+}
+
 Token next_token(Lexer *lexer) {
     Token token = {0};
     bool starts_statement = !lexer->in_statement;

@@ -40,6 +40,8 @@ typedef struct {
 } Lexer;
 
 Token next_token(Lexer *lexer);
+/* In built-in text: moves past the rest of the line, and all that is indented below it. */
+void skip_indented(Lexer *lexer);
 /* Reports a mistake in the text, and abandons. `help` may be NULL. */
 _Noreturn void lexer_fail(Lexer *lexer, Code code, Span span, const char *help, const char *format,
                           ...) PRINTF_LIKE(5, 6);

@@ -386,7 +386,10 @@ static Declaration parse_declaration(Parser *p) {
     if (accept_token(p, "def")) {
         declaration.name = expect_name(p);
         parse_parameters(p);
-        declaration.body->statements = parse_suite(p, indent);
+        declaration.body->pending = arena_copy(p->arena, p, sizeof *p);
+        skip_indented(&p->lexer);
+        expect(p, ":");
+        end_line(p);
     } else if (accept_token(p, "class")) {
         parse_class(p, &declaration, indent);
     } else {
@@ -405,4 +408,12 @@ Declarations parse_library(Context *ctx, const char *file, const char *text) {
     while (p.token.kind != TOKEN_END)
         VEC_PUSH(p.arena, declarations, parse_declaration(&p));
     return declarations;
+}
+
+void finish_body(const Body *body) {
+    Parser *p = body->pending;
+    if (!p)
+        return;
+    p->body->pending = NULL;
+    p->body->statements = parse_suite(p, p->token.indent);
 }

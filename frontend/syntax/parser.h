@@ -4,7 +4,7 @@
 #include "frontend/syntax/lexer.h"
 #include "frontend/syntax/syntax.h"
 
-typedef struct {
+typedef struct Parser {
     Arena *arena;
     Lexer lexer;
     Token token;

@@ -132,6 +132,7 @@ typedef struct Body {
     Strings names; /* every name that it mentions; a call has a slot for each */
     Table slots;
     const char *file; /* of a built-in body, whose spans count lines there; else NULL */
+    struct Parser *pending; /* stands at the statements, until `finish_body` parses them */
 } Body;
 
 /* What stands at the top of a .torch file, or in a class there. */
@@ -153,7 +154,9 @@ Body *parse_function_body(Context *ctx, const Json *parameters, const Json *stat
 
 /* These take built-in text. A signature's names are added to `names`. */
 Body *parse_signature(Context *ctx, const char *signature, Strings *names);
+/* A model calls few of the functions, so their statements are left to `finish_body`. */
 Declarations parse_library(Context *ctx, const char *file, const char *text);
+void finish_body(const Body *body);
 
 /* -1 when the body does not mention the name. */
 int body_slot(const Body *body, const char *name);
