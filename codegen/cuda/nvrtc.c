@@ -14,12 +14,14 @@ typedef struct {
     const MlrtNvrtc *nvrtc;
     const char *source;
     int architecture;
-    bool wants_cubin;
+    bool wants_cubin, wants_ptx;
     pthread_t thread;
     bool has_thread;
     nvrtcProgram program;
     nvrtcResult result;
 } Compilation;
+
+typedef VEC(Compilation) Compilations;
 
 static MlrtNvrtc load_nvrtc(Context *ctx) {
     MlrtNvrtc nvrtc;
@@ -52,13 +54,25 @@ static Ints supported_architectures(Arena *arena, const MlrtNvrtc *nvrtc) {
     return known;
 }
 
-static int architecture_named(Context *ctx, const MlrtNvrtc *nvrtc, Ints known, const char *name) {
+/* As nvcc spells them: `sm_90` is a cubin, and `compute_90` is PTX. */
+static const char *architecture_name(Arena *arena, int number, bool is_cubin) {
+    return arena_printf(arena, "%s_%d", is_cubin ? "sm" : "compute", number);
+}
+
+static bool is_named(Context *ctx, int number, bool is_cubin) {
+    VEC_EACH (name, ctx->options.architectures)
+        if (strcmp(*name, architecture_name(ctx->arena, number, is_cubin)) == 0)
+            return true;
+    return false;
+}
+
+static void check_architecture(Context *ctx, const MlrtNvrtc *nvrtc, Ints known, const char *name) {
     Text all = {.arena = ctx->arena};
     VEC_EACH (number, known) {
-        const char *spelling = arena_printf(ctx->arena, "sm_%d", *number);
-        if (strcmp(spelling, name) == 0)
-            return *number;
-        text_printf(&all, "%s%s", all.length ? ", " : "", spelling);
+        const char *cubin = architecture_name(ctx->arena, *number, true);
+        if (!strcmp(name, cubin) || !strcmp(name, architecture_name(ctx->arena, *number, false)))
+            return;
+        text_printf(&all, "%s%s", all.length ? ", " : "", cubin);
     }
     Diagnostic *diagnostic = report_error(
         ctx, CODE_TOOLCHAIN, (Span){0}, "NVRTC %d.%d cannot compile for the architecture `%s`",
@@ -68,22 +82,24 @@ static int architecture_named(Context *ctx, const MlrtNvrtc *nvrtc, Ints known, 
 }
 
 /* Oldest first, as NVRTC lists them, and each once. */
-static Ints choose_architectures(Context *ctx, const MlrtNvrtc *nvrtc) {
+static Compilations choose_jobs(Context *ctx, const MlrtNvrtc *nvrtc, const char *source) {
     const Options *options = &ctx->options;
-    Ints known = supported_architectures(ctx->arena, nvrtc), named = {0}, chosen = {0};
+    Ints known = supported_architectures(ctx->arena, nvrtc);
     VEC_EACH (name, options->architectures)
-        VEC_PUSH(ctx->arena, named, architecture_named(ctx, nvrtc, known, *name));
+        check_architecture(ctx, nvrtc, known, *name);
+    Compilations jobs = {0};
     VEC_EACH (number, known) {
-        bool is_named = !named.count && is_default_architecture(*number, options);
-        VEC_EACH (other, named)
-            is_named |= *other == *number;
-        if (is_named)
-            VEC_PUSH(ctx->arena, chosen, *number);
+        Compilation job = {.nvrtc = nvrtc, .source = source, .architecture = *number};
+        job.wants_cubin = options->architectures.count ? is_named(ctx, *number, true)
+                                                       : is_default_architecture(*number, options);
+        job.wants_ptx = is_named(ctx, *number, false);
+        if (job.wants_cubin || job.wants_ptx)
+            VEC_PUSH(ctx->arena, jobs, job);
     }
-    if (needs_narrow_matmuls(options) && chosen.items[0] < FIRST_WITH_TF32_AND_BF16)
+    if (needs_narrow_matmuls(options) && jobs.items[0].architecture < FIRST_WITH_TF32_AND_BF16)
         fail_at(ctx, CODE_UNSUPPORTED, (Span){0}, "sm_%d has no tf32 or bf16: they need sm_%d",
-                chosen.items[0], FIRST_WITH_TF32_AND_BF16);
-    return chosen;
+                jobs.items[0].architecture, FIRST_WITH_TF32_AND_BF16);
+    return jobs;
 }
 
 static void *compile(void *argument) {
@@ -163,8 +179,8 @@ static const char *describe_failure(Arena *arena, const Compilation *job) {
  * sm_120, that is sm_90, for the sake of sm_100. Older PTX would lack instructions such as
  * cp.async.
  */
-static const Compilation *job_for_ptx(const Compilation *jobs, int count) {
-    const Compilation *job = jobs;
+static Compilation *job_for_ptx(Compilation *jobs, int count) {
+    Compilation *job = jobs;
     while (job + 1 < jobs + count && job[1].architecture <= (job->architecture / 10 + 1) * 10)
         job++;
     return job;
@@ -172,25 +188,23 @@ static const Compilation *job_for_ptx(const Compilation *jobs, int count) {
 
 static void run_nvrtc(Context *ctx, const char *source, bool wants_cubins, CudaCode *code) {
     MlrtNvrtc nvrtc = load_nvrtc(ctx);
-    Ints architectures = choose_architectures(ctx, &nvrtc);
-    int count = wants_cubins ? architectures.count : 1;
-    Compilation *jobs = NEW_ARRAY(ctx->arena, Compilation, count);
-    for (int i = 0; i < count; i++)
-        jobs[i] = (Compilation){.nvrtc = &nvrtc,
-                                .source = source,
-                                .architecture = architectures.items[i],
-                                .wants_cubin = wants_cubins};
+    Compilations chosen = choose_jobs(ctx, &nvrtc, source);
+    Compilation *jobs = chosen.items;
+    int count = wants_cubins ? chosen.count : 1;
+    jobs[0].wants_cubin &= wants_cubins;
+    job_for_ptx(jobs, count)->wants_ptx = true;
     compile_all(jobs, count);
 
     const char *failure = NULL;
-    for (int i = 0; i < count && !failure; i++) {
+    for (int i = 0; i < count && !failure; i++)
         if (jobs[i].result != NVRTC_SUCCESS)
             failure = describe_failure(ctx->arena, &jobs[i]);
-        else if (wants_cubins)
+    for (int i = 0; i < count && !failure; i++) {
+        if (jobs[i].wants_cubin)
             VEC_PUSH(ctx->arena, code->images, fetch_image(ctx->arena, &jobs[i], false));
+        if (jobs[i].wants_ptx)
+            VEC_PUSH(ctx->arena, code->images, fetch_image(ctx->arena, &jobs[i], true));
     }
-    if (!failure)
-        VEC_PUSH(ctx->arena, code->images, fetch_image(ctx->arena, job_for_ptx(jobs, count), true));
     for (int i = 0; i < count; i++)
         nvrtc.nvrtcDestroyProgram(&jobs[i].program);
     if (failure)

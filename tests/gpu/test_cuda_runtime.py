@@ -22,6 +22,7 @@ def simulated_gpu():
         for setting in run(SIMULATE, "env", "-0").stdout.split("\0")[:-1]:
             patch.setenv(*setting.split("=", 1))
         patch.delenv("MLOWER_CUDA_GRAPHS", raising=False)
+        patch.setenv("MLOWER_CUDA_ARCH", "compute_90")  # which spares the time of ptxas
         patch.setattr(support, "DEVICE", "cuda")
         yield
 
@@ -109,6 +110,13 @@ def test_by_default_no_gpu_needs_a_driver_as_new_as_nvrtc(monkeypatch, tmp_path)
     run(*with_settings({"SIMULATED_GPU_ARCH": 110}, binary, "bench", "--steps", 1))
 
 
+def test_a_build_may_hold_ptx_alone(tmp_path):
+    doc = description({"x": {"shape": [3]}}, ["return x + 1"])
+    binary = build(doc, tmp_path, flags=["--arch", "compute_80"])
+    assert b"\n.target sm_80" in binary.read_bytes() and b".nv.info" not in binary.read_bytes()
+    run(binary, "bench", "--steps", 1)
+
+
 def test_ptx_serves_a_newer_gpu(digits):
     digits.check_outputs()
     digits.check_training()
@@ -141,6 +149,7 @@ def test_the_update_keeps_the_bf16_copies_fresh(digits, tmp_path):
         checkpoint.unlink()
 
 
+@pytest.mark.large
 def test_global_accesses_use_their_sectors(tmp_path):
     doc = load(MODELS / "gpt.json", batch=1, context=32, vocab=96, width=64, heads=1, depth=1)
     case, file = Case(doc, tmp_path, flags=["--precision", "bf16"]), tmp_path / "traffic.json"
