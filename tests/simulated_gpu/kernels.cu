@@ -1,4 +1,4 @@
-// Kernels for scenarios.py. Most are sound, and go wrong only with a scenario's arguments.
+// Kernels for scenarios.py. Most are sound, and go wrong only with a planted fault's arguments.
 #define KERNEL extern "C" __global__ void
 #define THREAD (blockIdx.x * blockDim.x + threadIdx.x)
 

@@ -8,9 +8,10 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-import scenarios
 from client import compile_cuda
 from needs import needs
+from planted_faults import FAULTS
+from sound_programs import SOUND
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
@@ -55,17 +56,17 @@ def test_arithmetic_and_libm_match_the_host(nvrtc, architecture):
 
 
 @pytest.mark.parametrize("image", ["cubin", "ptx"])
-@pytest.mark.parametrize("name", scenarios.SOUND)
+@pytest.mark.parametrize("name", SOUND)
 def test_sound_program_passes(name, image, images):
     done = simulate("scenarios.py", name, images / image)
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("name", scenarios.FAULTS)
+@pytest.mark.parametrize("name", FAULTS)
 def test_planted_fault_is_reported(name, images):
     done = simulate("scenarios.py", name, images / "cubin")
     assert done.returncode == 86, done.stderr
-    for words in scenarios.FAULTS[name][1]:
+    for words in FAULTS[name][1]:
         assert words in done.stderr
 
 

@@ -1,4 +1,4 @@
-/* What the parts of the decoder share: names.c, instructions.c and decode.c. */
+/* What the parts of the decoder share: names.c, mnemonic.c, instructions.c and decode.c. */
 #pragma once
 
 #include "tests/simulated_gpu/ptx/lexer.h"

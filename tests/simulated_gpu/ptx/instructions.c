@@ -1,112 +1,8 @@
 /* Turns one instruction into steps. A modifier that nothing here takes makes it unknown. */
-#include "tests/simulated_gpu/ptx/decoder.h"
+#include "tests/simulated_gpu/ptx/mnemonic.h"
 
 #include <fenv.h>
 #include <string.h>
-
-enum { MAX_WORDS = 12, MAX_NAME = 96 };
-
-/* A mnemonic such as ld.global.v4.f32: its opcode, the modifiers not yet taken, and its types. */
-typedef struct {
-    Token opcode, modifiers[MAX_WORDS];
-    int modifier_count, type_count;
-    Type types[MAX_WORDS];
-} Mnemonic;
-
-typedef struct {
-    char text[MAX_NAME];
-} Name;
-
-static Mnemonic split(const Decoder *decoder, Token token) {
-    Mnemonic mnemonic = {0};
-    const char *end = token.start + token.length;
-    for (const char *at = token.start; at < end;) {
-        const char *dot = memchr(at, '.', (size_t)(end - at));
-        Token word = {at, (int)((dot ? dot : end) - at)};
-        if (!word.length || token.length > MAX_NAME - 16 ||
-            mnemonic.modifier_count + mnemonic.type_count == MAX_WORDS)
-            unknown_ptx(decoder->statement);
-        Type type = find_type(word.start, word.length);
-        if (at == token.start)
-            mnemonic.opcode = word;
-        else if (type)
-            mnemonic.types[mnemonic.type_count++] = type;
-        else
-            mnemonic.modifiers[mnemonic.modifier_count++] = word;
-        at += word.length + 1;
-    }
-    return mnemonic;
-}
-
-static void drop_modifier(Mnemonic *mnemonic, int i) {
-    for (mnemonic->modifier_count--; i < mnemonic->modifier_count; i++)
-        mnemonic->modifiers[i] = mnemonic->modifiers[i + 1];
-}
-
-static bool take_modifier(Mnemonic *mnemonic, const char *word) {
-    for (int i = 0; i < mnemonic->modifier_count; i++)
-        if (token_is(mnemonic->modifiers[i], word)) {
-            drop_modifier(mnemonic, i);
-            return true;
-        }
-    return false;
-}
-
-/* The index of the first of `words` that is there, or -1. */
-static int take_first(Mnemonic *mnemonic, const char *const *words) {
-    for (int i = 0; words[i]; i++)
-        if (take_modifier(mnemonic, words[i]))
-            return i;
-    return -1;
-}
-#define TAKE_ONE_OF(mnemonic, ...) take_first(mnemonic, (const char *const[]){__VA_ARGS__, NULL})
-
-static Space take_space(Mnemonic *mnemonic) {
-    for (int i = 0; i < mnemonic->modifier_count; i++) {
-        Space space = find_space(mnemonic->modifiers[i]);
-        if (space != SPACE_GENERIC) {
-            drop_modifier(mnemonic, i);
-            return space;
-        }
-    }
-    return SPACE_GENERIC;
-}
-
-static void append(Name *name, const char *word, size_t length) {
-    size_t used = strlen(name->text);
-    if (used)
-        name->text[used++] = '_';
-    memcpy(name->text + used, word, length);
-}
-
-static Name typed(const char *stem, Type first, Type second) {
-    Name name = {0};
-    append(&name, stem, strlen(stem));
-    append(&name, type_name(first), strlen(type_name(first)));
-    if (second)
-        append(&name, type_name(second), strlen(type_name(second)));
-    return name;
-}
-#define TYPED(stem, type) (typed(stem, type, TYPE_none).text)
-
-static const Operation *require_operation(const Decoder *decoder, const char *name) {
-    const Operation *operation = find_operation(name);
-    if (!operation)
-        unknown_ptx(decoder->statement);
-    return operation;
-}
-
-/* The operation that `stem`, all the modifiers that remain, and the types spell. */
-static const Operation *take_operation(const Decoder *decoder, Token stem, Mnemonic *mnemonic) {
-    Name name = {0};
-    append(&name, stem.start, (size_t)stem.length);
-    for (int i = 0; i < mnemonic->modifier_count; i++)
-        append(&name, mnemonic->modifiers[i].start, (size_t)mnemonic->modifiers[i].length);
-    for (int i = 0; i < mnemonic->type_count; i++)
-        append(&name, type_name(mnemonic->types[i]), strlen(type_name(mnemonic->types[i])));
-    mnemonic->modifier_count = 0;
-    return require_operation(decoder, name.text);
-}
 
 static bool is_wide(Type type) {
     return type_bytes(type) == 8;
@@ -367,16 +263,6 @@ static void decode_barrier(Decoder *decoder, Mnemonic *mnemonic) {
     emit(decoder, step);
 }
 
-static void require_modifiers(const Decoder *decoder, Mnemonic *mnemonic, const char *words) {
-    for (Lexer lexer = lexer_at(words); lexer.length;) {
-        Name word = {0};
-        Token token = take(&lexer);
-        append(&word, token.start, (size_t)token.length);
-        if (!take_modifier(mnemonic, word.text))
-            unknown_ptx(decoder->statement);
-    }
-}
-
 /* vote.sync.MODE to, predicate, members */
 static void decode_vote(Decoder *decoder, Mnemonic *mnemonic) {
     enum { BALLOT, ANY, ALL };
@@ -469,7 +355,7 @@ static bool uses_carry(const Mnemonic *mnemonic) {
 }
 
 void decode_instruction(Decoder *decoder, Token token) {
-    Mnemonic mnemonic = split(decoder, token);
+    Mnemonic mnemonic = split_mnemonic(decoder, token);
     Token opcode = mnemonic.opcode;
     if (token_is(opcode, "bar") || token_is(opcode, "barrier"))
         decode_barrier(decoder, &mnemonic);
