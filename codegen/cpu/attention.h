@@ -110,8 +110,9 @@ void add_weighted_rows(const AttentionEmitter *a, Ssa rows, Ssa weights, Ssa sum
 bool skips_later_keys(const AttentionEmitter *a);
 /* Those of `keys` that the queries before `query_end` may see. */
 Range keys_seen(const AttentionEmitter *a, Range keys, Ssa query_end);
-/* How many of the block's keys the panel at this place may see; perhaps less than none. */
-Ssa panel_keys(const AttentionEmitter *a, Ssa place);
+/* Loops over the panels that see any of the block's keys. `keys` gets how many each may see. */
+Walk panels_begin(const AttentionEmitter *a, Ssa *keys);
+void panels_end(Emitter *e, const Walk *panels);
 bool has_mask(const AttentionEmitter *a);
 /* Fills `mask_rows` for so many places of the block. Gives its largest number. */
 Ssa read_mask(const AttentionEmitter *a, Range places);

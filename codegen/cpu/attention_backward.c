@@ -139,12 +139,10 @@ static void differentiate_keys(const AttentionEmitter *a, const Backward *b) {
     Emitter *e = a->e;
     copy_keys(a, ATTENTION_KEYS, b->keys);
     copy_keys(a, ATTENTION_VALUES, b->values);
-    Loop place = loop_begin(e, padded_queries(a), a->panel, NOTHING_CARRIED);
-    Ssa keys = panel_keys(a, place.index);
-    Branch sees = branch_begin(e, index_compare(e, LLVMIntSGT, keys, 0), NOTHING_CARRIED);
+    Ssa keys;
+    Walk place = panels_begin(a, &keys);
     differentiate_panel(a, b, place.index, keys);
-    branch_end(e, &sees);
-    loop_end(e, &place);
+    panels_end(e, &place);
     if (!has_role(a, ATTENTION_SECOND_RESULT))
         return;
     Branch branch = branch_begin(e, b->gives_keys, NOTHING_CARRIED);

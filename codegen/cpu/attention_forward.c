@@ -68,12 +68,10 @@ static void attend_keys(const AttentionEmitter *a, const Forward *f) {
     Emitter *e = a->e;
     copy_keys(a, ATTENTION_KEYS, f->keys);
     copy_keys(a, ATTENTION_VALUES, f->values);
-    Loop place = loop_begin(e, padded_queries(a), a->panel, NOTHING_CARRIED);
-    Ssa keys = panel_keys(a, place.index);
-    Branch sees = branch_begin(e, index_compare(e, LLVMIntSGT, keys, 0), NOTHING_CARRIED);
+    Ssa keys;
+    Walk place = panels_begin(a, &keys);
     attend_panel(a, f, place.index, keys);
-    branch_end(e, &sees);
-    loop_end(e, &place);
+    panels_end(e, &place);
 }
 
 /* The two stay apart: beside a mask of -1e9, a logarithm of the total would be lost. */

@@ -19,9 +19,19 @@ Range keys_seen(const AttentionEmitter *a, Range keys, Ssa query_end) {
     return skips_later_keys(a) ? (Range){keys.begin, index_min(a->e, keys.end, query_end)} : keys;
 }
 
-Ssa panel_keys(const AttentionEmitter *a, Ssa place) {
-    Ssa end = index_plus(a->e, index_add(a->e, a->queries.begin, place), a->panel);
-    return range_length(a->e, keys_seen(a, a->keys, end));
+Walk panels_begin(const AttentionEmitter *a, Ssa *keys) {
+    Emitter *e = a->e;
+    Walk panels = {.loop = loop_begin(e, padded_queries(a), a->panel, NOTHING_CARRIED)};
+    panels.index = panels.loop.index;
+    Ssa end = index_plus(e, index_add(e, a->queries.begin, panels.index), a->panel);
+    *keys = range_length(e, keys_seen(a, a->keys, end));
+    panels.branch = branch_begin(e, index_compare(e, LLVMIntSGT, *keys, 0), NOTHING_CARRIED);
+    return panels;
+}
+
+void panels_end(Emitter *e, const Walk *panels) {
+    branch_end(e, &panels->branch);
+    loop_end(e, &panels->loop);
 }
 
 bool has_mask(const AttentionEmitter *a) {
