@@ -20,10 +20,13 @@ typedef struct {
 typedef struct {
     VEC(Hole) holes; /* by offset, and never adjacent */
     int64_t end;
-    /* Freed rooms rest here, oldest first, unless the heap would then outgrow its allowance. */
-    VEC(Hole) resting;
-    int first_resting;
-    int64_t allowance;
+    /*
+     * A launch that reuses a room must wait for those that had it, which a GPU could otherwise
+     * overlap with it. So freed rooms wait here, oldest first, while the heap is within its limit.
+     */
+    VEC(Hole) quarantine;
+    int released;  /* so many of the quarantine's rooms have become holes */
+    int64_t limit; /* 0 for no quarantine */
 } Heap;
 
 typedef struct {
@@ -34,9 +37,7 @@ typedef struct {
 
 /* Past this many holes, a freed room that joins none is given up: planning stays linear. */
 enum { MOST_HOLES = 512 };
-/* A launch that reuses a room must wait for those that had it, which a GPU could have overlapped.
- */
-enum { MOST_RESTING_ROOMS = 64, SLACK_BYTES = 16 << 20, SLACK_FRACTION = 100 };
+enum { MOST_QUARANTINED = 64, SLACK_BYTES = 16 << 20, SLACK_FRACTION = 100 };
 
 static int64_t room_for(int64_t bytes, int64_t gap) {
     return round_up(bytes + gap, REGION_ALIGNMENT);
@@ -94,12 +95,13 @@ static void release(Arena *arena, Heap *heap, Hole freed) {
     }
 }
 
-static void end_rests(Arena *arena, Heap *heap, int64_t room) {
-    for (; heap->first_resting < heap->resting.count; heap->first_resting++) {
-        if (heap->resting.count - heap->first_resting <= MOST_RESTING_ROOMS && heap->allowance &&
-            (heap->end + room <= heap->allowance || smallest_fit(heap, room)))
+/* Releases the oldest rooms, until one of this size can be had within the limit. */
+static void drain_quarantine(Arena *arena, Heap *heap, int64_t room) {
+    for (; heap->released < heap->quarantine.count; heap->released++) {
+        if (heap->quarantine.count - heap->released <= MOST_QUARANTINED && heap->limit &&
+            (heap->end + room <= heap->limit || smallest_fit(heap, room)))
             return;
-        release(arena, heap, heap->resting.items[heap->first_resting]);
+        release(arena, heap, heap->quarantine.items[heap->released]);
     }
 }
 
@@ -113,7 +115,7 @@ static void plan_wave(Planner *planner, const Launch *first, const Launch *end, 
                 continue;
             Heap *heap = &planner->heaps[buffer->device];
             int64_t room = room_for(buffer->bytes, planner->gap);
-            end_rests(planner->arena, heap, room);
+            drain_quarantine(planner->arena, heap, room);
             buffer->offset = allocate(heap, room);
             has_room[buffer->id] = true;
         }
@@ -122,16 +124,14 @@ static void plan_wave(Planner *planner, const Launch *first, const Launch *end, 
         VEC_EACH (argument, launch->args) {
             const Buffer *buffer = argument->buffer;
             if (buffer->region == REGION_SCRATCH && --uses[buffer->id] == 0)
-                VEC_PUSH(planner->arena, planner->heaps[buffer->device].resting,
+                VEC_PUSH(planner->arena, planner->heaps[buffer->device].quarantine,
                          (Hole){buffer->offset, room_for(buffer->bytes, planner->gap)});
         }
     }
 }
 
-/* Rooms rest from the launch `first_rest` on. Gives the end of the last wave that grew a GPU's
- * heap. */
-static int plan_rooms(const Context *ctx, Schedule *schedule, int first_rest,
-                      const int64_t *allowances) {
+/* The limits hold from the launch `start` on. Gives the end of the last wave that grew a heap. */
+static int plan_rooms(const Context *ctx, Schedule *schedule, int start, const int64_t *limits) {
     Arena arena = {0};
     Planner planner = {.arena = &arena, .gap = ctx->options.buffer_gap};
     int *uses = count_uses(&arena, schedule), peak = 0;
@@ -141,7 +141,7 @@ static int plan_rooms(const Context *ctx, Schedule *schedule, int first_rest,
         end = wave_end(schedule, first);
         Heap *heap = &planner.heaps[launches[first].device];
         int64_t earlier_end = heap->end;
-        heap->allowance = first >= first_rest ? allowances[launches[first].device] : 0;
+        heap->limit = first >= start ? limits[launches[first].device] : 0;
         plan_wave(&planner, launches + first, launches + end, uses, has_room);
         peak = heap->end > earlier_end + earlier_end / SLACK_FRACTION ? end : peak;
     }
@@ -152,27 +152,27 @@ static int plan_rooms(const Context *ctx, Schedule *schedule, int first_rest,
 }
 
 /*
- * Rests scatter the rooms, so they get only a little more than the tight plan takes. Where that is
- * too little, they begin after its peak: in training, with backward, which has most to overlap.
+ * The quarantine fragments a heap, and may cost only a little more than the plan without it. If it
+ * costs more, it starts after that plan's peak: in training with backward, which overlaps most.
  */
 static void plan_scratch(const Context *ctx, Schedule *schedule) {
-    int64_t allowances[DEVICE_END] = {0};
-    int peak = plan_rooms(ctx, schedule, 0, allowances), never = schedule->launches.count;
+    int64_t limits[DEVICE_END] = {0};
+    int peak = plan_rooms(ctx, schedule, 0, limits), never = schedule->launches.count;
     bool overlaps = false, is_frugal = ctx->options.memory > 0;
     VEC_EACH (launch, schedule->launches)
         is_frugal |= launch->is_replay;
     for (Device device = 0; device < DEVICE_END; device++) {
         int64_t tight = schedule->scratch_bytes[device];
         if (ctx->targets[device].overlaps_launches && tight > 0 && !is_frugal)
-            allowances[device] = tight + tight / SLACK_FRACTION + SLACK_BYTES;
-        overlaps |= allowances[device] > 0;
+            limits[device] = tight + tight / SLACK_FRACTION + SLACK_BYTES;
+        overlaps |= limits[device] > 0;
     }
-    const int first_rests[] = {0, peak, never};
-    for (int i = 0; overlaps && i < COUNT_OF(first_rests); i++) {
-        plan_rooms(ctx, schedule, first_rests[i], allowances);
+    const int starts[] = {0, peak, never};
+    for (int i = 0; overlaps && i < COUNT_OF(starts); i++) {
+        plan_rooms(ctx, schedule, starts[i], limits);
         bool fits = true;
         for (Device device = 0; device < DEVICE_END; device++)
-            fits &= !allowances[device] || schedule->scratch_bytes[device] <= allowances[device];
+            fits &= !limits[device] || schedule->scratch_bytes[device] <= limits[device];
         if (fits)
             return;
     }

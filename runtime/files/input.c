@@ -33,7 +33,9 @@ bool mlrt_map_file(MlrtArena *arena, const char *path, MlrtFile *file) {
     return is_mapped;
 }
 
-/* Anonymous memory would lose its contents, and only that takes the advice to be wiped on a fork.
+/*
+ * MADV_DONTNEED would zero anonymous memory. MADV_WIPEONFORK tells the two kinds apart: it fails on
+ * a file's pages, and on the others it succeeds, and is undone at once.
  */
 void mlrt_release_mapped(const char *data, int64_t bytes) {
     int64_t page = sysconf(_SC_PAGESIZE), skipped = (int64_t)(-(uintptr_t)data % page);
