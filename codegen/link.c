@@ -104,6 +104,9 @@ static const char *finish_link(Tool *linker, const LinkInput *input) {
         move_blobs_last(linker);
     if (is_sanitized(input))
         TOOL_ADD(linker, "-fsanitize=" MLOWER_SANITIZE);
+    /* The default linker takes three times as long over the sanitizers' libraries. */
+    if (is_sanitized(input) && tool_find(linker->workspace->ctx->arena, "ld.gold"))
+        TOOL_ADD(linker, "-fuse-ld=gold");
     TOOL_ADD(linker, "-pthread", "-Wl,--as-needed", "-lm", "-ldl", "-o", output);
     tool_run(linker);
     return output;

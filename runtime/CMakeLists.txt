@@ -8,7 +8,7 @@ set(flags -std=gnu11 -D_GNU_SOURCE -fsigned-char -fPIC -fvisibility=hidden
 set(MLOWER_RUNTIME_FLAGS ${flags} PARENT_SCOPE)
 target_compile_options(mlower_runtime PRIVATE ${flags})
 if(MLOWER_SANITIZE)
-  target_compile_options(mlower_runtime PRIVATE -g1)
+  target_compile_options(mlower_runtime PRIVATE -O1 -g1)
 endif()
 target_compile_definitions(mlower_runtime PRIVATE MLRT_VERSION="${PROJECT_VERSION}")
 find_package(Threads REQUIRED)
