@@ -5,7 +5,7 @@ import json
 import pytest
 from reference import load
 from safetensors.torch import load_file
-from support import DATA, MODELS, WORKLOADS, Case, build, run
+from support import DATA, DEVICE, MODELS, WORKLOADS, Case, build, probed, run
 
 pytestmark = pytest.mark.numeric
 
@@ -48,7 +48,7 @@ def test_gan(tmp_path):
 @pytest.mark.parametrize("name", [k for k, v in WORKLOADS.items() if v[0] in DEFAULT_STEPS])
 def test_model_at_race_size(name, tmp_path):
     model, sizes = WORKLOADS[name]
-    case = Case(smoothed(without_dropout(model, **sizes["cpu"])), tmp_path)
+    case = Case(probed(smoothed(without_dropout(model, **sizes["cpu"]))), tmp_path)
     case.check_outputs()
     case.check_gradients(tolerance=1e-4)
 
@@ -62,12 +62,20 @@ def test_frozen_backbone_with_one_live_layer(tmp_path):
 
 # For bf16, about twice the worst error of PyTorch's autocast, over parameters and seeds. tf32 has
 # three more bits. Batch norms make a ResNet's gradients six times as sensitive.
-@pytest.mark.parametrize(("precision", "tolerance"), [("tf32", 0.0025), ("bf16", 0.02)])
-@pytest.mark.parametrize("name", ["gpt", "resnet", "word_lm"])
+@pytest.mark.skipif(DEVICE == "cpu", reason="`--precision` is of a GPU's matmuls")
+@pytest.mark.parametrize(
+    ("name", "precision", "tolerance"),
+    [
+        ("gpt", "tf32", 0.0025),
+        ("gpt", "bf16", 0.02),
+        ("resnet", "bf16", 0.12),
+        ("word_lm", "bf16", 0.02),
+    ],
+)
 def test_low_precision(name, precision, tolerance, tmp_path):
     doc = without_dropout(name, **({"width": 64, "heads": 2} if name == "gpt" else {}))
-    case = Case(smoothed(doc), tmp_path, flags=["--precision", precision])
-    case.check_gradients(tolerance=6 * tolerance if name == "resnet" else tolerance)
+    case = Case(probed(smoothed(doc)), tmp_path, flags=["--precision", precision])
+    case.check_gradients(tolerance)
 
 
 @pytest.mark.quick

@@ -24,7 +24,7 @@ struct Library {
     Table table;
     VEC(Entry *) entries;
     VEC(const Body *) bodies; /* of the .torch files */
-    const char *family; /* that is being loaded */
+    const char *family;       /* that is being loaded */
 };
 
 static const struct {

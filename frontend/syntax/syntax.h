@@ -131,7 +131,7 @@ typedef struct Body {
     Block statements;
     Strings names; /* every name that it mentions; a call has a slot for each */
     Table slots;
-    const char *file; /* of a built-in body, whose spans count lines there; else NULL */
+    const char *file;       /* of a built-in body, whose spans count lines there; else NULL */
     struct Parser *pending; /* stands at the statements, until `finish_body` parses them */
 } Body;
 

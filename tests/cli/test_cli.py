@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from binaries import refused
+from binaries import SANITIZED, refused
 from safetensors.torch import load_file, save_file
 from support import MLOWER, ROOT, TESTS, attempt, build, run, write
 
@@ -180,7 +180,7 @@ def test_default_outputs_and_nothing_else(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["libline.a", "libline.so", "line", "line.h"]
 
 
-@pytest.mark.skipif("MLOWER_SANITIZED" in os.environ, reason="a sanitized binary needs more")
+@pytest.mark.skipif(SANITIZED, reason="a sanitized binary needs more")
 def test_stands_alone(binary):
     needed = [row.split()[0] for row in run("ldd", binary).stdout.splitlines()]
     allowed = ("linux-vdso", "libc.", "libm.", "libpthread.", "libdl.", "/lib")
@@ -190,7 +190,7 @@ def test_stands_alone(binary):
     assert ".symtab" in layout and ".debug_" not in layout and " RWE " not in layout
 
 
-@pytest.mark.skipif("MLOWER_SANITIZED" in os.environ, reason="its debug data names folders")
+@pytest.mark.skipif(SANITIZED, reason="its debug data names folders")
 @pytest.mark.parametrize("emit", ["exe", "lib", "shared"])
 def test_same_input_same_bytes(emit, tmp_path):
     folder = tmp_path / '-a, "b" $(c) 模型'
@@ -252,7 +252,7 @@ class TestFailedBuild:
         done = attempt(MLOWER, "build", LINE, "--emit", "lib", "-o", "out/m", "--depfile", "out/d")
         assert done.returncode == 1 and "out of ink" in done.stderr
 
-    @pytest.mark.skipif("MLOWER_SANITIZED" in os.environ, reason="it links by a full path")
+    @pytest.mark.skipif(SANITIZED, reason="it links by a full path")
     def test_no_linker(self, monkeypatch):
         monkeypatch.setenv("PATH", "out")
         done = attempt(MLOWER, "build", LINE, "-o", "out/m")

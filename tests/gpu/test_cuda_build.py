@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import MLOWER, MODELS, ROOT, WORKLOADS, attempt, run, settings
+from support import MLOWER, MODELS, ROOT, TESTS, WORKLOADS, attempt, run, settings
 from toolkit import TOOLKIT, spills, toolkit_file
 
 DECLARATIONS = ROOT / "runtime" / "cuda"
@@ -155,7 +155,7 @@ def test_builds_repeat(tmp_path):
     for name in ("first", "second"):
         (tmp_path / name).mkdir()
         flags = ["--device", "cuda", "--arch", "sm_80,sm_90", "-o", tmp_path / name / "model"]
-        run(MLOWER, "build", DIGITS, *flags)
+        run(MLOWER, "build", TESTS / "embedding" / "line.json", *flags)
     assert (tmp_path / "first/model").read_bytes() == (tmp_path / "second/model").read_bytes()
 
 

@@ -1,6 +1,5 @@
 """Drives mlower from outside, and compares what its binaries compute with the reference."""
 
-import copy
 import json
 import os
 import subprocess
@@ -91,6 +90,12 @@ def build(doc, folder, name="model", flags=()):
     return binary
 
 
+def probed(doc):
+    """With a step that shows the gradients. `check_gradients` then needs no second build."""
+    unclipped = {key: value for key, value in doc.items() if key != "clip_grad_norm"}
+    return unclipped | {"optimizers": [{"type": "SGD", "lr": PROBE_RATE}]}
+
+
 def losses(log):
     return torch.tensor([json.loads(line)["loss"] for line in log.read_text().splitlines()])
 
@@ -166,9 +171,7 @@ class Case:
             agree(f"output {name}", got[name], exact[name], single[name], 2e-5, floor=1e-6)
 
     def check_gradients(self, tolerance=1e-4):
-        doc, binary = copy.deepcopy(self.doc), self.binary
-        doc.pop("clip_grad_norm", None)
-        doc["optimizers"] = [{"type": "SGD", "lr": PROBE_RATE}]
+        doc, binary = probed(self.doc), self.binary
         if doc != self.doc:
             binary = build(doc, self.folder, "probe", self.flags)
         trained, _ = self.train(binary, 1)

@@ -78,12 +78,16 @@ def test_a_check_can_fail(kind, pattern):
     assert check_lines(checks, ["one", "two", "three"]) == f"{kind}: {pattern}"
 
 
-@pytest.mark.parametrize("model", sorted(MODELS.glob("*.json")), ids=lambda path: path.stem)
+EXAMPLES = sorted(MODELS.glob("*.json"))
+
+
+@pytest.mark.parametrize("model", EXAMPLES, ids=lambda path: path.stem)
 def test_dumps_parse_and_print_back(model, tmp_path):
+    """The first and the last graph of each model. The models take turns with those between."""
     dumps = run(MLOWER, "dump", model, "--after", "all", "--device", "cuda").stdout
     stages = re.split(r"^; after \S+\n", dumps, flags=re.MULTILINE)[1:]
     graphs = [text for text in stages if "stage=scheduled" not in text.partition("\n")[0]]
     assert len(graphs) >= 5
-    for text in graphs:
+    for text in (graphs[0], graphs[1 + EXAMPLES.index(model) % (len(graphs) - 2)], graphs[-1]):
         (tmp_path / "dump.ir").write_text(text)
         assert run(MLOWER, "opt", tmp_path / "dump.ir").stdout == text

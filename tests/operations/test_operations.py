@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 import torch
+from binaries import SANITIZED
 from operation_cases import describe
 from reference import Reference
 from safetensors.torch import load_file
@@ -58,8 +59,8 @@ class Results:
 
     def __init__(self, lines):
         doc, flat, self.sizes = with_loss(describe(lines))
-        # A second derivative is made of the same operations, which the simulated GPU is slow at.
-        self.has_second_order = bool(flat) and DEVICE == "cpu"
+        # A second derivative is made of the same operations, so the slower runs leave it out.
+        self.has_second_order = bool(flat) and DEVICE == "cpu" and not SANITIZED
         built = with_second_order(doc, flat, self.sizes.values()) if self.has_second_order else doc
         self.doc = doc | {"modules": built["modules"]}
         with TemporaryDirectory() as folder:

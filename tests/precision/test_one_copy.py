@@ -1,13 +1,12 @@
 """Inference keeps each weight once, in an order that training and files never see."""
 
 import json
-import os
 import sys
 
 import mlower
 import pytest
 import torch
-from binaries import saved
+from binaries import SANITIZED, saved
 from support import build, run, write
 
 WIDTH, DEPTH = 1024, 12
@@ -32,7 +31,7 @@ def peak_bytes(*command):
     return 1024 * int(run(sys.executable, "-S", "-c", script, *command).stdout.split()[-1])
 
 
-@pytest.mark.skipif("MLOWER_SANITIZED" in os.environ, reason="a sanitizer has memory of its own")
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer has memory of its own")
 @pytest.mark.parametrize(("form", "share"), [("none", 1), ("int8", 17 / 64)])
 def test_loading_adds_one_tensor(form, share, tmp_path):
     binary = build(stack(WIDTH, DEPTH), tmp_path, flags=["--quantize", form, "--device", "cpu"])

@@ -6,11 +6,13 @@ import pytest
 from device_checks import check, edited, run_on_cpu
 from support import TESTS
 
-# Imported once, and not by each fork.
-from transformers import BertForSequenceClassification, Trainer  # noqa: F401
-
 SCRIPTS = {path.stem: path.read_text() for path in sorted((TESTS / "python/training").glob("*.py"))}
 MOVE = re.compile(r"(?<!`)\.(to\(device[^()]*\)|cuda\(\)|type\(Tensor\))")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def import_once_for_all_forks():
+    from transformers import BertForSequenceClassification, Trainer  # noqa: F401
 
 
 def losses(run):
