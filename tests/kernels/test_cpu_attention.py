@@ -118,24 +118,26 @@ def test_dropout_drops_what_the_plain_form_does(tmp_path, monkeypatch):
         agree(name, flash[name], plain[name], plain[name], 1e-5)
 
 
-@pytest.mark.parametrize("queries", [2, 40])
-def test_what_is_not_finite_spreads_as_in_pytorch(queries, tmp_path):
+@pytest.mark.parametrize(("queries", "is_flash"), [(2, True), (40, True), (2, False)])
+def test_what_is_not_finite_spreads_as_in_pytorch(queries, is_flash, tmp_path):
     formulas = [
         ATTEND.format("seen"),
+        ATTEND.format("torch.where(seen, 0, -math.inf).to(q.dtype)"),
         f"{DOTS}.masked_fill(~seen, -math.inf).softmax(-1) @ v",
         f"({DOTS} + torch.where(seen, 0, -1e9)).softmax(-1) @ v",
     ]
-    names, sizes = ["a", "b", "c"], {"q": queries, "k": 300, "v": 300}
+    names, sizes = ["a", "b", "c", "d"], {"q": queries, "k": 300, "v": 300}
     inputs = {name: {"shape": [1, 6, length, 8]} for name, length in sizes.items()}
     inputs["seen"] = {"shape": [1, 6, queries, 300], "dtype": "bool"}
-    doc = description(inputs, [f"return {', '.join(formulas)}"], outputs=names)
-    assert len(attentions(doc, tmp_path)) == len(formulas)
+    start = [] if is_flash else ["q, k, v = q.double(), k.double(), v.double()"]
+    doc = description(inputs, [*start, f"return {', '.join(formulas)}"], outputs=names)
+    assert len(attentions(doc, tmp_path)) == len(formulas) * is_flash
     reference = Reference(doc)
     data = reference.sample(1)
     data["seen"][:] = torch.arange(300) < 50
     data["k"][0, 0, 250, 1] = data["v"][0, 1, 250, 2] = data["q"][0, 2, 1, 3] = math.nan
     data["v"][0, 3, 250, 4] = math.inf
-    data["seen"][0, 4, 1] = False
+    data["seen"][0, :5, 1] = False
     data["q"][0, 5] *= 1e15
     out = tmp_path / "out"
     run(build(doc, tmp_path), "infer", "--data", saved(data, tmp_path), "--out", out)
