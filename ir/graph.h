@@ -150,6 +150,7 @@ typedef struct {
     Value *value;
     Span span;
     bool is_complex;
+    bool has_rows;      /* as a Port's; known only if it is watched */
     const char *reason; /* why it is on its device; set by the passes */
 } Binding;
 
@@ -266,6 +267,8 @@ Function *program_add_function(Program *program, EntryKind kind, int size);
 Function *program_function(const Program *program, EntryKind kind, int size);
 void program_remove_function(Program *program, Function *function);
 SizeRanges function_ranges(const Function *function);
+/* A new symbol, for an OP_SIZE under this guard to set. */
+Dim add_data_size(Function *function, SizeRange range, Guard guard);
 /* The id of the last OP_SIZE at which a size check may cut a call short; or -1. */
 int last_checked_size(const Function *function);
 
@@ -296,6 +299,16 @@ bool value_varies(const Value *value);
 Value *value_under(Value *value, Guard guard);
 /* Whether it is an OP_CONSTANT that equals `number`. */
 bool value_is_constant(const Value *value, double number);
+
+/* The value of rank 0 that `value` broadcasts, or else `value`. */
+static inline const Value *without_broadcast(const Value *value) {
+    return value->op == OP_VIEW && value->args[0]->type.shape.rank == 0 ? value->args[0] : value;
+}
+
+/* As in PyTorch, a zero-dimensional CPU tensor joins an elementwise operation on any device. */
+static inline bool may_join_from_host(const Value *user, const Value *operand) {
+    return op_info(user->op)->is_elementwise && without_broadcast(operand)->type.shape.rank == 0;
+}
 
 static inline bool value_is_attention(const Value *value) {
     return op_info(value->op)->form == FORM_ATTENTION && value->op != OP_MAY_ATTEND;

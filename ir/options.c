@@ -1,5 +1,6 @@
 #include "ir/options.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -172,4 +173,16 @@ void options_write_key(const Options *options, Text *key) {
         }
         text_append(key, ";");
     }
+}
+
+/* A name may hold brackets, which a pattern would read as a set. */
+bool pattern_matches(const char *pattern, const char *name) {
+    return strcmp(pattern, name) == 0 || fnmatch(pattern, name, 0) == 0;
+}
+
+bool is_watched(const Options *options, const char *name) {
+    VEC_EACH (pattern, options->watched)
+        if (pattern_matches(*pattern, name))
+            return true;
+    return false;
 }

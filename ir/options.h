@@ -89,6 +89,10 @@ Strings option_choices(Arena *arena, const OptionRow *row);
 /* Fills in the members that are still unset. Gives a row whose variable is wrong, or NULL. */
 const OptionRow *options_read_environment(Arena *arena, Options *options);
 
+/* Whether a pattern of `--watch` matches the name; and whether any of them does. */
+bool pattern_matches(const char *pattern, const char *name);
+bool is_watched(const Options *options, const char *name);
+
 /* Appends text that differs whenever the options do, or the contents of the files that they name.
  */
 void options_write_key(const Options *options, Text *key);

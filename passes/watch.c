@@ -3,7 +3,6 @@
  * statistics further outputs of a training step, for a program's log. It runs after `optimizers`,
  * when every name that `explain` prints exists.
  */
-#include <fnmatch.h>
 #include <math.h>
 #include <string.h>
 
@@ -11,18 +10,6 @@
 #include "passes/passes.h"
 
 typedef __typeof__(((Function *)NULL)->bindings) Bindings;
-
-/* A name may hold brackets, which a pattern would read as a set. */
-static bool matches(const char *pattern, const char *name) {
-    return strcmp(pattern, name) == 0 || fnmatch(pattern, name, 0) == 0;
-}
-
-static bool is_watched(const Context *ctx, const char *name) {
-    VEC_EACH (pattern, ctx->options.watched)
-        if (matches(*pattern, name))
-            return true;
-    return false;
-}
 
 static Strings all_names(const Program *program) {
     Arena *arena = program->ctx->arena;
@@ -42,10 +29,10 @@ static void check_pattern(Context *ctx, const char *pattern, Strings names) {
     NearMiss near = {.word = pattern};
     const char *ending = arena_printf(ctx->arena, "*.%s", pattern), *longer = NULL;
     VEC_EACH (name, names) {
-        if (matches(pattern, *name))
+        if (pattern_matches(pattern, *name))
             return;
         near_miss_offer(&near, *name);
-        longer = !longer && matches(ending, *name) ? *name : longer;
+        longer = !longer && pattern_matches(ending, *name) ? *name : longer;
     }
     Diagnostic *error =
         report_error(ctx, CODE_UNKNOWN_NAME, (Span){0}, "`--watch %s` matches no name", pattern);
@@ -72,7 +59,7 @@ static void bind_globals(Function *function) {
         Builder b = {.function = function, .device = global->device};
         for (int i = 0; i <= global->aliases.count; i++) {
             const char *name = i ? global->aliases.items[i - 1] : global->name;
-            if (!is_watched(ctx, name))
+            if (!is_watched(&ctx->options, name))
                 continue;
             ir_bind(&b, name, ir_load(&b, global), global->span);
             VEC_LAST(function->bindings).is_complex = global->is_complex;
@@ -86,7 +73,7 @@ static Bindings watched_bindings(const Function *function) {
     Table last = {.arena = ctx->arena};
     Bindings watched = {0};
     VEC_EACH (binding, function->bindings) {
-        if (!is_watched(ctx, binding->name))
+        if (!is_watched(&ctx->options, binding->name))
             continue;
         if (!table_get(&last, binding->name))
             VEC_PUSH(ctx->arena, watched, *binding);
@@ -97,33 +84,11 @@ static Bindings watched_bindings(const Function *function) {
     return watched;
 }
 
-/* By id: whether the value follows from an input. */
-static bool *find_batch_values(const Function *function) {
-    bool *is_of_batch = NEW_ARRAY(function->program->ctx->arena, bool, function->id_limit);
-    VEC_EACH (value, function->values) {
-        is_of_batch[(*value)->id] = (*value)->op == OP_INPUT;
-        for (int i = 0; i < (*value)->arg_count; i++)
-            is_of_batch[(*value)->id] |= is_of_batch[(*value)->args[i]->id];
-    }
-    return is_of_batch;
-}
-
-/* Padding can be cut from the first axis alone. */
-static void mark_padding(Function *function, Port *port) {
-    Shape shape = port->type.shape;
-    if (function->padded_rows <= 1 || (shape.rank && dim_comes_from_data(shape.dims[0])))
-        return;
-    port->has_rows = shape.rank && dim_divides(DIM(function->padded_rows), shape.dims[0], NULL);
-    if (!port->has_rows)
-        function->padded_rows = 0;
-}
-
 static void add_outputs(Function *function) {
     Table taken = {.arena = function->program->ctx->arena};
     VEC_EACH (port, function->outputs)
         table_set(&taken, port->name, function);
     bind_globals(function);
-    const bool *is_of_batch = find_batch_values(function);
     Bindings watched = watched_bindings(function);
     VEC_EACH (binding, watched) {
         if (table_get(&taken, binding->name))
@@ -132,8 +97,7 @@ static void add_outputs(Function *function) {
         Value *value = ir_merge_number(&b, binding->value, 0);
         ir_output(&b, binding->name, binding->is_complex ? ir_cast(&b, value, DT_F32) : value);
         VEC_LAST(function->outputs).is_complex = binding->is_complex;
-        if (is_of_batch[binding->value->id])
-            mark_padding(function, &VEC_LAST(function->outputs));
+        VEC_LAST(function->outputs).has_rows = binding->has_rows;
     }
 }
 

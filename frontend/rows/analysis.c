@@ -365,6 +365,29 @@ static const Value **pair_outputs(Analysis *a, const Probe *probe) {
     return results;
 }
 
+/* Lists the last assignment of each watched name, and gives the probe's value for it, or NULL. */
+static const Value **pair_watched(Analysis *a) {
+    Function *function = a->use.function;
+    const Context *ctx = function->program->ctx;
+    Table by_name = {.arena = ctx->arena};
+    VEC_EACH (binding, a->graph->bindings)
+        if (binding->value->id < a->forward_end && is_watched(&ctx->options, binding->name))
+            table_set(&by_name, binding->name, a->graph->values.items[binding->value->id]);
+    Table listed = {.arena = ctx->arena};
+    VEC(const Value *) results = {0};
+    for (int i = function->bindings.count - 1; function->kind == ENTRY_INFER && i >= 0; i--) {
+        Binding *binding = &function->bindings.items[i];
+        if (!is_watched(&ctx->options, binding->name) || table_get(&listed, binding->name))
+            continue;
+        table_set(&listed, binding->name, binding);
+        const Value *result = table_get(&by_name, binding->name);
+        bool is_paired = result && pair(a, result, a->real->values.items[binding->value->id]);
+        VEC_PUSH(ctx->arena, results, is_paired ? result : NULL);
+        VEC_PUSH(ctx->arena, a->use.watched, (Watched){.binding = binding});
+    }
+    return results.items;
+}
+
 static OutputRows describe_output(const Analysis *a, const Value *result) {
     if (!result)
         return (OutputRows){.mixing = MIXING_UNKNOWN};
@@ -380,6 +403,7 @@ static OutputRows describe_output(const Analysis *a, const Value *result) {
                                ? find_row_axis(shape, layout.most, a->rows).axis == 0
                                : find_row_axis(shape, leading.most, a->rows).axis == 0 &&
                                      has_rows(common_layout(layout, leading)),
+        .ignores_rows = !has_rows(layout) && facts.mixing == MIXING_NONE,
         .is_sums = is_sums,
         .is_total = is_sums && !facts.needs_guard,
     };
@@ -407,12 +431,14 @@ RowUse analyze_rows(Function *function, Sample sample, int64_t rows, const Probe
     /* An input that no output reads may be padded as well. */
     for (int i = 0; probe && i < function->inputs.count; i++)
         function->inputs.items[i].has_rows = true;
-    const Value **results = pair_outputs(&a, probe);
+    const Value **results = pair_outputs(&a, probe), **watched = pair_watched(&a);
     pair_operands(&a);
     VEC_EACH (value, graph->values)
         if (rows > 0 && !value_is_sink(*value))
             follow(&a, *value);
     for (int port = 0; port < function->outputs.count; port++)
         a.use.outputs[port] = describe_output(&a, results[port]);
+    for (int i = 0; i < a.use.watched.count; i++)
+        a.use.watched.items[i].rows = describe_output(&a, watched[i]);
     return a.use;
 }

@@ -5,6 +5,7 @@
  *   x - sum(x) / 50   ->   x - sum(x if row < rows else 0) / rows
  */
 #include "frontend/rows/rows.h"
+#include "ir/flow.h"
 #include "ir/rewrite.h"
 
 Value *count_real_rows(Builder *b, const RowUse *use) {
@@ -68,15 +69,36 @@ static Value *mask_value(Builder *b, Value *value, void *state) {
     return without_padding(b, m->use, value, m->real_rows);
 }
 
+/* Padding can be cut from the first axis alone. */
+static Mixing mixing_as_output(OutputRows rows) {
+    return rows.leads_with_rows ? rows.mixing : MIXING_UNKNOWN;
+}
+
+/* A mask chooses no padding. */
+static bool holds_padding(Shape shape) {
+    return !dim_comes_from_data(shape.dims[0]);
+}
+
+static Mixing mark_watched(RowUse infer) {
+    /* A gradient has no name yet, and may be watched. */
+    bool watches = infer.function->program->ctx->options.watched.count > 0;
+    Mixing mixing = watches && has_backward(infer.function) ? MIXING_UNKNOWN : MIXING_NONE;
+    VEC_EACH (each, infer.watched) {
+        if (each->rows.ignores_rows)
+            continue;
+        mixing = MAX(mixing, mixing_as_output(each->rows));
+        each->binding->has_rows = holds_padding(each->binding->value->type.shape);
+    }
+    return mixing;
+}
+
 void allow_padding(RowUse infer) {
-    Mixing mixing = MIXING_NONE;
+    Mixing mixing = mark_watched(infer);
     for (int port = 0; port < infer.function->outputs.count; port++)
-        mixing = MAX(mixing, infer.outputs[port].leads_with_rows ? infer.outputs[port].mixing
-                                                                 : MIXING_UNKNOWN);
+        mixing = MAX(mixing, mixing_as_output(infer.outputs[port]));
     infer.function->padded_rows = mixing == MIXING_UNKNOWN ? 0 : infer.rows;
-    /* A mask chooses no padding. */
     VEC_EACH (port, infer.function->outputs)
-        port->has_rows = mixing != MIXING_UNKNOWN && !dim_comes_from_data(port->type.shape.dims[0]);
+        port->has_rows = mixing != MIXING_UNKNOWN && holds_padding(port->type.shape);
     if (mixing == MIXING_MASKABLE)
         rewrite_function(infer.function, mask_value, &(Masker){.use = &infer});
 }

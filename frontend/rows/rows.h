@@ -46,15 +46,23 @@ typedef struct {
 typedef struct {
     Mixing mixing;
     bool leads_with_rows; /* they are its first axis */
+    bool ignores_rows;    /* it has none, and depends on none */
     bool is_sums;         /* it is arithmetic on sums over the rows */
     bool is_total;        /* and every batch can add to those */
 } OutputRows;
+
+/* A variable that `--watch` will make an output of inference. */
+typedef struct {
+    Binding *binding;
+    OutputRows rows;
+} Watched;
 
 typedef struct {
     Function *function;
     int64_t rows;
     Role *roles;         /* by value id */
     OutputRows *outputs; /* by port */
+    VEC(Watched) watched;
 } RowUse;
 
 /* analysis.c */

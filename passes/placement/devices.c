@@ -24,14 +24,12 @@ static void pin(Placement *p, const Value *value, Device device) {
     site_of(p, value)->root = value;
 }
 
-/* As in PyTorch, a zero-dimensional CPU tensor joins an elementwise operation on any device. */
 static bool joins_from_host(const Placement *p, const Value *user, const Value *operand) {
-    const Value *scalar = without_broadcast(operand);
-    return op_info(user->op)->is_elementwise && scalar->type.shape.rank == 0 &&
-           site_of(p, scalar)->device == DEVICE_CPU;
+    return may_join_from_host(user, operand) &&
+           site_of(p, without_broadcast(operand))->device == DEVICE_CPU;
 }
 
-/* Arithmetic on such a tensor and plain numbers gives another. */
+/* Arithmetic on zero-dimensional CPU tensors and plain numbers gives another. */
 static bool is_host_arithmetic(const Placement *p, const Value *value) {
     for (int i = 0; i < value->arg_count; i++)
         if (value->args[i]->op != OP_CONSTANT && !joins_from_host(p, value, value->args[i]))
@@ -262,6 +260,7 @@ static void bind_inputs(Function *function) {
         Builder b = {.function = function};
         ir_bind(&b, port->name, inputs[i] ? inputs[i] : ir_input(&b, i), port->span);
         VEC_LAST(function->bindings).is_complex = port->is_complex;
+        VEC_LAST(function->bindings).has_rows = port->has_rows;
     }
     VEC_EACH (binding, variables)
         VEC_PUSH(arena, function->bindings, *binding);

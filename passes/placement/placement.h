@@ -46,11 +46,6 @@ static inline Site *site_of(const Placement *placement, const Value *value) {
     return &placement->sites[value->id];
 }
 
-/* The value of rank 0 that `value` broadcasts, or else `value`. */
-static inline const Value *without_broadcast(const Value *value) {
-    return value->op == OP_VIEW && value->args[0]->type.shape.rank == 0 ? value->args[0] : value;
-}
-
 /* conflicts.c */
 Conflict conflict_between(const Placement *placement, const Value *user, const Value *first,
                           const Value *second);
