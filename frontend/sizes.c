@@ -122,10 +122,7 @@ Dim size_from_data(Tracer *t, const Value *source, Value *scalar, SizeRange rang
                : t->at.first_writable ? "a module's `backward`"
                                       : "a schedule");
     mark_origin(t);
-    int number = function->data_size_count++;
-    Dim size = dim_new_symbol(t->ctx, (Symbol){arena_printf(t->arena, "u%d", number),
-                                               t->program->size_names.count + number, true,
-                                               range.min, range.max, range.usual, t->b->guard});
+    Dim size = add_data_size(function, range, t->b->guard);
     ir_size(t->b, ir_place(t->b, ir_cast(t->b, scalar, DT_I64), DEVICE_CPU, WAIT_SPELLING), size);
     *table_slot(&t->data_sizes, &source, sizeof source) = arena_copy(t->arena, &size, sizeof size);
     return size;

@@ -66,6 +66,14 @@ void program_remove_function(Program *program, Function *function) {
     program->functions.count = kept;
 }
 
+Dim add_data_size(Function *function, SizeRange range, Guard guard) {
+    const Program *program = function->program;
+    int number = function->data_size_count++;
+    return dim_new_symbol(program->ctx, (Symbol){arena_printf(program->ctx->arena, "u%d", number),
+                                                 program->size_names.count + number, true,
+                                                 range.min, range.max, range.usual, guard});
+}
+
 int last_checked_size(const Function *function) {
     int slot = -1;
     VEC_EACH (check, function->size_checks)

@@ -112,7 +112,7 @@ static Value *has_finite_loss(Function *step) {
     return ir_binary_number(&b, OP_LT, size, INFINITY);
 }
 
-void gate_step(Function *step) {
+Value *gate_step(Function *step) {
     Values checks = find_checks(step);
     Value **stored = take_stores(step);
     Value *gate =
@@ -126,4 +126,5 @@ void gate_step(Function *step) {
             ir_store(&b, *global, value);
         }
     }
+    return gate;
 }

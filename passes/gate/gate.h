@@ -14,5 +14,6 @@ Value *select_by_gate(Builder *b, Value *gate, Value *value, Value *old);
 Value **take_stores(Function *function);
 void store_if_sound(Function *function, Value *gate, Global *global, Value *value);
 
-/* Gates a training step on its checks and on a finite loss. Its stores go to its end. */
-void gate_step(Function *step);
+/* Gates a training step on its checks and on a finite loss. Its stores go to its end. Gives the
+ * gate, or NULL if it needs none. */
+Value *gate_step(Function *step);

@@ -156,6 +156,7 @@ static Value **clip(Optimizers *o, Function *function, Values updates) {
         if (!on[g->device])
             on[g->device] = ir_copy(&b, scale, true);
         Value *factor = ir_cast(&b, on[g->device], g->type.dtype);
+        trained_by(o, updates.items[i])->clip_factor = factor;
         Builder inside = b;
         inside.guard = updates.items[i]->guard;
         gradients[i] = ir_mul(&inside, g, ir_broadcast(&inside, factor, g->type.shape));
@@ -225,6 +226,7 @@ static Value *update_rows(Optimizers *o, Builder *b, Trained *t, Value *weight, 
         states[i] = ir_gather(b, t->state_values[i], index, axis);
     const Factors *factors =
         factors_for(&o->factors, *b, t->group, (Turn){0, 1}, weight->type.dtype);
+    update_idle_row(o, b, t, factors);
     Value *gradient = ir_gather(b, sums, t->sparse->first, axis);
     Value *rows = update_weight(b, &o->program->groups.items[t->group], factors,
                                 ir_gather(b, weight, index, axis), gradient, states);
@@ -268,7 +270,7 @@ void expand_step(Optimizers *o, Function *function) {
     prepend_factors(o, function);
     rewrite_function(function, expand_average, o);
     rewrite_function(function, expand_update, o);
-    gate_step(function);
+    spoil_idle_rows(o, function, gate_step(function));
     VEC_EACH (t, o->trained)
         (*t)->has_gradient = NULL;
 }

@@ -20,6 +20,9 @@ typedef struct Trained {
     int update_count, updates_done;
     Value *state_values[MOST_STATES + 1];
     const SparseGradient *sparse; /* or NULL */
+    Value *clip_factor;           /* a scalar, or NULL */
+    /* Scalars: what a sparse update on the CPU would make of zeros in a row that it leaves out. */
+    Value *idle_weight, *idle_states[MOST_STATES];
     Value *has_gradient; /* a bool, if other batches or ranks have a say in that; else NULL */
 } Trained;
 
@@ -48,6 +51,13 @@ Global *add_beside(Optimizers *o, const Global *parameter, const char *name, Glo
 Global *add_scalar_beside(Optimizers *o, const Global *parameter, const char *name, GlobalKind kind,
                           DType dtype);
 void expand_step(Optimizers *o, Function *function);
+
+/* idle_rows.c */
+
+/* Beside a sparse update, works out what a dense one would do to the other rows. */
+void update_idle_row(Optimizers *o, Builder *b, Trained *t, const Factors *factors);
+/* Ends a step by making those rows NaN where that has. `gate` may be NULL. */
+void spoil_idle_rows(Optimizers *o, Function *step, Value *gate);
 
 /* halves.c */
 

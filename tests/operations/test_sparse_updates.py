@@ -2,8 +2,11 @@
 
 import re
 
+import mlower
 import pytest
 import torch
+from binaries import assert_equal
+from reference import Reference
 from safetensors.torch import load_file, save_file
 from support import DEVICE, MLOWER, Case, attempt, build, run, write
 
@@ -62,9 +65,10 @@ def test_the_steps_are_pytorchs(doc, tmp_path):
 
 
 @pytest.mark.parametrize("doc", [LOOKUPS, CLIPPED], ids=["lookups", "clipped"])
-def test_no_launch_moves_a_whole_table(doc, tmp_path):
+def test_no_launch_of_a_usual_step_moves_a_whole_table(doc, tmp_path):
     plan = run(MLOWER, "dump", write(doc, tmp_path), "--entry", "train", "--device", DEVICE).stdout
-    assert max(map(int, re.findall(r"bytes=(\d+)", plan))) < ROWS
+    unguarded = re.findall(r"bytes=(\d+)\b(?! if=)", plan)
+    assert max(map(int, unguarded)) < ROWS
 
 
 def test_a_bad_batch_changes_no_row(tmp_path):
@@ -80,3 +84,40 @@ def test_a_bad_batch_changes_no_row(tmp_path):
     tables = [name for name, tensor in states[0].items() if tensor.shape == (ROWS, WIDTH)]
     assert len(tables) == 2
     assert all(torch.equal(states[0][name], states[1][name]) for name in tables)
+
+
+ADAGRAD = {"type": "Adagrad", "params": ["b.*"]}
+TWO_TABLES = {"a": DENSE, "b": DENSE}
+# In the second step, the loss is finite but the gradient's norm is NaN, or a rate is infinite.
+NOT_FINITE = {
+    "norm": model(
+        TWO_TABLES,
+        ["return self.a(ids) + (self.b(ids).square() * ids[0]).sqrt()"],
+        [SGD | {"exclude": ["b.*"]}, ADAGRAD],
+        clip_grad_norm=0.5,
+    ),
+    "rate": model(
+        TWO_TABLES,
+        ["return self.a(ids) + self.b(ids)"],
+        [SGD | {"exclude": ["b.*"]}, ADAGRAD | {"lr": "0.1 + step * 1e308 * 1e308"}],
+    ),
+}
+
+
+@pytest.mark.handle
+@pytest.mark.parametrize("name", NOT_FINITE)
+def test_a_factor_that_is_not_finite_spoils_every_row(name, tmp_path):
+    reference = Reference(NOT_FINITE[name])
+    net = mlower.load(write(NOT_FINITE[name], tmp_path), device=DEVICE)
+    net.load_state_dict(reference.state())
+    for ids in ([1, 2, 2, 3, 1, 4], [0, 1, 1, 2, 2, 3]):
+        batch = {"ids": torch.tensor(ids)}
+        if DEVICE == "cpu" or ids[0]:
+            net.train_step(**batch)
+            reference.train_step(batch)
+        else:
+            with pytest.raises(mlower.Error, match="the learning rate is not finite, or"):
+                net.train_step(**batch)
+        state = {k: torch.as_tensor(v) for k, v in net.state_dict().items()}
+        assert_equal(state, reference.state(), rtol=1e-4, atol=1e-5)
+    assert state["b.weight"][1].isnan().all() == (DEVICE == "cpu")
