@@ -156,6 +156,33 @@ def test_the_self_check_takes_a_way_that_the_example_does_not(tmp_path):
         mlower.export(Function(rarely_wrong), tmp_path / "net.json", torch.randn(4, 6))
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.Linear(6, 6)
+
+    def forward(self, x):
+        h, states, positive = x[0], [], [x[:1]]
+        for t in range(x.size(0)):
+            h = self.cell(h + x[t]).tanh()
+            states.append(h)
+            if x[t, 0] < 0:
+                continue
+            positive.append(h.expand(2, 6))
+        positive.append(x)
+        return (
+            F.avg_pool1d(torch.stack(states, dim=1), 1) * x.T + torch.cat(positive).cumsum(0).sum()
+        )
+
+
+def test_a_loop_of_varying_length_fills_a_list():
+    model, shapes = Recurrent(), {"x": {0: Dim("length", min=1, max=3)}}
+    net = mlower.compile(model, torch.randn(2, 6), dynamic_shapes=shapes, verify=False)
+    for length in range(1, 4):
+        for x in (torch.randn(length, 6), torch.rand(length, 6), -torch.rand(length, 6)):
+            close(net(x), model(x).detach(), **TOLERANCE)
+
+
 def breaks(self, x):
     for _ in range(3):
         if x.sum() > 0:
@@ -164,12 +191,26 @@ def breaks(self, x):
     return x
 
 
-def appends(self, x):
+def inserts(self, x):
     parts = [x]
     for _ in range(1):
         if x.sum() > 0:
-            parts.append(x)
+            parts.insert(0, x)
     return sum(parts)
+
+
+def sums_a_partial_list(self, x):
+    parts = [x]
+    if x.sum() > 0:
+        parts.append(x)
+    return sum(parts)
+
+
+def appends_to_an_alias(self, x):
+    parts = alias = [x]
+    if x.sum() > 0:
+        parts.append(x)
+    return torch.cat(alias)
 
 
 def may_be_none(self, x):
@@ -182,7 +223,13 @@ def may_be_none(self, x):
 
 @pytest.mark.parametrize(
     ("function", "offset", "words"),
-    [(breaks, 2, "`break`"), (appends, 3, "changes `parts"), (may_be_none, 3, "`bias` is needed")],
+    [
+        (breaks, 2, "`break`"),
+        (inserts, 3, "changes `parts"),
+        (sums_a_partial_list, 4, "`torch.stack` or `torch.cat`"),
+        (appends_to_an_alias, 2, "changes `"),
+        (may_be_none, 3, "`bias` is needed"),
+    ],
 )
 def test_other_ways_are_refused_at_their_condition(function, offset, words, tmp_path):
     code = function.__code__

@@ -1,10 +1,11 @@
 """Python's own functions on traced numbers. They must give plain ones, so rewritten code calls these."""
 
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
@@ -15,6 +16,7 @@ from mlower.exporter.literals import SYMBOLIC
 from mlower.exporter.source import current_line
 
 MOST_TURNS = 1024
+TORCH_CHECK = torch._check
 
 
 def is_traced(value: Any) -> bool:
@@ -48,11 +50,26 @@ def disguised(number: int) -> Any:
     return torch.ops.aten.item.default(torch.full((), number))
 
 
+def unknown_size() -> Any:
+    size = torch.empty((), dtype=torch.int64).item()
+    TORCH_CHECK(size >= 0)
+    return size
+
+
+class Turn(NamedTuple):
+    """The test of one turn of a loop."""
+
+    is_taken: Any
+    loop: "Turns"
+    number: int
+
+
 class Turns:
     """Of `for ... in range(...)`. If its end is traced, they go on to the most that it can be."""
 
     def __init__(self, function: Any, args: tuple[Any, ...], largest: Any) -> None:
         self.end: Any = None
+        self.indices = itertools.count()
         place = min(len(args), 2) - 1
         others = args[:place] + args[place + 1 :]
         if (
@@ -72,8 +89,12 @@ class Turns:
         follows_size = isinstance(self.end, torch.SymInt) and not free_unbacked_symbols(self.end)
         return map(disguised, self.values) if follows_size else iter(self.values)
 
-    def include(self, value: Any) -> Any:
-        return self.end is None or value < self.end
+    def include(self, value: Any) -> Turn:
+        return Turn(self.end is None or value < self.end, self, next(self.indices))
+
+    def count(self) -> Any:
+        start, step = self.values.start, self.values.step
+        return torch.sym_max((self.end - start + step - 1) // step, 0)
 
 
 def bounded(largest: Any) -> int:

@@ -44,6 +44,8 @@ class Moment(enum.Enum):
     ELSE = enum.auto()
     END_IF = enum.auto()  # their names; the pairs of what the two ways leave
     MERGED = enum.auto()  # none; what stands for each pair from here on
+    LIST = enum.auto()  # that ways append to: how many of them are open; (its token, its items)
+    APPEND = enum.auto()  # none; (the token, the item)
     ASSERT = enum.auto()  # on data: the message; the condition
 
 

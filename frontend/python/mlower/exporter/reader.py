@@ -178,6 +178,18 @@ class Reader:
                 self.values[result] = merged
                 self.name_numbers(result.meta["val"], merged, condition.start.line)
 
+    def read_list(self, event: Event, contents: Any) -> None:
+        """It is made before the outermost of the conditions that it is older than."""
+        (token, items), start = contents, self.conditions[-event.subject].start
+        self.values[token] = Value("items")
+        step = Step("", [], [self.values[token]], line=start.line, calls=start.calls)
+        step.source, step.has_gradient = self.write(items, step.inputs), start.has_gradient
+        self.steps.insert(self.steps.index(start), step)
+
+    def read_append(self, event: Event, contents: Any) -> None:
+        step = Step("_0.append(_1)", list(self.lookup(contents)), has_effect=True)
+        self.add_step(step, user_line(event.lines))
+
     def add_step(self, step: Step, line: Line | None) -> Step:
         step.line, step.calls = line, tuple(self.calls)
         step.has_gradient = self.has_gradient or self.function is not None

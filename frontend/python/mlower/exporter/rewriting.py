@@ -102,6 +102,23 @@ def assigned_names(trees: Iterable[ast.AST]) -> Iterator[str]:
             yield from assigned_names(ast.iter_child_nodes(node))
 
 
+class Appends(ast.NodeTransformer):
+    """Makes `items.append(x)` an assignment, for a function's own variables."""
+
+    def __init__(self, variables: Collection[str]) -> None:
+        self.variables = variables
+
+    def visit(self, node: ast.AST) -> Any:
+        match node:
+            case ast.FunctionDef() | ast.ClassDef() | ast.expr():
+                return node
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item], [])) if (
+                name in self.variables and not isinstance(item, ast.Starred)
+            ):
+                return parse_at(f"{name} = {WAYS}.append({name}, _0)", node, item)[0]
+        return self.generic_visit(node)
+
+
 def ends_in(body: Sequence[ast.stmt], kind: type) -> bool:
     match body:
         case [*_, ast.If(_, first, second)]:
@@ -137,7 +154,8 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         start, end = parse_at(f"{RESULT} = None\nreturn {RESULT}", node)
-        node.body = [start, *without_exits(node.body, ast.Return), end]
+        body = list(map(Appends({*assigned_names(node.body)}).visit, node.body))
+        node.body = [start, *without_exits(body, ast.Return), end]
         return self.generic_visit(node)
 
     def visit_For(self, node: ast.For) -> Any:

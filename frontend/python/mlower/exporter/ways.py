@@ -17,17 +17,18 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.utils import _pytree as pytree
 
 from mlower.errors import ExportError
-from mlower.exporter.conversions import Turns, call_builtin
+from mlower.exporter.conversions import TORCH_CHECK, Turn, Turns, call_builtin, unknown_size
 from mlower.exporter.graph import untraced
 from mlower.exporter.holders import global_names
 from mlower.exporter.literals import SYMBOLIC
 from mlower.exporter.marks import Marks, Moment
+from mlower.exporter.partial_lists import Item, PartialList
 from mlower.exporter.questions import Questions, answers
 from mlower.exporter.sizes import Sizes
 from mlower.exporter.snapshot import Keys, Snapshot, is_same, put, spell_keys
 from mlower.exporter.source import TORCH_FOLDER, current_line, raising_line
 
-TORCH_CHECK, TORCH_COND = torch._check, torch.cond
+TORCH_COND = torch.cond
 NUMBER_TYPES = (
     ((bool, torch.SymBool), torch.bool),
     ((int, torch.SymInt), torch.int64),
@@ -46,12 +47,6 @@ def number_type(value: Any) -> torch.dtype | None:
 
 def follows_data(value: Any) -> bool:
     return isinstance(value, SYMBOLIC) and bool(free_unbacked_symbols(value))
-
-
-def unknown_size() -> Any:
-    size = torch.empty((), dtype=torch.int64).item()
-    TORCH_CHECK(size >= 0)
-    return size
 
 
 def stand_in(first: Any, second: Any) -> Any:
@@ -93,7 +88,9 @@ class Branch:
     def __init__(
         self, ways: "Ways", test: Any, scope: Mapping[str, Any], names: Sequence[str]
     ) -> None:
-        self.ways, self.names, self.condition = ways, names, ways.decide(test)
+        self.turn = test if isinstance(test, Turn) else None
+        self.ways, self.names = ways, names
+        self.condition = ways.decide(self.turn.is_taken if self.turn else test)
         self.is_open = not isinstance(self.condition, bool)
         self.takes_first = self.is_open or self.condition
         self.takes_second = self.is_open or not self.condition
@@ -105,7 +102,8 @@ class Branch:
         if self.is_open:
             self.before = self.look()
             self.ways.marks.add(Moment.IF, None, self.condition)
-            self.annotation.enter_context(mock.patch.object(self.ways, "is_in_way", True))
+            self.ways.open.append(self)
+            self.annotation.callback(self.ways.open.pop)
             self.annotation.enter_context(torch.fx.traceback.annotate({"is_conditional": True}))
         return self
 
@@ -145,7 +143,7 @@ class Branch:
         second_slots, slots, pairs = self.take_assignments(), self.before.slots, dict[Any, Pair]()
         for name in self.names:
             try:
-                pairs[name] = Pair(first[name], second[name])
+                pairs[name] = Pair(*map(self.ways.as_partial, (first[name], second[name])))
             except (KeyError, Unmergeable):
                 self.ways.lost[name] = self.line
         for keys in first_slots | second_slots:
@@ -184,7 +182,8 @@ class Ways:
     ) -> None:
         self.marks, self.roots, self.questions, self.sizes = marks, roots, questions, sizes
         self.lost: dict[str, Any] = {}  # the variables that could not be merged, with the line
-        self.is_in_way = False
+        self.open: list[Branch] = []  # from the outermost
+        self.partial_lists: dict[int, PartialList] = {}  # by the id of the list that each was
 
     def decide(self, test: Any) -> Any:
         if isinstance(test, torch.SymInt | torch.SymFloat):
@@ -221,6 +220,31 @@ class Ways:
             raise ExportError(f"this condition depends on data, so {ONE_KIND}", branch.line)
         return branch.variables["value"]
 
+    def as_partial(self, value: Any) -> Any:
+        """What stands for a list that some way has appended to; any other value as it is."""
+        return self.partial_lists.get(id(value), value)
+
+    def make_partial(self, items: list[Any]) -> None:
+        """If the list is older than an open condition, and only one variable holds it."""
+        depth = next((i for i, b in enumerate(self.open) if id(items) in b.before.first_keys), None)
+        if depth is None or id(items) in self.partial_lists or not all(map(torch.is_tensor, items)):
+            return
+        if sum(each is items for each in self.open[-1].before.objects.values()) == 1:
+            inside = len(self.open) - depth
+            self.partial_lists[id(items)] = PartialList(self.marks, items, depth, inside)
+
+    def append(self, items: Any, item: Any) -> Any:
+        """`items.append(item)`. Gives what the variable is to hold from here on."""
+        if type(items) is list and torch.is_tensor(item):
+            self.make_partial(items)
+            items = self.as_partial(items)
+        if isinstance(items, PartialList):
+            inside = self.open[items.depth :]
+            items.add(Item(item, not inside, inside[0].turn if len(inside) == 1 else None))
+        else:
+            items.append(item)
+        return items
+
     def as_flag(self, test: Any) -> Any:
         condition = self.decide(test)
         return condition.bool().item() if torch.is_tensor(condition) else condition
@@ -241,7 +265,7 @@ class Ways:
             return condition
         self.marks.add(Moment.ASSERT, message, condition)
         # What the tracer learns holds everywhere, so it may bound a loop.
-        if follows_data(condition) and not self.is_in_way:
+        if follows_data(condition) and not self.open:
             TORCH_CHECK(condition)
         return True
 
