@@ -1,5 +1,6 @@
 """A library's large outputs are made in the caller's memory, unless that is shared."""
 
+import mlower
 import numpy as np
 import pytest
 from binaries import description
@@ -12,7 +13,7 @@ pytestmark = pytest.mark.handle
 SIDE = 64
 DOC = description(
     {"x": {"shape": [SIDE, SIDE]}},
-    ["y = x + 1", "return x.T * 2, y, y, x[x > 9]"],
+    ["y = x + 1", "assert y.sum() > 0", "return x.T * 2, y, y, x[x > 9]"],
     outputs=["turned", "y", "again", "chosen"],
 )
 X = np.arange(SIDE * SIDE, dtype=np.float32).reshape(SIDE, SIDE)
@@ -37,3 +38,12 @@ def test_outputs_wherever_they_are_asked_for(library, places):
     for i, expected in zip(places[1:], EXPECTED, strict=True):
         if i is not None:
             np.testing.assert_array_equal(arrays[i][: expected.size], expected.flatten())
+
+
+@pytest.mark.parametrize("shared", range(len(EXPECTED)))
+def test_a_failure_keeps_an_input_that_an_output_shares(library, shared):
+    x, outputs = -X, list(np.zeros((len(EXPECTED), X.size), np.float32))
+    outputs[shared] = x
+    with pytest.raises(mlower.Error, match="assert"):
+        library.call("infer", *(array.ctypes.data for array in [x, *outputs]))
+    np.testing.assert_array_equal(x, -X)
