@@ -20,7 +20,7 @@ struct Tensor {
     struct Leaf *leaf;           /* once it has been given `requires_grad`; else NULL */
     int64_t number;              /* in order of creation */
     const struct Choice *choice; /* if it stands for one of two, by a condition; else NULL */
-    const Tensor *unmoved; /* x, if this is an `x.to(device)` that may need no copy; else NULL */
+    struct Move *move;           /* if it is an `x.to(device)` that may need no copy; else NULL */
 };
 
 /* Contiguous, in a storage of its own. */
@@ -54,6 +54,8 @@ Value *tensor_read(Tracer *t, const Tensor *x);
 void tensor_write(Tracer *t, Tensor *x, Value *value);
 /* Whether a gradient could flow from it to a leaf, such as a trainable parameter. */
 bool tensor_requires_grad(Tracer *t, const Tensor *x);
+/* Likewise, but not for a gradient that is constant, as that of a linear function is. */
+bool tensor_follows_leaf(Tracer *t, const Tensor *x);
 
 /* As `ir_assert`. One that the setup makes is checked by each entry point that uses its result. */
 void add_assertion(Tracer *t, Value *condition, const char *message);

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "frontend/evaluator/evaluator.h"
+#include "frontend/tensor/facts.h"
 #include "frontend/tensor/storage.h"
 
 Device parse_device(Tracer *t, const char *name) {
@@ -110,6 +111,10 @@ static int element_bytes(ScalarType dtype) {
     return dtype_bytes(real_type(dtype)) * (is_complex_type(dtype) ? 2 : 1);
 }
 
+static bool is_bound(Tracer *t, const Tensor *x) {
+    return tensor_device(t, x) && !value_facts(t, storage_value(t, x->storage))->is_free;
+}
+
 /* `device` may be None. The narrower type is the one that travels. */
 static Tensor *convert(Tracer *t, Tensor *x, ScalarType dtype, Object device,
                        const char *spelling) {
@@ -127,10 +132,8 @@ static Tensor *convert(Tracer *t, Tensor *x, ScalarType dtype, Object device,
         return tensor_cast(t, x, dtype);
     Tensor *sent = element_bytes(dtype) < element_bytes(x->dtype) ? tensor_cast(t, x, dtype) : x;
     Tensor *result = tensor_cast(t, tensor_place(t, sent, device, spelling), dtype);
-    if (dtype == x->dtype && (from == DEVICE_NONE || to == DEVICE_NONE)) {
-        tensor_link(t, result, x);
-        result->unmoved = arena_copy(t->arena, x, sizeof *x);
-    }
+    if (dtype == x->dtype && (!is_bound(t, x) || (device.beside && !is_bound(t, device.beside))))
+        note_move(t, result, x);
     return result;
 }
 

@@ -14,7 +14,8 @@ static const char enable_help[] =
 typedef struct {
     Values outputs, seeds, inputs;
     bool creates_graph;
-    Dim *reach; /* by input: the condition under which it has a gradient */
+    Dim *reach;   /* by input: the condition under which it has a gradient */
+    bool *varies; /* by input, if it creates a graph: whether its gradient depends on a leaf */
     Value *backward;
 } BackwardPass;
 
@@ -83,8 +84,16 @@ static void start_pass(Tracer *t, BackwardPass *pass) {
     for (int i = 0; i < pass->outputs.count; i++)
         pass->backward =
             ir_backward(t->b, pass->outputs.items[i], pass->seeds.items[i], pass->backward);
-    if (pass->creates_graph)
-        note_factors(t, pass->backward, pass->outputs, inputs);
+    if (!pass->creates_graph)
+        return;
+    note_factors(t, pass->backward, pass->outputs, inputs);
+    pass->varies = find_varying_gradients(t, pass->outputs, pass->seeds, inputs);
+}
+
+static Value *gradient_value(Tracer *t, const BackwardPass *pass, int input) {
+    Value *gradient = ir_gradient(t->b, pass->backward, pass->inputs.items[input]);
+    value_facts(t, gradient)->follows_leaf = pass->creates_graph && pass->varies[input];
+    return gradient;
 }
 
 /* `gradient` is that of all x's storage. */
@@ -163,8 +172,7 @@ static Object gradient_for(Tracer *t, const BackwardPass *pass, Object input, in
         return unused_gradient(t, input, index);
     Dim is_there = gives_none ? reach : DIM(1);
     Guard guard = exchange_guard(t, guard_and(t->b->guard, is_there));
-    Tensor *gradient = gradient_tensor(
-        t, pass, input.tensor, ir_gradient(t->b, pass->backward, pass->inputs.items[index]));
+    Tensor *gradient = gradient_tensor(t, pass, input.tensor, gradient_value(t, pass, index));
     t->b->guard = guard;
     return optional_tensor(t, gradient, is_there);
 }
@@ -214,9 +222,9 @@ typedef struct {
 
 typedef VEC(Share) Shares;
 
-static Share take_share(Tracer *t, const BackwardPass *pass, Leaf *leaf, Dim reach) {
-    Guard guard = exchange_guard(t, (Guard){reach});
-    Share share = {leaf, NULL, ir_gradient(t->b, pass->backward, leaf->value), reach};
+static Share take_share(Tracer *t, const BackwardPass *pass, Leaf *leaf, int input) {
+    Guard guard = exchange_guard(t, (Guard){pass->reach[input]});
+    Share share = {leaf, NULL, gradient_value(t, pass, input), pass->reach[input]};
     const Stored *stored = leaf->tensor.storage->allocation->stored;
     if (stored && stored->kind == GLOBAL_PARAMETER && stored->current->leaf == leaf) {
         share.parameter = stored;
@@ -307,7 +315,7 @@ static void accumulate_into_leaves(Tracer *t, BackwardPass *pass, const Sequence
     Shares shares = {0};
     for (int i = 0; i < leaves.count; i++)
         if (!dim_equal(pass->reach[i], 0))
-            VEC_PUSH(t->arena, shares, take_share(t, pass, leaves.items[i], pass->reach[i]));
+            VEC_PUSH(t->arena, shares, take_share(t, pass, leaves.items[i], i));
     accumulate(t, pass, shares);
 }
 
@@ -335,7 +343,7 @@ static Object backward(Tracer *t) {
 
 static Object grad_of(Tracer *t) {
     require_step(t);
-    const Leaf *leaf = tensor_arg(t, "input")->leaf;
+    const Leaf *leaf = leaf_before_moves(t, tensor_arg(t, "input"));
     return leaf ? optional_tensor(t, leaf->grad, leaf->has_grad) : NONE;
 }
 
@@ -350,8 +358,9 @@ static void set_grad(Tracer *t, Tensor *x, Object grad) {
                            grad.tensor->dtype != x->dtype))
         reject(t, is_tensor(grad) ? CODE_SHAPE_MISMATCH : CODE_BAD_VALUE, NULL,
                "the gradient of %s cannot be %s", describe(t, TENSOR(x)), describe(t, grad));
-    if (x->leaf)
-        set_leaf_gradient(t, x->leaf, is_none(grad) ? NULL : grad.tensor);
+    Leaf *leaf = leaf_before_moves(t, x);
+    if (leaf)
+        set_leaf_gradient(t, leaf, is_none(grad) ? NULL : grad.tensor);
     else if (!is_none(grad))
         reject(t, CODE_UNSUPPORTED, "keep the gradient in a variable",
                "only a leaf that requires a gradient can be given one");
@@ -378,7 +387,7 @@ bool set_gradient_attribute(Tracer *t, Tensor *x, const char *name, Object value
 static Object requires_grad(Tracer *t) {
     const Tensor *x = tensor_arg(t, "input");
     bool is_recorded = x->leaf || t->at.enables_grad || t->b->function->kind == ENTRY_TRAIN;
-    return BOOL(is_recorded && tensor_requires_grad(t, x));
+    return BOOL(is_recorded && tensor_follows_leaf(t, x));
 }
 
 static Object set_requires_grad(Tracer *t) {
@@ -387,7 +396,7 @@ static Object set_requires_grad(Tracer *t) {
 }
 
 static Object is_leaf(Tracer *t) {
-    return BOOL(tensor_arg(t, "input")->leaf || !requires_grad(t).integer);
+    return BOOL(!requires_grad(t).integer || leaf_before_moves(t, tensor_arg(t, "input")));
 }
 
 #define GRAPH "retain_graph: bool = None, create_graph: bool = False, "

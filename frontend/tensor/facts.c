@@ -10,22 +10,55 @@
 
 #include "ir/flow.h"
 
+static Device joined(Device a, Device b) {
+    return !a || a == b ? b : b ? DEVICE_END : a;
+}
+
+/* As the `devices` pass does. A value that only a CPU scalar has joined is free, and leans there.
+ */
+static void join_devices(Facts *facts, const Value *value, const Facts *earlier) {
+    bool leans = false, is_host_arithmetic = value->type.shape.rank == 0;
+    for (int i = 0; i < value->arg_count; i++) {
+        const Value *operand = value->args[i];
+        Facts arg = earlier[operand->id];
+        bool joins = may_join_from_host(value, operand) && arg.device == DEVICE_CPU && !arg.is_free;
+        is_host_arithmetic &= joins || operand->op == OP_CONSTANT;
+        if (arg.is_free || joins)
+            leans |= arg.device != DEVICE_NONE;
+        else if (!names_backward(operand))
+            facts->device = joined(facts->device, arg.device);
+    }
+    facts->is_free = !facts->device && !(leans && is_host_arithmetic);
+    if (!facts->device && leans)
+        facts->device = DEVICE_CPU;
+}
+
+static Device pinned_device(const Function *function, const Value *value) {
+    if (value->op == OP_INPUT)
+        return function->inputs.items[value->attr.port].pin;
+    if (op_info(value->op)->form == FORM_GLOBAL)
+        return value->attr.global->device;
+    return value->op == OP_PLACE ? value->attr.pin.device : DEVICE_NONE;
+}
+
 static Facts derive(const Function *function, const Value *value, const Facts *earlier) {
-    Facts facts = {.is_tracked = value->op == OP_TRACK || value->op == OP_PLACEHOLDER};
+    bool starts = value->op == OP_TRACK || value->op == OP_PLACEHOLDER;
+    Facts facts = {
+        .is_tracked = starts, .follows_leaf = starts, .device = pinned_device(function, value)};
     for (int i = 0; i < value->arg_count; i++) {
         Facts arg = earlier[value->args[i]->id];
         facts.is_tracked |= arg.is_tracked && passes_gradient(value, i);
-        if (arg.device != DEVICE_NONE && arg.device != facts.device)
-            facts.device = facts.device == DEVICE_NONE ? arg.device : DEVICE_END;
+        facts.follows_leaf |=
+            arg.follows_leaf && (passes_gradient(value, i) || !dtype_is_float(value->type.dtype));
     }
-    if (value->op == OP_INPUT)
-        facts.device = function->inputs.items[value->attr.port].pin;
-    else if (op_info(value->op)->form == FORM_GLOBAL)
-        facts.device = value->attr.global->device;
-    else if (value->op == OP_PLACE && value->arg_count == 1)
-        facts.device = value->attr.pin.device;
-    else if (value->op == OP_PLACE || value->op == OP_GRADIENT)
+    if (facts.device)
+        return facts;
+    if (value->op == OP_PLACE || value->op == OP_GRADIENT) {
         facts.device = earlier[value->args[1]->id].device;
+        facts.is_free = earlier[value->args[1]->id].is_free;
+    } else {
+        join_devices(&facts, value, earlier);
+    }
     return facts;
 }
 
@@ -37,22 +70,24 @@ Facts *value_facts(Tracer *t, const Value *value) {
     return &t->facts.items[value->id];
 }
 
-bool is_used_away_from(Tracer *t, const Value *value, Device device) {
+Device device_by_uses(Tracer *t, const Value *value) {
     const Values *values = &t->b->function->values;
     spend(t, values->count / 4);
     Arena scratch = {0};
-    bool *is_free_user = NEW_ARRAY(&scratch, bool, values->count), is_away = device == DEVICE_END;
-    for (int id = value->id; id < values->count && !is_away; id++) {
+    bool *is_free_user = NEW_ARRAY(&scratch, bool, values->count);
+    Device device = DEVICE_NONE;
+    for (int id = value->id; id < values->count; id++) {
         const Value *user = values->items[id];
         bool follows = user == value;
-        for (int i = 0; i < read_count(user) && user->op != OP_PLACE; i++)
+        for (int i = 0; i < user->arg_count && user->op != OP_PLACE && user->op != OP_GRADIENT; i++)
             follows |= is_free_user[user->args[i]->id];
-        Device bound = value_facts(t, user)->device;
-        is_free_user[id] = follows && bound == DEVICE_NONE;
-        is_away = follows && bound != DEVICE_NONE && bound != device;
+        const Facts *facts = value_facts(t, user);
+        is_free_user[id] = follows && facts->is_free;
+        if (follows && !facts->is_free)
+            device = joined(device, facts->device);
     }
     arena_free(&scratch);
-    return is_away;
+    return device;
 }
 
 /* A value's gradient may go on to its operands, and that of an OP_BACKWARD to its factors. */
@@ -166,6 +201,43 @@ void note_factors(Tracer *t, const Value *backward, Values outputs, Values input
     }
     value_facts(t, backward)->factors = factors;
     arena_free(&scratch);
+}
+
+static bool follows_leaf(Tracer *t, const Value *value) {
+    return value && value_facts(t, value)->follows_leaf;
+}
+
+/* Whether a leaf decides this operand's share: as a factor, or through a condition or an index. */
+static bool share_varies(Tracer *t, Value *value, int operand) {
+    if (value->op == OP_CONV) /* PyTorch's gradient takes both operands */
+        return true;
+    for (int i = 0; i < value->arg_count; i++)
+        if (!dtype_is_float(value->args[i]->type.dtype) && follows_leaf(t, value->args[i]))
+            return true;
+    return follows_leaf(t, factor_of(value, operand));
+}
+
+bool *find_varying_gradients(Tracer *t, Values outputs, Values seeds, Values inputs) {
+    const Values *values = &t->b->function->values;
+    spend(t, values->count / 4);
+    Arena scratch = {0};
+    const Dim *reach = find_reach(t, &scratch, outputs, NULL);
+    bool *varies = NEW_ARRAY(&scratch, bool, values->count);
+    for (int i = 0; i < outputs.count; i++)
+        varies[outputs.items[i]->id] |= follows_leaf(t, seeds.items[i]);
+    for (int id = values->count - 1; id >= 0; id--) {
+        Value *value = values->items[id];
+        for (int i = 0; !dim_equal(reach[id], 0) && i < source_count(t, value); i++) {
+            const Value *source = source_at(t, value, i);
+            if (source)
+                varies[source->id] |= varies[id] || share_varies(t, value, i);
+        }
+    }
+    bool *by_input = NEW_ARRAY(t->arena, bool, inputs.count);
+    for (int i = 0; i < inputs.count; i++)
+        by_input[i] = varies[inputs.items[i]->id];
+    arena_free(&scratch);
+    return by_input;
 }
 
 int find_differentiated_input(Tracer *t, Values outputs, Values inputs) {

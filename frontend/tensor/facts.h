@@ -12,8 +12,11 @@ typedef struct {
 typedef VEC(Factor) Factors;
 
 typedef struct Facts {
-    bool is_tracked; /* a gradient may flow through it to a leaf */
-    Device device;   /* that it is bound to; DEVICE_NONE if it is free, DEVICE_END if to several */
+    bool is_tracked;   /* a gradient may flow through it to a leaf */
+    bool follows_leaf; /* likewise, and through bools and integers, but not through a constant
+                          gradient */
+    bool is_free;      /* it is made on each device that uses it */
+    Device device; /* that it is bound to, or DEVICE_END for several; or that it leans to, if any */
     const Factors *factors; /* of an OP_BACKWARD; or NULL */
 } Facts;
 
@@ -24,8 +27,9 @@ static inline bool is_tracked(Tracer *t, const Value *value) {
     return value_facts(t, value)->is_tracked;
 }
 
-/* Whether it, or the first bound value on some way from it, is not plainly on this device. */
-bool is_used_away_from(Tracer *t, const Value *value, Device device);
+/* Its device, or else that of the first bound values on the ways from it; DEVICE_END for several.
+ */
+Device device_by_uses(Tracer *t, const Value *value);
 
 /*
  * Sets `reach[i]` to the condition under which a gradient flows from the outputs to input i, other
@@ -34,6 +38,8 @@ bool is_used_away_from(Tracer *t, const Value *value, Device device);
 void find_reached_inputs(Tracer *t, Values outputs, Values inputs, const Value *end, Dim *reach);
 /* Lets a later `find_reached_inputs` see what the gradients of this backward pass depend on. */
 void note_factors(Tracer *t, const Value *backward, Values outputs, Values inputs);
+/* By input: whether its gradient depends on a leaf, through a seed or a factor on its way. */
+bool *find_varying_gradients(Tracer *t, Values outputs, Values seeds, Values inputs);
 /*
  * The first input, if any, that a nonlinear call made, where the outputs depend on a gradient that
  * went through that call. Else -1.

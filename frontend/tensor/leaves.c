@@ -4,7 +4,8 @@
 #include "frontend/tensor/stored.h"
 
 void add_leaf(Tracer *t, Tensor *x, Value *value) {
-    value_facts(t, value)->is_tracked = true;
+    Facts *facts = value_facts(t, value);
+    facts->is_tracked = facts->follows_leaf = true;
     x->leaf = NEW(t->arena, Leaf);
     *x->leaf = (Leaf){value, *x, .requires_grad = true};
     VEC_PUSH(t->arena, t->leaves, x->leaf);
@@ -43,23 +44,26 @@ static void make_leaf(Tracer *t, Tensor *x) {
     add_leaf(t, x, track);
 }
 
-void tensor_set_requires_grad(Tracer *t, Tensor *x, bool requires_grad) {
-    if (in_setup(t))
-        return;
-    mark_origin(t);
+bool tensor_follows_leaf(Tracer *t, const Tensor *x) {
+    const Facts *facts = value_facts(t, storage_value(t, x->storage));
+    return facts->is_tracked && facts->follows_leaf;
+}
+
+static void set_own_flag(Tracer *t, Tensor *x, bool requires_grad) {
     Stored *stored = x->storage->allocation->stored;
     if (stored && stored->current == x) {
         stored->is_set_first |= !stored->is_read;
         stored->last_setting = t->at.span;
     }
-    if (requires_grad == tensor_requires_grad(t, x))
+    if (requires_grad ? tensor_follows_leaf(t, x) : !tensor_requires_grad(t, x))
         return;
     require_guard(t, x->storage->allocation->guard, "whether `requires_grad` is set");
     if (requires_grad && !x->leaf) {
+        x->move = NULL; /* its source takes no part */
         make_leaf(t, x);
         return;
     }
-    if (!x->leaf && t->b->function->kind == ENTRY_TRAIN)
+    if (!x->leaf && tensor_follows_leaf(t, x) && t->b->function->kind == ENTRY_TRAIN)
         reject(
             t, CODE_BAD_VALUE, "use `.detach()`",
             "`requires_grad` can be changed only on a leaf, and this tensor is computed from one");
@@ -71,22 +75,36 @@ void tensor_set_requires_grad(Tracer *t, Tensor *x, bool requires_grad) {
         x->leaf->requires_grad = requires_grad;
 }
 
-static bool can_be_asked(Tracer *t, const Tensor *x) {
+/* The result of a move is a leaf as well as its source, since it may turn out to be a copy. */
+static void set_flag_along_moves(Tracer *t, Tensor *x, bool requires_grad) {
+    descend(t);
+    set_own_flag(t, x, requires_grad);
+    spend(t, x->storage->allocation->moves.count / 4);
+    VEC_EACH (item, x->storage->allocation->moves) {
+        Move *move = *item;
+        if (move->source != x || !shares_requires_grad(t, move))
+            continue;
+        if (requires_grad && !move->result->leaf) {
+            renew_move(t, move);
+            make_leaf(t, move->result);
+        }
+        set_flag_along_moves(t, move->result, requires_grad);
+    }
+    t->at.depth--;
+}
+
+void tensor_set_requires_grad(Tracer *t, Tensor *x, bool requires_grad) {
+    if (in_setup(t))
+        return;
+    mark_origin(t);
+    while (x->move && x->move->result == x && shares_requires_grad(t, x->move))
+        x = x->move->source;
+    set_flag_along_moves(t, x, requires_grad);
+}
+
+bool can_be_asked(Tracer *t, const Tensor *x) {
     return x && !tensor_is_stale(x) && tensor_requires_grad(t, x) &&
            view_is_injective(stored_view(x));
-}
-
-/* A free source is made wherever it is wanted, and a free result goes where it is used. */
-static bool stays_in_place(Tracer *t, const Tensor *x) {
-    const Value *moved = storage_value(t, x->storage);
-    Device from = value_facts(t, storage_value(t, x->unmoved->storage))->device;
-    return from == DEVICE_NONE || !is_used_away_from(t, moved, from);
-}
-
-const Tensor *tensor_before_moves(Tracer *t, const Tensor *x) {
-    while (!x->leaf && can_be_asked(t, x->unmoved) && stays_in_place(t, x))
-        x = x->unmoved;
-    return x;
 }
 
 static bool has_own_value(const Tensor *x) {

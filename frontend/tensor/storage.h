@@ -18,8 +18,9 @@ typedef struct Allocation {
      * `x.to(device)` is x itself or a copy, depending on devices that may not be known yet. So
      * after a write to one of the allocations in such a family, the others cannot be read.
      */
-    struct Family *family; /* or NULL */
-    int64_t family_writes; /* how many of them this allocation has seen */
+    struct Family *family;    /* or NULL */
+    int64_t family_writes;    /* how many of them this allocation has seen */
+    VEC(struct Move *) moves; /* whose source is in it */
 
     /* Likewise, what two branches leave in a variable is one of their tensors, and here a copy. */
     struct Allocation *merged_from[2];
@@ -50,6 +51,15 @@ typedef struct Choice {
     Dim condition;
     const Tensor *ways[2];
 } Choice;
+
+typedef enum { MOVE_OPEN, MOVE_STAYS, MOVE_COPIES } MoveOutcome;
+
+/* `result = source.to(device)`, where the device of one of them was not known. */
+typedef struct Move {
+    Tensor *source, *result;
+    Tensor as_moved; /* the source then */
+    MoveOutcome outcome;
+} Move;
 
 /* A tensor at which gradients end. */
 typedef struct Leaf {
@@ -107,8 +117,8 @@ void add_leaf(Tracer *t, Tensor *x, Value *value);
 /* `leaf.grad = grad`, under the builder's guard. NULL is None. */
 void set_leaf_gradient(Tracer *t, Leaf *leaf, Tensor *grad);
 void tensor_set_requires_grad(Tracer *t, Tensor *x, bool requires_grad);
-/* The tensor that `x` is in PyTorch, where a `.to(device)` that moves nothing returns its input. */
-const Tensor *tensor_before_moves(Tracer *t, const Tensor *x);
+/* Whether it has a gradient that `gradient_input` can give. `x` may be NULL. */
+bool can_be_asked(Tracer *t, const Tensor *x);
 /*
  * The value, of all the storage, whose gradient is that of `x`. If `x` has none of its own, it is
  * added to `Tracer.asked`, the function must be traced again, and this one stands in until then.
@@ -116,6 +126,18 @@ const Tensor *tensor_before_moves(Tracer *t, const Tensor *x);
 Value *gradient_input(Tracer *t, const Tensor *x);
 /* Whether a condition chose `x`, and the outputs use what it chose in another way too. */
 bool is_choice_used_elsewhere(Tracer *t, Values outputs, const Tensor *x);
+
+/* moves.c */
+
+void note_move(Tracer *t, Tensor *result, Tensor *source);
+/* Whether `requires_grad_()` on either side is to be called on the other too. */
+bool shares_requires_grad(Tracer *t, const Move *move);
+/* Lets the result's gradient flow to a source that has become a leaf since. */
+void renew_move(Tracer *t, Move *move);
+/* The tensor that `x` is in PyTorch, where a `.to(device)` that moves nothing returns its input. */
+const Tensor *tensor_before_moves(Tracer *t, const Tensor *x);
+/* That tensor's leaf, or NULL. */
+Leaf *leaf_before_moves(Tracer *t, const Tensor *x);
 
 /* Memory order; `order` lists the axes from the outermost to the innermost. */
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from binaries import description, loaded, saved
+from binaries import description, loaded, refused, saved
 from support import DEVICE, MLOWER, Case, build, run, write
 from written_steps import NET, adam, describe, mlp
 
@@ -57,6 +57,15 @@ CASES = {
         "flat = [torch.ones_like(h).greater_(h), h.clone().eq_(1), h[:3].matrix_power(0), F.pdist(h, 0)]",
         "flat.append(torch.addmm(h[:3], torch.eye(3), torch.eye(3), beta=0))",
         "result = sum(slope(y, x) for y in flat) + x"],
+    "a_constant_gradient": [
+        "w, spare = self.net[0].weight, torch.ones(8, 5, requires_grad=True)",
+        "y = (x * 2).cumsum(0)[1:].sum() + spare.square().sum()",
+        "constant, varying = torch.autograd.grad(y, [x, spare], create_graph=True)",
+        "seeded, = torch.autograd.grad(x * 2, x, spare, create_graph=True)",
+        "found = [constant, constant + 1, varying, seeded, slope(x @ w.T, x), slope(x @ w.detach().T, x)]",
+        "found.append(slope(F.leaky_relu(x), x))",
+        "flags = [[g.requires_grad, g.is_leaf] for g in found]",
+        "result = slope(constant.requires_grad_().sin(), constant)[:7, :2] + torch.tensor(flags) + x[0, 0]"],
     "a_result_that_is_laid_out_anew": [
         "h = x.T * self.net[0].weight[0, :, None]", "result = slope(h.flatten()[3:].exp(), h)"],
     "on_the_way_of_an_earlier_gradient": [
@@ -135,6 +144,68 @@ def test_an_input_that_two_devices_use(tmp_path):
     case = Case(doc, tmp_path)
     case.check_outputs()
     case.check_steps(steps=2)
+
+
+# Each gives the gradient for `moved`, which in PyTorch is `source` itself unless it is `elsewhere`.
+MOVES = {
+    "beside_a_host_scalar": [
+        "source = self.net(x) * torch.tensor(2.0, device='cpu')",
+        "moved = source.to(device)",
+    ],
+    "free_but_for_a_host_scalar": [
+        "source = x[:, :3].clone().requires_grad_() * torch.tensor(2.0, device='cpu')",
+        "moved = source.to(device)",
+    ],
+    "made_a_leaf_afterwards": [
+        "source = x[:, 1:4] * 2",
+        "moved = source.to(device).requires_grad_()",
+    ],
+    "of_a_later_leaf": [
+        "source = x.clone()[:, 2:]",
+        "moved = source.to(device).to(x.device)",
+        "source.requires_grad_()",
+    ],
+    "elsewhere": [
+        "source = x.clone()",
+        "moved = source.to(device, copy=False).requires_grad_()",
+        "source = self.host(source).to(device).sum()",
+    ],
+}
+
+
+def test_a_move_that_moves_nothing_is_its_source(tmp_path):
+    step = ["figures = {}"]
+    for name, body in MOVES.items():
+        step += [
+            *body,
+            "u = (moved.sin() * source.exp() * self.net[0].bias[0]).sum()",
+            f"figures['{name}'] = torch.autograd.grad(u, moved)[0].square().mean()",
+        ]
+    step += [
+        "source = x.clone().requires_grad_()",
+        "moved = source.to(device)",
+        "assert moved.is_leaf",
+        "moved.grad = torch.ones_like(x)",
+        "loss = (self.net(moved) * source[:, :3]).sum()",
+        "loss.backward()",
+        "return dict(figures, loss=loss, kept=(moved.grad * source.grad).sum())",
+    ]
+    layers = NET | {"host": mlp(5, 3, device="cpu")}
+    case = Case(describe(layers, None, *step), tmp_path)
+    # The reference has one device.
+    step = [line.replace("copy=False", f"copy={DEVICE != 'cpu'}") for line in step]
+    case.doc = describe(layers, None, *step)
+    case.check_steps(steps=1)
+
+
+def test_a_move_from_several_devices_is_refused(tmp_path):
+    step = [
+        "moved = x.requires_grad_().to(device)",
+        "u = self.net(x) * self.net(moved) * self.host(x).to(device)",
+        "return torch.autograd.grad(u.sum(), moved)[0].sum()",
+    ]
+    path = write(describe(NET | {"host": mlp(5, 3, device="cpu")}, None, *step), tmp_path)
+    refused(["error[unsupported]", "several devices"], MLOWER, "check", path, "--device", "cuda")
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="runs nothing, so once is enough")
