@@ -28,8 +28,9 @@ struct Lengths {
 template <typename T> constexpr bool is_given = true;
 template <> constexpr bool is_given<decltype(nullptr)> = false;
 
+// Added, as in PyTorch, so that it hides no score that is NaN or infinite.
 HELPER float with_mask(float score, bool is_seen) {
-    return is_seen ? score : -INF;
+    return score + (is_seen ? 0.0f : -INF);
 }
 
 HELPER float with_mask(float score, float bias) {

@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 from binaries import description, loaded, saved
+from reference import Reference
 from simulation import SIMULATE, counters, with_settings
 from support import DEVICE, MLOWER, Case, agree, build, run, write
 
@@ -123,14 +124,24 @@ def test_dropout_drops_what_the_plain_form_does(tmp_path):
 
 @pytest.mark.numeric
 @needs_gpu
-def test_nan_reaches_only_its_query(tmp_path):
-    table = "torch.where(torch.arange(400).view(20, 20) == 65, math.nan, 0.0)"
-    case = Case(
-        model([attention(20, 20, 8, "attn_mask=table")], table), tmp_path, ["--precision", "bf16"]
+def test_nan_spreads_as_in_pytorch(tmp_path):
+    """One in a mask reaches only its query. One in a key passes a mask that hides the key."""
+    inputs = {"q": [1, 2, 20, 8], "k": [1, 2, 20, 8], "bias": [20, 20]}
+    calls = [
+        f"F.scaled_dot_product_attention(q, k, q, {mask})" for mask in ("bias", "bias[:1] < 1")
+    ]
+    doc = description(
+        {name: {"shape": shape} for name, shape in inputs.items()},
+        [f"return {', '.join(calls)}"],
+        outputs=["added", "hidden"],
     )
-    run(case.binary, "infer", *case.files, "--out", tmp_path / "out.safetensors")
-    spoiled = loaded(tmp_path / "out.safetensors")["y0"].isnan()
-    assert torch.equal(spoiled, (torch.arange(20) == 3)[:, None].expand_as(spoiled))
+    data = {name: torch.rand(shape) for name, shape in inputs.items()}
+    data["bias"][3, 5] = data["k"][0, 1, 7, 2] = torch.nan
+    data["bias"][0, 7] = 2
+    binary, out = build(doc, tmp_path, flags=["--precision", "bf16"]), tmp_path / "out"
+    run(binary, "infer", "--data", saved(data, tmp_path), "--out", out)
+    for name, expected in Reference(doc).forward(data).items():
+        assert torch.equal(loaded(out)[name].isnan(), expected.isnan().cpu()), name
 
 
 @pytest.mark.numeric
