@@ -163,13 +163,14 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         h, states, positive = x[0], [], [x[:1]]
-        for t in range(x.size(0)):
-            h = self.cell(h + x[t]).tanh()
+        for t, row in enumerate(x):
+            h = self.cell(h + row * t).tanh()
             states.append(h)
-            if x[t, 0] < 0:
+            if row[0] < 0:
                 continue
             positive.append(h.expand(2, 6))
-        positive.append(x)
+        positive.append(torch.stack([column.sin() for column in x.T.unbind(1)]))
+        positive.append(torch.cat([x[t, None] * t for t in range(0, len(x), 2)]))
         return (
             F.avg_pool1d(torch.stack(states, dim=1), 1) * x.T + torch.cat(positive).cumsum(0).sum()
         )

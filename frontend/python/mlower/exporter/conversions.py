@@ -1,10 +1,10 @@
 """Python's own functions on traced numbers. They must give plain ones, so rewritten code calls these."""
 
 import functools
-import itertools
 import math
 import numbers
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -57,19 +57,35 @@ def unknown_size() -> Any:
 
 
 class Turn(NamedTuple):
-    """The test of one turn of a loop."""
-
     is_taken: Any
     loop: "Turns"
     number: int
+    value: Any
+
+    def item(self) -> Any:
+        """What the loop's variable gets. A row may be taken only where the turn is."""
+        rows = self.loop.rows
+        item = self.value if rows is None else rows.tensor.select(rows.dim, self.value)
+        return (self.number, item) if self.loop.is_counted else item
+
+
+@dataclass
+class Rows:
+    """`tensor.unbind(dim)`, where their number varies."""
+
+    tensor: torch.Tensor
+    dim: int
 
 
 class Turns:
-    """Of `for ... in range(...)`. If its end is traced, they go on to the most that it can be."""
+    """Of a loop over `function(*args)`, or with None over the one argument. If its end is traced, they go on to the most that it can be."""
 
     def __init__(self, function: Any, args: tuple[Any, ...], largest: Any) -> None:
         self.end: Any = None
-        self.indices = itertools.count()
+        self.rows = args[0] if function in (None, enumerate) and isinstance(args[0], Rows) else None
+        self.is_counted = self.rows is not None and function is enumerate
+        if self.rows is not None:
+            function, args = range, (self.rows.tensor.size(self.rows.dim),)
         place = min(len(args), 2) - 1
         others = args[:place] + args[place + 1 :]
         if (
@@ -80,17 +96,17 @@ class Turns:
         ):
             self.end = args[place].item() if torch.is_tensor(args[place]) else args[place]
             args = (*args[:place], bounded(largest(self.end)), *args[place + 1 :])
-        self.values = function(*args)
+        self.values = args[0] if function is None else function(*args)
         if self.end is not None and self.values.step < 0:
             raise ExportError("a loop whose end varies must count upwards", current_line())
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Turn]:
         """The tracer would hold a plain index against the example's length, which may be less."""
         follows_size = isinstance(self.end, torch.SymInt) and not free_unbacked_symbols(self.end)
-        return map(disguised, self.values) if follows_size else iter(self.values)
-
-    def include(self, value: Any) -> Turn:
-        return Turn(self.end is None or value < self.end, self, next(self.indices))
+        for number, value in enumerate(
+            map(disguised, self.values) if follows_size else self.values
+        ):
+            yield Turn(self.end is None or value < self.end, self, number, value)
 
     def count(self) -> Any:
         start, step = self.values.start, self.values.step

@@ -17,6 +17,7 @@ from mlower.exporter.sizes import Sizes
 from mlower.exporter.source import OWN_FOLDER, lines_of, user_line
 
 CONVERSIONS = ("__int__", "__index__", "__float__")
+UNBINDERS = ((torch.Tensor, "__iter__"), (torch.Tensor, "unbind"), (torch, "unbind"))
 
 
 class Undecided(ExportError):
@@ -88,8 +89,9 @@ def noticing(questions: Questions, sizes: Sizes) -> Iterator[None]:
         if not questions.leave_open(sizes, number, line):
             return
         raise Undecided(
-            "this needs the value of a size that varies, which may decide an `if` or a `range` in "
-            "a source file, and go into `int` and `float`; compute with it as it is, or fix the size",
+            "this needs the value of a size that varies, which in a source file may decide an `if`, "
+            "end a loop such as `for t in range(length)` or `for row in x`, and go into `int` and "
+            "`float`; compute with it as it is, or fix the size",
             line,
             frame.f_code,
         )
@@ -101,9 +103,20 @@ def noticing(questions: Questions, sizes: Sizes) -> Iterator[None]:
 
         return convert
 
+    def noticed_rows(function: Any) -> Any:
+        def unbind(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            count = input.size(*args or kwargs.values() or [0]) if input.dim() else 0
+            if isinstance(count, torch.SymInt):
+                notice(count)
+            return function(input, *args, **kwargs)
+
+        return unbind
+
     methods = [(kind, name) for kind in (torch.SymInt, torch.SymFloat) for name in CONVERSIONS]
     with contextlib.ExitStack() as stack:
         for kind, name in [(torch.SymBool, "__bool__"), *methods] if sizes else []:
             if name in vars(kind):
                 stack.enter_context(mock.patch.object(kind, name, noticed(vars(kind)[name])))
+        for owner, name in UNBINDERS if sizes else []:
+            stack.enter_context(mock.patch.object(owner, name, noticed_rows(getattr(owner, name))))
         yield

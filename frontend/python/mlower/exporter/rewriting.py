@@ -30,10 +30,9 @@ with {ways}.branch(_0, locals(), {names}) as {way}:
     if {way}.is_open: pass
 """
 LOOP = """
-{turns} = {ways}.turns()
-for {turn} in {turns}:
-    if {turns}.include({turn}):
-        target = {turn}
+for {turn} in _0:
+    if {turn}:
+        target = {turn}.item()
 """
 BUILTINS = ("int", "float", "min", "max", "math.sqrt")
 UPDATE = """
@@ -71,8 +70,38 @@ def can_defer(*trees: ast.AST) -> bool:
     )
 
 
+def makes_closure(tree: ast.AST) -> bool:
+    return any(isinstance(node, ast.Lambda | ast.GeneratorExp) for node in ast.walk(tree))
+
+
 def is_plain_call(node: ast.expr, names: Sequence[str]) -> TypeGuard[ast.Call]:
     return isinstance(node, ast.Call) and ast.unparse(node.func) in names and not node.keywords
+
+
+def rows_of(source: ast.expr) -> Any:
+    """What a loop runs over, without taking a tensor of varying length apart."""
+    match source:
+        case ast.Call(ast.Attribute(owner, "unbind"), args, keywords) if (
+            args or ast.unparse(owner) != "torch"
+        ):
+            operands = args if ast.unparse(owner) == "torch" else [owner, *args]
+            call = call_at("unbind()", source)
+            call.args, call.keywords = operands, keywords
+            return call
+    return call_at("rows(_0)", source, source)
+
+
+def turns_of(source: ast.expr) -> Any:
+    match source:
+        case ast.Call(ast.Name("range") as function, args, []):
+            call = call_at("turns()", source)
+            call.args = [function, *args]
+            return call
+        case ast.Call(ast.Name("enumerate") as function, [items], []) if not isinstance(
+            items, ast.Starred
+        ):
+            return call_at("turns(_0, _1)", source, function, rows_of(items))
+    return call_at("turns(None, _0)", source, rows_of(source))
 
 
 def has_no_call(tree: ast.AST) -> bool:
@@ -159,17 +188,24 @@ class Rewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_For(self, node: ast.For) -> Any:
-        """Each turn over a `range` is put under the condition that the range has it."""
+        """Each turn is put under the condition that the loop has it."""
         node.body = without_exits(node.body, ast.Continue)
-        if node.orelse or not is_plain_call(node.iter, ["range"]):
+        if node.orelse:
             return self.generic_visit(node)
         self.count += 1
-        text = LOOP.format(ways=WAYS, turns=f"_turns_{self.count}", turn=f"_turn_{self.count}")
-        start, loop = parse_at(text, node)
-        start.value.args = [node.iter.func, *node.iter.args]
+        (loop,) = parse_at(LOOP.format(turn=f"_turn_{self.count}"), node, turns_of(node.iter))
         loop.body[0].body[0].targets = [node.target]
         loop.body[0].body += node.body
-        return [self.generic_visit(start), self.generic_visit(loop)]
+        return self.generic_visit(loop)
+
+    def visit_ListComp(self, node: ast.ListComp) -> Any:
+        match node.generators:
+            case [ast.comprehension(ast.Name(name), source, [], 0)] if can_defer(
+                node
+            ) and not makes_closure(node):
+                text = f"collect(_0, lambda {name}: _1)"
+                return self.generic_visit(call_at(text, node, turns_of(source), node.elt))
+        return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)

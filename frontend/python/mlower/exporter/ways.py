@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.utils import _pytree as pytree
 
 from mlower.errors import ExportError
-from mlower.exporter.conversions import TORCH_CHECK, Turn, Turns, call_builtin, unknown_size
+from mlower.exporter.conversions import TORCH_CHECK, Rows, Turn, Turns, call_builtin, unknown_size
 from mlower.exporter.graph import untraced
 from mlower.exporter.holders import global_names
 from mlower.exporter.literals import SYMBOLIC
@@ -206,6 +206,27 @@ class Ways:
 
     def turns(self, function: Any, *args: Any) -> Turns:
         return Turns(function, args, self.largest)
+
+    def rows(self, source: Any, dim: int = 0) -> Any:
+        """What a loop runs over. A tensor's rows stay in it, if a size decides how many they are."""
+        count = source.size(dim) if torch.is_tensor(source) and source.dim() else 0
+        varies = isinstance(count, torch.SymInt) and len(answers(self.sizes, count)) > 1
+        return Rows(source, dim) if varies else source
+
+    def unbind(self, source: Any, *args: Any, **kwargs: Any) -> Any:
+        rows = self.rows(source, *args, **kwargs) if torch.is_tensor(source) else None
+        return rows if isinstance(rows, Rows) else source.unbind(*args, **kwargs)
+
+    def collect(self, turns: Turns, make: Callable[[Any], Any]) -> Any:
+        """`[make(item) for item in ...]`."""
+        items: Any = []
+        for turn in turns:
+            with Branch(self, turn, {"items": items, "make": make}, []) as branch:
+                if branch.takes_first:
+                    items = self.append(items, make(turn.item()))
+                branch.end_first({})
+                branch.end_second({})
+        return items
 
     def branch(self, test: Any, scope: Mapping[str, Any], names: Sequence[str]) -> Branch:
         return Branch(self, test, scope, names)
