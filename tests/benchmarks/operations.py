@@ -26,6 +26,8 @@ from timing import seconds
 
 SLOW, TOLERANCE, NOISE = 0.5, 1e-3, 1e-6
 ROUNDS, MOST_ROUNDS, ROUND_SECONDS, SETTLING_SECONDS = 2, 8, 0.002, 0.03
+# The first calls of a round fill the caches, and may take all of its time.
+WARM_CALLS = 5
 
 # These compute nothing, are not called in a step, or are layers that call a timed function.
 UNTIMED = r"builtins|checks|constants|conversions|gradients|init|math|modules|tensors"
@@ -185,7 +187,8 @@ def agrees(got, expected):
 def best_times(eager, ours):
     """A side makes all its calls before the other starts, since idle threads spin for a while.
 
-    A case that seems slow gets more rounds, on both sides: a few milliseconds are easily disturbed.
+    A case that seems slow gets more and longer rounds, on both sides: a few milliseconds are easily
+    disturbed.
     """
     theirs, own = dict.fromkeys(eager, math.inf), dict.fromkeys(ours, math.inf)
     for turn in range(MOST_ROUNDS):
@@ -193,9 +196,10 @@ def best_times(eager, ours):
         for calls, times in ((eager, theirs), (ours, own)) if keys else ():
             time.sleep(SETTLING_SECONDS)
             for key in keys:
-                spent = 0
-                while spent < ROUND_SECONDS:
-                    spent += (took := seconds(calls[key]))
+                spent, calls_left = 0, 1 if turn < ROUNDS else WARM_CALLS
+                while spent < ROUND_SECONDS or calls_left > 0:
+                    took = seconds(calls[key])
+                    spent, calls_left = spent + took, calls_left - 1
                     times[key] = min(times[key], took)
     return theirs, own
 
