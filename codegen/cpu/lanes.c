@@ -21,6 +21,8 @@ enum {
 
 /* Rows this far apart compete for prefetchers, and often for cache sets. */
 enum { PAGE_BYTES = 4096, MOST_LANES_IN_A_SET = 4 };
+/* Each lane's dynamic index takes a general register, and more than these are spilled. */
+enum { MOST_INDICES = 8 };
 
 typedef struct {
     const CpuTarget *target;
@@ -72,11 +74,22 @@ static double access_cost(const Tally *t, const Access *access, Block block, boo
     if (access->dynamic >= 0) {
         Block index = lanes_block(t->lanes, t->kernel->exprs.items[access->dynamic].axes, NULL);
         if (index.minor.width > 1)
-            return 4.0 * block.major.count * block.minor.count;
+            return (block_lanes(index) > MOST_INDICES ? 6.0 : 4.0) * block.major.count *
+                   block.minor.count;
         if (index.major.width > 1)
             block.major.stride = DIM(INT32_MAX); /* its rows are anywhere */
     }
     return (is_store ? store_cost : load_cost)(t->target, dtype, block);
+}
+
+/* A dynamic index that picks elements of a row comes back to the same few lines. */
+static bool stays_in_a_row(const Tally *t, const Access *access, int size) {
+    for (int axis = 0; dim_equal(access->step, 1) && axis < t->kernel->axis_count; axis++) {
+        int64_t row_bytes = dim_hint(access->index.strides[axis]) * size;
+        if (row_bytes > 0 && row_bytes <= t->target->l2_bytes)
+            return true;
+    }
+    return false;
 }
 
 /* The wait for the cache lines of one step. */
@@ -94,7 +107,8 @@ static double traffic_cost(const Tally *t, const Access *access, Block block) {
     int streams = row_gap >= CACHE_LINE_BYTES ? block.major.count : 1;
     if (step_gap >= CACHE_LINE_BYTES)
         cost += CACHE_JUMP * streams;
-    if (access->dynamic >= 0 && is_beyond_caches(t->target, bytes))
+    if (access->dynamic >= 0 && is_beyond_caches(t->target, bytes) &&
+        !stays_in_a_row(t, access, size))
         cost += MEMORY_JUMP * block.major.count;
     /* Lanes whole pages apart share a set of the cache, and evict each other between steps. */
     int64_t lane_gap = llabs(dim_hint(block.minor.stride)) * size;
@@ -125,6 +139,10 @@ static void count_fold(Tally *t, const Expr *expr) {
     int folded = block_lanes(lanes_block(t->lanes, t->inner, NULL));
     if (folded == 1)
         return;
+    if (expr->kind == EXPR_SCAN) {
+        count(t, step.axes, 3 * cost * log2(folded));
+        return;
+    }
     AxisSet outer = ALL_AXES(t->kernel->axis_count) & ~t->inner;
     count(t, outer, 3 * cost + 2 * log2(folded));
     count_time(t, outer, 3 * log2(folded));
@@ -203,12 +221,31 @@ static AxisSet unordered_axes(const Kernel *kernel) {
     return ALL_AXES(kernel->axis_count) & ~(is_ordered ? kernel_axes_of(kernel, AXIS_INNER) : 0);
 }
 
+/* But a scan that rounds nothing can take a run of its last axis at once. */
+static bool scans_in_lanes(const Kernel *kernel) {
+    VEC_EACH (store, kernel->stores)
+        if (store->fold != FOLD_REPLACE || store->access.dynamic >= 0)
+            return false;
+    VEC_EACH (expr, kernel->exprs)
+        if (expr->kind == EXPR_SCAN && fold_rounds(expr))
+            return false;
+    return true;
+}
+
 /* The lanes of one register: those of 32-bit numbers, unless all that varies is wider. */
 static int register_lanes(const CpuTarget *target, const Kernel *kernel) {
     VEC_EACH (expr, kernel->exprs)
         if (expr->axes && dtype_bytes(expr->dtype) < 8 && expr->dtype != DT_BOOL)
             return native_lanes(target, DT_F32);
     return native_lanes(target, DT_F64);
+}
+
+/* The most lanes for which 64-bit accumulators leave half of the registers free. */
+static int widest_fold(const CpuTarget *target, const Kernel *kernel) {
+    VEC_EACH (expr, kernel->exprs)
+        if (expr_is_fold(expr) && dtype_bytes(expr->dtype) == 8)
+            return native_lanes(target, DT_F64) * target->vector_registers / 2;
+    return MAX_LANES;
 }
 
 int unroll_limit(const CpuTarget *target, const Kernel *kernel, int axis) {
@@ -242,8 +279,9 @@ LaneChoice choose_lanes(const CpuTarget *target, const Kernel *kernel) {
     AxisSet axes = unordered_axes(kernel);
     int native = register_lanes(target, kernel),
         limit = native * unroll_limit(target, kernel, kernel->axis_count - 1);
+    limit = MIN(limit, widest_fold(target, kernel));
     for (int minor = kernel->axis_count - 1; minor >= 0; minor--) {
-        if (!(axes & AXIS(minor)))
+        if (!(axes & AXIS(minor)) && !(minor == kernel->axis_count - 1 && scans_in_lanes(kernel)))
             continue;
         for (int width = 2; is_useful_width(kernel, minor, width, limit); width *= 2) {
             Lanes lanes = {NO_LANE_AXIS, lane_axis(kernel, minor, width)};

@@ -274,13 +274,15 @@ static Ssa evaluate_elementwise(const Point *p, const Expr *expr) {
     return emit_elementwise(p->e, expr->op, expr->dtype, operand, args);
 }
 
-/* Like PyTorch's, a float32 scan runs in float64. */
+/* Like PyTorch's, a running sum or product of float32 is kept in float64. */
 static DType accumulator_dtype(const Expr *expr) {
-    return expr->kind == EXPR_SCAN && expr->dtype == DT_F32 ? DT_F64 : expr->dtype;
+    return expr->kind == EXPR_SCAN && fold_rounds(expr) ? DT_F64 : expr->dtype;
 }
 
+/* A scan carries one number for each row. Other folds carry one for each lane. */
 static AxisSet accumulator_axes(const Point *p, const Expr *expr) {
-    return expr->axes | kernel_axes_of(p->kernel, AXIS_INNER);
+    AxisSet inner = kernel_axes_of(p->kernel, AXIS_INNER);
+    return expr->kind == EXPR_SCAN ? expr->axes & ~inner : expr->axes | inner;
 }
 
 void point_start_fold(Point *p, int expr) {
@@ -312,10 +314,10 @@ static Ssa matmul_term(const Point *p, Ssa x, Ssa y) {
 void point_fold(Point *p, int expr) {
     Emitter *e = p->e;
     const Expr *fold = expr_at(p, expr);
-    DType dtype = accumulator_dtype(fold);
+    DType dtype = fold->dtype;
     AxisSet axes = accumulator_axes(p, fold);
     Ssa *total = &p->accumulators[expr];
-    Ssa term = emit_cast(e, dtype, fold->dtype, point_value(p, fold->args[0], axes));
+    Ssa term = point_value(p, fold->args[0], axes);
     bool is_matmul = fold->kind == EXPR_MATMUL;
     if (is_matmul)
         term = matmul_term(p, term, point_value(p, fold->args[1], axes));
@@ -355,14 +357,41 @@ void point_finish_fold(Point *p, int expr) {
     point_set(p, expr, total);
 }
 
+/* Folds each lane with those before it in its row:  a b c d -> a ab bc cd -> a ab abc abcd. */
+static Ssa scan_lanes(Emitter *e, const Expr *scan, Ssa terms, int row_width) {
+    int lanes = lanes_of(terms), picks[MAX_LANES];
+    Ssa identity = scalar_constant(e, scan->dtype, lanes, fold_identity(scan->fold, scan->dtype));
+    for (int reach = 1; reach < row_width; reach *= 2) {
+        for (int i = 0; i < lanes; i++)
+            picks[i] = i % row_width < reach ? lanes + i : i - reach;
+        Ssa earlier = shuffle(e, terms, identity, picks, lanes);
+        terms = emit_fold(e, scan->fold, scan->dtype, earlier, terms);
+    }
+    return terms;
+}
+
+static Ssa evaluate_scan(Point *p, int expr) {
+    Emitter *e = p->e;
+    const Expr *scan = expr_at(p, expr);
+    DType dtype = accumulator_dtype(scan);
+    Run row = lanes_block(p->lanes, kernel_axes_of(p->kernel, AXIS_INNER), NULL).minor;
+    Ssa terms = scan_lanes(e, scan, point_value(p, scan->args[0], scan->axes), row.width);
+    Ssa before = spread(p, p->accumulators[expr], accumulator_axes(p, scan), scan->axes);
+    Ssa totals = emit_fold(e, scan->fold, dtype, before, emit_cast(e, dtype, scan->dtype, terms));
+    int rows = lanes_of(totals) / row.width, last[MAX_LANES];
+    for (int i = 0; i < rows; i++)
+        last[i] = i * row.width + row.count - 1;
+    p->accumulators[expr] = shuffle(e, totals, NULL, last, rows);
+    return emit_cast(e, scan->dtype, dtype, totals);
+}
+
 static bool can_evaluate(const Point *p, const Expr *expr) {
     for (int i = 0; i < expr->arg_count; i++)
         if (!p->values[expr->args[i]])
             return false;
     if (expr->kind == EXPR_LOAD && expr->access.dynamic >= 0 && !p->values[expr->access.dynamic])
         return false;
-    AxisSet axes = expr->kind == EXPR_SCAN ? accumulator_axes(p, expr) : expr->axes;
-    return !(axes & ~p->bound);
+    return !(expr->axes & ~p->bound);
 }
 
 /* NULL for the sums, which take a pass. */
@@ -377,9 +406,7 @@ static Ssa evaluate(Point *p, int index) {
     }
     case EXPR_ELEMENTWISE: return evaluate_elementwise(p, expr);
     case EXPR_CHECK: return evaluate_check(p, expr);
-    case EXPR_SCAN:
-        point_fold(p, index);
-        return emit_cast(p->e, expr->dtype, accumulator_dtype(expr), p->accumulators[index]);
+    case EXPR_SCAN: return evaluate_scan(p, index);
     case EXPR_REDUCE:
     case EXPR_PIECE_REDUCE:
     case EXPR_MATMUL: break;

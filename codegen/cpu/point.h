@@ -57,7 +57,12 @@ void point_evaluate(Point *p, const bool *wanted);
 Ssa point_value(const Point *p, int expr, AxisSet axes);
 void point_store(const Point *p, const Store *store);
 
-/* A reduction, scan or matmul: before its pass, at each inner point, and after its pass. */
+/* Whether a fold's result depends on how its terms are grouped. */
+static inline bool fold_rounds(const Expr *expr) {
+    return dtype_is_float(expr->dtype) && (expr->fold == FOLD_SUM || expr->fold == FOLD_PRODUCT);
+}
+
+/* A fold: before its pass, at each inner point (but for a scan, which is evaluated), and after. */
 void point_start_fold(Point *p, int expr);
 void point_fold(Point *p, int expr);
 void point_finish_fold(Point *p, int expr);

@@ -56,13 +56,18 @@ static void emit_merge_sort(Emitter *e, Ssa *row) {
 typedef struct {
     Ssa counters, least, shift;
     int bits;
+    int leading; /* how many digits to sort by before looking for ties, or 0 for all */
 } Digit;
+
+/* The digit and all above it. */
+static Ssa high_bits(Emitter *e, const Digit *digit, Ssa pairs, Ssa index) {
+    Ssa distance = LLVMBuildSub(e->builder, key_at(e, pairs, index), digit->least, "");
+    return LLVMBuildLShr(e->builder, distance, digit->shift, "");
+}
 
 /* Counts a pair with its digit, and gives that digit's count before it. */
 static Ssa count_pair(Emitter *e, const Digit *digit, Ssa pairs, Ssa index) {
-    LLVMBuilderRef b = e->builder;
-    Ssa distance = LLVMBuildSub(b, key_at(e, pairs, index), digit->least, "");
-    Ssa number = LLVMBuildAnd(b, LLVMBuildLShr(b, distance, digit->shift, ""),
+    Ssa number = LLVMBuildAnd(e->builder, high_bits(e, digit, pairs, index),
                               index_constant(e, (1 << digit->bits) - 1), "");
     Ssa counter = element_address(e, DT_I64, digit->counters, number);
     Ssa before = load_run(e, DT_I64, counter, SINGLE_RUN);
@@ -97,7 +102,46 @@ static void emit_radix_pass(Emitter *e, const Digit *digit, Ssa *row) {
     swap_buffers(row);
 }
 
-/* The lowest digit first. Keys that lie close together have few digits. */
+/* The low bits of the keys' distances that a sort by their leading digits leaves out. */
+static Ssa skipped_bits(Emitter *e, Digit digit, Ssa bits) {
+    Ssa rest = index_plus(e, bits, -digit.leading * digit.bits);
+    return emit_select(e, index_compare(e, LLVMIntSGT, rest, digit.bits), rest,
+                       index_constant(e, 0));
+}
+
+static void emit_sort(Emitter *e, Digit digit, Ssa *row, int64_t longest);
+
+/* Sorts the pairs from `start` up to `end`, and leaves them in their own buffer. */
+static void emit_run_sort(Emitter *e, Digit digit, const Ssa *row, Ssa start, Ssa end) {
+    Ssa pairs = pair_at(e, row[PAIRS], start), count = index_subtract(e, end, start);
+    Ssa run[ROW_VALUES] = {pairs, pair_at(e, row[SPARE], start), count};
+    digit.leading = 0;
+    emit_sort(e, digit, run, INT64_MAX);
+    Loop each = loop_begin(e, (Range){index_constant(e, 0), count}, 1, NOTHING_CARRIED);
+    copy_pair(e, pair_at(e, pairs, each.index), pair_at(e, run[PAIRS], each.index));
+    loop_end(e, &each);
+}
+
+/* Sorts each run of pairs whose keys differ only in their lowest `digit.shift` bits. */
+static void emit_tie_sorts(Emitter *e, Digit digit, const Ssa *row) {
+    Ssa start = index_constant(e, 0);
+    Loop each = loop_begin(e, (Range){start, row[COUNT]}, 1, (Carried){&start, 1});
+    Ssa next = index_plus(e, each.index, 1);
+    Ssa differs = LLVMBuildICmp(e->builder, LLVMIntNE, high_bits(e, &digit, row[PAIRS], each.index),
+                                high_bits(e, &digit, row[PAIRS], next), "");
+    Ssa ends_run = emit_select(e, index_less(e, next, row[COUNT]), differs, always(e));
+    Ssa has_ties = LLVMBuildAnd(e->builder, ends_run, index_less(e, start, each.index), "");
+    Branch ties = branch_begin(e, has_ties, NOTHING_CARRIED);
+    emit_run_sort(e, digit, row, start, next);
+    branch_end(e, &ties);
+    start = emit_select(e, ends_run, next, start);
+    loop_end(e, &each);
+}
+
+/*
+ * The lowest digit first. Keys that lie close together have few digits. Of keys that have many, the
+ * leading ones tell nearly all apart, and only those that tie are sorted by the rest.
+ */
 static void emit_radix_sort(Emitter *e, Digit digit, Ssa *row) {
     Ssa zero = index_constant(e, 0);
     Ssa ends[] = {index_constant(e, INT64_MAX), index_constant(e, INT64_MIN)};
@@ -109,11 +153,18 @@ static void emit_radix_sort(Emitter *e, Digit digit, Ssa *row) {
     Ssa span = LLVMBuildOr(e->builder, LLVMBuildSub(e->builder, ends[1], ends[0], ""),
                            index_constant(e, 1), "");
     Ssa bits = index_subtract(e, index_constant(e, 64), INTRINSIC(e, "llvm.ctlz", span, always(e)));
-    Loop pass = loop_begin(e, (Range){zero, bits}, digit.bits, (Carried){row, 2});
+    Ssa skipped = digit.leading ? skipped_bits(e, digit, bits) : zero;
+    Loop pass = loop_begin(e, (Range){skipped, bits}, digit.bits, (Carried){row, 2});
     digit.least = ends[0];
     digit.shift = pass.index;
     emit_radix_pass(e, &digit, row);
     loop_end(e, &pass);
+    if (!digit.leading)
+        return;
+    digit.shift = skipped;
+    Branch rest = branch_begin(e, index_less(e, zero, skipped), NOTHING_CARRIED);
+    emit_tie_sorts(e, digit, row);
+    branch_end(e, &rest);
 }
 
 static void emit_sort(Emitter *e, Digit digit, Ssa *row, int64_t longest) {
@@ -139,6 +190,13 @@ static void emit_positions(Emitter *e, const Ssa *row, Ssa order) {
     loop_end(e, &each);
 }
 
+/* Enough for four times as many values as there are keys. Floats share most of their exponent. */
+static int leading_digits(DType dtype, int64_t length, int digit_bits) {
+    if (dtype_bytes(dtype) < 8)
+        return 0;
+    return (int)ceil(log2(4.0 * (double)MAX(length, 1)) / digit_bits) + dtype_is_float(dtype);
+}
+
 CpuKernel emit_sort_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *frame) {
     AxisSet inner = kernel_axes_of(kernel, AXIS_INNER);
     Dim length = kernel_points(kernel, inner), rows = kernel_points(kernel, ~inner);
@@ -149,6 +207,7 @@ CpuKernel emit_sort_kernel(Emitter *e, const Kernel *kernel, const KernelFrame *
     int64_t buffer_bytes = (dim_max(length) + 1) * PAIR_BYTES;
     Digit digit = {element_after(e, DT_U8, frame->scratch, 2 * buffer_bytes),
                    .bits = dim_hint(length) < LONG_ROW ? SHORT_DIGIT_BITS : LONG_DIGIT_BITS};
+    digit.leading = leading_digits(kernel->params.items[0].dtype, dim_hint(length), digit.bits);
     result.scratch_bytes = 2 * buffer_bytes + ((int64_t)sizeof(int64_t) << digit.bits);
 
     Ssa tasks = task_count_of(e, frame, result);

@@ -21,6 +21,11 @@ def awkward(length):
     return x
 
 
+def clustered(length):
+    """Keys that lie far apart, but for clusters of every size that only their low bits tell apart."""
+    return (normal(length).exp() * 3).long().clamp(max=120) * 2**56 + (normal(length) * 300).long()
+
+
 # One stage, odd radices, each power of two in the last stage, Bluestein's method, and a split.
 LENGTHS = [6, 17, 24, 62, 74, 128, 200, 243, 256, 499, 1001, 1024, 70_000]
 TRANSFORMS = {
@@ -37,6 +42,10 @@ ORDERS = {
     "sort": ("x.argsort(stable=True)", None, awkward(300)),
     "sort_of_doubles": ("x.argsort(dim=1, descending=True, stable=True)", None, awkward(70).double()),
     "sort_of_a_long_row": ("x.argsort(stable=True)", None, (normal(9000) * 1e18).long()),
+    "sort_of_clusters": ("x.argsort(stable=True)", None, clustered(3000)),
+    "place_in_clusters": ("x.kthvalue(900).indices", "x.argsort(stable=True)[:, 899]", clustered(2000)[None]),
+    "running_maximum": ("x.cummax(1).indices", None, awkward(301)),
+    "running_count": ("x.cumsum(0)", None, (normal(9001) * 1e15).long()),
     "sort_of_bytes": ("x.argsort(descending=True, stable=True)", None, normal(99).abs().mul(50).byte()),
     "least_few": ("x.topk(3, largest=False).indices", "x.argsort(stable=True)[:, :3]", awkward(301)),
     "least_many": ("x.topk(70, largest=False).indices", "x.argsort(stable=True)[:, :70]", awkward(1301)),
