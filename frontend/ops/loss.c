@@ -49,7 +49,18 @@ static Object warn_of_probabilities(Tracer *t) {
     return NONE;
 }
 
+/* Whether it is sure to be in memory, whatever reads it. */
+static Object is_stored(Tracer *t) {
+    const Value *source = computation_behind(tensor_read(t, tensor_arg(t, "input")));
+    while (source->op == OP_DETACH || source->op == OP_TRACK)
+        source = computation_behind(source->args[0]);
+    Op op = source->op;
+    return BOOL(op == OP_INPUT || op == OP_LOAD || op == OP_MATMUL || op == OP_CONCAT ||
+                op == OP_INSERT);
+}
+
 const Operation loss_operations[] = {
+    {"_is_stored(input: Tensor)", INTERNAL, is_stored, 0},
     {"_check_loss_shapes(input: Tensor, target: Tensor)", INTERNAL, check_loss_shapes, 0},
     {"_warn_of_probabilities(input: Tensor, wanted: 'logits'|'log-probabilities')", INTERNAL,
      warn_of_probabilities, 0},
