@@ -263,6 +263,31 @@ static RowUse follow_evaluation(const Prober *prober, Function *eval, int64_t ro
 
 typedef VEC(RowUse) RowUses;
 
+static bool is_prime(int64_t number) {
+    for (int64_t factor = 2; factor <= number / factor; factor++)
+        if (number % factor == 0)
+            return false;
+    return true;
+}
+
+static bool divides_a_size(Functions graphs, int64_t prime) {
+    VEC_EACH (function, graphs)
+        VEC_EACH (value, (*function)->values) {
+            int64_t count = element_count((*value)->type.shape);
+            if (count && count % prime == 0)
+                return true;
+        }
+    return false;
+}
+
+/* The least number of rows above `rows` that a probe of these graphs can have. */
+static int64_t choose_probe_rows(Functions graphs, int64_t rows) {
+    int64_t prime = MAX(rows + 1, 3);
+    while (!is_prime(prime) || divides_a_size(graphs, prime))
+        prime++;
+    return prime;
+}
+
 static int64_t find_probe_rows(Tracer *t, const Prober *prober, int64_t rows) {
     Functions graphs = {0};
     VEC_EACH (function, t->program->functions)

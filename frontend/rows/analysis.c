@@ -31,30 +31,6 @@ typedef struct {
     const Value **owners; /* by id in the real graph: whose counterpart it is */
 } Analysis;
 
-static bool is_prime(int64_t number) {
-    for (int64_t factor = 2; factor <= number / factor; factor++)
-        if (number % factor == 0)
-            return false;
-    return true;
-}
-
-static bool divides_a_size(Functions graphs, int64_t prime) {
-    VEC_EACH (function, graphs)
-        VEC_EACH (value, (*function)->values) {
-            int64_t count = element_count((*value)->type.shape);
-            if (count && count % prime == 0)
-                return true;
-        }
-    return false;
-}
-
-int64_t choose_probe_rows(Functions graphs, int64_t rows) {
-    int64_t prime = MAX(rows + 1, 3);
-    while (!is_prime(prime) || divides_a_size(graphs, prime))
-        prime++;
-    return prime;
-}
-
 /* Views are not paired, since one that changes nothing at some size is not in that graph. */
 static bool is_unpaired(const Analysis *a, const Value *value) {
     /* Inference keeps no reduction over a single element either. */
@@ -415,7 +391,7 @@ RowUse analyze_rows(Function *function, Sample sample, int64_t rows, const Probe
     int count = graph->id_limit;
     Analysis a = {
         .use = {function, rows, NEW_ARRAY(arena, Role, function->id_limit),
-                NEW_ARRAY(arena, OutputRows, function->outputs.count)},
+                .outputs = NEW_ARRAY(arena, OutputRows, function->outputs.count)},
         .real = sample.function,
         .graph = graph,
         .rows = probe ? probe->rows : rows,

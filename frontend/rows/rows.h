@@ -67,8 +67,6 @@ typedef struct {
 
 /* analysis.c */
 
-/* The least number of rows above `rows` that a probe of these graphs can have. */
-int64_t choose_probe_rows(Functions graphs, int64_t rows);
 /*
  * `sample` is the function's own, at `rows`. Also sets each input's `has_rows`. Without a probe,
  * nothing is known of an evaluation. Inference then takes its inputs' `has_rows` as given, and its
