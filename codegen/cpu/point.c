@@ -376,12 +376,15 @@ static Ssa evaluate_scan(Point *p, int expr) {
     DType dtype = accumulator_dtype(scan);
     Run row = lanes_block(p->lanes, kernel_axes_of(p->kernel, AXIS_INNER), NULL).minor;
     Ssa terms = scan_lanes(e, scan, point_value(p, scan->args[0], scan->axes), row.width);
-    Ssa before = spread(p, p->accumulators[expr], accumulator_axes(p, scan), scan->axes);
-    Ssa totals = emit_fold(e, scan->fold, dtype, before, emit_cast(e, dtype, scan->dtype, terms));
-    int rows = lanes_of(totals) / row.width, last[MAX_LANES];
+    terms = emit_cast(e, dtype, scan->dtype, terms);
+    Ssa *carry = &p->accumulators[expr];
+    Ssa before = spread(p, *carry, accumulator_axes(p, scan), scan->axes);
+    Ssa totals = emit_fold(e, scan->fold, dtype, before, terms);
+    int rows = lanes_of(terms) / row.width, last[MAX_LANES];
     for (int i = 0; i < rows; i++)
         last[i] = i * row.width + row.count - 1;
-    p->accumulators[expr] = shuffle(e, totals, NULL, last, rows);
+    /* Not from `totals`: the next step would then wait for two shuffles. */
+    *carry = emit_fold(e, scan->fold, dtype, *carry, shuffle(e, terms, NULL, last, rows));
     return emit_cast(e, scan->dtype, dtype, totals);
 }
 
