@@ -17,11 +17,13 @@ static const char *const hyper_names[HYPER_COUNT] = {
     [HYPER_LR_DECAY] = "lr_decay",
     [HYPER_INITIAL_ACCUMULATOR_VALUE] = "initial_accumulator_value",
     [HYPER_RHO] = "rho",
+    [HYPER_MOMENTUM_DECAY] = "momentum_decay",
 };
 
 #define DEFAULT(hyper, number) [HYPER_##hyper] = {true, number}
 #define COMMON(lr, decay) DEFAULT(LR, lr), DEFAULT(WEIGHT_DECAY, decay), DEFAULT(MAXIMIZE, 0)
-#define MOMENTS DEFAULT(BETA1, 0.9), DEFAULT(BETA2, 0.999), DEFAULT(EPS, 1e-8), DEFAULT(AMSGRAD, 0)
+#define MOMENTS DEFAULT(BETA1, 0.9), DEFAULT(BETA2, 0.999), DEFAULT(EPS, 1e-8)
+#define MAY_DECOUPLE DEFAULT(DECOUPLED_WEIGHT_DECAY, 0)
 
 static const struct {
     const char *name;
@@ -33,8 +35,8 @@ static const struct {
     [OPTIMIZER_SGD] = {"SGD",
                        {COMMON(1e-3, 0), DEFAULT(MOMENTUM, 0), DEFAULT(DAMPENING, 0),
                         DEFAULT(NESTEROV, 0)}},
-    [OPTIMIZER_ADAM] = {"Adam", {COMMON(1e-3, 0), MOMENTS, DEFAULT(DECOUPLED_WEIGHT_DECAY, 0)}},
-    [OPTIMIZER_ADAMW] = {"AdamW", {COMMON(1e-3, 1e-2), MOMENTS}},
+    [OPTIMIZER_ADAM] = {"Adam", {COMMON(1e-3, 0), MOMENTS, DEFAULT(AMSGRAD, 0), MAY_DECOUPLE}},
+    [OPTIMIZER_ADAMW] = {"AdamW", {COMMON(1e-3, 1e-2), MOMENTS, DEFAULT(AMSGRAD, 0)}},
     [OPTIMIZER_RMSPROP] = {"RMSprop",
                            {COMMON(1e-2, 0), DEFAULT(ALPHA, 0.99), DEFAULT(EPS, 1e-8),
                             DEFAULT(MOMENTUM, 0), DEFAULT(CENTERED, 0)}},
@@ -42,6 +44,10 @@ static const struct {
                            {COMMON(1e-2, 0), DEFAULT(LR_DECAY, 0),
                             DEFAULT(INITIAL_ACCUMULATOR_VALUE, 0), DEFAULT(EPS, 1e-10)}},
     [OPTIMIZER_ADADELTA] = {"Adadelta", {COMMON(1, 0), DEFAULT(RHO, 0.9), DEFAULT(EPS, 1e-6)}},
+    [OPTIMIZER_ADAMAX] = {"Adamax", {COMMON(2e-3, 0), MOMENTS}},
+    [OPTIMIZER_NADAM] = {"NAdam",
+                         {COMMON(2e-3, 0), MOMENTS, DEFAULT(MOMENTUM_DECAY, 4e-3), MAY_DECOUPLE}},
+    [OPTIMIZER_RADAM] = {"RAdam", {COMMON(1e-3, 0), MOMENTS, MAY_DECOUPLE}},
 };
 
 const char *optimizer_name(OptimizerKind kind) {
@@ -59,7 +65,7 @@ bool optimizer_default(OptimizerKind kind, Hyper hyper, double *value) {
 
 /* Without momentum there is no buffer for it, and dampening needs one that does not change. */
 Hyper momentum_of(const OptimizerGroup *group) {
-    if (group->kind == OPTIMIZER_ADAM || group->kind == OPTIMIZER_ADAMW)
+    if (optimizers[group->kind].defaults[HYPER_BETA1].exists)
         return HYPER_BETA1;
     bool has_one = group->hyper[HYPER_MOMENTUM] != 0 && group->hyper[HYPER_DAMPENING] == 0;
     return has_one ? HYPER_MOMENTUM : HYPER_COUNT;

@@ -45,7 +45,8 @@ static OptimizerKind read_kind(Tracer *t, const Json *optimizer) {
             return kind;
         near_miss_offer(&search, optimizer_name(kind));
     }
-    static const char all[] = "the types are SGD, Adam, AdamW, RMSprop, Adagrad and Adadelta";
+    static const char all[] =
+        "the types are SGD, Adam, AdamW, Adamax, NAdam, RAdam, RMSprop, Adagrad and Adadelta";
     bool is_real = is_real_name("torch.optim", type->string);
     reject_at(t, type->span, is_real ? CODE_UNSUPPORTED : CODE_UNKNOWN_NAME,
               is_real ? all : suggestion(t, &search, all), "mlower has no optimizer `%s`",

@@ -2,8 +2,8 @@
 
 #include <float.h>
 
-static bool is_adam(const OptimizerGroup *group) {
-    return group->kind == OPTIMIZER_ADAM || group->kind == OPTIMIZER_ADAMW;
+static bool has_betas(const OptimizerGroup *group) {
+    return momentum_of(group) == HYPER_BETA1;
 }
 
 static bool has(const OptimizerGroup *group, Hyper hyper) {
@@ -22,10 +22,60 @@ static Value *one_minus(Builder *b, Value *x) {
     return ir_sub(b, ir_full(b, x->type, 1), x);
 }
 
-static Value *bias_correction(Builder *b, const OptimizerGroup *group, const Schedules *now,
-                              Hyper beta, Value *step) {
-    Value *base = now->of[beta] ? now->of[beta] : ir_full(b, step->type, group->hyper[beta]);
-    return one_minus(b, ir_binary(b, OP_POW, base, step));
+static Value *setting(Builder *b, const OptimizerGroup *group, const Schedules *now, Hyper hyper) {
+    return now->of[hyper] ? now->of[hyper]
+                          : ir_full(b, (Type){.dtype = DT_F64}, group->hyper[hyper]);
+}
+
+static Value *bias_correction(Builder *b, Value *beta, Value *step) {
+    return one_minus(b, ir_binary(b, OP_POW, beta, step));
+}
+
+/* (rho - 4) * (rho - 2) / rho */
+static Value *rectifier_term(Builder *b, Value *rho) {
+    Value *product =
+        ir_mul(b, ir_binary_number(b, OP_ADD, rho, -4), ir_binary_number(b, OP_ADD, rho, -2));
+    return ir_div(b, product, rho);
+}
+
+/* `rho` is the length of the simple moving average that approximates the second moment's. */
+static Value *rectifier(Builder *b, Value *beta2, Value *step) {
+    Value *correction = bias_correction(b, beta2, step);
+    Value *limit = ir_div(b, ir_binary_number(b, OP_ADD, beta2, 1), one_minus(b, beta2));
+    Value *lag = ir_div(b, ir_mul(b, step, ir_binary(b, OP_POW, beta2, step)), correction);
+    Value *rho = ir_sub(b, limit, scaled(b, lag, 2));
+    Value *ratio = ir_div(b, rectifier_term(b, rho), rectifier_term(b, limit));
+    Value *is_certain = ir_binary(b, OP_LT, ir_full(b, rho->type, 5), rho);
+    return ir_select(b, is_certain, ir_unary(b, OP_SQRT, ir_mul(b, ratio, correction)),
+                     ir_full(b, rho->type, 0));
+}
+
+static Value *nadam_momentum(Builder *b, const OptimizerGroup *group, Value *beta1, Value *step) {
+    Value *exponent = scaled(b, step, group->hyper[HYPER_MOMENTUM_DECAY]);
+    Value *fade = ir_binary(b, OP_POW, ir_full(b, step->type, 0.96), exponent);
+    return ir_mul(b, beta1, one_minus(b, scaled(b, fade, 0.5)));
+}
+
+static void add_adam_factors(Builder *b, const OptimizerGroup *group, const Schedules *now,
+                             Value *step, Factors *factors) {
+    Value *rate = now->of[HYPER_LR], *one = ir_full(b, step->type, 1);
+    Value *beta1 = setting(b, group, now, HYPER_BETA1),
+          *beta2 = setting(b, group, now, HYPER_BETA2);
+    if (group->kind == OPTIMIZER_NADAM) {
+        factors->of[FACTOR_MU] = nadam_momentum(b, group, beta1, step);
+        factors->of[FACTOR_NEXT_MU] = nadam_momentum(b, group, beta1, ir_add(b, step, one));
+    } else {
+        factors->of[FACTOR_RATE] = ir_div(b, rate, bias_correction(b, beta1, step));
+    }
+    if (group->kind == OPTIMIZER_RADAM)
+        factors->of[FACTOR_RECTIFIER] = rectifier(b, beta2, step);
+    else if (group->kind != OPTIMIZER_ADAMAX)
+        factors->of[FACTOR_CORRECTION] =
+            ir_div(b, one, ir_unary(b, OP_SQRT, bias_correction(b, beta2, step)));
+    bool decouples = group->kind == OPTIMIZER_ADAMW || has(group, HYPER_DECOUPLED_WEIGHT_DECAY);
+    if (decouples && has(group, HYPER_WEIGHT_DECAY))
+        factors->of[FACTOR_SHRINK] =
+            one_minus(b, scaled(b, rate, group->hyper[HYPER_WEIGHT_DECAY]));
 }
 
 Factors work_out_factors(Builder *b, const OptimizerGroup *group, const Schedules *now,
@@ -40,14 +90,8 @@ Factors work_out_factors(Builder *b, const OptimizerGroup *group, const Schedule
                            [FACTOR_SHARE2] = beta2 ? one_minus(b, beta2) : NULL,
                        }};
     Value *one = ir_full(b, step->type, 1);
-    if (is_adam(group)) {
-        factors.of[FACTOR_RATE] =
-            ir_div(b, rate, bias_correction(b, group, now, HYPER_BETA1, step));
-        Value *root = ir_unary(b, OP_SQRT, bias_correction(b, group, now, HYPER_BETA2, step));
-        factors.of[FACTOR_CORRECTION] = ir_div(b, one, root);
-        bool decouples = group->kind == OPTIMIZER_ADAMW || has(group, HYPER_DECOUPLED_WEIGHT_DECAY);
-        if (decouples && has(group, HYPER_WEIGHT_DECAY))
-            factors.of[FACTOR_SHRINK] = one_minus(b, scaled(b, rate, hyper[HYPER_WEIGHT_DECAY]));
+    if (has_betas(group)) {
+        add_adam_factors(b, group, now, step, &factors);
     } else if (group->kind == OPTIMIZER_ADAGRAD) {
         Value *decay = scaled(b, ir_sub(b, step, one), hyper[HYPER_LR_DECAY]);
         factors.of[FACTOR_RATE] = ir_div(b, rate, ir_add(b, one, decay));
@@ -67,10 +111,18 @@ int optimizer_states(const OptimizerGroup *group, const char *names[MOST_STATES]
         break;
     case OPTIMIZER_ADAM:
     case OPTIMIZER_ADAMW:
+    case OPTIMIZER_NADAM:
+    case OPTIMIZER_RADAM:
         names[count++] = "exp_avg";
         names[count++] = "exp_avg_sq";
         if (has(group, HYPER_AMSGRAD))
             names[count++] = "max_exp_avg_sq";
+        if (group->kind == OPTIMIZER_NADAM)
+            names[count++] = "mu_correction";
+        break;
+    case OPTIMIZER_ADAMAX:
+        names[count++] = "exp_avg";
+        names[count++] = "exp_inf";
         break;
     case OPTIMIZER_RMSPROP:
         names[count++] = "square_avg";
@@ -165,13 +217,47 @@ static Value *sgd_direction(const Step *s) {
     return has(s->group, HYPER_NESTEROV) ? with_momentum(s, velocity, s->gradient) : velocity;
 }
 
-static Value *adam_direction(const Step *s) {
+/* Advances both moments, and returns the root of the second, with its epsilon. */
+static Value *advance_moments(const Step *s) {
     s->states[0] = average(s, s->states[0], s->gradient, HYPER_BETA1);
     Value *square = s->states[1] = average_square(s, s->states[1], s->gradient, HYPER_BETA2);
     if (has(s->group, HYPER_AMSGRAD))
         square = s->states[2] = ir_binary(s->b, OP_MAX, s->states[2], square);
-    Value *root = times(s, ir_unary(s->b, OP_SQRT, square), FACTOR_CORRECTION);
-    return ir_div(s->b, s->states[0], plus_epsilon(s, root));
+    return plus_epsilon(s, times(s, ir_unary(s->b, OP_SQRT, square), FACTOR_CORRECTION));
+}
+
+static Value *adam_direction(const Step *s) {
+    Value *root = advance_moments(s);
+    return ir_div(s->b, s->states[0], root);
+}
+
+static Value *radam_direction(const Step *s) {
+    Value *root = advance_moments(s);
+    Value *adaptive = ir_div(s->b, times(s, s->states[0], FACTOR_RECTIFIER), root);
+    Value *is_early = ir_binary_number(s->b, OP_EQ, spread(s, FACTOR_RECTIFIER), 0);
+    return ir_select(s->b, is_early, s->states[0], adaptive);
+}
+
+/* The last state is 1 less PyTorch's `mu_product`, so that it starts at 0 like the others. */
+static Value *nadam_direction(const Step *s) {
+    Builder *b = s->b;
+    Value *root = advance_moments(s);
+    Value *product = times(s, one_minus(b, s->states[2]), FACTOR_MU);
+    s->states[2] = one_minus(b, product);
+    Value *present = ir_mul(b, s->gradient, one_minus(b, spread(s, FACTOR_MU)));
+    Value *ahead = ir_div(b, times(s, s->states[0], FACTOR_NEXT_MU),
+                          one_minus(b, times(s, product, FACTOR_NEXT_MU)));
+    return ir_div(b, ir_add(b, ir_div(b, present, s->states[2]), ahead), root);
+}
+
+static Value *adamax_direction(const Step *s) {
+    s->states[0] = average(s, s->states[0], s->gradient, HYPER_BETA1);
+    Value *faded = s->factors->of[FACTOR_BETA2]
+                       ? times(s, s->states[1], FACTOR_BETA2)
+                       : scaled(s->b, s->states[1], s->group->hyper[HYPER_BETA2]);
+    s->states[1] =
+        ir_binary(s->b, OP_MAX, faded, plus_epsilon(s, ir_unary(s->b, OP_ABS, s->gradient)));
+    return ir_div(s->b, s->states[0], s->states[1]);
 }
 
 static Value *rmsprop_direction(const Step *s) {
@@ -209,6 +295,8 @@ Value *update_weight(Builder *b, const OptimizerGroup *group, const Factors *fac
         [OPTIMIZER_SGD] = sgd_direction,         [OPTIMIZER_ADAM] = adam_direction,
         [OPTIMIZER_ADAMW] = adam_direction,      [OPTIMIZER_RMSPROP] = rmsprop_direction,
         [OPTIMIZER_ADAGRAD] = adagrad_direction, [OPTIMIZER_ADADELTA] = adadelta_direction,
+        [OPTIMIZER_ADAMAX] = adamax_direction,   [OPTIMIZER_NADAM] = nadam_direction,
+        [OPTIMIZER_RADAM] = radam_direction,
     };
     if (has(group, HYPER_MAXIMIZE))
         gradient = ir_unary(b, OP_NEG, gradient);

@@ -7,8 +7,11 @@
 typedef enum {
     FACTOR_RATE,       /* the learning rate, with Adam's first correction or Adagrad's decay */
     FACTOR_SHRINK,     /* decoupled weight decay: 1 - lr * weight_decay */
-    FACTOR_CORRECTION, /* Adam: 1 / sqrt(1 - beta2^t) */
+    FACTOR_CORRECTION, /* Adam, NAdam: 1 / sqrt(1 - beta2^t) */
     FACTOR_INTAKE,     /* SGD: 1 - dampening, but 1 at the first step */
+    FACTOR_RECTIFIER,  /* RAdam: of the adaptive step, or 0 while the variance is too uncertain */
+    FACTOR_MU,         /* NAdam: the momentum of this step */
+    FACTOR_NEXT_MU,    /* and of the next */
     /* Only for settings that follow a schedule: */
     FACTOR_MOMENTUM,
     FACTOR_SHARE1, /* 1 - beta1 */

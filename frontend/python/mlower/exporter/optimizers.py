@@ -16,7 +16,7 @@ from mlower.exporter.inspection import refuse_hooks
 from mlower.exporter.modules import Json
 from mlower.exporter.schedules import plain, scheduled_settings
 
-TYPES = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta")
+TYPES = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
 
 
 def candidate_patterns(name: str) -> list[str]:

@@ -18,7 +18,7 @@ from torch import nn
 
 from mlower.exporter.verify.episode import Call
 
-ADAPTIVE = ("Adam", "AdamW", "RMSprop", "Adagrad")
+ADAPTIVE = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad")
 EPS = 1.0
 SHORT, LONG = 1e-3, 1e4  # how far a step moves the weights, as a share of their norm
 LOSS_SHARE = 0.005  # of the loss: the most that a short step changes it, to first order
