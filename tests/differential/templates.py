@@ -291,6 +291,12 @@ PixelUnshuffle: OP(downscale_factor={k})({f(g, 2, 2 * k, k)})
 ChannelShuffle: OP(groups={g})({image(2, g * k)})
 Unfold: OP(kernel_size={window(2)}, padding=1)({x4})
 Fold: OP(output_size=(4, 5), kernel_size=2)({f(k, 4, 12)})
+rnn_tanh_cell rnn_relu_cell: OP({f(a, b)}, {f(a, c)}, {f(c, b)}, {f(c, c)}, {f(c)}, {f(c)})
+gru_cell: OP({f(a, b)}, {f(a, k)}, {f(3 * k, b)}, {f(3 * k, k)})
+lstm_cell: OP({f(a, b)}, [{f(a, k)}, {f(a, k)}], {f(4 * k, b)}, {f(4 * k, k)})[1]
+rnn_tanh rnn_relu: OP({f(g, a, b)}, {f(1, a, k)}, [{f(k, b)}, {f(k, k)}], False, 1, 0.0, False, False, False)[0]
+gru: OP({f(a, g, b)}, {f(1, a, k)}, [{f(3 * k, b)}, {f(3 * k, k)}], False, 1, 0.0, False, False, True)[0]
+lstm: OP({f(g, a, b)}, [{f(1, a, k)}, {f(1, a, k)}], [{f(4 * k, b)}, {f(4 * k, k)}], False, 1, 0.0, True, False, False)[0]
 RNNCell GRUCell LSTMCell: OP(input_size={b}, hidden_size={c}, bias={flag})({f(a, b)})
 RNN GRU LSTM: OP(input_size={b}, hidden_size={upto(9)}, num_layers={upto(2)}, bidirectional={flag}, batch_first={flag})({f(k, g, b)})[0]
 MultiheadAttention: OP(embed_dim={g * 4}, num_heads={g})({f(a, k, g * 4)}, {f(b, k, g * 4)}, {f(b, k, g * 4)})
