@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch import nn
 from mlower.compiler import FilePath, build_library
 from mlower.entry import Entry, bind
 from mlower.errors import Error
-from mlower.exporter import refusals, staged
+from mlower.exporter import export, refusals, staged
 from mlower.exporter.arguments import Arguments, gather_arguments
-from mlower.exporter.calling import members
+from mlower.exporter.calling import item_name, members
+from mlower.exporter.files import check_description
 from mlower.handle import Handle
 from mlower.library import Library
 
@@ -29,7 +31,7 @@ def flatten_like(example: Any, value: Any, name: str) -> dict[str, Any]:
         return {}
     if given is None or given.keys() != wanted.keys():
         raise Error(f"`{name}` must be a {type(example).__name__} with the items {list(wanted)}")
-    parts = [flatten_like(wanted[key], given[key], f"{name}_{key}") for key in wanted]
+    parts = [flatten_like(wanted[key], given[key], item_name(name, key)) for key in wanted]
     return {key: tensor for part in parts for key, tensor in part.items()}
 
 
@@ -138,15 +140,22 @@ def compile(
     weights of its own. Each `train_step` reads the learning rates from the optimizers'
     `param_groups`, so a scheduler in the caller's loop works.
     """
-    known = inspect.signature(gather_arguments).parameters
-    given = {k: v for k, v in keywords.items() if k in known}
-    if given.get("schedulers") is None:
-        given["schedulers"] = []  # any that is attached is the caller's to step
-    options = {k: v for k, v in keywords.items() if k not in known}
+    signature = inspect.signature(export)
+    options = {k: keywords.pop(k) for k in list(keywords) if k not in signature.parameters}
+    bound = signature.bind(model, None, inputs, *args, **keywords)
+    bound.apply_defaults()
+    given = SimpleNamespace(**bound.arguments)
+    if given.schedulers is None:
+        given.schedulers = []  # any that is attached is the caller's to step
     with refusals():
-        arguments = gather_arguments(model, inputs, *args, **given)
-        with staged(arguments) as path:
-            build = build_library(path, options)
+        arguments = gather_arguments(given)
+        with staged(arguments) as (path, exported):
+            try:
+                build = build_library(path, options)
+            except Error:
+                # The compiler's own message would name a temporary file.
+                check_description(path, exported, defers=False)
+                raise
             if build.warnings:
                 warnings.warn(build.warnings, stacklevel=2)
             handle = CompiledHandle(build.manifest, arguments, threads, seed)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import tempfile
+import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from mlower.errors import ExportError, Line
 from mlower.exporter.arguments import Arguments, Scorer, gather_arguments
 from mlower.exporter.description import describe
 from mlower.exporter.files import Exported, write_files
+from mlower.exporter.precision import full_precision
 from mlower.exporter.publishing import check_destination, publish
 from mlower.exporter.source import current_line
 from mlower.exporter.verify import BatchMatters, check_against_pytorch
@@ -38,15 +40,17 @@ def warn(messages: Sequence[str], line: Line | None) -> None:
 
 
 def write_checked(arguments: Arguments, path: Path) -> Exported:
-    exported = describe(arguments)
-    write_files(exported, path)
-    if arguments.verify:
-        check_against_pytorch(arguments, exported, path)
+    with full_precision() as messages:
+        exported = describe(arguments)
+        write_files(exported, path)
+        if arguments.verify:
+            check_against_pytorch(arguments, exported, path)
+    exported.warnings += messages
     return exported
 
 
 @contextlib.contextmanager
-def staged(arguments: Arguments, parent: Path | None = None) -> Iterator[Path]:
+def staged(arguments: Arguments, parent: Path | None = None) -> Iterator[tuple[Path, Exported]]:
     """The checked description, beside its weights in a temporary folder under `parent`."""
     with tempfile.TemporaryDirectory(dir=parent, prefix=".mlower-") as folder:
         path = Path(folder) / "model.json"
@@ -54,7 +58,7 @@ def staged(arguments: Arguments, parent: Path | None = None) -> Iterator[Path]:
             exported = write_checked(arguments, path)
         except BatchMatters:
             exported = write_checked(dataclasses.replace(arguments, fixes_batch=True), path)
-        yield path
+        yield path, exported
     warn(exported.warnings, arguments.line)
 
 
@@ -84,10 +88,10 @@ def export(
     returns, or picks by key from a dictionary. The model is left as it was. If it cannot be
     described, this raises `ExportError` and writes nothing.
     """
-    given = {name: value for name, value in locals().items() if name != "path"}
+    given = types.SimpleNamespace(**locals())
     with refusals():
-        arguments = gather_arguments(**given)
+        arguments = gather_arguments(given)
         check_destination(Path(path))
-        with staged(arguments, Path(path).parent) as description:
+        with staged(arguments, Path(path).parent) as (description, _):
             messages = publish(description, Path(path))
     warn(messages, arguments.line)

@@ -3,8 +3,10 @@
 import inspect
 import math
 import numbers
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,16 +22,19 @@ from mlower.exporter.calling import (
     unflatten,
     widened,
 )
-from mlower.exporter.literals import SYMBOLIC
+from mlower.exporter.literals import BATCH, SYMBOLIC
 from mlower.exporter.procedures import Entry, Function, bound_to, line_of, read_entries
 from mlower.exporter.questions import Questions
 from mlower.exporter.sizes import Sizes, read_sizes
 from mlower.exporter.source import current_line
+from mlower.exporter.statements import LOOP_VARIABLE
 from mlower.exporter.tree import RESERVED, is_name
 
 # A loss or a metric: an expression of the description, its statements, a function or a module.
 Scorer = str | Sequence[str] | Callable[..., Any]
 LOSS = "loss"
+# Keras and scikit-learn take the target first, and the two must not be swapped in silence.
+TARGET_WORDS = re.compile("true|truth|target|label|actual|gold|^gt|^y$")
 
 
 @dataclass
@@ -62,6 +67,11 @@ class Arguments:
         return widened(flatten(self.target_examples))
 
     @property
+    def port_names(self) -> list[str]:
+        of_entries = [name for entry in self.entries.values() for name in entry.inputs]
+        return [*self.inputs, *self.targets, *of_entries]
+
+    @property
     def roots(self) -> list[Any]:
         """The user's objects, which an export leaves as they were."""
         return [*self.code, *self.optimizers, *(self.schedulers or ())]
@@ -91,15 +101,18 @@ class Arguments:
     ) -> Any:
         """Calls a loss or a metric that is not text. `tensors` are the inputs and the targets."""
         targets = unflatten(self.target_examples, tensors)
-        if isinstance(scorer, nn.Module) and type(scorer).__module__.startswith("torch.nn."):
-            if (len(outputs), len(targets)) != (1, 1):
+        known = {"model": model, **tensors, **unflatten(self.convention.examples, tensors)}
+        known |= targets | outputs
+        is_pair = (len(outputs), len(targets)) == (1, 1)
+        if name := name_in_pytorch(scorer):
+            if not is_pair:
                 raise ExportError(
-                    f"`{type(scorer).__name__}` needs one output and one target, and there are "
+                    f"`{name}` needs one output and one target, and there are "
                     f"{len(outputs)} and {len(targets)}; give a function that takes them by name"
                 )
-            return scorer(*outputs.values(), *targets.values())
-        known = {"model": model, **tensors, **unflatten(self.convention.examples, tensors)}
-        return call_by_name(scorer, known | targets | outputs)
+        elif not (is_pair and takes_pair(scorer, known, *outputs, *targets)):
+            return call_by_name(scorer, known)
+        return scorer(*outputs.values(), *targets.values())
 
     def take_step(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """Calls `train_step` on the inputs and the targets, and gives its scalars, the loss first."""
@@ -119,8 +132,32 @@ class Arguments:
         return {LOSS: scalars[LOSS]} | scalars
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+
+
+def name_in_pytorch(scorer: Any) -> str | None:
+    """If it is a module of `torch.nn` or one of its functions, with or without further arguments."""
+    owner = type(scorer) if isinstance(scorer, nn.Module) else getattr(scorer, "func", scorer)
+    is_pytorchs = str(getattr(owner, "__module__", "")).startswith(("torch.nn.", "torch._C."))
+    return owner.__name__ if is_pytorchs else None
+
+
+def takes_pair(scorer: Any, known: Mapping[str, Any], output: str, target: str) -> bool:
+    """Whether it has names of its own for an output and then a target, as `(pred, y)` has."""
+    parameters = signature_of(scorer).parameters.values()
+    required = [
+        p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
+    ]
+    if len(required) != 2 or set(required) <= known.keys():
+        return False
+    first, second = required
+    is_output = first == output or not (first in ("model", target) or TARGET_WORDS.search(first))
+    return is_output and (second == target or second not in known)
+
+
 def call_by_name(function: Callable[..., Any], known: Mapping[str, Any]) -> Any:
-    signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+    signature = signature_of(function)
     positional = []
     keywords: dict[str, Any] = {}
     for name, each in signature.parameters.items():
@@ -133,7 +170,8 @@ def call_by_name(function: Callable[..., Any], known: Mapping[str, Any]) -> Any:
         elif each.default is each.empty and each.kind != each.VAR_POSITIONAL:
             raise ExportError(
                 f"a function takes `{name}`, which is no input, output or target; name "
-                f"its arguments after these: {', '.join(known)}"
+                f"its arguments after these: {', '.join(known)}",
+                line_of(function),
             )
     return function(*positional, **keywords)
 
@@ -168,60 +206,54 @@ def keep_cache(arguments: Arguments, length: int) -> None:
     arguments.entries |= entries
 
 
-def gather_arguments(
-    model: nn.Module,
-    inputs: Any,
-    outputs: Sequence[str] | None = None,
-    targets: Mapping[str, Any] | None = None,
-    loss: Scorer | None = None,
-    metrics: Mapping[str, Scorer] | None = None,
-    optimizers: Any = (),
-    *,
-    schedulers: Any = None,
-    total_steps: int | None = None,
-    clip_grad_norm: float | None = None,
-    train_step: Function | None = None,
-    entries: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    cache: int | None = None,
-    verify: bool = True,
-) -> Arguments:
-    """Takes what `export` does, but for the path."""
+def check_names(arguments: Arguments) -> None:
+    for name in arguments.port_names:
+        if (
+            not is_name(name)
+            or name in {*RESERVED, LOOP_VARIABLE} - {BATCH}
+            or name.startswith("_")
+        ):
+            raise ExportError(f"`{name}` cannot be the name of an input or a target; rename it")
+    if LOSS in arguments.metrics:
+        raise ExportError("a metric cannot be called `loss`; give it another name")
+
+
+def gather_arguments(given: SimpleNamespace) -> Arguments:
+    """`given` has the arguments of `export`, with its defaults."""
+    model, targets, train_step = given.model, given.targets, given.train_step
     if not isinstance(model, nn.Module):
         raise ExportError(f"the model is {type(model).__name__}, not a `torch.nn.Module`")
     if not isinstance(targets, Mapping | None):
         raise ExportError('`targets` is a dictionary of examples, such as `{"label": label}`')
-    convention, targets = read_convention(model, inputs, outputs), dict(targets or {})
-    own_entries = read_entries(model, entries)
+    convention, targets = read_convention(model, given.inputs, given.outputs), dict(targets or {})
+    own_entries = read_entries(model, given.entries)
     examples = [convention.examples | targets, *(each.examples for each in own_entries.values())]
     arguments = Arguments(
         model=model,
         convention=convention,
         target_examples=targets,
-        loss=loss,
-        metrics=dict(metrics or {}),
-        optimizers=(optimizers := as_list(optimizers)),
+        loss=given.loss,
+        metrics=dict(given.metrics or {}),
+        optimizers=(optimizers := as_list(given.optimizers)),
         optimizer_names=name_optimizers(optimizers),
-        schedulers=None if schedulers is None else as_list(schedulers),
-        total_steps=total_steps,
-        clip_grad_norm=clipping_limit(clip_grad_norm),
+        schedulers=None if given.schedulers is None else as_list(given.schedulers),
+        total_steps=given.total_steps,
+        clip_grad_norm=clipping_limit(given.clip_grad_norm),
         train_step=None if train_step is None else bound_to(model, train_step, "`train_step`"),
         entries=own_entries,
-        sizes=read_sizes(dynamic_shapes, examples),
-        verify=verify,
+        sizes=read_sizes(given.dynamic_shapes, examples),
+        verify=given.verify,
         line=current_line(),
     )
-    if cache is not None:
-        keep_cache(arguments, cache)
-    arguments.fixes_batch = bool(arguments.sizes or arguments.cache)
+    if given.cache is not None:
+        keep_cache(arguments, given.cache)
+    # An input that is called `batch`, as graph networks have one, leaves no name for the const.
+    arguments.fixes_batch = bool(
+        arguments.sizes or arguments.cache or BATCH in arguments.port_names
+    )
     if train_step is not None and arguments.clip_grad_norm:
         raise ExportError("`clip_grad_norm` cannot go with `train_step`; clip in the step")
-    of_entries = [name for entry in arguments.entries.values() for name in entry.inputs]
-    for name in [*arguments.inputs, *arguments.targets, *of_entries]:
-        if not is_name(name) or name in RESERVED or name != name.strip("_"):
-            raise ExportError(f"`{name}` cannot be the name of an input or a target")
-    if LOSS in arguments.metrics:
-        raise ExportError("a metric cannot be called `loss`; give it another name")
+    check_names(arguments)
     for name, scorer in arguments.scorers.items():
         if not callable(scorer) and not all(isinstance(text, str) for text in as_list(scorer)):
             kind = type(scorer).__name__

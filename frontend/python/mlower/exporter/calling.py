@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import enum
 import inspect
+import re
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from mlower.errors import ExportError
-from mlower.exporter.literals import computed_dtype
+from mlower.exporter.literals import computed_dtype, number_type
 
 Tensors = dict[str, torch.Tensor]
 CONSTANTS = (type(None), bool, int, float, complex, str, enum.Enum, torch.dtype, torch.device)
@@ -31,11 +32,16 @@ def members(value: Any) -> dict[Any, Any] | None:
     return None
 
 
+def item_name(name: str, key: Any) -> str:
+    """`batch["image/left"]` is `batch_image_left`."""
+    return f"{name}_{re.sub(r'[^0-9A-Za-z]', '_', str(key))}"
+
+
 def map_tensors(value: Any, name: str, function: Callable[[str, torch.Tensor], Any]) -> Any:
     """A copy of an input, with `function(flat name, tensor)` in place of each tensor."""
 
     def inner(key: Any, item: Any) -> Any:
-        return map_tensors(item, f"{name}_{key}", function)
+        return map_tensors(item, item_name(name, key), function)
 
     if torch.is_tensor(value):
         return function(name, value)
@@ -75,7 +81,7 @@ def flatten(examples: Mapping[str, Any]) -> Tensors:
 
 
 def widened(tensors: Tensors) -> Tensors:
-    return {name: tensor.to(computed_dtype(tensor)) for name, tensor in tensors.items()}
+    return {name: tensor.to_dense().to(computed_dtype(tensor)) for name, tensor in tensors.items()}
 
 
 def unflatten(examples: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
@@ -114,7 +120,18 @@ def flatten_output(name: str, value: Any) -> dict[str, Any]:
     return flatten({name: value}) if isinstance(value, tuple | list | Mapping) else {name: value}
 
 
+def as_output(name: str, value: Any) -> torch.Tensor:
+    if dtype := number_type(value):
+        return torch.scalar_tensor(value, dtype=dtype)
+    if not torch.is_tensor(value):
+        reason = f"the output `{name}` is {type(value).__name__}, not a tensor"
+        raise ExportError(f"{reason}; wrap the model in a module that returns its tensors")
+    return value
+
+
 def name_results(result: Any, names: Sequence[str] | None) -> Tensors:
+    if names and isinstance(result, tuple) and set(names) <= set(getattr(result, "_fields", ())):
+        result = {name: getattr(result, name) for name in names}
     if is_dataclass(result) and not isinstance(result, Mapping):
         fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
         result = fields if set(names or ()) <= fields.keys() else result
@@ -133,10 +150,7 @@ def name_results(result: Any, names: Sequence[str] | None) -> Tensors:
         named = dict(zip(names, values, strict=True))
     if not named:
         raise ExportError("forward returns no tensor; name what it returns in `outputs`")
-    for name, value in named.items():
-        if not torch.is_tensor(value):
-            raise ExportError(f"the output `{name}` is {type(value).__name__}, not a tensor")
-    return named
+    return {name: as_output(name, value) for name, value in named.items()}
 
 
 @dataclasses.dataclass

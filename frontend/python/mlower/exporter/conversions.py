@@ -17,6 +17,17 @@ from mlower.exporter.source import current_line
 
 MOST_TURNS = 1024
 TORCH_CHECK = torch._check
+ON_TENSORS = (math.exp, math.log, math.log2, math.log10, math.sin, math.cos, math.tanh)
+# As the source spells those that `call_builtin` stands for.
+BUILTINS = (
+    "bool",
+    "int",
+    "float",
+    "min",
+    "max",
+    "math.sqrt",
+    *(f"math.{each.__name__}" for each in ON_TENSORS),
+)
 
 
 def is_traced(value: Any) -> bool:
@@ -38,6 +49,13 @@ def call_builtin(function: Any, *args: Any) -> Any:
         return function(*args)
     if function in (int, float) and len(args) == 1:
         return (as_int if function is int else as_float)(*args)
+    if function is bool and torch.is_tensor(args[0]):
+        return args[0].detach().bool().item()
+    if function is bool:
+        return args[0] if isinstance(args[0], torch.SymBool) else args[0] != 0
+    if function in ON_TENSORS and len(args) == 1:
+        number = torch.scalar_tensor(as_float(*args), dtype=torch.float64)
+        return getattr(number, function.__name__)().item()
     if function is math.sqrt:
         return torch.sym_sqrt(as_float(*args))
     if function in (min, max) and all(isinstance(a, (int, torch.SymInt)) for a in args):

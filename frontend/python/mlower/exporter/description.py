@@ -102,6 +102,5 @@ def describe(arguments: Arguments) -> Exported:
         translation = translate(arguments)
     description = write_description(arguments, translation, optimizers)
     weights = translation.root.named("parameters", "buffers")
-    return Exported(
-        description, weights, model_warnings(arguments.model), translation.has_conditions
-    )
+    warnings = model_warnings(arguments.model, translation.outside)
+    return Exported(description, weights, warnings, translation.has_conditions)

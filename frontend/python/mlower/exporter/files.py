@@ -44,12 +44,14 @@ def refusal(error: Mapping[str, Any], rows: Sequence[Row]) -> ExportError:
     return ExportError(f"{error['message']}{quote}{cure}", user_line(row.origin for row in found))
 
 
-def check_description(path: Path, rows: Sequence[Row], exported: Exported) -> None:
+def check_description(path: Path, exported: Exported, defers: bool = True) -> None:
+    """Raises the first error, at its line of Python. If it `defers`, but for `GROUP_MISTAKES`."""
     compiler = find_compiler()
     if not compiler:
         exported.warnings.append("the `mlower` command was not found, so the export is unchecked")
         return
-    command = [compiler, "check", str(path), "--diagnostics", "json", "--allow", "no-gradient"]
+    command = [compiler, "check", str(path), "--diagnostics", "json"]
+    command += ["--allow", "no-gradient"] if defers else []
     try:
         done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
     except OSError as failure:
@@ -59,15 +61,14 @@ def check_description(path: Path, rows: Sequence[Row], exported: Exported) -> No
     if done.returncode not in (0, 1):
         raise ExportError(f"`mlower check` ended with status {done.returncode}: {done.stderr}")
     for error in json.loads(done.stdout):
-        if error["severity"] == "error" and error["code"] not in GROUP_MISTAKES:
-            raise refusal(error, rows)
+        if error["severity"] == "error" and not (defers and error["code"] in GROUP_MISTAKES):
+            raise refusal(error, list(lay_out(exported.description)))
 
 
 def write_files(exported: Exported, path: Path) -> None:
-    """Raises the first error that the compiler finds, at its line of Python."""
-    rows = list(lay_out(exported.description))
+    rows = lay_out(exported.description)
     path.write_text("".join(f"{row.text}\n" for row in rows), encoding="utf-8")
-    check_description(path, rows, exported)
+    check_description(path, exported)
     # safetensors refuses tensors that share memory, as tied ones do. Only those are copied.
     tensors, seen = {}, set()
     for name, weight in exported.weights.items():

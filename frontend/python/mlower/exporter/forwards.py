@@ -39,6 +39,14 @@ def write_scorer(root: Place, scope: Mapping[str, Value], part: Part) -> list[St
     return writer.write(part.steps, part.results)
 
 
+def write_root(root: Place, inputs: Mapping[str, Value], part: Part) -> Forward:
+    """The description's inputs are passed by name, so these stay as they are."""
+    writer = Writer(root, part.steps, part.results, part.line)
+    writer.names = {value: name for name, value in inputs.items()}
+    writer.declared.update(inputs)
+    return Forward(list(inputs), writer.write(part.steps, part.results))
+
+
 def add_method(root: Place, owner: Place, method: Forward) -> Value:
     """Gives `owner` the method, unless it has one like it."""
     name = next((name for name, other in owner.methods.items() if other == method), None)
@@ -193,10 +201,8 @@ def write_bodies(
     forwards: dict[int, list[Forward]] = {}
     scorers: dict[str, list[list[Statement]]] = {}
     for mode, flow, top in runs:
-        inputs = {value: value.name for value in flow.inputs}
-        mode.forwards[id(root.holder)] = write_forward(
-            root, inputs, top.steps, top.results, top.line
-        )
+        inputs = {value.name: value for value in flow.inputs}
+        mode.forwards[id(root.holder)] = write_root(root, inputs, top)
         for name, part in mode.parts.items():
             if name != FORWARD:
                 scorers.setdefault(name, []).append(write_scorer(root, flow.scope(outputs), part))

@@ -61,6 +61,11 @@ def run_forward(cls: Any, forward: Any, context: Context, arguments: Sequence[An
 
 def trace_function(watcher: Watcher, cls: Any, forward: Any, *given: Any) -> Any:
     """Stands for `cls.forward`, within `apply`."""
+    with mock.patch.object(watcher, "is_in_function", True):
+        return trace_with_backward(watcher, cls, forward, given)
+
+
+def trace_with_backward(watcher: Watcher, cls: Any, forward: Any, given: Sequence[Any]) -> Any:
     has_own_context = _is_setup_context_defined(cls.setup_context)
     arguments = given if has_own_context else given[1:]
     marks, context = watcher.marks, Context(arguments)

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from mlower.errors import ExportError, Line
-from mlower.exporter.source import user_line
+from mlower.errors import Line
 
 GRADIENT_REGION = torch.ops.higher_order.wrap_with_set_grad_enabled
-AUTOCAST_REGION = torch.ops.higher_order.wrap_with_autocast
 
 
 @contextlib.contextmanager
@@ -83,8 +81,8 @@ def copy_nodes(graph: Any, flat: Any, copies: dict[Any, Any], has_gradient: bool
     for node in graph.nodes:
         if node in copies or node.op in ("output", "get_attr"):
             continue
-        if node.target in (GRADIENT_REGION, AUTOCAST_REGION):
-            copies[node] = copy_region(node, flat, copies, has_gradient)
+        if node.target is GRADIENT_REGION:
+            copies[node] = copy_region(node, flat, copies)
         elif node.target is operator.getitem and isinstance(copies[node.args[0]], tuple | list):
             copies[node] = copies[node.args[0]][node.args[1]]
         else:
@@ -93,25 +91,17 @@ def copy_nodes(graph: Any, flat: Any, copies: dict[Any, Any], has_gradient: bool
     return torch.fx.map_arg(graph.output_node().args[0], copies.__getitem__)
 
 
-def copy_region(node: Any, flat: Any, copies: dict[Any, Any], has_gradient: bool) -> Any:
-    at = next(
-        i for i, argument in enumerate(node.args) if getattr(argument, "op", "") == "get_attr"
-    )
-    inner = getattr(node.graph.owning_module, node.args[at].target).graph
-    if node.target is GRADIENT_REGION:
-        has_gradient = node.args[0]
-    elif node.args[2]:
-        lines = (line for each in inner.nodes for line in node_lines(each))
-        reason = "a description has no autocast; leave it out, and build with `--precision bf16`"
-        raise ExportError(reason, user_line(lines))
-    operands = torch.fx.map_arg(node.args[at + 1 :], copies.__getitem__)
+def copy_region(node: Any, flat: Any, copies: dict[Any, Any]) -> Any:
+    has_gradient, body, *arguments = node.args
+    inner = getattr(node.graph.owning_module, body.target).graph
+    operands = torch.fx.map_arg(arguments, copies.__getitem__)
     copies.update(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
     return copy_nodes(inner, flat, copies, has_gradient)
 
 
 def flat_graph(program: Any) -> Any:
     """
-    The tracer puts what is under `no_grad` or `autocast` in graphs of their own. Here they are
+    The tracer puts what is under `no_grad` in graphs of their own. Here they are
     inlined, and each node's `meta` has `has_gradient`; a placeholder's may have a `constant`.
     """
     flat = torch.fx.Graph()

@@ -204,20 +204,35 @@ def global_names(code: types.CodeType) -> list[str]:
     return [name for name in names if name.isidentifier()]
 
 
+def is_module(thing: Any) -> bool:
+    return issubclass(type(thing), types.ModuleType)
+
+
+def module_members(values: list[Any], code: types.CodeType) -> Iterator[Global]:
+    """What the code may name in those values that are modules, as `torchvision.ops.box_iou`."""
+    modules = list(filter(is_module, values))
+    for module in modules:  # which grows
+        is_followed = module.__name__.partition(".")[0] not in MACHINERY
+        for name in mentioned_names(code) if is_followed else ():
+            member = vars(module).get(name)
+            if is_module(member):
+                modules += [] if member in modules else [member]
+            elif name in vars(module):
+                yield Global(vars(module), name)
+
+
 def function_links(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
     yield from zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     yield from (("default", function.__defaults__), ("keyword", function.__kwdefaults__))
     if is_machinery(function):
         return
-    namespace = function.__globals__
-    for name in global_names(function.__code__):
-        value: Any = namespace.get(name)
-        if issubclass(type(value), types.ModuleType):
-            is_followed = value.__name__.partition(".")[0] not in MACHINERY
-            names = mentioned_names(function.__code__) if is_followed else ()
-            yield from ((None, Global(vars(value), k)) for k in names if k in vars(value))
-        elif name in namespace or not hasattr(builtins, name):
+    namespace, code = function.__globals__, function.__code__
+    values = [value for cell in function.__closure__ or () for value in read_cell(cell).values()]
+    for name in global_names(code):
+        values.append(namespace.get(name))
+        if not is_module(values[-1]) and (name in namespace or not hasattr(builtins, name)):
             yield None, Global(namespace, name)
+    yield from ((None, each) for each in module_members(values, code))
 
 
 def links(thing: Any) -> Iterator[tuple[Any, Any]]:

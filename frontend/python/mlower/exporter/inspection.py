@@ -1,6 +1,6 @@
 """What can be said of a model before it is traced: what is refused, and what is warned of."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -87,8 +87,15 @@ def has_state(module: nn.Module) -> bool:
     )
 
 
-def model_warnings(model: nn.Module) -> list[str]:
+def model_warnings(model: nn.Module, outside: Sequence[str]) -> list[str]:
+    """`outside` names the parameters that are written, and are not the model's."""
     warnings = []
+    if outside:
+        warnings.append(
+            f"these parameters are written, and are not the model's: {listed(outside)}. The export "
+            "writes copies, which are in checkpoints and in no `state_dict`; to get them back, make "
+            "their module a submodule of the model"
+        )
     held = held_in_evaluation(model)
     if tops := [name for name in held if name.rpartition(".")[0] not in held]:
         warnings.append(

@@ -1,10 +1,12 @@
 """Sees each call of PyTorch before the tracer does, and stands in where that would lose something."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
@@ -13,8 +15,10 @@ from mlower.exporter.constants import Constants
 from mlower.exporter.gradients import trace_hook
 from mlower.exporter.graph import is_same_view, untraced
 from mlower.exporter.marks import nearest_lines
+from mlower.exporter.packing import PACKING
 from mlower.exporter.patches import tolist
 from mlower.exporter.source import current_line
+from mlower.exporter.substitutes import is_sparse_matmul, sparse_matmul, substitutes
 from mlower.exporter.variables import is_ordinary
 from mlower.exporter.watching import Watcher
 
@@ -30,6 +34,10 @@ NOT_IN_A_DESCRIPTION = {
     Tensor.backward: "forward cannot call `backward()`; return the loss, or give it as `loss`",
     Tensor.grad.__get__: "forward cannot read `.grad`, which a description does not keep",
     Tensor.register_post_accumulate_grad_hook: "use `register_hook` in place of this hook",
+    **dict.fromkeys(
+        (torch._sample_dirichlet, torch._standard_gamma),
+        "mlower cannot draw from a beta, gamma or Dirichlet distribution; draw outside the model, and pass the numbers in",
+    ),
 }
 
 
@@ -89,8 +97,12 @@ class Interceptor(torch.overrides.TorchFunctionMode):
             Tensor.requires_grad_: self.set_requires_grad,
             Tensor.register_hook: self.register_hook,
             torch.autograd.grad: self.differentiate,
+            torch._C._set_grad_enabled: self.set_grad_enabled,
             torch.rand: self.rand,
             Tensor.lt: self.less_than,
+            F.one_hot: self.one_hot,
+            **substitutes(watcher),
+            **PACKING,
         }
 
     def __torch_function__(
@@ -99,6 +111,8 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         name = getattr(function, "__name__", "")
         computes = name not in ("__get__", "__set__", "requires_grad_") or function in VIEWS
         with torch.fx.traceback.annotate({"lines": nearest_lines()}):
+            if is_sparse_matmul(function, args):
+                return sparse_matmul(args[0], self.operand(args[1], computes))
             args = self.operand(tuple(args), computes)
             keywords = {k: self.operand(v, computes) for k, v in (kwargs or {}).items()}
             if function in READ_CONTENTS and (known := self.contents(args)):
@@ -155,6 +169,14 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         tensor.requires_grad = requires_grad
         return tensor
 
+    def set_grad_enabled(self, mode: bool) -> None:
+        """
+        `apply` turns gradients off for a function, and on again, unseen by the tracer. That would
+        take the end of a `no_grad` in the function for the start of one around all that follows.
+        """
+        with untraced() if self.watcher.is_in_function else contextlib.nullcontext():
+            torch._C._set_grad_enabled(mode)
+
     def register_hook(self, tensor: Tensor, hook: Callable[[Any], Any]) -> Any:
         if id(tensor) in self.variables:
             reason = "each call adds a hook to a parameter; register it once, outside forward"
@@ -175,6 +197,15 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         return self.watcher.as_one_call(
             stand_in_gradients, "torch.autograd.grad", outputs, inputs, **given
         )
+
+    def one_hot(self, tensor: Tensor, num_classes: Any = -1) -> Tensor:
+        if type(num_classes) is int and num_classes == -1:
+            if not (known := self.contents((tensor,))):
+                reason = "the shape of `one_hot` depends on the tensor's contents here"
+                raise ExportError(f"{reason}; pass `num_classes`", current_line())
+            with untraced():
+                num_classes = int(known[0].max()) + 1
+        return F.one_hot(tensor, num_classes)
 
     def rand(self, *args: Any, **kwargs: Any) -> Tensor:
         result = torch.rand(*args, **kwargs)

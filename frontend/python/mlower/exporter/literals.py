@@ -15,6 +15,11 @@ BATCH = "batch"
 DTYPES = ("float32", "float64", "int64", "int32", "uint8", "bool", "complex64")
 WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+NUMBER_TYPES = (
+    ((bool, torch.SymBool), torch.bool),
+    ((int, torch.SymInt), torch.int64),
+    ((float, torch.SymFloat), torch.float64),
+)
 # For each trace with `dynamic_shapes`, by its `ShapeEnv`: the const that each symbol stands for.
 SIZE_NAMES: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
 
@@ -49,6 +54,10 @@ class SizePrinter(PythonPrinter):
 
     def _print_Not(self, negation: Any) -> str:
         return f"(not ({self._print(negation.args[0])}))"
+
+
+def number_type(value: Any) -> torch.dtype | None:
+    return next((dtype for kinds, dtype in NUMBER_TYPES if isinstance(value, kinds)), None)
 
 
 def computed_dtype(tensor: torch.Tensor) -> torch.dtype:

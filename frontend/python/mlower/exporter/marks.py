@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from mlower.errors import Line
-from mlower.exporter.source import current_lines, is_in_pytorch
+from mlower.errors import ExportError, Line
+from mlower.exporter.source import current_line, current_lines, is_in_pytorch
 
 
 @torch.library.custom_op("mlower::mark", mutates_args=())
@@ -33,9 +33,7 @@ class Moment(enum.Enum):
     CALL = enum.auto()  # of a module that is not built in: its place; the tensors, with names
     CHECKPOINT = enum.auto()  # a call of a function that is to be recomputed
     RETURN = enum.auto()  # from either
-    WHOLE_CALL = (
-        enum.auto()
-    )  # one step, such as a built-in layer's call: the callee; (args, kwargs)
+    WHOLE_CALL = enum.auto()  # one step, as of a built-in layer: the callee; (args, kwargs)
     WHOLE_RESULT = enum.auto()  # none; what it returns
     FUNCTION = enum.auto()  # an `autograd.Function` or a hook: (name, line); its tensors
     BACKWARD = enum.auto()  # none; (its results, a gradient for each)
@@ -85,6 +83,10 @@ class Marks:
         self.events: list[Event] = []
 
     def add(self, moment: Moment, subject: Any = None, contents: Any = None) -> None:
+        if torch._C._are_functorch_transforms_active():
+            reason = "mlower cannot follow `torch.vmap` and the other transforms of `torch.func`"
+            cure = "compute on the whole batch, and differentiate with `torch.autograd.grad`"
+            raise ExportError(f"{reason}; {cure}", current_line())
         tensors: list[torch.Tensor] = []
 
         def to_operand(tensor: torch.Tensor) -> Operand:

@@ -32,7 +32,7 @@ RENAMED = {
     "col2im": "F.fold", "cross_entropy_loss": "cross_entropy", "nll_loss_nd": "nll_loss",
     "__iand__": "bitwise_and_", "__ior__": "bitwise_or_", "__ixor__": "bitwise_xor_",
     "unsafe_split": "split", "unsafe_chunk": "chunk", "split_with_sizes": "split",
-    "_is_all_true": "all", "_is_any_true": "any",
+    "_is_all_true": "all", "_is_any_true": "any", "_sparse_mm": "mm",
 }  # fmt: skip
 
 # Methods too, but they read better as functions.
@@ -169,6 +169,11 @@ def spell_weight_norm(operation: Operation) -> str:
     return f"{operation['v']} * ({operation['g']} / {norm})"
 
 
+def spell_pooling_with_indices(operation: Operation) -> str:
+    name = operation.name.removesuffix("_with_indices")
+    return f"F.{name}({', '.join(operation.words())}, return_indices=True)"
+
+
 def spell_stft(operation: Operation) -> str:
     """`torch.stft` has already padded the signal, if it is to be centered."""
     centering = [] if "center" in operation.given else ["center=False"]
@@ -261,6 +266,8 @@ SPELLERS |= {
     for name in ("dropout", "feature_dropout", "alpha_dropout")
     for suffix in ("", "_")
 }
+SPELLERS |= {f"max_pool{rank}d_with_indices": spell_pooling_with_indices for rank in (1, 2, 3)}
+SPELLERS |= {f"adaptive_max_pool{rank}d": spell_pooling_with_indices for rank in (1, 2, 3)}
 SPELLERS |= {f"{name}{rank}d": spell_interpolation for name in INTERPOLATIONS for rank in (1, 2, 3)}
 
 

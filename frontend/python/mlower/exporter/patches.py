@@ -1,4 +1,4 @@
-"""Replaces, for the time of a trace, the few functions that no `TorchFunctionMode` sees."""
+"""Replaces, for the time of a trace, the functions that no `TorchFunctionMode` sees."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -9,10 +9,12 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch.distributions import constraints
+from torch.optim import swa_utils
 
 from mlower.errors import ExportError
 from mlower.exporter.holders import global_names
-from mlower.exporter.source import current_line
+from mlower.exporter.source import current_line, is_installed
 
 FAKE_TOLIST = FakeTensor.tolist
 
@@ -27,6 +29,12 @@ def tolist(tensor: Tensor) -> Any:
 def symbolic_len(sized: Any) -> Any:
     """Python's own must give an int, which would fix the batch size."""
     return sized.shape[0] if torch.is_tensor(sized) and sized.dim() else len(sized)
+
+
+def symbolic_isinstance(value: Any, kinds: Any) -> bool:
+    """A traced number is also of the type that it stands for."""
+    plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
+    return isinstance(value, kinds) or isinstance(plain, kinds)
 
 
 def enter_inference_mode(context: Any) -> None:
@@ -51,22 +59,68 @@ def is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = Non
     return is_causal is True
 
 
+def make_variable(cls: type, data: Tensor, requires_grad: bool = False, **_: Any) -> Tensor:
+    """`torch.autograd.Variable`, whose own constructor the tracer does not see."""
+    return data.detach().requires_grad_(requires_grad)
+
+
+def formatted(value: Any, specification: str) -> str:
+    """For what forward prints. No number can be read back from it."""
+    return "<traced>"
+
+
+def is_symmetric(constraint: Any, value: Tensor) -> Tensor:
+    return torch.isclose(value, value.mT, atol=1e-6).flatten(-2).all(-1)
+
+
+def is_positive_definite(constraint: Any, value: Tensor) -> Tensor:
+    """Where it is not, the factorization stops the run."""
+    pivots = torch.linalg.cholesky(value.detach()).diagonal(dim1=-2, dim2=-1)
+    return is_symmetric(constraint, value) & (pivots > 0).all(-1)
+
+
+@torch.no_grad()
+def update_average(self: Any, model: torch.nn.Module) -> None:
+    """`AveragedModel.update_parameters`, without its conditions on the count."""
+    count, average = self.n_averaged, self.avg_fn or swa_utils.get_swa_avg_fn()
+    pairs = list(zip(self.module.parameters(), model.parameters(), strict=False))
+    buffers = list(zip(self.module.buffers(), model.buffers(), strict=True))
+    for ours, theirs in pairs + buffers if self.use_buffers else pairs:
+        if self.multi_avg_fn:
+            self.multi_avg_fn([ours], [theirs], count)
+        else:
+            ours.copy_(average(ours, theirs, count))
+        ours.copy_(torch.where(count == 0, theirs, ours))
+    for ours, theirs in () if self.use_buffers else buffers:
+        ours.copy_(theirs)
+    count.add_(1)
+
+
 @contextlib.contextmanager
 def patched(functions: Iterable[FunctionType]) -> Iterator[None]:
-    """`len` is replaced in the files of these functions."""
+    """`len` and `isinstance` are replaced in the files of these functions."""
     replacements = [
         (torch.inference_mode, "__enter__", enter_inference_mode),
         (torch.inference_mode, "__exit__", leave_inference_mode),
         (FakeTensor, "tolist", tolist),
         (torch.nn.Module, "_apply", move_module),
         (torch.nn.modules.transformer, "_detect_is_causal_mask", is_declared_causal),
+        (type(torch.autograd.Variable), "__call__", make_variable),
+        (FakeTensor, "__format__", formatted),
+        (torch.SymFloat, "__format__", formatted),
+        (type(constraints.symmetric), "check", is_symmetric),
+        (type(constraints.positive_definite), "check", is_positive_definite),
+        (swa_utils.AveragedModel, "update_parameters", update_average),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in replacements:
             stack.enter_context(mock.patch.object(owner, name, replacement))
         for function in functions:
             namespace = function.__globals__
-            if "len" in global_names(function.__code__) and "len" not in namespace:
-                namespace["len"] = symbolic_len
-                stack.callback(namespace.pop, "len")
+            builtins: dict[str, Any] = {"len": symbolic_len}
+            if not is_installed(function.__code__.co_filename):
+                builtins["isinstance"] = symbolic_isinstance
+            for name in (builtins.keys() & global_names(function.__code__)) - namespace.keys():
+                namespace[name] = builtins[name]
+                stack.callback(namespace.pop, name)
         yield

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -10,11 +9,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from mlower.errors import ExportError, Line
 from mlower.exporter.literals import SIZE_NAMES
 from mlower.exporter.sizes import Sizes
-from mlower.exporter.source import OWN_FOLDER, lines_of, user_line
+from mlower.exporter.source import OWN_FOLDER, is_installed, lines_of, user_line
 
 CONVERSIONS = ("__int__", "__index__", "__float__")
 UNBINDERS = ((torch.Tensor, "__iter__"), (torch.Tensor, "unbind"), (torch, "unbind"))
@@ -45,7 +45,7 @@ class Questions:
 
     def leave_open(self, sizes: Sizes, number: Any, line: Line) -> bool:
         """Whether this number of named sizes is left to the run. If so, the line is kept."""
-        may_follow_one = self.follows_one and f"{os.sep}site-packages{os.sep}" not in line.file
+        may_follow_one = self.follows_one and not is_installed(line.file)
         if len(answers(sizes, number, least=2)) > 1:
             self.lines.add(line)
         elif may_follow_one and len(answers(sizes, number)) > 1:
@@ -76,6 +76,34 @@ def asking_frame() -> FrameType | None:
     while frame and frame.f_code.co_filename.startswith((OWN_FOLDER, torch.__file__)):
         frame = frame.f_back
     return frame if frame and user_line(lines_of([(frame, frame.f_lineno)])) else None
+
+
+def is_caught_by_model(error: BaseException) -> bool:
+    """A traceback starts at the frame that has caught it."""
+    start = error.__traceback__
+    return bool(start and user_line(lines_of([(start.tb_frame, start.tb_lineno)])))
+
+
+@contextlib.contextmanager
+def raising_swallowed_errors() -> Iterator[None]:
+    """An `except` in the model may catch what only a trace raises, and take a way that no run does."""
+    errors: list[Exception] = []
+
+    def keeping(initialize: Callable[..., None]) -> Callable[..., None]:
+        def keep(error: Exception, *args: Any, **kwargs: Any) -> None:
+            initialize(error, *args, **kwargs)
+            errors.append(error)
+
+        return keep
+
+    with contextlib.ExitStack() as stack:
+        for kind in (ExportError, GuardOnDataDependentSymNode):
+            stack.enter_context(mock.patch.object(kind, "__init__", keeping(kind.__init__)))
+        try:
+            yield
+        finally:
+            if swallowed := next(filter(is_caught_by_model, errors), None):
+                raise swallowed
 
 
 @contextlib.contextmanager

@@ -27,8 +27,9 @@ from mlower.exporter.holders import RANDOM_GENERATORS
 from mlower.exporter.interception import Interceptor, OneDevice
 from mlower.exporter.marks import Marks, Moment
 from mlower.exporter.modes import held_in_evaluation, set_mode
+from mlower.exporter.packing import taking_packed_sequences
 from mlower.exporter.patches import patched
-from mlower.exporter.questions import noticing
+from mlower.exporter.questions import noticing, raising_swallowed_errors
 from mlower.exporter.rewriting import deciding
 from mlower.exporter.scorers import as_score, find_notes
 from mlower.exporter.snapshot import GENERATORS, Keys, Snapshot, put, spell_keys
@@ -117,9 +118,11 @@ class Recorder:
         with contextlib.ExitStack() as stack:
             stack.callback(start.restore)
             self.install(start, self.first)
+            stack.enter_context(taking_packed_sequences(self.watcher))
             self.watcher.watch(self.root)
             functions, questions = start.functions(), self.arguments.questions
             ways = Ways(self.record.marks, self.arguments.code, questions, self.arguments.sizes)
+            stack.enter_context(raising_swallowed_errors())
             stack.enter_context(noticing(questions, self.arguments.sizes))
             stack.enter_context(patched(functions))
             stack.enter_context(ways.tracing(functions))

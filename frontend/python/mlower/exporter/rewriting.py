@@ -17,6 +17,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any, TypeGuard
 
+from mlower.exporter.conversions import BUILTINS
 from mlower.exporter.holders import nested_code
 
 WAYS, RESULT = "_mlower_ways", "_mlower_result"
@@ -34,7 +35,6 @@ for {turn} in _0:
     if {turn}:
         target = {turn}.item()
 """
-BUILTINS = ("int", "float", "min", "max", "math.sqrt")
 UPDATE = """
 {name} = {way}.variables.get({name!r})
 if {name!r} not in {way}.variables: del {name}
@@ -155,6 +155,13 @@ def ends_in(body: Sequence[ast.stmt], kind: type) -> bool:
     return bool(body) and isinstance(body[-1], kind)
 
 
+def always_raises(body: Sequence[ast.stmt]) -> bool:
+    """What it does before, such as printing, then matters to no result."""
+    exits = (ast.Return, ast.Continue, ast.Break)
+    has_exit = any(isinstance(node, exits) for each in body for node in ast.walk(each))
+    return bool(body) and isinstance(body[-1], ast.Raise) and not has_exit
+
+
 def without_exits(body: list[ast.stmt], kind: type) -> list[ast.stmt]:
     """`if c: continue` and a rest become `if c: pass` and `else:` that rest. Likewise `return`."""
     for index, statement in enumerate(body):
@@ -244,10 +251,11 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_If(self, node: ast.If) -> Any:
-        if isinstance(node.body[0], ast.Raise):
-            text = f"fails(_0, {ast.unparse(node.body[0])!r})"
-            node.test = call_at(text, node, self.condition(node.test))
-            return self.generic_visit(node)
+        for way, check in ((node.body, "fails"), (node.orelse, "holds")):
+            if always_raises(way):
+                text = f"{check}(_0, {ast.unparse(way[-1])!r})"
+                node.test = call_at(text, node, self.condition(node.test))
+                return self.generic_visit(node)
         names = tuple(dict.fromkeys(assigned_names(node.body + node.orelse)))
         self.generic_visit(node)
         self.count += 1

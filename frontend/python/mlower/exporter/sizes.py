@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from mlower.errors import ExportError, Line
-from mlower.exporter.calling import Tensors, flatten, members
+from mlower.exporter.calling import Tensors, flatten, item_name, members
 from mlower.exporter.literals import BATCH, SIZE_NAMES
 from mlower.exporter.source import OWN_FOLDER, TORCH_FOLDER
 from mlower.exporter.tree import RESERVED, is_name
@@ -120,7 +120,7 @@ class Sizes:
             if inner is None:
                 self.add_axis(name, example, key, item)
             else:
-                self.add(f"{name}_{key}", inner[key], item)
+                self.add(item_name(name, key), inner[key], item)
 
     def rulers(self) -> Tensors:
         """A tensor as long as each size, from which the tracer makes its symbol."""

@@ -30,10 +30,10 @@ from mlower.exporter.holders import (
     links,
     mentioned_names,
 )
+from mlower.exporter.literals import SYMBOLIC
 from mlower.exporter.source import mentioning_line
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
-SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 METHODS = (types.FunctionType, staticmethod, classmethod, property)
 CALLED_BY_PYTORCH = ("__call__", "forward", "backward", "train", "step", "get_lr")
 GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)
@@ -73,7 +73,7 @@ class Slot(NamedTuple):
 def is_same(old: Any, new: Any) -> bool:
     if old is new or type(old) is not type(new):
         return old is new
-    if type(old) in SYMBOLS:  # `==` would tie the trace to the sizes of the examples
+    if type(old) in SYMBOLIC:  # `==` would tie the trace to the sizes of the examples
         return bool(old.node.expr == new.node.expr)
     if issubclass(type(old), tuple):
         return len(old) == len(new) and all(map(is_same, old, new))
@@ -86,7 +86,7 @@ def is_alike(old: Any, new: Any) -> bool:
         return all(issubclass(type(each), torch.Tensor) for each in (old, new))
     if type(old) is types.FunctionType:
         return old.__code__ is new.__code__
-    is_plain = type(old) in (*ATOMS, *SYMBOLS, Opaque, types.BuiltinFunctionType)
+    is_plain = type(old) in (*ATOMS, *SYMBOLIC, Opaque, types.BuiltinFunctionType)
     return is_same(old, new) if is_plain or issubclass(type(old), type | enum.Enum) else True
 
 

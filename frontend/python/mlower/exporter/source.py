@@ -27,6 +27,11 @@ def is_in_pytorch(line: Line) -> bool:
     return line.file.startswith(TORCH_FOLDER)
 
 
+def is_installed(file: str) -> bool:
+    """Whether it is a library's, which may know of the tracer."""
+    return f"{os.sep}site-packages{os.sep}" in file
+
+
 def lines_of(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Line]:
     """Of those frames that run a model's code or a layer's forward, and not machinery."""
     for frame, number in frames:

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+from torch import nn
+
 from mlower.errors import ExportError
 from mlower.exporter.arguments import Arguments
 from mlower.exporter.carrying import Carrier, read_by
@@ -19,6 +21,7 @@ from mlower.exporter.recording import AliasesPart, look_at
 from mlower.exporter.repeats import check_repeats
 from mlower.exporter.scorers import attribute_names
 from mlower.exporter.snapshot import Keys, Snapshot
+from mlower.exporter.source import definition_line
 from mlower.exporter.state import Homes, check_sharing, overlapping
 from mlower.exporter.statements import Printed, print_statements
 from mlower.exporter.steps import FORWARD, Flow, Role, Step, Value
@@ -45,6 +48,7 @@ class Translation:
     scorers: dict[str, list[Printed]]  # those that were functions
     procedures: list[Procedure]
     has_conditions: bool  # on data
+    outside: list[str]  # the parameters that are written, and are not the model's
 
 
 @dataclass
@@ -60,7 +64,10 @@ def trace_modes(tracer: Tracer) -> list[Trace]:
     try:
         traces = tracer.in_modes((False,) if tracer.arguments.cache else (True, False))
         if traces[0].record.outputs != traces[-1].record.outputs:
-            raise ExportError("forward returns other values in training; pick some with `outputs`")
+            raise ExportError(
+                "forward returns other values in training than in evaluation; pick keys that both have with `outputs`, or compute the loss in a `train_step`",
+                definition_line(tracer.arguments.model),
+            )
         check_repeats(traces)
     except ExportError:
         if tracer.arguments.loss is not None or tracer.arguments.cache:
@@ -190,7 +197,14 @@ class Translator:
         model = ({"modules": writer.modules} if writer.modules else {}) | {"model": layer}
         printed = {name: print_statements(body) for name, body in scorers.items()}
         has_conditions = any(step.role is Role.IF for flow in flows for step in flow.steps)
-        return Translation(root, self.traces[0], model, printed, self.procedures, has_conditions)
+        outside = [
+            v.name
+            for v in self.variables
+            if v in self.written and not v.paths and isinstance(v.tensor, nn.Parameter)
+        ]
+        return Translation(
+            root, self.traces[0], model, printed, self.procedures, has_conditions, outside
+        )
 
 
 def translate(arguments: Arguments) -> Translation:

@@ -8,6 +8,8 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from mlower.exporter.layers import depends_on_mode
@@ -59,13 +61,17 @@ class Watcher:
         self.training = True
         self.held: set[int] = set()  # the ids of the modules that do not train
         self.depth = 0  # of built-in layers and other things within which no call is marked
+        self.is_in_one_call = False
+        self.is_in_function = False  # in an `autograd.Function`
 
     def as_one_call(self, function: Any, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         """For what the description has too: a layer, a function's name, or a method's `.name`."""
+        if self.is_in_one_call:
+            return function(*args, **kwargs)
         self.marks.add(Moment.WHOLE_CALL, callee, (args, kwargs))
         result = None
         try:
-            with self.paused():
+            with self.paused(), mock.patch.object(self, "is_in_one_call", True):
                 result = function(*args, **kwargs)
         finally:
             self.marks.add(Moment.WHOLE_RESULT, None, result)
@@ -129,15 +135,24 @@ class LayerCall:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.watcher.depth or not self.is_as_declared():
+        is_packed = any(isinstance(each, PackedSequence) for each in (*args, *kwargs.values()))
+        if self.watcher.depth or is_packed or not self.is_as_declared():
             return self.__wrapped__(*args, **kwargs)
         return self.watcher.as_one_call(self.run, self.place, *args, **kwargs)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         # If a layer returned its argument itself, the tracer would take the two for one.
         args, kwargs = pytree.tree_map_only(torch.Tensor, torch.ops.aten.alias, (args, kwargs))
-        if vars(self.place.holder).get("momentum", 0) is not None:
-            return self.__wrapped__(*args, **kwargs)
-        # With no momentum, batch norm reads its counter as a number. Only shapes matter here.
+        is_batch_norm = isinstance(self.place.holder, nn.modules.batchnorm._BatchNorm)
+        return (self.normalize if is_batch_norm else self.__wrapped__)(*args, **kwargs)
+
+    def normalize(self, input: torch.Tensor) -> torch.Tensor:
+        """
+        Batch norm asks whether its input is empty and, with no momentum, reads its counter. Only
+        the result's shape, and which buffers are written, matter here.
+        """
         with mock.patch.object(self.place.holder, "momentum", 0.0):
-            return self.__wrapped__(*args, **kwargs)
+            if not free_unbacked_symbols(input.shape):
+                return self.__wrapped__(input)
+            few = input.new_empty(2, input.shape[1], *[1] * (input.dim() - 2))
+            return input + self.__wrapped__(few).sum()

@@ -20,7 +20,7 @@ from mlower.errors import ExportError
 from mlower.exporter.conversions import TORCH_CHECK, Rows, Turn, Turns, call_builtin, unknown_size
 from mlower.exporter.graph import untraced
 from mlower.exporter.holders import global_names
-from mlower.exporter.literals import SYMBOLIC
+from mlower.exporter.literals import SYMBOLIC, number_type
 from mlower.exporter.marks import Marks, Moment
 from mlower.exporter.partial_lists import Item, PartialList
 from mlower.exporter.questions import Questions, answers
@@ -29,20 +29,11 @@ from mlower.exporter.snapshot import Keys, Snapshot, is_same, put, spell_keys
 from mlower.exporter.source import TORCH_FOLDER, current_line, raising_line
 
 TORCH_COND = torch.cond
-NUMBER_TYPES = (
-    ((bool, torch.SymBool), torch.bool),
-    ((int, torch.SymInt), torch.int64),
-    ((float, torch.SymFloat), torch.float64),
-)
 ONE_KIND = "both ways must leave tensors of one rank and type, or numbers of one type"
 
 
 class Unmergeable(Exception):
     pass
-
-
-def number_type(value: Any) -> torch.dtype | None:
-    return next((dtype for kinds, dtype in NUMBER_TYPES if isinstance(value, kinds)), None)
 
 
 def follows_data(value: Any) -> bool:

@@ -87,6 +87,7 @@ class Gradients(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.watcher, self.stand_ins = watcher, stand_ins
         self.holders: dict[int, Tensor] = {}  # the tensors that have a gradient, by their ids
+        self.are_scaled = False  # in PyTorch, by a `GradScaler`
         self.handlers: dict[Any, Callable[..., Any]] = {
             Tensor.backward: self.backward,
             torch.autograd.backward: self.backward_all,
@@ -136,6 +137,9 @@ class Gradients(torch.overrides.TorchFunctionMode):
     def get(self, tensor: Tensor) -> Tensor | None:
         if id(tensor) not in self.holders:
             return None
+        if self.are_scaled:
+            reason = "the step reads gradients that `GradScaler` has scaled, and an export does not"
+            raise ExportError(f"{reason}; call `scaler.unscale_(optimizer)` first", current_line())
         return self.watcher.as_one_call(torch.empty_like, Template("{}.grad", False), tensor)
 
     def set(self, tensor: Tensor, gradient: Tensor | None) -> None:
@@ -146,9 +150,24 @@ class Gradients(torch.overrides.TorchFunctionMode):
         self.write("{}.grad = {}", tensor, gradient)
 
     @contextlib.contextmanager
+    def following_scalers(self) -> Iterator[None]:
+        """They scale nothing in an export (see `precision.py`), which only `.grad` could tell."""
+
+        def scale(scaler: Any, outputs: Any) -> Any:
+            self.are_scaled |= vars(scaler)["_enabled"]
+            return outputs
+
+        def unscale(scaler: Any, optimizer: Any) -> None:
+            self.are_scaled = False
+
+        with mock.patch.multiple(torch.amp.GradScaler, scale=scale, unscale_=unscale):
+            yield
+
+    @contextlib.contextmanager
     def following(self, optimizers: Sequence[Any], names: Sequence[str | None]) -> Iterator[None]:
         """An optimizer with nothing to train has no name in the description."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self.following_scalers())
             for optimizer, name in zip(optimizers, names, strict=True):
                 calls = OptimizerCalls(self, optimizer, name)
                 stack.enter_context(mock.patch.object(optimizer, "step", calls.step))
@@ -178,6 +197,7 @@ class OptimizerCalls:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        self.gradients.are_scaled = False
         if self.name:
             self.gradients.write(f"{self.name}.step()")
         return loss
