@@ -50,8 +50,22 @@ def with_loss(doc):
             f"flat = [x.flatten() for x in [{', '.join(flat)}]]",
             "return sum((x * weight[i:i + len(x)]).sum() for i, x in enumerate(flat))",
         ]
-        doc["optimizers"] = [{"type": "SGD", "lr": PROBE_RATE}]
+        doc["optimizers"] = [{"type": "SGD", "name": "sgd", "lr": PROBE_RATE}]
     return doc, flat, sizes
+
+
+def as_written_step(doc):
+    """The same step, which needs no entry points to evaluate or to accumulate: a quicker build."""
+    *weighing, total = doc["loss"]
+    step = [
+        f"{', '.join(doc['outputs'])}, = self({', '.join(doc['inputs'])})",
+        *weighing,
+        total.replace("return", "loss =", 1),
+        "loss.backward()",
+        "sgd.step()",
+        "return loss",
+    ]
+    return {key: value for key, value in doc.items() if key != "loss"} | {"train_step": step}
 
 
 class Results:
@@ -61,7 +75,10 @@ class Results:
         doc, flat, self.sizes = with_loss(describe(lines))
         # A second derivative is made of the same operations, so the slower runs leave it out.
         self.has_second_order = bool(flat) and DEVICE == "cpu" and not SANITIZED
-        built = with_second_order(doc, flat, self.sizes.values()) if self.has_second_order else doc
+        if self.has_second_order:
+            built = with_second_order(doc, flat, self.sizes.values())
+        else:
+            built = as_written_step(doc) if flat else doc
         self.doc = doc | {"modules": built["modules"]}
         with TemporaryDirectory() as folder:
             self.case = case = Case(built, Path(folder), batches=1)

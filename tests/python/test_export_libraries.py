@@ -55,9 +55,8 @@ def test_small_transformer(name, settings, key, tmp_path):
 
 def test_small_t5(tmp_path):
     inputs = text() | {"decoder_input_ids": torch.randint(0, 50, (3, 9))}
-    check(
-        configured("T5ForConditionalGeneration", dropout_rate=0, **T5), inputs, tmp_path, "logits"
-    )
+    model = configured("T5ForConditionalGeneration", dropout_rate=0, num_decoder_layers=1, **T5)
+    check(model, inputs, tmp_path, "logits")
 
 
 def test_a_cache_is_returned_when_asked_for(tmp_path):

@@ -145,6 +145,7 @@ def deep_gpt():
     return doc
 
 
+@pytest.mark.large
 def test_a_larger_budget_recomputes_less(tmp_path):
     path = write(deep_gpt(), tmp_path)
     least, (scratch, _) = least_memory(path), training_plan(path, "--memory", "1G")
