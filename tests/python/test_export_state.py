@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from exporting import Function, described, follows_pytorch, plain_defaults
 from mlower import Error, ExportError, export, load
+from mlower.exporter.snapshot import Snapshot
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
@@ -300,3 +301,11 @@ def test_a_model_with_no_loss_need_not_trace_in_training(tmp_path):
     assert forward[0].startswith("assert not self.training") and forward[1:] == [
         "return self.fc(x)"
     ]
+
+
+def test_a_rewritten_assert_does_not_lead_into_the_tool_that_rewrote_it():
+    def checks(x):
+        assert x > 0
+
+    assert "@pytest_ar" in checks.__code__.co_names
+    assert Snapshot([checks]).functions() == [checks]
