@@ -25,10 +25,14 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--folder", type=Path, default=Path("finetuned"))
     options = parser.parse_args()
+    try:
+        text = options.text.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        parser.error(f"cannot read {options.text} as UTF-8 text: {error}")
     options.folder.mkdir(exist_ok=True)
 
     tokenizer = AutoTokenizer.from_pretrained(NAME)
-    tokens = torch.tensor(tokenizer.encode(options.text.read_text(), verbose=False))
+    tokens = torch.tensor(tokenizer.encode(text, verbose=False))
     if len(tokens) <= BATCH * LENGTH:
         parser.error(f"the text has {len(tokens)} tokens, and a step takes {BATCH * LENGTH + 1}")
     # Whole batches, and one more token for the last to predict.
