@@ -23,10 +23,11 @@ def loses_an_infinity(operation, args, kwargs):
     return dtype in (torch.uint8, torch.int32, torch.int64) and not source.isfinite().all()
 
 
-def points_outside(operation, args, result):
-    """A window over padding alone may give such an index, at which PyTorch's backward then writes."""
-    pool = re.match(r"aten\.max_pool(\d)d_with_indices\.", str(operation))
-    return pool and (result[1] >= args[0].shape[-int(pool[1]) :].numel()).any()
+def pools_padding_alone(operation, args, kwargs):
+    """Such a window's index lies outside it, or outside the image, and backward writes there."""
+    if not re.match(r"aten\.max_pool\dd_with_indices\.", str(operation)):
+        return False
+    return operation(torch.zeros(args[0].shape), *args[1:], **kwargs)[0].isinf().any()
 
 
 class Latitude(TorchDispatchMode):
@@ -41,6 +42,6 @@ class Latitude(TorchDispatchMode):
             result = operation(*args, **kwargs)
         finally:
             torch.set_flush_denormal(False)
-        if points_outside(operation, args, result):
+        if pools_padding_alone(operation, args, kwargs):
             raise ValueError("the gradient is not defined")
         return result
