@@ -61,6 +61,12 @@ def test_schedulers_in_the_users_own_loop(tmp_path):
                 net.load_checkpoint(tmp_path / "c")
     torch.testing.assert_close(net.state_dict(), dict(reference.state_dict()))
 
+    with pytest.raises(mlower.Error, match=r"must have \[5, 3\]\nhelp: .*`dynamic_shapes`"):
+        net.train_step(x[:2], y[:2])
+    model[0].requires_grad_()
+    with pytest.raises(mlower.Error, match="`requires_grad` of `0.weight` has changed"):
+        net.train_step(x, y)
+    model[0].requires_grad_(False)
     optimizers[1].param_groups[0]["weight_decay"] = 0.1
     with pytest.raises(mlower.Error, match="`weight_decay` of the Adam has changed"):
         net.train_step(x, y)

@@ -85,7 +85,7 @@ def test_text_reads_what_forward_set_and_metrics_may_be_functions(tmp_path):
     def hits(output, y):
         signs = output.sign()
         signs[:, 0] = 1
-        return (signs == y.sign()).float().mean()
+        return (signs == y.sign()).sum().item() / y.numel()
 
     model, data = leaves_a_penalty(), {"x": torch.randn(4, 6), "y": torch.rand(4, 6)}
     weighted = nn.BCEWithLogitsLoss(pos_weight=torch.rand(6))
@@ -100,7 +100,7 @@ def test_text_reads_what_forward_set_and_metrics_may_be_functions(tmp_path):
     )
     expected = [output.mean() + model.penalty, hits(output, data["y"]), weighted(output, data["y"])]
     got = [report[name] for name in ("loss", "hits", "bce")]
-    assert got == pytest.approx([each.item() for each in expected], rel=1e-5)
+    assert got == pytest.approx([torch.as_tensor(each).item() for each in expected], rel=1e-5)
 
 
 def test_schedulers_go_on_from_where_they_stand(tmp_path):
@@ -160,6 +160,10 @@ MISTAKES = {
     "takes `wanted`": lambda optimizer: {"loss": lambda output, wanted: output.sum()},
     "`wanted`": lambda optimizer: {"loss": "F.mse_loss(output, wanted)"},
     "one number": lambda optimizer: {"loss": lambda output: F.relu(output)},
+    "a class": lambda optimizer: {"loss": nn.MSELoss},
+    "list of names": lambda optimizer: {"outputs": [0]},
+    "is a dictionary": lambda optimizer: {"metrics": [F.mse_loss]},
+    "is one such as": lambda optimizer: {"optimizers": Adam},
     "above 0": lambda optimizer: {"clip_grad_norm": 0},
 }
 

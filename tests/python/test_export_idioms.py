@@ -42,14 +42,15 @@ def calls_what_the_tracer_takes_apart():
             F.adaptive_max_pool2d(image, 2)[1],
             F.max_unpool2d(pooled, places, 2),
             F.interpolate(image, (2, 2), mode="bilinear", antialias=True),
-            grid,
+            grid * torch.bitwise_left_shift(1, classes[0] % 2),
+            torch.tensordot(h, h, ([1], [1])),
             self.bag(classes, torch.tensor([0, 1])),
             self.cell(h),
             F.ctc_loss(h.view(4, 2, 3).log_softmax(2), classes.view(2, 2) % 2 + 1, (4, 4), (2, 1)),
             F.gaussian_nll_loss(h, h.flip(0), h.exp()) + F.poisson_nll_loss(h, h.square()),
             pad_sequence([h[:2], h], padding_value=1.0),
             torch.sparse.mm(self.edges, h),
-            torch.tensor([h[0, 0], h[1, 1]]) * Variable(h[2, :2]),
+            torch.tensor([h.data[0, 0], h.data[1, 1]]) * Variable(h[2, :2]),
             F.one_hot(torch.arange(4)).float() @ h,
         ]
         print(f"{h.mean():.3f} {h.mean().item():.3f}")
@@ -86,8 +87,8 @@ def asks_about_data():
         gain = math.cos(h.detach().mean().item()) + isinstance(h.shape[0], int)
         is_positive = bool(h.sum() > 0)
         try:
-            if is_positive:
-                h = Reversed.apply(h)
+            if is_positive or torch.equal(h, -h) or h.allclose(h + 1):
+                total = total + F.mse_loss(Reversed.apply(h), h)
         except RuntimeError:
             pass
         if h.isnan().any():
@@ -101,6 +102,7 @@ def asks_about_data():
 @pytest.mark.parametrize(
     "make", [packs_sequences, calls_what_the_tracer_takes_apart, asks_about_data]
 )
+@pytest.mark.large
 def test_carried_over(make, tmp_path):
     follows_pytorch(make, tmp_path)
 

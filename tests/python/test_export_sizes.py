@@ -64,7 +64,7 @@ BAD_SIZES = {
     "decided": (lambda self, x: x[:, 0] if len(x) > 3 else x, LENGTH, r"sizes\.py:\d+.*one rank"),
     "decided at 1": (lambda self, x: -x[0] if len(x) == 1 else x, LENGTH, "at length=1"),
     "iterated": (lambda self, x: sum(row for row in x), LENGTH, "holds only where"),
-    "no value": (lambda self, x: x * math.log(len(x)), LENGTH, "the value of a size"),
+    "no value": (lambda self, x: x * math.atan(len(x)), LENGTH, "the value of a size"),
     "no most turns": (lambda self, x: repeats(x, int(x[0, 0])), LENGTH, "assert count <= 8"),
 }
 

@@ -1,5 +1,6 @@
 """`compile`: `export` and `load` in one, with a handle that follows the user's optimizers."""
 
+import difflib
 import inspect
 import warnings
 from collections.abc import Mapping
@@ -90,6 +91,9 @@ class CompiledHandle(Handle):
         }
         self._has_schedule = bool(arguments.schedulers)
         self._optimizers = [(each, len(each.param_groups)) for each in arguments.optimizers]
+        # A `train_step` may set `requires_grad` itself.
+        self._parameters = {} if arguments.train_step else dict(arguments.model.named_parameters())
+        self._were_trainable = self._trainable()
         # The description has only the groups with something to train.
         trained = [
             (optimizer, index)
@@ -98,6 +102,18 @@ class CompiledHandle(Handle):
             if any(parameter.requires_grad for parameter in group["params"])
         ]
         self._groups = [FollowedGroup(*each, number) for number, each in enumerate(trained)]
+
+    def _trainable(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._parameters.values()]
+
+    def _check_trainable(self) -> None:
+        if (trainable := self._trainable()) != self._were_trainable:
+            states = zip(self._parameters, self._were_trainable, trainable, strict=True)
+            name = next(name for name, before, now in states if before != now)
+            raise Error(
+                f"`requires_grad` of `{name}` has changed since `compile`; load the handle's "
+                "`state_dict()` into the model, and compile again"
+            )
 
     def load_checkpoint(self, path: FilePath) -> None:
         with self._library.lock:
@@ -119,6 +135,7 @@ class CompiledHandle(Handle):
                     raise Error("an optimizer has other groups than at `compile`; compile again")
                 # Without this, a scheduler warns that it is stepped before its optimizer.
                 optimizer._opt_called = True
+            self._check_trainable()
             for group in self._groups:
                 group.send_changes(self._library)
             return entry(args, inputs)
@@ -142,6 +159,9 @@ def compile(
     """
     signature = inspect.signature(export)
     options = {k: keywords.pop(k) for k in list(keywords) if k not in signature.parameters}
+    for name in options:
+        if meant := difflib.get_close_matches(name, signature.parameters, cutoff=0.85):
+            raise Error(f"`compile` has no argument `{name}`; did you mean `{meant[0]}`?")
     bound = signature.bind(model, None, inputs, *args, **keywords)
     bound.apply_defaults()
     given = SimpleNamespace(**bound.arguments)

@@ -11,6 +11,10 @@ from mlower.errors import Error
 from mlower.library import Library
 from mlower.ports import Port, is_tensor
 
+FIXED_SHAPES = (
+    "\nhelp: an axis varies only with an export's `dynamic_shapes`, or a description's `sizes`"
+)
+
 
 def quoted(names: Sequence[str]) -> str:
     return ", ".join(f"`{name}`" for name in names) or "nothing"
@@ -70,7 +74,11 @@ class Entry:
         words = [word for shape in shapes for word in (len(shape), *shape)]
         packed = struct.pack(f"{len(words)}q", *words)
         self.input_shapes, self.library.sized_for = None, self.function
-        self.library.call("set_shapes", self.function.encode(), packed)
+        try:
+            self.library.call("set_shapes", self.function.encode(), packed)
+        except Error as error:
+            is_fixed = self.library.functions and not self.library.has_sizes
+            raise Error(f"{error}{FIXED_SHAPES if is_fixed else ''}") from None
         self.output_shapes = self.read_output_shapes()
         for index, port in enumerate(self.outputs if self.room else ()):
             if port.name in self.room:

@@ -90,6 +90,8 @@ def export(
     """
     given = types.SimpleNamespace(**locals())
     with refusals():
+        if not isinstance(path, str | os.PathLike):
+            raise ExportError(f"the second argument is a path, not {type(path).__name__}")
         arguments = gather_arguments(given)
         check_destination(Path(path))
         with staged(arguments, Path(path).parent) as (description, _):

@@ -22,7 +22,7 @@ from mlower.exporter.calling import (
     unflatten,
     widened,
 )
-from mlower.exporter.literals import BATCH, SYMBOLIC
+from mlower.exporter.literals import BATCH, number_type
 from mlower.exporter.procedures import Entry, Function, bound_to, line_of, read_entries
 from mlower.exporter.questions import Questions
 from mlower.exporter.sizes import Sizes, read_sizes
@@ -121,7 +121,7 @@ class Arguments:
         result = call_by_name(self.train_step, known)
         scalars = dict(result) if isinstance(result, Mapping) else {LOSS: result}
         for name, value in scalars.items():
-            if isinstance(value, (int, float, *SYMBOLIC)):
+            if number_type(value):
                 scalars[name] = torch.scalar_tensor(value, dtype=torch.float64)
         if not torch.is_tensor(scalars.get(LOSS)) or not all(type(k) is str for k in scalars):
             raise ExportError(
@@ -178,7 +178,7 @@ def call_by_name(function: Callable[..., Any], known: Mapping[str, Any]) -> Any:
 
 def as_list(given: Any) -> list[Any]:
     is_several = isinstance(given, Iterable) and not isinstance(given, str)
-    return list(given) if is_several else [given]
+    return list(given) if is_several else [] if given is None else [given]
 
 
 def clipping_limit(given: Any) -> float | None:
@@ -206,6 +206,23 @@ def keep_cache(arguments: Arguments, length: int) -> None:
     arguments.entries |= entries
 
 
+def check_types(given: SimpleNamespace) -> None:
+    if not isinstance(given.model, nn.Module):
+        raise ExportError(f"the model is {type(given.model).__name__}, not a `torch.nn.Module`")
+    if not isinstance(given.targets, Mapping | None):
+        raise ExportError('`targets` is a dictionary of examples, such as `{"label": label}`')
+    if not isinstance(given.metrics, Mapping | None):
+        raise ExportError('`metrics` is a dictionary, such as `{"accuracy": accuracy}`')
+    if not all(isinstance(name, str) for name in as_list(given.outputs)):
+        raise ExportError('`outputs` is a list of names, such as `["logits"]`')
+    for name, scorer in {LOSS: given.loss, **(given.metrics or {})}.items():
+        if isinstance(scorer, type):
+            raise ExportError(f"`{name}` is a class; give an instance, as `{scorer.__name__}()`")
+        if not callable(scorer) and not all(isinstance(text, str) for text in as_list(scorer)):
+            kind = type(scorer).__name__
+            raise ExportError(f"`{name}` is {kind}; give a function, a module or an expression")
+
+
 def check_names(arguments: Arguments) -> None:
     for name in arguments.port_names:
         if (
@@ -221,10 +238,7 @@ def check_names(arguments: Arguments) -> None:
 def gather_arguments(given: SimpleNamespace) -> Arguments:
     """`given` has the arguments of `export`, with its defaults."""
     model, targets, train_step = given.model, given.targets, given.train_step
-    if not isinstance(model, nn.Module):
-        raise ExportError(f"the model is {type(model).__name__}, not a `torch.nn.Module`")
-    if not isinstance(targets, Mapping | None):
-        raise ExportError('`targets` is a dictionary of examples, such as `{"label": label}`')
+    check_types(given)
     convention, targets = read_convention(model, given.inputs, given.outputs), dict(targets or {})
     own_entries = read_entries(model, given.entries)
     examples = [convention.examples | targets, *(each.examples for each in own_entries.values())]
@@ -254,8 +268,4 @@ def gather_arguments(given: SimpleNamespace) -> Arguments:
     if train_step is not None and arguments.clip_grad_norm:
         raise ExportError("`clip_grad_norm` cannot go with `train_step`; clip in the step")
     check_names(arguments)
-    for name, scorer in arguments.scorers.items():
-        if not callable(scorer) and not all(isinstance(text, str) for text in as_list(scorer)):
-            kind = type(scorer).__name__
-            raise ExportError(f"`{name}` is {kind}; give a function, a module or an expression")
     return arguments

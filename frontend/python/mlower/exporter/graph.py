@@ -46,6 +46,15 @@ def returns_its_operand(node: Any) -> bool:
     return is_same_view(first.meta.get("val"), node.meta.get("val"))
 
 
+def unchanged_operand(item: Any) -> Any:
+    """If this item of a result is a tensor that `broadcast_tensors`, as in a loss, left as it was."""
+    source, index = item.args
+    if source.target is not torch.ops.aten.broadcast_tensors.default:
+        return None
+    operand = source.args[0][index]
+    return operand if is_same_view(operand.meta.get("val"), item.meta.get("val")) else None
+
+
 def storage_of(node: Any) -> int | None:
     return storage_id(node.meta.get("val"))
 

@@ -111,7 +111,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         name = getattr(function, "__name__", "")
         computes = name not in ("__get__", "__set__", "requires_grad_") or function in VIEWS
         with torch.fx.traceback.annotate({"lines": nearest_lines()}):
-            if is_sparse_matmul(function, args):
+            if not kwargs and is_sparse_matmul(function, args):
                 return sparse_matmul(args[0], self.operand(args[1], computes))
             args = self.operand(tuple(args), computes)
             keywords = {k: self.operand(v, computes) for k, v in (kwargs or {}).items()}

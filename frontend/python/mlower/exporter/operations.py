@@ -174,6 +174,11 @@ def spell_pooling_with_indices(operation: Operation) -> str:
     return f"F.{name}({', '.join(operation.words())}, return_indices=True)"
 
 
+def spell_tensordot(operation: Operation) -> str:
+    dims = f"({operation['dims_self']}, {operation['dims_other']})"
+    return f"torch.tensordot({operation['self']}, {operation['other']}, {dims})"
+
+
 def spell_stft(operation: Operation) -> str:
     """`torch.stft` has already padded the signal, if it is to be centered."""
     centering = [] if "center" in operation.given else ["center=False"]
@@ -221,6 +226,7 @@ def spell_from_schema(operation: Operation) -> str:
         return OPERATORS[name].format(*words)
     family, _, rest = name.partition("_")
     is_method = hasattr(torch.Tensor, name) and first_name(operation) == "self"
+    is_method &= isinstance(operation.given.get("self"), torch.fx.Node)
     if family in ("linalg", "special", "fft"):
         name = f"torch.{family}.{rest}"
     elif is_method and name not in FUNCTIONS | ACTIVATIONS:
@@ -253,6 +259,7 @@ SPELLERS: dict[str, Callable[[Operation], str]] = {
     "_weight_norm": spell_weight_norm,
     "grid_sampler": spell_grid_sample,
     "stft": spell_stft,
+    "tensordot": spell_tensordot,
     "_grouped_mm": spell_grouped_matmul,
     "transformers::grouped_mm_fallback": spell_grouped_matmul,
     "_assert_async": spell_assertion,

@@ -46,6 +46,9 @@ def choose_patterns(wanted: set[int], parameters: Mapping[str, torch.Tensor]) ->
 
 def check_optimizer(optimizer: Any) -> None:
     kind = type(optimizer).__name__
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        example = "`torch.optim.Adam(model.parameters())`"
+        raise ExportError(f"`optimizers` is one such as {example}, or a list, and has a {kind}")
     if kind not in TYPES or type(optimizer) is not getattr(torch.optim, kind):
         raise ExportError(f"mlower has no optimizer `{kind}`; use one of {', '.join(TYPES)}")
     hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]

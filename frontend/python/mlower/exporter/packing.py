@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from mlower.errors import ExportError
 from mlower.exporter.source import current_line
-from mlower.exporter.substitutes import call_recurrent
+from mlower.exporter.substitutes import Handlers, call_recurrent
 from mlower.exporter.watching import Watcher
 
 LENGTHS, PADDED = "_mlower_lengths", "_mlower_padded"  # attributes of `batch_sizes` and of `data`
@@ -130,7 +130,7 @@ def taking_packed_sequences(watcher: Watcher) -> Iterator[None]:
         yield
 
 
-PACKING = {
+PACKING: Handlers = {
     torch._pack_padded_sequence: pack,
     torch._pad_packed_sequence: pad,
     torch._C._nn.pad_sequence: pad_sequence,

@@ -9,7 +9,7 @@ import torch
 
 from mlower.errors import ExportError, Line
 from mlower.exporter.functions import Function, add_function, splice_hook
-from mlower.exporter.graph import node_lines, returns_its_operand, written_nodes
+from mlower.exporter.graph import node_lines, returns_its_operand, unchanged_operand, written_nodes
 from mlower.exporter.literals import (
     SYMBOLIC,
     is_from_data,
@@ -335,7 +335,12 @@ class Reader:
             if written_nodes(node)[:1] == [*node.args[:1]] and node.args:
                 self.values[node] = self.values.get(node.args[0])
         elif node.target is operator.getitem:
-            self.values[node] = self.values[node.args[0]][node.args[1]]
+            operand = unchanged_operand(node)
+            self.values[node] = (
+                self.values[operand]
+                if operand in self.values
+                else self.values[node.args[0]][node.args[1]]
+            )
         else:
             self.values[node] = self.read_operation(node)
             self.name_numbers(result, self.values[node], first_line(node_lines(node)))

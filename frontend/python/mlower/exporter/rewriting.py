@@ -251,9 +251,9 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_If(self, node: ast.If) -> Any:
-        for way, check in ((node.body, "fails"), (node.orelse, "holds")):
-            if always_raises(way):
-                text = f"{check}(_0, {ast.unparse(way[-1])!r})"
+        for body, check in ((node.body, "fails"), (node.orelse, "holds")):
+            if always_raises(body):
+                text = f"{check}(_0, {ast.unparse(body[-1])!r})"
                 node.test = call_at(text, node, self.condition(node.test))
                 return self.generic_visit(node)
         names = tuple(dict.fromkeys(assigned_names(node.body + node.orelse)))

@@ -12,6 +12,7 @@ from mlower.errors import ExportError
 from mlower.exporter.arguments import LOSS, Arguments, as_list
 from mlower.exporter.batches import example_size
 from mlower.exporter.calling import is_flat
+from mlower.exporter.literals import number_type
 from mlower.exporter.snapshot import Snapshot
 from mlower.exporter.source import definition_line, user_line
 from mlower.exporter.tree import Place
@@ -41,8 +42,8 @@ def find_notes(arguments: Arguments, root: Place, before: Snapshot) -> dict[tupl
 
 
 def as_score(name: str, score: Any, scorer: Any) -> torch.Tensor:
-    if isinstance(score, int | float) and name != LOSS:
-        return torch.tensor(score, dtype=torch.float64)
+    if number_type(score) and name != LOSS:
+        return torch.scalar_tensor(score, dtype=torch.float64)
     found = type(score).__name__
     if torch.is_tensor(score):
         shape = [*map(example_size, score.shape)]

@@ -127,6 +127,14 @@ def new_tensor(like: Tensor, data: Any, dtype: torch.dtype | None = None, **kwar
     return from_list(torch.tensor, data, dtype=dtype or like.dtype, **kwargs)
 
 
+def equal(input: Tensor, other: Tensor) -> Any:
+    return input.shape == other.shape and (input == other).all().item()
+
+
+def allclose(*args: Any, **kwargs: Any) -> Any:
+    return torch.isclose(*args, **kwargs).all().item()
+
+
 def is_sparse_matmul(function: Any, args: tuple[Any, ...]) -> bool:
     """Of a constant sparse matrix, such as a graph's edges, by a dense one."""
     if function not in MATMULS or len(args) != 2:
@@ -152,6 +160,8 @@ def substitutes(watcher: Watcher) -> Handlers:
         torch.tensor: functools.partial(from_list, torch.tensor),
         torch.as_tensor: functools.partial(from_list, torch.as_tensor),
         Tensor.new_tensor: new_tensor,
+        **dict.fromkeys((torch.equal, Tensor.equal), equal),
+        **dict.fromkeys((torch.allclose, Tensor.allclose), allclose),
     }
     for function in WHOLE_CALLS:
         handlers[function] = functools.partial(call_whole, watcher, function)
