@@ -152,7 +152,7 @@ def takes_pair(scorer: Any, known: Mapping[str, Any], output: str, target: str) 
     if len(required) != 2 or set(required) <= known.keys():
         return False
     first, second = required
-    is_output = first == output or not (first in ("model", target) or TARGET_WORDS.search(first))
+    is_output = not (first in ("model", output, target) or TARGET_WORDS.search(first))
     return is_output and (second == target or second not in known)
 
 

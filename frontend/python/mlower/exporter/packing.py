@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.nn.utils.rnn import PackedSequence
 
 from mlower.errors import ExportError
+from mlower.exporter.conversions import TORCH_CHECK
 from mlower.exporter.source import current_line
 from mlower.exporter.substitutes import Handlers, call_recurrent
 from mlower.exporter.watching import Watcher
@@ -58,8 +59,8 @@ def pack(padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Te
     fit = ((lengths > 0) & (lengths <= steps)).all()
     torch._assert_async(fit, "the `lengths` of a packed sequence must be from 1 to its padded one")
     longest = lengths.max().clamp(1, steps).item()
-    torch._check(longest >= 1)
-    torch._check(longest <= steps)
+    TORCH_CHECK(longest >= 1)  # for the tracer alone, as the compiler knows what `clamp` gives
+    TORCH_CHECK(longest <= steps)
     batch_sizes = inside(lengths, steps).sum(1).narrow(0, 0, longest)
     vars(batch_sizes)[LENGTHS] = lengths, steps
     return select(padded, lengths), batch_sizes
