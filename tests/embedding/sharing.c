@@ -9,8 +9,9 @@
 #include "check.h"
 #include "line.h"
 
-/* A child that inherits ASan's allocator while another thread holds its lock would hang. */
-#ifdef __SANITIZE_ADDRESS__
+/* A child that inherits ASan's allocator while another thread holds its lock would hang, and TSan
+ * ends a child that starts a thread. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 enum { TURNS = 200, FORKS = 0 };
 #else
 enum { TURNS = 200, FORKS = 5 };
