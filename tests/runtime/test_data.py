@@ -155,6 +155,10 @@ def test_advice_is_python_that_keeps_the_data(echo, tmp_path, monkeypatch):
         arrays = {name: array.tolist() for name, array in np.load("converted.npz").items()}
         assert arrays == {"a_bool": [[1, 2.5], [3, -4]], "a_complex64": [1, 0]}
 
+    lines = said.partition("in Python: ")[2]
+    exec(lines.replace("classes = []", "classes = ['bird', 'cat', 'dog, big']"), {})
+    assert np.load("converted.npz")["a_complex64"].tolist() == [2, 1]
+
 
 def test_raw_views_of_one_file_hold_equal_rows(echo, tmp_path):
     np.arange(36, dtype="<u2").tofile(file := tmp_path / "tokens.bin")
