@@ -295,8 +295,9 @@ static void assign_parameters(Tracer *t, void *pointer) {
         error_at(
             t, left.items[0]->settings.span, CODE_PARAMETER_IN_NO_GROUP,
             t->program->needs_weights
-                ? "add it to an optimizer, or freeze it. PyTorch's `parameters()` misses the "
-                  "layers of a plain list or dictionary: use `nn.ModuleList` or `nn.ModuleDict`"
+                ? "add it to an optimizer, or freeze it with `requires_grad_(False)` before the "
+                  "export. PyTorch's `parameters()` misses the layers of a plain list or "
+                  "dictionary: use `nn.ModuleList` or `nn.ModuleDict`"
                 : "add a pattern to an optimizer's `params`, or freeze the layer with "
                   "`\"requires_grad\": false`",
             "%s trainable, but in no optimizer's group", list_parameters(t, left));

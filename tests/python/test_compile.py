@@ -21,7 +21,9 @@ def defaults():
     plain_defaults()
 
 
-def test_the_readmes_example(tmp_path, monkeypatch, capsys):
+def test_the_readmes_example(tmp_path, tmp_path_factory, monkeypatch, capsys):
+    # A process's first optimizer makes this folder, by default among the temporary files.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], {})

@@ -17,6 +17,9 @@ from mlower.errors import ExportError, Line
 from mlower.exporter.arguments import Arguments, Scorer, gather_arguments
 from mlower.exporter.description import describe
 from mlower.exporter.files import Exported, write_files
+from mlower.exporter.loss_parameters import with_loss_parameters
+from mlower.exporter.loss_step import with_loss_step
+from mlower.exporter.mode_outputs import ModesDiffer
 from mlower.exporter.precision import full_precision
 from mlower.exporter.publishing import check_destination, publish
 from mlower.exporter.source import current_line
@@ -39,9 +42,20 @@ def warn(messages: Sequence[str], line: Line | None) -> None:
         warnings.warn_explicit(message, UserWarning, *(line or Line("<unknown>", 0)))
 
 
-def write_checked(arguments: Arguments, path: Path) -> Exported:
-    with full_precision() as messages:
-        exported = describe(arguments)
+def describe_modes(arguments: Arguments) -> tuple[Arguments, Exported]:
+    """With the arguments that were described, which differ from these if the modes do."""
+    try:
+        return arguments, describe(arguments)
+    except ModesDiffer as modes:
+        arguments, messages = with_loss_step(arguments, modes)
+    exported = describe(arguments)
+    exported.warnings += messages
+    return arguments, exported
+
+
+def write_checked(given: Arguments, path: Path) -> Exported:
+    with full_precision() as messages, with_loss_parameters(given) as arguments:
+        arguments, exported = describe_modes(arguments)
         write_files(exported, path)
         if arguments.verify:
             check_against_pytorch(arguments, exported, path)

@@ -23,6 +23,7 @@ from mlower.exporter.calling import (
     widened,
 )
 from mlower.exporter.literals import BATCH, number_type
+from mlower.exporter.mode_outputs import ModeOutputs
 from mlower.exporter.procedures import Entry, Function, bound_to, line_of, read_entries
 from mlower.exporter.questions import Questions
 from mlower.exporter.sizes import Sizes, read_sizes
@@ -57,6 +58,10 @@ class Arguments:
     cache: Cache | None = None
     questions: Questions = field(default_factory=Questions)
     fixes_batch: bool = False  # the first axis stays a number, even if the trace would let it vary
+    # None once the modes have proved to differ. Forward is then traced for evaluation alone.
+    mode_outputs: ModeOutputs | None = field(default_factory=ModeOutputs)
+    step_loss: Scorer | None = None  # that of a `LossStep`
+    lent: Sequence[str] = ()  # the model's attributes that are the loss's
 
     @property
     def inputs(self) -> Tensors:
@@ -81,7 +86,14 @@ class Arguments:
         """All that is traced."""
         functions = [entry.function for entry in self.entries.values()]
         kept = [vars(self.cache), vars(self.cache.reference)] if self.cache else []
-        return [self.model, *self.scorers.values(), *functions, self.train_step, *kept]
+        return [
+            self.model,
+            *self.scorers.values(),
+            *functions,
+            self.train_step,
+            *kept,
+            self.step_loss,
+        ]
 
     @property
     def needs_gradients(self) -> bool:

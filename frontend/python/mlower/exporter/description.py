@@ -102,5 +102,5 @@ def describe(arguments: Arguments) -> Exported:
         translation = translate(arguments)
     description = write_description(arguments, translation, optimizers)
     weights = translation.root.named("parameters", "buffers")
-    warnings = model_warnings(arguments.model, translation.outside)
+    warnings = model_warnings(arguments, translation.outside)
     return Exported(description, weights, warnings, translation.has_conditions)

@@ -87,9 +87,9 @@ def has_state(module: nn.Module) -> bool:
     )
 
 
-def model_warnings(model: nn.Module, outside: Sequence[str]) -> list[str]:
+def model_warnings(arguments: Arguments, outside: Sequence[str]) -> list[str]:
     """`outside` names the parameters that are written, and are not the model's."""
-    warnings = []
+    model, warnings = arguments.model, []
     if outside:
         warnings.append(
             f"these parameters are written, and are not the model's: {listed(outside)}. The export "
@@ -102,7 +102,8 @@ def model_warnings(model: nn.Module, outside: Sequence[str]) -> list[str]:
             f"these are in evaluation mode, and stay so while the model trains: {listed(tops)}; "
             "call `model.train()` before the export if they should not"
         )
-    if loose := [k for k, module in unregistered_modules(model).items() if has_state(module)]:
+    unregistered = unregistered_modules(model).items()
+    if loose := [k for k, module in unregistered if has_state(module) and k not in arguments.lent]:
         warnings.append(
             f"these layers are in a plain list or dictionary: {listed(loose)}. The description "
             "registers them, but PyTorch's `parameters()`, `state_dict()`, `eval()` and `to()` "

@@ -83,7 +83,7 @@ def write_optimizer(
     for group in optimizer.param_groups:
         wanted = {id(tensor) for tensor in group["params"] if tensor.requires_grad}
         if not wanted <= set(map(id, parameters.values())):
-            reason = f"`{kind}` trains a tensor that is not a parameter of the model"
+            reason = f"`{kind}` trains a tensor that is not a parameter of the model or the loss"
             raise ExportError(f"{reason}; register it in the model as an `nn.Parameter`")
         settings = group_settings(optimizer, group, scheduled.get(id(group), {}))
         if patterns := choose_patterns(wanted, parameters):

@@ -167,7 +167,7 @@ class Recorder:
         after_second = self.call_again(training, inputs, after_first)
         if differences := after_first.differences(after_second):
             self.describe_change(differences, after_second).refuse("and does so at every call")
-        if self.arguments.loss is not None and self.has_both_modes:
+        if self.arguments.loss is not None and self.arguments.mode_outputs and self.has_both_modes:
             self.set_mode(not training)
             self.call_again(not training, inputs, look_at(self.arguments))
 
@@ -185,7 +185,7 @@ class Recorder:
         arguments, record, frozen = self.arguments, self.record, set(self.frozen)
         record.marks.add(Moment.INPUTS, training, (inputs, renewed))
         result = arguments.convention.call(arguments.model, inputs)
-        outputs = name_results(result, arguments.convention.outputs)
+        outputs, can_score = self.name_outputs(result, training)
         if not record.outputs:
             record.outputs, record.returns_as_is = list(outputs), is_flat(result)
             record.rows = {} if self.sizes else output_rows(inputs, outputs)
@@ -196,11 +196,17 @@ class Recorder:
         }
         record.marks.add(Moment.TARGETS, None, targets)
         for name, scorer in arguments.scorers.items():
-            if callable(scorer) and (name == LOSS or not training):
+            if can_score and callable(scorer) and (name == LOSS or not training):
                 score = arguments.score(scorer, arguments.model, inputs | targets, outputs)
                 before = self.finish(name, {name: as_score(name, score, scorer)}, before)
         self.note_freezing(frozen, before)
         return before
+
+    def name_outputs(self, result: Any, training: bool) -> tuple[Tensors, bool]:
+        arguments, names = self.arguments, self.arguments.convention.outputs
+        if arguments.loss is not None and arguments.mode_outputs:
+            return arguments.mode_outputs.name(result, names, training)
+        return name_results(result, names), True
 
     def note_freezing(self, earlier: set[int], snapshot: Snapshot) -> None:
         if self.frozen != earlier:

@@ -2,10 +2,13 @@
 
 import ast
 import contextlib
+import math
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from mlower.errors import ExportError
@@ -18,15 +21,27 @@ from mlower.exporter.source import definition_line, user_line
 from mlower.exporter.tree import Place
 
 
+def run_text(text: str | Sequence[str], names: dict[str, Any]) -> Any:
+    """A loss or a metric in the description's language, a part of Python. `names` gets its own."""
+    lines = [f"return {text.strip()}"] if isinstance(text, str) else text
+    body = "\n".join(lines).replace("\n", "\n  ")
+    scope: dict[str, Any] = {"torch": torch, "F": F, "nn": nn, "math": math}
+    scope["device"] = torch.device("cpu")
+    source = f"def run({', '.join(names)}):\n try:\n  {body}\n finally:\n  _names.update(locals())"
+    exec(source, scope := scope | {"_names": names})
+    return scope["run"](*names.values())
+
+
+def text_nodes(text: str | Sequence[str]) -> list[ast.AST]:
+    with contextlib.suppress(SyntaxError, ValueError):  # The compiler explains those.
+        return list(ast.walk(ast.parse(textwrap.dedent("\n".join(as_list(text))))))
+    return []
+
+
 def attribute_names(arguments: Arguments) -> set[str]:
     """All that those which are text may read from a module."""
-    names = set()
-    for scorer in arguments.scorers.values():
-        if not callable(scorer):
-            with contextlib.suppress(SyntaxError, ValueError):  # The compiler explains those.
-                tree = ast.parse(textwrap.dedent("\n".join(as_list(scorer))))
-                names |= {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    return names
+    texts = [scorer for scorer in arguments.scorers.values() if not callable(scorer)]
+    return {n.attr for text in texts for n in text_nodes(text) if isinstance(n, ast.Attribute)}
 
 
 def find_notes(arguments: Arguments, root: Place, before: Snapshot) -> dict[tuple[Place, str], Any]:

@@ -17,6 +17,7 @@ from mlower.exporter.batches import batch_symbol, takes_any_batch
 from mlower.exporter.calling import Tensors
 from mlower.exporter.graph import flat_graph, storage_of, written_nodes
 from mlower.exporter.marks import MARK
+from mlower.exporter.mode_outputs import ModesDiffer
 from mlower.exporter.questions import Undecided
 from mlower.exporter.recording import AliasesPart, Record, Recorder
 from mlower.exporter.sizes import Assumed, name_symbols
@@ -85,7 +86,7 @@ def tracing(is_size_oblivious: bool) -> Iterator[None]:
         try:
             with torch.inference_mode(False), torch.enable_grad():
                 yield
-        except (ExportError, AliasesPart):
+        except (ExportError, AliasesPart, ModesDiffer):
             raise
         except Exception as error:
             raise explain(error) from None

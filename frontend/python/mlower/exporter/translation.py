@@ -21,7 +21,6 @@ from mlower.exporter.recording import AliasesPart, look_at
 from mlower.exporter.repeats import check_repeats
 from mlower.exporter.scorers import attribute_names
 from mlower.exporter.snapshot import Keys, Snapshot
-from mlower.exporter.source import definition_line
 from mlower.exporter.state import Homes, check_sharing, overlapping
 from mlower.exporter.statements import Printed, print_statements
 from mlower.exporter.steps import FORWARD, Flow, Role, Step, Value
@@ -61,19 +60,18 @@ class Lessons:
 
 def trace_modes(tracer: Tracer) -> list[Trace]:
     """Training, then evaluation. A model with no loss need only trace in evaluation mode."""
-    try:
-        traces = tracer.in_modes((False,) if tracer.arguments.cache else (True, False))
-        if traces[0].record.outputs != traces[-1].record.outputs:
-            raise ExportError(
-                "forward returns other values in training than in evaluation; pick keys that both have with `outputs`, or compute the loss in a `train_step`",
-                definition_line(tracer.arguments.model),
-            )
-        check_repeats(traces)
-    except ExportError:
-        if tracer.arguments.loss is not None or tracer.arguments.cache:
-            raise
-        traces = tracer.in_modes((False,))
-        check_repeats(traces)
+    arguments = tracer.arguments
+    if arguments.mode_outputs and not arguments.cache:
+        try:
+            traces = tracer.in_modes((True, False))
+            if traces[0].record.outputs == traces[1].record.outputs:  # or else there is no loss
+                check_repeats(traces)
+                return traces
+        except ExportError:
+            if arguments.loss is not None:
+                raise
+    traces = tracer.in_modes((False,))
+    check_repeats(traces)
     return traces
 
 
@@ -209,7 +207,7 @@ class Translator:
 
 def translate(arguments: Arguments) -> Translation:
     """Each failed attempt adds to the lessons, of which there are only so many."""
-    snapshot, lessons = look_at(arguments), Lessons()
+    snapshot, lessons = look_at(arguments), Lessons(own={()} if arguments.lent else set())
     while True:
         try:
             return Translator(arguments, snapshot, lessons).translate()

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from mlower.exporter.arguments import LOSS, Arguments, Scorer
 from mlower.exporter.calling import Tensors
 from mlower.exporter.interception import OneDevice
 from mlower.exporter.modes import held_in_evaluation, set_mode
+from mlower.exporter.scorers import run_text
 from mlower.exporter.verify.episode import (
     Call,
     Episode,
@@ -49,16 +49,6 @@ def member_at(model: nn.Module, path: str) -> Any:
         else:
             thing = getattr(thing, part, None)
     return thing
-
-
-def run_text(text: str | Sequence[str], names: dict[str, Any]) -> Any:
-    """A loss or a metric in the description's language, a part of Python. `names` gets its own."""
-    lines = [f"return {text.strip()}"] if isinstance(text, str) else text
-    body = "\n".join(lines).replace("\n", "\n  ")
-    scope: dict[str, Any] = {"torch": torch, "F": F, "nn": nn, "math": math, "device": CPU}
-    source = f"def run({', '.join(names)}):\n try:\n  {body}\n finally:\n  _names.update(locals())"
-    exec(source, scope := scope | {"_names": names})
-    return scope["run"](*names.values())
 
 
 class Eager:
