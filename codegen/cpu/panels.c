@@ -170,8 +170,7 @@ static void emit_round(PanelEmitter *q, Range rows, Round round, Ssa burst) {
     MatmulEmitter *p = &q->p;
     Emitter *e = p->e;
     Ssa steps = index_of(e, step_count(q));
-    if (!p->kernel->may_flush)
-        emit_flush_mode(e, true);
+    set_matmul_flush_mode(p, true);
     Loop turn = loop_begin(e, (Range){index_constant(e, 0), index_divide_up(e, steps, burst)}, 1,
                            NOTHING_CARRIED);
     p->depth.begin = index_multiply(e, turn.index, burst);
@@ -181,8 +180,7 @@ static void emit_round(PanelEmitter *q, Range rows, Round round, Ssa burst) {
     emit_strips(q, index_subtract(e, rows.end, rows.begin));
     loop_end(e, &stream);
     loop_end(e, &turn);
-    if (!p->kernel->may_flush)
-        emit_flush_mode(e, false);
+    set_matmul_flush_mode(p, false);
 
     stream = loop_begin(e, round.streams, 1, NOTHING_CARRIED);
     bind_panel(q, round, stream.index);
