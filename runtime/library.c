@@ -35,6 +35,12 @@ static void lock_weights(const MlrtHandle *handle, Access access) {
         pthread_rwlock_rdlock(&handle->engine->shared->lock);
 }
 
+/* Other handles may change the weights before it has the lock again. */
+static void upgrade_lock(const MlrtHandle *handle) {
+    pthread_rwlock_unlock(&handle->engine->shared->lock);
+    lock_weights(handle, WRITES);
+}
+
 static int leave(MlrtHandle *handle) {
     bool has_failed = handle->error.failed;
     pthread_rwlock_unlock(&handle->engine->shared->lock);
@@ -176,10 +182,8 @@ int mlrt_infer(MlrtHandle *handle, const char *name, const void *const *inputs,
     MlrtEngine *engine = handle->engine;
     const MlrtEntry *entry =
         mlrt_present_variant(&handle->ports, mlrt_inference_named(engine->model, name));
-    if (entry->flags & MLRT_WRITES_WEIGHTS || !engine->shared->is_prepared) {
-        pthread_rwlock_unlock(&engine->shared->lock);
-        lock_weights(handle, WRITES);
-    }
+    if (entry->flags & MLRT_WRITES_WEIGHTS || !engine->shared->is_prepared)
+        upgrade_lock(handle);
     engine->control.batch = handle->inferences++;
     const MlrtCall *call =
         check_inputs(handle, entry, inputs) ? mlrt_call_into(engine, entry, inputs, outputs) : NULL;
@@ -262,6 +266,9 @@ int mlrt_load_checkpoint(MlrtHandle *handle, const char *path) {
 int mlrt_save_checkpoint(MlrtHandle *handle, const char *path) {
     if (!enter(handle, READS))
         return 1;
+    /* Starting the optimizer unpacks the weights in place, which clones may be reading. */
+    if (handle->engine->settings.trains && !handle->engine->has_optimizer_state)
+        upgrade_lock(handle);
     if (check_original(handle) && check_given(handle, path, "path") &&
         mlrt_check_values(handle->engine))
         mlrt_write_checkpoint(handle->engine, path, &handle->position, NULL);

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 import torch
+from binaries import description
 from libraries import SANITIZE, SYSTEM, library
 from safetensors.torch import load_file, save_file
 from support import DEVICE, MLOWER, ROOT, TESTS, attempt, run, write
@@ -82,6 +83,16 @@ def test_threads_forks_and_weights_that_are_absent_or_spoiled(tmp_path, monkeypa
     (tmp_path / "adapter").mkdir()
     save_file({"fc.bias": torch.tensor([3.0])}, "adapter/adapter_model.safetensors")
     run(program, DEVICE)
+
+
+def test_a_first_checkpoint_does_not_disturb_a_clone(tmp_path):
+    layers = {"fc": {"type": "Linear", "in_features": 256, "out_features": 256}}
+    doc = description({"x": {"shape": [64, 256]}}, ["return self.fc(x)"], {"layers": layers})
+    doc |= {"loss": "output.sum()", "optimizers": [{"type": "Adam"}]}
+    built = library(write(doc, tmp_path, "wide"), tmp_path / "libwide.a")
+    source, program = TESTS / "embedding" / "first_save.c", tmp_path / "first_save"
+    run("cc", source, "-I", tmp_path, built, *SYSTEM, "-o", program)
+    run(program)
 
 
 def test_exports_are_the_models_alone(archive, tmp_path):
@@ -173,8 +184,8 @@ def test_wrong_weights_are_refused_by_the_build(tensors, word, tmp_path):
 
 @pytest.mark.parametrize("name", ["step", "epoch", "total_steps"])
 def test_a_library_knows_the_step_alone(name, tmp_path):
-    description = line(tmp_path, optimizers=[{"type": "SGD", "lr": f"0.1 / (1 + {name})"}])
-    done = attempt(MLOWER, "build", description, "--emit", "lib", "-o", tmp_path / "libline.a")
+    source = line(tmp_path, optimizers=[{"type": "SGD", "lr": f"0.1 / (1 + {name})"}])
+    done = attempt(MLOWER, "build", source, "--emit", "lib", "-o", tmp_path / "libline.a")
     refusal = f"error[unsupported]: a library does not know `{name}`"
     assert (done.returncode, refusal in done.stderr) == (
         (0, False) if name == "step" else (1, True)
