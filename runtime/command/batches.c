@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "runtime/command/dataset.h"
+#include "runtime/command/cuts.h"
 
 enum { MIN_SHUFFLE_BITS = 8, SHUFFLE_ROUNDS = 6 };
 
@@ -108,6 +108,7 @@ static bool copy_rows(MlrtDataset *dataset, const MlrtColumn *column, int64_t in
         char *place = dataset->buffers[input] + (to + done) * column->row_bytes;
         int64_t row = from + done - shard->first_row;
         length = MIN(count - done, rows_from(shard, from + done));
+        mlrt_mark_read(dataset, shard);
         if (shard->dense) {
             memcpy(place, shard->dense + row * column->row_bytes, length * column->row_bytes);
             continue;
@@ -140,6 +141,7 @@ static const void *ordered_input(MlrtDataset *dataset, const MlrtBatch *batch, i
     /* A file that is cut during a step would spoil the weights, so training takes a copy first. */
     bool is_exposed =
         dataset->verb == MLRT_TRAIN && shard->dense == shard->array.data && !column->is_resident;
+    mlrt_mark_read(dataset, shard);
     if (shard->dense && !is_exposed && rows <= rows_from(shard, first))
         return shard->dense + (first - shard->first_row) * column->row_bytes;
     bool is_good = copy_rows(dataset, column, input, 0, first, present);

@@ -8,13 +8,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-typedef struct Watch {
-    struct Watch *next;
-    const MlrtDataset *dataset;
+typedef struct MlrtWatch {
+    struct MlrtWatch *next, *next_unchecked;
     const MlrtArray *array;
     int64_t bytes;
     const volatile char *sentinel;
     char value;
+    bool is_unchecked;
     atomic_bool has_faulted;
 } Watch;
 
@@ -22,7 +22,8 @@ typedef struct Watch {
 static Watch *_Atomic watches;
 static int64_t page_bytes;
 
-static bool watch_array(MlrtDataset *dataset, const MlrtArray *array) {
+static bool watch_shard(MlrtDataset *dataset, MlrtShard *shard) {
+    const MlrtArray *array = &shard->array;
     int64_t bytes = mlrt_tensor_bytes(&array->tensor);
     Watch *watch = bytes ? mlrt_allocate(&dataset->command->arena, 1, sizeof *watch) : NULL;
     if (!watch)
@@ -31,8 +32,8 @@ static bool watch_array(MlrtDataset *dataset, const MlrtArray *array) {
     while (!*sentinel && sentinel > array->data && (uintptr_t)sentinel % page_bytes)
         sentinel--;
     /* If a cut takes bytes of an earlier page, it takes this page too. */
-    *watch = (Watch){watches, dataset, array, bytes, sentinel, *sentinel, false};
-    watches = watch;
+    *watch = (Watch){watches, NULL, array, bytes, sentinel, *sentinel, false, false};
+    watches = shard->watch = watch;
     return true;
 }
 
@@ -42,22 +43,35 @@ bool mlrt_watch_for_cuts(MlrtDataset *dataset) {
          table++)
         for (int64_t i = 0; i < table->entry->input_count; i++)
             for (int64_t k = 0; k < table->columns[i].shard_count; k++) {
-                const MlrtShard *shard = &table->columns[i].shards[k];
+                MlrtShard *shard = &table->columns[i].shards[k];
                 bool is_in_memory = shard->dense && shard->dense != shard->array.data;
-                if (!is_in_memory && !watch_array(dataset, &shard->array))
+                if (!is_in_memory && !shard->watch && !watch_shard(dataset, shard))
                     return false;
             }
     return true;
 }
 
-bool mlrt_check_uncut(const MlrtDataset *dataset) {
-    for (Watch *watch = watches; watch; watch = watch->next)
-        if (watch->dataset == dataset && (*watch->sentinel != watch->value || watch->has_faulted))
-            return mlrt_fail(
+void mlrt_mark_read(MlrtDataset *dataset, const MlrtShard *shard) {
+    Watch *watch = shard->watch;
+    if (!watch || watch->is_unchecked)
+        return;
+    watch->is_unchecked = true;
+    watch->next_unchecked = dataset->unchecked;
+    dataset->unchecked = watch;
+}
+
+bool mlrt_check_uncut(MlrtDataset *dataset) {
+    bool is_whole = true;
+    for (Watch *watch = dataset->unchecked; watch; watch = watch->next_unchecked) {
+        watch->is_unchecked = false;
+        if (*watch->sentinel != watch->value || watch->has_faulted)
+            is_whole = mlrt_fail(
                 &dataset->command->error,
                 "%s was cut short or rewritten, or its disk failed, while it was being read",
                 watch->array->path);
-    return true;
+    }
+    dataset->unchecked = NULL;
+    return is_whole;
 }
 
 bool mlrt_absorb_cut(const void *address) {

@@ -30,7 +30,8 @@ typedef struct {
     const void **inputs;
     char **buffers; /* for each input: a batch that cannot be used where it lies */
     uint64_t seed;
-    int64_t *order; /* the row groups of the last batch; NULL if it is not shuffled */
+    int64_t *order;              /* the row groups of the last batch; NULL if it is not shuffled */
+    struct MlrtWatch *unchecked; /* a list of the shards read since `mlrt_check_uncut` */
 } MlrtDataset;
 
 /* `verb` says which entry points take the data: those of train, infer or eval. */

@@ -6,8 +6,9 @@
 /* What one file gives for one input. */
 typedef struct {
     MlrtArray array;
-    const char *dense; /* all of it as the model takes it; NULL if each batch is converted */
-    int64_t first_row; /* in its column */
+    const char *dense;       /* all of it as the model takes it; NULL if each batch is converted */
+    int64_t first_row;       /* in its column */
+    struct MlrtWatch *watch; /* see cuts.h; NULL if no batch reads its file */
 } MlrtShard;
 
 /* The data of one input: the rows of its shards, one after the other. */
