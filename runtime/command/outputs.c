@@ -1,6 +1,7 @@
 /* The files that a run writes are checked before its first step, and replace no other run's. */
 #include <math.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "runtime/command/run.h"
 #include "runtime/command/sources.h"
@@ -32,6 +33,26 @@ static int64_t file_bytes(const MlrtModel *model, Contents contents) {
     return bytes;
 }
 
+/* What --save-trainable writes is of no use without the weights that it leaves out. */
+static bool check_not_frozen_weights(MlrtCommand *command, const char *option, const char *path) {
+    if (access(path, F_OK) != 0)
+        return true;
+    const MlrtModel *model = command->model;
+    MlrtError ignored = {0}; /* wrong weights are reported when they load */
+    MlrtArena arena = {.error = &ignored};
+    const MlrtArray **arrays =
+        mlrt_match_weights(&arena, model, &command->arguments.weights, &(MlrtStateDicts){0});
+    for (int64_t i = 0; arrays && i < model->global_count && !command->error.failed; i++)
+        if (arrays[i] && !model->globals[i].changes_in_training &&
+            mlrt_is_same_file(arrays[i]->path, path))
+            mlrt_fail(&command->error,
+                      "%s would overwrite the weights in %s, and leave out the frozen `%s`\n"
+                      "help: name another file, or write all the weights with --save",
+                      option, path, model->globals[i].tensor.name);
+    mlrt_arena_free(&arena);
+    return !command->error.failed;
+}
+
 static bool check_distinct(MlrtCommand *command, const Output *outputs, int index) {
     const char *option = outputs[index].option, *path = outputs[index].path;
     const char *resumed = command->arguments.resume;
@@ -42,6 +63,8 @@ static bool check_distinct(MlrtCommand *command, const Output *outputs, int inde
     if (outputs[index].contents != CHECKPOINT && resumed && mlrt_is_same_file(resumed, path))
         return mlrt_fail(&command->error, "%s would overwrite the checkpoint in %s", option, path);
     return mlrt_check_not_data(command, option, path) &&
+           (outputs[index].contents != TRAINABLE ||
+            check_not_frozen_weights(command, option, path)) &&
            (outputs[index].contents != LOG || mlrt_check_not_weights(command, option, path));
 }
 

@@ -78,6 +78,8 @@ def test_what_is_trainable_goes_on_top_of_embedded_shards(train, state, tmp_path
     run(*train, "--weights", index, "--steps", 2, "--save-trainable", part, "--save", whole)
     assert sorted(loaded(part)) == [k for k in sorted(state) if k.startswith(("gamma", "norm"))]
     refused(["missing `shift`", "other weights first"], *train, "--weights", part)
+    refused(["frozen `shift`"], *train, "--weights", whole, "--save-trainable", whole)
+    run(*train, "--weights", whole, "--weights", part, "--steps", 0, "--save-trainable", part)
 
     depfile = tmp_path / "model.d"
     binary = build(MARKED, tmp_path, "built", ["--embed", index.parent, "--depfile", depfile])
