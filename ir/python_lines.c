@@ -30,26 +30,12 @@ static bool names_python_line(const char *text) {
            (colon[-1] == '>' || strncmp(colon - 3, ".py", 3) == 0);
 }
 
-/* A terminal would obey a control character, of ASCII or of Latin-1. */
-static const char *without_controls(Arena *arena, const char *text) {
-    Text shown = {.arena = arena};
-    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
-        bool is_wide_control = *c == 0xc2 && c[1] >= 0x80 && c[1] < 0xa0;
-        c += is_wide_control;
-        if (is_wide_control || *c < ' ' || *c == 0x7f)
-            text_printf(&shown, "\\x%02x", *c);
-        else
-            text_append_bytes(&shown, c, 1);
-    }
-    return text_string(&shown);
-}
-
 void add_python_line(Context *ctx, Span start, Span end, const char *comment) {
     comment += strspn(comment, "# ");
     if (!names_python_line(comment))
         return;
     VEC_PUSH(ctx->arena, ctx->python_lines,
-             (PythonLine){start, end, without_controls(ctx->arena, comment)});
+             (PythonLine){start, end, escape_controls(ctx->arena, comment)});
     ctx->python_lines_are_sorted = false;
 }
 

@@ -43,8 +43,8 @@ static void render_excerpt(Context *ctx, Text *out, Span span, const char *colou
 
     int gutter = MAX(4, snprintf(NULL, 0, "%d", span.line));
     text_printf(out, "%*d | %s", gutter, span.line, hidden ? "..." : "");
-    for (const char *c = start; c < end; c++)
-        text_append_bytes(out, (unsigned char)*c < ' ' ? " " : c, 1);
+    for (const char *c = start; c < end; c += MAX(control_length(c), 1))
+        text_append_bytes(out, control_length(c) ? " " : c, 1);
     text_printf(out, "%s\n%*s | %s", *end ? "..." : "", gutter, "", hidden ? "   " : "");
     for (const char *c = start; c < caret; c = skip_characters(c, 1))
         text_printf(out, "%*s", cell_count(c), "");

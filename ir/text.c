@@ -130,15 +130,20 @@ void near_miss_offer(NearMiss *search, const char *candidate) {
     }
 }
 
+int control_length(const char *text) {
+    const unsigned char *c = (const unsigned char *)text;
+    return c[0] == 0xc2 && c[1] >= 0x80 && c[1] < 0xa0 ? 2 : *c < ' ' || *c == 0x7f;
+}
+
 const char *escape_controls(Arena *arena, const char *text) {
     Text out = {.arena = arena};
-    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
-        if (c[0] == 0xc2 && c[1] >= 0x80 && c[1] < 0xa0)
-            text_printf(&out, "\\u%04x", *++c);
-        else if (*c == '\n')
+    for (; *text; text++) {
+        if (control_length(text) == 2)
+            text_printf(&out, "\\u%04x", (unsigned char)*++text);
+        else if (*text == '\n')
             text_append(&out, "\\n");
         else
-            text_printf(&out, *c < ' ' || *c == 0x7f ? "\\x%02x" : "%c", *c);
+            text_printf(&out, control_length(text) ? "\\x%02x" : "%c", *text);
     }
     return text_string(&out);
 }

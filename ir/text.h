@@ -23,6 +23,8 @@ void text_append_float(Text *text, float number);
 /* NUL-terminated, and never NULL. */
 const char *text_string(const Text *text);
 
+/* The bytes of the control character at `text`, in UTF-8; 0 for any other character. */
+int control_length(const char *text);
 /* For a message: a name or a path in it must neither start a line, nor drive the terminal. */
 const char *escape_controls(Arena *arena, const char *text);
 

@@ -156,19 +156,22 @@ static void write_table(const Report *report, Text *out) {
     text_printf(out, "%-*s  line  device   %-*s  dtype      reason\n", name_width, "name",
                 shape_width, "shape");
     VEC_EACH (row, report->rows)
-        text_printf(out, "%-*s  %4s  %-7s  %-*s  %-9s  %s\n", name_width, row->name,
+        text_printf(out, "%-*s  %4s  %-7s  %-*s  %-9s  %s\n", name_width,
+                    escape_controls(report->arena, row->name),
                     row->line ? arena_printf(report->arena, "%d", row->line) : "",
                     device_name(row->device), shape_width,
-                    shape_text(report->arena, row->type.shape), row_dtype(row), row->reason);
+                    shape_text(report->arena, row->type.shape), row_dtype(row),
+                    escape_controls(report->arena, row->reason));
     if (report->transfers.count > 0)
         text_append(out, "\ncopies in each step:\n");
     else if (!report->wanted.word)
         text_append(out, "\nno copies between devices\n");
     VEC_EACH (transfer, report->transfers) {
         const Value *copy = transfer->copy;
-        text_printf(out, "%-*s  %4d  %s -> %s, %lld bytes\n", name_width, transfer->name,
-                    copy->origin->span.line, device_name(copy->args[0]->device),
-                    device_name(copy->device), (long long)type_bytes(copy->type));
+        text_printf(out, "%-*s  %4d  %s -> %s, %lld bytes\n", name_width,
+                    escape_controls(report->arena, transfer->name), copy->origin->span.line,
+                    device_name(copy->args[0]->device), device_name(copy->device),
+                    (long long)type_bytes(copy->type));
     }
     if (report->waits.count > 0)
         text_append(out, "\nthe host waits for a size or a condition from data:\n");

@@ -124,6 +124,14 @@ bool mlrt_error_append(MlrtError *error, const char *format, ...) {
     return false;
 }
 
+MlrtQuoted mlrt_printable(const char *text) {
+    MlrtQuoted printable = {""};
+    Buffer out = BUFFER_AFTER(printable.text);
+    while (*text)
+        text = put_escaped(&out, text);
+    return printable;
+}
+
 /* `open` ends in the quotation mark. */
 static MlrtQuoted with_backslashes(const char *open, const char *text) {
     const char *mark = open + strlen(open) - 1;

@@ -41,3 +41,5 @@ typedef struct {
 
 MlrtQuoted mlrt_shell_word(const char *text); /* bare, if it needs no quotes */
 MlrtQuoted mlrt_python_string(const char *text);
+/* For text that is printed outside a message, with its control characters escaped likewise. */
+MlrtQuoted mlrt_printable(const char *text);

@@ -163,7 +163,7 @@ bool mlrt_validate(MlrtEvaluation *evaluation) {
 void mlrt_print_results(FILE *out, const MlrtEvaluation *evaluation) {
     const MlrtEntry *entry = evaluation->dataset.entry;
     for (int64_t i = 0; i < entry->output_count; i++)
-        fprintf(out, "%s%s %.6g", i ? "  " : "", entry->outputs[i].tensor.name,
+        fprintf(out, "%s%s %.6g", i ? "  " : "", mlrt_printable(entry->outputs[i].tensor.name).text,
                 evaluation->results[i]);
 }
 

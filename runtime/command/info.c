@@ -32,7 +32,7 @@ static void begin_item(List *list, const MlrtTensor *tensor) {
     if (!list->is_json) {
         if (list->count++ == 0)
             printf("\n%s:\n", list->title);
-        printf("  %-32s %s", tensor->name, mlrt_type_phrase(tensor).text);
+        printf("  %-32s %s", mlrt_printable(tensor->name).text, mlrt_type_phrase(tensor).text);
         return;
     }
     printf("%s\n  {\"name\": ", list->count++ ? "," : "");
@@ -102,7 +102,7 @@ static void print_global(List *list, const MlrtGlobal *global) {
     } else if (global->kind == MLRT_PARAMETER) {
         fputs(global->is_trainable ? "" : ", frozen", stdout);
         for (int64_t i = 0; i < global->alias_count; i++)
-            printf(", also %s", global->aliases[i]);
+            printf(", also %s", mlrt_printable(global->aliases[i]).text);
     }
     end_item(list);
 }
@@ -221,7 +221,8 @@ static void print_summary(const MlrtModel *model, bool is_json) {
     if (!is_json) {
         printf("%s: %" PRId64 " parameter%s%s, built from %s for %s by mlower " MLRT_VERSION "\n",
                model->name, count, mlrt_plural(count, "s"),
-               model->embedded_weights ? " (embedded)" : "", model->source_file, model->cpu_name);
+               model->embedded_weights ? " (embedded)" : "",
+               mlrt_printable(model->source_file).text, model->cpu_name);
         return;
     }
     printf("{\"name\": \"%s\", \"mlower\": \"" MLRT_VERSION "\", \"cpu\": \"%s\", ", model->name,

@@ -79,12 +79,12 @@ static void print_kernel(const Row *row) {
 
 static void print_line(const Row *row) {
     const MlrtSourceLine *where = &row->launch->where;
-    printf("%" PRId64 "%s: %.100s\n", where->line, where->origin, where->text);
+    printf("%" PRId64 "%s: %.100s\n", where->line, where->origin, mlrt_printable(where->text).text);
 }
 
 static void print_module(const Row *row) {
     if (row->path_length)
-        printf("%.*s\n", row->path_length, row->launch->module);
+        puts(mlrt_printable(mlrt_phrase("%.*s", row->path_length, row->launch->module).text).text);
     else
         puts("(outside the layers)");
 }
@@ -102,7 +102,8 @@ typedef struct {
 
 static void print_table(const Grouping *grouping, const Row *rows, int64_t count, Row total) {
     Row rest = {0};
-    printf("\n    us/step  share  calls  GFLOP/s    GB/s  %s\n", grouping->heading);
+    printf("\n    us/step  share  calls  GFLOP/s    GB/s  %s\n",
+           mlrt_printable(grouping->heading).text);
     for (const Row *row = rows; row < rows + count; row++) {
         if (row->seconds < LEAST_SHARE * total.seconds) {
             add_row(&rest, row);

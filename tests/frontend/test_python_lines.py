@@ -22,9 +22,26 @@ def test_diagnostics(tmp_path):
     (path := tmp_path / "model.json").write_text(json.dumps(description(INPUTS, forward)))
     found = json.loads(attempt(MLOWER, "check", path, "--diagnostics", "json").stdout)
     origins = [each.get("origin") for each in found]
-    assert origins == ["first.py:1", "<cell 3>:20", None, None, r"\x1b[2J\x9b.py:5"]
+    assert origins == ["first.py:1", "<cell 3>:20", None, None, r"\x1b[2J\u009b.py:5"]
     said = attempt(MLOWER, "check", path).stderr
     assert "`rleu` (from first.py:1)\n" in said and "\x1b" not in said
+
+
+def test_no_name_or_statement_drives_the_terminal(tmp_path):
+    odd = "\x1b[2J\x9b\x7f"
+    doc = description({"x": {"shape": [2]}}, [f"return x.exp()  # {odd}"], outputs=[f"a{odd}"])
+    text = json.dumps(doc | {"metrics": {f"m{odd}": "x.sum()"}}, ensure_ascii=False, indent=1)
+    (path := tmp_path / f"m{odd}.json").write_text(text)
+    run(MLOWER, "build", path, "-o", binary := tmp_path / "m")
+    shown = [
+        run(MLOWER, "explain", path).stdout,
+        run(binary, "info").stdout,
+        run(binary, "eval", "--data", saved({"x": torch.ones(2)}, tmp_path)).stdout,
+        run(binary, "bench", "--profile", "--steps", 1).stdout,
+    ]
+    path.write_text(text.replace("exp", "expp"))
+    for said in [*shown, attempt(MLOWER, "check", path).stderr]:
+        assert not set(said) & set("\x1b\x9b\x7f"), said
 
 
 def test_a_run_time_error_and_the_profile(tmp_path):
