@@ -145,23 +145,17 @@ static int answer(Request *request, int argc, char **argv) {
     return is_done && !request->ctx->error_count ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-static void exit_on_signal(int number) {
-    _exit(128 + number);
-}
-
 static void set_signals(void) {
-    static const int ending[] = {SIGHUP, SIGINT, SIGTERM};
-    for (int i = 0; i < COUNT_OF(ending); i++)
-        if (signal(ending[i], exit_on_signal) == SIG_IGN)
-            signal(ending[i], SIG_IGN);
     signal(SIGXFSZ, SIG_IGN); /* a write past the limit then fails like any other */
     signal(SIGCHLD, SIG_DFL); /* if a parent ignores it, the linker's status would be lost */
 }
 
 /* Returns only if it fails. The first word is the path, and the rest is `argv`. */
-static int launch(Strings words) {
+static int launch(Arena *arena, Strings words) {
     execv(words.items[0], (char *const *)words.items + 1);
-    fprintf(stderr, "mlower: error: cannot run `%s`: %s\n", words.items[0], strerror(errno));
+    const char *reason = strerror(errno);
+    fprintf(stderr, "mlower: error: cannot run `%s`: %s\n", escape_controls(arena, words.items[0]),
+            reason);
     return EXIT_FAILURE;
 }
 
@@ -177,7 +171,7 @@ int main(int argc, char **argv) {
         status = EXIT_FAILURE;
     }
     if (status == EXIT_SUCCESS && request.launch.count)
-        status = launch(request.launch);
+        status = launch(ctx->arena, request.launch);
     context_destroy(ctx);
     return status;
 }

@@ -272,7 +272,7 @@ class TestFailedBuild:
     def test_interrupted(self, archiver):
         archiver('kill -TERM "$PPID"; touch "$2"')
         done = attempt(MLOWER, "build", LINE, "--emit", "lib", "-o", "out/m")
-        assert done.returncode == 128 + signal.SIGTERM
+        assert done.returncode == -signal.SIGTERM
 
 
 def test_depfile_serves_make(tmp_path):
