@@ -11,7 +11,7 @@ enum { MOST_NEAR_BYTES = 2000000000 };
 
 /* The native runtime has mlower's own sanitizers, and needs their libraries and its line tables. */
 static bool is_sanitized(const LinkInput *input) {
-    return *MLOWER_SANITIZE && input->toolchain->is_native;
+    return MLOWER_IS_SANITIZED && input->toolchain->is_native;
 }
 
 static void append_extent(Text *out, Extent extent) {
@@ -103,10 +103,7 @@ static const char *finish_link(Tool *linker, const LinkInput *input) {
     if (blobs_need_moving(input))
         move_blobs_last(linker);
     if (is_sanitized(input))
-        TOOL_ADD(linker, "-fsanitize=" MLOWER_SANITIZE);
-    /* The default linker takes three times as long over the sanitizers' libraries. */
-    if (is_sanitized(input) && tool_find(linker->workspace->ctx->arena, "ld.gold"))
-        TOOL_ADD(linker, "-fuse-ld=gold");
+        TOOL_ADD(linker, MLOWER_SANITIZED_LINK_FLAGS);
     TOOL_ADD(linker, "-pthread", "-Wl,--as-needed", "-lm", "-ldl", "-o", output);
     tool_run(linker);
     return output;
