@@ -3,13 +3,14 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "runtime/cpus.h"
 
 enum { MAX_QUOTED_LINES = 12 };
 
@@ -30,11 +31,6 @@ const char *tool_find(Arena *arena, const char *name) {
         folders += length + (folders[length] == ':');
     }
     return NULL;
-}
-
-int usable_cores(void) {
-    cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
 typedef struct {
@@ -114,7 +110,7 @@ void tools_run(Tool *tools, int count) {
     Workspace *workspace = tools->workspace;
     Process *processes = NEW_ARRAY(workspace->ctx->arena, Process, count);
     const Process *failed = NULL;
-    int started = 0, cores = usable_cores();
+    int started = 0, cores = mlrt_cpu_count();
     for (int done = 0; done < count; done++) {
         for (; started < MIN(count, done + cores) && !failed && !is_interrupted(); started++)
             processes[started] = start(&tools[started], started);

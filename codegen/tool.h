@@ -20,8 +20,5 @@ void tools_run(Tool *tools, int count);
 /* Runs it, and gives what it printed on standard output. */
 const char *tool_output(Tool *tool);
 
-/* That this process may run on. */
-int usable_cores(void);
-
 /* Where the PATH has this program, or NULL. */
 const char *tool_find(Arena *arena, const char *name);

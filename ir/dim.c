@@ -136,13 +136,8 @@ int64_t dim_alignment(Dim d, int64_t most) {
 /* The greatest common divisor of a number and the coefficients of the terms that vary. */
 static int64_t common_factor(Dim d, int64_t number) {
     Terms terms = polynomial_of(d)->terms;
-    for (int i = 0; i < terms.count && terms.items[i].degree; i++) {
-        for (int64_t other = llabs(terms.items[i].coefficient); other;) {
-            int64_t rest = number % other;
-            number = other;
-            other = rest;
-        }
-    }
+    for (int i = 0; i < terms.count && terms.items[i].degree; i++)
+        number = greatest_common_divisor(number, llabs(terms.items[i].coefficient));
     return number;
 }
 

@@ -29,7 +29,7 @@ static bool has_an_item(const char *list) {
 const OptionRow compile_options[] = {
     {"emit", OPTION_CHOICE, AT(emit), GROUP_BUILD | GROUP_DUMP, "exe|lib|shared",
      .help = "a program, or a library and its header"},
-    {"embed", OPTION_FILE, AT(weights), GROUP_BUILD, "WEIGHTS",
+    {"embed", OPTION_REPEATED, AT(weights), GROUP_BUILD, "WEIGHTS",
      .help = "put these weights inside; may be repeated"},
     {"target", OPTION_TEXT, AT(target), GROUP_CROSS, "TRIPLE",
      .help = "build for another machine, such as aarch64-linux-gnu"},
@@ -124,7 +124,6 @@ bool option_store(Arena *arena, const OptionRow *row, void *owner, const char *v
     case OPTION_CHOICE: return read_choice(option_choices(arena, row), value, member);
     case OPTION_NUMBER: return read_number(value, member);
     case OPTION_TEXT: *(const char **)member = value; break;
-    case OPTION_FILE:
     case OPTION_REPEATED: VEC_PUSH(arena, *(Strings *)member, value); break;
     case OPTION_LIST: split_onto(arena, value, ",", member); break;
     }
@@ -142,14 +141,6 @@ const OptionRow *options_read_environment(Arena *arena, Options *options) {
     return NULL;
 }
 
-static void write_contents_key(const char *path, Text *key) {
-    Arena arena = {0};
-    Text contents = {.arena = &arena};
-    int error = text_append_file(&contents, path, SIZE_MAX);
-    text_printf(key, "%d %" PRIx64, error, hash_bytes(text_string(&contents), contents.length));
-    arena_free(&arena);
-}
-
 void options_write_key(const Options *options, Text *key) {
     for (const OptionRow *row = compile_options; row->name || row->variable; row++) {
         const void *member = (const char *)options + row->offset;
@@ -161,14 +152,10 @@ void options_write_key(const Options *options, Text *key) {
             if (*(const char *const *)member)
                 text_quote(key, *(const char *const *)member);
             break;
-        case OPTION_FILE:
         case OPTION_REPEATED:
         case OPTION_LIST:
-            VEC_EACH (item, *(const Strings *)member) {
+            VEC_EACH (item, *(const Strings *)member)
                 text_quote(key, *item);
-                if (row->kind == OPTION_FILE)
-                    write_contents_key(*item, key);
-            }
             break;
         }
         text_append(key, ";");

@@ -64,7 +64,6 @@ typedef enum {
     OPTION_CHOICE,   /* an enum; the row's `value` lists its names between bars, in order */
     OPTION_NUMBER,   /* int64_t, from 0; it may end in K, M or G */
     OPTION_TEXT,     /* const char * */
-    OPTION_FILE,     /* Strings: for each use, the path of a file that goes into the output */
     OPTION_REPEATED, /* Strings: an item for each use */
     OPTION_LIST,     /* Strings: the items between commas */
 } OptionKind;
@@ -93,6 +92,6 @@ const OptionRow *options_read_environment(Arena *arena, Options *options);
 bool pattern_matches(const char *pattern, const char *name);
 bool is_watched(const Options *options, const char *name);
 
-/* Appends text that differs whenever the options do, or the contents of the files that they name.
+/* Appends text that differs whenever the options do.
  */
 void options_write_key(const Options *options, Text *key);

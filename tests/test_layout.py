@@ -14,6 +14,7 @@ MAY_INCLUDE = {
     "codegen": (
         "ir/",
         "runtime/abi.h",
+        "runtime/cpus.h",
         "runtime/library.def",
         "runtime/machine.h",
         "runtime/cuda/nvidia.h",

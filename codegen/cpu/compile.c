@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 
 #include "codegen/llvm.h"
-#include "codegen/tool.h"
+#include "runtime/cpus.h"
 
 /* The number of modules follows from the kernels alone, so that the output is the same anywhere. */
 enum { MAX_MODULES = 16, KERNELS_PER_MODULE = 8 };
@@ -107,7 +107,7 @@ static void compile_on_all_cores(Compilation *c) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, skip_slow_passes);
     pthread_t threads[MAX_MODULES];
-    int started = 0, wanted = MIN(usable_cores(), c->module_count) - 1;
+    int started = 0, wanted = MIN(mlrt_cpu_count(), c->module_count) - 1;
     while (started < wanted && pthread_create(&threads[started], NULL, compile_modules, c) == 0)
         started++;
     compile_modules(c);
