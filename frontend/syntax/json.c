@@ -122,8 +122,12 @@ static const char *help_for_word(const char *word) {
         return "JSON spells this `null`";
     if (word[0] == '.' || (word[0] == '-' && word[1] == '.'))
         return "JSON needs a digit before the point, as in `0.5`";
-    if (!strcasecmp(word, "nan") || !strncasecmp(word + (*word == '-'), "inf", 3))
+    if (!strcasecmp(word, "nan"))
+        return "write it as an expression: \"float('nan')\"";
+    if (!strcasecmp(word, "inf") || !strcasecmp(word, "infinity"))
         return "write it as an expression: \"float('inf')\"";
+    if (!strcasecmp(word, "-inf") || !strcasecmp(word, "-infinity"))
+        return "write it as an expression: \"float('-inf')\"";
     return "put names and expressions in double quotes";
 }
 

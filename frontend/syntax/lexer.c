@@ -207,6 +207,10 @@ static void match_brackets(Lexer *lexer, Token token) {
 static const char *help_for_character(const char *text) {
     if (!strncmp(text, "\xc2\xa0", 2))
         return "this is a no-break space: type an ordinary one";
+    if (!strncmp(text, "–", 3) || !strncmp(text, "—", 3) || !strncmp(text, "−", 3))
+        return "for a minus sign, type `-`";
+    if (!strncmp(text, "‘", 3) || !strncmp(text, "“", 3))
+        return "put a string in straight single quotes";
     return *text == '!' ? "Python spells it `not`" : NULL;
 }
 
