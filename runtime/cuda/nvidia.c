@@ -2,6 +2,7 @@
 #include "runtime/cuda/nvidia.h"
 
 #include <dlfcn.h>
+#include <glob.h>
 #include <limits.h>
 #include <link.h>
 #include <stdio.h>
@@ -67,9 +68,10 @@ static void *open_in(const char *folder, size_t folder_length, const char *file)
     return folder_length && length < (int)sizeof path ? dlopen(path, RTLD_NOW) : NULL;
 }
 
-static void *open_in_folders(const char *folders, const char *file) {
+static void *open_in_named_folders(const char *file) {
+    const char *folders = secure_getenv(MLRT_FOLDERS_SETTING);
     void *library = NULL;
-    while (!library && *folders) {
+    while (!library && folders && *folders) {
         size_t length = strcspn(folders, ":");
         library = open_in(folders, length, file);
         folders += length + (folders[length] == ':');
@@ -88,27 +90,58 @@ static void *open_in_toolkit(const char *root, const char *file) {
     return library;
 }
 
+static void *open_installed(const char *file) {
+    void *library = dlopen(file, RTLD_NOW);
+    if (!library)
+        library = open_in_toolkit(secure_getenv("CUDA_HOME"), file);
+    return library ? library : open_in_toolkit("/usr/local/cuda", file);
+}
+
+/* PyTorch's wheels bring NVIDIA's libraries, so many machines have them and no toolkit. */
+static void *open_in_wheels(const char *file) {
+    const char *root = secure_getenv("VIRTUAL_ENV");
+    if (!root || !*root || strlen(root) >= PATH_MAX)
+        return NULL;
+    char pattern[3 * PATH_MAX], *end = pattern;
+    for (; *root; *end++ = *root++)
+        if (strchr("*?[\\", *root))
+            *end++ = '\\';
+    snprintf(end, PATH_MAX, "/lib/python3*/site-packages/nvidia/*/lib/%s", file);
+    glob_t found = {0};
+    void *library =
+        glob(pattern, 0, NULL, &found) == 0 ? dlopen(found.gl_pathv[0], RTLD_NOW) : NULL;
+    globfree(&found);
+    return library;
+}
+
 /* `stem` is as "libcublas". A bare `.so` is never opened: it could be any version, or a stub. */
+static void *open_newest(void *(*open_file)(const char *), const char *stem, int newest,
+                         int oldest) {
+    void *library = NULL;
+    for (int major = newest; !library && major >= oldest; major--) {
+        char file[32];
+        snprintf(file, sizeof file, "%s.so.%d", stem, major);
+        library = open_file(file);
+    }
+    return library;
+}
+
 static void *open_toolkit_library(const char *title, const char *stem, int newest, int oldest,
                                   MlrtError *error) {
     const char *folders = secure_getenv(MLRT_FOLDERS_SETTING);
     bool has_folders = folders && *folders;
-    char tried[128] = "";
-    for (int major = newest; major >= oldest; major--) {
-        char file[32];
-        snprintf(file, sizeof file, "%s.so.%d", stem, major);
-        void *library = has_folders ? open_in_folders(folders, file) : dlopen(file, RTLD_NOW);
-        if (!library && !has_folders)
-            library = open_in_toolkit(secure_getenv("CUDA_HOME"), file);
-        if (!library && !has_folders)
-            library = open_in_toolkit("/usr/local/cuda", file);
-        if (library)
-            return library;
-        size_t used = strlen(tried);
-        snprintf(tried + used, sizeof tried - used, "%s%s", used ? " or " : "", file);
-    }
-    mlrt_fail(error, "%s is missing: no %s could be loaded from %s", title, tried,
-              has_folders ? folders : "the loader's path, $CUDA_HOME or /usr/local/cuda");
+    void *library =
+        open_newest(has_folders ? open_in_named_folders : open_installed, stem, newest, oldest);
+    if (!library && !has_folders)
+        library = open_newest(open_in_wheels, stem, newest, oldest);
+    if (library)
+        return library;
+    mlrt_fail(error, "%s is missing: no %s.so.%d", title, stem, newest);
+    for (int major = newest - 1; major >= oldest; major--)
+        mlrt_error_append(error, " or %s.so.%d", stem, major);
+    mlrt_error_append(
+        error, " could be loaded from %s",
+        has_folders ? folders : "the loader's path, $CUDA_HOME, /usr/local/cuda or $VIRTUAL_ENV");
     return NULL;
 }
 

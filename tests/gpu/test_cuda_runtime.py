@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import support
@@ -215,6 +216,25 @@ def test_environment_is_refused_with_a_remedy(digits, settings, words):
     done = attempt(*with_settings(settings, digits.binary, "train", *digits.files))
     assert done.returncode == 1, done.stderr
     assert [word for word in [*words, "help:"] if word not in done.stderr] == [], done.stderr
+
+
+def test_libraries_of_wheels_serve_without_a_toolkit(tmp_path):
+    """A driver for CUDA 12 rules out the cuBLAS 13 that the other tests find."""
+
+    def cublas(driver=12080, **settings):
+        said = run(
+            *with_settings(settings | {"SIMULATED_GPU_DRIVER": driver}, MLOWER, "doctor")
+        ).stdout
+        return said.partition("\ncuBLAS: ")[2].partition("\n")[0]
+
+    venv = tmp_path / "a [venv]"
+    if "is missing" not in cublas(VIRTUAL_ENV=venv):
+        pytest.skip("this machine has cuBLAS 12")
+    library = venv / "lib/python3.12/site-packages/nvidia/cublas/lib/libcublas.so.12"
+    library.parent.mkdir(parents=True)
+    shutil.copy(cublas(driver=13000), library)
+    assert cublas(VIRTUAL_ENV=venv) == str(library)
+    assert "is missing" in cublas(VIRTUAL_ENV=venv, MLOWER_CUDA_LIBRARIES=tmp_path)
 
 
 def test_no_driver(digits):

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,10 +30,10 @@ def find_compiler() -> str | None:
 
 
 def run(compiler: str, *words: str, **variables: str) -> subprocess.CompletedProcess[bytes]:
+    # The command looks there for the NVRTC that comes with PyTorch, activated or not.
+    environment = os.environ | {"VIRTUAL_ENV": sys.prefix} | variables
     try:
-        done = subprocess.run(
-            [compiler, *words], env=os.environ | variables, capture_output=True, check=False
-        )
+        done = subprocess.run([compiler, *words], env=environment, capture_output=True, check=False)
     except (OSError, ValueError) as error:
         raise Error(f"cannot run `{compiler}`: {error}") from None
     if done.returncode:
