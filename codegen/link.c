@@ -11,7 +11,7 @@ enum { MOST_NEAR_BYTES = 2000000000 };
 
 /* The native runtime has mlower's own sanitizers, and needs their libraries and its line tables. */
 static bool is_sanitized(const LinkInput *input) {
-    return MLOWER_IS_SANITIZED && input->toolchain->is_native;
+    return *MLOWER_SANITIZE && input->toolchain->is_native;
 }
 
 static void append_extent(Text *out, Extent extent) {
