@@ -2,8 +2,8 @@
  * Stockham's FFT of each row: one stage for each factor of the length, from one buffer to another.
  * A stage of radix r finds `width` signals interleaved, and splits each into r shorter ones:
  *
- *   y[q + width * (r * p + k)] = w^(p * k) * (sum over j of x[q + width * (p + count * j)] * u^(j *
- * k))
+ *   y[q + width * (r * p + k)] =
+ *       w^(p * k) * (sum over j of x[q + width * (p + count * j)] * u^(j * k))
  *
  * where q < width, p < count, and u and w are the roots of unity of the orders r and r * count.
  * For a length of 64, as 8 * 8:

@@ -15,8 +15,8 @@ typedef enum { CHECKPOINT, WEIGHTS, TRAINABLE, LOG } Contents;
 typedef struct {
     const char *option, *path;
     Contents contents;
-    int copies; /* that need room: a file that is written again is replaced only once that is done
-                 */
+    /* How many need room at once: a file that is rewritten stays until its successor is whole. */
+    int copies;
 } Output;
 
 static int64_t file_bytes(const MlrtModel *model, Contents contents) {

@@ -1,7 +1,7 @@
 /* What all parts of the CUDA back end share: the current context, memory, waits and a clock. */
 #include "runtime/cuda/queue.h"
 
-#include <time.h>
+#include "runtime/base.h"
 
 MlrtQueue *mlrt_enter(MlrtGpu *gpu, int64_t device) {
     MlrtQueue *queue = gpu->current = &gpu->queues[device];
@@ -76,9 +76,7 @@ void mlrt_read_from_gpu(MlrtGpu *gpu, void *host, const void *from, int64_t byte
 double mlrt_start_timing(MlrtGpu *gpu) {
     if (!gpu->seconds || !mlrt_wait_for_stream(gpu, gpu->current->stream))
         return 0;
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+    return mlrt_now();
 }
 
 void mlrt_stop_timing(MlrtGpu *gpu, int64_t launch, double start) {

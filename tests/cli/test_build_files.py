@@ -38,10 +38,12 @@ def test_make_reads_a_depfile_with_any_name():
     for folder in folders:
         folder.mkdir()
     files = [saved(state, folder) for folder in folders]
-    run(MLOWER, "build", LINE, "-o", "m", "--depfile", "m.d", *(f"--embed={f}" for f in files))
+    source = Path(shutil.copy(LINE, "a $b #c: d.json"))
+    run(MLOWER, "build", source, "-o", "m", "--depfile", "m.d", *(f"--embed={f}" for f in files))
+    assert str(MLOWER) in Path("m.d").read_text().replace("\\", "")
     Path("Makefile").write_text("m:\n\t@echo rebuilt\ninclude m.d\n")
     assert run("make", "-s").stdout == ""
-    for file in files:
+    for file in (source, *files):
         os.utime(file, (time.time() + 10,) * 2)
         assert run("make", "-s").stdout == "rebuilt\n", file
         file.rename("gone")

@@ -9,7 +9,6 @@ import resource
 import shutil
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -273,16 +272,6 @@ class TestFailedBuild:
         archiver('kill -TERM "$PPID"; touch "$2"')
         done = attempt(MLOWER, "build", LINE, "--emit", "lib", "-o", "out/m")
         assert done.returncode == -signal.SIGTERM
-
-
-def test_depfile_serves_make(tmp_path):
-    description = shutil.copy(LINE, tmp_path / "a $b #c: d.json")
-    run(MLOWER, "build", description, "-o", "m", "--depfile", "m.d")
-    assert str(MLOWER) in (tmp_path / "m.d").read_text().replace("\\", "")
-    (tmp_path / "Makefile").write_text("m:\n\tfalse\ninclude m.d\n")
-    assert attempt("make", "--question").returncode == 0
-    os.utime(description, (time.time() + 10,) * 2)
-    assert attempt("make", "--question").returncode == 1
 
 
 def test_run_builds_once_for_each_input(tmp_path, monkeypatch):
