@@ -10,6 +10,7 @@
 #include "cli/cli.h"
 #include "codegen/link.h"
 #include "codegen/runtime_archive.h"
+#include "runtime/files/output.h"
 
 typedef struct {
     Request *request;
@@ -60,15 +61,9 @@ static const char *header_path(const Request *request) {
     return arena_printf(arena, "%.*s%s.h", folder_length, request->output, name);
 }
 
-static bool is_same_file(const char *a, const char *b) {
-    struct stat first, second;
-    return a && b && stat(a, &first) == 0 && stat(b, &second) == 0 &&
-           first.st_dev == second.st_dev && first.st_ino == second.st_ino;
-}
-
 static void check_output(Context *ctx, const char *path, Strings inputs) {
     VEC_EACH (input, inputs)
-        if (is_same_file(path, *input))
+        if (mlrt_is_same_file(path, *input))
             fail_at(ctx, CODE_FILE, (Span){0}, "cannot write `%s`: the build reads that file",
                     path);
     check_target(ctx, path);
@@ -120,8 +115,13 @@ static void check_outputs(Request *request, const Program *program, Strings inpu
         check_output(ctx, header_path(request), inputs);
         check_replaceable(ctx, header_path(request), "/*", HEADER_MARK);
     }
-    if (request->depfile)
-        check_output(ctx, request->depfile, inputs);
+    if (!request->depfile)
+        return;
+    check_output(ctx, request->depfile, inputs);
+    if (mlrt_is_same_file(request->depfile, request->output) ||
+        (emit != EMIT_EXE && mlrt_is_same_file(request->depfile, header_path(request))))
+        fail_at(ctx, CODE_FILE, (Span){0}, "`--depfile` names `%s`, which is an output too",
+                request->depfile);
 }
 
 static void write_depfile(Workspace *workspace, void *argument) {

@@ -20,7 +20,15 @@ MAY_INCLUDE = {
         "runtime/cuda/nvidia.h",
     ),
     "runtime": (),
-    "cli": ("ir/", "frontend/", "passes/", "codegen/", "runtime/abi.h", "runtime/embed.h"),
+    "cli": (
+        "ir/",
+        "frontend/",
+        "passes/",
+        "codegen/",
+        "runtime/abi.h",
+        "runtime/embed.h",
+        "runtime/files/output.h",
+    ),
 }
 
 # From the bottom up. The headers that lie loose in frontend/ are below them all.

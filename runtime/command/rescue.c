@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "runtime/command/run.h"
-#include "runtime/command/sources.h"
+#include "runtime/files/output.h"
 
 /* The least time between those checkpoints, in seconds and in the times that one takes. */
 enum { PAUSE_SECONDS = 60, PAUSE_WRITES = 100 };

@@ -2,8 +2,6 @@
 
 #include <ctype.h>
 #include <inttypes.h>
-#include <libgen.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -13,6 +11,7 @@
 #include "runtime/files/idx.h"
 #include "runtime/files/npy.h"
 #include "runtime/files/npz.h"
+#include "runtime/files/output.h"
 #include "runtime/files/raw.h"
 #include "runtime/state_dicts.h"
 
@@ -38,23 +37,6 @@ typedef struct {
 
 static bool exists(const char *path) {
     return !access(path, F_OK);
-}
-
-static bool is_same_inode(const char *a, const char *b) {
-    struct stat first, second;
-    return !stat(a, &first) && !stat(b, &second) && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino && !S_ISCHR(first.st_mode);
-}
-
-bool mlrt_is_same_file(const char *a, const char *b) {
-    if (exists(a) || exists(b))
-        return is_same_inode(a, b);
-    const char *a_slash = strrchr(a, '/'), *b_slash = strrchr(b, '/');
-    char a_copy[PATH_MAX], b_copy[PATH_MAX];
-    snprintf(a_copy, sizeof a_copy, "%s", a);
-    snprintf(b_copy, sizeof b_copy, "%s", b);
-    return !strcmp(a_slash ? a_slash + 1 : a, b_slash ? b_slash + 1 : b) &&
-           is_same_inode(dirname(a_copy), dirname(b_copy));
 }
 
 /* The entry point that has all the inputs and targets, or the one that --entry names. */
@@ -314,7 +296,7 @@ bool mlrt_check_not_data(MlrtCommand *command, const char *option, const char *o
         for (int i = 0; i < lists[list]->count; i++) {
             Source source;
             if (split_source(&command->arena, lists[list]->items[i], &source) &&
-                is_same_inode(source.path, output))
+                mlrt_is_same_file(source.path, output))
                 mlrt_fail(&command->error, "%s would overwrite the data in %s", option, output);
         }
     return !command->error.failed;
@@ -331,7 +313,7 @@ bool mlrt_check_not_weights(MlrtCommand *command, const char *option, const char
     for (int i = 0; i < paths->count; i++)
         mlrt_open_state_dicts(&arena, paths->items[i], &opened);
     for (int64_t i = 0; i < opened.file_count; i++)
-        if (is_same_inode(opened.files[i].path, output))
+        if (mlrt_is_same_file(opened.files[i].path, output))
             mlrt_fail(&command->error, "%s would overwrite the weights in %s", option, output);
     mlrt_arena_free(&arena);
     return !command->error.failed;

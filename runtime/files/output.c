@@ -191,3 +191,20 @@ bool mlrt_output_check(const char *path, int64_t bytes, MlrtError *error) {
     mlrt_output_drop(&file);
     return !error->failed;
 }
+
+static bool is_same_inode(const char *a, const char *b) {
+    struct stat first, second;
+    return !stat(a, &first) && !stat(b, &second) && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino && !S_ISCHR(first.st_mode);
+}
+
+bool mlrt_is_same_file(const char *a, const char *b) {
+    if (!access(a, F_OK) || !access(b, F_OK))
+        return is_same_inode(a, b);
+    const char *a_slash = strrchr(a, '/'), *b_slash = strrchr(b, '/');
+    char a_copy[PATH_MAX], b_copy[PATH_MAX];
+    snprintf(a_copy, sizeof a_copy, "%s", a);
+    snprintf(b_copy, sizeof b_copy, "%s", b);
+    return !strcmp(a_slash ? a_slash + 1 : a, b_slash ? b_slash + 1 : b) &&
+           is_same_inode(dirname(a_copy), dirname(b_copy));
+}

@@ -31,3 +31,5 @@ bool mlrt_output_check(const char *path, int64_t bytes, MlrtError *error);
 
 /* The path that writing to this one would make or replace. False, with errno, for a loop. */
 bool mlrt_follow_links(const char *path, char target[PATH_MAX]);
+/* Whether two paths, which need not exist, name one file. */
+bool mlrt_is_same_file(const char *a, const char *b);

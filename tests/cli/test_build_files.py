@@ -32,6 +32,12 @@ def test_a_build_replaces_only_what_a_build_wrote(emit, names):
         assert Path(name).read_bytes() == Path(shutil.which("true")).read_bytes()
 
 
+@pytest.mark.parametrize("name", ["./libline.a", "line.h"])
+def test_a_depfile_replaces_no_other_output(name):
+    refused(["--depfile", name], MLOWER, "build", LINE, "--emit", "lib", "--depfile", name)
+    assert os.listdir() == []
+
+
 def test_make_reads_a_depfile_with_any_name():
     folders = [Path(name) for name in ("lr=0.1", "a $b #c: d'", "50% [x]*?", r"a\ b\[c]")]
     state = {"fc.weight": torch.ones(1, 2), "fc.bias": torch.ones(1)}
