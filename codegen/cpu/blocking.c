@@ -241,7 +241,14 @@ static Stream stream_of(const Tiling *t, const Access *operand, int64_t elements
     return (Stream){.piece_bytes = bytes, .pace = MIN(CACHE_LINE_BYTES, ceil_div(bytes, steps))};
 }
 
-/* The same for a piece with gaps. A tile that asked for many lines at once would wait for them. */
+/* With fewer rows than usual, fewer tiles must fetch as much of `right`. */
+static Stream stream_for_any_strips(const Tiling *t, int64_t elements) {
+    Stream stream = stream_of(t, t->right, elements, panels_per_block(t));
+    stream.pace_of_one_strip = ceil_div(stream.piece_bytes, panels_per_block(t) * t->depth_block);
+    return stream;
+}
+
+/* For a piece with gaps. A tile that asked for many lines at once would wait for them. */
 static Stream gapped_stream_of(const Tiling *t, const Access *operand, Stream stream) {
     int64_t lines = stream.runs * ceil_div(stream.run_length * t->element_bytes, CACHE_LINE_BYTES);
     bool pays = operand_bytes(t, operand) > t->target->l2_bytes * 2 &&
@@ -286,11 +293,13 @@ static Stream runs_of_right(const Tiling *t, int64_t tiles) {
 static void plan_right(Tiling *t) {
     int64_t span = dense_span(t, t->right, t->column_axis, t->block_columns);
     int64_t tiles = t->strips / t->row_blocks * panels_per_block(t);
-    if (t->slab_axis >= 0 && t->block_columns > t->slab_columns)
-        span = t->depth_blocks == 1 && span ? t->depth * t->block_columns : 0;
+    if (span && t->slab_axis >= 0 && t->block_columns > t->slab_columns)
+        span = stride_of(t->right, t->slab_axis) == span ? t->depth_block * t->block_columns : 0;
     if (t->column_blocks * t->depth_blocks * kernel_points_hint(t->kernel, t->batch_axes) == 1)
         return;
-    t->right_stream = stream_of(t, t->right, span, tiles);
+    bool strips_vary = dim_varies(dim_mul(t->row_extent, kernel_points(t->kernel, t->line_axes)));
+    t->right_stream =
+        strips_vary ? stream_for_any_strips(t, span) : stream_of(t, t->right, span, tiles);
     if (t->right_stream.pace)
         return;
     t->right_ahead = t->packs_right ? bytes_to_next_unit(t, t->right) : bytes_ahead(t, t->right);

@@ -20,6 +20,7 @@ typedef struct {
     Range depth;
     Ssa resumes, is_last;
     Ssa upcoming[2]; /* the next blocks of `left` and `right`, where they are streams */
+    Ssa paces[2];    /* of those */
     Ssa next_right;  /* the same, where it has gaps */
     /* Of the strip. */
     Ssa strip;  /* within the unit */

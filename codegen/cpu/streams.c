@@ -11,6 +11,16 @@ static Ssa next_block_of_right(const MatmulEmitter *p, Point corner) {
     return emit_select(p->e, p->is_last, operand_address(p, &corner, t->right), deeper);
 }
 
+static Ssa pace_of_right(const MatmulEmitter *p) {
+    Emitter *e = p->e;
+    const Stream *stream = &p->t.right_stream;
+    if (!stream->pace_of_one_strip)
+        return index_of(e, stream->pace);
+    Ssa strips = index_subtract(e, p->strips.end, p->strips.begin);
+    return index_min(e, index_divide_up(e, index_of(e, stream->pace_of_one_strip), strips),
+                     index_of(e, CACHE_LINE_BYTES));
+}
+
 void start_streams(MatmulEmitter *p) {
     Emitter *e = p->e;
     const Tiling *t = &p->t;
@@ -23,8 +33,12 @@ void start_streams(MatmulEmitter *p) {
         p->upcoming[0] = element_after(e, DT_U8, operand_address(p, &corner, t->left),
                                        t->left_stream.piece_bytes);
     if (t->right_stream.pace)
-        p->upcoming[1] = element_after(e, DT_U8, operand_address(p, &corner, t->right),
-                                       t->right_stream.piece_bytes);
+        p->upcoming[1] = t->slab_axis >= 0
+                             ? next_block_of_right(p, corner)
+                             : element_after(e, DT_U8, operand_address(p, &corner, t->right),
+                                             t->right_stream.piece_bytes);
+    p->paces[0] = index_of(e, t->left_stream.pace);
+    p->paces[1] = pace_of_right(p);
     if (t->right_stream.tiles)
         p->next_right = next_block_of_right(p, corner);
 }
@@ -49,13 +63,15 @@ void prefetch_runs(const MatmulEmitter *p, const Stream *stream, Ssa piece, Ssa 
 void prefetch_streams(MatmulEmitter *p, const Point *corner, Ssa column, TileCall *call) {
     Emitter *e = p->e;
     const Tiling *t = &p->t;
-    const Stream *streams[] = {&t->left_stream, &t->right_stream};
     for (int i = 0; i < 2; i++) {
         call->upcoming[i] = p->upcoming[i] ? p->upcoming[i] : LLVMGetPoison(LLVMTypeOf(call->left));
         if (p->upcoming[i])
-            p->upcoming[i] =
-                element_after(e, DT_U8, p->upcoming[i], streams[i]->pace * t->depth_block);
+            p->upcoming[i] = element_address(e, DT_U8, p->upcoming[i],
+                                             index_times(e, p->paces[i], t->depth_block));
     }
+    /* A step of rounded operands takes two terms. */
+    if (t->right_stream.pace_of_one_strip)
+        call->pace = index_times(e, p->paces[1], p->kernel->rounds_operands ? 2 : 1);
     Ssa panel = index_divide(e, column, index_of(e, t->panel_columns));
     if (t->left_stream.tiles) {
         Ssa next = element_after(e, t->dtype, operand_address(p, corner, t->left),

@@ -31,6 +31,7 @@ static Tile describe_tile(const MatmulEmitter *p, int64_t rows, int64_t columns,
         .left_ahead = reads_copy ? 0 : t->left_ahead,
         .right_ahead = t->packs_right ? 0 : t->right_ahead,
         .paces = {t->left_stream.pace, t->right_stream.pace},
+        .takes_pace = t->right_stream.pace_of_one_strip > 0,
         .loop_count = p->kernel->axis_count - t->depth_axis,
     };
     const Affine *right = t->packs_right ? &p->packed_layout : &t->right->index;

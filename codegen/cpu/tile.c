@@ -12,6 +12,7 @@ enum {
     SCALES = UPCOMING + 2,
     FIRST_EXTENT,
     RESUMES,
+    PACE,
     SIZES,
     TILE_PARAMS
 };
@@ -27,7 +28,7 @@ typedef struct {
     const Tile *tile;
     DType dtype;
     int lanes, rows, vectors;
-    Ssa first_extent;
+    Ssa first_extent, paces[2];
     Ssa state[FIRST_SUM + MAX_TILE_ROWS * MAX_TILE_VECTORS];
     Ssa *sums;
 } TileEmitter;
@@ -221,7 +222,7 @@ static void emit_prefetches(TileEmitter *t, Ssa left, Ssa right) {
         if (!*upcoming)
             continue;
         emit_prefetch(e, *upcoming);
-        *upcoming = element_after(e, DT_U8, *upcoming, tile->paces[i]);
+        *upcoming = element_address(e, DT_U8, *upcoming, t->paces[i]);
     }
 }
 
@@ -277,7 +278,7 @@ static void tile_params(Emitter *e, LLVMTypeRef *params) {
     for (int i = 0; i < FIRST_EXTENT; i++)
         params[i] = LLVMPointerTypeInContext(e->context, 0);
     params[SIZES] = params[0];
-    params[FIRST_EXTENT] = value_type(e, DT_I64, 1);
+    params[FIRST_EXTENT] = params[PACE] = value_type(e, DT_I64, 1);
     params[RESUMES] = value_type(e, DT_BOOL, 1);
 }
 
@@ -299,8 +300,12 @@ static Ssa define_tile(Emitter *e, const Tile *tile) {
         t.sums[i] = LLVMConstNull(value_type(e, t.dtype, t.lanes));
     t.state[AT_COPY] = tile->copies_left ? LLVMGetParam(function, COPY) : NULL;
     t.state[AT_SCALES] = tile->right_format == FORMAT_INT8 ? LLVMGetParam(function, SCALES) : NULL;
-    for (int i = 0; i < 2; i++)
+    for (int i = 0; i < 2; i++) {
         t.state[AT_UPCOMING + i] = tile->paces[i] ? LLVMGetParam(function, UPCOMING + i) : NULL;
+        t.paces[i] = index_of(e, tile->paces[i]);
+    }
+    if (tile->takes_pace)
+        t.paces[1] = LLVMGetParam(function, PACE);
     Ssa has_terms =
         tile->may_be_empty ? index_compare(e, LLVMIntSGT, t.first_extent, 0) : always(e);
     Branch branch = branch_begin(e, has_terms, (Carried){t.sums, t.rows * t.vectors});
@@ -329,8 +334,10 @@ void call_tile(Emitter *e, Ssa function, const TileCall *call) {
     unsigned count = SIZES + (call->sizes != NULL);
     LLVMTypeRef type = LLVMFunctionType(LLVMVoidTypeInContext(e->context), params, count, false);
     Ssa scales = call->scales ? call->scales : LLVMGetPoison(params[SCALES]);
-    Ssa args[] = {call->left,        call->right,       call->sums, call->copy,
-                  call->upcoming[0], call->upcoming[1], scales,     call->first_extent,
-                  call->resumes,     call->sizes};
+    Ssa pace = call->pace ? call->pace : LLVMGetPoison(params[PACE]);
+    Ssa args[] = {call->left, call->right,        call->sums,
+                  call->copy, call->upcoming[0],  call->upcoming[1],
+                  scales,     call->first_extent, call->resumes,
+                  pace,       call->sizes};
     LLVMBuildCall2(e->builder, type, function, args, count, "");
 }

@@ -46,7 +46,8 @@ typedef struct {
     int64_t can_resume;
     int64_t copies_left; /* to `TileCall.copy`, with the rows of each step side by side */
     int64_t left_ahead, right_ahead; /* bytes to prefetch past each step's operands, or 0 */
-    int64_t paces[2]; /* bytes by which each step moves on a prefetch from `TileCall.upcoming` */
+    int64_t paces[2];   /* bytes by which each step moves on a prefetch from `TileCall.upcoming` */
+    int64_t takes_pace; /* each call gives the second of those */
     int64_t loop_count;
     TileLoop loops[MAX_AXES]; /* the first extent is 0 if each call gives it */
 } Tile;
@@ -55,6 +56,7 @@ typedef struct {
     Ssa left, right, sums, copy;
     Ssa scales; /* of an int8 `right`: a bf16 for each column and step; otherwise NULL */
     Ssa upcoming[2];
+    Ssa pace; /* or NULL, as the tile has it */
     Ssa first_extent;
     Ssa sizes;   /* or NULL, as the tile has it */
     Ssa resumes; /* a bool: add to what `sums` holds */

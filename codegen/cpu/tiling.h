@@ -18,7 +18,8 @@ enum { SPARSE_COPY_CYCLES = 6 };
 typedef struct {
     /* Where pieces follow each other in memory, the tiles prefetch as they go. */
     int64_t piece_bytes;
-    int64_t pace; /* bytes in each step of a tile; 0 for no such prefetch */
+    int64_t pace;              /* bytes in each step of a tile; 0 for no such prefetch */
+    int64_t pace_of_one_strip; /* where the strips vary, those of each unit divide this; else 0 */
     /* Otherwise a piece is some runs of elements, and a few lines are asked for before each tile.
      */
     int64_t runs, run_length, run_stride;
