@@ -297,9 +297,8 @@ static void plan_right(Tiling *t) {
         span = stride_of(t->right, t->slab_axis) == span ? t->depth_block * t->block_columns : 0;
     if (t->column_blocks * t->depth_blocks * kernel_points_hint(t->kernel, t->batch_axes) == 1)
         return;
-    bool strips_vary = dim_varies(dim_mul(t->row_extent, kernel_points(t->kernel, t->line_axes)));
-    t->right_stream =
-        strips_vary ? stream_for_any_strips(t, span) : stream_of(t, t->right, span, tiles);
+    t->right_stream = dim_varies(all_rows(t)) ? stream_for_any_strips(t, span)
+                                              : stream_of(t, t->right, span, tiles);
     if (t->right_stream.pace)
         return;
     t->right_ahead = t->packs_right ? bytes_to_next_unit(t, t->right) : bytes_ahead(t, t->right);

@@ -22,6 +22,7 @@ typedef struct {
     Ssa upcoming[2]; /* the next blocks of `left` and `right`, where they are streams */
     Ssa paces[2];    /* of those */
     Ssa next_right;  /* the same, where it has gaps */
+    Ssa shares;      /* of that, which each tile takes; NULL for one */
     /* Of the strip. */
     Ssa strip;  /* within the unit */
     Range span; /* the columns that its tiles, and then the epilogue, take in one go */
@@ -48,9 +49,8 @@ void emit_packing(const MatmulEmitter *p);
 void start_streams(MatmulEmitter *p);
 /* Gives the tile at `corner` its share of them, and moves them on. */
 void prefetch_streams(MatmulEmitter *p, const Point *corner, Ssa column, TileCall *call);
-
-/* The share of the `tile`-th of a piece's tiles: some whole runs, or a part of one. */
-void prefetch_runs(const MatmulEmitter *p, const Stream *stream, Ssa piece, Ssa tile);
+/* What the unit's `tile`-th tile fetches of the next block of `right`, where that has gaps. */
+void prefetch_right_runs(const MatmulEmitter *p, Ssa tile);
 
 /* sparse.c, for `Tiling.skips_zeros` */
 /* Returns its bytes. */

@@ -40,6 +40,7 @@ typedef struct {
     int64_t panels; /* along the column axis */
     int64_t tile_rows, block_rows;
     bool is_large;   /* the weight, so that it may well come from memory */
+    Ssa pace;        /* of the block under way */
     Ssa spare, sums; /* in scratch; the sums are those of the panel under way */
 } PanelEmitter;
 
@@ -85,11 +86,18 @@ static Tile describe_tile(const PanelEmitter *q, int64_t rows) {
     };
     tile.loops[0] = narrow_tile_loop(&tile, q->pitch);
     tile.right_ahead = rows <= FEW_ROWS ? MAX(BURST_BYTES, step_bytes_of(&tile)) : PREFETCH_BYTES;
-    /* The tiles of a block share the prefetch of the next panel, with some to spare. */
-    int64_t calls = q->block_rows / q->tile_rows * (q->width / tile.columns);
-    if (rows > FEW_ROWS && q->is_large)
-        tile.paces[1] = MIN(CACHE_LINE_BYTES, ceil_div(step_bytes_of(&tile) * 5 / 4, calls));
+    tile.takes_pace = rows > FEW_ROWS && q->is_large;
     return tile;
+}
+
+/* The tiles of a block share the prefetch of the next panel, with some to spare. */
+static Ssa pace_for(const PanelEmitter *q, Ssa rows) {
+    Emitter *e = q->p.e;
+    Tile tile = describe_tile(q, q->tile_rows);
+    Ssa strips = index_divide_up(e, rows, index_of(e, q->tile_rows));
+    Ssa calls = index_times(e, strips, q->width / tile.columns);
+    return index_min(e, index_divide_up(e, index_of(e, step_bytes_of(&tile) * 5 / 4), calls),
+                     index_of(e, CACHE_LINE_BYTES));
 }
 
 static void call_tiles(const PanelEmitter *q, int64_t rows, Ssa first_row) {
@@ -107,6 +115,7 @@ static void call_tiles(const PanelEmitter *q, int64_t rows, Ssa first_row) {
         .sums = moved(&q->p, q->sums, first_row, q->width),
         .copy = unused,
         .upcoming = {unused, unused},
+        .pace = q->pace,
         .first_extent = index_subtract(e, q->p.depth.end, step),
         .resumes = index_compare(e, LLVMIntNE, step, 0),
     };
@@ -115,13 +124,15 @@ static void call_tiles(const PanelEmitter *q, int64_t rows, Ssa first_row) {
             point_address(&corner, DT_BF16, corner.params[q->scales->param], &q->scales->index);
         call.scales = element_address(e, DT_BF16, scales, index_times(e, step, q->pitch));
     }
-    int64_t share = tile.paces[1] * step_count(q), calls = q->width / tile.columns;
+    int64_t calls = q->width / tile.columns;
+    Ssa share = index_times(e, q->pace, step_count(q));
+    Ssa strip = index_divide(e, first_row, index_of(e, q->tile_rows));
     Ssa next_panel = element_after(e, DT_U8, values, step_bytes_of(&tile) * step_count(q));
     call.upcoming[1] = element_address(e, DT_U8, next_panel,
-                                       index_times(e, first_row, share * calls / q->tile_rows));
+                                       index_multiply(e, index_times(e, strip, calls), share));
     for (int64_t i = 0; i < calls; i++) {
         call_tile(e, tile_function(e, &tile), &call);
-        call.upcoming[1] = element_after(e, DT_U8, call.upcoming[1], share);
+        call.upcoming[1] = element_address(e, DT_U8, call.upcoming[1], share);
         call.right = element_after(e, DT_F32, call.right, tile.columns);
         call.sums = element_after(e, DT_F32, call.sums, tile.columns);
         call.scales = call.scales ? element_after(e, DT_BF16, call.scales, tile.columns) : NULL;
@@ -261,6 +272,7 @@ static void emit_units(PanelEmitter *q, const KernelFrame *frame) {
         share_of(e, index_take_digit(e, &number, row_blocks), row_blocks, row_count, q->tile_rows);
     point_bind_digits(&q->p.point, batch, &number);
     copy_rows(q, rows);
+    q->pace = pace_for(q, index_subtract(e, rows.end, rows.begin));
     Range own = {index_subtract(e, index_max(e, units.begin, start), start),
                  index_min(e, index_subtract(e, units.end, start), panels)};
     emit_rounds(q, rows, own);

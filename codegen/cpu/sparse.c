@@ -174,7 +174,7 @@ static void emit_panel(MatmulEmitter *p) {
                index_add(e, rows.begin, index_subtract(e, place.index, places.begin)));
     prefetch_epilogue(p, corner, 1);
     if (t->right_stream.tiles)
-        prefetch_runs(p, &t->right_stream, p->next_right, place.index);
+        prefetch_right_runs(p, place.index);
     add_row(p, place.index, kept);
     loop_end(e, &place);
 

@@ -21,6 +21,17 @@ static Ssa pace_of_right(const MatmulEmitter *p) {
                      index_of(e, CACHE_LINE_BYTES));
 }
 
+/* A unit with fewer rows than planned has fewer tiles. Where zeros are skipped, a row is one. */
+static Ssa shares_of_a_tile(const MatmulEmitter *p) {
+    Emitter *e = p->e;
+    const Tiling *t = &p->t;
+    Ssa strips = index_subtract(e, p->strips.end, p->strips.begin);
+    Ssa tiles = t->skips_zeros
+                    ? index_min(e, index_times(e, strips, t->tile_rows), index_dim(e, all_rows(t)))
+                    : index_times(e, strips, panels_per_block(t));
+    return index_divide_up(e, index_of(e, t->right_stream.tiles), tiles);
+}
+
 void start_streams(MatmulEmitter *p) {
     Emitter *e = p->e;
     const Tiling *t = &p->t;
@@ -39,11 +50,14 @@ void start_streams(MatmulEmitter *p) {
                                              t->right_stream.piece_bytes);
     p->paces[0] = index_of(e, t->left_stream.pace);
     p->paces[1] = pace_of_right(p);
-    if (t->right_stream.tiles)
+    if (t->right_stream.tiles) {
         p->next_right = next_block_of_right(p, corner);
+        p->shares = dim_varies(all_rows(t)) ? shares_of_a_tile(p) : NULL;
+    }
 }
 
-void prefetch_runs(const MatmulEmitter *p, const Stream *stream, Ssa piece, Ssa tile) {
+/* The share of the `tile`-th of a piece's tiles: some whole runs, or a part of one. */
+static void prefetch_runs(const MatmulEmitter *p, const Stream *stream, Ssa piece, Ssa tile) {
     Emitter *e = p->e;
     int64_t line = CACHE_LINE_BYTES / p->t.element_bytes;
     int64_t runs = ceil_div(stream->runs, stream->tiles);
@@ -58,6 +72,18 @@ void prefetch_runs(const MatmulEmitter *p, const Stream *stream, Ssa piece, Ssa 
         for (int64_t at = 0; at < length; at += line)
             emit_prefetch(e, element_after(e, p->t.dtype, first, i * stream->run_stride + at));
     branch_end(e, &branch);
+}
+
+void prefetch_right_runs(const MatmulEmitter *p, Ssa tile) {
+    Emitter *e = p->e;
+    if (!p->shares) {
+        prefetch_runs(p, &p->t.right_stream, p->next_right, tile);
+        return;
+    }
+    Ssa first = index_multiply(e, tile, p->shares);
+    Loop share = loop_begin(e, (Range){first, index_add(e, first, p->shares)}, 1, NOTHING_CARRIED);
+    prefetch_runs(p, &p->t.right_stream, p->next_right, share.index);
+    loop_end(e, &share);
 }
 
 void prefetch_streams(MatmulEmitter *p, const Point *corner, Ssa column, TileCall *call) {
@@ -79,6 +105,5 @@ void prefetch_streams(MatmulEmitter *p, const Point *corner, Ssa column, TileCal
         prefetch_runs(p, &t->left_stream, next, panel);
     }
     if (t->right_stream.tiles)
-        prefetch_runs(p, &t->right_stream, p->next_right,
-                      index_add(e, index_times(e, p->strip, panels_per_block(t)), panel));
+        prefetch_right_runs(p, index_add(e, index_times(e, p->strip, panels_per_block(t)), panel));
 }

@@ -304,8 +304,10 @@ static Ssa define_tile(Emitter *e, const Tile *tile) {
         t.state[AT_UPCOMING + i] = tile->paces[i] ? LLVMGetParam(function, UPCOMING + i) : NULL;
         t.paces[i] = index_of(e, tile->paces[i]);
     }
-    if (tile->takes_pace)
+    if (tile->takes_pace) {
+        t.state[AT_UPCOMING + 1] = LLVMGetParam(function, UPCOMING + 1);
         t.paces[1] = LLVMGetParam(function, PACE);
+    }
     Ssa has_terms =
         tile->may_be_empty ? index_compare(e, LLVMIntSGT, t.first_extent, 0) : always(e);
     Branch branch = branch_begin(e, has_terms, (Carried){t.sums, t.rows * t.vectors});

@@ -95,6 +95,10 @@ static inline bool spans_slabs(const Tiling *t) {
     return t->slab_axis >= 0 && t->panel_columns > t->slab_columns;
 }
 
+static inline Dim all_rows(const Tiling *t) {
+    return dim_mul(t->row_extent, kernel_points(t->kernel, t->line_axes));
+}
+
 /* At the least, as planned. */
 static inline int64_t panels_per_block(const Tiling *t) {
     return t->panels / t->column_blocks;
