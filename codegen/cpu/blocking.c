@@ -359,7 +359,7 @@ static const Store *direct_store(const Tiling *t) {
 
 static void plan_epilogue(Tiling *t) {
     t->direct_store = direct_store(t);
-    int64_t results = kernel_points_hint(t->kernel, ALL_AXES(t->kernel->axis_count)) / t->depth;
+    int64_t results = kernel_points_hint(t->kernel, ~kernel_axes_of(t->kernel, AXIS_INNER));
     t->prefetches_epilogue =
         results * t->element_bytes >= t->target->l1_bytes && t->depth >= SHALLOW_DEPTH;
 

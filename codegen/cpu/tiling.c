@@ -124,7 +124,7 @@ int most_rows(const CpuTarget *target, int vectors) {
     return rows;
 }
 
-/* A tile for a few rows or columns would be slow once there are many. */
+/* A plan for a few rows, columns or terms would be slow once there are many. */
 static int64_t planned_extent(Dim extent) {
     enum { ENOUGH = 48 };
     return MAX(dim_hint(extent), MIN(dim_max(extent), ENOUGH));
@@ -154,13 +154,14 @@ static Tiling skipping_zeros(Tiling t) {
     t.panels = ceil_div(t.columns, t.panel_columns);
 
     int64_t last = dim_hint(t.kernel->axes[t.kernel->axis_count - 1].extent);
-    int64_t blocks = t.depth / last * ceil_div(last, SPARSE_DEPTH);
+    int64_t depth = kernel_points_hint(t.kernel, inner_axes(&t));
+    int64_t blocks = depth / last * ceil_div(last, SPARSE_DEPTH);
     int64_t rows = dim_hint(t.row_extent) * kernel_points_hint(t.kernel, t.line_axes);
-    int64_t copied = ceil_div(t.panels, USUAL_PANELS) * ceil_div(t.depth, t.lanes);
-    int64_t tiles = t.panels * (ceil_div(t.depth, 2) * TERM_CYCLES + blocks * ROW_CYCLES);
+    int64_t copied = ceil_div(t.panels, USUAL_PANELS) * ceil_div(depth, t.lanes);
+    int64_t tiles = t.panels * (ceil_div(depth, 2) * TERM_CYCLES + blocks * ROW_CYCLES);
     double row = (double)(tiles + copied * SPARSE_COPY_CYCLES) +
                  (double)ceil_div(t.columns, t.lanes) * epilogue_cycles(&t);
-    double packing = packing_cycles(&t) + (double)(t.panels * t.depth * TERM_CYCLES);
+    double packing = packing_cycles(&t) + (double)(t.panels * depth * TERM_CYCLES);
     t.cycles = (row * (double)rows + packing * (double)ceil_div(rows, USUAL_ROWS)) *
                (double)kernel_points_hint(t.kernel, t.batch_axes);
     /* There may be fewer zeros, so a small gain is not worth the risk. */
@@ -177,8 +178,10 @@ static void try_sizes(Tiling t, Tiling *best) {
     }
     t.rows = planned_extent(t.row_extent);
     t.columns = planned_extent(t.column_extent);
-    double usual_share =
-        (double)(dim_hint(t.row_extent) * dim_hint(t.column_extent)) / (double)(t.rows * t.columns);
+    double usual_depth = (double)kernel_points_hint(t.kernel, inner_axes(&t)) / (double)t.depth;
+    double usual_share = usual_depth *
+                         (double)(dim_hint(t.row_extent) * dim_hint(t.column_extent)) /
+                         (double)(t.rows * t.columns);
     int64_t most_vectors = MIN(MAX_TILE_VECTORS, ceil_div(t.columns, t.lanes));
     for (int vectors = 1; vectors <= most_vectors; vectors++) {
         t.strips_per_line = ceil_div(t.rows, most_rows(t.target, vectors));
@@ -233,14 +236,15 @@ bool choose_tiles(const CpuTarget *target, const Kernel *kernel, Tiling *tiling)
     const Access *second = &kernel->exprs.items[matmul->args[1]].access;
     if (first->dynamic >= 0 || second->dynamic >= 0)
         return false;
+    Dim terms = kernel_points(kernel, kernel_axes_of(kernel, AXIS_INNER));
     Tiling t = {
         .target = target,
         .kernel = kernel,
         .dtype = matmul->dtype,
         .lanes = native_lanes(target, matmul->dtype),
         .element_bytes = dtype_bytes(matmul->dtype),
-        .depth = kernel_points_hint(kernel, kernel_axes_of(kernel, AXIS_INNER)),
-        .depth_varies = dim_varies(kernel_points(kernel, kernel_axes_of(kernel, AXIS_INNER))),
+        .depth = planned_extent(terms),
+        .depth_varies = dim_varies(terms),
         .left = first,
         .right = second,
         .cycles = INFINITY,
