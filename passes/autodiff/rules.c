@@ -223,6 +223,7 @@ Value *operand_gradient(Builder *b, Value *y, int operand, Value *dy) {
     case OP_SECOND_RESULT:
     case OP_ALL_REDUCE:
     case OP_AWAIT:
+    case OP_CONTIGUOUS:
     case OP_NOT:
     case OP_AND:
     case OP_OR:

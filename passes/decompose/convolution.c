@@ -285,6 +285,16 @@ static Value *sum_by_phases(Builder *b, Value *grad, Value *weight, const Window
     return sums;
 }
 
+/* A depthwise convolution has its vectors along the channels, so those must be its weight's fastest axis. */
+static Value *weight_for_vectors(Builder *b, Value *weight, const Window *window) {
+    Shape shape = weight->type.shape;
+    if (!builder_context(b)->targets[b->device].packs_weights || window->groups == 1 ||
+        !dim_equal(shape_count_between(shape, 0, 2), window->groups))
+        return weight;
+    Value *stored = ir_unary(b, OP_CONTIGUOUS, move_to_back(b, weight, 0, 1));
+    return move_to_back(b, stored, 0, shape.rank - 1);
+}
+
 Value *decompose_convolution(Builder *b, const Value *convolution, Table *padded) {
     Value *x = convolution->args[0], *y = convolution->args[1];
     const Window *window = &convolution->attr.window;
@@ -295,10 +305,11 @@ Value *decompose_convolution(Builder *b, const Value *convolution, Table *padded
     Shape result = (convolution->op == OP_CONV ? convolution : x)->type.shape;
     if (suits_winograd(target_of(b->function, convolution), convolution, weight, result))
         return decompose_winograd(b, convolution);
-    if (convolution->op == OP_CONV)
-        return forward(b, x, y, window, type.shape);
     if (convolution->op == OP_CONV_WEIGHT_GRAD)
         return weight_gradient(b, x, y, window, type.shape, padded);
+    y = weight_for_vectors(b, y, window);
+    if (convolution->op == OP_CONV)
+        return forward(b, x, y, window, type.shape);
     Value *sums = spread_over_windows(b, x, y, window, type);
     return channels_first(b, sums ? sums : sum_by_phases(b, x, y, window, type, padded));
 }

@@ -105,6 +105,12 @@ static void emit_size(Fuser *f, const Value *size) {
     schedule_draft(f, draft);
 }
 
+static BufferView emit_contiguous(Fuser *f, const Value *value) {
+    BufferView place = new_buffer_view(f, value, view_whole(value->type.shape));
+    write_value(f, value->args[0], place);
+    return place;
+}
+
 static BufferView emit_root(Fuser *f, Value *value) {
     switch (value->op) {
     case OP_INPUT:
@@ -124,6 +130,7 @@ static BufferView emit_root(Fuser *f, Value *value) {
     case OP_ALL_REDUCE: return emit_all_reduce(f, value);
     case OP_AWAIT:
         return emit_collective(f, value, KERNEL_AWAIT, buffer_view_of(f, value->args[0]));
+    case OP_CONTIGUOUS: return emit_contiguous(f, value);
     case OP_CONCAT: return emit_concat(f, value);
     case OP_MERGE: return emit_merge(f, value);
     case OP_INSERT:
