@@ -92,12 +92,20 @@ static bool stays_in_a_row(const Tally *t, const Access *access, int size) {
     return false;
 }
 
+/* Whether all rows but one are those of the step before, as in a convolution's or a pool's window. */
+static bool slides(const Tally *t, const Access *access, Block block) {
+    int last = t->kernel->axis_count - 1;
+    return t->lanes.major.axis != last && dim_equal(block.major.stride, access->index.strides[last]);
+}
+
 /* The wait for the cache lines of one step. */
 static double traffic_cost(const Tally *t, const Access *access, Block block) {
     int size = dtype_bytes(t->kernel->params.items[access->param].dtype);
     int64_t bytes = kernel_points_hint(t->kernel, access_axes(t->kernel, access)) * size;
     if (bytes <= t->target->l1_bytes)
         return 0;
+    if (slides(t, access, block) && block.minor.count * size >= CACHE_LINE_BYTES)
+        block.major = SINGLE_RUN;
     double lines = (double)(block.major.count * block.minor.count * size) / CACHE_LINE_BYTES;
     double cost = lines * (bytes > t->target->l2_bytes ? LINE_FROM_L3 : LINE_FROM_L2);
     int64_t row_gap = (llabs(dim_hint(block.major.stride)) - block.minor.count) * size;
