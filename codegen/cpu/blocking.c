@@ -21,6 +21,8 @@
 enum {
     MAX_BLOCK_COLUMNS = 512,
     SLAB_BLOCK_VECTORS = 8,
+    /* A block with fewer terms for each row would spend its time starting strips. */
+    LEAST_ROW_TERMS = 8192,
     MAX_EPILOGUE_UNROLL = 4,
     /* Tiles take turns with the epilogue after about this many terms for each row. */
     SPAN_TERMS = 2048,
@@ -161,8 +163,8 @@ static int64_t widest_block(const Tiling *t) {
         return MIN(MAX_BLOCK_COLUMNS, block_room(t) / MIN(deepest_block(t), SCATTERED_DEPTH));
     /* Slabs are read in place: wide blocks save no copies, and only read a large `left` less. */
     bool left_stays = t->strips * t->tile_rows * t->depth <= block_room(t);
-    return MAX(t->slab_columns,
-               left_stays ? 0 : MIN(SLAB_BLOCK_VECTORS * t->lanes, block_room(t) / t->depth));
+    int64_t columns = left_stays ? 0 : MIN(SLAB_BLOCK_VECTORS * t->lanes, block_room(t) / t->depth);
+    return MAX(t->slab_columns, MAX(columns, LEAST_ROW_TERMS / t->depth));
 }
 
 /* Blocks are halved until they fit the cache, and then for more cores while that costs little. */
@@ -360,8 +362,9 @@ static const Store *direct_store(const Tiling *t) {
 static void plan_epilogue(Tiling *t) {
     t->direct_store = direct_store(t);
     int64_t results = kernel_points_hint(t->kernel, ~kernel_axes_of(t->kernel, AXIS_INNER));
-    t->prefetches_epilogue =
-        results * t->element_bytes >= t->target->l1_bytes && t->depth >= SHALLOW_DEPTH;
+    int64_t bytes = results * t->element_bytes;
+    t->prefetches_epilogue = bytes >= t->target->l1_bytes &&
+                             t->depth >= SHALLOW_DEPTH / (bytes > t->target->l2_bytes ? 4 : 1);
 
     /* Each block must begin on a whole step of the epilogue. */
     bool varies = dim_varies(t->column_extent);
