@@ -88,10 +88,13 @@ static Layout layout_of(const Value *value, Layout *layouts) {
                        layout.order[part.rank - 1] != part.rank - 1;
         return follows ? layout : row_major(LAYOUT_OF_MEMORY);
     }
+    case OP_SCATTER:
     case OP_INSERT: {
-        /* Padding keeps what a matmul gave; any other part comes in the order that is asked for.
-         */
-        const Value *base = value->args[0], *part = value->args[1];
+        /* A table's gradient lies as the table does. */
+        if (value->op == OP_SCATTER && value->type.shape.rank <= 2)
+            return row_major(LAYOUT_OF_MEMORY);
+        /* A write keeps what a matmul gave; any other part comes in the order that is asked for. */
+        const Value *base = value->args[0], *part = value->args[value->arg_count - 1];
         if (base->op != OP_CONSTANT)
             return layouts[base->id];
         bool follows = part->type.shape.rank == base->type.shape.rank &&
