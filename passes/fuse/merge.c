@@ -21,7 +21,7 @@
 /* A register tile needs this much of the fastest row and column axes of a matmul. */
 enum { LEAST_TILE_ROWS = 8, LEAST_TILE_COLUMNS = 16 };
 
-enum { LEAST_TRANSPOSED = 4096 };
+enum { LEAST_TRANSPOSED = 4096, DEPTH_THAT_HIDES_IT = 2048 };
 
 typedef struct {
     Draft *first, *second;
@@ -221,6 +221,26 @@ static bool results_coalesce(const Kernel *kernel, AxisRole role) {
     return is_dense;
 }
 
+/*
+ * A CPU's tile has its vectors along one axis. With none along which the epilogue is dense, as when
+ * it updates a convolution's weight, it would move one number at a time. A loop can transpose.
+ */
+static bool scatters_its_results(const Kernel *kernel) {
+    AxisSet inner = kernel_axes_of(kernel, AXIS_INNER);
+    if (kernel_points_hint(kernel, ~inner) < LEAST_TRANSPOSED ||
+        kernel_points_hint(kernel, inner) > DEPTH_THAT_HIDES_IT)
+        return false;
+    for (int axis = 0; axis < kernel->axis_count; axis++) {
+        bool is_dense = !(inner & AXIS(axis)) && dim_max(kernel->axes[axis].extent) >= LEAST_TILE_ROWS;
+        VEC_EACH (expr, kernel->exprs)
+            if (expr->kind == EXPR_LOAD && !(expr->axes & inner))
+                is_dense &= llabs(dim_hint(expr->access.index.strides[axis])) <= 1;
+        if (is_dense)
+            return false;
+    }
+    return true;
+}
+
 /* Only a kernel with no sum can transpose well on a GPU. */
 static bool transposes_its_sums(const Kernel *merged, const Kernel *sums) {
     AxisSet inner = kernel_axes_of(sums, AXIS_INNER);
@@ -234,6 +254,8 @@ const char *epilogue_obstacle(const Draft *merged, bool is_call) {
     if (merged->target->needs_coalescing && !is_call &&
         !results_coalesce(&merged->kernel, AXIS_COLUMN))
         return "the matmul's stores would not coalesce";
+    if (merged->target->is_host && scatters_its_results(&merged->kernel))
+        return "the matmul's epilogue would not read whole vectors";
     return NULL;
 }
 
