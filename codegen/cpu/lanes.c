@@ -92,10 +92,12 @@ static bool stays_in_a_row(const Tally *t, const Access *access, int size) {
     return false;
 }
 
-/* Whether all rows but one are those of the step before, as in a convolution's or a pool's window. */
+/* Whether all rows but one are those of the step before, as in a convolution's or a pool's window.
+ */
 static bool slides(const Tally *t, const Access *access, Block block) {
     int last = t->kernel->axis_count - 1;
-    return t->lanes.major.axis != last && dim_equal(block.major.stride, access->index.strides[last]);
+    return t->lanes.major.axis != last &&
+           dim_equal(block.major.stride, access->index.strides[last]);
 }
 
 /* The wait for the cache lines of one step. */

@@ -285,7 +285,8 @@ static Value *sum_by_phases(Builder *b, Value *grad, Value *weight, const Window
     return sums;
 }
 
-/* A depthwise convolution has its vectors along the channels, so those must be its weight's fastest axis. */
+/* A depthwise convolution has its vectors along the channels, so those must be its weight's fastest
+ * axis. */
 static Value *weight_for_vectors(Builder *b, Value *weight, const Window *window) {
     Shape shape = weight->type.shape;
     if (!builder_context(b)->targets[b->device].packs_weights || window->groups == 1 ||

@@ -231,7 +231,8 @@ static bool scatters_its_results(const Kernel *kernel) {
         kernel_points_hint(kernel, inner) > DEPTH_THAT_HIDES_IT)
         return false;
     for (int axis = 0; axis < kernel->axis_count; axis++) {
-        bool is_dense = !(inner & AXIS(axis)) && dim_max(kernel->axes[axis].extent) >= LEAST_TILE_ROWS;
+        bool is_dense =
+            !(inner & AXIS(axis)) && dim_max(kernel->axes[axis].extent) >= LEAST_TILE_ROWS;
         VEC_EACH (expr, kernel->exprs)
             if (expr->kind == EXPR_LOAD && !(expr->axes & inner))
                 is_dense &= llabs(dim_hint(expr->access.index.strides[axis])) <= 1;
