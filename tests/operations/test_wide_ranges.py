@@ -72,6 +72,23 @@ MATRICES = {
     "upper": ("torch.linalg.solve_triangular(x, x[0, :, :3], upper=True)", definite(2, 37)),
 }
 
+
+def ill_conditioned(n):
+    """Symmetric, with eigenvalues from 1 down to 1e-12."""
+    axes = torch.linalg.qr(normal(n, n).double()).Q
+    return axes * torch.logspace(0, -12, n).double() @ axes.T
+
+
+# What each solution leaves of its equation. A product with an inverse leaves a million times more.
+RESIDUALS = {
+    "solve": "x @ torch.linalg.solve(x, x[:, :3]) - x[:, :3]",
+    "solve_gradient": "[x.T @ torch.autograd.grad(torch.linalg.solve(x, b), b, x[0])[0] - x[0]"
+    " for b in [x[1].clone().requires_grad_()]][0]",
+    "inv": "x @ x.inverse() - torch.eye(len(x))",
+    "cholesky_solve": "x @ torch.cholesky_solve(x[:, :3], torch.linalg.cholesky(x)) - x[:, :3]",
+}
+SYSTEMS = {f"residual_of_{k}": (text, ill_conditioned(37)) for k, text in RESIDUALS.items()}
+
 TINY = torch.logspace(-37, -0.31, 400)
 # Each element is within so many units in the last place of the result in float64.
 FUNCTIONS = {
@@ -81,7 +98,7 @@ FUNCTIONS = {
     "ndtri_of_doubles": ("torch.special.ndtri(x)", TINY.double() ** 8, 16),
 }
 
-CASES = TRANSFORMS | MATRICES | {"singular": ("x.det()", with_equal_rows(37))}
+CASES = TRANSFORMS | MATRICES | SYSTEMS | {"singular": ("x.det()", with_equal_rows(29))}
 CASES |= {k: (text, x) for k, (text, _, x) in ORDERS.items()}
 CASES |= {k: (text, x) for k, (text, x, _) in FUNCTIONS.items()}
 
@@ -99,6 +116,7 @@ def results(tmp_path_factory):
         name: {"shape": [*x.shape], "dtype": str(x.dtype).removeprefix("torch.")}
         for name, x in data.items()
     }
+    forward = ["with torch.enable_grad():", *(f"    {line}" for line in forward)]
     doc = description(ports, [*forward, f"return {', '.join(CASES)}"], outputs=[*CASES])
     run(build(doc, folder), "infer", "--data", saved(data, folder), "--out", folder / "out")
     return loaded(folder / "out")
@@ -119,6 +137,12 @@ def test_order(results, name):
 @pytest.mark.parametrize("name", MATRICES)
 def test_matrix(results, name):
     torch.testing.assert_close(results[name], in_pytorch(*MATRICES[name]), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+def test_residual(results, name):
+    exact = in_pytorch(*SYSTEMS[name])
+    assert results[name].norm() < 4 * exact.norm() + torch.finfo(exact.dtype).eps
 
 
 def test_equal_rows_in_two_blocks_give_a_determinant_of_zero(results):
