@@ -1,5 +1,7 @@
 #include "ir/build.h"
 
+#include <float.h>
+
 #include "ir/verify.h"
 
 static const Attributes no_attributes;
@@ -336,7 +338,9 @@ Value *ir_variance(Builder *b, Value *x, AxisSet axes) {
     Value *centred = deviations(b, x, axes);
     Value *squares = ir_mean(b, ir_mul(b, centred, centred), axes);
     Value *error = ir_mean(b, centred, axes);
-    Value *excess = ir_mul(b, error, error);
+    /* It stays finite, so that squares that overflow give an infinite variance. */
+    Value *excess = ir_binary_number(b, OP_MIN, ir_mul(b, error, error),
+                                     x->type.dtype == DT_F64 ? DBL_MAX : FLT_MAX);
     Value *is_flat = ir_binary(b, OP_LE, squares, excess);
     Value *rest = ir_sub(b, squares, excess);
     return ir_select(b, is_flat, ir_full(b, rest->type, 0), rest);

@@ -315,6 +315,10 @@ Object apply_binary(Tracer *t, Operator op, Object x, Object y) {
         return contains(t, y, x);
     if (op == OPERATOR_NOT_IN)
         return apply_binary(t, OPERATOR_EQ, contains(t, y, x), BOOL(false));
+    /* PyTorch rounds twice in `2 / tensor`, which it takes for `tensor.reciprocal() * 2`. */
+    if (op == OPERATOR_DIV && is_tensor(y) && !is_tensor(x) && is_operand(x) && in_user_code(t))
+        return invoke_operator(t, OPERATOR_MUL,
+                               OBJECTS(invoke_operator(t, op, OBJECTS(INT(1), y)), x));
     if ((is_tensor(x) || is_tensor(y)) && is_operand(x) && is_operand(y))
         return invoke_operator(t, op, OBJECTS(x, y));
     if ((is_varying(x) || is_varying(y)) && is_operand(x) && is_operand(y))

@@ -32,6 +32,14 @@ TAPS = "(torch.arange(32 * 32 * 9) % 5 * 2 - 3.0).view(32, 32, 3, 3)"
 EXACT = {
     "multiply_then_add": ("x[0] * x[1] + x[2]", normal(3, 999)),
     "pixels": ("(x * 127.5 + 127.5).byte()", torch.arange(256) / 127.5 - 1),
+    "number_over_tensor": ("41 / x", normal(99)),
+    "linspace": (
+        "torch.cat([torch.linspace(-3, 3, 61), torch.linspace(x[0], x[1], 50)])",
+        normal(2),
+    ),
+    "identity_grid": ("F.affine_grid(x, [1, 1, 28, 23], False)", torch.eye(2, 3)[None]),
+    "equal_integers": ("(x.long() + 1).isclose(x.long(), 0, 0)", torch.tensor([2.0**24])),
+    "overflowing_rows": ("F.layer_norm(x, [300])", normal(4, 300) * 1e33),
     "argmax": ("(x * x[0] + x[:, :1]).argmax(0)", normal(2048, 64)),
     "subnormal_arithmetic": ("x * 1e-40 + 1e-45", normal(99)),
     "subnormal_epilogue": ("(x.round() @ x.round().T).relu() + 1e-45", normal(48, 32)),

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from binaries import description, loaded, saved
 from support import build, run
 
@@ -90,12 +91,21 @@ RESIDUALS = {
 SYSTEMS = {f"residual_of_{k}": (text, ill_conditioned(37)) for k, text in RESIDUALS.items()}
 
 TINY = torch.logspace(-37, -0.31, 400)
+FAR_APART = torch.logspace(-300, 300, 99, dtype=torch.float64)
+SLOPE = "[torch.autograd.grad({}.sum(), y)[0] for y in [x.clone().requires_grad_()]][0]"
 # Each element is within so many units in the last place of the result in float64.
 FUNCTIONS = {
     "erfc": ("x.erfc()", torch.linspace(-5, 9, 2001), 8),
     "erfinv": ("x.erfinv()", torch.cat([TINY, 1 - TINY[-70:], torch.linspace(-1, 1, 999)]), 8),
     "ndtri": ("torch.special.ndtri(x)", torch.cat([TINY, 1 - TINY[-70:]]), 8),
     "ndtri_of_doubles": ("torch.special.ndtri(x)", TINY.double() ** 8, 16),
+    "lgamma_below_zero": ("x.lgamma()", -TINY, 4),
+    "hypot_of_doubles": ("x.hypot(x.roll(1))", FAR_APART, 4),
+    "abs_of_doubles": ("torch.complex(x, x.roll(1)).abs()", FAR_APART, 4),
+    "log_near_the_circle": ("torch.complex(x * 0 + 1, x).log().real", TINY[-30:], 4),
+    "complex_log1p": ("torch.complex(x * 0 - 1, x).log1p().real", torch.cat([TINY, 1 / TINY]), 4),
+    "slope_of_cosh": (SLOPE.format("y.cosh()"), TINY, 8),
+    "slope_of_elu": (SLOPE.format("F.elu(y)"), -torch.arange(80.0), 8),
 }
 
 CASES = TRANSFORMS | MATRICES | SYSTEMS | {"singular": ("x.det()", with_equal_rows(29))}
@@ -104,7 +114,7 @@ CASES |= {k: (text, x) for k, (text, x, _) in FUNCTIONS.items()}
 
 
 def in_pytorch(text, x):
-    return eval(text, {"torch": torch, "x": x.double() if x.is_floating_point() else x})
+    return eval(text, {"torch": torch, "F": F, "x": x.double() if x.is_floating_point() else x})
 
 
 @pytest.fixture(scope="module")
