@@ -74,6 +74,41 @@ def test_schedulers_in_the_users_own_loop(tmp_path):
         net.train_step(x, y)
 
 
+class Annealed(nn.Sequential):
+    def forward(self, x):
+        self.last_size = 1
+        return super().forward(x) / self.temperature
+
+
+def test_a_python_value_that_changes_is_not_ignored():
+    def loss(output):
+        return output.sum() * beta + settings["shift"]
+
+    model, x = Annealed(nn.Linear(2, 2), nn.Dropout(0.0)), torch.ones(3, 2)
+    model.temperature, model.last_size, model.best, beta, settings = 1.0, 0, 0, 1.0, {"shift": 0}
+    optimizer = torch.optim.SGD(model.parameters())
+    net = mlower.compile(model, x, loss=loss, optimizers=optimizer, verify=False)
+
+    def is_refused(words):
+        with pytest.raises(mlower.Error, match=words):
+            net.train_step(x)
+
+    beta = 0.5
+    is_refused("`beta` was 1.0 at `compile`, which has fixed it, and is 0.5")
+    beta, settings["shift"] = 1, 2
+    is_refused("`settings.shift` was 0")
+    settings["shift"], model[1].p = 0, 0.5
+    is_refused("`1.p` was 0.0")
+    model[1].eval().p = 0.0
+    is_refused("`1` has gone into evaluation mode")
+    model.best = model.eval()(x).sum().item()
+    assert net.train_step(x) == pytest.approx(model.best, rel=1e-5)
+    model.temperature = 2.0
+    with pytest.warns(UserWarning, match="`temperature` was 1.0") as caught:
+        net(x)
+    assert caught[0].filename == __file__
+
+
 def test_a_schedule_that_was_compiled_goes_on():
     model = nn.Linear(1, 1, bias=False)
     optimizer, start = torch.optim.SGD(model.parameters(), 1), model.weight.item()

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 from torch.optim import swa_utils
 
 defaults = pytest.fixture(autouse=True)(plain_defaults)
+DRAW_COUNT = 20_000
 
 
 def packs_sequences():
@@ -117,7 +118,7 @@ class Graph(nn.Module):
 
 
 def test_a_step_with_autocast_a_scaler_and_an_average():
-    def step(model, nodes, batch, y_):
+    def step(model, nodes, batch, y_, mixes=True):
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.float16, enabled=mixes):
             loss = F.mse_loss(model(nodes, batch), y_)
@@ -129,7 +130,7 @@ def test_a_step_with_autocast_a_scaler_and_an_average():
         model.average.update_parameters(model.fc)
         return loss
 
-    model, scaler, mixes = Graph(), torch.amp.GradScaler("cpu"), True
+    model, scaler = Graph(), torch.amp.GradScaler("cpu")
     model.average = swa_utils.AveragedModel(
         model.fc, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.8)
     )
@@ -142,10 +143,9 @@ def test_a_step_with_autocast_a_scaler_and_an_average():
         net = mlower.compile(
             model, inputs, targets={"y_": y}, optimizers=optimizer, train_step=step, verify=False
         )
-    mixes = False
     for _ in range(7):
         assert net.train_step(**inputs, y_=y) == pytest.approx(
-            step(model, **inputs, y_=y).item(), rel=1e-4
+            step(model, **inputs, y_=y, mixes=False).item(), rel=1e-4
         )
     torch.testing.assert_close(net.state_dict(), dict(model.state_dict()))
 
@@ -186,3 +186,29 @@ def test_scorers_may_have_their_own_names_for_an_output_and_a_target(tmp_path):
     assert document["metrics"]["gap"] == ["return (output - target).mean()"]
     with pytest.raises(mlower.ExportError, match="takes `y_true`"):
         described(nn.Linear(2, 2), tmp_path, loss=lambda y_true, y_pred: y_true.sum(), **given)
+
+
+class Draws(nn.Module):
+    def forward(self, alpha):
+        gamma, beta = torch.distributions.Gamma(alpha, 2), torch.distributions.Beta(alpha, 1)
+        return gamma.sample((DRAW_COUNT,)), beta.sample((DRAW_COUNT,))
+
+
+def test_gamma_and_beta_draws_have_their_distributions():
+    """By Kolmogorov and Smirnov's test, which right draws fail once in 100,000 seeds."""
+    alpha = torch.tensor([0.2, 1.0, 7.5])
+    gamma, beta = mlower.compile(Draws(), alpha, verify=False)(alpha).values()
+    for shares in (torch.special.gammainc(alpha, 2 * gamma), beta**alpha):
+        distance = shares.sort(0).values - torch.linspace(0, 1, DRAW_COUNT)[:, None]
+        assert distance.abs().max() < 2.5 / math.sqrt(DRAW_COUNT)
+
+
+def test_vmap(tmp_path):
+    def forward(self, h):
+        def each(row, matrix):
+            return torch.outer(row, row).sum(0) @ matrix, self.fc(row)
+
+        first, second = torch.vmap(each, in_dims=(0, None), out_dims=(0, 1))(h, self.fc.weight)
+        return first / 10 + second.T
+
+    follows_pytorch(lambda: Function(forward), tmp_path)

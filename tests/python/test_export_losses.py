@@ -107,12 +107,20 @@ def test_a_loss_module_trains_its_parameters():
     torch.testing.assert_close(net.state_dict(), weights, rtol=1e-4, atol=1e-5)
 
 
-def test_what_a_loss_function_trains_is_named_after_its_variables(tmp_path):
+@pytest.mark.parametrize("kind", ["loss", "train_step"])
+def test_what_a_function_trains_is_named_after_its_variables(kind, tmp_path):
     def loss(output, y):
         return weighted(output / temperature, y)
 
+    def step(model, input, y):
+        optimizer.zero_grad()
+        (value := loss(model(input), y)).backward()
+        optimizer.step()
+        return value
+
     model, weighted, temperature = nn.Linear(6, 6), Weighted(), nn.Parameter(torch.ones(()))
     optimizer = torch.optim.SGD([*model.parameters(), *weighted.parameters(), temperature])
-    document = described(model, tmp_path, loss=loss, **examples(model) | {"optimizers": optimizer})
+    given = {kind: loss if kind == "loss" else step, "optimizers": optimizer}
+    document = described(model, tmp_path, **examples(model) | given)
     root = document["modules"][document["model"]["type"]]
     assert [*root["parameters"], *root["layers"]] == ["weight", "bias", "temperature", "weighted"]

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exporting import Function, described, plain_defaults
+from support import MLOWER, run
 from torch import nn
 from torch.export import Dim
 
@@ -176,12 +177,63 @@ class Recurrent(nn.Module):
         )
 
 
-def test_a_loop_of_varying_length_fills_a_list():
-    model, shapes = Recurrent(), {"x": {0: Dim("length", min=1, max=3)}}
+class Backwards(nn.Linear):
+    def forward(self, x):
+        total, returns, earlier, later = 0, torch.zeros_like(x), [], []
+        for t in reversed(range(len(x))):
+            returns[t] = total = super().forward(x[t]) + total / 2
+            earlier.insert(0, total * t)
+        for count, (row, scale) in enumerate(zip(reversed(x), (2, 3), strict=False), 1):
+            total = total * scale + row * count
+        for t in range(len(x) - 1, -1, -1):
+            later += [x[t, None] + total]
+        return returns + torch.stack(earlier) * torch.cat(later[::-1])
+
+
+@pytest.mark.parametrize("make", [Recurrent, lambda: Backwards(6, 6)])
+def test_a_loop_of_varying_length_fills_a_list(make):
+    model, shapes = make(), {"x": {0: Dim("length", min=1, max=3)}}
     net = mlower.compile(model, torch.randn(2, 6), dynamic_shapes=shapes, verify=False)
     for length in range(1, 4):
         for x in (torch.randn(length, 6), torch.rand(length, 6), -torch.rand(length, 6)):
             close(net(x), model(x).detach(), **TOLERANCE)
+
+
+class Tasks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(2, 2) for _ in range(3))
+
+    def forward(self, x, task):
+        x = self.heads[task[0]](x) * (0.5, 2.0, 3.0)[task[1].item()]
+        if x.sum().item() > 0:
+            x = x * min(1.0, x.amax().item())
+        return sum(x[task == each].mean(0) * n for n, each in enumerate(task.unique(), 1))
+
+
+def test_data_choose_a_layer():
+    model, x = Tasks(), torch.randn(2, 2)
+    net = mlower.compile(model, (x, torch.arange(2)), verify=False)
+    for task in torch.tensor([[0, 1], [1, 1], [2, -1], [-3, 0]]):
+        for rows in (x, -4 * x):
+            close(net(rows, task), model(rows, task).detach(), **TOLERANCE)
+    with pytest.raises(mlower.Error, match="out of range for 3 items"):
+        net(x, [3, 0])
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad"),
+    [
+        (lambda self, h: h - h.mean(0) if len(h) > 1 else h, 2, 1),
+        (lambda self, h: h if len(h) < 2000 else -h, 1999, 2000),
+        (lambda self, h: torch.cat([part.softmax(0) for part in h.split(4096)]), 4096, 4097),
+    ],
+)
+def test_a_batch_that_takes_another_way_is_refused(function, good, bad, tmp_path):
+    described(Function(function), tmp_path, inputs=torch.randn(4, 6))
+    run(MLOWER, "check", tmp_path / "net.json", "--set", f"batch={good}")
+    with pytest.raises(mlower.Error, match="acts otherwise at this batch size"):
+        mlower.load(tmp_path / "net.json", set={"batch": bad})
 
 
 def breaks(self, x):
@@ -196,7 +248,7 @@ def inserts(self, x):
     parts = [x]
     for _ in range(1):
         if x.sum() > 0:
-            parts.insert(0, x)
+            parts.insert(1, x)
     return sum(parts)
 
 

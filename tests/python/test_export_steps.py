@@ -153,10 +153,25 @@ def rate_dependent(model, x, y, g, d):
     return forgetful(model, x * g.param_groups[0]["lr"], y, g, d)
 
 
+def accumulating(model, x, y, g, d):
+    (loss := F.mse_loss(model(x), y)).backward()
+    if loss > 1000:
+        g.step()
+        g.zero_grad()
+    return loss
+
+
+def setting_the_rate(model, x, y, g, d):
+    g.param_groups[0]["lr"] = 0.01
+    return forgetful(model, x, y, g, d)
+
+
 @pytest.mark.parametrize(
     ("step", "words"),
     [
         (forgetful, "clear every gradient"),
+        (accumulating, "gradients that an earlier call has left"),
+        (setting_the_rate, "changes an optimizer's `lr`"),
         (silent, "must return the loss"),
         (rate_dependent, "`lr`"),
     ],

@@ -16,9 +16,13 @@ from mlower.errors import Error
 from mlower.exporter import export, refusals, staged
 from mlower.exporter.arguments import Arguments, gather_arguments
 from mlower.exporter.calling import item_name, members
-from mlower.exporter.files import check_description
+from mlower.exporter.files import Exported, check_description
+from mlower.exporter.literals import BATCH
+from mlower.fixed_values import FixedModes, FixedValues
 from mlower.handle import Handle
 from mlower.library import Library
+
+COMPILE_AGAIN = "load the handle's `state_dict()` into the model, and compile again"
 
 
 def flatten_like(example: Any, value: Any, name: str) -> dict[str, Any]:
@@ -94,6 +98,10 @@ class CompiledHandle(Handle):
         # A `train_step` may set `requires_grad` itself.
         self._parameters = {} if arguments.train_step else dict(arguments.model.named_parameters())
         self._were_trainable = self._trainable()
+        model, entries = arguments.model, [each.function for each in arguments.entries.values()]
+        self._inference_values: FixedValues | None = FixedValues([model, *entries])
+        self._training_values = FixedValues([model, arguments.loss, arguments.train_step])
+        self._modes = FixedModes(model)
         # The description has only the groups with something to train.
         trained = [
             (optimizer, index)
@@ -106,14 +114,22 @@ class CompiledHandle(Handle):
     def _trainable(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._parameters.values()]
 
-    def _check_trainable(self) -> None:
+    def _check_unchanged(self) -> None:
         if (trainable := self._trainable()) != self._were_trainable:
             states = zip(self._parameters, self._were_trainable, trainable, strict=True)
             name = next(name for name, before, now in states if before != now)
-            raise Error(
-                f"`requires_grad` of `{name}` has changed since `compile`; load the handle's "
-                "`state_dict()` into the model, and compile again"
-            )
+            raise Error(f"`requires_grad` of `{name}` has changed since `compile`; {COMPILE_AGAIN}")
+        if change := self._modes.change():
+            raise Error(f"{change}; {COMPILE_AGAIN}")
+        if change := self._training_values.change():
+            cure = "pass what varies as a tensor among the inputs or `targets`"
+            raise Error(f"{change}; {cure}, or {COMPILE_AGAIN}")
+
+    def _warn_of_change(self) -> None:
+        """It is no error, as a program may keep a handle for each of several settings."""
+        if self._inference_values and (change := self._inference_values.change()):
+            self._inference_values = None
+            warnings.warn(f"{change}; compile again for that value", stacklevel=4)
 
     def load_checkpoint(self, path: FilePath) -> None:
         with self._library.lock:
@@ -128,6 +144,7 @@ class CompiledHandle(Handle):
                 is_known = name in examples
                 inputs |= flatten_like(examples[name], value, name) if is_known else {name: value}
         if entry.function != "train_step":
+            self._warn_of_change()
             return entry(args, inputs)
         with self._library.lock:
             for optimizer, group_count in self._optimizers:
@@ -135,10 +152,20 @@ class CompiledHandle(Handle):
                     raise Error("an optimizer has other groups than at `compile`; compile again")
                 # Without this, a scheduler warns that it is stepped before its optimizer.
                 optimizer._opt_called = True
-            self._check_trainable()
+            self._check_unchanged()
             for group in self._groups:
                 group.send_changes(self._library)
             return entry(args, inputs)
+
+
+def check_batch_option(exported: Exported, options: Mapping[str, Any]) -> None:
+    consts = options.get("set")
+    is_fixed = BATCH not in exported.description.get("consts", {})
+    if is_fixed and isinstance(consts, Mapping) and BATCH in consts:
+        raise Error(
+            "`set` cannot change the batch size, as the model or the loss needs its value in "
+            "Python, or `dynamic_shapes` leaves it fixed; give examples of the size that you want"
+        )
 
 
 def compile(
@@ -170,6 +197,7 @@ def compile(
     with refusals():
         arguments = gather_arguments(given)
         with staged(arguments) as (path, exported):
+            check_batch_option(exported, options)
             try:
                 build = build_library(path, options)
             except Error:

@@ -1,11 +1,15 @@
 """The batch size: the first axis of the inputs, which the trace leaves symbolic where it can."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import sympy
 import torch
 
-PROBED_BATCHES = (*range(2, 66), 256, 1024)
+from mlower.exporter.literals import SizePrinter, refuse_symbol
+
+USUAL_BATCHES = (*range(2, 66), 256, 1024)
+LARGEST_BATCH = 2**24
 
 
 def example_size(size: Any) -> Any:
@@ -29,12 +33,24 @@ def output_rows(inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, Any]) 
     }
 
 
-def takes_any_batch(inputs: Mapping[str, torch.Tensor]) -> bool:
-    """Whether the tracer made no assumption that some batch size would break."""
+def guards_of(inputs: Mapping[str, torch.Tensor]) -> list[Any]:
+    """What the tracer has assumed of the batch size."""
     size = next((size for size in map(batch_symbol, inputs.values()) if size is not None), None)
-    guards = [] if size is None else [guard.expr for guard in size.node.shape_env.guards]
-    return all(
-        guard.xreplace(dict.fromkeys(guard.free_symbols, batch))
-        for guard in guards
-        for batch in PROBED_BATCHES
-    )
+    return [] if size is None else [guard.expr for guard in size.node.shape_env.guards]
+
+
+def holds_for(guard: Any, batches: Iterable[int]) -> bool:
+    return all(guard.xreplace(dict.fromkeys(guard.free_symbols, batch)) for batch in batches)
+
+
+def takes_usual_batches(inputs: Mapping[str, torch.Tensor]) -> bool:
+    return all(holds_for(guard, USUAL_BATCHES) for guard in guards_of(inputs))
+
+
+def batch_limits(inputs: Mapping[str, torch.Tensor]) -> Iterator[str]:
+    """The assumptions that some other batch size breaks, such as `batch < 2000`."""
+    for guard in guards_of(inputs):
+        near = {abs(int(n)) + offset for n in guard.atoms(sympy.Integer) for offset in (-1, 0, 1)}
+        batches = [n for n in (*near, LARGEST_BATCH) if 2 <= n <= LARGEST_BATCH]
+        if not holds_for(guard, batches):
+            yield str(SizePrinter({}, refuse_symbol).doprint(guard))

@@ -2,16 +2,18 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 
 from mlower.errors import ExportError
 from mlower.exporter.constants import Constants
+from mlower.exporter.draws import DRAWS
 from mlower.exporter.gradients import trace_hook
 from mlower.exporter.graph import is_same_view, untraced
 from mlower.exporter.marks import nearest_lines
@@ -22,6 +24,7 @@ from mlower.exporter.substitutes import is_sparse_matmul, sparse_matmul, substit
 from mlower.exporter.variables import is_ordinary
 from mlower.exporter.watching import Watcher
 
+WRITE = re.compile(r"[a-z]\w*_|__setitem__|__i(add|sub|mul|truediv)__")
 VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
 READ_CONTENTS = {
     Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.__contains__,
@@ -34,10 +37,6 @@ NOT_IN_A_DESCRIPTION = {
     Tensor.backward: "forward cannot call `backward()`; return the loss, or give it as `loss`",
     Tensor.grad.__get__: "forward cannot read `.grad`, which a description does not keep",
     Tensor.register_post_accumulate_grad_hook: "use `register_hook` in place of this hook",
-    **dict.fromkeys(
-        (torch._sample_dirichlet, torch._standard_gamma),
-        "mlower cannot draw from a beta, gamma or Dirichlet distribution; draw outside the model, and pass the numbers in",
-    ),
 }
 
 
@@ -57,6 +56,16 @@ class OneDevice(torch.overrides.TorchFunctionMode):
             args = (args[0], self.device, *args[2:])
         keywords = {k: self.device if k == "device" else v for k, v in (kwargs or {}).items()}
         return function(*args, **keywords)
+
+
+def writing(tensor: Any) -> Any:
+    """
+    At a write into a view, autograd takes the view again. If data decide its index, that makes a
+    symbol for its offset, and the tracer would insist on finding the symbol in a result.
+    """
+    if not isinstance(tensor, FakeTensor):
+        return contextlib.nullcontext()
+    return tensor.fake_mode.shape_env.ignore_fresh_unbacked_symbols()
 
 
 def for_each(function: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -103,6 +112,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
             F.one_hot: self.one_hot,
             **substitutes(watcher),
             **PACKING,
+            **{getattr(torch, name): draw for name, draw in DRAWS.items()},
         }
 
     def __torch_function__(
@@ -128,7 +138,8 @@ class Interceptor(torch.overrides.TorchFunctionMode):
             if torch.is_tensor(keywords.get("out")):
                 out = keywords.pop("out")
                 return out.copy_(function(*args, **keywords))
-            return self.handlers.get(function, function)(*args, **keywords)
+            with writing(args[0]) if args and WRITE.fullmatch(name) else contextlib.nullcontext():
+                return self.handlers.get(function, function)(*args, **keywords)
 
     def operand(self, value: Any, computes: bool) -> Any:
         if type(value) in (tuple, list):

@@ -1,13 +1,14 @@
-"""Lends the model what the loss has of its own to train, such as a learned temperature."""
+"""Lends the model what the loss or the step has of its own to train, such as a learned temperature."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
 from mlower.exporter.arguments import LOSS, Arguments
-from mlower.exporter.snapshot import Snapshot, spell_keys
+from mlower.exporter.snapshot import Keys, Snapshot, spell_keys
 from mlower.exporter.tree import free_name, is_name, read_tree
 
 
@@ -19,11 +20,19 @@ def trained_outside(arguments: Arguments) -> set[int]:
     return trained and trained - {*map(id, read_tree(arguments.model).named("parameters").values())}
 
 
+def reached_by_name(arguments: Arguments) -> Iterator[tuple[Keys, Any]]:
+    """What the loss and the step reach, other than through an optimizer."""
+    snapshot = Snapshot([arguments.loss, arguments.train_step])
+    for keys, each in snapshot.objects.items():
+        if "param_groups" not in keys:
+            yield keys, each
+
+
 def find_owners(arguments: Arguments) -> dict[str, nn.Module | nn.Parameter]:
     """The outermost modules that hold those, or else the parameters, by their variables' names."""
     owners: dict[str, nn.Module | nn.Parameter] = {}
-    model, left = arguments.model, trained_outside(arguments) if callable(arguments.loss) else set()
-    reached = Snapshot([arguments.loss]).objects.items() if left else ()
+    model, left = arguments.model, trained_outside(arguments)
+    reached = list(reached_by_name(arguments)) if left else []
     modules = [
         (keys, each, {*map(id, each.parameters())})
         for keys, each in reached

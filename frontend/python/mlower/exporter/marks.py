@@ -84,8 +84,8 @@ class Marks:
 
     def add(self, moment: Moment, subject: Any = None, contents: Any = None) -> None:
         if torch._C._are_functorch_transforms_active():
-            reason = "mlower cannot follow `torch.vmap` and the other transforms of `torch.func`"
-            cure = "compute on the whole batch, and differentiate with `torch.autograd.grad`"
+            reason = "mlower cannot follow the gradient transforms of `torch.func`"
+            cure = "differentiate with `torch.autograd.grad`"
             raise ExportError(f"{reason}; {cure}", current_line())
         tensors: list[torch.Tensor] = []
 

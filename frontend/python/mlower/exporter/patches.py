@@ -8,15 +8,19 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._functorch import vmap
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.distributions import constraints
 from torch.optim import swa_utils
+from torch.utils import _pytree as pytree
 
 from mlower.errors import ExportError
+from mlower.exporter.draws import draw_dirichlet
 from mlower.exporter.holders import global_names
 from mlower.exporter.source import current_line, is_installed
 
 FAKE_TOLIST = FakeTensor.tolist
+MOST_MAPPED = 256  # rows of a `torch.vmap`
 
 
 def tolist(tensor: Tensor) -> Any:
@@ -96,6 +100,34 @@ def update_average(self: Any, model: torch.nn.Module) -> None:
     count.add_(1)
 
 
+def map_rows(
+    function: Any,
+    in_dims: Any,
+    out_dims: Any,
+    randomness: str,
+    _: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`torch.vmap`, as a call for each row."""
+    count, axes, leaves, structure = vmap._process_batched_inputs(in_dims, args, function)
+    if randomness == "same" or count > MOST_MAPPED:
+        reason = f"`torch.vmap` is unrolled, so it takes at most {MOST_MAPPED} rows"
+        raise ExportError(
+            f'{reason}, and no `randomness="same"`; compute on the whole batch', current_line()
+        )
+    results = []
+    for row in range(count):
+        rows = [x if d is None else x.select(d, row) for x, d in zip(leaves, axes, strict=True)]
+        results.append(function(*pytree.tree_unflatten(rows, structure), **kwargs))
+    columns = zip(*map(pytree.tree_leaves, results), strict=True)
+    structure = pytree.tree_structure(results[0])
+    axes = pytree._broadcast_to_and_flatten(out_dims, structure) or out_dims
+    joined = [x[0] if d is None else torch.stack(x, d) for x, d in zip(columns, axes, strict=True)]
+    return pytree.tree_unflatten(joined, structure)
+
+
 @contextlib.contextmanager
 def patched(functions: Iterable[FunctionType]) -> Iterator[None]:
     """`len` and `isinstance` are replaced in the files of these functions."""
@@ -111,6 +143,8 @@ def patched(functions: Iterable[FunctionType]) -> Iterator[None]:
         (type(constraints.symmetric), "check", is_symmetric),
         (type(constraints.positive_definite), "check", is_positive_definite),
         (swa_utils.AveragedModel, "update_parameters", update_average),
+        (torch.distributions.Dirichlet, "rsample", draw_dirichlet),
+        (torch._functorch.apis, "vmap_impl", map_rows),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in replacements:

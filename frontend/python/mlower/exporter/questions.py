@@ -8,10 +8,12 @@ from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from mlower.errors import ExportError, Line
+from mlower.exporter.conversions import follows_data
 from mlower.exporter.literals import SIZE_NAMES
 from mlower.exporter.sizes import Sizes
 from mlower.exporter.source import OWN_FOLDER, is_installed, lines_of, user_line
@@ -104,6 +106,26 @@ def raising_swallowed_errors() -> Iterator[None]:
         finally:
             if swallowed := next(filter(is_caught_by_model, errors), None):
                 raise swallowed
+
+
+@contextlib.contextmanager
+def noticing_one(note: Callable[[], None]) -> Iterator[None]:
+    """
+    Notes where the user's code tells a batch of 1 from a larger one. The tracer takes every batch
+    for larger, and records no assumption.
+    """
+    decide = torch.SymBool.__bool__
+
+    def noticed(test: Any) -> bool:
+        answer, expression, frame = decide(test), test.node.expr, asking_frame()
+        if frame and not is_installed(frame.f_code.co_filename) and not follows_data(test):
+            at_one = expression.xreplace(dict.fromkeys(expression.free_symbols, sympy.Integer(1)))
+            if bool(at_one) != answer:
+                note()
+        return answer
+
+    with mock.patch.object(torch.SymBool, "__bool__", noticed):
+        yield
 
 
 @contextlib.contextmanager

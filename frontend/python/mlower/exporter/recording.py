@@ -29,7 +29,7 @@ from mlower.exporter.marks import Marks, Moment
 from mlower.exporter.modes import held_in_evaluation, set_mode
 from mlower.exporter.packing import taking_packed_sequences
 from mlower.exporter.patches import patched
-from mlower.exporter.questions import noticing, raising_swallowed_errors
+from mlower.exporter.questions import noticing, noticing_one, raising_swallowed_errors
 from mlower.exporter.rewriting import deciding
 from mlower.exporter.scorers import as_score, find_notes
 from mlower.exporter.snapshot import GENERATORS, Keys, Snapshot, put, spell_keys
@@ -75,6 +75,10 @@ class Record:
     constants: set[Variable] = field(default_factory=set)  # those whose contents Python has read
     change: Change | None = None  # the first
     aliases: list[tuple[Variable, Variable]] = field(default_factory=list)  # made by assignments
+    excludes_one: bool = False  # the code acts otherwise on a batch of 1
+
+    def exclude_one(self) -> None:
+        self.excludes_one = True
 
 
 def look_at(arguments: Arguments) -> Snapshot:
@@ -124,6 +128,8 @@ class Recorder:
             ways = Ways(self.record.marks, self.arguments.code, questions, self.arguments.sizes)
             stack.enter_context(raising_swallowed_errors())
             stack.enter_context(noticing(questions, self.arguments.sizes))
+            if not self.sizes:
+                stack.enter_context(noticing_one(self.record.exclude_one))
             stack.enter_context(patched(functions))
             stack.enter_context(ways.tracing(functions))
             stack.enter_context(deciding(functions, questions.functions, ways))

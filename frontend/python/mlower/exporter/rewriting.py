@@ -20,7 +20,7 @@ from typing import Any, TypeGuard
 from mlower.exporter.conversions import BUILTINS
 from mlower.exporter.holders import nested_code
 
-WAYS, RESULT = "_mlower_ways", "_mlower_result"
+WAYS, RESULT, ITEM = "_mlower_ways", "_mlower_result", "_mlower_item"
 BRANCH = """
 with {ways}.branch(_0, locals(), {names}) as {way}:
     if {way}.takes_first: pass
@@ -78,30 +78,26 @@ def is_plain_call(node: ast.expr, names: Sequence[str]) -> TypeGuard[ast.Call]:
     return isinstance(node, ast.Call) and ast.unparse(node.func) in names and not node.keywords
 
 
-def rows_of(source: ast.expr) -> Any:
-    """What a loop runs over, without taking a tensor of varying length apart."""
+def iterable_of(source: ast.expr) -> Any:
+    """What a loop runs over, with the calls that could take a varying length left to `loops.py`."""
     match source:
         case ast.Call(ast.Attribute(owner, "unbind"), args, keywords) if (
             args or ast.unparse(owner) != "torch"
         ):
-            operands = args if ast.unparse(owner) == "torch" else [owner, *args]
-            call = call_at("unbind()", source)
-            call.args, call.keywords = operands, keywords
-            return call
-    return call_at("rows(_0)", source, source)
+            method, operands = "unbind", args if ast.unparse(owner) == "torch" else [owner, *args]
+        case ast.Call(ast.Name("range") as function, args, keywords):
+            method, operands = "call", [function, *args]
+        case ast.Call(ast.Name("reversed" | "enumerate" | "zip") as function, args, keywords):
+            method, operands = "call", [function, *map(iterable_of, args)]
+        case _:
+            return source
+    call = call_at(f"loops.{method}()", source)
+    call.args, call.keywords = operands, keywords
+    return call
 
 
 def turns_of(source: ast.expr) -> Any:
-    match source:
-        case ast.Call(ast.Name("range") as function, args, []):
-            call = call_at("turns()", source)
-            call.args = [function, *args]
-            return call
-        case ast.Call(ast.Name("enumerate") as function, [items], []) if not isinstance(
-            items, ast.Starred
-        ):
-            return call_at("turns(_0, _1)", source, function, rows_of(items))
-    return call_at("turns(None, _0)", source, rows_of(source))
+    return call_at("loops.turns(_0)", source, iterable_of(source))
 
 
 def has_no_call(tree: ast.AST) -> bool:
@@ -132,7 +128,7 @@ def assigned_names(trees: Iterable[ast.AST]) -> Iterator[str]:
 
 
 class Appends(ast.NodeTransformer):
-    """Makes `items.append(x)` an assignment, for a function's own variables."""
+    """Makes `items.append(x)` and its kin assignments, for a function's own variables."""
 
     def __init__(self, variables: Collection[str]) -> None:
         self.variables = variables
@@ -141,11 +137,19 @@ class Appends(ast.NodeTransformer):
         match node:
             case ast.FunctionDef() | ast.ClassDef() | ast.expr():
                 return node
-            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item], [])) if (
-                name in self.variables and not isinstance(item, ast.Starred)
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item], [])):
+                call = f"append({name}, _0)"
+            case ast.Expr(
+                ast.Call(ast.Attribute(ast.Name(name), "insert"), [ast.Constant(0), item], [])
             ):
-                return parse_at(f"{name} = {WAYS}.append({name}, _0)", node, item)[0]
-        return self.generic_visit(node)
+                call = f"append({name}, _0, at_front=True)"
+            case ast.AugAssign(ast.Name(name), ast.Add(), ast.List() as item):
+                call = f"extend({name}, _0)"
+            case _:
+                return self.generic_visit(node)
+        if name not in self.variables or isinstance(item, ast.Starred):
+            return node
+        return parse_at(f"{name} = {WAYS}.{call}", node, item)[0]
 
 
 def ends_in(body: Sequence[ast.stmt], kind: type) -> bool:
@@ -205,20 +209,36 @@ class Rewriter(ast.NodeTransformer):
         loop.body[0].body += node.body
         return self.generic_visit(loop)
 
-    def visit_ListComp(self, node: ast.ListComp) -> Any:
-        match node.generators:
-            case [ast.comprehension(ast.Name(name), source, [], 0)] if can_defer(
-                node
-            ) and not makes_closure(node):
-                text = f"collect(_0, lambda {name}: _1)"
-                return self.generic_visit(call_at(text, node, turns_of(source), node.elt))
-        return self.generic_visit(node)
+    def over_turns(self, method: str, node: ast.ListComp | ast.GeneratorExp) -> Any:
+        """A call with a comprehension's turns, and a function from an item to its element."""
+        loop = node.generators[0]
+        is_simple = len(node.generators) == 1 and not (loop.ifs or loop.is_async)
+        if not (is_simple and can_defer(node)) or makes_closure(node.elt):
+            return None
+        text = f"{method}(_0, lambda {ITEM}: [_1 for {ast.unparse(loop.target)} in [{ITEM}]][0])"
+        return call_at(text, node, self.visit(turns_of(loop.iter)), self.visit(node.elt))
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
+    def visit_ListComp(self, node: ast.ListComp) -> Any:
+        return self.over_turns("collect", node) or self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        match node:
+            case ast.Call(ast.Name("sum"), [ast.ListComp() | ast.GeneratorExp() as terms], []) if (
+                call := self.over_turns("add_up", terms)
+            ):
+                call.args.append(node.func)
+                return call
         self.generic_visit(node)
         if is_plain_call(node, BUILTINS):
             node.func, node.args = call_at("call()", node).func, [node.func, *node.args]
         return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        self.generic_visit(node)
+        is_plain = isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple)
+        if is_plain or not isinstance(node.ctx, ast.Load):
+            return node
+        return call_at("subscript(_0, _1)", node, node.value, node.slice)
 
     def condition(self, test: ast.expr) -> Any:
         match test:

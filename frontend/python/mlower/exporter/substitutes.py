@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils import _pytree as pytree
 
-from mlower.exporter.conversions import is_traced
+from mlower.exporter.conversions import TORCH_CHECK, is_traced
 from mlower.exporter.graph import untraced
 from mlower.exporter.watching import Watcher
 
@@ -127,6 +127,15 @@ def new_tensor(like: Tensor, data: Any, dtype: torch.dtype | None = None, **kwar
     return from_list(torch.tensor, data, dtype=dtype or like.dtype, **kwargs)
 
 
+def unique(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Tells the tracer that a loop over the values has a first turn."""
+    result = function(input, *args, **kwargs)
+    values = result if torch.is_tensor(result) else result[0]
+    if statically_known_true(input.numel() > 0):
+        TORCH_CHECK(values.shape[0] >= 1)
+    return result
+
+
 def equal(input: Tensor, other: Tensor) -> Any:
     return input.shape == other.shape and (input == other).all().item()
 
@@ -163,6 +172,8 @@ def substitutes(watcher: Watcher) -> Handlers:
         **dict.fromkeys((torch.equal, Tensor.equal), equal),
         **dict.fromkeys((torch.allclose, Tensor.allclose), allclose),
     }
+    for function in (torch.unique, Tensor.unique):
+        handlers[function] = functools.partial(unique, function)
     for function in WHOLE_CALLS:
         handlers[function] = functools.partial(call_whole, watcher, function)
     for function, like in ASK_IF_EMPTY.items():

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -13,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from mlower.errors import ExportError
 from mlower.exporter.arguments import Arguments
-from mlower.exporter.batches import batch_symbol, takes_any_batch
+from mlower.exporter.batches import batch_symbol, takes_usual_batches
 from mlower.exporter.calling import Tensors
 from mlower.exporter.graph import flat_graph, storage_of, written_nodes
 from mlower.exporter.marks import MARK
@@ -80,11 +81,13 @@ def explain(error: Exception) -> ExportError:
 
 @contextlib.contextmanager
 def tracing(is_size_oblivious: bool) -> Iterator[None]:
+    # The pass that adds the tracer's own assertions drops each `.item()` that only a mark reads.
+    without_assertions = mock.patch("torch._export.utils.insert_deferred_runtime_asserts")
     # By default, the tracer takes a size of 1 for a constant.
     with torch.random.fork_rng([]), shape_config.patch(backed_size_oblivious=is_size_oblivious):
         torch.default_generator.manual_seed(UNLIKELY_SEED)
         try:
-            with torch.inference_mode(False), torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad(), without_assertions:
                 yield
         except (ExportError, AliasesPart, ModesDiffer):
             raise
@@ -150,7 +153,7 @@ class Tracer:
             for training in modes:
                 traces.append(trace := self.run(training, batch))
                 if (
-                    not takes_any_batch(trace.inputs)
+                    not takes_usual_batches(trace.inputs)
                     or trace.follows_batch != traces[0].follows_batch
                 ):
                     break

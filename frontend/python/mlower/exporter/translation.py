@@ -7,8 +7,10 @@ from torch import nn
 
 from mlower.errors import ExportError
 from mlower.exporter.arguments import Arguments
+from mlower.exporter.batches import batch_limits
 from mlower.exporter.carrying import Carrier, read_by
 from mlower.exporter.forwards import write_bodies
+from mlower.exporter.literals import BATCH
 from mlower.exporter.modules import Json, ModuleWriter
 from mlower.exporter.procedure_traces import (
     FixedBatch,
@@ -30,6 +32,9 @@ from mlower.exporter.variables import Variable, read_variables
 from mlower.exporter.written_step import StepReader
 
 ONLY_EVALUATION = "assert not self.training, 'this model was exported for evaluation mode alone'"
+BATCH_LIMIT = (
+    "assert {}, 'the model acts otherwise at this batch size; export it with such a batch'"
+)
 
 
 class NotBuiltIn(Exception):
@@ -160,6 +165,16 @@ class Translator:
             is_plain = record.returns_as_is and not root.buffers
         return bool(shared or root.state or root.functions or not is_plain)
 
+    def limit_batch(self, flows: Sequence[Flow]) -> bool:
+        """Asserts what the traces have assumed of the batch size. Whether there is any such."""
+        traces = [trace for trace in self.all_traces if trace.record.rows]
+        limits = dict.fromkeys(limit for trace in traces for limit in batch_limits(trace.inputs))
+        limits |= {f"{BATCH} > 1": None for trace in traces if trace.record.excludes_one}
+        for flow in flows:
+            steps = [Step(BATCH_LIMIT.format(limit), [], has_effect=True) for limit in limits]
+            flow.parts[FORWARD].steps[:0] = steps
+        return bool(limits)
+
     def translate(self) -> Translation:
         self.check_written_layers()
         root, outputs = self.root, self.traces[0].record.outputs
@@ -172,8 +187,9 @@ class Translator:
             Carrier(root, self.members[id(root.holder)], flow, trace.record.outputs).finish(lasting)
         if len(flows) == 1 and root.kind is not Kind.BUILT_IN:
             flows[0].parts[FORWARD].steps.insert(0, Step(ONLY_EVALUATION, [], has_effect=True))
+        limits = self.limit_batch(flows)
         shared = [paths for each in self.variables if len(paths := self.members[each].paths) > 1]
-        if self.needs_own_root(flows, shared):
+        if limits or self.needs_own_root(flows, shared):
             if root.kind is Kind.BUILT_IN:
                 raise NotBuiltIn([()])
             root.kind = Kind.OWN

@@ -1,43 +1,50 @@
 """Traces both ways of a condition on data, one after the other, and merges what they leave."""
 
 import contextlib
+import functools
 import inspect
+import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NoReturn, Self
 from unittest import mock
 
 import torch
+from torch import nn
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
-    free_unbacked_symbols,
     statically_known_true,
 )
 from torch.utils import _pytree as pytree
 
 from mlower.errors import ExportError
-from mlower.exporter.conversions import TORCH_CHECK, Rows, Turn, Turns, call_builtin, unknown_size
+from mlower.exporter.conversions import (
+    TORCH_CHECK,
+    as_int,
+    call_builtin,
+    follows_data,
+    is_traced,
+    unknown_size,
+)
 from mlower.exporter.graph import untraced
 from mlower.exporter.holders import global_names
-from mlower.exporter.literals import SYMBOLIC, number_type
+from mlower.exporter.literals import number_type
+from mlower.exporter.loops import Loops, Turn
 from mlower.exporter.marks import Marks, Moment
 from mlower.exporter.partial_lists import Item, PartialList
-from mlower.exporter.questions import Questions, answers
+from mlower.exporter.questions import Questions
 from mlower.exporter.sizes import Sizes
 from mlower.exporter.snapshot import Keys, Snapshot, is_same, put, spell_keys
 from mlower.exporter.source import TORCH_FOLDER, current_line, raising_line
 
 TORCH_COND = torch.cond
+SEQUENCES = (list, tuple, nn.ModuleList, nn.Sequential, nn.ParameterList)
 ONE_KIND = "both ways must leave tensors of one rank and type, or numbers of one type"
 
 
 class Unmergeable(Exception):
     pass
-
-
-def follows_data(value: Any) -> bool:
-    return isinstance(value, SYMBOLIC) and bool(free_unbacked_symbols(value))
 
 
 def stand_in(first: Any, second: Any) -> Any:
@@ -172,6 +179,7 @@ class Ways:
         self, marks: Marks, roots: Sequence[Any], questions: Questions, sizes: Sizes
     ) -> None:
         self.marks, self.roots, self.questions, self.sizes = marks, roots, questions, sizes
+        self.loops = Loops(sizes, self.holds)
         self.lost: dict[str, Any] = {}  # the variables that could not be merged, with the line
         self.open: list[Branch] = []  # from the outermost
         self.partial_lists: dict[int, PartialList] = {}  # by the id of the list that each was
@@ -189,26 +197,7 @@ class Ways:
                 raise
             return test
 
-    def largest(self, number: Any) -> Any:
-        if not isinstance(number, torch.SymInt):
-            return number
-        bound = number.node.shape_env.bound_sympy(number.node.expr).upper
-        return max(answers(self.sizes, number), default=bound)
-
-    def turns(self, function: Any, *args: Any) -> Turns:
-        return Turns(function, args, self.largest)
-
-    def rows(self, source: Any, dim: int = 0) -> Any:
-        """What a loop runs over. A tensor's rows stay in it, if a size decides how many they are."""
-        count = source.size(dim) if torch.is_tensor(source) and source.dim() else 0
-        varies = isinstance(count, torch.SymInt) and len(answers(self.sizes, count)) > 1
-        return Rows(source, dim) if varies else source
-
-    def unbind(self, source: Any, *args: Any, **kwargs: Any) -> Any:
-        rows = self.rows(source, *args, **kwargs) if torch.is_tensor(source) else None
-        return rows if isinstance(rows, Rows) else source.unbind(*args, **kwargs)
-
-    def collect(self, turns: Turns, make: Callable[[Any], Any]) -> Any:
+    def collect(self, turns: Iterable[Turn], make: Callable[[Any], Any]) -> Any:
         """`[make(item) for item in ...]`."""
         items: Any = []
         for turn in turns:
@@ -218,6 +207,16 @@ class Ways:
                 branch.end_first({})
                 branch.end_second({})
         return items
+
+    def add_up(self, turns: Iterable[Turn], make: Callable[[Any], Any], function: Any) -> Any:
+        """`sum(make(item) for item in ...)`, where `function` is what the name `sum` stands for."""
+        if function is not sum:
+            return function(self.collect(turns, make))
+
+        def add(total: Any, turn: Turn) -> Any:
+            return self.choose(turn, lambda: total + make(turn.item()), lambda: total)
+
+        return functools.reduce(add, turns, 0)
 
     def branch(self, test: Any, scope: Mapping[str, Any], names: Sequence[str]) -> Branch:
         return Branch(self, test, scope, names)
@@ -232,30 +231,59 @@ class Ways:
             raise ExportError(f"this condition depends on data, so {ONE_KIND}", branch.line)
         return branch.variables["value"]
 
+    def subscript(self, items: Any, index: Any) -> Any:
+        """`items[index]`. If data decide the index, each item is a way; for layers, each call is."""
+        if not (isinstance(items, SEQUENCES) and is_traced(index)):
+            return items[index]
+        with contextlib.suppress(GuardOnDataDependentSymNode):
+            return items[index]
+        index, count = as_int(index), len(items)
+        for test in (index >= -count, index < count):
+            self.holds(test, f"the index is out of range for {count} items")
+
+        def pick(use: Callable[[Any], Any], low: int = 0, high: int = count) -> Any:
+            if (middle := (low + high) // 2) == low:
+                return use(items[low])
+            halves = lambda: pick(use, low, middle), lambda: pick(use, middle, high)
+            return self.choose(index % count < middle, *halves)
+
+        if all(map(callable, items)):
+            return lambda *args, **kwargs: pick(lambda layer: layer(*args, **kwargs))
+        return pick(lambda item: item)
+
     def as_partial(self, value: Any) -> Any:
         """What stands for a list that some way has appended to; any other value as it is."""
         return self.partial_lists.get(id(value), value)
 
-    def make_partial(self, items: list[Any]) -> None:
+    def make_partial(self, items: list[Any], at_front: bool) -> None:
         """If the list is older than an open condition, and only one variable holds it."""
         depth = next((i for i, b in enumerate(self.open) if id(items) in b.before.first_keys), None)
         if depth is None or id(items) in self.partial_lists or not all(map(torch.is_tensor, items)):
             return
         if sum(each is items for each in self.open[-1].before.objects.values()) == 1:
             inside = len(self.open) - depth
-            self.partial_lists[id(items)] = PartialList(self.marks, items, depth, inside)
+            self.partial_lists[id(items)] = PartialList(self.marks, items, depth, inside, at_front)
 
-    def append(self, items: Any, item: Any) -> Any:
-        """`items.append(item)`. Gives what the variable is to hold from here on."""
+    def append(self, items: Any, item: Any, at_front: bool = False) -> Any:
+        """`items.append(item)` or `items.insert(0, item)`. Gives what the variable is to hold."""
         if type(items) is list and torch.is_tensor(item):
-            self.make_partial(items)
+            self.make_partial(items, at_front)
             items = self.as_partial(items)
         if isinstance(items, PartialList):
             inside = self.open[items.depth :]
-            items.add(Item(item, not inside, inside[0].turn if len(inside) == 1 else None))
+            turn = inside[0].turn if len(inside) == 1 else None
+            items.add(Item(item, not inside, turn), at_front)
+        elif at_front:
+            items.insert(0, item)
         else:
             items.append(item)
         return items
+
+    def extend(self, items: Any, others: list[Any]) -> Any:
+        """`items += others`."""
+        if type(items) in (list, PartialList):
+            return functools.reduce(self.append, others, items)
+        return operator.iadd(items, others)
 
     def as_flag(self, test: Any) -> Any:
         condition = self.decide(test)

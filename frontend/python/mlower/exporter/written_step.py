@@ -10,14 +10,19 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from mlower.errors import ExportError
-from mlower.exporter.graph import untraced
+from mlower.exporter.accumulation import Action, GradientHistory
+from mlower.exporter.graph import storage_id, untraced
 from mlower.exporter.marks import Event
 from mlower.exporter.reader import Reader, first_line
+from mlower.exporter.snapshot import is_same
 from mlower.exporter.source import current_line
 from mlower.exporter.steps import Step, Value
 from mlower.exporter.watching import Watcher
+
+SCHEDULE_OUTSIDE = "give `schedulers`, or schedule in your loop around the handle of `compile`"
 
 
 class Template(NamedTuple):
@@ -87,12 +92,15 @@ class Gradients(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.watcher, self.stand_ins = watcher, stand_ins
         self.holders: dict[int, Tensor] = {}  # the tensors that have a gradient, by their ids
+        self.history = GradientHistory(watcher.marks)
+        self.read: dict[int, tuple[Tensor, Tensor]] = {}  # each `.grad` and its holder, by storage
         self.are_scaled = False  # in PyTorch, by a `GradScaler`
         self.handlers: dict[Any, Callable[..., Any]] = {
             Tensor.backward: self.backward,
             torch.autograd.backward: self.backward_all,
             Tensor.grad.__get__: self.get,
             Tensor.grad.__set__: self.set,
+            Tensor.zero_: self.zero,
         }
 
     def __torch_function__(
@@ -128,6 +136,7 @@ class Gradients(torch.overrides.TorchFunctionMode):
         words = ", ".join(f"{name}={{}}" for name in given)
         self.write(f"{{}}.backward({words})", tensor, *given.values())
         self.holders |= {id(leaf): leaf for leaf in leaves}
+        self.history.add(Action.ADD, leaves)
 
     def backward_all(self, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
         gradients = [grad_tensors] if torch.is_tensor(grad_tensors) else grad_tensors
@@ -136,13 +145,22 @@ class Gradients(torch.overrides.TorchFunctionMode):
 
     def get(self, tensor: Tensor) -> Tensor | None:
         if id(tensor) not in self.holders:
+            self.history.add(Action.CLEAR, [tensor])  # as `Module.zero_grad` would, if it had one
             return None
         if self.are_scaled:
             reason = "the step reads gradients that `GradScaler` has scaled, and an export does not"
             raise ExportError(f"{reason}; call `scaler.unscale_(optimizer)` first", current_line())
-        return self.watcher.as_one_call(torch.empty_like, Template("{}.grad", False), tensor)
+        gradient = self.watcher.as_one_call(torch.empty_like, Template("{}.grad", False), tensor)
+        self.read[storage_id(gradient)] = gradient, tensor
+        return gradient
+
+    def zero(self, tensor: Tensor) -> Tensor:
+        if found := self.read.get(storage_id(tensor)):
+            self.history.add(Action.CLEAR, found[1:])
+        return tensor.zero_()
 
     def set(self, tensor: Tensor, gradient: Tensor | None) -> None:
+        self.history.add(Action.CLEAR, [tensor])
         if gradient is not None:
             self.holders[id(tensor)] = tensor
         elif self.holders.pop(id(tensor), None) is None:
@@ -168,14 +186,21 @@ class Gradients(torch.overrides.TorchFunctionMode):
         """An optimizer with nothing to train has no name in the description."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.following_scalers())
+            stack.enter_context(mock.patch.object(LRScheduler, "step", refuse_scheduler))
             for optimizer, name in zip(optimizers, names, strict=True):
+                for group in optimizer.param_groups:
+                    stack.callback(group.update, dict(group))
+                    group["lr"] = UnknownRate()
                 calls = OptimizerCalls(self, optimizer, name)
                 stack.enter_context(mock.patch.object(optimizer, "step", calls.step))
                 stack.enter_context(mock.patch.object(optimizer, "zero_grad", calls.zero_grad))
-                for group in optimizer.param_groups:
-                    stack.callback(group.update, lr=group["lr"])
-                    group["lr"] = UnknownRate()
+                stack.push(calls.check_on_leaving)
             yield
+        self.history.check()
+
+
+def refuse_scheduler(scheduler: Any, *args: Any) -> NoReturn:
+    raise ExportError(f"the step calls a scheduler; {SCHEDULE_OUTSIDE}", current_line())
 
 
 class UnknownRate:
@@ -193,11 +218,26 @@ class UnknownRate:
 class OptimizerCalls:
     def __init__(self, gradients: Gradients, optimizer: Any, name: str | None) -> None:
         self.gradients, self.optimizer, self.name = gradients, optimizer, name
+        self.settings = [dict(group) for group in optimizer.param_groups]
+        self.parameters = [gradients.traced(p) for group in self.settings for p in group["params"]]
+
+    def check_settings(self) -> None:
+        for group, settings in zip(self.optimizer.param_groups, self.settings, strict=False):
+            for key in self.optimizer.defaults:
+                if not is_same(settings.get(key), group.get(key)):
+                    reason = f"the step changes an optimizer's `{key}`; {SCHEDULE_OUTSIDE}"
+                    raise ExportError(reason, current_line())
+
+    def check_on_leaving(self, failure: Any, *details: Any) -> None:
+        if not failure:
+            self.check_settings()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        self.check_settings()
         self.gradients.are_scaled = False
+        self.gradients.history.add(Action.UPDATE, self.parameters)
         if self.name:
             self.gradients.write(f"{self.name}.step()")
         return loss
@@ -205,6 +245,6 @@ class OptimizerCalls:
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self.name:
             self.gradients.write(f"{self.name}.zero_grad({'' if set_to_none else 'False'})")
-        for group in self.optimizer.param_groups if set_to_none else ():
-            for parameter in group["params"]:
-                self.gradients.holders.pop(id(self.gradients.traced(parameter)), None)
+        self.gradients.history.add(Action.CLEAR, self.parameters)
+        for parameter in self.parameters if set_to_none else ():
+            self.gradients.holders.pop(id(parameter), None)

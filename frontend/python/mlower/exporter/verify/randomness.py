@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mlower.exporter.draws import DRAWS
+
 Shape = tuple[int, ...]
 Given = dict[str, Any]  # an operation's arguments, by name
 
@@ -83,7 +85,11 @@ class FixedRandom(TorchDispatchMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs or {})
-        rule = RULES.get(function.overloadpacket.__name__.rstrip("_"))
+        name = function.overloadpacket.__name__.rstrip("_")
+        if name in DRAWS:
+            with self:
+                return DRAWS[name](args[0].detach())
+        rule = RULES.get(name)
         if not rule:
             return result
         parameters = function._schema.arguments
