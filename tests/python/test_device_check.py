@@ -135,6 +135,22 @@ FAULTS = {
         for (x,) in DataLoader(data, 2, num_workers=1):  # stops
             x + data.tensors[0][:2]
         """, [CONFLICT], "num_workers=0"),
+    "a_gpu_in_a_worker_for_a_moment": ("""
+        def collate(rows):
+            return torch.stack(rows).to(device).exp().cpu()  # cause
+        for x in DataLoader(torch.ones(4), 2, num_workers=1, collate_fn=collate):  # stops
+            x + 1
+        """, [CONFLICT], "num_workers=0"),
+    "generator_states_loaded_onto_a_gpu": ("""
+        torch.save([torch.get_rng_state(), torch.cuda.get_rng_state()], "states.pt")
+        host, gpu = torch.load("states.pt", map_location=device)  # cause
+        torch.set_rng_state(host)  # stops
+        torch.cuda.set_rng_state(gpu)  # stops
+        """, [CONFLICT, CONFLICT], "a generator needs its state on cpu"),
+    "split_points_on_a_gpu": ("""
+        ends = torch.tensor([1, 2], device=device)  # cause
+        torch.ones(4, device=device).tensor_split(ends)  # stops
+        """, [CONFLICT], "`ends.cpu()`"),
     "state_made_before_the_move": ("""
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
         optimizer = torch.optim.Adagrad(model.parameters())  # cause

@@ -81,6 +81,7 @@ def pretend_gpus(
         cuda.install(patches, gpus)
         legacy.install(patches, gpus, faults)
         transport.install_files(patches, gpus)
+        transport.install_generator_states(patches, faults)
         transport.install_loaders(patches, faults)
         transport.install_data_parallel(patches, faults)
         faults.modules.install(patches)

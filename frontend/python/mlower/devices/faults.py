@@ -206,7 +206,7 @@ class Faults:
     def used_in_worker(self, placement: Placement) -> None:
         if self._is_first("data", placement.site):
             self._conflict(
-                f"a batch is on {placement.device}, but a forked worker cannot use a GPU",
+                f"a tensor is on {placement.device}, but a forked worker cannot use a GPU",
                 _causes("it", placement),
                 "keep the data on the CPU and move each batch, or set `num_workers=0`",
             )

@@ -143,6 +143,13 @@ def _apply(calls: Calls, func: Any, tensor: Any, *args: Any) -> Any:
     return func(tensor, *args)
 
 
+@handles(Tensor.tensor_split, torch.tensor_split)
+def _tensor_split(calls: Calls, func: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_tracked(indices := args[1] if args[1:] else kwargs.get("tensor_indices_or_sections")):
+        calls.faults.needs_host(operand(indices), "`tensor_split` needs its indices")
+    return func(*args, **kwargs)
+
+
 @handles(Tensor.pin_memory)
 def _pin_memory(calls: Calls, func: Any, tensor: Any, device: Any = None) -> Any:
     calls.faults.pinned(operand(tensor))

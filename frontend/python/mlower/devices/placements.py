@@ -4,6 +4,7 @@ Every tensor is really on the CPU. Its placement is kept by its storage, so view
 `detach()` share it. A result takes the very `Placement` object of the operand that it follows.
 """
 
+import contextlib
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -54,6 +55,7 @@ UNDECIDED = Placement(CPU)
 
 _by_storage: "weakref.WeakKeyDictionary[Any, Placement]" = weakref.WeakKeyDictionary()
 _by_tensor = WeakIdKeyDictionary()  # for sparse and opaque tensors, which have no storage
+_gpu_uses: list[list[Placement]] = []  # a list for each `noting_gpu_uses` that is open
 
 
 def _entry(holder: Any) -> tuple[Any, Any]:
@@ -76,9 +78,25 @@ def share_memory(first: Any, second: Any) -> bool:
     return _entry(first)[1] is _entry(second)[1]
 
 
+@contextlib.contextmanager
+def noting_gpu_uses() -> Iterator[list[Placement]]:
+    """Gives a list, which gets the placement of each tensor that is made on a GPU meanwhile."""
+    _gpu_uses.append([])
+    try:
+        yield _gpu_uses[-1]
+    finally:
+        _gpu_uses.pop()
+
+
+def _note_use(placement: Placement) -> None:
+    if _gpu_uses and placement.on_gpu:
+        _gpu_uses[-1].append(placement)
+
+
 def place(holder: Any, placement: Placement) -> None:
     table, key = _entry(holder)
     table[key] = placement
+    _note_use(placement)
 
 
 def placement_of(holder: Any) -> Placement:
@@ -92,6 +110,7 @@ def settle(tensor: Any, placement: Placement) -> None:
     table, key = _entry(tensor)
     if table.get(key, UNDECIDED) is UNDECIDED:
         table[key] = placement
+        _note_use(placement)
 
 
 def is_tracked(value: Any) -> bool:

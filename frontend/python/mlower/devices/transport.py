@@ -7,11 +7,21 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import _utils as loading
 from torch.utils.data import dataloader
 
-from mlower.devices.cuda import Gpus
+from mlower.devices.cuda import Generator, Gpus
 from mlower.devices.faults import Faults
 from mlower.devices.modules import state_of
 from mlower.devices.patches import Patches
-from mlower.devices.placements import CPU, Cause, Placement, find, place, placement_of, tensors_in
+from mlower.devices.placements import (
+    CPU,
+    Cause,
+    Placement,
+    find,
+    is_tracked,
+    noting_gpu_uses,
+    place,
+    placement_of,
+    tensors_in,
+)
 from mlower.devices.rules import operand
 from mlower.devices.sites import here
 
@@ -37,26 +47,59 @@ def install_files(patches: Patches, gpus: Gpus) -> None:
     patches.set(torch.UntypedStorage, cuda=to_gpu)  # for a `map_location` that is a function
 
 
+def install_generator_states(patches: Patches, faults: Faults) -> None:
+    """A checkpoint's `map_location` takes these to a GPU, along with the weights."""
+
+    def check(state: Any) -> None:
+        if is_tracked(state):
+            faults.needs_host(operand(state), "a generator needs its state")
+
+    def set_default_state(original: Any, new_state: Any) -> None:
+        check(new_state)
+        original(new_state)
+
+    @patches.wrap(Generator, "set_state")
+    def set_state(original: Any, generator: Any, state: Any) -> Any:
+        check(state)
+        return original(generator, state)
+
+    for module in (torch, torch.random):
+        patches.wrap(module, "set_rng_state")(set_default_state)
+
+
 class FromWorker(NamedTuple):
-    """Unpickles as the batch alone, with the placements that its tensors had in the worker."""
+    """A batch with the placements that its tensors had in the worker."""
 
     batch: Any
+    placements: list[Placement]
+    gpu_use: Placement | None  # the worker's first, which need not show in the batch
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.batch, [placement_of(each) for each in tensors_in(self.batch)])
+        return _arrive, tuple(self)
 
 
-def _arrive(batch: Any, placements: list[Placement]) -> Any:
+# By way of this, since unpickling must give the batch alone, and may run in another thread.
+_workers_gpu_uses: list[Placement] = []
+
+
+def _arrive(batch: Any, placements: list[Placement], gpu_use: Placement | None) -> Any:
     for tensor, placement in zip(tensors_in(batch), placements, strict=False):
         place(tensor, placement)
+    _workers_gpu_uses.extend([gpu_use] if gpu_use else [])
     return batch
 
 
 def install_loaders(patches: Patches, faults: Faults) -> None:
     def fetch(original: Any, fetcher: Any, indices: Any) -> Any:
-        batch = original(fetcher, indices)
-        return FromWorker(batch) if loading.worker.get_worker_info() else batch
+        if not loading.worker.get_worker_info():
+            return original(fetcher, indices)
+        with noting_gpu_uses() as uses:
+            batch = original(fetcher, indices)
+        placements = [placement_of(each) for each in tensors_in(batch)]
+        on_gpu = (each for each in (*placements, *uses) if each.on_gpu)
+        return FromWorker(batch, placements, next(on_gpu, None))
 
+    patches.callback(_workers_gpu_uses.clear)
     for fetcher in (loading.fetch._MapDatasetFetcher, loading.fetch._IterableDatasetFetcher):
         patches.wrap(fetcher, "fetch")(fetch)
 
@@ -74,8 +117,8 @@ def install_loaders(patches: Patches, faults: Faults) -> None:
             if not placement.on_gpu:
                 placement.has_company = True
                 place(tensor, placement.lend(site, Cause.BATCHED, position))
-            elif iterator._num_workers:
-                faults.used_in_worker(placement)
+        while _workers_gpu_uses:
+            faults.used_in_worker(_workers_gpu_uses.pop())
         return batch
 
 

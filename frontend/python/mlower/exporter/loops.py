@@ -107,7 +107,7 @@ class Loops:
         """Of what the source names `range`, `reversed`, `enumerate` or `zip`."""
         if function is range and any(map(is_traced, args[:2])):
             return self.counting(*((0, *args) if len(args) == 1 else args))
-        handler = {reversed: backwards, enumerate: counted, zip: self.zipped}.get(function)
+        handler: Any = {reversed: backwards, enumerate: counted, zip: self.zipped}.get(function)
         if handler and any(isinstance(self.rows(each), Varying) for each in args):
             return handler(*map(self.rows, args), **kwargs)
         return function(*args, **kwargs)

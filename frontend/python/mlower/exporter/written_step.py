@@ -93,7 +93,7 @@ class Gradients(torch.overrides.TorchFunctionMode):
         self.watcher, self.stand_ins = watcher, stand_ins
         self.holders: dict[int, Tensor] = {}  # the tensors that have a gradient, by their ids
         self.history = GradientHistory(watcher.marks)
-        self.read: dict[int, tuple[Tensor, Tensor]] = {}  # each `.grad` and its holder, by storage
+        self.read: dict[Any, tuple[Tensor, Tensor]] = {}  # each `.grad` and its holder, by storage
         self.are_scaled = False  # in PyTorch, by a `GradScaler`
         self.handlers: dict[Any, Callable[..., Any]] = {
             Tensor.backward: self.backward,
