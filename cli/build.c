@@ -166,8 +166,10 @@ void build_output(Request *request, Program *program) {
 void command_build(Request *request) {
     Context *ctx = request->ctx;
     Program *program = trace_description(request);
-    if (ctx->options.emit != EMIT_EXE)
+    if (ctx->options.emit != EMIT_EXE) {
         check_library(program);
+        check_exports(program);
+    }
     run_checking_passes(request, program);
 
     Embedded embedded = embed_weights(program, true);

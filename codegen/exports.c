@@ -1,4 +1,6 @@
 /* What a model exports: `main`, or the NAME_ functions. Each hands over to the runtime. */
+#include <dlfcn.h>
+#include <gnu/lib-names.h>
 #include <string.h>
 
 #include "codegen/module.h"
@@ -154,6 +156,42 @@ void define_library(Module *m, LLVMValueRef model) {
         const char *signature = signature_of(m, forwarded[i].result, forwarded[i].parameters);
         hand_over(m, name, signature, begin_library_function(m, name, signature));
     }
+}
+
+/* What follows `NAME_` in each symbol that a library may export. */
+static Strings library_functions(const Program *program) {
+    Arena *arena = program->ctx->arena;
+    Strings names = {0};
+    VEC_PUSH(arena, names, "create");
+    VEC_PUSH(arena, names, "train_step");
+    VEC_EACH (function, program->functions)
+        if ((*function)->kind == ENTRY_INFER)
+            VEC_PUSH(arena, names, inference_function_name(*function));
+    for (int i = 0; i < COUNT_OF(forwarded); i++)
+        VEC_PUSH(arena, names, forwarded[i].name);
+    return names;
+}
+
+void check_exports(const Program *program) {
+    Context *ctx = program->ctx;
+    Strings names = library_functions(program);
+    void *libc = dlopen(LIBC_SO, RTLD_LAZY);
+    const char *taken = NULL;
+    VEC_EACH (name, names) {
+        const char *symbol = arena_printf(ctx->arena, "%s_%s", program->name, *name);
+        if (!taken && dlsym(libc, symbol))
+            taken = symbol;
+    }
+    dlclose(libc);
+    if (!taken)
+        return;
+    Diagnostic *error = report_error(
+        ctx, CODE_UNSUPPORTED, (Span){0},
+        "a library cannot have the name `%s`: its `%s` would replace that of the C library",
+        program->name, taken);
+    add_help(ctx, error, "give the description another `name`, such as `\"name\": \"%s_net\"`",
+             program->name);
+    context_abandon(ctx);
 }
 
 static void check_operand(Context *ctx, const Value *operand) {

@@ -63,3 +63,5 @@ void print_header(const Program *program, bool has_weights, Text *out);
 
 /* Reports what a traced program asks for that a library cannot give. */
 void check_library(const Program *program);
+/* Refuses a name like `timer` for a library that programs link: libc has `timer_create`. */
+void check_exports(const Program *program);

@@ -173,6 +173,12 @@ def test_a_full_standard_output_is_a_failure():
     assert done.returncode == 1 and b"standard output" in done.stderr
 
 
+@pytest.mark.parametrize("name", ["timer", "sem"])
+def test_a_library_replaces_nothing_of_the_c_library(name, tmp_path):
+    model = write(json.loads(LINE.read_text()) | {"name": name}, tmp_path)
+    refused([f"its `{name}_", "another `name`"], MLOWER, "build", model, "--emit", "lib")
+
+
 def test_default_outputs_and_nothing_else(tmp_path):
     for emit in ("exe", "lib", "shared"):
         run(MLOWER, "build", LINE, "--emit", emit)
