@@ -45,12 +45,25 @@ static bool lay_out(MlrtPredictions *predictions) {
                                                          : lay_out_safetensors(predictions);
 }
 
+static bool check_columns(const MlrtPredictions *predictions) {
+    const MlrtTensor *first = predictions->outputs, *end = first + predictions->count;
+    for (const MlrtTensor *single = first; single < end; single++)
+        for (const MlrtTensor *wide = first; wide < end; wide++)
+            if (mlrt_share_csv_column(single, wide))
+                return mlrt_fail(predictions->arena->error,
+                                 "in CSV, the outputs `%s` and `%s` would both have a column "
+                                 "`%s`" MLRT_KEEP_OUTPUTS_HELP,
+                                 wide->name, single->name, single->name);
+    return true;
+}
+
 bool mlrt_plan_predictions(MlrtPredictions *predictions, MlrtArena *arena, const char *path,
                            const MlrtTensor *outputs, int64_t count, bool are_growing) {
     *predictions = (MlrtPredictions){path, arena, outputs, count, are_growing, .header.data = ""};
     predictions->is_csv = is_standard_output(predictions) || mlrt_has_extension(path, ".csv");
     predictions->offsets = mlrt_allocate(arena, count, sizeof(int64_t));
-    if (!predictions->offsets || (!predictions->is_csv && !lay_out(predictions)))
+    if (!predictions->offsets ||
+        !(predictions->is_csv ? check_columns(predictions) : lay_out(predictions)))
         return false;
     /* In CSV, a number takes at least a digit and a comma. */
     int64_t bytes = predictions->header.bytes;
@@ -70,6 +83,9 @@ static void print_csv(FILE *out, MlrtPredictions *predictions, char *const *data
 
 static bool add_csv(MlrtPredictions *predictions, char *const *data, int64_t rows) {
     MlrtError *error = predictions->arena->error;
+    /* Outputs that grow get their shapes from the first batch. */
+    if (!predictions->has_csv_header && !check_columns(predictions))
+        return false;
     if (is_standard_output(predictions)) {
         print_csv(stdout, predictions, data, rows);
         return !ferror(stdout) ||

@@ -28,6 +28,17 @@ void mlrt_print_csv_header(FILE *out, const MlrtTensor *tensors, int64_t count) 
     fputs(LINE_END, out);
 }
 
+bool mlrt_share_csv_column(const MlrtTensor *single, const MlrtTensor *wide) {
+    size_t length = strlen(wide->name);
+    if (single->rank > 1 || wide->rank <= 1 || strncmp(single->name, wide->name, length) != 0 ||
+        single->name[length] != '_')
+        return false;
+    const char *digits = single->name + length + 1;
+    int64_t column = strtoll(digits, NULL, 10);
+    return column >= 0 && column < mlrt_row_elements(wide) &&
+           !strcmp(digits, mlrt_phrase("%" PRId64, column).text);
+}
+
 /* With few digits if they give the same number, so that 0.1 is not 0.100000001. */
 static void print_float(FILE *out, const char *sign, double value, bool is_single) {
     value = isnan(value) ? NAN : value;

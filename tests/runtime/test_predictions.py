@@ -66,6 +66,15 @@ def test_csv_needs_the_same_rows_of_each_output(tmp_path):
     assert sorted(loaded(tmp_path / "out")) == ["loss", "scores"]
 
 
+def test_csv_needs_a_name_for_each_column(tmp_path):
+    names = ["a_2", "a_01", "a_0", "a", "a_1"]
+    forward = ["return x[:, 0], x[:, 0], x, x, x[:, 1]"]
+    binary = build(description({"x": {"shape": [2, 2]}}, forward, outputs=names), tmp_path)
+    command = [binary, "infer", "--data", saved({"x": X}, tmp_path), "--out"]
+    refused(["`a` and `a_1`"], *command, tmp_path / "out.csv")
+    assert not list(tmp_path.glob("out*"))
+
+
 @pytest.mark.handle
 def test_kept_outputs_in_python(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
