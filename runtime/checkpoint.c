@@ -53,7 +53,7 @@ static const char *stored_name(MlrtArena *arena, const MlrtModel *model, const M
     const MlrtEntry *entry = mlrt_entry(model, MLRT_ENTRY_INFER);
     while (entry->size != global->size)
         entry = mlrt_next_variant(model, entry);
-    return mlrt_arena_printf(arena, OWN_PREFIX "%s.%s", mlrt_size_phrase(model, entry).text,
+    return mlrt_arena_printf(arena, OWN_PREFIX "%s.%s", mlrt_sizes_text(arena, model, entry),
                              global->tensor.name);
 }
 

@@ -70,16 +70,16 @@ int64_t mlrt_scalar_count(const MlrtEntry *entry) {
     return count;
 }
 
-MlrtPhrase mlrt_size_phrase(const MlrtModel *model, const MlrtEntry *entry) {
-    MlrtPhrase phrase = {""};
-    for (int64_t i = 0; i < model->size_name_count; i++) {
+const char *mlrt_sizes_text(MlrtArena *arena, const MlrtModel *model, const MlrtEntry *entry) {
+    const char *text = "";
+    for (int64_t i = 0; text && i < model->size_name_count; i++) {
         MlrtRange range = mlrt_is_listed(model, i) ? entry->ranges[i] : model->size_ranges[i];
-        phrase = mlrt_phrase("%s%s%s=%" PRId64, phrase.text, i ? "," : "", model->size_names[i],
-                             range.min);
-        if (range.max > range.min)
-            phrase = mlrt_phrase("%s..%" PRId64, phrase.text, range.max);
+        MlrtPhrase end = mlrt_phrase("..%" PRId64, range.max);
+        text = mlrt_arena_printf(arena, "%s%s%s=%" PRId64 "%s", text, i ? "," : "",
+                                 model->size_names[i], range.min,
+                                 range.max > range.min ? end.text : "");
     }
-    return phrase;
+    return text ? text : "";
 }
 
 const MlrtGlobal *mlrt_first_state(const MlrtModel *model) {

@@ -37,7 +37,7 @@ static inline bool mlrt_is_listed(const MlrtModel *model, int64_t size) {
 int64_t mlrt_scalar_count(const MlrtEntry *entry);
 
 /* An entry point's listed sizes and the ranges of the others, as "batch=8,length=1..512". */
-MlrtPhrase mlrt_size_phrase(const MlrtModel *model, const MlrtEntry *entry);
+const char *mlrt_sizes_text(MlrtArena *arena, const MlrtModel *model, const MlrtEntry *entry);
 
 /* NULL if nothing is carried from one call to the next. */
 const MlrtGlobal *mlrt_first_state(const MlrtModel *model);

@@ -27,8 +27,10 @@ static bool check_listed(const MlrtModel *model, int64_t size, int64_t value, Ml
             return true;
     mlrt_fail(error, "the model was not compiled for %s=%" PRId64 ", but for",
               model->size_names[size], value);
+    MlrtArena arena = {.error = error};
     for (const MlrtEntry *entry = first; entry; entry = mlrt_next_combination(model, entry))
-        mlrt_error_append(error, " %s", mlrt_size_phrase(model, entry).text);
+        mlrt_error_append(error, " %s", mlrt_sizes_text(&arena, model, entry));
+    mlrt_arena_free(&arena);
     return false;
 }
 

@@ -49,7 +49,7 @@ static bool choose_entry(MlrtCommand *command, MlrtVerb verb, const MlrtEntry *d
         return mlrt_fail(&command->error,
                          "--size: training takes only %s\nhelp: give the size a range in `sizes`, "
                          "in place of a list",
-                         mlrt_size_phrase(model, declared).text);
+                         mlrt_sizes_text(&command->arena, model, declared));
     command->entries[verb] =
         mlrt_entry_at(&command->arena, model, variant ? variant : declared, &command->sizes);
     return command->entries[verb] != NULL;

@@ -115,7 +115,7 @@ static void print_globals(const MlrtModel *model, int kind, bool is_json) {
     end_list(&list);
 }
 
-static void print_sizes(const MlrtModel *model, bool is_json) {
+static void print_sizes(MlrtArena *arena, const MlrtModel *model, bool is_json) {
     const MlrtEntry *first = mlrt_entry(model, MLRT_ENTRY_INFER);
     if (is_json || model->size_name_count)
         fputs(is_json ? ",\n \"sizes\": [" : "\nsizes:\n", stdout);
@@ -123,7 +123,7 @@ static void print_sizes(const MlrtModel *model, bool is_json) {
     for (const MlrtEntry *entry = first; entry && model->size_name_count;
          entry = mlrt_next_combination(model, entry)) {
         if (!is_json) {
-            printf("  %s\n", mlrt_size_phrase(model, entry).text);
+            printf("  %s\n", mlrt_sizes_text(arena, model, entry));
             continue;
         }
         printf("%s{", count++ ? ", " : "");
@@ -242,7 +242,7 @@ bool mlrt_info_command(MlrtCommand *command) {
     print_outputs(infer, is_json);
     for (int kind = 0; kind < MLRT_COUNT_OF(kind_names); kind++)
         print_globals(model, kind, is_json);
-    print_sizes(model, is_json);
+    print_sizes(&command->arena, model, is_json);
     if (is_json)
         print_ranges_as_json(model);
     print_named_entries(model, is_json);

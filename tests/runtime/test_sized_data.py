@@ -182,3 +182,16 @@ def test_short_batches_that_training_or_the_range_excludes(tmp_path):
     assert len(run(binary, *infer).stdout.split()) == 1 + 7
     binary = build(doc | {"sizes": {"batch": {"min": 2, "max": 4}}}, tmp_path)
     refused(["last batch has 1 row", "`batch` is 1, outside its range of 2 to 4"], binary, *infer)
+
+
+def test_long_names_of_sizes_keep_their_states_apart(tmp_path):
+    names = [f"{letter}_{'x' * 60}" for letter in "abcd"]
+    sizes = {name: [1] for name in names[:-1]} | {names[-1]: [2, 3]}
+    forward = ["self.h = self.h + 1", "return x * self.w + self.h.sum()"]
+    module = {"state": {"h": f"torch.zeros({names[-1]})"}, "parameters": {"w": "torch.ones(1)"}}
+    doc = description({"x": {"shape": [1]}}, forward, module, consts=dict.fromkeys(names, 1))
+    doc |= {"sizes": sizes, "loss": "output.sum()", "optimizers": [{"type": "SGD"}]}
+    data, checkpoint = saved({"x": torch.ones(2)}, tmp_path), tmp_path / "checkpoint"
+    run(build(doc, tmp_path), "train", "--data", data, "--checkpoint", checkpoint)
+    states = [state for name, state in loaded(checkpoint).items() if name.split(".")[-1] == "h"]
+    assert sorted(map(len, states)) == [1, 2, 3]
