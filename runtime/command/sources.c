@@ -96,25 +96,51 @@ static int64_t greatest_divisor(int64_t a, int64_t b) {
     return b ? greatest_divisor(b, a % b) : a;
 }
 
+static int64_t common_multiple(int64_t a, int64_t b) {
+    int64_t multiple;
+    return __builtin_mul_overflow(a / greatest_divisor(a, b), b, &multiple) ? INT64_MAX : multiple;
+}
+
+/* Two sources are equal if they read one file as one type. */
+static int compare_raw_files(const void *left, const void *right) {
+    const Source *a = *(Source *const *)left, *b = *(Source *const *)right;
+    if (a->status.st_dev != b->status.st_dev)
+        return a->status.st_dev < b->status.st_dev ? -1 : 1;
+    if (a->status.st_ino != b->status.st_ino)
+        return a->status.st_ino < b->status.st_ino ? -1 : 1;
+    return (int)a->view.dtype - (int)b->view.dtype;
+}
+
 /* All views of one file are cut to one length, which is whole rows of each. */
-static MlrtRawView joint_view(const Reader *reader, const Source *source) {
-    MlrtRawView view = source->view;
-    view.longest_skip = view.skip;
-    view.unit = 1;
-    for (const Source *other = reader->sources; other < reader->sources + reader->count; other++) {
-        if (!other->type || other->view.dtype != view.dtype ||
-            other->status.st_ino != source->status.st_ino ||
-            other->status.st_dev != source->status.st_dev)
-            continue;
-        int64_t input = find_input(reader->entry, other->name);
-        int64_t elements =
-            input < 0 ? 1 : MAX(mlrt_row_elements(&reader->entry->inputs[input].tensor), 1);
-        view.longest_skip = MAX(view.longest_skip, other->view.skip);
-        if (__builtin_mul_overflow(view.unit / greatest_divisor(view.unit, elements), elements,
-                                   &view.unit))
-            view.unit = INT64_MAX;
+static void join_views(const Reader *reader, Source *const *sources, int count) {
+    int64_t longest_skip = 0, unit = 1;
+    for (int i = 0; i < count; i++) {
+        int64_t input = find_input(reader->entry, sources[i]->name);
+        longest_skip = MAX(longest_skip, sources[i]->view.skip);
+        if (input >= 0)
+            unit = common_multiple(unit,
+                                   MAX(mlrt_row_elements(&reader->entry->inputs[input].tensor), 1));
     }
-    return view;
+    for (int i = 0; i < count; i++) {
+        sources[i]->view.longest_skip = longest_skip;
+        sources[i]->view.unit = unit;
+    }
+}
+
+static void join_views_by_file(const Reader *reader) {
+    Source **raw = mlrt_allocate(reader->arena, reader->count, sizeof *raw);
+    if (!raw)
+        return;
+    int count = 0;
+    for (int i = 0; i < reader->count; i++)
+        if (reader->sources[i].type)
+            raw[count++] = &reader->sources[i];
+    qsort(raw, count, sizeof *raw, compare_raw_files);
+    for (int first = 0, end = 0; first < count; first = end) {
+        while (end < count && !compare_raw_files(raw + first, raw + end))
+            end++;
+        join_views(reader, raw + first, end - first);
+    }
 }
 
 static bool add_shard(Reader *reader, int64_t input, const MlrtArray *array) {
@@ -140,10 +166,9 @@ static bool refuse_format(const Reader *reader, const MlrtFile *file, const char
 
 static bool read_raw(const Reader *reader, const Source *source, const MlrtFile *file,
                      const MlrtTensor *wanted, MlrtArray *array) {
-    MlrtRawView view = joint_view(reader, source);
-    if (!mlrt_may_be_raw(file, &view))
+    if (!mlrt_may_be_raw(file, &source->view))
         return refuse_format(reader, file, "raw numbers");
-    return mlrt_cut_raw(reader->arena, file, &view, wanted, array);
+    return mlrt_cut_raw(reader->arena, file, &source->view, wanted, array);
 }
 
 /* IDX has no way to say channels or a flat image, so a row takes the model's shape if it can. */
@@ -281,6 +306,8 @@ MlrtColumn *mlrt_open_sources(MlrtCommand *command, const MlrtStrings *texts,
             parse_raw_type(source, &command->error))
             stat(source->path, &source->status);
     }
+    if (!command->error.failed)
+        join_views_by_file(&reader);
     for (int i = 0; i < texts->count && !command->error.failed; i++)
         read_source(&reader, &reader.sources[i]);
     if (command->error.failed || !check_complete(&reader))
