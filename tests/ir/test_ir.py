@@ -14,7 +14,7 @@ shared by all. These comments drive a case, and `...` in a pattern matches any t
 import re
 
 import pytest
-from support import MLOWER, MODELS, TESTS, attempt, run
+from support import MLOWER, MODELS, TESTS, attempt, run, settings
 
 pytestmark = pytest.mark.quick
 
@@ -79,12 +79,14 @@ def test_a_check_can_fail(kind, pattern):
 
 
 EXAMPLES = sorted(MODELS.glob("*.json"))
+SMALLER = {"complex_attention": {"depth": 1, "heads": 1}}  # a head's dumps take 3 MB
 
 
 @pytest.mark.parametrize("model", EXAMPLES, ids=lambda path: path.stem)
 def test_dumps_parse_and_print_back(model, tmp_path):
     """The first and the last graph of each model. The models take turns with those between."""
-    dumps = run(MLOWER, "dump", model, "--after", "all", "--device", "cuda").stdout
+    smaller = settings(SMALLER.get(model.stem, {}))
+    dumps = run(MLOWER, "dump", model, "--after", "all", "--device", "cuda", *smaller).stdout
     stages = re.split(r"^; after \S+\n", dumps, flags=re.MULTILINE)[1:]
     graphs = [text for text in stages if "stage=scheduled" not in text.partition("\n")[0]]
     assert len(graphs) >= 5
