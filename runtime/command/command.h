@@ -55,6 +55,10 @@ void mlrt_warn(const MlrtCommand *command, const char *message);
 
 /* From then on Ctrl-C and its kin only ask to stop, and the command looks between steps. */
 void mlrt_catch_signals(void);
+/* For a command that has work to save: a write to a closed pipe fails, and raises no SIGPIPE. */
+void mlrt_survive_closed_pipes(void);
+/* Like the standard streams, the log must not block a command that was asked to stop. -1: none. */
+void mlrt_set_log_descriptor(int descriptor);
 /* The signal that asked, or 0. */
 int mlrt_interruption(void);
 /* Ends the process as that signal would have, so that a shell sees it, and stops its loop. */

@@ -83,6 +83,7 @@ bool mlrt_open_log(MlrtLog *log, MlrtArena *arena, const char *path) {
     if (!log->file)
         return mlrt_fail(arena->error, "cannot write %s: %s", path, strerror(errno));
     setvbuf(log->file, buffer, _IOFBF, BUFFER_BYTES);
+    mlrt_set_log_descriptor(fileno(log->file));
     return true;
 }
 
@@ -183,7 +184,6 @@ void mlrt_sync_log(MlrtLog *log) {
 }
 
 static void close_file(MlrtLog *log, FILE **file, const char *path) {
-    flush(log, *file, path);
     if (*file && fclose(*file))
         fail_to_write(log, path);
     *file = NULL;
@@ -191,6 +191,9 @@ static void close_file(MlrtLog *log, FILE **file, const char *path) {
 
 void mlrt_close_log(MlrtLog *log) {
     mlrt_end_log_line(log);
+    flush(log, log->file, log->path);
+    flush(log, log->events.file, log->events.path);
+    mlrt_set_log_descriptor(-1);
     close_file(log, &log->file, log->path);
     close_file(log, &log->events.file, log->events.path);
 }

@@ -105,6 +105,7 @@ bool mlrt_train_command(MlrtCommand *command) {
                    .arguments = &command->arguments,
                    .is_leader = mlrt_is_leader(command),
                    .milestone = -1};
+    mlrt_survive_closed_pipes();
     bool is_done = mlrt_start_run(&run) && run_to_end(&run);
     mlrt_close_log(&run.log);
     mlrt_release_outputs(&run);

@@ -1,10 +1,13 @@
 """However a run stops, and whatever other runs there are, no work is lost."""
 
 import json
+import os
 import resource
+import select
 import shlex
 import signal
 import subprocess
+import time
 
 import pytest
 import torch
@@ -142,6 +145,30 @@ def test_a_log_whose_reader_leaves(net, tmp_path):
         said = process.stderr.read()
     assert process.returncode == 1 and "cannot write /dev/stdout" in said
     assert said.endswith("--resume w.checkpoint\n") and loaded("w.checkpoint")["mlower.step"] > 0
+
+
+def test_a_signal_ends_a_run_whose_log_is_full(net):
+    reader, writer = os.pipe()
+    flags = [*ENDLESS, "--save", "w", "--log", "/dev/stdout"]
+    with net.start(*flags, stdout=writer, stderr=writer) as process:
+        while select.select([], [writer], [], 0)[1] and process.poll() is None:
+            time.sleep(0.005)
+        process.terminate()
+        try:
+            assert process.wait(timeout=120) == -signal.SIGTERM
+        finally:
+            os.close(reader)
+            os.close(writer)
+    assert loaded("w.checkpoint")["mlower.step"] > 0
+
+
+def test_a_report_whose_reader_has_left_ends_silently(net):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [net.binary, "bench", "--steps", "1", "--profile"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (-signal.SIGPIPE, b"")
 
 
 def test_a_log_shares_a_file_and_never_a_closed_stream(net, tmp_path):
