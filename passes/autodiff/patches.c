@@ -54,10 +54,19 @@ int64_t patch_count(View place) {
 }
 
 Value *scatter_patch(Builder *b, const Patch *patch, Type type) {
-    Shape flat = SHAPE(shape_count(type.shape)), list = SHAPE(shape_count(patch->place.shape));
-    Value *places = ir_view(b, ir_iota(b, (Type){DT_I64, flat}, 0), patch->place);
-    Value *total = ir_scatter(b, ir_full(b, (Type){type.dtype, flat}, 0),
-                              ir_reshape(b, places, list), patch_as(b, patch, list), 0, FOLD_SUM);
+    /* Axes that step through whole rows of the base stay apart, so that the rows run side by side. */
+    View place = patch->place;
+    Dim rows = DIM(1), length = shape_count(type.shape);
+    while (dim_equal(dim_mul(place.shape.dims[0], place.strides[0]), length) && place.shape.rank > 1) {
+        rows = dim_mul(rows, place.shape.dims[0]);
+        length = place.strides[0];
+        place = view_without_axes(place, AXIS(0));
+    }
+    Shape list = SHAPE(rows, shape_count(place.shape));
+    Value *places = ir_view(b, ir_iota(b, (Type){DT_I64, SHAPE(length)}, 0), place);
+    places = ir_broadcast(b, ir_reshape(b, places, SHAPE(1, list.dims[1])), list);
+    Value *total = ir_scatter(b, ir_full(b, (Type){type.dtype, SHAPE(rows, length)}, 0), places,
+                              patch_as(b, patch, list), 1, FOLD_SUM);
     return ir_reshape(b, total, type.shape);
 }
 
