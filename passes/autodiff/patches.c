@@ -54,10 +54,12 @@ int64_t patch_count(View place) {
 }
 
 Value *scatter_patch(Builder *b, const Patch *patch, Type type) {
-    /* Axes that step through whole rows of the base stay apart, so that the rows run side by side. */
+    /* Axes that step through whole rows of the base stay apart, so that the rows run side by side.
+     */
     View place = patch->place;
     Dim rows = DIM(1), length = shape_count(type.shape);
-    while (dim_equal(dim_mul(place.shape.dims[0], place.strides[0]), length) && place.shape.rank > 1) {
+    while (dim_equal(dim_mul(place.shape.dims[0], place.strides[0]), length) &&
+           place.shape.rank > 1) {
         rows = dim_mul(rows, place.shape.dims[0]);
         length = place.strides[0];
         place = view_without_axes(place, AXIS(0));

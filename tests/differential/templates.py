@@ -108,6 +108,7 @@ matmul: {x2}.double() @ {f(c, b)}.double().T
 matmul: OP({x1}, {f(*one([a], [a, b], [c, a, b]))})
 linear: OP({x}, {f(e, s[-1])}, {maybe(e)})
 linear: OP({x2}, {f(c, b)}, {f(c)}).{one('relu', 'tanh', 'exp')}() * {f(a, c)}
+grouped_mm: OP({f(5, 4)}, {f(2, 4, 8)}, offs=torch.tensor([{upto(5)}, 5]).int())
 bilinear: OP({x2}, {f(a, c)}, {f(k, b, c)}, {maybe(k)})
 bmm: OP({x3}, {f(a, c, d)})
 mv: OP({x2}, {f(b)})

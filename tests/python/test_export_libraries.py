@@ -9,7 +9,7 @@ import os
 import pytest
 import torch
 from exporting import check, plain_defaults, without_dropout
-from mlower import export
+from mlower import export, load
 
 pytestmark = pytest.mark.large
 defaults = pytest.fixture(autouse=True)(plain_defaults)
@@ -51,6 +51,15 @@ def pretrained(auto_class, name, **settings):
 def test_small_transformer(name, settings, key, tmp_path):
     description = check(configured(name, **settings), text(), tmp_path, key).read_text()
     assert '"repeat": 2' in description and "for each in" in description
+
+
+def test_mixture_of_experts_multiplies_each_row_once(tmp_path):
+    settings = SMALL | {"num_hidden_layers": 1, "intermediate_size": 24, "num_key_value_heads": 2}
+    model, inputs = configured("MixtralModel", num_local_experts=3, **settings).eval(), text()
+    export(model, tmp_path / "net.json", inputs, ["last_hidden_state"], verify=False)
+    assert "F.grouped_mm(" in (tmp_path / "net.json").read_text()
+    with load(tmp_path / "net.json") as net:
+        torch.testing.assert_close(net(**inputs), model(**inputs).last_hidden_state)
 
 
 def test_small_t5(tmp_path):

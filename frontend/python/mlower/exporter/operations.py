@@ -186,22 +186,11 @@ def spell_stft(operation: Operation) -> str:
 
 
 def spell_grouped_matmul(operation: Operation) -> str:
-    """
-    A mixture of experts multiplies each run of rows by its own matrix, and `offs` has the runs'
-    ends. With fixed shapes, each row is padded with zeros for the other experts.
-    """
     rows, weight = (each.name for each in operation.schema.arguments[:2])
     ranks = (operation.example(rows).dim(), operation.example(weight).dim())
     if ranks != (2, 3) or operation.given.get("bias") is not None:
         raise ExportError("mlower has a grouped matmul only of rows by a stack of matrices")
-    count, experts = (
-        operation.write(operation.example(rows).shape[0]),
-        len(operation.example(weight)),
-    )
-    expert = f"(torch.arange({count})[:, None] >= {operation['offs']}).sum(1)"
-    is_own = f"({expert}[:, None] == torch.arange({experts}))[:, :, None]"
-    padded = f"torch.where({is_own}, {operation[rows]}[:, None], 0.0).flatten(1)"
-    return f"{padded} @ {operation[weight]}.flatten(0, 1)"
+    return f"F.grouped_mm({operation[rows]}, {operation[weight]}, offs={operation['offs']})"
 
 
 def spell_assertion(operation: Operation) -> str:
