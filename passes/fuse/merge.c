@@ -236,6 +236,9 @@ static bool scatters_its_results(const Kernel *kernel) {
         VEC_EACH (expr, kernel->exprs)
             if (expr->kind == EXPR_LOAD && !(expr->axes & inner))
                 is_dense &= llabs(dim_hint(expr->access.index.strides[axis])) <= 1;
+        /* The first store is the matmul's own, which mostly goes. */
+        for (int i = 1; i < kernel->stores.count; i++)
+            is_dense &= llabs(dim_hint(kernel->stores.items[i].access.index.strides[axis])) <= 1;
         if (is_dense)
             return false;
     }
@@ -256,7 +259,7 @@ const char *epilogue_obstacle(const Draft *merged, bool is_call) {
         !results_coalesce(&merged->kernel, AXIS_COLUMN))
         return "the matmul's stores would not coalesce";
     if (merged->target->is_host && scatters_its_results(&merged->kernel))
-        return "the matmul's epilogue would not read whole vectors";
+        return "the matmul's epilogue would not move whole vectors";
     return NULL;
 }
 
