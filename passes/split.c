@@ -107,6 +107,18 @@ static bool sums_deviations(const Value *sum) {
                       view_broadcast(view_whole(mean->type.shape), x->type.shape));
 }
 
+/* Overlapping windows, as of a pool or a depthwise convolution, are mostly in the cache already. */
+static bool reads_windows(const Value *x) {
+    x = x->op == OP_MUL ? x->args[0] : x;
+    if (x->op != OP_VIEW)
+        return false;
+    View view = value_view(x);
+    int64_t places = 1;
+    for (int axis = 0; axis < view.shape.rank; axis++)
+        places *= dim_equal(view.strides[axis], 0) ? 1 : dim_hint(view.shape.dims[axis]);
+    return places > shape_count_hint(x->args[0]->type.shape);
+}
+
 static Value *split_reduce(Builder *b, Value *value, Layout layout, bool is_variance,
                            int64_t merged_pieces) {
     Value *x = value->args[0];
@@ -122,6 +134,8 @@ static Value *split_reduce(Builder *b, Value *value, Layout layout, bool is_vari
     const SplitLimits *limits = is_row                                     ? &target->rows
                                 : results < target->columns.enough_results ? &target->columns
                                                                            : &target->wide_columns;
+    if (limits == &target->wide_columns && !merged_pieces && reads_windows(x))
+        return value;
     int64_t wanted = merged_pieces
                          ? merged_pieces
                          : wanted_pieces(limits, results, shape_count_hint(shape) / results);

@@ -49,8 +49,16 @@ static Value *channels_first(Builder *b, Value *x) {
     return move_to_back(b, x, 1, x->type.shape.rank - 1);
 }
 
-/* So few channels would leave a GPU's tiles empty. Plain loops do better, over whole planes. */
+static bool is_depthwise(Shape weight, const Window *window) {
+    return window->groups > 1 && dim_equal(shape_count_between(weight, 0, 2), window->groups);
+}
+
+/* So few channels would leave vectors, or a GPU's tiles, empty. Loops over whole planes do better.
+ */
 static bool is_thin(const Builder *b, Shape weight, const Window *window) {
+    enum { MOST_THIN_GROUPS = 4 };
+    if (is_depthwise(weight, window))
+        return window->groups <= MOST_THIN_GROUPS;
     return window->groups == 1 && dim_max(shape_count_between(weight, 0, 2)) <=
                                       builder_context(b)->targets[b->device].thin_channel_pairs;
 }
@@ -69,6 +77,7 @@ static Image padded_image(Builder *b, Value *x, const int64_t *before, const Dim
             plane_before[i + 1] = image.before[i];
             plane_behind[i + 1] = behind[i];
         }
+        x = geometry->groups > 1 ? ir_unary(b, OP_CONTIGUOUS, x) : x;
         image.value = move_to_back(b, ir_pad(b, x, plane_before, plane_behind, (Scalar){0}), 1, 2);
     } else {
         image.value = ir_pad(b, move_to_back(b, x, 1, 2), image.before, behind, (Scalar){0});
@@ -289,8 +298,7 @@ static Value *sum_by_phases(Builder *b, Value *grad, Value *weight, const Window
  * axis. */
 static Value *weight_for_vectors(Builder *b, Value *weight, const Window *window) {
     Shape shape = weight->type.shape;
-    if (!builder_context(b)->targets[b->device].packs_weights || window->groups == 1 ||
-        !dim_equal(shape_count_between(shape, 0, 2), window->groups))
+    if (!builder_context(b)->targets[b->device].packs_weights || !is_depthwise(shape, window))
         return weight;
     Value *stored = ir_unary(b, OP_CONTIGUOUS, move_to_back(b, weight, 0, 1));
     return move_to_back(b, stored, 0, shape.rank - 1);
