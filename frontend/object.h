@@ -54,7 +54,7 @@ typedef struct {
 /* What is known of a run-time number. */
 typedef struct {
     const Function *function; /* that its value is in */
-    bool is_whole;            /* Python has an int */
+    bool is_whole, is_bool;   /* Python has an int, and that is a bool */
     Dim numerator;
     int64_t denominator; /* of its exact value; 0 if that is not known */
 } NumberFacts;

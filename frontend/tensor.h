@@ -95,6 +95,8 @@ Shape result_shape(Tracer *t, int count, const Object *operands);
 Value *read_operand(Tracer *t, Object operand, ScalarType dtype, Shape shape);
 /* A real number, fixed or not, as an f64 scalar. */
 Value *number_value(Tracer *t, Object number);
+/* If the number is an int, stops the run unless that f64 has all its digits. */
+void assert_exact_int(Tracer *t, Object number);
 /* A number as an element of this type; of a complex number, the real part. */
 Scalar number_scalar(Tracer *t, Object number, ScalarType dtype);
 

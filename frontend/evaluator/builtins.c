@@ -206,8 +206,10 @@ static bool is_instance(Tracer *t, Object x, Object type) {
     };
     if (type.kind == OBJ_CLASS)
         return x.kind == OBJ_MODULE && x.module->class == type.class;
-    if (is_varying(x))
-        x = is_condition(x) ? BOOL(true) : result_type(1, &x) == DT_I64 ? INT(0) : FLOAT(0);
+    if (is_varying(x)) {
+        ScalarType held = result_type(1, &x);
+        x = held == DT_BOOL ? BOOL(true) : held == DT_I64 ? INT(0) : FLOAT(0);
+    }
     bool is_known = false, matches = false;
     for (int i = 0; i < COUNT_OF(types) && type.kind == OBJ_FUNCTION; i++) {
         if (!strcmp(type.callable->overloads->name, types[i].name)) {

@@ -100,6 +100,8 @@ int64_t truncate_to_int(Tracer *t, double number);
 /* schedule.c */
 
 Object scheduled(Value *value);
+/* A run-time number whose value is that of `x` or that of `y`. */
+Object chosen_number(Tracer *t, Value *value, Object x, Object y);
 Value *scheduled_value(Tracer *t, Object number);
 Object scheduled_binary(Tracer *t, Operator op, Object x, Object y);
 Object scheduled_choice(Tracer *t, Object condition, Object if_true, Object if_false);

@@ -85,10 +85,7 @@ static Object merge_numbers(Tracer *t, Dim condition, Object x, Object y) {
         values[i] = scheduled_value(t, ways[i]);
         t->b->guard = guard;
     }
-    Object number = scheduled(ir_merge(t->b, condition, values[0], values[1]));
-    NumberFacts facts = {t->b->function, .is_whole = result_type(2, ways) <= DT_I64};
-    number.about = arena_copy(t->arena, &facts, sizeof facts);
-    return number;
+    return chosen_number(t, ir_merge(t->b, condition, values[0], values[1]), x, y);
 }
 
 static bool is_any_real(Object x) {

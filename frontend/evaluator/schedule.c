@@ -55,10 +55,19 @@ Object scheduled_binary(Tracer *t, Operator op, Object x, Object y) {
     return scheduled(operate(t, op, left, scheduled_value(t, y)));
 }
 
+Object chosen_number(Tracer *t, Value *value, Object x, Object y) {
+    ScalarType type = result_type(OBJECTS(x, y));
+    NumberFacts facts = {t->b->function, .is_whole = type <= DT_I64, .is_bool = type == DT_BOOL};
+    Object number = scheduled(value);
+    number.about = arena_copy(t->arena, &facts, sizeof facts);
+    return number;
+}
+
 Object scheduled_choice(Tracer *t, Object condition, Object if_true, Object if_false) {
     Value *holds = ir_cast(t->b, scheduled_value(t, condition), DT_BOOL);
     Value *first = scheduled_value(t, if_true);
-    return scheduled(ir_select(t->b, holds, first, scheduled_value(t, if_false)));
+    Value *chosen = ir_select(t->b, holds, first, scheduled_value(t, if_false));
+    return chosen_number(t, chosen, if_true, if_false);
 }
 
 /*

@@ -130,8 +130,11 @@ Object varying_binary(Tracer *t, Operator op, Object x, Object y) {
     if (is_whole(x) && is_whole(y) && operate_on_sizes(t, op, x, y, &result))
         return result;
     result = scheduled_binary(t, op, x, y);
+    if ((op == OPERATOR_MOD || op == OPERATOR_FLOOR_DIV) && is_whole_number(y))
+        assert_exact_int(t, x);
     NumberFacts facts = {
         .function = t->b->function,
+        .is_bool = is_comparison(op),
         .is_whole = is_comparison(op) ||
                     (is_whole_number(x) && is_whole_number(y) && op != OPERATOR_DIV &&
                      (op != OPERATOR_POW || (is_whole(y) && dim_min(dim_of_object(y)) >= 0))),

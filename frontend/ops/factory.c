@@ -18,12 +18,20 @@ static bool fits_dtype(Object number, ScalarType dtype) {
     }
 }
 
+/* A tensor counts as the Python number that it holds. */
+static ScalarType fill_type(Object number) {
+    ScalarType dtype = result_type(1, &number);
+    if (is_complex_type(dtype))
+        return DT_C64;
+    return is_float_type(dtype) ? DT_F32 : dtype == DT_BOOL ? DT_BOOL : DT_I64;
+}
+
 /* The row's data is the number, unless there is a `fill_value`. `input` gives the defaults. */
 static Object fill(Tracer *t) {
     Tensor *like = has_arg(t, "input") ? tensor_arg(t, "input") : NULL;
     Object number = has_arg(t, "fill_value") ? arg(t, "fill_value") : FLOAT(row_data(t));
     Shape shape = like && !has_arg(t, "size") ? like->shape : shape_arg(t, "size");
-    ScalarType dtype = dtype_arg(t, "dtype", like ? like->dtype : result_type(1, &number));
+    ScalarType dtype = dtype_arg(t, "dtype", like ? like->dtype : fill_type(number));
     if (is_tensor(number) && number.tensor->shape.rank > 0)
         fail(t, CODE_SHAPE_MISMATCH, "fills with one number, not %s", describe(t, number));
     if (is_number(number) && !fits_dtype(number, dtype))

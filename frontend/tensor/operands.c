@@ -23,7 +23,7 @@ static ScalarType promote_with_weaker(ScalarType strong, ScalarType weak) {
 
 static ScalarType number_type(Object x) {
     if (is_runtime_number(x))
-        return x.about && x.about->is_whole ? DT_I64 : DT_F32;
+        return !x.about || !x.about->is_whole ? DT_F32 : x.about->is_bool ? DT_BOOL : DT_I64;
     return is_condition(x) ? DT_BOOL : is_whole(x) ? DT_I64 : is_real(x) ? DT_F32 : DT_C64;
 }
 
@@ -187,6 +187,14 @@ Value *number_value(Tracer *t, Object number) {
                         : number.runtime_number;
 }
 
+void assert_exact_int(Tracer *t, Object number) {
+    if (number_type(number) != DT_I64 || t->b->function->kind == ENTRY_SCHEDULE)
+        return;
+    Value *magnitude = ir_unary(t->b, OP_ABS, number_value(t, number));
+    add_assertion(t, ir_binary_number(t->b, OP_LT, magnitude, 0x1p53),
+                  "an int that is worked out at run time must be below 2 ** 53 in magnitude");
+}
+
 Value *read_operand(Tracer *t, Object operand, ScalarType dtype, Shape shape) {
     if (is_tensor(operand)) {
         if (!broadcasts_to(t, operand.tensor->shape, shape))
@@ -197,6 +205,8 @@ Value *read_operand(Tracer *t, Object operand, ScalarType dtype, Shape shape) {
         return ir_broadcast(t->b, read_as(t, x, dtype), stored_shape(shape, dtype));
     }
     Type type = {real_type(dtype), shape};
+    if (is_runtime_number(operand) && floating_type(dtype) != dtype)
+        assert_exact_int(t, operand);
     Value *real =
         operand.kind == OBJ_SIZE ? ir_dim(t->b, type, operand.dim)
         : is_runtime_number(operand)

@@ -107,6 +107,16 @@ def test_an_assertion_stops_training_before_its_step(tmp_path):
     assert not (tmp_path / "w").exists()
 
 
+@pytest.mark.parametrize("use", ["{} % 1000", "{}"])
+def test_an_int_that_would_lose_digits_stops(use, tmp_path):
+    forward = ["return x + " + use.format("(x.item() * 2654435761 + 1)")]
+    binary = build(description({"x": {"shape": [1], "dtype": "int64"}}, forward), tmp_path)
+    infer = [binary, "infer", "--out", tmp_path / "out", "--data"]
+    run(*infer, saved({"x": torch.tensor([999])}, tmp_path))
+    assert loaded(tmp_path / "out")["output"] == 999 + eval(use.format(999 * 2654435761 + 1))
+    refused(["below 2 ** 53"], *infer, saved({"x": torch.tensor([2**30])}, tmp_path))
+
+
 def test_an_assertion_takes_one_element(tmp_path):
     doc = description({"x": {"shape": [2]}}, ["assert x > 0", "return x"])
     refused(["error[shape-mismatch]", "`.all()`"], MLOWER, "check", write(doc, tmp_path))
