@@ -49,6 +49,15 @@ static Object to_whole(Tracer *t) {
     return is_runtime_number(x) ? whole_number(t, x) : INT(truncate_to_int(t, x.real));
 }
 
+/* `log2` and `log10` are exact at the powers of their base, which a quotient misses by a bit. */
+static Object whole_if_near(Tracer *t, Object number) {
+    Builder *b = t->b;
+    Value *x = scheduled_value(t, number), *whole = ir_unary(b, OP_ROUND, x);
+    Value *error = ir_unary(b, OP_ABS, ir_sub(b, x, whole));
+    Value *bound = ir_binary_number(b, OP_MUL, ir_unary(b, OP_ABS, whole), 0x1p-51);
+    return scheduled(ir_select(b, ir_binary(b, OP_LE, error, bound), whole, x));
+}
+
 static Object logarithm(Tracer *t) {
     Object x = real_arg(t, "x"), base = row_data(t) ? INT(row_data(t)) : arg(t, "base");
     if (row_data(t) && is_real(x)) /* exact at the powers of the base */
@@ -57,7 +66,8 @@ static Object logarithm(Tracer *t) {
     if (is_none(base))
         return result;
     base = row_data(t) ? base : real_arg(t, "base");
-    return apply_binary(t, OPERATOR_DIV, result, compute(t, OP_LOG, base, NONE));
+    result = apply_binary(t, OPERATOR_DIV, result, compute(t, OP_LOG, base, NONE));
+    return row_data(t) ? whole_if_near(t, result) : result;
 }
 
 /* The functions that a schedule cannot use on a number that changes. */
