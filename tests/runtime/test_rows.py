@@ -91,6 +91,7 @@ SEPARATE = [
     "F.max_pool1d(F.conv1d(x, torch.ones(2, 6, 3), padding=1), 2)",
     "F.embedding_bag((x[:, 0] > 0).long(), torch.ones(2, 3))",
     "torch.ones(3, 6) @ x.sort(1).values",
+    "torch.linalg.cholesky(x.mT @ x) @ torch.linalg.qr(x).R.inverse()",
 ]
 MASKED = [
     "x - x.mean(0)",
