@@ -167,6 +167,19 @@ static int64_t widest_block(const Tiling *t) {
     return MAX(t->slab_columns, MAX(columns, LEAST_ROW_TERMS / t->depth));
 }
 
+/* Where each group has a few channels of every pixel, all groups take some rows while those are in
+ * L2. */
+static void interleave_groups(Tiling *t) {
+    int axis = __builtin_popcount(kernel_axes_of(t->kernel, AXIS_OUTER)) - 1;
+    int64_t group_bytes = stride_of(t->left, axis) * t->element_bytes;
+    int64_t row_bytes = stride_of(t->left, t->row_axis) * t->element_bytes;
+    if (group_bytes <= 0 || group_bytes > CACHE_LINE_BYTES || row_bytes <= group_bytes)
+        return;
+    t->interleaved = AXIS(axis);
+    int64_t strips = MAX(1, t->target->l2_bytes / 4 / (t->tile_rows * row_bytes));
+    *t = with_blocks(*t, MAX(t->row_blocks, ceil_div(t->strips, strips)), t->column_blocks);
+}
+
 /* Blocks are halved until they fit the cache, and then for more cores while that costs little. */
 static void cut_into_units(Tiling *t) {
     int64_t depth = deepest_block(t), worth = MIN(tasks_worth(t->cycles), MOST_PLANNED_UNITS);
@@ -178,6 +191,7 @@ static void cut_into_units(Tiling *t) {
     while (sums_wait && t->block_strips > 1 &&
            t->block_strips * t->tile_rows * t->block_columns > 2 * block_room(t))
         *t = with_blocks(*t, 2 * t->row_blocks, t->column_blocks);
+    interleave_groups(t);
     while (t->units < worth && halve_for_cores(t))
         continue;
 
@@ -185,7 +199,8 @@ static void cut_into_units(Tiling *t) {
     if (dim_varies(t->column_extent) && t->column_blocks == 1)
         t->block_columns = MAX(t->block_columns,
                                round_up(MIN(dim_max(t->column_extent), widest), t->panel_columns));
-    if (t->row_blocks == 1 && dim_varies(kernel_points(t->kernel, ALL_AXES(MAX_AXES))))
+    if (t->row_blocks == 1 && !t->interleaved &&
+        dim_varies(kernel_points(t->kernel, ALL_AXES(MAX_AXES))))
         t->block_strips = MAX(t->block_strips, block_room(t) / (t->tile_rows * t->block_columns));
 }
 

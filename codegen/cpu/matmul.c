@@ -90,7 +90,7 @@ static void emit_units(MatmulEmitter *p, const KernelFrame *frame, CpuKernel pla
     Ssa has_units = frame->task_count ? index_less(e, units.begin, units.end) : always(e);
     Branch branch = branch_begin(e, has_units, NOTHING_CARRIED);
     Loop unit = loop_begin(e, units, 1, NOTHING_CARRIED);
-    AxisSet batch = kernel_axes_of(p->kernel, AXIS_OUTER);
+    AxisSet batch = kernel_axes_of(p->kernel, AXIS_OUTER) & ~t->interleaved;
     Ssa number = unit.index;
     Ssa column_block = index_take_digit(e, &number, blocks.columns);
     point_bind_digits(&p->point, t->batch_axes & ~batch, &number);

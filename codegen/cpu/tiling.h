@@ -61,6 +61,8 @@ typedef struct {
 
     /* A unit of work is a block of strips by a block of panels, at one point of the batch axes. */
     int64_t row_blocks, column_blocks, units;
+    /* A batch axis whose units share cache lines, as a convolution's groups do. It goes fastest. */
+    AxisSet interleaved;
     int64_t block_strips, block_columns; /* at most */
     /* That cut is for a few threads. For more, blocks are halved again at run time. */
     int64_t column_grain; /* blocks begin at multiples of it */
