@@ -64,7 +64,7 @@ BAD_SIZES = {
     "example outside": (lambda self, x: x, {"x": [Dim("length", max=3)]}, "from 1 to 3"),
     "decided": (lambda self, x: x[:, 0] if len(x) > 3 else x, LENGTH, r"sizes\.py:\d+.*one rank"),
     "decided at 1": (lambda self, x: -x[0] if len(x) == 1 else x, LENGTH, "at length=1"),
-    "iterated": (lambda self, x: sum(row for row in x), LENGTH, "holds only where"),
+    "iterated": (lambda self, x: sum(list(x)), LENGTH, "holds only where"),
     "no value": (lambda self, x: x * math.atan(len(x)), LENGTH, "the value of a size"),
     "no most turns": (lambda self, x: repeats(x, int(x[0, 0])), LENGTH, "assert count <= 8"),
 }
@@ -208,6 +208,12 @@ class Tasks(nn.Module):
         x = self.heads[task[0]](x) * (0.5, 2.0, 3.0)[task[1].item()]
         if x.sum().item() > 0:
             x = x * min(1.0, x.amax().item())
+        total = 0
+        for _ in range(3):
+            if x.abs().max() < 1:
+                break
+            x, total = x / 2, total + x.mean()
+        x = x * (1 if total > 0 else 0.5) + total + sum(v for v in x[0] if v > 0)
         return sum(x[task == each].mean(0) * n for n, each in enumerate(task.unique(), 1))
 
 
@@ -237,11 +243,24 @@ def test_a_batch_that_takes_another_way_is_refused(function, good, bad, tmp_path
 
 
 def breaks(self, x):
-    for _ in range(3):
+    while True:
         if x.sum() > 0:
             break
         x = x + 1
     return x
+
+
+def never_ends(self, x):
+    for _ in range(10**6):
+        if (x := x / 2).sum() < 1:
+            break
+    return x
+
+
+def freezes(self, x):
+    if x.sum() > 0:
+        self.fc.requires_grad_(False)
+    return self.fc(x)
 
 
 def inserts(self, x):
@@ -278,6 +297,8 @@ def may_be_none(self, x):
     ("function", "offset", "words"),
     [
         (breaks, 2, "`break`"),
+        (never_ends, 1, "a bound of at most 1024"),
+        (freezes, 1, "changes `requires_grad`"),
         (inserts, 3, "changes `parts"),
         (sums_a_partial_list, 4, "`torch.stack` or `torch.cat`"),
         (appends_to_an_alias, 2, "changes `"),

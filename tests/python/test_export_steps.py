@@ -101,6 +101,21 @@ def learning_to_learn(model, x, y, g, d):
     return g.step(closure)
 
 
+def skipping(model, x, y, g, d):
+    model.zero_grad()
+    (loss := F.mse_loss(model(x), y)).backward()
+    if y[0, 0] > 0:
+        g.zero_grad()
+    else:
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    for parameter in model.net[0].parameters():
+        if y[1, 0] > 0:
+            parameter.grad = None
+    nn.utils.clip_grad_norm_(model.parameters(), 0.08)
+    g.step()
+    return loss
+
+
 def prepared(step, model):
     g = torch.optim.SGD(model.net.parameters(), 0.3, momentum=0.5)
     d = torch.optim.Adam(model.critic.parameters(), 0.02, eps=1e-3)
@@ -117,7 +132,7 @@ def export_step(step, model, path):
     return json.loads(path.read_text())
 
 
-@pytest.mark.parametrize("step", [adversarial, by_hand, learning_to_learn])
+@pytest.mark.parametrize("step", [adversarial, by_hand, learning_to_learn, skipping])
 def test_a_step_trains_as_its_function_does(step, tmp_path):
     model = Rivals()
     if step is learning_to_learn:
@@ -166,12 +181,19 @@ def setting_the_rate(model, x, y, g, d):
     return forgetful(model, x, y, g, d)
 
 
+def reading_the_state(model, x, y, g, d):
+    for state in g.state.values():
+        state["momentum_buffer"].mul_(0.5)
+    return forgetful(model, x, y, g, d)
+
+
 @pytest.mark.parametrize(
     ("step", "words"),
     [
         (forgetful, "clear every gradient"),
         (accumulating, "gradients that an earlier call has left"),
         (setting_the_rate, "changes an optimizer's `lr`"),
+        (reading_the_state, "an optimizer's `state`"),
         (silent, "must return the loss"),
         (rate_dependent, "`lr`"),
     ],

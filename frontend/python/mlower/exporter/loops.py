@@ -3,6 +3,7 @@
 import functools
 import itertools
 import numbers
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -84,6 +85,12 @@ class Loops:
             index = disguised(number) if items.follows_size and not is_certain else number
             item = functools.partial(items.item, number, index)
             yield Turn(is_certain or index < items.count, items, number, item)
+
+    def has_ended(self, turn: Turn, goes_on: Any) -> bool:
+        """After a turn. If data decide a `break`, all further turns are traced."""
+        if is_traced(goes_on):
+            bounded(max(turn.number + 1, operator.length_hint(turn.loop)))
+        return goes_on is False
 
     def varying(self, count: Any, item: Callable[[Any], Any]) -> Varying:
         bounds = count.node.shape_env.bound_sympy(count.node.expr)

@@ -18,6 +18,7 @@ from mlower.exporter.repeats import check_repeats
 from mlower.exporter.scorers import as_score
 from mlower.exporter.snapshot import Snapshot
 from mlower.exporter.statements import Printed, Statement, print_statements
+from mlower.exporter.step_optimizers import following_optimizers
 from mlower.exporter.steps import FORWARD, Flow
 from mlower.exporter.trace import Trace, Tracer
 from mlower.exporter.tree import Place
@@ -55,7 +56,8 @@ class StepRecorder(EntryRecorder):
         }
         self.record.marks.add(Moment.TARGETS, None, targets)
         gradients = Gradients(self.watcher, {id(v.tensor): t for v, t in self.first.items()})
-        with gradients.following(arguments.optimizers, arguments.optimizer_names), gradients:
+        optimizers = arguments.optimizers, arguments.optimizer_names
+        with following_optimizers(gradients, *optimizers), gradients:
             scalars = arguments.take_step(inputs | targets)
         return {
             name: as_score(name, value, arguments.train_step) for name, value in scalars.items()

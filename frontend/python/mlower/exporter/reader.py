@@ -39,6 +39,18 @@ def first_line(lines: Any) -> Line | None:
     return next(iter(lines), None)
 
 
+def converted(source: str, own: Any, pair: tuple[Any, Any]) -> str:
+    """What one way leaves, in the type that both ways share."""
+    if isinstance(own, torch.fx.Node):
+        return source
+    if tensor := next((each for each in pair if isinstance(each, torch.fx.Node)), None):
+        return f"torch.scalar_tensor({source}, dtype={literal(tensor.meta['val'].dtype)})"
+    if isinstance(own, float | torch.SymFloat):
+        return source
+    is_float = any(isinstance(each, float | torch.SymFloat) for each in pair)
+    return f"{'float' if is_float else 'int'}({source})"
+
+
 @dataclass
 class Condition:
     """One on data, whose ways are being read."""
@@ -159,9 +171,7 @@ class Reader:
             self.numbers, self.values = known
             for pair, merged in zip(pairs, condition.merged, strict=True):
                 step = Step("", [], [merged], role=Role.MERGE)
-                step.source = self.write(pair[way], step.inputs)
-                if not isinstance(pair[way], torch.fx.Node | float | torch.SymFloat):
-                    step.source = f"int({step.source})"
+                step.source = converted(self.write(pair[way], step.inputs), pair[way], pair)
                 self.add_step(step, condition.start.line).has_gradient = True
         self.whole = self.add_test("None", None, event, Role.END)
 

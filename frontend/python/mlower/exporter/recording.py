@@ -125,7 +125,9 @@ class Recorder:
             stack.enter_context(taking_packed_sequences(self.watcher))
             self.watcher.watch(self.root)
             functions, questions = start.functions(), self.arguments.questions
-            ways = Ways(self.record.marks, self.arguments.code, questions, self.arguments.sizes)
+            ways = Ways(
+                self.record.marks, self.arguments.code, questions, self.arguments.sizes, self.frozen
+            )
             stack.enter_context(raising_swallowed_errors())
             stack.enter_context(noticing(questions, self.arguments.sizes))
             if not self.sizes:

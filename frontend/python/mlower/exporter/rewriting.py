@@ -31,9 +31,12 @@ with {ways}.branch(_0, locals(), {names}) as {way}:
     if {way}.is_open: pass
 """
 LOOP = """
+{going} = True
 for {turn} in _0:
     if {turn}:
-        target = {turn}.item()
+        if {going}:
+            target = {turn}.item()
+    if {ways}.loops.has_ended({turn}, {going}): break
 """
 UPDATE = """
 {name} = {way}.variables.get({name!r})
@@ -152,7 +155,7 @@ class Appends(ast.NodeTransformer):
         return parse_at(f"{name} = {WAYS}.{call}", node, item)[0]
 
 
-def ends_in(body: Sequence[ast.stmt], kind: type) -> bool:
+def ends_in(body: Sequence[ast.stmt], kind: Any) -> bool:
     match body:
         case [*_, ast.If(_, first, second)]:
             return ends_in(first, kind) and ends_in(second, kind)
@@ -166,14 +169,18 @@ def always_raises(body: Sequence[ast.stmt]) -> bool:
     return bool(body) and isinstance(body[-1], ast.Raise) and not has_exit
 
 
-def without_exits(body: list[ast.stmt], kind: type) -> list[ast.stmt]:
-    """`if c: continue` and a rest become `if c: pass` and `else:` that rest. Likewise `return`."""
+def without_exits(body: list[ast.stmt], kind: Any, going: str = "") -> list[ast.stmt]:
+    """
+    `if c: continue` and a rest become `if c: pass` and `else:` that rest. Likewise `return`, which
+    assigns its value, and `break`, which clears the variable `going`.
+    """
     for index, statement in enumerate(body):
         rest = body[index + 1 :]
         if isinstance(statement, kind):
-            value = getattr(statement, "value", None)
-            last = parse_at(f"{RESULT} = _0", statement, value) if value else []
-            return [*body[:index], *last, *parse_at("pass", statement)]
+            if value := getattr(statement, "value", None):
+                return body[:index] + parse_at(f"{RESULT} = _0", statement, value)
+            last = f"{going} = False" if isinstance(statement, ast.Break) else "pass"
+            return body[:index] + parse_at(last, statement)
         if not isinstance(statement, ast.If):
             continue
         if ends_in(statement.body, kind):
@@ -182,8 +189,8 @@ def without_exits(body: list[ast.stmt], kind: type) -> list[ast.stmt]:
             statement.body += rest
         elif rest:
             continue
-        statement.body = without_exits(statement.body, kind)
-        statement.orelse = without_exits(statement.orelse, kind)
+        statement.body = without_exits(statement.body, kind, going)
+        statement.orelse = without_exits(statement.orelse, kind, going)
         return body[: index + 1]
     return body
 
@@ -199,24 +206,39 @@ class Rewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_For(self, node: ast.For) -> Any:
-        """Each turn is put under the condition that the loop has it."""
-        node.body = without_exits(node.body, ast.Continue)
+        """Each turn is put under the condition that the loop has it, and that no `break` has come."""
         if node.orelse:
+            node.body = without_exits(node.body, ast.Continue)
             return self.generic_visit(node)
         self.count += 1
-        (loop,) = parse_at(LOOP.format(turn=f"_turn_{self.count}"), node, turns_of(node.iter))
-        loop.body[0].body[0].targets = [node.target]
-        loop.body[0].body += node.body
-        return self.generic_visit(loop)
+        turn, going = f"_turn_{self.count}", f"_going_{self.count}"
+        start, loop = parse_at(
+            LOOP.format(ways=WAYS, turn=turn, going=going), node, turns_of(node.iter)
+        )
+        leave = loop.body.pop()
+        body = loop.body[0].body[0].body
+        body[0].targets = [node.target]
+        body += without_exits(node.body, ast.Continue | ast.Break, going)
+        self.generic_visit(loop)
+        loop.body.append(leave)
+        return [start, loop]
 
     def over_turns(self, method: str, node: ast.ListComp | ast.GeneratorExp) -> Any:
-        """A call with a comprehension's turns, and a function from an item to its element."""
+        """A call with a comprehension's turns, and functions from an item to its test and element."""
         loop = node.generators[0]
-        is_simple = len(node.generators) == 1 and not (loop.ifs or loop.is_async)
-        if not (is_simple and can_defer(node)) or makes_closure(node.elt):
+        parts = [node.elt, *loop.ifs]
+        if (
+            node.generators[1:]
+            or loop.is_async
+            or not can_defer(node)
+            or any(map(makes_closure, parts))
+        ):
             return None
-        text = f"{method}(_0, lambda {ITEM}: [_1 for {ast.unparse(loop.target)} in [{ITEM}]][0])"
-        return call_at(text, node, self.visit(turns_of(loop.iter)), self.visit(node.elt))
+        tests = [*map(self.visit, loop.ifs)] or [ast.copy_location(ast.Constant(True), node)]
+        keep = self.condition(ast.copy_location(ast.BoolOp(ast.And(), tests), node))
+        each = f"for {ast.unparse(loop.target)} in [{ITEM}]][0]"
+        text = f"{method}(_0, lambda {ITEM}: [_1 {each}, lambda {ITEM}: [_2 {each})"
+        return call_at(text, node, self.visit(turns_of(loop.iter)), keep, self.visit(node.elt))
 
     def visit_ListComp(self, node: ast.ListComp) -> Any:
         return self.over_turns("collect", node) or self.generic_visit(node)

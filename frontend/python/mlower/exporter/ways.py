@@ -14,9 +14,7 @@ import torch
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
-    statically_known_true,
 )
-from torch.utils import _pytree as pytree
 
 from mlower.errors import ExportError
 from mlower.exporter.conversions import (
@@ -25,59 +23,22 @@ from mlower.exporter.conversions import (
     call_builtin,
     follows_data,
     is_traced,
-    unknown_size,
 )
 from mlower.exporter.graph import untraced
 from mlower.exporter.holders import global_names
-from mlower.exporter.literals import number_type
 from mlower.exporter.loops import Loops, Turn
 from mlower.exporter.marks import Marks, Moment
+from mlower.exporter.merging import Pair, Unmergeable, stand_in
 from mlower.exporter.partial_lists import Item, PartialList
 from mlower.exporter.questions import Questions
 from mlower.exporter.sizes import Sizes
-from mlower.exporter.snapshot import Keys, Snapshot, is_same, put, spell_keys
+from mlower.exporter.snapshot import Keys, Snapshot, put, spell_keys
 from mlower.exporter.source import TORCH_FOLDER, current_line, raising_line
 
+OfItem = Callable[[Any], Any]
 TORCH_COND = torch.cond
 SEQUENCES = (list, tuple, nn.ModuleList, nn.Sequential, nn.ParameterList)
-ONE_KIND = "both ways must leave tensors of one rank and type, or numbers of one type"
-
-
-class Unmergeable(Exception):
-    pass
-
-
-def stand_in(first: Any, second: Any) -> Any:
-    """For either of the two. It has a gradient if one does, and is never taken for a constant."""
-    if not torch.is_tensor(first):
-        return torch.empty((), dtype=number_type(first)).item()
-    pairs = zip(first.shape, second.shape, strict=True)
-    shape = [a if statically_known_true(a == b) else unknown_size() for a, b in pairs]
-    return torch.empty(shape, dtype=first.dtype) + (first.sum() + second.sum()).to(first.dtype)
-
-
-class Pair:
-    """What the two ways leave in one place, which may be a tuple, a list or a dictionary."""
-
-    def __init__(self, first: Any, second: Any) -> None:
-        self.first = first
-        (self.leaves, self.structure), (others, structure) = map(
-            pytree.tree_flatten, (first, second)
-        )
-        if structure != self.structure:
-            raise Unmergeable
-        pairs = enumerate(zip(self.leaves, others, strict=True))
-        self.differing = {i: (a, b) for i, (a, b) in pairs if not is_same(a, b)}
-        for a, b in self.differing.values():
-            if torch.is_tensor(a) and torch.is_tensor(b):
-                if (a.dim(), a.dtype) != (b.dim(), b.dtype):
-                    raise Unmergeable
-            elif not number_type(a) or number_type(a) != number_type(b):
-                raise Unmergeable
-
-    def merged(self, results: Iterator[Any]) -> Any:
-        leaves = [next(results) if i in self.differing else v for i, v in enumerate(self.leaves)]
-        return pytree.tree_unflatten(leaves, self.structure) if self.differing else self.first
+ONE_KIND = "both ways must leave tensors of one rank and type, or numbers"
 
 
 class Branch:
@@ -98,7 +59,7 @@ class Branch:
 
     def __enter__(self) -> Self:
         if self.is_open:
-            self.before = self.look()
+            self.before, self.gradient_settings = self.look(), self.ways.gradient_settings()
             self.ways.marks.add(Moment.IF, None, self.condition)
             self.ways.open.append(self)
             self.annotation.callback(self.ways.open.pop)
@@ -126,6 +87,8 @@ class Branch:
         after, old = self.look(), self.before.slots
         if differences := self.before.differences(after):
             self.refuse(f"changes `{'.'.join(spell_keys(differences[0])[1:][-4:])}`")
+        if self.ways.gradient_settings() != self.gradient_settings:
+            self.refuse("changes `requires_grad`, or whether gradients are enabled")
         self.before.restore()
         return {k: s.tensor for k, s in after.slots.items() if s.tensor is not old[k].tensor}
 
@@ -176,13 +139,22 @@ class Ways:
     call = staticmethod(call_builtin)
 
     def __init__(
-        self, marks: Marks, roots: Sequence[Any], questions: Questions, sizes: Sizes
+        self,
+        marks: Marks,
+        roots: Sequence[Any],
+        questions: Questions,
+        sizes: Sizes,
+        frozen: set[int],
     ) -> None:
         self.marks, self.roots, self.questions, self.sizes = marks, roots, questions, sizes
+        self.frozen = frozen  # the ids of the parameters that the traced code has frozen
         self.loops = Loops(sizes, self.holds)
         self.lost: dict[str, Any] = {}  # the variables that could not be merged, with the line
         self.open: list[Branch] = []  # from the outermost
         self.partial_lists: dict[int, PartialList] = {}  # by the id of the list that each was
+
+    def gradient_settings(self) -> tuple[bool, set[int]]:
+        return torch.is_grad_enabled(), set(self.frozen)
 
     def decide(self, test: Any) -> Any:
         if isinstance(test, torch.SymInt | torch.SymFloat):
@@ -197,24 +169,38 @@ class Ways:
                 raise
             return test
 
-    def collect(self, turns: Iterable[Turn], make: Callable[[Any], Any]) -> Any:
-        """`[make(item) for item in ...]`."""
+    def collect(self, turns: Iterable[Turn], keep: OfItem, make: OfItem) -> Any:
+        """`[make(item) for item in ... if keep(item)]`."""
         items: Any = []
-        for turn in turns:
-            with Branch(self, turn, {"items": items, "make": make}, []) as branch:
+
+        def when(test: Any, action: Callable[[], None]) -> None:
+            with Branch(self, test, {"items": items, "keep": keep, "make": make}, []) as branch:
                 if branch.takes_first:
-                    items = self.append(items, make(turn.item()))
+                    action()
                 branch.end_first({})
                 branch.end_second({})
+
+        def add(item: Any) -> None:
+            nonlocal items
+            items = self.append(items, make(item))
+
+        def take(turn: Turn) -> None:
+            when(keep(item := turn.item()), functools.partial(add, item))
+
+        for turn in turns:
+            when(turn, functools.partial(take, turn))
         return items
 
-    def add_up(self, turns: Iterable[Turn], make: Callable[[Any], Any], function: Any) -> Any:
-        """`sum(make(item) for item in ...)`, where `function` is what the name `sum` stands for."""
+    def add_up(self, turns: Iterable[Turn], keep: OfItem, make: OfItem, function: Any) -> Any:
+        """`sum(make(item) for item in ... if keep(item))`, if `function` is Python's own `sum`."""
         if function is not sum:
-            return function(self.collect(turns, make))
+            return function(self.collect(turns, keep, make))
+
+        def take(total: Any, item: Any) -> Any:
+            return self.choose(keep(item), lambda: total + make(item), lambda: total)
 
         def add(total: Any, turn: Turn) -> Any:
-            return self.choose(turn, lambda: total + make(turn.item()), lambda: total)
+            return self.choose(turn, lambda: take(total, turn.item()), lambda: total)
 
         return functools.reduce(add, turns, 0)
 

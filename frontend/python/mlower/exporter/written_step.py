@@ -4,25 +4,22 @@ Traces a `train_step`. The description differentiates and updates by itself, so 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler
 
 from mlower.errors import ExportError
 from mlower.exporter.accumulation import Action, GradientHistory
 from mlower.exporter.graph import storage_id, untraced
 from mlower.exporter.marks import Event
 from mlower.exporter.reader import Reader, first_line
-from mlower.exporter.snapshot import is_same
 from mlower.exporter.source import current_line
 from mlower.exporter.steps import Step, Value
 from mlower.exporter.watching import Watcher
-
-SCHEDULE_OUTSIDE = "give `schedulers`, or schedule in your loop around the handle of `compile`"
 
 
 class Template(NamedTuple):
@@ -34,7 +31,8 @@ class Template(NamedTuple):
 
 def updates(step: Step, parameter: Value) -> bool:
     """Whether it may."""
-    is_write = step.has_effect and step.inputs[:1] == [parameter] and ".grad = " not in step.source
+    is_of_gradient = ".grad = " in step.source or "clip_grad_norm_" in step.source
+    is_write = step.has_effect and step.inputs[:1] == [parameter] and not is_of_gradient
     return is_write or step.source.endswith(".step()")
 
 
@@ -91,7 +89,6 @@ class Gradients(torch.overrides.TorchFunctionMode):
     def __init__(self, watcher: Watcher, stand_ins: Mapping[int, Tensor]) -> None:
         super().__init__()
         self.watcher, self.stand_ins = watcher, stand_ins
-        self.holders: dict[int, Tensor] = {}  # the tensors that have a gradient, by their ids
         self.history = GradientHistory(watcher.marks)
         self.read: dict[Any, tuple[Tensor, Tensor]] = {}  # each `.grad` and its holder, by storage
         self.are_scaled = False  # in PyTorch, by a `GradScaler`
@@ -135,7 +132,7 @@ class Gradients(torch.overrides.TorchFunctionMode):
         given = {name: value for name, value in options.items() if value is not None}
         words = ", ".join(f"{name}={{}}" for name in given)
         self.write(f"{{}}.backward({words})", tensor, *given.values())
-        self.holders |= {id(leaf): leaf for leaf in leaves}
+        self.history.set_holding(leaves, True)
         self.history.add(Action.ADD, leaves)
 
     def backward_all(self, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
@@ -144,15 +141,38 @@ class Gradients(torch.overrides.TorchFunctionMode):
             self.backward(tensor, gradients[index] if gradients else None, **options)
 
     def get(self, tensor: Tensor) -> Tensor | None:
-        if id(tensor) not in self.holders:
+        if not self.history.may_hold(tensor):
             self.history.add(Action.CLEAR, [tensor])  # as `Module.zero_grad` would, if it had one
             return None
-        if self.are_scaled:
-            reason = "the step reads gradients that `GradScaler` has scaled, and an export does not"
-            raise ExportError(f"{reason}; call `scaler.unscale_(optimizer)` first", current_line())
+        self.check_unscaled()
         gradient = self.watcher.as_one_call(torch.empty_like, Template("{}.grad", False), tensor)
         self.read[storage_id(gradient)] = gradient, tensor
         return gradient
+
+    def check_unscaled(self) -> None:
+        if self.are_scaled:
+            reason = "the step reads gradients that `GradScaler` has scaled, and an export does not"
+            raise ExportError(f"{reason}; call `scaler.unscale_(optimizer)` first", current_line())
+
+    def clip(
+        self,
+        parameters: Any,
+        max_norm: Any,
+        norm_type: Any = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: Any = None,
+    ) -> Tensor:
+        """`clip_grad_norm_`. The description's own skips a gradient that a condition leaves None."""
+        given = map(self.traced, [parameters] if torch.is_tensor(parameters) else parameters)
+        if not (holders := list(filter(self.history.may_hold, given))):
+            return torch.tensor(0.0)
+        self.check_unscaled()
+        dtype = functools.reduce(torch.promote_types, (each.dtype for each in holders)).to_real()
+        template = Template("nn.utils.clip_grad_norm_({}, {}, {}, {})")
+        arguments = holders, max_norm, float(norm_type), error_if_nonfinite
+        return self.watcher.as_one_call(
+            lambda *_: torch.empty((), dtype=dtype), template, *arguments
+        )
 
     def zero(self, tensor: Tensor) -> Tensor:
         if found := self.read.get(storage_id(tensor)):
@@ -161,11 +181,9 @@ class Gradients(torch.overrides.TorchFunctionMode):
 
     def set(self, tensor: Tensor, gradient: Tensor | None) -> None:
         self.history.add(Action.CLEAR, [tensor])
-        if gradient is not None:
-            self.holders[id(tensor)] = tensor
-        elif self.holders.pop(id(tensor), None) is None:
-            return
-        self.write("{}.grad = {}", tensor, gradient)
+        if gradient is not None or self.history.may_hold(tensor):
+            self.history.set_holding([tensor], gradient is not None)
+            self.write("{}.grad = {}", tensor, gradient)
 
     @contextlib.contextmanager
     def following_scalers(self) -> Iterator[None]:
@@ -180,71 +198,3 @@ class Gradients(torch.overrides.TorchFunctionMode):
 
         with mock.patch.multiple(torch.amp.GradScaler, scale=scale, unscale_=unscale):
             yield
-
-    @contextlib.contextmanager
-    def following(self, optimizers: Sequence[Any], names: Sequence[str | None]) -> Iterator[None]:
-        """An optimizer with nothing to train has no name in the description."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.following_scalers())
-            stack.enter_context(mock.patch.object(LRScheduler, "step", refuse_scheduler))
-            for optimizer, name in zip(optimizers, names, strict=True):
-                for group in optimizer.param_groups:
-                    stack.callback(group.update, dict(group))
-                    group["lr"] = UnknownRate()
-                calls = OptimizerCalls(self, optimizer, name)
-                stack.enter_context(mock.patch.object(optimizer, "step", calls.step))
-                stack.enter_context(mock.patch.object(optimizer, "zero_grad", calls.zero_grad))
-                stack.push(calls.check_on_leaving)
-            yield
-        self.history.check()
-
-
-def refuse_scheduler(scheduler: Any, *args: Any) -> NoReturn:
-    raise ExportError(f"the step calls a scheduler; {SCHEDULE_OUTSIDE}", current_line())
-
-
-class UnknownRate:
-    """Stands for a learning rate, which a schedule or the caller may change after the export."""
-
-    def refuse(self, *others: Any) -> NoReturn:
-        reason = "the step reads an optimizer's `lr`, which the export would freeze"
-        raise ExportError(f"{reason}; use a number, or a buffer", current_line())
-
-    __float__ = __bool__ = __neg__ = __pow__ = __lt__ = __gt__ = __le__ = __ge__ = refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = refuse
-    __mul__ = __rmul__ = __truediv__ = __rtruediv__ = refuse
-
-
-class OptimizerCalls:
-    def __init__(self, gradients: Gradients, optimizer: Any, name: str | None) -> None:
-        self.gradients, self.optimizer, self.name = gradients, optimizer, name
-        self.settings = [dict(group) for group in optimizer.param_groups]
-        self.parameters = [gradients.traced(p) for group in self.settings for p in group["params"]]
-
-    def check_settings(self) -> None:
-        for group, settings in zip(self.optimizer.param_groups, self.settings, strict=False):
-            for key in self.optimizer.defaults:
-                if not is_same(settings.get(key), group.get(key)):
-                    reason = f"the step changes an optimizer's `{key}`; {SCHEDULE_OUTSIDE}"
-                    raise ExportError(reason, current_line())
-
-    def check_on_leaving(self, failure: Any, *details: Any) -> None:
-        if not failure:
-            self.check_settings()
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        self.check_settings()
-        self.gradients.are_scaled = False
-        self.gradients.history.add(Action.UPDATE, self.parameters)
-        if self.name:
-            self.gradients.write(f"{self.name}.step()")
-        return loss
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        if self.name:
-            self.gradients.write(f"{self.name}.zero_grad({'' if set_to_none else 'False'})")
-        self.gradients.history.add(Action.CLEAR, self.parameters)
-        for parameter in self.parameters if set_to_none else ():
-            self.gradients.holders.pop(id(parameter), None)

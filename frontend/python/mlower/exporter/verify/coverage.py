@@ -76,7 +76,7 @@ class WaysTaken(Ways):
     """In eager mode. A way is its line, and how the condition came out."""
 
     def __init__(self) -> None:
-        super().__init__(Marks(), [], Questions(), Sizes())
+        super().__init__(Marks(), [], Questions(), Sizes(), set())
         self.taken: set[tuple[Line | None, bool]] = set()
 
     def decide(self, test: Any) -> bool:
