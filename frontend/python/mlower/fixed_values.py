@@ -6,6 +6,7 @@ may go on to change one, and expect the model to follow as it does in PyTorch.
 import dis
 import functools
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,9 +14,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from mlower.exporter.holders import Global, is_machinery, nested_code
+from mlower.exporter.holders import Global, nested_code
 from mlower.exporter.modes import held_in_evaluation, named_modules, set_mode
-from mlower.exporter.snapshot import Holder, Snapshot, preserved, spell_keys
+from mlower.exporter.snapshot import Holder, Link, Snapshot, preserved, spell_keys
 from mlower.exporter.source import is_installed
 
 
@@ -25,10 +26,13 @@ def is_plain(value: Any) -> bool:
     return value is None or isinstance(value, int | float | str | np.number)
 
 
-def names_read(snapshot: Snapshot) -> set[str]:
-    """By the code that was reached, as variables, attributes or keys; less those that it assigns."""
-    outermost = {function.__code__ for function in snapshot.functions()}
-    codes = [code for each in outermost for code in nested_code(each)]
+def is_librarys(kind: type) -> bool:
+    return is_installed(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+
+
+def names_read(functions: Sequence[types.FunctionType]) -> set[str]:
+    """As variables, attributes or keys; less those that the functions assign."""
+    codes = [code for each in {f.__code__ for f in functions} for code in nested_code(each)]
     texts = {c for code in codes for c in code.co_consts if type(c) is str}
     read = texts.union(*(code.co_names + code.co_freevars for code in codes))
     instructions = (each for code in codes for each in dis.get_instructions(code))
@@ -46,22 +50,40 @@ def reader_of(holder: Holder, key: Any) -> Callable[[], Any] | None:
     return functools.partial(getattr, thing, key, None) if type(key) is str else None
 
 
+def watched_keys(holder: Holder, owner: Any, read: set[str]) -> list[Any]:
+    """
+    `owner` is the object whose attributes the holder has, if any. A library changes its own objects
+    for its own ends, so of those only floats count: settings such as a dropout's `p`.
+    """
+    kind = owner if issubclass(type(owner), type) else type(owner)
+    is_users = kind is Global or not is_librarys(kind)
+    is_layer = issubclass(kind, nn.Module) and any(
+        map(is_librarys, kind.__mro__[:-2])
+    )  # not `Module`
+    return [
+        key
+        for key, value in holder.items.items()
+        if (isinstance(value, float) and (is_layer or key in read))
+        or (key in read and is_users and is_plain(value))
+    ]
+
+
 def find_values(snapshot: Snapshot) -> Iterator[tuple[str, Callable[[], Any]]]:
-    """Each with its name. Of PyTorch's own layers, only floats, such as `p`, get changed."""
-    read = names_read(snapshot)
-    modules = (each for each in snapshot.objects.values() if issubclass(type(each), nn.Module))
-    layers = {
-        id(vars(module))
-        for module in modules
-        if any(map(is_machinery, type(module).__mro__[:-2]))  # those before `Module` and `object`
-    }
+    """Those that the user's code may read, each with its name."""
+    functions = [f for f in snapshot.functions() if not is_installed(f.__code__.co_filename)]
+    cells = {id(cell) for function in functions for cell in function.__closure__ or ()}
+    read = names_read(functions)
     for holder in snapshot.holders:
-        for key, value in holder.items.items() if "param_groups" not in holder.keys else ():
-            is_read = key in read or type(holder.thing) is types.CellType
-            is_setting = id(holder.thing) in layers and isinstance(value, float)
-            if (is_read or is_setting) and is_plain(value) and (reader := reader_of(holder, key)):
-                names = spell_keys((*holder.keys, key))[1:]
-                yield ".".join(names[-1:] if type(holder.thing) is Global else names[-3:]), reader
+        thing, keys = holder.thing, holder.keys
+        if "param_groups" in keys:  # the handle follows those
+            continue
+        is_attributes = type(thing) is dict and keys[-1] == Link(None)
+        owner = snapshot.objects[keys[:-1]] if is_attributes else thing
+        names = {"cell_contents"} if id(thing) in cells else read
+        for key in watched_keys(holder, owner, names):
+            if reader := reader_of(holder, key):
+                path = spell_keys((*keys, key))[1:]
+                yield ".".join(path[-1:] if type(thing) is Global else path[-3:]), reader
 
 
 class FixedValues:
