@@ -1,26 +1,9 @@
-/* `x[index]` and `x[index] = value`: ints and slices make a view, and tensors then pick from it. */
+/* `x[index]`: ints and slices make a view, and tensors then pick from it. */
+#include "frontend/evaluator/indexing.h"
+
 #include <inttypes.h>
 
-#include "frontend/evaluator/evaluator.h"
 #include "frontend/tensor/storage.h"
-
-/* An index, once its ints, slices and new axes have been applied. */
-typedef struct {
-    Tensor *base;
-    Tensor *pickers[MAX_RANK]; /* by axis of `base`: integer tensors, or a mask at its first axis */
-    int picker_count;
-    Tensor *mask;
-    int mask_axis;
-    Value *places; /* of a mask that was the only picker: they index its merged axes as they are */
-} Selection;
-
-/* How integer tensors pick: along one axis, into which all the picked axes are merged. */
-typedef struct {
-    Tensor *ordered; /* an alias of the base, with the picked axes side by side */
-    Value *source, *index;
-    int axis;
-    Shape result;
-} Picking;
 
 static bool is_mask(Object x) {
     return is_tensor(x) && (x.tensor->dtype == DT_BOOL || x.tensor->dtype == DT_U8);
@@ -31,7 +14,7 @@ static bool stands_for_tuple(Object index) {
     if (index.kind != OBJ_LIST || index.sequence->count >= 32)
         return index.kind == OBJ_TUPLE;
     VEC_EACH (item, *index.sequence)
-        if (!is_number(*item))
+        if (!is_number(*item) && !is_varying(*item))
             return true;
     return false;
 }
@@ -48,14 +31,10 @@ static int count_axes_used(Tracer *t, const Sequence *items) {
     return count;
 }
 
-static View with_new_axis(Tracer *t, View view, int axis) {
+View with_new_axis(Tracer *t, View view, int axis) {
     view = view_with_axis(view, axis, DIM(1), DIM(0));
     check_shape(t, view.shape);
     return view;
-}
-
-static View without_axis(View view, int axis) {
-    return view_without_axes(view, AXIS(axis));
 }
 
 static Dim index_size(Tracer *t, Object index) {
@@ -95,16 +74,20 @@ static View sliced(Tracer *t, View view, int axis, Object slice) {
     return view_slice(view, axis, ends[0], count, step);
 }
 
-/* A list is checked now, and a list of bools becomes the places where it is true. */
+/* A list is checked now, and a list of known bools becomes the places where it is true. */
 static Tensor *picker_from_list(Tracer *t, Object list, Dim size) {
     const Sequence *items = list_of(t, list).sequence;
     Object places = new_list(t, 0, NULL);
-    bool is_bools = items->count > 0;
-    VEC_EACH (item, *items)
-        is_bools &= item->kind == OBJ_BOOL;
+    bool is_bools = items->count > 0, varies = false;
+    VEC_EACH (item, *items) {
+        is_bools &= is_condition(*item);
+        varies |= is_varying(*item);
+    }
     if (is_bools && !expect_equal(t, items->count, size))
         reject(t, CODE_SHAPE_MISMATCH, NULL, "this mask has %d items, for an axis of size %s",
                items->count, dim_text(t->arena, size));
+    if (is_bools && varies)
+        return tensor_from_data(t, list, DT_BOOL);
     for (int i = 0; i < items->count; i++) {
         Object item = items->items[i];
         if (!is_bools)
@@ -136,11 +119,7 @@ static void add_picker(Tracer *t, Selection *selection, Shape shape, int axis, T
     selection->picker_count++;
 }
 
-/*
- * Copies `operand` to the device of `base`, where PyTorch does so for a subscript: a scalar comes
- * from any device, and a larger tensor from `allowed`. DEVICE_NONE allows all, and DEVICE_END none.
- */
-static Tensor *brought_to(Tracer *t, Tensor *base, Tensor *operand, Device allowed) {
+Tensor *brought_to(Tracer *t, Tensor *base, Tensor *operand, Device allowed) {
     Device from = tensor_device(t, operand), to = tensor_device(t, base);
     bool may_cross = operand->shape.rank == 0 || allowed == DEVICE_NONE || allowed == from;
     if (!from || !to || from == to || !may_cross || !in_user_code(t))
@@ -148,7 +127,7 @@ static Tensor *brought_to(Tracer *t, Tensor *base, Tensor *operand, Device allow
     return tensor_place(t, operand, (Object){.kind = OBJ_DEVICE, .beside = base}, "[]");
 }
 
-static Selection select_basic(Tracer *t, Tensor *x, Object index) {
+Selection select_basic(Tracer *t, Tensor *x, Object index) {
     mark_origin(t);
     Selection selection = {0};
     const Sequence *items =
@@ -244,7 +223,7 @@ static void append_dim(Tracer *t, Shape *shape, Dim size) {
     check_shape(t, *shape);
 }
 
-static Picking plan_picking(Tracer *t, const Selection *selection) {
+Picking plan_picking(Tracer *t, const Selection *selection) {
     const Tensor *base = selection->base;
     Value *index = selection->places ? selection->places : merged_index(t, selection);
     Picking picking = {0};
@@ -275,14 +254,13 @@ static Picking plan_picking(Tracer *t, const Selection *selection) {
     return picking;
 }
 
-static Tensor *pick(Tracer *t, const Picking *picking) {
+Tensor *read_picked(Tracer *t, const Picking *picking) {
     ScalarType dtype = picking->ordered->dtype;
     Value *picked = ir_gather(t->b, picking->source, picking->index, picking->axis);
     return tensor_of_type(t, ir_reshape(t->b, picked, stored_shape(picking->result, dtype)), dtype);
 }
 
-/* Puts in place of each mask the indices of its true elements, on each of its axes. */
-static void replace_masks(Tracer *t, Selection *selection) {
+void replace_masks(Tracer *t, Selection *selection) {
     for (int axis = 0; selection->mask && axis < selection->base->shape.rank; axis++) {
         const Tensor *mask = selection->pickers[axis];
         if (!mask || !is_mask(TENSOR(selection->pickers[axis])))
@@ -305,119 +283,11 @@ Tensor *tensor_index(Tracer *t, Tensor *x, Object index) {
         return selection.base;
     replace_masks(t, &selection);
     Picking picking = plan_picking(t, &selection);
-    Tensor *result = pick(t, &picking);
+    Tensor *result = read_picked(t, &picking);
     bool are_scalars = true;
     for (int axis = 0; axis < MAX_RANK; axis++)
         are_scalars &= !selection.pickers[axis] || selection.pickers[axis]->shape.rank == 0;
     if (are_scalars && in_user_code(t)) /* PyTorch waits for their values, and makes a view */
         tensor_link(t, result, x);
     return result;
-}
-
-/* What is assigned, less the leading axes of size 1 that the target has no room for. */
-static Object assigned_operand(Tracer *t, Object value, const Tensor *target, int rank) {
-    if (is_sequence(value))
-        value = TENSOR(tensor_from_data(t, value, target->dtype));
-    if (is_number(value) || is_varying(value))
-        return value;
-    if (!is_tensor(value))
-        reject(t, CODE_BAD_VALUE, NULL, "%s cannot be written into a tensor", describe(t, value));
-    View view = value.tensor->view;
-    while (view.shape.rank > rank && dim_equal(view.shape.dims[0], 1))
-        view = without_axis(view, 0);
-    return view.shape.rank == value.tensor->shape.rank
-               ? value
-               : TENSOR(tensor_alias(t, value.tensor, view));
-}
-
-static Value *read_assigned(Tracer *t, Object value, const Tensor *target, Shape shape) {
-    value = assigned_operand(t, value, target, shape.rank);
-    if (is_tensor(value) && !broadcasts_to(t, value.tensor->shape, shape))
-        reject(t, CODE_SHAPE_MISMATCH, NULL, "a value of shape %s cannot fill a part of shape %s",
-               shape_text(t->arena, value.tensor->shape), shape_text(t->arena, shape));
-    return read_operand(t, value, target->dtype, shape);
-}
-
-static void put_picked(Tracer *t, const Picking *picking, Object value, bool accumulate) {
-    Tensor *target = picking->ordered;
-    Value *update = ir_reshape(t->b, read_assigned(t, value, target, picking->result),
-                               picking->index->type.shape);
-    Fold fold = !accumulate ? FOLD_REPLACE : target->dtype == DT_BOOL ? FOLD_MAX : FOLD_SUM;
-    Value *all = ir_scatter(t->b, picking->source, picking->index, update, picking->axis, fold);
-    tensor_write(t, target, ir_reshape(t->b, all, stored_shape(target->shape, target->dtype)));
-}
-
-/* The axis of a value for `x[mask]` that runs over the true elements; negative if it has none. */
-static int axis_of_picks(const Selection *selection, Shape value) {
-    int later = selection->base->shape.rank - selection->mask_axis - selection->mask->shape.rank;
-    return value.rank - later - 1;
-}
-
-/* A lone mask stays one if each true element gets the same value: no size is then needed. */
-static void replace_masks_for(Tracer *t, Selection *selection, Object value) {
-    if (!selection->mask)
-        return;
-    int axis = is_tensor(value) ? axis_of_picks(selection, value.tensor->shape) : -1;
-    if (selection->picker_count > 1 || is_sequence(value) ||
-        (axis >= 0 && !dim_equal(value.tensor->shape.dims[axis], 1)))
-        replace_masks(t, selection);
-}
-
-/* A value for `x[mask]` that is the same for each true element, lined up with all of x. */
-static Object spread_over_mask(Tracer *t, const Selection *selection, Object value) {
-    int mask_rank = selection->mask->shape.rank, rank = selection->base->shape.rank;
-    value = assigned_operand(t, value, selection->base, rank - mask_rank + 1);
-    View view = is_tensor(value) ? value.tensor->view : (View){0};
-    int axis = axis_of_picks(selection, view.shape);
-    if (axis < 0)
-        return value;
-    view = without_axis(view, axis);
-    for (int i = 0; i < mask_rank; i++)
-        view = with_new_axis(t, view, axis);
-    return TENSOR(tensor_alias(t, value.tensor, view));
-}
-
-static void put_masked(Tracer *t, const Selection *selection, Object value) {
-    Tensor *target = selection->base;
-    Value *update = read_assigned(t, value, target, target->shape);
-    View spread = {.shape = update->type.shape}, whole = view_whole(selection->mask->shape);
-    for (int i = 0; i < whole.shape.rank; i++)
-        spread.strides[selection->mask_axis + i] = whole.strides[i];
-    Value *mask = ir_view(t->b, ir_cast(t->b, tensor_read(t, selection->mask), DT_BOOL), spread);
-    tensor_write(t, target, ir_select(t->b, mask, update, tensor_read(t, target)));
-}
-
-void tensor_index_update(Tracer *t, Tensor *x, Object index, Operator op, Object y) {
-    Selection selection = select_basic(t, x, index);
-    replace_masks_for(t, &selection, y);
-    if (selection.picker_count == 0) {
-        Object result = apply_update(t, op, TENSOR(selection.base), y);
-        if (result.tensor != selection.base)
-            tensor_index_put(t, x, index, result, false);
-    } else if (selection.mask) {
-        Object copy = TENSOR(tensor_copy(t, selection.base));
-        put_masked(t, &selection, apply_update(t, op, copy, spread_over_mask(t, &selection, y)));
-    } else {
-        Picking picking = plan_picking(t, &selection);
-        put_picked(t, &picking, apply_update(t, op, TENSOR(pick(t, &picking)), y), false);
-    }
-}
-
-void tensor_index_put(Tracer *t, Tensor *x, Object index, Object value, bool accumulate) {
-    Selection selection = select_basic(t, x, index);
-    replace_masks_for(t, &selection, value);
-    bool is_copy = selection.picker_count == 0 && !accumulate;
-    if (is_tensor(value))
-        value.tensor = brought_to(t, x, value.tensor, is_copy ? DEVICE_NONE : DEVICE_END);
-    if (selection.picker_count > 0 && !selection.mask) {
-        Picking picking = plan_picking(t, &selection);
-        put_picked(t, &picking, value, accumulate);
-    } else if (accumulate) {
-        tensor_index_update(t, x, index, OPERATOR_ADD, value);
-    } else if (selection.mask) {
-        put_masked(t, &selection, spread_over_mask(t, &selection, value));
-    } else {
-        Tensor *target = selection.base;
-        tensor_write(t, target, read_assigned(t, value, target, target->shape));
-    }
 }
