@@ -181,6 +181,7 @@ static void fill_entry(Record *record, MlrtEntry *entry, const Function *functio
     entry->flags = function->flags | region_flags(schedule);
     entry->size = function->size;
     entry->padded_rows = function->padded_rows;
+    entry->too_few_rows = function->too_few_rows;
     entry->total_set = function->total_set;
     entry->sizes_in_totals = (uint64_t)function->sizes_in_totals;
     entry->input_count = function->inputs.count;

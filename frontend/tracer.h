@@ -59,6 +59,7 @@ typedef struct {
     int slot_count, depth;
     Span span, focus;    /* of the user's expression, and the part of it that errors point at */
     const char *subject; /* the built-in that the user called, while it runs */
+    bool in_python;      /* it is a function of Python's own, as `min` or `math.ceil` */
     Span declaration;    /* of the subject, if that is a layer */
     Guard way;           /* of the innermost `try_way`, if any */
     const Origin *no_grad;

@@ -21,6 +21,7 @@ const Field program_fields[] = {
 
 const Field function_fields[] = {
     IF_SET(Function, "padded_rows", I64, padded_rows),
+    IF_SET(Function, "too_few_rows", I64, too_few_rows),
     IF_SET(Function, "total_set", I64, total_set),
     IF_SET(Function, "sizes_in_totals", I64, sizes_in_totals),
     {0},

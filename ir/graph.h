@@ -197,6 +197,13 @@ typedef struct {
     Dim left, right;
 } SizeCheck;
 
+/* What the description's Python made of two numbers: see frontend/rows/decisions.c. */
+typedef struct {
+    Span span;
+    Op op; /* OP_EQ, OP_LT, OP_LE, OP_REM, or OP_DIV that is rounded down */
+    double x, y;
+} Decision;
+
 struct Function {
     Program *program;
     const char *name; /* that of its kind, unless the description names it */
@@ -205,9 +212,11 @@ struct Function {
     int size;            /* in `Program.sizes`, whose state it uses; 0 unless it has ENTRY_INFERS */
     SizeRanges ranges;   /* the part of that size's ranges that it serves; empty for all of them */
     int64_t padded_rows; /* those of its batch, if padding a short one changes no result; or 0 */
+    int64_t too_few_rows; /* a batch with at most so many of those is not padded */
     /* Batches add to the same totals if they agree in this number, and in these named sizes. */
     int64_t total_set, sizes_in_totals;
-    bool keeps_reductions; /* while it is traced: even over one element, which may be one row */
+    bool keeps_reductions;   /* while it is traced: even over one element, which may be one row */
+    VEC(Decision) decisions; /* of its trace */
     /* Forward's inputs in its order, then the targets by name. Unused ones are listed too. */
     VEC(Port) inputs;
     VEC(Port) outputs;

@@ -253,7 +253,8 @@ typedef struct {
     const MlrtRange *ranges; /* for each of `MlrtModel.size_names` */
     MlrtDim accepts;         /* 1 at the named sizes that pass its checks */
     int64_t size;            /* it uses the state globals that have this `size` */
-    int64_t padded_rows; /* those of its batch, if padding a short one changes no result; or 0 */
+    int64_t padded_rows;  /* those of its batch, if padding a short one changes no result; or 0 */
+    int64_t too_few_rows; /* a batch with at most so many of those is not padded */
     /* Batches add to the same totals if they agree in this number, and in these named sizes. */
     int64_t total_set;
     uint64_t sizes_in_totals;

@@ -170,6 +170,8 @@ static int64_t choose_rows(Prober *prober, const Function *function, bool has_co
 }
 
 static RowUse analyze(const Prober *prober, Function *function, int64_t rows, const Probe *probe) {
+    if (probe)
+        function->too_few_rows = find_too_few_rows(function, rows, probe);
     return analyze_rows(function, take_sample(function, prober->row_slot, rows), rows, probe);
 }
 

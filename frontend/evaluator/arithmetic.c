@@ -32,6 +32,7 @@ bool is_true(Tracer *t, Object x) {
     require_settled(t, x);
     if (is_tensor(x) || is_varying(x))
         return decide(t, condition_of(t, x), "this condition");
+    note_decision(t, OPERATOR_NE, x, INT(0));
     if (is_number(x))
         return real_part(x) != 0 || imag_part(x) != 0;
     if (x.kind == OBJ_STRING)
@@ -285,6 +286,25 @@ static Object contains(Tracer *t, Object container, Object x) {
     return found;
 }
 
+void note_decision(Tracer *t, Operator op, Object x, Object y) {
+    if (!is_real(x) || !is_real(y) || x.kind == OBJ_BOOL || !(in_user_code(t) || t->at.in_python) ||
+        !(t->b->function->flags & ENTRY_INFERS))
+        return;
+    Decision decision = {t->at.span, .x = real_part(x), .y = real_part(y)};
+    switch (op) {
+    case OPERATOR_EQ:
+    case OPERATOR_NE: decision.op = OP_EQ; break;
+    case OPERATOR_LT:
+    case OPERATOR_GE: decision.op = OP_LT; break;
+    case OPERATOR_LE:
+    case OPERATOR_GT: decision.op = OP_LE; break;
+    case OPERATOR_FLOOR_DIV: decision.op = OP_DIV; break;
+    case OPERATOR_MOD: decision.op = OP_REM; break;
+    default: return;
+    }
+    VEC_PUSH(t->arena, t->b->function->decisions, decision);
+}
+
 static Object invoke_operator(Tracer *t, Operator op, int count, const Object *operands) {
     const char *subject = t->at.subject;
     t->at.subject = subject ? subject : operator_info(op)->spelling;
@@ -323,6 +343,7 @@ Object apply_binary(Tracer *t, Operator op, Object x, Object y) {
         return invoke_operator(t, op, OBJECTS(x, y));
     if ((is_varying(x) || is_varying(y)) && is_operand(x) && is_operand(y))
         return varying_binary(t, op, x, y);
+    note_decision(t, op, x, y);
     if (is_comparison(op))
         return compare(t, op, x, y);
     if (is_integer(x) && is_integer(y))

@@ -129,6 +129,8 @@ static Object absolute(Tracer *t) {
         return invoke(t, "torch.abs", OBJECTS(x));
     if (x.kind == OBJ_SIZE)
         return size_object(dim_larger(x.dim, dim_neg(x.dim)));
+    if (is_runtime_number(x) && is_whole_number(x))
+        return invoke(t, "python.max", OBJECTS(x, apply_unary(t, OPERATOR_NEG, x)));
     if (is_integer(x))
         return apply_unary(t, x.integer < 0 ? OPERATOR_NEG : OPERATOR_PLUS, x);
     return x.kind == OBJ_COMPLEX ? FLOAT(hypot(x.real, x.imag))
@@ -176,7 +178,12 @@ static Object to_bool(Tracer *t) {
 }
 
 static Object to_string(Tracer *t) {
-    return STRING(object_text(t, arg(t, "object")));
+    Object x = arg(t, "object");
+    if (x.kind == OBJ_DEVICE)
+        fail_with_help(t, CODE_UNSUPPORTED, "leave the test out: new tensors follow their uses",
+                       "cannot name a device, since devices are worked out after the statements");
+    return STRING(
+        arena_printf(t->arena, "%s%s", x.kind == OBJ_DTYPE ? "torch." : "", object_text(t, x)));
 }
 
 static Object round_number(Tracer *t) {
@@ -190,6 +197,7 @@ static Object round_number(Tracer *t) {
     }
     if (is_whole(x))
         return x.kind == OBJ_SIZE ? x : INT(x.integer);
+    note_decision(t, OPERATOR_FLOOR_DIV, FLOAT(x.real * pow(10, (double)digits) + 0.5), INT(1));
     if (!has_arg(t, "ndigits"))
         return INT(truncate_to_int(t, nearbyint(x.real)));
     return FLOAT(strtod(arena_printf(t->arena, "%.*f", (int)MIN(digits, 400), x.real), NULL));

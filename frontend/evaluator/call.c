@@ -137,6 +137,8 @@ Object call_overloads(Tracer *t, const Overloads *overloads, Arguments arguments
     Position before = t->at;
     if (!t->at.subject)
         t->at.subject = overloads->name;
+    t->at.in_python = (in_user_code(t) || t->at.in_python) &&
+                      overloads->overloads.items[0]->forms & (PYTHON | MATH);
     if (overloads->overloads.items[0]->forms & REFUSED)
         overloads->overloads.items[0]->run(t);
     if (overloads->overloads.items[0]->forms & TENSOR_FORMS)

@@ -23,6 +23,7 @@ typedef struct Dict {
     Table places;          /* from a key's bytes to an int */
     const Function *owner; /* the entry point that made it, and alone may change it */
     Guard guard;           /* under which it was made */
+    bool is_merged;        /* as in Sequence */
 } Dict;
 
 /* One overload: a row, or a function of a .torch file. */
@@ -93,6 +94,8 @@ void add_keywords(Tracer *t, Arguments *arguments, Object keywords);
 bool is_true(Tracer *t, Object x);
 Object apply_unary(Tracer *t, Operator op, Object x);
 Object apply_binary(Tracer *t, Operator op, Object x, Object y);
+/* Lists a comparison, `//` or `%` of the user's on known numbers, for frontend/rows/. */
+void note_decision(Tracer *t, Operator op, Object x, Object y);
 /* `x op= y`, in place where Python's is. */
 Object apply_update(Tracer *t, Operator op, Object x, Object y);
 int64_t truncate_to_int(Tracer *t, double number);
@@ -111,6 +114,8 @@ Object scheduled_item(Tracer *t, Object sequence, Object index);
 
 /* Where an operand varies. */
 Object varying_binary(Tracer *t, Operator op, Object x, Object y);
+/* Whether Python has an int, though it may be held as a run-time number. */
+bool is_whole_number(Object x);
 /* Whether a whole number is true. */
 Dim truth_of_size(Object x);
 /* The floor, ceiling or whole part of a run-time number, if that is known to be a size. */

@@ -45,6 +45,9 @@ static Object to_whole(Tracer *t) {
         return x.kind == OBJ_SIZE ? size_object(x.dim) : INT(x.integer);
     if (round_to_size(x, row_data(t), &x))
         return x;
+    if (is_real(x))
+        note_decision(t, OPERATOR_FLOOR_DIV, FLOAT(row_data(t) == OP_CEIL ? -x.real : x.real),
+                      INT(1));
     x = compute(t, row_data(t), x, NONE);
     return is_runtime_number(x) ? whole_number(t, x) : INT(truncate_to_int(t, x.real));
 }

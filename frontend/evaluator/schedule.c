@@ -46,7 +46,8 @@ static Value *operate(Tracer *t, Operator op, Value *x, Value *y) {
     case OPERATOR_GE: return truth(b, OP_LE, y, x);
     default:
         reject(t, CODE_UNSUPPORTED, "use arithmetic, `and` and `or`",
-               "a schedule cannot use `%s` on a number that changes", operator_info(op)->spelling);
+               "`%s` cannot be used on a number that varies at run time",
+               operator_info(op)->spelling);
     }
 }
 

@@ -60,6 +60,8 @@ static bool operate_on_sizes(Tracer *t, Operator op, Object x, Object y, Object 
         *result = size_object(dim_mul(a, (int64_t)1 << b.bits));
     else if (op == OPERATOR_AND && are_conditions)
         *result = condition_object(dim_and(a, b));
+    else if (op == OPERATOR_AND && is_small && (b.bits & (b.bits + 1)) == 0)
+        *result = size_object(dim_mod(a, b.bits + 1));
     else if (op == OPERATOR_OR && are_conditions)
         *result = condition_object(dim_or(a, b));
     else if (op == OPERATOR_XOR && are_conditions)
@@ -121,7 +123,7 @@ static void note_fraction(NumberFacts *facts, Operator op, Object x, Object y) {
     }
 }
 
-static bool is_whole_number(Object x) {
+bool is_whole_number(Object x) {
     return is_whole(x) || (is_runtime_number(x) && x.about && x.about->is_whole);
 }
 

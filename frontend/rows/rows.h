@@ -74,6 +74,11 @@ typedef struct {
  */
 RowUse analyze_rows(Function *function, Sample sample, int64_t rows, const Probe *probe);
 
+/* decisions.c */
+
+/* The most rows below `rows` for which the function's Python would decide otherwise, or 0. */
+int64_t find_too_few_rows(const Function *function, int64_t rows, const Probe *probe);
+
 /* padding.c */
 
 /* Sets `padded_rows` if padding need change no output, and makes it so. */

@@ -98,7 +98,8 @@ static bool can_pad(const MlrtBatch *batch) {
     for (int64_t i = 0; i < entry->input_count; i++)
         if (!batch->table->columns[i].is_constant && !entry->inputs[i].has_rows)
             return false;
-    return entry->padded_rows > 0 && (__int128)batch->rows * entry->padded_rows % rows == 0;
+    return entry->padded_rows > 0 && (__int128)batch->rows * entry->padded_rows % rows == 0 &&
+           entry->padded_rows - count_padding(batch) > entry->too_few_rows;
 }
 
 /* Fails if a size counts the rows, and a batch of so many is below its range. */
@@ -124,7 +125,8 @@ static bool refuse_short_batch(const MlrtDataset *dataset, const MlrtBatch *batc
     MlrtError *error = &dataset->command->error;
     mlrt_fail(error,
               "%s: the last batch has %" PRId64 " of %" PRId64 " rows, and filling it up might "
-              "change the results of this model, which mixes its rows or has a fixed batch",
+              "change the results of this model, which mixes its rows, tests their number, "
+              "or has a fixed batch",
               mlrt_files_phrase(&table->columns[table->lead]).text, batch->rows,
               mlrt_entry_rows(table, batch->entry));
     if (state)

@@ -139,6 +139,34 @@ def test_inference_is_padded_only_where_that_changes_nothing(tmp_path):
     assert [texts[i] for i in sorted(map(int, padded))] == SEPARATE + MASKED
 
 
+# The most rows, of 4, at which each decides otherwise.
+DECIDING = {
+    "x if len(x) > 1 else -x": 1,
+    "x if x.numel() >= 60 else -x": 2,
+    "x * min(len(x), 4)": 3,
+    "x / max(len(x) - 1, 1)": 1,
+    "x * (len(x) in (2, 9))": 2,
+    "x * (len(x) // 4)": 3,
+    "x * math.ceil(len(x) / 10 + 0.75)": 2,
+    "x if len(x) - 2 else -x": 2,
+    "x * (x.numel() % 6 == 0 and len(x) == batch and len(x) > 0)": 0,
+    "x * (x.numel() // len(x)) * sum(i > 3 for i in range(9))": 0,
+}
+
+
+def test_a_batch_that_would_take_another_way_is_not_padded(tmp_path):
+    model = write(with_entries(DECIDING), tmp_path)
+    dump = run(MLOWER, "dump", model, "--after", "frontend").stdout
+    found = re.findall(r'entry infer "e(\d+)" padded_rows=4(?: too_few_rows=(\d+))?', dump)
+    assert {int(i): int(rows or 0) for i, rows in found} == dict(enumerate(DECIDING.values()))
+
+    doc = description({"x": {"shape": [4]}}, ["return x if len(x) > 1 else -x"])
+    infer = [build(doc, tmp_path), "infer", "--out", tmp_path / "out", "--data"]
+    refused(["1 of 4 rows"], *infer, saved({"x": torch.ones(5)}, tmp_path))
+    run(*infer, saved({"x": torch.ones(6)}, tmp_path))
+    assert_equal(loaded(tmp_path / "out")["output"], torch.ones(6))
+
+
 @pytest.mark.numeric
 def test_inference_sees_no_padding(tmp_path):
     torch.manual_seed(0)
