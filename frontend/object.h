@@ -46,6 +46,7 @@ typedef struct {
     bool is_size;          /* a `torch.Size` */
     const Function *owner; /* the entry point that made it, and alone may change it */
     Guard guard;           /* under which it was made */
+    bool is_merged; /* a run-time condition chose between it and another, or made it of two */
     /* Once an item is appended under a stricter guard: when each is there, and when all are. */
     VEC(Guard) item_guards;
     Dim whole;

@@ -80,6 +80,10 @@ static void check_mutable(Tracer *t, const Dict *dict) {
     if (dict->owner != t->b->function)
         reject(t, CODE_UNSUPPORTED, "copy it with `dict(...)`, or keep a tensor under `state`",
                "this dictionary outlives the call, so forward cannot change it");
+    if (dict->is_merged)
+        reject(t, CODE_UNSUPPORTED, "change a copy, made with `dict(...)`",
+               "a condition at run time chose between this dictionary and another, so it cannot "
+               "change");
     require_guard(t, dict->guard, "whether this dictionary is changed");
 }
 

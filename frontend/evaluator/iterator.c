@@ -47,9 +47,18 @@ static Object new_counter(Tracer *t, Object source, Dim first, int64_t step) {
     return as_object(arena_copy(t->arena, &counter, sizeof counter));
 }
 
+/* An iterator has one position, which holds only on the paths that took it there. */
+static Object resumed(Tracer *t, Object iterator) {
+    const char *what = "how far this iterator has been read";
+    if (!decide(t, branch_condition(t, guard_condition(iterator.iterator->guard)), what))
+        reject(t, CODE_UNSUPPORTED, "make it a list, with `list(...)`",
+               "this iterator is read on both ways of a condition at run time");
+    return iterator;
+}
+
 Object iterator_over(Tracer *t, Object iterable) {
     if (iterable.kind == OBJ_ITERATOR)
-        return iterable;
+        return resumed(t, iterable);
     varying_length_of(t, iterable); /* rejects what has no items */
     return new_counter(t, iterable, DIM(0), 1);
 }
@@ -73,6 +82,8 @@ Dim next_guarded_item(Tracer *t, Object iterator, Object *item) {
 bool next_item(Tracer *t, Object iterator, Object *item) {
     Iterator *self = iterator.iterator;
     descend(t);
+    if (!self->is_used_up)
+        self->guard = t->b->guard;
     self->is_used_up = self->is_used_up || !self->advance(t, self, item);
     t->at.depth--;
     return !self->is_used_up;
@@ -81,6 +92,7 @@ bool next_item(Tracer *t, Object iterator, Object *item) {
 Object listed(Tracer *t, Object x) {
     if (x.kind != OBJ_ITERATOR)
         return x;
+    resumed(t, x);
     Object list = new_list(t, 0, NULL), item;
     for (Guard guard = t->b->guard; !dim_equal(next_guarded_item(t, x, &item), 0);
          t->b->guard = guard)
@@ -98,7 +110,7 @@ static Object next(Tracer *t) {
     if (iterator.kind != OBJ_ITERATOR)
         fail_with_help(t, CODE_BAD_ARGUMENT, "make one with `iter(...)`",
                        "takes an iterator, not %s", kind_name(iterator));
-    if (next_item(t, iterator, &item))
+    if (next_item(t, resumed(t, iterator), &item))
         return item;
     if (fallback->count == 0)
         fail(t, CODE_INDEX_OUT_OF_RANGE, "finds no item left");

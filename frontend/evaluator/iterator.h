@@ -7,6 +7,7 @@
 typedef struct Iterator {
     bool (*advance)(Tracer *t, struct Iterator *self, Object *item);
     bool is_used_up;
+    Guard guard; /* under which it last advanced */
     /* Fails where a length that varies has run out. `advance` may still find no item. */
     Dim (*has_next)(Tracer *t, struct Iterator *self);
 } Iterator;

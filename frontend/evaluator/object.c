@@ -60,6 +60,9 @@ Sequence *mutable_list(Tracer *t, Object list) {
     if (list.sequence->owner != t->b->function)
         reject(t, CODE_UNSUPPORTED, "copy it with `list(...)`, or keep a tensor under `state`",
                "this list outlives the call, so forward cannot change it");
+    if (list.sequence->is_merged)
+        reject(t, CODE_UNSUPPORTED, "change a copy, made with `list(...)`",
+               "a condition at run time chose between this list and another, so it cannot change");
     require_guard(t, list.sequence->guard, "whether this list is changed");
     require_whole(t, list);
     return list.sequence;

@@ -9,7 +9,7 @@
 
 void append_to_list(Tracer *t, Object list, Object item) {
     Sequence *items = list.kind == OBJ_LIST ? list.sequence : NULL;
-    bool is_plain = !items || items->owner != t->b->function ||
+    bool is_plain = !items || items->owner != t->b->function || items->is_merged ||
                     (guard_equal(items->guard, t->b->guard) && !items->item_guards.count);
     if (is_plain) {
         sequence_append(t, mutable_list(t, list), item);

@@ -112,19 +112,20 @@ static Object merge_sequences(Tracer *t, Dim condition, Object x, Object y) {
     Object result = new_named_tuple(t, x.sequence->fields, x.sequence->count, NULL);
     result.kind = x.kind;
     result.sequence->is_size = x.sequence->is_size;
-    result.sequence->owner = NULL; /* a change would not reach the list that it stands for */
+    /* A change to the result would not reach the list that it stands for, nor the other way. */
+    result.sequence->is_merged = x.sequence->is_merged = y.sequence->is_merged = true;
     for (int i = 0; i < x.sequence->count; i++)
         result.sequence->items[i] =
             merge_objects(t, condition, x.sequence->items[i], y.sequence->items[i]);
     return result;
 }
 
-static Object merge_dicts(Tracer *t, Dim condition, const Dict *x, const Dict *y) {
+static Object merge_dicts(Tracer *t, Dim condition, Dict *x, Dict *y) {
     Object result = new_dict(t);
     for (int i = 0; i < x->keys.count; i++)
         dict_set(t, result.dict, x->keys.items[i],
                  merge_objects(t, condition, x->values.items[i], y->values.items[i]));
-    result.dict->owner = NULL;
+    result.dict->is_merged = x->is_merged = y->is_merged = true;
     return result;
 }
 

@@ -105,6 +105,11 @@ REFUSED = {
     "tuple(row for row in a)": "can only be stacked",
     "a.repeat_interleave(ids[:, 0], 0),": "has no bound",
     "torch.zeros(int(ids.clamp(max=3).sum() * 2**62)),": "has no bound",
+    "p = [a] ;; chosen = p if mask.any() else [b] ;; p[0] = b ;; chosen": "chose between this list",
+    "p = {0: a} ;; q = p if mask.any() else {0: b} ;; p[0] = b ;; q[0],": "this dictionary and",
+    "it = iter([a, b]) ;; y = next(it) if mask.any() else a ;; y + next(it),": "this iterator",
+    "it = iter([a, b]) ;; sum(it) if mask.any() else -sum(it),": "this iterator",
+    "a * ('cuda' in str(a.device)),": "cannot name a device",
     "y = b.flatten() ;; y.detach().zero_() ;; b,": "may be an alias",
     "y = a * b if mask.any() else (a.T + 1).contiguous().T ;; y.flatten().zero_() ;; y + 1,": "alias",
 }
