@@ -11,6 +11,7 @@ shared by all. These comments drive a case, and `...` in a pattern matches any t
     ; DIAGNOSTIC: text   standard error holds it; without one, standard error is empty
 """
 
+import json
 import re
 
 import pytest
@@ -79,13 +80,15 @@ def test_a_check_can_fail(kind, pattern):
 
 
 EXAMPLES = sorted(MODELS.glob("*.json"))
-SMALLER = {"complex_attention": {"depth": 1, "heads": 1}}  # a head's dumps take 3 MB
 
 
 @pytest.mark.parametrize("model", EXAMPLES, ids=lambda path: path.stem)
 def test_dumps_parse_and_print_back(model, tmp_path):
     """The first and the last graph of each model. The models take turns with those between."""
-    smaller = settings(SMALLER.get(model.stem, {}))
+    # Further layers, and the unrolled heads of one model, only repeat the same forms.
+    consts = json.loads(model.read_text()).get("consts", {})
+    repeats = ["depth", "heads"] if model.stem == "complex_attention" else ["depth"]
+    smaller = settings({name: 1 for name in repeats if name in consts})
     dumps = run(MLOWER, "dump", model, "--after", "all", "--device", "cuda", *smaller).stdout
     stages = re.split(r"^; after \S+\n", dumps, flags=re.MULTILINE)[1:]
     graphs = [text for text in stages if "stage=scheduled" not in text.partition("\n")[0]]
