@@ -61,6 +61,19 @@ static Object whole_if_near(Tracer *t, Object number) {
     return scheduled(ir_select(b, ir_binary(b, OP_LE, error, bound), whole, x));
 }
 
+/* At a power of the base, the last bit of `log(x)` decides `int(math.log(x, base))`: use Python's.
+ */
+static Object as_python_at_powers(Tracer *t, Object logarithm, Object x, int64_t base) {
+    Builder *b = t->b;
+    Value *result = scheduled_value(t, logarithm), *number = scheduled_value(t, x);
+    for (int64_t power = 1; power <= ((int64_t)1 << 53) / base;) {
+        power *= base;
+        result = ir_select(b, ir_binary_number(b, OP_EQ, number, (double)power),
+                           ir_full(b, result->type, log((double)power)), result);
+    }
+    return scheduled(result);
+}
+
 static Object logarithm(Tracer *t) {
     Object x = real_arg(t, "x"), base = row_data(t) ? INT(row_data(t)) : arg(t, "base");
     if (row_data(t) && is_real(x)) /* exact at the powers of the base */
@@ -69,6 +82,9 @@ static Object logarithm(Tracer *t) {
     if (is_none(base))
         return result;
     base = row_data(t) ? base : real_arg(t, "base");
+    if (!row_data(t) && is_varying(x) && is_real(base) && real_part(base) >= 2 &&
+        real_part(base) <= 0x1p53)
+        result = as_python_at_powers(t, result, x, (int64_t)real_part(base));
     result = apply_binary(t, OPERATOR_DIV, result, compute(t, OP_LOG, base, NONE));
     return row_data(t) ? whole_if_near(t, result) : result;
 }

@@ -43,6 +43,7 @@ MlrtProgress mlrt_start_progress(int64_t step, int64_t total_steps) {
 }
 
 static MlrtPhrase status(const MlrtProgress *progress, double now, bool is_last) {
+    is_last |= progress->step == progress->total_steps;
     double elapsed = now - progress->start_time;
     double rate = (double)(progress->step - progress->first_step) / elapsed;
     double left = (double)(progress->total_steps - progress->step) / rate;
