@@ -269,7 +269,8 @@ def test_optimizers_and_frozen_parameters(tmp_path):
 
 
 REFUSED = {
-    "number": (lambda self, x: [x, -x][x.argmax() % 2], "contents"),
+    "key": (lambda self, x: {0: x, 1: -x}[int(x.argmax() % 2)], "cannot be a key"),
+    "number": (lambda self, x: x.sum(int(x.argmax() % 2)), "contents"),
     "operation": (lambda self, x: torch.special.airy_ai(x), "airy_ai"),
     "half": (lambda self, x: x.half().float(), "float16"),
     "exception": (lambda self, x: x.view(5), "tracing failed"),

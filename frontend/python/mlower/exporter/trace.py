@@ -76,6 +76,9 @@ def explain(error: Exception) -> ExportError:
         )
     summary = str(error).strip().partition("\n")[0][:LONGEST_REASON].rstrip(".")
     cure = "see that the model runs on the examples, in training and evaluation mode"
+    if summary.startswith("unhashable type") and "Sym" in summary:
+        reason = "a number from a tensor's contents or a size that varies cannot be a key"
+        return ExportError(f"{reason}; index a list or an `nn.ModuleList` with it", line)
     return ExportError(f"tracing failed with {type(error).__name__}: {summary}; {cure}", line)
 
 
