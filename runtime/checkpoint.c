@@ -46,15 +46,19 @@ static bool is_of_further_size(const MlrtGlobal *global) {
     return global->kind == MLRT_STATE && global->size > 0;
 }
 
+/* How much of the list of sizes a name holds. A checkpoint of version 1 may have it cut. */
+enum { WHOLE_SIZES = -1, CUT_SIZES = 191 };
+
 /* The state of a further size is kept as `mlower.batch=1.NAME`. A model may gain or lose sizes. */
-static const char *stored_name(MlrtArena *arena, const MlrtModel *model, const MlrtGlobal *global) {
+static const char *stored_name(MlrtArena *arena, const MlrtModel *model, const MlrtGlobal *global,
+                               int sizes_bytes) {
     if (!is_of_further_size(global))
         return global->tensor.name;
     const MlrtEntry *entry = mlrt_entry(model, MLRT_ENTRY_INFER);
     while (entry->size != global->size)
         entry = mlrt_next_variant(model, entry);
-    return mlrt_arena_printf(arena, OWN_PREFIX "%s.%s", mlrt_sizes_text(arena, model, entry),
-                             global->tensor.name);
+    return mlrt_arena_printf(arena, OWN_PREFIX "%.*s.%s", sizes_bytes,
+                             mlrt_sizes_text(arena, model, entry), global->tensor.name);
 }
 
 static const char *name_on_rank(MlrtArena *arena, const MlrtGlobal *global, int rank) {
@@ -76,7 +80,7 @@ bool mlrt_write_checkpoint(MlrtEngine *engine, const char *path, const MlrtPosit
     MlrtSaved *tensors = mlrt_allocate(&arena, count, sizeof *tensors), *next = tensors;
     for (int64_t i = 0; tensors && i < model->global_count; i++, next++) {
         *next = (MlrtSaved){.tensor = model->globals[i].tensor, .global = &model->globals[i]};
-        next->tensor.name = stored_name(&arena, model, next->global);
+        next->tensor.name = stored_name(&arena, model, next->global, WHOLE_SIZES);
     }
     for (int i = 0; tensors && i < MLRT_COUNT_OF(fields); i++, next++)
         *next = (MlrtSaved){.tensor = {.name = fields[i].name, .dtype = fields[i].dtype},
@@ -163,7 +167,9 @@ static bool match_globals(MlrtArena *arena, const MlrtModel *model, const MlrtSa
     Differences differences = {.error = arena->error, .path = contents->path};
     bool *is_matched = mlrt_allocate(arena, contents->count, sizeof(bool));
     for (int64_t i = 0; i < model->global_count; i++) {
-        const char *name = stored_name(arena, model, &model->globals[i]);
+        const char *name = stored_name(arena, model, &model->globals[i], WHOLE_SIZES);
+        if (name && !mlrt_find_array(contents, name) && is_of_further_size(&model->globals[i]))
+            name = stored_name(arena, model, &model->globals[i], CUT_SIZES);
         if (!name || !is_matched)
             return false;
         arrays[i] = mlrt_find_array(contents, name);

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from binaries import assert_equal, description, loaded, refused, saved
-from support import build, losses, run
+from support import TESTS, build, losses, run
 
 SIZES = {
     "consts": {"batch": 3, "length": 4},
@@ -195,3 +195,18 @@ def test_long_names_of_sizes_keep_their_states_apart(tmp_path):
     run(build(doc, tmp_path), "train", "--data", data, "--checkpoint", checkpoint)
     states = [state for name, state in loaded(checkpoint).items() if name.split(".")[-1] == "h"]
     assert sorted(map(len, states)) == [1, 2, 3]
+
+
+def test_a_state_resumes_from_a_name_whose_sizes_are_cut(tmp_path):
+    """The stored file is of this model after one step, with 7 as the state's initial value."""
+    names = [f"{letter}_{'x' * 60}" for letter in "abcd"]
+    sizes = {name: [1] for name in names} | {names[0]: [2]}
+    forward = ["self.h = self.h + 1", "return x * self.w + self.h.sum()"]
+    module = {"state": {"h": f"torch.zeros({names[0]})"}, "parameters": {"w": "torch.ones(1)"}}
+    doc = description({"x": {"shape": [1]}}, forward, module, consts=dict.fromkeys(names, 1))
+    doc |= {"sizes": sizes, "loss": "output.sum()", "optimizers": [{"type": "SGD"}]}
+    data, checkpoint = saved({"x": torch.ones(2)}, tmp_path), tmp_path / "checkpoint"
+    stored = ["--resume", TESTS / "runtime" / "cut_sizes.checkpoint", "--steps", 2]
+    run(build(doc, tmp_path), "train", "--data", data, "--checkpoint", checkpoint, *stored)
+    (state,) = [state for name, state in loaded(checkpoint).items() if name.endswith(".h")]
+    assert state.tolist() == [7, 7]
